@@ -1,0 +1,82 @@
+"""Turning callers' arrays into ones that native code may read: right type, contiguous, aligned."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cpu_tbe.errors import BadId, InvalidInput, shown
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.int64]
+
+CACHE_LINE = 64
+INT32, INT64, FLOAT32, UINT8 = (np.dtype(name) for name in ("int32", "int64", "float32", "uint8"))
+_CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+_INT64_LIMIT = 2**63
+
+
+def as_array(value: Any, what: str, ndim: int) -> Array:
+    """`value` as an array with `ndim` axes, without a copy where it already is one."""
+    if hasattr(value, "detach"):  # a PyTorch tensor; NumPy refuses gradients and has no bfloat16
+        value = value.detach()
+        if str(value.dtype) == "torch.bfloat16":
+            value = value.float()
+    if np.ma.is_masked(value):
+        raise InvalidInput(f"{what} has masked entries; fill them first")
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"{what} is not a rectangular array of numbers: {error}") from None
+    if array.ndim != ndim:
+        raise InvalidInput(f"{what} must have {ndim} {'axis' if ndim == 1 else 'axes'}, not shape {array.shape}")
+    return array
+
+
+def as_integers(value: Any, what: str, ndim: int = 1, too_large: type[InvalidInput] = BadId) -> Array:
+    """A contiguous int32 or int64 array. Nothing is wrapped, rounded or truncated on the way."""
+    if (
+        type(value) is np.ndarray
+        and (value.dtype is INT64 or value.dtype is INT32)
+        and value.ndim == ndim
+        and value.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+    ):
+        return value
+    array = as_array(value, what, ndim)
+    if array.size and not np.can_cast(array.dtype, INT64):
+        # NumPy reads a list that holds a huge integer as uint64, float64 or objects.
+        exact = array if array.dtype.kind == "u" else np.asarray(value, dtype=object)
+        if array.dtype.kind != "u" and not all(isinstance(item, int | np.integer) for item in exact.flat):
+            raise InvalidInput(f"{what} must be integers, not {array.dtype}")
+        for extreme in (int(exact.max()), int(exact.min())):
+            if not -_INT64_LIMIT <= extreme < _INT64_LIMIT:
+                raise too_large(f"{what}: {shown(extreme)} does not fit a signed 64-bit integer")
+        array = exact
+    elif array.size and array.dtype.kind == "b":
+        raise InvalidInput(f"{what} must be integers, not bool")
+    return np.require(array, INT32 if array.dtype == INT32 else INT64, "CAE")
+
+
+def as_floats(value: Any, what: str, ndim: int) -> Floats:
+    """A contiguous float32 array. What overflows becomes infinite, for the caller's finiteness check to name."""
+    array = value if type(value) is np.ndarray and value.ndim == ndim else as_array(value, what, ndim)
+    if array.dtype is FLOAT32 and array.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED:
+        return array
+    if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
+        raise InvalidInput(f"{what} must be numbers, not {array.dtype}")
+    with np.errstate(over="ignore"):
+        return np.require(array, FLOAT32, "CAE")
+
+
+def as_count(value: Any, what: str, low: int, high: int) -> int:
+    """A whole number from `low` to `high`, inclusive."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
+        raise InvalidInput(f"{what} must be a whole number from {low:,} to {high:,}, not {shown(value)}")
+    return int(value)
+
+
+def address_of(array: Array) -> int:
+    """Where the array's first element is. The caller keeps the array alive while the address is in use."""
+    return array.ctypes.data

@@ -1,0 +1,93 @@
+"""FBGEMM's CPU inference module over the same bytes as ours, in each way that it can be called."""
+
+import copy
+import importlib.metadata
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from cpu_tbe.arrays import Array
+from cpu_tbe.bench.timing import Contender
+from cpu_tbe.store.memory import allocate
+from cpu_tbe.table import Table
+
+FORMATS = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
+
+
+def installed() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("torch", "fbgemm_gpu"))
+
+
+def version() -> str:
+    return ", ".join(map(importlib.metadata.version, importlib.metadata.packages_distributions()["fbgemm_gpu"]))
+
+
+def supports(format: str, dim: int) -> bool:
+    return format in FORMATS and dim % {"int4": 2, "int2": 4}.get(format, 1) == 0
+
+
+def as_tensors(*arrays: Array) -> list[Any]:
+    import torch
+
+    return [torch.from_numpy(array) for array in arrays]
+
+
+def inference_module(tables: Sequence[Table], **options: Any) -> Any:
+    """Holds a copy of the tables' rows. Output is fp32 and bounds checks are off, unless `options` differ."""
+    import torch
+    from fbgemm_gpu.split_embedding_configs import SparseType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+    from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+
+    specs = [(t.name, t.stored_rows, t.dim, SparseType(t.format), EmbeddingLocation.HOST) for t in tables]
+    options = {"output_dtype": SparseType.FP32, "bounds_check_mode": BoundsCheckMode.NONE, **options}
+    module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
+    module.initialize_weights()
+    for table, (rows, _) in zip(tables, module.split_embedding_weights(split_scale_shifts=False), strict=True):
+        rows[:, : table._data.shape[1]] = torch.from_numpy(table._data)
+    return module
+
+
+def on_huge_pages(module: Any) -> Any:
+    """A twin whose rows are in the kind of memory that ours are in."""
+    import torch
+
+    twin = copy.copy(module)
+    twin._buffers = dict(module._buffers)
+    twin.weights_host = torch.from_numpy(allocate(module.weights_host.numel())).copy_(module.weights_host)
+    return twin
+
+
+def bare_operator(module: Any) -> Any:
+    """The lookup without the module's Python wrapper."""
+    import torch
+
+    operator = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
+    m = module
+    before = (m.weights_host, m.weights_uvm, m.weights_placements, m.weights_offsets, m.weights_tys, m.D_offsets)
+    sizes = (m.total_D, m.max_int2_D, m.max_int4_D, m.max_int8_D, m.max_float16_D, m.max_float32_D)
+    fp8 = (m.max_float8_D, m.fp8_exponent_bits, m.fp8_exponent_bias)
+    after = (int(m.pooling_mode), None, m.output_dtype, None, None, m.row_alignment, *fp8)
+    return lambda ids, offsets: operator(*before, *sizes, ids, offsets, *after)
+
+
+def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Contender]:
+    """Every "peer" entry has its bounds checks off; the fastest is the one that we compare with."""
+    import torch
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+
+    module = inference_module(tables)
+    huge = on_huge_pages(module)
+    default = copy.copy(module)
+    default.bounds_check_mode = int(BoundsCheckMode.WARNING)
+    calls = {
+        "peer operator": bare_operator(module),
+        "peer operator, huge pages": bare_operator(huge),
+        "peer TorchScript, huge pages": torch.jit.script(huge).forward,
+        "default module": default,
+    }
+    contenders = {name: Contender(call, as_tensors) for name, call in calls.items()}
+    if callers > 1:
+        contenders["concurrent operator"] = Contender(bare_operator(module), as_tensors, callers)
+        contenders["concurrent operator, huge pages"] = Contender(bare_operator(huge), as_tensors, callers)
+    return contenders

@@ -1,0 +1,54 @@
+"""The floor: a loop that reads a byte from each cache line of each row, and computes and writes nothing."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import numba
+import numpy as np
+
+from cpu_tbe.arrays import Array, Ints, address_of
+from cpu_tbe.bench.timing import Contender
+from cpu_tbe.codegen.intrinsics import address, call
+from cpu_tbe.codegen.jit import compile_kernel, native, readonly, writable
+from cpu_tbe.codegen.vectors import I8, I32, I64, Emitter, Value, line_offsets
+from cpu_tbe.table import Table
+
+_BYTES_AHEAD = (2048, 4096, 8192, 16384)
+
+
+def _emit(e: Emitter, data: Value, ids: Value, count: Value, ahead: Value, sink: Value, *, size: int) -> None:
+    def row(position: Value) -> Value:
+        return e.offset(data, e.ir.sext(e.load(e.offset(ids, position, 4), I32), I64), size)
+
+    seen, last = e.variable(I8(0)), e.offset(count, -1)
+    with e.loop(0, count) as position:
+        later = e.offset(position, ahead)
+        e.prefetch_span(row(e.ir.select(e.ir.icmp_signed("<", later, last), later, last)), size, size)
+        for offset in line_offsets(size, size):
+            e.ir.store(e.ir.xor(e.ir.load(seen), e.load(e.offset(row(position), offset), I8)), seen)
+    e.store(sink, e.ir.load(seen))
+
+
+@cache
+def _kernel(size: int) -> int:
+    return compile_kernel(partial(_emit, size=size))
+
+
+@native(numba.int64, readonly("int64"), numba.int64, writable("int64"), readonly("int32"), readonly("int32"))
+def _touch(kernel: int, tables: Ints, ahead: int, sink: Ints, ids: Array, offsets: Array) -> None:
+    batch = (len(offsets) - 1) // len(tables)
+    for table in range(len(tables)):
+        start, stop = offsets[table * batch], offsets[(table + 1) * batch]
+        call(kernel, (tables[table], address(ids) + 4 * start, stop - start, ahead, address(sink)))
+
+
+def floor_contenders(tables: Sequence[Table]) -> dict[str, Contender]:
+    """One for each prefetch distance, over the very pages that we read. Ids are not checked."""
+    size = tables[0]._codec.row_bytes
+    addresses = np.array([address_of(table._data) for table in tables], np.int64)
+    return {
+        f"floor {ahead} bytes ahead": Contender(
+            partial(_touch, _kernel(size), addresses, max(1, ahead // size), np.zeros(1, np.int64))
+        )
+        for ahead in _BYTES_AHEAD
+    }

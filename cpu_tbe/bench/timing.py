@@ -1,0 +1,73 @@
+"""Timing contenders fairly: in turns, on the same fresh inputs, so that a drifting machine affects all alike."""
+
+import gc
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_ROUNDS = 6
+_CALLS_PER_ROUND = (6, 400)  # least and most
+_WARM_UP_SHARE = 4  # the first quarter of a turn refills the caches that the last contender emptied
+
+
+@dataclass(frozen=True)
+class Contender:
+    call: Callable[..., Any]
+    convert: Callable[..., Sequence[Any]] = lambda *arguments: arguments  # into its own types; not timed
+    callers: int = 1  # above 1, a time is the wall clock per call with this many threads calling at once
+
+
+@dataclass(frozen=True)
+class Timing:
+    p50: float  # seconds
+    p99: float
+    calls: int
+
+
+def _time_each(call: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> list[float]:
+    times = []
+    for arguments in inputs:
+        start = time.perf_counter()
+        call(*arguments)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _take_turn(contender: Contender, inputs: Sequence[Sequence[Any]]) -> list[float]:
+    own = [contender.convert(*arguments) for arguments in inputs]
+    warm_up = len(own) // _WARM_UP_SHARE + 1
+    if contender.callers == 1:
+        return _time_each(contender.call, own)[warm_up:]
+    with ThreadPoolExecutor(contender.callers) as pool:
+        shares = [own[caller :: contender.callers] for caller in range(contender.callers)]
+        times = pool.map(lambda share: _time_each(contender.call, share)[warm_up // contender.callers :], shares)
+        return [seconds / contender.callers for share in times for seconds in share]
+
+
+def race(contenders: Mapping[str, Contender], make_input: Callable[[], Sequence[Any]], seconds: float) -> dict[str, Timing]:
+    """Time each for roughly `seconds`. No contender sees an input twice."""
+    first = next(iter(contenders.values()))
+    pace = min(_take_turn(first, [make_input() for _ in range(4)]))
+    least = _CALLS_PER_ROUND[0] * max(contender.callers for contender in contenders.values())
+    calls = max(least, min(int(seconds / _ROUNDS / pace), _CALLS_PER_ROUND[1]))
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(_ROUNDS):
+            inputs = [make_input() for _ in range(calls)]
+            for name, contender in contenders.items():
+                times[name] += _take_turn(contender, inputs)
+    finally:
+        gc.enable()
+    return {name: Timing(*np.percentile(own, [50, 99]).tolist(), len(own)) for name, own in times.items()}
+
+
+def fastest(timings: Mapping[str, Timing], prefix: str) -> tuple[str, Timing] | None:
+    """The best of the contenders whose names start with `prefix`, with the rest of its name."""
+    own = [(name.removeprefix(prefix).strip(), timing) for name, timing in timings.items() if name.startswith(prefix)]
+    return min(own, key=lambda entry: entry[1].p50, default=None)

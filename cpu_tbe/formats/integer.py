@@ -1,0 +1,121 @@
+"""int8, int4 and int2: an fp16 scale and bias, then unsigned codes, the first in the lowest bits of its byte."""
+
+from functools import partial
+
+import numpy as np
+
+from cpu_tbe.arrays import Array, Bytes, Floats
+from cpu_tbe.codegen.intrinsics import bits_float, float_bits, from_half, to_half
+from cpu_tbe.codegen.jit import native
+from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
+from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, HEADER_BYTES, Format
+from cpu_tbe.formats.fp16 import EXPONENT
+
+_HALF_ONE = 0x3C00
+
+
+@native(inline=True)
+def _in_float_order(bits: np.int32) -> np.int32:
+    """Maps a float's bits to an integer that sorts as the float does, with NaN outermost, and back again."""
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@native(inline=True)
+def row_range(values: Floats, row: int) -> tuple[np.float32, np.float32]:
+    """Smallest and largest value; one of them is NaN if any value is. Integer comparisons vectorise, floats' don't."""
+    low, high = np.int32(0x7FFFFFFF), np.int32(-0x80000000)
+    for column in range(values.shape[1]):
+        key = _in_float_order(float_bits(values[row, column]))
+        low, high = min(low, key), max(high, key)
+    return bits_float(_in_float_order(low)), bits_float(_in_float_order(high))
+
+
+@native(inline=True)
+def header_for(low: np.float32, high: np.float32, top: np.float32) -> tuple[np.uint16, np.uint16]:
+    """The fp16 bits of TorchRec's scale and bias for codes 0 to `top`. Each step is float32, in its order."""
+    bias = to_half(low)
+    scale = to_half((high - from_half(bias)) / top)
+    return (scale if scale & 0x7FFF else np.uint16(_HALF_ONE)), bias
+
+
+@native(inline=True)
+def code_for(value: np.float32, bias: np.float32, inverse_scale: np.float32, top: np.float32) -> np.int32:
+    return np.int32(np.rint(min(max((value - bias) * inverse_scale, np.float32(0)), top)))
+
+
+@native(inline=True)
+def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[np.uint16, np.uint16]) -> None:
+    """Store a header, and the codes that come nearest to the row's values under it."""
+    for entry in range(2):
+        packed[row, 2 * entry] = header[entry] & 0xFF
+        packed[row, 2 * entry + 1] = header[entry] >> 8
+    inverse, bias, top = np.float32(1) / from_half(header[0]), from_half(header[1]), np.float32((1 << bits) - 1)
+    per_byte = 8 // bits
+    whole, rest = divmod(values.shape[1], per_byte)
+    for byte in range(whole):
+        codes = 0
+        for slot in range(per_byte):
+            codes |= int(code_for(values[row, np.uint64(byte * per_byte + slot)], bias, inverse, top)) << slot * bits
+        packed[row, np.uint64(HEADER_BYTES + byte)] = codes
+    if rest:
+        codes = 0
+        for slot in range(rest):
+            codes |= int(code_for(values[row, whole * per_byte + slot], bias, inverse, top)) << slot * bits
+        packed[row, HEADER_BYTES + whole] = codes
+
+
+@native(inline=True)
+def _encode_min_max(values: Floats, packed: Bytes, bits: int) -> int:
+    for row in range(len(values)):
+        low, high = row_range(values, row)
+        scale, bias = header_for(low, high, np.float32((1 << bits) - 1))
+        if scale & EXPONENT == EXPONENT or bias & EXPONENT == EXPONENT:
+            return row
+        write_row(values, packed, row, bits, (scale, bias))
+    return -1
+
+
+# One entry point for each width: the loops vectorise only when `bits` is a constant.
+@native(*ENCODER_TYPES)
+def _encode_int8(values: Floats, packed: Bytes) -> int:
+    return _encode_min_max(values, packed, 8)
+
+
+@native(*ENCODER_TYPES)
+def _encode_int4(values: Floats, packed: Bytes) -> int:
+    return _encode_min_max(values, packed, 4)
+
+
+@native(*ENCODER_TYPES)
+def _encode_int2(values: Floats, packed: Bytes) -> int:
+    return _encode_min_max(values, packed, 2)
+
+
+def _unpack(bits: int, units: Bytes) -> Array:
+    if bits == 8:
+        return units
+    planes = [units >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(planes, axis=2).reshape(len(units), units.shape[1] * len(planes))
+
+
+def _emit_load(bits: int, e: Emitter, address: Value, lanes: int) -> list[Value]:
+    units = e.load(address, I8, lanes)
+    wide = e.ir.zext(units, shaped_like(units, I32))
+    shifted = [e.ir.lshr(wide, constant_like(wide, shift)) for shift in range(0, 8, bits)]
+    mask = constant_like(wide, (1 << bits) - 1)
+    return [e.ir.sitofp(e.ir.and_(codes, mask), shaped_like(wide, F32)) for codes in shifted]
+
+
+FORMATS = [
+    Format(
+        f"int{bits}",
+        bits=bits,
+        scaled=True,
+        holds=f"finite rows whose minimum is from -65504 to 65504 and whose range is at most {65504 * (2**bits - 1)}",
+        encoders={DEFAULT_METHOD: encode},
+        unpack=partial(_unpack, bits),
+        emit_load=partial(_emit_load, bits),
+        exponent_mask=EXPONENT,
+    )
+    for bits, encode in ((8, _encode_int8), (4, _encode_int4), (2, _encode_int2))
+]

@@ -1,0 +1,1 @@
+"""Native code: pooling, the driver that feeds it, row scatter and dense layers."""

@@ -1,0 +1,251 @@
+"""The one native call behind every lookup: check the offsets, cut the bags into chunks, pool each chunk.
+
+A call is a list of segments, each a run of bags of one feature with its own place in the output. A plain
+lookup has one segment for each feature; variable batch sizes are just other lists.
+"""
+
+import numba
+import numpy as np
+
+from cpu_tbe.arrays import CACHE_LINE, Array, Bytes, Floats, Ints
+from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, keep_alive, prefetch
+from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.formats.fp16 import EXPONENT as HALF_EXPONENT
+from cpu_tbe.formats.fp32 import EXPONENT
+from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
+from cpu_tbe.kernels.threads import Threaded
+
+# The plan has a row for each feature: its table's columns, then these. Only the last three ever change, and
+# any value that the tuner may put there is safe at any moment.
+GENERAL, WEIGHTED, ONE_ID, MEAN, OUT_BYTES, AHEAD, EXPECT_ONE_ID, GUARD_MISSES = range(TABLE_COLUMNS, TABLE_COLUMNS + 8)
+PLAN_COLUMNS = TABLE_COLUMNS + 8
+MAX_AHEAD = 128
+
+FEATURE, BAGS, OUT_AT, OUT_STRIDE = range(4)  # columns of a segment; the last two are in bytes
+OWN_BAGS = -1  # as `batch`: each segment says how many bags it has
+
+SKIP_BAD_IDS, CHECK_FIRST = 1, 2  # flags
+REFUSED = -1
+
+# A chunk's cost is in bytes moved, plus a line for each id. At this cost its addresses fit the L1 cache.
+CHUNK_COST = 256 * 1024
+_CHUNKS_PER_WORKER = 8  # enough for a worker that wakes late to be covered by the others
+
+
+@native(inline=True)
+def _copy_ascending(source: Array, offsets: Ints) -> bool:
+    for at in range(len(offsets)):
+        offsets[at] = source[at]
+    later, descends = offsets[1:], False
+    for at in range(len(later)):
+        descends |= later[at] < offsets[at]
+    return not descends
+
+
+@native()
+def _checked_offsets(raw: Bytes, width: int, ids: int) -> tuple[Ints, bool]:
+    """A private copy, which the caller cannot change under us, and whether it divides `ids` ids into bags."""
+    offsets = np.empty(len(raw) // width, np.int64)
+    ascends = (
+        _copy_ascending(raw.view(np.int32), offsets) if width == 4 else _copy_ascending(raw.view(np.int64), offsets)
+    )
+    return offsets, ascends and offsets[0] == 0 and offsets[-1] == ids
+
+
+@native()
+def _all_finite(weights: Floats) -> bool:
+    bad = False
+    for at in range(len(weights)):
+        bad |= float_bits(weights[at]) & EXPONENT == EXPONENT
+    return not bad
+
+
+@native()
+def _first_bags(segments: Ints, batch: int) -> Ints:
+    firsts = np.empty(len(segments) + 1, np.int64)
+    firsts[0] = 0
+    for segment in range(len(segments)):
+        firsts[segment + 1] = firsts[segment] + (segments[segment, BAGS] if batch == OWN_BAGS else batch)
+    return firsts
+
+
+@native(inline=True)
+def _cost(plan: Ints, feature: int, offsets: Ints, start: int, stop: int) -> int:
+    ids = offsets[stop] - offsets[start]
+    return int(ids * (plan[feature, ROW_BYTES] + CACHE_LINE) + (stop - start) * plan[feature, OUT_BYTES])
+
+
+@native()
+def _cut(plan: Ints, segments: Ints, firsts: Ints, offsets: Ints, workers: int) -> Ints:
+    """Bag numbers that bound chunks of about equal cost. A chunk may span features, but never splits a bag."""
+    total = 0
+    for segment in range(len(segments)):
+        total += _cost(plan, segments[segment, FEATURE], offsets, firsts[segment], firsts[segment + 1])
+    budget = CHUNK_COST if workers == 1 else min(CHUNK_COST, total // (workers * _CHUNKS_PER_WORKER) + 1)
+    cuts = np.empty(total // budget + 2, np.int64)
+    cuts[0], count, room = 0, 1, budget
+    for segment in range(len(segments)):
+        feature, start, stop = segments[segment, FEATURE], firsts[segment], firsts[segment + 1]
+        while _cost(plan, feature, offsets, start, stop) >= room:
+            low, high = start + 1, stop
+            while low < high:
+                middle = (low + high) // 2
+                if _cost(plan, feature, offsets, start, middle) >= room:
+                    high = middle
+                else:
+                    low = middle + 1
+            cuts[count], start, room = low, low, budget
+            count += 1
+        room -= _cost(plan, feature, offsets, start, stop)
+    cuts[count] = firsts[-1]
+    return cuts[: count + 1]
+
+
+@native(inline=True)
+def one_id_each(offsets: Ints) -> bool:
+    """The guard of the kernels that have no inner loop."""
+    later, other = offsets[1:], False
+    for bag in range(len(later)):
+        other |= later[bag] - offsets[bag] != 1
+    return not other
+
+
+@native(inline=True)
+def _choose_kernel(plan: Ints, feature: int, offsets: Ints, weighted: bool) -> int:
+    if weighted:
+        return int(plan[feature, WEIGHTED])
+    if plan[feature, EXPECT_ONE_ID]:
+        if one_id_each(offsets):
+            return int(plan[feature, ONE_ID])
+        plan[feature, GUARD_MISSES] += 1
+    return int(plan[feature, GENERAL])
+
+
+@native()
+def _pool_chunks(
+    plan: Ints,
+    segments: Ints,
+    firsts: Ints,
+    cuts: Ints,
+    cursor: Ints,
+    ids: Bytes,
+    id_bytes: int,
+    offsets: Ints,
+    weights: Floats,
+    out: int,
+    skip_bad_ids: bool,
+) -> int:
+    """Claim chunks until none is left, and count bad ids. With `out` 0, only count."""
+    longest = 0
+    for chunk in range(len(cuts) - 1):
+        longest = max(longest, offsets[cuts[chunk + 1]] - offsets[cuts[chunk]])
+    rows = np.empty(longest + MAX_AHEAD, np.int64)
+    bad, first_segment = 0, 0
+    while True:
+        chunk = fetch_add(address(cursor), 1)
+        if chunk >= len(cuts) - 1 or cuts[chunk] == cuts[chunk + 1]:
+            break
+        first_bag, stop_bag = cuts[chunk], cuts[chunk + 1]
+        base, count = offsets[first_bag], offsets[stop_bag] - offsets[first_bag]
+        while firsts[first_segment + 1] <= first_bag:
+            first_segment += 1
+        segment = first_segment
+        while firsts[segment] < stop_bag:
+            start, stop = offsets[max(firsts[segment], first_bag)], offsets[min(firsts[segment + 1], stop_bag)]
+            bad += resolve(plan[segments[segment, FEATURE]], ids, id_bytes, start, rows[start - base : stop - base])
+            segment += 1
+        if bad and not skip_bad_ids:
+            break
+        if not out:
+            continue
+        rows[count : count + MAX_AHEAD] = address(rows)  # something harmless for the last prefetches
+        requested = 0
+        for own in range(first_segment, segment):
+            feature = segments[own, FEATURE]
+            start, stop = max(firsts[own], first_bag), min(firsts[own + 1], stop_bag)
+            ahead, size = plan[feature, AHEAD], plan[feature, ROW_BYTES]
+            # The kernel prefetches from `ahead` rows on; the rows before that are requested here.
+            for at in range(max(requested, offsets[start] - base), min(count, offsets[start] - base + ahead)):
+                for line in range(rows[at] & -CACHE_LINE, rows[at] + size, CACHE_LINE):
+                    prefetch(line)
+            requested = max(requested, offsets[stop] - base + ahead)
+            stride = segments[own, OUT_STRIDE]
+            call(
+                _choose_kernel(plan, feature, offsets[start : stop + 1], len(weights) > 0),
+                (
+                    address(rows) - 8 * base,
+                    address(offsets) + 8 * start,
+                    stop - start,
+                    address(weights),
+                    out + segments[own, OUT_AT] + (start - firsts[own]) * stride,
+                    stride,
+                    ahead,
+                    plan[feature, MEAN],
+                ),
+            )
+    keep_alive(rows)
+    return bad
+
+
+@native()
+def _new_cursor() -> Ints:
+    return np.zeros(1, np.int64)
+
+
+def _drive(
+    workers: int,
+    plan: Ints,
+    segments: Ints,
+    batch: int,
+    ids: Bytes,
+    id_bytes: int,
+    raw_offsets: Bytes,
+    offset_bytes: int,
+    weights: Floats,
+    out: Bytes,
+    flags: int,
+) -> int:
+    """Returns the number of skipped ids, or REFUSED. The caller vouches that the segments fit `out`.
+
+    Ids and offsets come as bytes with their width, so that one compiled function serves every mix of types.
+    """
+    offsets, sound = _checked_offsets(raw_offsets, offset_bytes, len(ids) // id_bytes)
+    firsts = _first_bags(segments, batch)
+    if not sound or firsts[-1] != len(offsets) - 1 or not _all_finite(weights):
+        return REFUSED
+    cuts, skip = _cut(plan, segments, firsts, offsets, workers), flags & SKIP_BAD_IDS != 0
+    bad = 0
+    for destination in (0, address(out)):
+        if destination or (flags & CHECK_FIRST and not skip):
+            cursor, found = _new_cursor(), 0
+            for _ in numba.prange(workers):
+                found += _pool_chunks(
+                    plan, segments, firsts, cuts, cursor, ids, id_bytes, offsets, weights, destination, skip
+                )
+            if found and not skip:
+                return REFUSED
+            bad = found
+    return bad
+
+
+drive = Threaded(
+    _drive,
+    writable("int64", 2),
+    readonly("int64", 2),
+    numba.int64,
+    readonly("uint8"),
+    numba.int64,
+    readonly("uint8"),
+    numba.int64,
+    readonly("float32"),
+    writable("uint8", 2),
+    numba.int64,
+)
+
+
+@native(readonly("uint16", 2))
+def has_infinite_half(out: Array) -> bool:
+    bits, found = out.ravel(), False
+    for at in range(len(bits)):
+        found |= bits[at] & HALF_EXPONENT == HALF_EXPONENT
+    return found

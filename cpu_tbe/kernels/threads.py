@@ -1,0 +1,124 @@
+"""How many threads we may use, and the one door into Numba's thread pool."""
+
+import math
+import os
+import threading
+import types
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numba
+
+from cpu_tbe.codegen.jit import native, warm
+
+Result = TypeVar("Result")
+
+# Below this much work for each thread, waking the pool costs more than it saves.
+NANOSECONDS_PER_WORKER = 60_000
+
+
+def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:
+    """This process's CPU control groups and their ancestors: a quota on any of them applies."""
+    for line in membership.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / controllers / folder for folder in (group, *group.parents))
+
+
+def _quota_of(folder: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, v1
+        try:
+            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+        if quota > 0:
+            return quota / period
+    return math.inf
+
+
+def usable_cpus(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Cores allowed by both affinity and container quota. A part of a core is not worth a throttled thread."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota = min(map(_quota_of, _cgroup_folders(root, membership)), default=math.inf)
+    except (OSError, ValueError):
+        quota = math.inf
+    return max(1, int(min(cores, quota)))
+
+
+class _Pool:
+    """Numba's threads, lent to one caller at a time: its workqueue layer aborts the process on a second."""
+
+    def __init__(self) -> None:
+        self.free = threading.Lock()
+        self.usable = True
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        # GNU OpenMP kills a child that uses a pool started in its parent, and TBB's behaviour is undefined.
+        self.free = threading.Lock()
+        try:
+            numba.threading_layer()
+        except ValueError:  # never started
+            return
+        self.usable = False
+
+
+_pool = _Pool()
+
+
+@cache
+def _start_pool() -> int:
+    """Start the threads and return how many there are. Unless told otherwise, OpenMP's would spin when idle."""
+    chosen = "OMP_WAIT_POLICY" in os.environ
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    try:
+        numba.get_num_threads()
+    finally:
+        if not chosen:
+            del os.environ["OMP_WAIT_POLICY"]
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def workers_for(nanoseconds: float, threads: int) -> int:
+    """How many of `threads` a call of this estimated length should use."""
+    return max(1, min(threads, int(nanoseconds / NANOSECONDS_PER_WORKER)))
+
+
+class Threaded(Generic[Result]):
+    """A native function with a `prange` over its first argument, and a serial twin from the same source.
+
+    Small calls take the twin. So does a caller that finds the pool busy, as the cores then are too.
+    """
+
+    def __init__(self, function: Callable[..., Result], *argument_types: Any) -> None:
+        twin = types.FunctionType(function.__code__, function.__globals__, function.__name__)
+        twin.__qualname__ += "_parallel"
+        self._parallel: Callable[..., Result] = native(numba.int64, *argument_types, parallel=True)(twin)
+        self._serial = native(numba.int64, *argument_types)(function)
+
+    def __call__(self, workers: int, *arguments: Any) -> Result:
+        if workers > 1 and _pool.usable and _pool.free.acquire(blocking=False):
+            try:
+                workers = min(workers, _start_pool())
+                before = numba.get_num_threads()
+                numba.set_num_threads(workers)
+                try:
+                    return self._parallel(workers, *arguments)
+                finally:
+                    numba.set_num_threads(before)
+            finally:
+                _pool.free.release()
+        return self._serial(1, *arguments)
+
+    def warm(self, threads: int) -> None:
+        """Compile now whatever calls with up to `threads` workers will need."""
+        warm(self._serial)
+        if threads > 1 and _pool.usable:
+            with _pool.free:
+                _start_pool()
+                warm(self._parallel)

@@ -1,0 +1,1 @@
+"""Where rows live: memory, snapshot files, and the lock that guards them."""

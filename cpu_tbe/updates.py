@@ -1,0 +1,79 @@
+"""Updates in two steps: `prepare` does all that can fail, and `apply` cannot. A server logs between the two."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.arrays import UINT8, Bytes, Ints, address_of, as_array, as_integers
+from cpu_tbe.codegen.jit import warm
+from cpu_tbe.errors import BadId, InvalidInput, unknown
+from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
+from cpu_tbe.kernels.scatter import scatter
+from cpu_tbe.store.sequence_lock import SequenceLock
+from cpu_tbe.table import Table
+
+
+@dataclass(frozen=True)
+class TableUpdate:
+    """Checked rows for one table, in arrays that no caller holds. Pruned rows are already left out."""
+
+    table: Table
+    ids: Ints
+    stored_rows: Ints
+    packed: Bytes
+    pruned: int
+
+
+def stored_rows_for(table: Table, ids: Ints) -> Ints:
+    """Where each id's row is stored, or PRUNED. Padding is refused like any id out of range."""
+    rows = ids.copy()
+    if (bad := to_stored_rows(table._native, rows)) >= 0:
+        raise BadId(f"table {table.name!r}: id {ids[bad]} is outside [0, {table.rows})")
+    return rows
+
+
+def prepare(tables: Mapping[str, Table], updates: Mapping[str, tuple[Any, Any]]) -> list[TableUpdate]:
+    """Check and quantize {table: (ids, rows)}. uint8 rows are taken as packed, all others as values."""
+    if not isinstance(updates, Mapping):
+        raise InvalidInput(f"an update maps table names to (ids, rows); got {type(updates).__name__}")
+    prepared = []
+    for name, change in updates.items():
+        if name not in tables:
+            raise unknown("table", name, tables)
+        if not isinstance(change, tuple | list) or len(change) != 2:
+            raise InvalidInput(f"table {name!r}: an update is a pair, (ids, rows)")
+        prepared.append(_prepare_table(tables[name], *change))
+    return prepared
+
+
+def _prepare_table(table: Table, given_ids: Any, given_rows: Any) -> TableUpdate:
+    ids = as_integers(given_ids, f"table {table.name!r}: ids").astype(np.int64)
+    stored, codec = stored_rows_for(table, ids), table._codec
+    if isinstance(given_rows, list | tuple) and not given_rows:
+        given_rows = np.empty((0, table.dim), np.float32)
+    rows = as_array(given_rows, f"table {table.name!r}: rows", 2)
+    if len(rows) != len(ids):
+        raise InvalidInput(f"table {table.name!r}: {len(ids)} ids but {len(rows)} rows")
+    packed = np.empty((len(ids), codec.row_bytes), UINT8)
+    (codec.copy if rows.dtype == UINT8 else codec.encode)(rows, packed, ids.item)
+    if table.pruning is None:
+        return TableUpdate(table, ids, stored, packed, 0)
+    kept = stored != PRUNED
+    return TableUpdate(table, ids[kept], stored[kept], packed[kept], len(ids) - int(kept.sum()))
+
+
+def apply(prepared: Sequence[TableUpdate], lock: SequenceLock, revision: int | None = None) -> int:
+    """Write the rows as one revision, the next unless one is given, and return it."""
+    jobs = np.empty((len(prepared), 5), np.int64)
+    for job, update in zip(jobs, prepared, strict=True):
+        data, rows = update.table._data, update.stored_rows
+        job[:] = address_of(data), data.shape[1], address_of(rows), address_of(update.packed), len(rows)
+    warm(scatter)  # not while readers wait
+    return lock.write(lambda: scatter(jobs), revision)
+
+
+def warm_updates(tables: Sequence[Table]) -> None:
+    """Compile everything that an update to these tables needs."""
+    warm(scatter, to_stored_rows, *(table._codec.format.encoders[table.method] for table in tables))
