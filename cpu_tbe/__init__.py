@@ -16,6 +16,7 @@ from cpu_tbe.errors import (
 
 if TYPE_CHECKING:
     from cpu_tbe.feature import Feature
+    from cpu_tbe.model.model import Model
     from cpu_tbe.pruning import Pruning
     from cpu_tbe.table import Table
     from cpu_tbe.tbe import TBE
@@ -29,6 +30,7 @@ __all__ = [
     "Error",
     "Feature",
     "InvalidInput",
+    "Model",
     "Pruning",
     "SnapshotError",
     "Table",
@@ -38,6 +40,7 @@ __all__ = [
 # Imported on first use, so that `cpu-tbe --help` and HTTP clients do not wait for Numba.
 _HOMES = {
     "Feature": "feature",
+    "Model": "model.model",
     "Pruning": "pruning",
     "TBE": "tbe",
     "Table": "table",

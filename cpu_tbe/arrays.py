@@ -56,7 +56,7 @@ def as_integers(value: Any, what: str, ndim: int = 1, too_large: type[InvalidInp
         array = exact
     elif array.size and array.dtype.kind == "b":
         raise InvalidInput(f"{what} must be integers, not bool")
-    return np.require(array, INT32 if array.dtype == INT32 else INT64, "CAE")
+    return np.require(array, INT32 if array.dtype == INT32 else INT64, ["C", "A", "E"])
 
 
 def as_floats(value: Any, what: str, ndim: int) -> Floats:
@@ -67,7 +67,7 @@ def as_floats(value: Any, what: str, ndim: int) -> Floats:
     if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
         raise InvalidInput(f"{what} must be numbers, not {array.dtype}")
     with np.errstate(over="ignore"):
-        return np.require(array, FLOAT32, "CAE")
+        return np.require(array, FLOAT32, ["C", "A", "E"])
 
 
 def as_count(value: Any, what: str, low: int, high: int) -> int:

@@ -20,7 +20,11 @@ from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table
 
 # NumPy has no bfloat16, so those outputs are its bits.
-OUTPUT_DTYPES = {"fp32": np.dtype("float32"), "fp16": np.dtype("float16"), "bf16": np.dtype("uint16")}
+OUTPUT_DTYPES: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype("float32"),
+    "fp16": np.dtype("float16"),
+    "bf16": np.dtype("uint16"),
+}
 NO_WEIGHTS: Floats = np.empty(0, np.float32)
 _WORTH_ALIGNING = 32 * 1024  # bytes of output
 
@@ -61,7 +65,7 @@ class Plan:
         for row, feature, table in zip(self._rows, features, tables, strict=True):
             row[:TABLE_COLUMNS] = table._native
             for variant in Variant:
-                row[driver.GENERAL + variant] = pooling_kernel(table._codec.format, table.dim, output, variant)
+                row[driver.CACHED + variant] = pooling_kernel(table._codec.format, table.dim, output, variant)
             row[driver.MEAN] = feature.pooling == "mean"
             row[driver.OUT_BYTES] = table.dim * OUTPUT_BYTES[output]
         self.tuner = Tuner(self._rows, threads)
@@ -89,16 +93,15 @@ class Plan:
 
         The `callers` own array is left untouched if an id is refused, for the price of a second pass over the ids.
         """
-        raw_ids, raw_offsets = ids.view(UINT8), offsets.view(UINT8)
         skipped, revision = self.lock.read(
             drive,
             self.tuner.workers(len(ids), out.nbytes),
             self._rows,
             segments,
             batch,
-            raw_ids,
+            ids.view(UINT8),
             ids.itemsize,
-            raw_offsets,
+            offsets.view(UINT8),
             offsets.itemsize,
             weights,
             out.view(UINT8),
@@ -109,8 +112,7 @@ class Plan:
         if skipped:
             with self._counting:
                 self.skipped_ids += skipped
-        if self.tuner.due():
-            self.tuner.observe(segments, batch, raw_ids, ids.itemsize, raw_offsets, offsets.itemsize)
+        self.tuner.notice(segments, batch, ids, offsets, out.nbytes)
         if self.output == "fp16" and driver.has_infinite_half(out.view(np.uint16)):
             raise BadValue('a pooled value is beyond fp16\'s 65504; use output="fp32" or "bf16"')
         return revision

@@ -7,7 +7,8 @@ import numpy as np
 
 from cpu_tbe.arrays import Array, address_of, as_count, as_integers
 from cpu_tbe.errors import BadId, InvalidInput, unknown
-from cpu_tbe.kernels.resolve import ARRAY_MAP, EMPTY_SLOT, HASH_MAP, PRUNED, fill_hash_map
+from cpu_tbe.kernels.hash_map import build_hash_map
+from cpu_tbe.kernels.resolve import ARRAY_MAP, HASH_MAP, PRUNED
 
 Kind = Literal["array", "hash"]
 _MAX_STORED_ROWS = 2**31 - 1
@@ -64,12 +65,13 @@ class Pruning:
         if (repeated := ids[1:][ids[1:] == ids[:-1]]).size:
             raise BadId(f"the pruning map keeps id {repeated[0]} twice")
         needed = as_count(int(stored.max(initial=PRUNED)) + 1, "a pruned table's stored rows", 0, _MAX_STORED_ROWS)
+        entries: Array
+        slots: Array
         if kind == "array":
             entries = slots = np.full(rows, PRUNED, np.int32)
             entries[pairs[:, 0]] = stored
         else:
-            entries, slots = pairs, np.full((1 << (2 * len(pairs)).bit_length(), 2), EMPTY_SLOT, np.int64)
-            fill_hash_map(pairs.ravel(), slots)
+            entries, slots = pairs, build_hash_map(pairs[:, 0], stored)
         entries.flags.writeable = slots.flags.writeable = False
         return cls(kind, rows, needed, entries, slots)
 

@@ -62,7 +62,10 @@ class TBE:
         for feature in listed:
             if feature.table not in self._tables:
                 raise unknown(f"table for feature {feature.name!r}:", feature.table, self._tables)
-        for option, value, choices in (("output", output, [*OUTPUT_DTYPES]), ("on_bad_id", on_bad_id, ["raise", "skip"])):
+        for option, value, choices in (
+            ("output", output, [*OUTPUT_DTYPES]),
+            ("on_bad_id", on_bad_id, ["raise", "skip"]),
+        ):
             if value not in choices:
                 raise unknown(option, value, choices)
         self._threads = usable_cpus() if threads is None else as_count(threads, "threads", 1, MAX_THREADS)

@@ -22,7 +22,9 @@ def checked_batch_sizes(plan: Plan, batch_sizes: Any, ndim: int, offsets: Array)
     if min(listed) < 0:
         raise InvalidInput(f"batch_sizes cannot be negative; got {min(listed)}")
     if sum(listed) != len(offsets) - 1:
-        raise BadOffsets(f"batch_sizes add up to {sum(listed)} bags, so need {sum(listed) + 1} offsets, not {len(offsets)}")
+        raise BadOffsets(
+            f"batch_sizes add up to {sum(listed)} bags, so need {sum(listed) + 1} offsets, not {len(offsets)}"
+        )
     return sizes.reshape(len(sizes), -1)
 
 

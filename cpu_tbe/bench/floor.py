@@ -16,22 +16,24 @@ from cpu_tbe.table import Table
 _BYTES_AHEAD = (2048, 4096, 8192, 16384)
 
 
-def _emit(e: Emitter, data: Value, ids: Value, count: Value, ahead: Value, sink: Value, *, size: int) -> None:
+def _emit(
+    size: int, prefetches: int, e: Emitter, data: Value, ids: Value, count: Value, ahead: Value, sink: Value
+) -> None:
     def row(position: Value) -> Value:
         return e.offset(data, e.ir.sext(e.load(e.offset(ids, position, 4), I32), I64), size)
 
     seen, last = e.variable(I8(0)), e.offset(count, -1)
     with e.loop(0, count) as position:
-        later = e.offset(position, ahead)
-        e.prefetch_span(row(e.ir.select(e.ir.icmp_signed("<", later, last), later, last)), size, size)
+        for distance in [ahead, e.ir.lshr(ahead, I64(1))][:prefetches]:
+            e.prefetch_span(row(e.call("llvm.smin.i64", I64, [e.offset(position, distance), last])), size, size)
         for offset in line_offsets(size, size):
             e.ir.store(e.ir.xor(e.ir.load(seen), e.load(e.offset(row(position), offset), I8)), seen)
     e.store(sink, e.ir.load(seen))
 
 
 @cache
-def _kernel(size: int) -> int:
-    return compile_kernel(partial(_emit, size=size))
+def _kernel(size: int, prefetches: int) -> int:
+    return compile_kernel(partial(_emit, size, prefetches))
 
 
 @native(numba.int64, readonly("int64"), numba.int64, writable("int64"), readonly("int32"), readonly("int32"))
@@ -43,12 +45,13 @@ def _touch(kernel: int, tables: Ints, ahead: int, sink: Ints, ids: Array, offset
 
 
 def floor_contenders(tables: Sequence[Table]) -> dict[str, Contender]:
-    """One for each prefetch distance, over the very pages that we read. Ids are not checked."""
+    """One for each prefetch distance, issued once or twice, over the very pages that we read. Ids are not checked."""
     size = tables[0]._codec.row_bytes
     addresses = np.array([address_of(table._data) for table in tables], np.int64)
     return {
-        f"floor {ahead} bytes ahead": Contender(
-            partial(_touch, _kernel(size), addresses, max(1, ahead // size), np.zeros(1, np.int64))
+        f"floor {ahead} bytes ahead, {prefetches}x": Contender(
+            partial(_touch, _kernel(size, prefetches), addresses, max(1, ahead // size), np.zeros(1, np.int64))
         )
         for ahead in _BYTES_AHEAD
+        for prefetches in (1, 2)
     }

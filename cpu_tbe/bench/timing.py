@@ -27,6 +27,10 @@ class Timing:
     p99: float
     calls: int
 
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Timing":
+        return cls(float(np.percentile(seconds, 50)), float(np.percentile(seconds, 99)), len(seconds))
+
 
 def _time_each(call: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> list[float]:
     times = []
@@ -48,7 +52,9 @@ def _take_turn(contender: Contender, inputs: Sequence[Sequence[Any]]) -> list[fl
         return [seconds / contender.callers for share in times for seconds in share]
 
 
-def race(contenders: Mapping[str, Contender], make_input: Callable[[], Sequence[Any]], seconds: float) -> dict[str, Timing]:
+def race(
+    contenders: Mapping[str, Contender], make_input: Callable[[], Sequence[Any]], seconds: float
+) -> dict[str, Timing]:
     """Time each for roughly `seconds`. No contender sees an input twice."""
     first = next(iter(contenders.values()))
     pace = min(_take_turn(first, [make_input() for _ in range(4)]))
@@ -64,7 +70,7 @@ def race(contenders: Mapping[str, Contender], make_input: Callable[[], Sequence[
                 times[name] += _take_turn(contender, inputs)
     finally:
         gc.enable()
-    return {name: Timing(*np.percentile(own, [50, 99]).tolist(), len(own)) for name, own in times.items()}
+    return {name: Timing.of(own) for name, own in times.items()}
 
 
 def fastest(timings: Mapping[str, Timing], prefix: str) -> tuple[str, Timing] | None:

@@ -1,5 +1,6 @@
 """Single LLVM operations that Numba's Python subset lacks, for use inside `native` functions."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +13,21 @@ from cpu_tbe.codegen.target import current_target
 from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value
 
 
-def _operation(signature: Any, emit: Callable[..., Value]) -> Any:
+def operation(signature: Any, emit: Callable[..., Value]) -> Any:
     """A Numba function with fixed types whose body is `emit(emitter, *arguments)`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Value:
         result = emit(Emitter(builder, current_target()), *arguments)
         return context.get_dummy_value() if signature.return_type is types.void else result
 
-    typed = (signature, generate)
-    typers = [lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed]
-    return intrinsic(typers[len(signature.args)])
+    def typer(_context: Any, *_arguments: Any) -> Any:
+        return signature, generate
+
+    # Numba reads the number of arguments from here.
+    names = ["context", *(f"argument{number}" for number in range(len(signature.args)))]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return intrinsic(typer)
 
 
 def _word(e: Emitter, address: Value) -> Value:
@@ -50,30 +56,28 @@ def _typed_address(_context: Any, array: Any) -> Any:
     return types.int64(array), generate
 
 
-def _typed_keep_alive(_context: Any, value: Any) -> Any:
-    return types.void(value), lambda context, *_: context.get_dummy_value()
-
-
 _int, _float = types.int64, types.float32
 
 call = intrinsic(_typed_call)  # call(kernel address, tuple of integers)
+# Numba frees an array after its last mention, so keep one that is used by address as an argument of the caller.
 address = intrinsic(_typed_address)
-# Numba frees an array after its last mention, even while a kernel still uses its address.
-keep_alive = intrinsic(_typed_keep_alive)
 
-load_int32 = _operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64))
-load_int64 = _operation(_int(_int), lambda e, at: e.load(at, I64))
-copy_bytes = _operation(types.void(_int, _int, _int), _copy)
-prefetch = _operation(types.void(_int), lambda e, at: e.prefetch(at))
-prefetch_for_write = _operation(types.void(_int), lambda e, at: e.prefetch(at, write=True))
+load_uint8 = operation(_int(_int), lambda e, at: e.ir.zext(e.load(at, I8), I64))
+load_int32 = operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64))
+load_int64 = operation(_int(_int), lambda e, at: e.load(at, I64))
+copy_bytes = operation(types.void(_int, _int, _int), _copy)
+prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
+prefetch_for_write = operation(types.void(_int), lambda e, at: e.prefetch(at, write=True))
 
-float_bits = _operation(types.int32(_float), lambda e, x: e.ir.bitcast(x, I32))
-bits_float = _operation(_float(types.int32), lambda e, x: e.ir.bitcast(x, F32))
-to_half = _operation(types.uint16(_float), Emitter.to_half)
-from_half = _operation(_float(types.uint16), Emitter.from_half)
+float_bits = operation(types.int32(_float), lambda e, x: e.ir.bitcast(x, I32))
+bits_float = operation(_float(types.int32), lambda e, x: e.ir.bitcast(x, F32))
+double_bits = operation(_int(types.float64), lambda e, x: e.ir.bitcast(x, I64))
+bits_double = operation(types.float64(_int), lambda e, x: e.ir.bitcast(x, ir.DoubleType()))
+to_half = operation(types.uint16(_float), Emitter.to_half)
+from_half = operation(_float(types.uint16), Emitter.from_half)
 
-load_acquire = _operation(_int(_int), lambda e, at: e.ir.load_atomic(_word(e, at), "acquire", 8))
-store_release = _operation(types.void(_int, _int), lambda e, at, x: e.ir.store_atomic(x, _word(e, at), "release", 8))
-fetch_add = _operation(_int(_int, _int), lambda e, at, x: e.ir.atomic_rmw("add", _word(e, at), x, "monotonic"))
-fence_acquire = _operation(types.void(), lambda e: e.ir.fence("acquire"))
-fence_full = _operation(types.void(), lambda e: e.ir.fence("seq_cst"))
+load_acquire = operation(_int(_int), lambda e, at: e.ir.load_atomic(_word(e, at), "acquire", 8))
+store_release = operation(types.void(_int, _int), lambda e, at, x: e.ir.store_atomic(x, _word(e, at), "release", 8))
+fetch_add = operation(_int(_int, _int), lambda e, at, x: e.ir.atomic_rmw("add", _word(e, at), x, "monotonic"))
+fence_acquire = operation(types.void(), lambda e: e.ir.fence("acquire"))
+fence_full = operation(types.void(), lambda e: e.ir.fence("seq_cst"))

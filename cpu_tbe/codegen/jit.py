@@ -39,19 +39,21 @@ def writable(dtype: str, ndim: int = 1) -> Any:
 
 
 def native(
-    *argument_types: Any, parallel: bool = False, inline: bool = False, hold_gil: bool = False
+    *argument_types: Any, parallel: bool = False, inline: bool = False, hold_gil: bool = False, borrows: bool = False
 ) -> Callable[[Function], Function]:
     """Compile a loop with Numba on first use: without the GIL, and cached on disk where a folder is writable.
 
     With argument types it is compiled exactly once, so that no later call, such as one with a read-only
     array, stops for a second compile. Without them it is a helper for other native functions.
     A function that takes nanoseconds should `hold_gil`: winning it back can take milliseconds.
+    One that `borrows` its arrays, and allocates none, is spared an atomic reference count for every slice.
     """
 
     def decorate(function: Function) -> Function:
         # Numba names a cache file after this, and would not notice a change to a function that it inlined.
         function.__qualname__ += "_" + _source_digest(Path(function.__code__.co_filename).parent)
         options = {"nogil": not hold_gil, "error_model": "numpy", "parallel": parallel, "forceinline": inline}
+        options["_nrt"] = not borrows
         try:
             dispatcher = numba.njit(cache=bool(argument_types), **options)(function)
         except RuntimeError:  # nowhere to keep a cache, as on a read-only root
@@ -85,12 +87,12 @@ def _pin_signature(dispatcher: Any, argument_types: tuple[Any, ...]) -> None:
 
 @cache
 def _source_digest(folder: Path) -> str:
-    """Identifies the native code that a function in `folder` can reach: its neighbours' and this package's."""
-    digest = hashlib.sha256()
-    for path in sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
-        source = path.read_bytes()
-        if b"@native" in source or path.parent == Path(__file__).parent:
-            digest.update(source)
+    """Identifies the native code that a function in `folder` can reach: its neighbours' and the shared layers'."""
+    codegen, digest = Path(__file__).parent, hashlib.sha256()
+    for each in sorted({folder, codegen, codegen.parent / "formats", codegen.parent / "kernels"}):
+        for source in map(Path.read_bytes, sorted(each.glob("*.py"))):
+            if b"@native" in source or each == codegen:
+                digest.update(source)
     return digest.hexdigest()[:10]
 
 

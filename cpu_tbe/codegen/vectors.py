@@ -113,12 +113,12 @@ class Emitter:
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         if not self.target.has_fma:
             return self.ir.fadd(self.ir.fmul(left, right), addend)
-        return self._call(f"llvm.fma.v{lanes_of(left)}f32", left.type, [left, right, addend])
+        return self.call(f"llvm.fma.v{lanes_of(left)}f32", left.type, [left, right, addend])
 
     def prefetch(self, address: Value, write: bool = False) -> None:
         """Ask for one cache line. A prefetch never faults, whatever the address."""
         pointer = self.ir.inttoptr(address, I8.as_pointer())
-        self._call("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(int(write)), I32(3), I32(1)])
+        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(int(write)), I32(3), I32(1)])
 
     def prefetch_span(self, address: Value, size: int, alignment: int, write: bool = False) -> None:
         for offset in line_offsets(size, alignment):
@@ -157,6 +157,6 @@ class Emitter:
         unsigned = b.select(b.icmp_signed("<", magnitude, number((127 + 16) << 23)), finite, number(0x7C00))
         return b.trunc(b.or_(unsigned, b.lshr(b.xor(bits, magnitude), number(16))), halves)
 
-    def _call(self, name: str, result: Type, arguments: Sequence[Value]) -> Value:
+    def call(self, name: str, result: Type, arguments: Sequence[Value]) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, signature, name), arguments)

@@ -4,21 +4,23 @@ A call is a list of segments, each a run of bags of one feature with its own pla
 lookup has one segment for each feature; variable batch sizes are just other lists.
 """
 
+from typing import NamedTuple
+
 import numba
 import numpy as np
 
 from cpu_tbe.arrays import CACHE_LINE, Array, Bytes, Floats, Ints
-from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, keep_alive, prefetch
+from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, prefetch
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.formats.fp16 import EXPONENT as HALF_EXPONENT
 from cpu_tbe.formats.fp32 import EXPONENT
 from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
-from cpu_tbe.kernels.threads import Threaded
+from cpu_tbe.kernels.threads import Threaded, new_cursor
 
-# The plan has a row for each feature: its table's columns, then these. Only the last three ever change, and
-# any value that the tuner may put there is safe at any moment.
-GENERAL, WEIGHTED, ONE_ID, MEAN, OUT_BYTES, AHEAD, EXPECT_ONE_ID, GUARD_MISSES = range(TABLE_COLUMNS, TABLE_COLUMNS + 8)
-PLAN_COLUMNS = TABLE_COLUMNS + 8
+# The plan has a row for each feature: its table's columns, its kernels in the order of `Variant`, then the rest.
+CACHED, STREAMING, WEIGHTED, ONE_ID, MEAN, OUT_BYTES = range(TABLE_COLUMNS, TABLE_COLUMNS + 6)
+# Only these ever change, and whatever the tuner puts there is safe at any moment.
+STREAMS, AHEAD, EXPECT_ONE_ID, GUARD_MISSES, PLAN_COLUMNS = range(OUT_BYTES + 1, OUT_BYTES + 6)
 MAX_AHEAD = 128
 
 FEATURE, BAGS, OUT_AT, OUT_STRIDE = range(4)  # columns of a segment; the last two are in bytes
@@ -30,6 +32,17 @@ REFUSED = -1
 # A chunk's cost is in bytes moved, plus a line for each id. At this cost its addresses fit the L1 cache.
 CHUNK_COST = 256 * 1024
 _CHUNKS_PER_WORKER = 8  # enough for a worker that wakes late to be covered by the others
+
+
+class _Job(NamedTuple):
+    plan: Ints
+    segments: Ints
+    firsts: Ints  # each segment's first bag, then the number of bags
+    cuts: Ints  # each chunk's first bag, likewise
+    offsets: Ints
+    ids: int  # an address
+    id_bytes: int
+    weights: int  # an address, or 0
 
 
 @native(inline=True)
@@ -69,7 +82,7 @@ def _first_bags(segments: Ints, batch: int) -> Ints:
     return firsts
 
 
-@native(inline=True)
+@native(inline=True, borrows=True)
 def _cost(plan: Ints, feature: int, offsets: Ints, start: int, stop: int) -> int:
     ids = offsets[stop] - offsets[start]
     return int(ids * (plan[feature, ROW_BYTES] + CACHE_LINE) + (stop - start) * plan[feature, OUT_BYTES])
@@ -101,95 +114,89 @@ def _cut(plan: Ints, segments: Ints, firsts: Ints, offsets: Ints, workers: int) 
     return cuts[: count + 1]
 
 
-@native(inline=True)
-def one_id_each(offsets: Ints) -> bool:
-    """The guard of the kernels that have no inner loop."""
+@native(inline=True, borrows=True)
+def _one_id_each(offsets: Ints) -> bool:
+    """The guard of the kernel that has no inner loop."""
     later, other = offsets[1:], False
     for bag in range(len(later)):
         other |= later[bag] - offsets[bag] != 1
     return not other
 
 
-@native(inline=True)
-def _choose_kernel(plan: Ints, feature: int, offsets: Ints, weighted: bool) -> int:
+@native(inline=True, borrows=True)
+def _choose_kernel(feature: Ints, offsets: Ints, weighted: bool) -> int:
     if weighted:
-        return int(plan[feature, WEIGHTED])
-    if plan[feature, EXPECT_ONE_ID]:
-        if one_id_each(offsets):
-            return int(plan[feature, ONE_ID])
-        plan[feature, GUARD_MISSES] += 1
-    return int(plan[feature, GENERAL])
+        return int(feature[WEIGHTED])
+    if feature[EXPECT_ONE_ID]:
+        if _one_id_each(offsets):
+            return int(feature[ONE_ID])
+        feature[GUARD_MISSES] += 1
+    return int(feature[STREAMING if feature[STREAMS] else CACHED])
 
 
-@native()
-def _pool_chunks(
-    plan: Ints,
-    segments: Ints,
-    firsts: Ints,
-    cuts: Ints,
-    cursor: Ints,
-    ids: Bytes,
-    id_bytes: int,
-    offsets: Ints,
-    weights: Floats,
-    out: int,
-    skip_bad_ids: bool,
-) -> int:
-    """Claim chunks until none is left, and count bad ids. With `out` 0, only count."""
-    longest = 0
-    for chunk in range(len(cuts) - 1):
-        longest = max(longest, offsets[cuts[chunk + 1]] - offsets[cuts[chunk]])
-    rows = np.empty(longest + MAX_AHEAD, np.int64)
-    bad, first_segment = 0, 0
-    while True:
-        chunk = fetch_add(address(cursor), 1)
-        if chunk >= len(cuts) - 1 or cuts[chunk] == cuts[chunk + 1]:
-            break
-        first_bag, stop_bag = cuts[chunk], cuts[chunk + 1]
-        base, count = offsets[first_bag], offsets[stop_bag] - offsets[first_bag]
-        while firsts[first_segment + 1] <= first_bag:
-            first_segment += 1
-        segment = first_segment
-        while firsts[segment] < stop_bag:
-            start, stop = offsets[max(firsts[segment], first_bag)], offsets[min(firsts[segment + 1], stop_bag)]
-            bad += resolve(plan[segments[segment, FEATURE]], ids, id_bytes, start, rows[start - base : stop - base])
-            segment += 1
-        if bad and not skip_bad_ids:
-            break
-        if not out:
-            continue
-        rows[count : count + MAX_AHEAD] = address(rows)  # something harmless for the last prefetches
-        requested = 0
-        for own in range(first_segment, segment):
-            feature = segments[own, FEATURE]
-            start, stop = max(firsts[own], first_bag), min(firsts[own + 1], stop_bag)
-            ahead, size = plan[feature, AHEAD], plan[feature, ROW_BYTES]
-            # The kernel prefetches from `ahead` rows on; the rows before that are requested here.
-            for at in range(max(requested, offsets[start] - base), min(count, offsets[start] - base + ahead)):
-                for line in range(rows[at] & -CACHE_LINE, rows[at] + size, CACHE_LINE):
-                    prefetch(line)
-            requested = max(requested, offsets[stop] - base + ahead)
-            stride = segments[own, OUT_STRIDE]
-            call(
-                _choose_kernel(plan, feature, offsets[start : stop + 1], len(weights) > 0),
-                (
-                    address(rows) - 8 * base,
-                    address(offsets) + 8 * start,
-                    stop - start,
-                    address(weights),
-                    out + segments[own, OUT_AT] + (start - firsts[own]) * stride,
-                    stride,
-                    ahead,
-                    plan[feature, MEAN],
-                ),
-            )
-    keep_alive(rows)
+@native(borrows=True)
+def _resolve_chunk(job: _Job, segment: int, first_bag: int, stop_bag: int, rows: Ints) -> int:
+    firsts, offsets, bad = job.firsts, job.offsets, 0
+    base = offsets[first_bag]
+    while firsts[segment] < stop_bag:
+        start, stop = offsets[max(firsts[segment], first_bag)], offsets[min(firsts[segment + 1], stop_bag)]
+        table = job.plan[job.segments[segment, FEATURE]]
+        bad += resolve(table, job.ids + start * job.id_bytes, job.id_bytes, rows[start - base : stop - base])
+        segment += 1
     return bad
 
 
+@native(borrows=True)
+def _pool_chunk(job: _Job, segment: int, first_bag: int, stop_bag: int, rows: Ints, out: int) -> None:
+    firsts, offsets = job.firsts, job.offsets
+    base, count, requested = offsets[first_bag], offsets[stop_bag] - offsets[first_bag], 0
+    while firsts[segment] < stop_bag:
+        feature, stride = job.plan[job.segments[segment, FEATURE]], job.segments[segment, OUT_STRIDE]
+        start, stop = max(firsts[segment], first_bag), min(firsts[segment + 1], stop_bag)
+        ahead = feature[AHEAD]
+        # The kernel prefetches from `ahead` rows on; the rows before that are requested here.
+        for at in range(max(requested, offsets[start] - base), min(count, offsets[start] - base + ahead)):
+            for line in range(rows[at] & -CACHE_LINE, rows[at] + feature[ROW_BYTES], CACHE_LINE):
+                prefetch(line)
+        requested = max(requested, offsets[stop] - base + ahead)
+        arguments = (
+            address(rows) - 8 * base,
+            address(offsets) + 8 * start,
+            stop - start,
+            job.weights,
+            out + job.segments[segment, OUT_AT] + (start - firsts[segment]) * stride,
+            stride,
+            ahead,
+            feature[MEAN],
+            job.ids + count * job.id_bytes,
+            job.id_bytes,
+        )
+        call(_choose_kernel(feature, offsets[start : stop + 1], job.weights != 0), arguments)
+        segment += 1
+
+
 @native()
-def _new_cursor() -> Ints:
-    return np.zeros(1, np.int64)
+def _work(job: _Job, cursor: Ints, out: int, skip_bad_ids: bool) -> int:
+    """Claim chunks until none is left, and count bad ids. With `out` 0, only count."""
+    cuts, offsets, longest = job.cuts, job.offsets, 0
+    for chunk in range(len(cuts) - 1):
+        longest = max(longest, offsets[cuts[chunk + 1]] - offsets[cuts[chunk]])
+    rows = np.empty(longest + MAX_AHEAD, np.int64)
+    bad = segment = 0
+    while True:
+        chunk = fetch_add(address(cursor), 1)
+        if chunk >= len(cuts) - 1 or cuts[chunk] == cuts[chunk + 1]:
+            return bad
+        first_bag, stop_bag = cuts[chunk], cuts[chunk + 1]
+        while job.firsts[segment + 1] <= first_bag:
+            segment += 1
+        bad += _resolve_chunk(job, segment, first_bag, stop_bag, rows)
+        if bad and not skip_bad_ids:
+            return bad
+        if out:
+            count = offsets[stop_bag] - offsets[first_bag]
+            rows[count : count + MAX_AHEAD] = address(rows)  # something harmless for the last prefetches
+            _pool_chunk(job, segment, first_bag, stop_bag, rows, out)
 
 
 def _drive(
@@ -214,14 +221,13 @@ def _drive(
     if not sound or firsts[-1] != len(offsets) - 1 or not _all_finite(weights):
         return REFUSED
     cuts, skip = _cut(plan, segments, firsts, offsets, workers), flags & SKIP_BAD_IDS != 0
-    bad = 0
+    ids_at, weights_at, bad = address(ids), address(weights) if len(weights) else 0, 0
     for destination in (0, address(out)):
         if destination or (flags & CHECK_FIRST and not skip):
-            cursor, found = _new_cursor(), 0
+            cursor, found = new_cursor(), 0
             for _ in numba.prange(workers):
-                found += _pool_chunks(
-                    plan, segments, firsts, cuts, cursor, ids, id_bytes, offsets, weights, destination, skip
-                )
+                job = _Job(plan, segments, firsts, cuts, offsets, ids_at, id_bytes, weights_at)
+                found += _work(job, cursor, destination, skip)
             if found and not skip:
                 return REFUSED
             bad = found

@@ -12,8 +12,11 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from typing import TypeAlias
 
+from cpu_tbe.arrays import CACHE_LINE
 from cpu_tbe.codegen.jit import compile_kernel
+from cpu_tbe.codegen.target import Target
 from cpu_tbe.codegen.vectors import (
     F32,
     I16,
@@ -28,26 +31,52 @@ from cpu_tbe.codegen.vectors import (
     zeros,
 )
 from cpu_tbe.formats import Format
-import os
-KNOB = lambda n, d: int(os.environ.get(n, d))
 
 OUTPUT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-_OUTPUT_BAGS_AHEAD = KNOB("OUTAHEAD", 4)
+_SPARE_REGISTERS = 4  # for the scale, the bias sum and the values in flight
+
+Block: TypeAlias = tuple[int, int]  # a vector's worth of units: the first one within its tile, and how many
 
 
 class Variant(IntEnum):
-    GENERAL = 0
-    WEIGHTED = 1
-    ONE_ID = 2  # every bag holds exactly one id, and there are no weights
+    CACHED = 0  # any bags; prefetches each row once
+    STREAMING = 1  # any bags; prefetches each row twice, because a CPU that is short of buffers drops prefetches
+    WEIGHTED = 2  # STREAMING with a weight for each id
+    ONE_ID = 3  # every bag holds exactly one id, so there is no inner loop
 
 
 @dataclass(frozen=True)
 class _Tile:
     """Columns whose sums stay in registers during one pass over a bag."""
 
-    first_unit: Value | int
-    blocks: list[tuple[int, int]]  # (first unit within the tile, lanes)
-    columns: int  # how many of the columns from its first unit on exist
+    blocks: list[Block]
+    columns: int
+
+
+def _tiles(format: Format, dim: int, target: Target) -> tuple[int, _Tile, _Tile]:
+    """A row too wide for the registers is a loop over equal tiles, then a last one: (repeats, tile, last)."""
+    blocks = cover(format.units(dim), target.lanes)
+    most = (target.registers - _SPARE_REGISTERS) // format.per_unit
+    per_tile = math.ceil(len(blocks) / math.ceil(len(blocks) / most))
+    repeats = (len(blocks) - 1) // per_tile
+    done = repeats * per_tile * target.lanes
+    rest = [(unit - done, lanes) for unit, lanes in blocks[repeats * per_tile :]]
+    repeated = _Tile(blocks[:per_tile], per_tile * target.lanes * format.per_unit)
+    return repeats, repeated, _Tile(rest, dim - done * format.per_unit)
+
+
+@dataclass(frozen=True)
+class _Bag:
+    """What a pass over one bag needs. The three lists are indexed by position."""
+
+    rows: Value
+    rows_to_prefetch: list[Value]
+    weights: Value
+    start: Value
+    stop: Value | None  # None: one id
+    factor: Value | None
+    one: Value  # 1.0, where LLVM cannot see it
+    out: Value
 
 
 @dataclass(frozen=True)
@@ -68,81 +97,69 @@ class Pooling:
         out_stride: Value,
         ahead: Value,
         mean: Value,
+        next_ids: Value,
+        id_bytes: Value,
     ) -> None:
         """Pool `bags` bags. `rows` (int64 addresses) and `weights` (float32) are indexed by `offsets` (int64).
 
         `rows` must be readable `ahead` entries past the last bag: prefetching runs on across bag ends.
+        `mean` is 0 or 1. `next_ids` is only prefetched from, so that the driver finds its next chunk in cache.
         """
-        later_rows = e.offset(rows, ahead, 8)
-        first = e.load(offsets, I64)
-        with e.loop(0, bags) as bag:
+        b = e.ir
+        repeats, repeated, last = _tiles(self.format, self.dim, e.target)
+        units_per_tile = self.format.units(repeated.columns)
+        twice = self.variant in (Variant.STREAMING, Variant.WEIGHTED)
+        later = [e.offset(rows, distance, 8) for distance in ([ahead, b.lshr(ahead, I64(1))] if twice else [ahead])]
+        first, one = e.load(offsets, I64), b.sitofp(b.or_(mean, I64(1)), F32)
+        with e.loop(0, bags) as number:
             if self.variant is Variant.ONE_ID:
-                start, stop, factor = e.ir.add(first, bag), None, None
+                start, stop, factor = e.offset(first, number), None, None
             else:
-                start, stop = (e.load(e.offset(offsets, e.offset(bag, side), 8), I64) for side in (0, 1))
-                factor = _mean_factor(e, e.ir.sub(stop, start), mean)
-            bag_out = e.offset(out, bag, out_stride)
-
-            def pool(tile: _Tile) -> None:
-                tile_out = e.offset(bag_out, tile.first_unit, self.format.per_unit * OUTPUT_BYTES[self.output])
-                if _OUTPUT_BAGS_AHEAD:
-                    size = tile.columns * OUTPUT_BYTES[self.output]
-                    e.prefetch_span(e.offset(tile_out, _OUTPUT_BAGS_AHEAD, out_stride), size, 4, write=True)
-                sums = _Sums(e, self.format, tile)
-                if stop is None:
-                    self._add_row(e, sums, tile, start, rows, later_rows, weights)
-                else:
-                    with e.loop(start, stop) as position:
-                        self._add_row(e, sums, tile, position, rows, later_rows, weights)
-                self._store(e, sums, tile, factor, tile_out)
-
-            repeats, repeated, last = self._tiles(e)
+                start, stop = (e.load(e.offset(offsets, e.offset(number, side), 8), I64) for side in (0, 1))
+                factor = _mean_factor(e, b.sub(stop, start), mean)
+                e.prefetch_span(e.offset(next_ids, start, id_bytes), 2 * CACHE_LINE, CACHE_LINE)
+            bag = _Bag(rows, later, weights, start, stop, factor, one, e.offset(out, number, out_stride))
             if repeats:
-                with e.loop(0, repeats * self.format.units(repeated.columns), self.format.units(repeated.columns)) as u:
-                    pool(_Tile(u, repeated.blocks, repeated.columns))
-            pool(last)
+                with e.loop(0, repeats * units_per_tile, units_per_tile) as first_unit:
+                    self._pool_tile(e, bag, repeated, first_unit)
+            self._pool_tile(e, bag, last, I64(repeats * units_per_tile))
 
-    def _tiles(self, e: Emitter) -> tuple[int, _Tile, _Tile]:
-        """A row too wide for the registers is a loop over equal tiles, then a last one."""
-        lanes, per_unit = e.target.lanes, self.format.per_unit
-        blocks = cover(self.format.units(self.dim), lanes)
-        most = KNOB("REGS", e.target.registers) // per_unit
-        per_tile = math.ceil(len(blocks) / math.ceil(len(blocks) / most))
-        repeats = (len(blocks) - 1) // per_tile
-        done = repeats * per_tile * lanes
-        rest = [(unit - done, width) for unit, width in blocks[repeats * per_tile :]]
-        repeated = _Tile(0, blocks[:per_tile], per_tile * lanes * per_unit)
-        return repeats, repeated, _Tile(done, rest, self.dim - done * per_unit)
-
-    def _add_row(
-        self, e: Emitter, sums: "_Sums", tile: _Tile, position: Value, rows: Value, later_rows: Value, weights: Value
-    ) -> None:
-        format = self.format
-        # Each pass fetches only its own slice of the later row, which keeps requests to memory evenly spread.
-        later = e.offset(e.load(e.offset(later_rows, position, 8), I64), tile.first_unit, format.unit_bytes)
-        size = format.row_bytes(tile.columns)
-        if KNOB("PF", 1):
-            e.prefetch_span(later, size, math.gcd(size, format.row_bytes(self.dim)))
-        weight = e.load(e.offset(weights, position, 4), F32) if self.variant is Variant.WEIGHTED else None
-        sums.add(e.load(e.offset(rows, position, 8), I64), weight)
-
-    def _store(self, e: Emitter, sums: "_Sums", tile: _Tile, factor: Value | None, out: Value) -> None:
-        for (unit, _), planes in zip(tile.blocks, sums.totals(), strict=True):
-            if factor is not None:
-                planes = [e.ir.fmul(plane, e.splat(factor, lanes_of(plane))) for plane in planes]
-            values = _narrow(e, e.interleave(planes), self.output)
-            column = unit * self.format.per_unit
+    def _pool_tile(self, e: Emitter, bag: _Bag, tile: _Tile, first_unit: Value) -> None:
+        format, item = self.format, OUTPUT_BYTES[self.output]
+        sums = _Sums(e, format, tile, first_unit)
+        if bag.stop is None:
+            self._add_row(e, bag, sums, bag.start)
+        else:
+            with e.loop(bag.start, bag.stop) as position:
+                self._add_row(e, bag, sums, position)
+        out = e.offset(bag.out, first_unit, format.per_unit * item)
+        for block in tile.blocks:
+            values, column = _narrow(e, sums.pooled(block, bag.factor), self.output), block[0] * format.per_unit
             if column + lanes_of(values) > tile.columns:  # the last byte of an odd row has unused codes
                 values = e.take(values, range(tile.columns - column))
-            e.store(e.offset(out, column, OUTPUT_BYTES[self.output]), values)
+            e.store(e.offset(out, column, item), values)
+
+    def _add_row(self, e: Emitter, bag: _Bag, sums: "_Sums", position: Value) -> None:
+        format = self.format
+        # Each pass fetches only its own slice of a later row, which keeps requests to memory evenly spread.
+        size = format.row_bytes(sums.tile.columns)
+        alignment = math.gcd(format.row_bytes(self.dim), size, 0 if sums.tile.columns == self.dim else 8)
+        for rows in bag.rows_to_prefetch:
+            later = e.load(e.offset(rows, position, 8), I64)
+            e.prefetch_span(e.offset(later, sums.first_unit, format.unit_bytes), size, alignment)
+        if self.variant is Variant.WEIGHTED:
+            weight = e.load(e.offset(bag.weights, position, 4), F32)
+        else:  # On Zen, adds share their ports with conversions, so a multiply-add by 1 runs twice as fast.
+            weight = bag.one if e.target.has_fma and not format.scaled else None
+        sums.add(e.load(e.offset(bag.rows, position, 8), I64), weight)
 
 
 class _Sums:
-    """The running sums of one tile. Small codes are summed in planes and interleaved once, at the bag's end."""
+    """The running sums of one tile. Small codes are summed in planes, and interleaved once at the bag's end."""
 
-    def __init__(self, e: Emitter, format: Format, tile: _Tile) -> None:
-        self._e, self._format, self._tile = e, format, tile
-        self._blocks = [[e.variable(zeros(lanes)) for _ in range(format.per_unit)] for _, lanes in tile.blocks]
+    def __init__(self, e: Emitter, format: Format, tile: _Tile, first_unit: Value) -> None:
+        self._e, self._format, self.tile, self.first_unit = e, format, tile, first_unit
+        self._planes = {block: [e.variable(zeros(block[1])) for _ in range(format.per_unit)] for block in tile.blocks}
         self._headers = e.variable(zeros(2))  # lane 1 sums the biases; extracting it first would cost a shuffle
 
     def add(self, row: Value, weight: Value | None) -> None:
@@ -154,25 +171,29 @@ class _Sums:
                 header = b.fmul(header, e.splat(weight, 2))
             b.store(b.fadd(b.load(self._headers), header), self._headers)
             scale = b.extract_element(header, I32(0))
-        units = e.offset(e.offset(row, format.header_bytes), self._tile.first_unit, format.unit_bytes)
-        for (unit, lanes), slots in zip(self._tile.blocks, self._blocks, strict=True):
-            planes = format.emit_load(e, e.offset(units, unit, format.unit_bytes), lanes)
-            for plane, slot in zip(planes, slots, strict=True):
-                total = b.load(slot)
-                b.store(b.fadd(plane, total) if scale is None else e.multiply_add(plane, e.splat(scale, lanes), total), slot)
+        units = e.offset(e.offset(row, format.header_bytes), self.first_unit, format.unit_bytes)
+        for (unit, lanes), slots in self._planes.items():
+            loaded = format.emit_load(e, e.offset(units, unit, format.unit_bytes), lanes)
+            for values, slot in zip(loaded, slots, strict=True):
+                if scale is None:
+                    b.store(b.fadd(values, b.load(slot)), slot)
+                else:
+                    b.store(e.multiply_add(values, e.splat(scale, lanes), b.load(slot)), slot)
 
-    def totals(self) -> list[list[Value]]:
-        e = self._e
-        totals = [[e.ir.load(slot) for slot in slots] for slots in self._blocks]
-        if not self._format.scaled:
-            return totals
-        headers = e.ir.load(self._headers)
-        return [[e.ir.fadd(plane, e.take(headers, [1] * lanes_of(plane))) for plane in planes] for planes in totals]
+    def pooled(self, block: Block, factor: Value | None) -> Value:
+        """The finished columns of a block, in order."""
+        e, lanes = self._e, block[1]
+        planes = [e.ir.load(slot) for slot in self._planes[block]]
+        if self._format.scaled:
+            planes = [e.ir.fadd(plane, e.take(e.ir.load(self._headers), [1] * lanes)) for plane in planes]
+        if factor is not None:
+            planes = [e.ir.fmul(plane, e.splat(factor, lanes)) for plane in planes]
+        return e.interleave(planes)
 
 
 def _mean_factor(e: Emitter, length: Value, mean: Value) -> Value:
-    divides = e.ir.and_(e.ir.icmp_signed("!=", mean, I64(0)), e.ir.icmp_signed(">", length, I64(0)))
-    return e.ir.fdiv(F32(1), e.ir.sitofp(e.ir.select(divides, length, I64(1)), F32))
+    counted = e.call("llvm.smax.i64", I64, [e.ir.mul(length, mean), I64(1)])
+    return e.ir.fdiv(F32(1), e.ir.sitofp(counted, F32))
 
 
 def _narrow(e: Emitter, values: Value, output: str) -> Value:

@@ -4,11 +4,17 @@ Kernels read only the addresses written here, so not even a caller that changes 
 steer one outside a table.
 """
 
-import numpy as np
+from functools import partial
 
-from cpu_tbe.arrays import Array, Bytes, Ints
-from cpu_tbe.codegen.intrinsics import load_int32, load_int64
+import numba
+import numpy as np
+from llvmlite import ir
+
+from cpu_tbe.arrays import Ints
+from cpu_tbe.codegen.intrinsics import address, load_int32, load_int64, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.codegen.vectors import I32, I64, Emitter, Type, Value
+from cpu_tbe.kernels.hash_map import ABSENT, find
 
 # A table, as the columns of one int64 row.
 DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, MAP_SLOTS, ZERO_ROW = range(8)
@@ -16,25 +22,13 @@ TABLE_COLUMNS = 8
 NO_MAP, ARRAY_MAP, HASH_MAP = range(3)
 
 PADDING = -1
-PRUNED = -1
-EMPTY_SLOT = -1
+PRUNED = ABSENT
 MAX_STORED_ROWS = 2**32 - 1  # so that row * row bytes is one 32-bit multiply in a vector
 
 
 @native(inline=True)
-def _first_slot(key: int, slots: int) -> int:
-    """Fibonacci hashing; `slots` is a power of two, at most 2^32."""
-    return int(np.int64(np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32))) & slots - 1
-
-
-@native(readonly("int64"), writable("int64", 2))
-def fill_hash_map(pairs: Ints, slots: Ints) -> None:
-    """Insert (id, row) pairs, laid end to end, into `slots`, which starts empty and stays at most half full."""
-    for at in range(0, len(pairs), 2):
-        slot = _first_slot(pairs[at], len(slots))
-        while slots[slot, 0] != EMPTY_SLOT:
-            slot = slot + 1 & len(slots) - 1
-        slots[slot, 0], slots[slot, 1] = pairs[at], pairs[at + 1]
+def load_integer(integers: int, width: int, at: int) -> int:
+    return int(load_int32(integers + 4 * at) if width == 4 else load_int64(integers + 8 * at))
 
 
 @native(inline=True)
@@ -42,44 +36,60 @@ def _stored_row(kind: int, map_address: int, slots: int, key: int) -> int:
     """The stored row of an id that is in range, or PRUNED."""
     if kind == NO_MAP:
         return key
-    if kind == ARRAY_MAP:
-        return int(load_int32(map_address + 4 * key))
-    slot = _first_slot(key, slots)
-    while True:
-        found = load_int64(map_address + 16 * slot)
-        if found == key:
-            return int(load_int64(map_address + 16 * slot + 8))
-        if found == EMPTY_SLOT:
-            return PRUNED
-        slot = slot + 1 & slots - 1
+    return int(load_int32(map_address + 4 * key)) if kind == ARRAY_MAP else find(map_address, slots, key)
 
 
-@native(inline=True)
-def _resolve(table: Ints, ids: Array, rows: Ints) -> int:
+def _emit_addresses(
+    element: Type, e: Emitter, ids: Value, rows: Value, count: Value, data: Value, size: Value
+) -> Value:
+    """Store data + id * size for `count` ids, a multiple of _BLOCK, and return the highest id, read as unsigned."""
+    b, wide = e.ir, ir.VectorType(I64, _BLOCK)
+    highest = e.variable(ir.Constant(ir.VectorType(element, _BLOCK), None))
+    low_half = ir.Constant(wide, [MAX_STORED_ROWS] * _BLOCK)  # lets LLVM use its 32-bit multiply
+    with e.loop(0, count, _BLOCK) as at:
+        keys = e.load(e.offset(ids, at, element.width // 8), element, _BLOCK)
+        b.store(b.select(b.icmp_unsigned(">", keys, b.load(highest)), keys, b.load(highest)), highest)
+        offsets = b.mul(b.and_(b.zext(keys, wide), low_half), b.and_(e.splat(size, _BLOCK), low_half))
+        e.store(e.offset(rows, at, 8), b.add(offsets, e.splat(data, _BLOCK)))
+    return b.sext(e.call(f"llvm.vector.reduce.umax.v{_BLOCK}{element}", element, [b.load(highest)]), I64)
+
+
+_BLOCK = 8
+_addresses_32, _addresses_64 = (
+    operation(numba.int64(*[numba.int64] * 5), partial(_emit_addresses, element)) for element in (I32, I64)
+)
+
+
+@native(inline=True, borrows=True)
+def _resolve_each(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
     data, size, limit, zero_row = table[DATA], np.uint32(table[ROW_BYTES]), table[ID_LIMIT], table[ZERO_ROW]
     bad = 0
     if table[MAP_KIND] == NO_MAP:  # branch-free, so that it vectorises
-        for at in range(len(ids)):
-            key = np.int64(ids[at])
+        for at in range(len(rows)):
+            key = load_integer(ids, id_bytes, at)
             rows[at] = data + np.int64(np.uint64(np.uint32(key)) * size) if (key >= 0) & (key < limit) else zero_row
             bad += int((key < PADDING) | (key >= limit))
         return bad
     kind, map_address, slots, stored = table[MAP_KIND], table[MAP], table[MAP_SLOTS], table[STORED_ROWS]
-    for at in range(len(ids)):
-        key = np.int64(ids[at])
-        row = _stored_row(kind, map_address, slots, int(key)) if 0 <= key < limit else PRUNED
+    for at in range(len(rows)):
+        key = load_integer(ids, id_bytes, at)
+        row = _stored_row(kind, map_address, slots, key) if 0 <= key < limit else PRUNED
         rows[at] = data + row * np.int64(size) if 0 <= row < stored else zero_row
         bad += int(key < PADDING or key >= limit)
     return bad
 
 
-@native()
-def resolve(table: Ints, ids: Bytes, id_bytes: int, start: int, rows: Ints) -> int:
-    """Fill `rows` from the ids at `start` onwards and count the bad ones. Those, like padding, get the zero row."""
-    own = ids[start * id_bytes : (start + len(rows)) * id_bytes]
-    if id_bytes == 4:
-        return _resolve(table, own.view(np.int32), rows)
-    return _resolve(table, own.view(np.int64), rows)
+@native(inline=True, borrows=True)
+def resolve(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
+    """Fill `rows` from the ids at address `ids` and count the bad ones. Those, like padding, get the zero row."""
+    done = len(rows) & -_BLOCK if table[MAP_KIND] == NO_MAP else 0
+    if done:  # assume the usual case, no padding and no bad id, and start again if that was wrong
+        arguments = ids, address(rows), done, table[DATA], table[ROW_BYTES]
+        highest = _addresses_32(*arguments) if id_bytes == 4 else _addresses_64(*arguments)
+        done = done if 0 <= highest < table[ID_LIMIT] else 0
+    if id_bytes == 4:  # a constant width in each branch
+        return _resolve_each(table, ids + 4 * done, 4, rows[done:])
+    return _resolve_each(table, ids + 8 * done, 8, rows[done:])
 
 
 @native(readonly("int64"), writable("int64"))

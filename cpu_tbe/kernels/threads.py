@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numba
+import numpy as np
 
+from cpu_tbe.arrays import Ints
 from cpu_tbe.codegen.jit import native, warm
 
 Result = TypeVar("Result")
@@ -87,6 +89,12 @@ def _start_pool() -> int:
 def workers_for(nanoseconds: float, threads: int) -> int:
     """How many of `threads` a call of this estimated length should use."""
     return max(1, min(threads, int(nanoseconds / NANOSECONDS_PER_WORKER)))
+
+
+@native()
+def new_cursor() -> Ints:
+    """A counter from which workers claim their next piece. Made here, as `prange` would parallelise np.zeros."""
+    return np.zeros(1, np.int64)
 
 
 class Threaded(Generic[Result]):

@@ -151,6 +151,10 @@ class SequenceLock:
         with self._gate.shared():
             return function(*arguments), self.revision
 
+    def without_writers(self) -> AbstractContextManager[None]:
+        """For a read that is too long to repeat. Other reads go on, as the sequence stays still."""
+        return self._gate.shared()
+
     def write(self, change: Callable[[], None], revision: int | None = None) -> int:
         """Run `change`, which must not fail part-way, as the next revision or as the one given."""
         with self._gate.exclusive(), _writing.shared():

@@ -1,0 +1,4 @@
+from cpu_tbe.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A model: tables and features, the transforms from raw columns, and an optional dense head."""

@@ -1,0 +1,52 @@
+"""Cells: raw values from any source in one form that native code reads.
+
+A cell is two int64s: a tag, with a length above its low byte, and a payload. A slot is one column of one row,
+and holds a run of cells: one for a scalar, any number for a list.
+"""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.arrays import Ints
+
+NULL = 0
+INTEGER = 1
+UNSIGNED = 2  # the payload is a uint64
+FLOAT = 3  # the payload is a float64's bits; the length is the precision of its source, in bits
+TEXT = 4  # the payload is an address
+BOOLEAN = 5
+OTHER = 6  # a mapping, a nested list, or anything else that no transform reads
+TAG_BITS = 8
+TAG_MASK = (1 << TAG_BITS) - 1
+
+
+@dataclass(frozen=True)
+class Cells:
+    cells: Ints  # [cells, 2]
+    bounds: Ints  # slot s holds cells bounds[s] to bounds[s + 1]
+    owners: Any  # of the memory that text cells point into
+
+
+def join(parts: Sequence[Cells]) -> Cells:
+    """The slots of all the parts, in order."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0, *(len(part.cells) for part in parts)])
+    bounds = [part.bounds[:-1] + start for part, start in zip(parts, starts, strict=False)]
+    cells = np.concatenate([part.cells for part in parts])
+    return Cells(cells, np.concatenate([*bounds, starts[-1:]]), [part.owners for part in parts])
+
+
+def value_of(head: int, payload: int) -> object:
+    """A cell as a Python value, for messages. Its owners must be alive."""
+    tag = head & TAG_MASK
+    if tag == TEXT:
+        return ctypes.string_at(payload, min(head >> TAG_BITS, 200)).decode(errors="replace")
+    if tag == FLOAT:
+        return struct.unpack("d", struct.pack("q", payload))[0]
+    return {INTEGER: payload, UNSIGNED: payload % 2**64, BOOLEAN: bool(payload)}.get(tag)

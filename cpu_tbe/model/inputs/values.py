@@ -1,0 +1,134 @@
+"""What one raw value means: as a number, or as a row of a table under each kind of id."""
+
+import math
+
+import numpy as np
+
+from cpu_tbe.arrays import Bytes, Ints
+from cpu_tbe.codegen.intrinsics import address, bits_double, load_int64, load_uint8
+from cpu_tbe.codegen.jit import native
+from cpu_tbe.kernels.hash_map import ABSENT, find
+from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
+from cpu_tbe.model.inputs.text import parse_hex, parse_integer, parse_number, xxh64
+
+ROW, INT, HEX, HASH, VOCAB, BUCKET = range(6)  # in the order of `config.IdKind`
+
+# A feature's rule, as one int64 row. LIST and its length are the vocabulary's hash map, or the boundaries.
+KIND, ROWS, MISSING, UNKNOWN, SEPARATOR, LIST, LIST_LENGTH, TEXT_BOUNDS, TEXT_BYTES, RULE_COLUMNS = range(10)
+NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
+
+# Why a value is refused.
+(
+    OK,
+    IS_MISSING,
+    NOT_A_NUMBER,
+    NOT_AN_INTEGER,
+    NOT_HEX,
+    NOT_TEXT,
+    OUT_OF_RANGE,
+    NOT_IN_VOCABULARY,
+    NO_LOGARITHM,
+    TOO_LARGE,
+    NOT_ONE_VALUE,
+    WEIGHT_COUNT,
+) = range(12)
+
+_U64 = np.uint64
+_SIGN_BIT = _U64(1 << 63)
+
+
+@native(inline=True)
+def as_number(head: int, payload: int) -> float:
+    """NaN if the value is not a number."""
+    tag = head & TAG_MASK
+    if tag == TEXT:
+        return parse_number(payload, head >> TAG_BITS)
+    if tag == FLOAT:
+        return float(bits_double(payload))
+    if tag == UNSIGNED:
+        return float(_U64(payload))
+    return float(payload) if tag in (INTEGER, BOOLEAN) else math.nan
+
+
+@native(inline=True)
+def _as_integer(head: int, payload: int) -> tuple[bool, bool, np.uint64]:
+    """(valid, negative, magnitude). A float counts only while its type can tell neighbouring integers apart."""
+    tag = head & TAG_MASK
+    if tag == TEXT:
+        return parse_integer(payload, head >> TAG_BITS)
+    if tag == FLOAT:
+        value = bits_double(payload)
+        whole = abs(value) < float(1 << (head >> TAG_BITS)) and value == float(np.int64(value))
+        return whole, value < 0, _U64(abs(value) if whole else 0.0)
+    negative = tag == INTEGER and payload < 0
+    return tag in (INTEGER, UNSIGNED), negative, _U64(-payload if negative else payload)
+
+
+@native(inline=True, borrows=True)
+def _as_text(head: int, payload: int, digits: Bytes) -> tuple[int, int]:
+    """An address and a length, which is -1 unless the value is text or an integer, written into `digits`."""
+    if head & TAG_MASK == TEXT:
+        return payload, head >> TAG_BITS
+    valid, negative, magnitude = _as_integer(head, payload)
+    at = len(digits)
+    while at == len(digits) or magnitude:
+        at -= 1
+        digits[at], magnitude = _U64(48) + magnitude % _U64(10), magnitude // _U64(10)
+    if negative:
+        at -= 1
+        digits[at] = 45
+    return address(digits) + at, len(digits) - at if valid else -1
+
+
+@native(inline=True, borrows=True)
+def _find_text(rule: Ints, text: int, length: int) -> int:
+    row = find(rule[LIST], rule[LIST_LENGTH], int(np.int64(xxh64(text, length))))
+    if row == ABSENT:
+        return row
+    start = load_int64(rule[TEXT_BOUNDS] + 8 * row)
+    same = load_int64(rule[TEXT_BOUNDS] + 8 * row + 8) - start == length
+    for at in range(length if same else 0):
+        same &= load_uint8(rule[TEXT_BYTES] + start + at) == load_uint8(text + at)
+    return row if same else ABSENT
+
+
+@native(inline=True, borrows=True)
+def _bucket(rule: Ints, value: float) -> int:
+    """How many boundaries are at or below the value."""
+    low, high = 0, rule[LIST_LENGTH]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if bits_double(load_int64(rule[LIST] + 8 * middle)) <= value else (low, middle)
+    return low
+
+
+@native(borrows=True)
+def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int]:
+    """(fault, row) for a value that is not missing."""
+    kind, rows = rule[KIND], _U64(rule[ROWS])
+    if kind == HEX:
+        if head & TAG_MASK != TEXT:
+            return NOT_HEX, 0
+        valid, number = parse_hex(payload, head >> TAG_BITS)
+        return OK if valid else NOT_HEX, int(np.int64(number % rows))
+    if kind == BUCKET:
+        value = as_number(head, payload)
+        return OK if math.isfinite(value) else NOT_A_NUMBER, _bucket(rule, value)
+    if kind == HASH or (kind == VOCAB and rule[TEXT_BOUNDS]):
+        text, length = _as_text(head, payload, digits)
+        if length < 0:
+            return NOT_TEXT, 0
+        row = int(np.int64(xxh64(text, length) % rows)) if kind == HASH else _find_text(rule, text, length)
+        return NOT_IN_VOCABULARY if row == ABSENT else OK, row
+    valid, negative, magnitude = _as_integer(head, payload)
+    if not valid:
+        return NOT_AN_INTEGER, 0
+    if kind == INT:  # the remainder is never negative, as in Python and PyTorch
+        rest = magnitude % rows
+        return OK, int(np.int64(rows - rest if negative and rest else rest))
+    signed = int(-np.int64(magnitude) if negative else np.int64(magnitude))
+    if kind == ROW:
+        return OK if (magnitude == 1 if negative else magnitude < rows) else OUT_OF_RANGE, signed
+    fits = magnitude <= _SIGN_BIT if negative else magnitude < _SIGN_BIT
+    row = find(rule[LIST], rule[LIST_LENGTH], signed) if fits else ABSENT
+    return NOT_IN_VOCABULARY if row == ABSENT else OK, row

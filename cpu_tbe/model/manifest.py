@@ -1,0 +1,103 @@
+"""manifest.json: what a snapshot holds. docs/formats.md specifies it."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import xxhash
+
+from cpu_tbe.errors import SnapshotError
+from cpu_tbe.formats import DEFAULT_METHOD
+from cpu_tbe.model.config import InputConfig, Settings
+from cpu_tbe.store.snapshot import MANIFEST, FileName, FileRecord
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 64 << 20
+
+
+class PruningRecord(Settings, frozen=True, kw_only=True):
+    kind: Literal["array", "hash"]
+    rows: int  # before pruning
+
+
+class QuantizationRecord(Settings, frozen=True, kw_only=True):
+    """What conversion did to a table."""
+
+    source_bytes: int
+    rms_error: float
+    max_error: float
+    rms_value: float
+
+
+class TableRecord(Settings, frozen=True, kw_only=True):
+    format: str
+    rows: int  # stored
+    dim: int
+    method: str = DEFAULT_METHOD
+    pruning: PruningRecord | None = None
+    quantization: QuantizationRecord | None = None
+
+
+class HeadRecord(Settings, frozen=True, kw_only=True):
+    kind: str
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+class Manifest(Settings, frozen=True, kw_only=True):
+    format_version: int
+    tables: dict[str, TableRecord]
+    inputs: InputConfig
+    head: HeadRecord | None = None
+    # The last sequence of each producer's updates that these weights include.
+    producers: dict[str, int] = msgspec.field(default_factory=dict)
+    files: dict[FileName, FileRecord]
+    digest: str  # of all the rest, so it identifies the weights too
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """Of the JSON as written, less its spacing, so that it does not depend on the fields that a reader knows."""
+    rest = {key: value for key, value in content.items() if key != "digest"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(rest, separators=(",", ":")).encode())
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    content = msgspec.to_builtins(manifest)
+    return json.dumps(content | {"digest": _digest(content)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        with path.open("rb") as file:
+            content = json.loads(file.read(_MAX_BYTES))
+        version = content["format_version"]
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise SnapshotError(
+                f"{folder} has format version {version}; upgrade cpu-tbe, which reads up to {FORMAT_VERSION}"
+            )
+        if content["digest"] != _digest(content):
+            raise SnapshotError(f"{path} was edited or damaged: its digest does not match; convert the model again")
+        return msgspec.convert(content, Manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        raise SnapshotError(_why_no_manifest(folder)) from None
+    except OSError as error:
+        raise SnapshotError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        raise SnapshotError(f"{path} is cut short or is not a cpu-tbe manifest: {error!r}") from None
+
+
+def numbered_snapshots(root: Path) -> dict[int, Path]:
+    """The folders in `root` that are named by a number, in ascending order, whether complete or not."""
+    named = [path for path in root.iterdir() if path.name.isascii() and path.name.isdigit() and path.is_dir()]
+    return {int(path.name): path for path in sorted(named, key=lambda path: (int(path.name), path.name))}
+
+
+def _why_no_manifest(folder: Path) -> str:
+    if not folder.exists():
+        return f"there is no snapshot at {folder}: no such folder"
+    if not folder.is_dir():
+        return f"{folder} is a file, not a snapshot folder; `cpu-tbe convert` makes one from a checkpoint"
+    if numbered := numbered_snapshots(folder):
+        return f"{folder} holds numbered snapshots; name one, such as {numbered[max(numbered)]}"
+    return f"{folder} is not a complete snapshot: it has no {MANIFEST}"

@@ -1,0 +1,130 @@
+"""A model's parts, to and from a snapshot folder. The one place that knows the tensors' names."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from cpu_tbe.arrays import UINT8, Array, Bytes
+from cpu_tbe.errors import SnapshotError
+from cpu_tbe.model.config import InputConfig
+from cpu_tbe.model.heads import Head
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.manifest import (
+    FORMAT_VERSION,
+    HeadRecord,
+    Manifest,
+    PruningRecord,
+    QuantizationRecord,
+    TableRecord,
+    encode_manifest,
+)
+from cpu_tbe.pruning import Pruning
+from cpu_tbe.store.snapshot import MANIFEST, new_folder, write_file
+from cpu_tbe.store.tensor_file import Tensor, file_chunks
+from cpu_tbe.table import RowCodec, Table
+
+WEIGHTS = "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Everything in a model but its tables."""
+
+    inputs: InputConfig
+    vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)  # by feature
+    head: Head | None = None
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """A table to write. Its packed `blocks` may be produced lazily; `quantization` is asked once they all are."""
+
+    codec: RowCodec
+    rows: int
+    blocks: Iterable[Bytes]
+    pruning: Pruning | None = None
+    quantization: Callable[[], QuantizationRecord | None] = lambda: None
+
+    def record(self) -> TableRecord:
+        codec, pruning = self.codec, self.pruning
+        return TableRecord(
+            format=codec.format.name,
+            rows=self.rows,
+            dim=codec.dim,
+            method=codec.method,
+            pruning=PruningRecord(kind=pruning.kind, rows=pruning.rows) if pruning else None,
+            quantization=self.quantization(),
+        )
+
+
+def write_snapshot(
+    path: Path,
+    tables: Sequence[TableSource],
+    parts: Parts,
+    producers: Mapping[str, int] | None = None,
+    approve: Callable[[Path], None] = lambda draft: None,
+) -> None:
+    """Stream a snapshot to disk. `approve` sees the finished draft, and stops it from appearing by raising."""
+    tensors = [Tensor(f"tables/{t.codec.table}", UINT8, (t.rows, t.codec.row_bytes), t.blocks) for t in tables]
+    tensors += [Tensor.of(f"pruning/{t.codec.table}", t.pruning.entries) for t in tables if t.pruning]
+    for feature, vocabulary in parts.vocabularies.items():
+        tensors += [Tensor.of(f"vocabulary/{feature}/{name}", array) for name, array in vocabulary.tensors.items()]
+    if head := parts.head:
+        tensors += [Tensor.of(f"head/{name}", array) for name, array in head.tensors.items()]
+    try:
+        sequences = msgspec.convert(dict(producers or {}), dict[str, int])
+    except msgspec.ValidationError as error:
+        raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None
+    with new_folder(path) as draft:
+        files = {WEIGHTS: write_file(draft / WEIGHTS, file_chunks(tensors))}
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            tables={table.codec.table: table.record() for table in tables},
+            inputs=parts.inputs,
+            head=HeadRecord(kind=head.kind, settings=dict(head.settings)) if head else None,
+            producers=sequences,
+            files=files,
+            digest="",
+        )
+        write_file(draft / MANIFEST, [encode_manifest(manifest)])
+        approve(draft)
+
+
+def _tensor(tensors: Mapping[str, Array], key: str, dtype: str, shape: tuple[int | None, ...]) -> Array:
+    found = tensors.get(key)
+    if found is None:
+        raise SnapshotError(f"it lacks tensor {key!r}")
+    fits = found.ndim == len(shape) and all(want in (None, has) for want, has in zip(shape, found.shape, strict=True))
+    if found.dtype != dtype or not fits:
+        raise SnapshotError(f"tensor {key!r} is {found.dtype} {found.shape}, but the manifest implies {dtype} {shape}")
+    return found
+
+
+def read_tables(manifest: Manifest, tensors: Mapping[str, Array]) -> list[Table]:
+    """Tables over the loaded bytes, without a copy."""
+    tables = []
+    for name, record in manifest.tables.items():
+        codec, pruning = RowCodec(name, record.dim, record.format, record.method), None
+        if own := record.pruning:
+            dtype, shape = ("int32", (own.rows,)) if own.kind == "array" else ("int64", (None, 2))
+            pruning = Pruning.from_entries(_tensor(tensors, f"pruning/{name}", dtype, shape), own.rows, own.kind)
+        tables.append(
+            Table(codec, _tensor(tensors, f"tables/{name}", "uint8", (record.rows, codec.row_bytes)), pruning)
+        )
+    return tables
+
+
+def read_parts(manifest: Manifest, tensors: Mapping[str, Array]) -> Parts:
+    vocabularies = {}
+    for feature, config in manifest.inputs.features.items():
+        if config.ids == "vocab":
+            keys = {name: f"vocabulary/{feature}/{name}" for name in ("values", "text", "ends")}
+            vocabularies[feature] = Vocabulary({name: tensors[key] for name, key in keys.items() if key in tensors})
+    head = None
+    if manifest.head:
+        own = {key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")}
+        head = Head(manifest.head.kind, own, manifest.head.settings)
+    return Parts(manifest.inputs, vocabularies, head)

@@ -1,0 +1,113 @@
+"""Snapshot folders: safetensors files and a manifest with their checksums. A folder appears whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import msgspec
+import xxhash
+
+from cpu_tbe.arrays import Array, Bytes
+from cpu_tbe.errors import InvalidInput, SnapshotError
+from cpu_tbe.store.memory import allocate, map_copy_on_write
+from cpu_tbe.store.tensor_file import read_header
+
+MANIFEST = "manifest.json"
+FileName: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\.safetensors\Z")]  # never a path
+_READ_BYTES = 4 << 20  # hashed while still in cache
+
+
+class FileRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    bytes: Annotated[int, msgspec.Meta(gt=0)]
+    xxh3_128: str
+
+
+# Brings a file's bytes into writable memory that starts on a cache line.
+FileLoader: TypeAlias = Callable[[Path, FileRecord], Bytes]
+
+
+def map_file(path: Path, _record: FileRecord) -> Bytes:
+    """Reads nothing, so verifies nothing. The file must not be changed or cut while it is mapped."""
+    return map_copy_on_write(path)
+
+
+def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
+    """A checked copy, in new memory or in the given one, which nothing on disk can change afterwards."""
+    memory = allocate(record.bytes) if memory is None else memory
+    digest, done = xxhash.xxh3_128(), 0
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(memory[done : done + _READ_BYTES].data):
+            digest.update(memory[done : done + count].data)
+            done += count
+    if done != record.bytes or digest.hexdigest() != record.xxh3_128:
+        raise SnapshotError(f"{path} is damaged or still being copied: its checksum is not the manifest's")
+    return memory
+
+
+def check_present(folder: Path, files: Mapping[str, FileRecord]) -> None:
+    """Raise unless every file is there at its full size."""
+    for name, record in files.items():
+        try:
+            size = (folder / name).stat().st_size
+        except OSError as error:
+            raise SnapshotError(f"snapshot {folder} is incomplete: {name}: {error.strerror}") from None
+        if size != record.bytes:
+            raise SnapshotError(f"snapshot {folder} is incomplete: {name} has {size:,} bytes, not {record.bytes:,}")
+
+
+def load_tensors(folder: Path, files: Mapping[str, FileRecord], load: FileLoader) -> dict[str, Array]:
+    """Every tensor of every file, as views of the loaded bytes."""
+    check_present(folder, files)
+    tensors: dict[str, Array] = {}
+    for name, record in files.items():
+        try:
+            file = load(folder / name, record)
+            header = read_header(file)
+        except (OSError, InvalidInput) as error:
+            raise SnapshotError(f"cannot read {folder / name}: {error}") from None
+        tensors |= {key: header.tensor(file, key) for key in header.entries}
+    return tensors
+
+
+def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
+    """Write a new file and sync it."""
+    digest = xxhash.xxh3_128()
+    with path.open("xb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+            digest.update(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+        return FileRecord(file.tell(), digest.hexdigest())
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder survive a power loss."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder to fill, which becomes `path` on success and is removed otherwise."""
+    draft = path.absolute().with_name(f".{path.absolute().name}.{secrets.token_hex(4)}.partial")
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise SnapshotError(f"{path} already exists; a snapshot is never modified, so choose a new folder")
+        draft.mkdir(parents=True)
+        yield draft
+        sync_folder(draft)
+        draft.replace(path.absolute())
+        sync_folder(draft.parent)
+    except OSError as error:
+        raise SnapshotError(f"cannot write snapshot {path}: {error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
