@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from cpu_tbe.arrays import Array
+from cpu_tbe.bench import SEED
 from cpu_tbe.formats import format_named
 from cpu_tbe.store.memory import allocate
 from cpu_tbe.table import RowCodec, Table
@@ -14,7 +15,6 @@ from cpu_tbe.table import RowCodec, Table
 Distribution: TypeAlias = Literal["uniform", "zipf"]
 Batch: TypeAlias = tuple[Array, Array]  # int32 ids and offsets
 
-SEED = 20261225
 ZIPF_EXPONENT = 1.15
 _DISTINCT_ROWS = 8191  # a table repeats this many random rows; a prime, so that a misplaced read shows
 _DRAWN_BYTES = 1 << 30

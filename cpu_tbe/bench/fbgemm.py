@@ -1,12 +1,14 @@
-"""FBGEMM's CPU inference module over the same bytes as ours, in each way that it can be called."""
+"""FBGEMM's CPU modules over the same rows as ours, in each way that they can be called."""
 
 import copy
 import importlib.metadata
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from cpu_tbe.arrays import Array
+from cpu_tbe.bench import Run
 from cpu_tbe.bench.timing import Contender
 from cpu_tbe.store.memory import allocate
 from cpu_tbe.table import Table
@@ -18,8 +20,11 @@ def installed() -> bool:
     return all(importlib.util.find_spec(name) for name in ("torch", "fbgemm_gpu"))
 
 
-def version() -> str:
-    return ", ".join(map(importlib.metadata.version, importlib.metadata.packages_distributions()["fbgemm_gpu"]))
+def note(run: Run, how: str) -> str:
+    if not run.peer or not installed():
+        return "FBGEMM was not run."
+    packages = importlib.metadata.packages_distributions()["fbgemm_gpu"]
+    return f"FBGEMM {importlib.metadata.version(packages[0])}: {how}."
 
 
 def supports(format: str, dim: int) -> bool:
@@ -91,3 +96,65 @@ def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Conten
         contenders["concurrent operator"] = Contender(bare_operator(module), as_tensors, callers)
         contenders["concurrent operator, huge pages"] = Contender(bare_operator(huge), as_tensors, callers)
     return contenders
+
+
+def training_module(tables: Sequence[Table], **options: Any) -> Any:
+    """Holds the tables' values, as fp32 where ours are and as fp16 otherwise."""
+    import torch
+    from fbgemm_gpu.split_embedding_configs import SparseType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        ComputeDevice,
+        SplitTableBatchedEmbeddingBagsCodegen,
+    )
+
+    module = SplitTableBatchedEmbeddingBagsCodegen(
+        [(table.rows, table.dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for table in tables],
+        weights_precision=SparseType.FP32 if tables[0].format == "fp32" else SparseType.FP16,
+        bounds_check_mode=BoundsCheckMode.NONE,
+        device="cpu",
+        **options,
+    )
+    for table, rows in zip(tables, module.split_embedding_weights(), strict=True):
+        rows.copy_(torch.from_numpy(table.to_float()))
+    return module
+
+
+def variable_contender(tables: Sequence[Table], per_rank: list[list[int]], threads: int) -> Contender:
+    import torch
+
+    torch.set_num_threads(threads)
+    module = training_module(tables)
+    call = torch.no_grad()(lambda ids, offsets: module(ids, offsets, batch_size_per_feature_per_rank=per_rank))
+    return Contender(call, lambda *arrays: [tensor.long() for tensor in as_tensors(*arrays)])
+
+
+def update_contenders(module: Any, tables: Sequence[Table], values: Array) -> dict[str, Contender]:
+    """Quantize `values`, an equal share for each table, and scatter them to the given ids. Nothing is checked."""
+    import fbgemm_gpu
+    import torch
+
+    # The wheel ships this operator, but does not load it.
+    torch.ops.load_library(Path(fbgemm_gpu.__file__).with_name("fbgemm_gpu_embedding_inplace_ops.so"))
+    ops, m, floats, codec = torch.ops.fbgemm, module, torch.from_numpy(values), tables[0]._codec
+    target = (m.weights_host, m.weights_uvm, m.weights_placements, m.weights_offsets, m.weights_tys, m.D_offsets)
+    owners = torch.arange(len(tables), dtype=torch.int32).repeat_interleave(len(values) // len(tables))
+    starts = torch.arange(len(values) + 1) * codec.row_bytes
+
+    def as_torchrec_does() -> list[Any]:
+        rows = ops.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(floats, codec.format.bits)
+        return [rows[:, -4:], rows[:, :-4]]
+
+    def as_its_converter_does() -> list[Any]:
+        rows = ops.FloatToFused8BitRowwiseQuantized(floats)
+        return [rows[:, -8:].view(torch.float32).half().view(torch.uint8), rows[:, :-8]]
+
+    def contender(quantize: Callable[[], list[Any]]) -> Contender:
+        def update(ids: Any) -> None:  # both quantizers put the header last, and the module wants it first
+            ops.emb_inplace_update(*target, torch.cat(quantize(), dim=1).ravel(), owners, ids, starts, m.row_alignment)
+
+        return Contender(update, as_tensors)
+
+    torch.set_num_threads(1)
+    others = {"peer converter": contender(as_its_converter_does)} if codec.format.bits == 8 else {}
+    return {"peer": contender(as_torchrec_does), **others}

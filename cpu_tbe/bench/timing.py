@@ -73,7 +73,17 @@ def race(
     return {name: Timing.of(own) for name, own in times.items()}
 
 
-def fastest(timings: Mapping[str, Timing], prefix: str) -> tuple[str, Timing] | None:
-    """The best of the contenders whose names start with `prefix`, with the rest of its name."""
-    own = [(name.removeprefix(prefix).strip(), timing) for name, timing in timings.items() if name.startswith(prefix)]
-    return min(own, key=lambda entry: entry[1].p50, default=None)
+def fastest(timings: Mapping[str, Timing], prefix: str) -> Timing | None:
+    """The best of the contenders whose names start with `prefix`."""
+    own = [timing for name, timing in timings.items() if name.startswith(prefix)]
+    return min(own, key=lambda timing: timing.p50, default=None)
+
+
+def versus(timings: Mapping[str, Timing], peer_name: str) -> dict[str, float]:
+    """Report columns for the contender "us" and for the best of those named "peer"."""
+    us = timings["us"]
+    columns = {"p50 us": us.p50 * 1e6, "p99 us": us.p99 * 1e6}
+    if peer := fastest(timings, "peer"):
+        columns |= {f"{peer_name} p50 us": peer.p50 * 1e6, f"{peer_name} p99 us": peer.p99 * 1e6}
+        columns["speedup"] = peer.p50 / us.p50
+    return columns
