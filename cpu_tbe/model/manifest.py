@@ -24,6 +24,7 @@ class PruningRecord(Settings, frozen=True, kw_only=True):
 class QuantizationRecord(Settings, frozen=True, kw_only=True):
     """What conversion did to a table."""
 
+    tensor: str | None = None  # its key in the checkpoint
     source_bytes: int
     rms_error: float
     max_error: float

@@ -1,0 +1,27 @@
+"""`cpu-tbe inspect`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cpu_tbe.cli import app
+
+
+@app.command()
+def inspect(
+    model_dir: Annotated[Path, typer.Argument(help="A snapshot folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Show a model's tables, sizes, quantization error, features and head."""
+    from cpu_tbe.quant import summary
+
+    description = summary.describe(model_dir)
+    if as_json:
+        print(json.dumps(description, indent=1))
+        return
+    print(f"{model_dir}: {summary.headline(description)}\n")
+    summary.print_tables(description["tables"])
+    print()
+    summary.print_features(description)

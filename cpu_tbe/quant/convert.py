@@ -1,0 +1,54 @@
+"""Writing a checkpoint's model as a snapshot, a block of rows at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from cpu_tbe.arrays import Bytes
+from cpu_tbe.model.manifest import QuantizationRecord
+from cpu_tbe.model.storage import TableSource, write_snapshot
+from cpu_tbe.quant.original import Original
+from cpu_tbe.quant.tables import ErrorTally, OriginalTable
+from cpu_tbe.table import RowCodec
+
+DEFAULT_FORMAT = "int8"
+Advance = Callable[[int], None]  # told of each further number of values that are done
+
+
+def plain_codecs(original: Original, format: str | None, method: str) -> dict[str, RowCodec]:
+    """Each table's own format, else `format`, else the one that it already has, else the default."""
+    codecs = {}
+    for name, table in original.tables.items():
+        present = table.packed.codec.format.name if table.packed else DEFAULT_FORMAT
+        codecs[name] = table.codec(table.config.format or format or present, method)
+    return codecs
+
+
+def write_model(
+    original: Original,
+    codecs: Mapping[str, RowCodec],
+    path: Path,
+    advance: Advance = lambda values: None,
+    approve: Callable[[Path], None] = lambda draft: None,
+) -> None:
+    sources = [_source(table, codecs[name], advance) for name, table in original.tables.items()]
+    write_snapshot(path, sources, original.parts, approve=approve)
+
+
+def _source(table: OriginalTable, codec: RowCodec, advance: Advance) -> TableSource:
+    tally = ErrorTally()
+
+    def blocks() -> Iterator[Bytes]:
+        for block in table.encoded(codec, tally):
+            yield block
+            advance(len(block) * codec.dim)
+
+    def record() -> QuantizationRecord:
+        return QuantizationRecord(
+            tensor=table.tensor.key,
+            source_bytes=table.nbytes,
+            rms_error=tally.rms_error,
+            max_error=tally.max_error,
+            rms_value=tally.rms_value,
+        )
+
+    return TableSource(codec, table.rows, blocks(), quantization=record)

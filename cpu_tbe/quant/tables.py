@@ -1,0 +1,139 @@
+"""A checkpoint's tables: finding them, and quantizing them a block at a time while measuring the error."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from cpu_tbe.arrays import Array, Bytes
+from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
+from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.quant.checkpoint import FLOAT_TYPES, StoredTensor
+from cpu_tbe.quant.config import TableConfig
+from cpu_tbe.quant.errors import CheckpointError
+from cpu_tbe.quant.packed import PackedRows, describe_packed
+from cpu_tbe.table import RowCodec
+
+
+@dataclass
+class ErrorTally:
+    """How far stored values are from the original ones."""
+
+    count: int = 0
+    squared_error: float = 0.0
+    squared_value: float = 0.0
+    max_error: float = 0.0
+
+    def add(self, original: Array, stored: Array) -> None:
+        errors = np.subtract(stored, original, dtype=np.float64)
+        self.count += errors.size
+        self.squared_error += float(np.einsum("ij,ij->", errors, errors))
+        self.squared_value += float(np.einsum("ij,ij->", original, original, dtype=np.float64))
+        self.max_error = max(self.max_error, float(errors.max()), float(-errors.min()))
+
+    @property
+    def rms_error(self) -> float:
+        return math.sqrt(self.squared_error / self.count)
+
+    @property
+    def rms_value(self) -> float:
+        return math.sqrt(self.squared_value / self.count)
+
+
+@dataclass(frozen=True)
+class OriginalTable:
+    name: str
+    tensor: StoredTensor
+    config: TableConfig
+    packed: PackedRows | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.tensor.shape[0]
+
+    @property
+    def dim(self) -> int:
+        return self.packed.codec.dim if self.packed else self.tensor.shape[1]
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return [self.tensor, *(self.packed.header if self.packed else ())]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def codec(self, format: str, method: str) -> RowCodec:
+        """The table's own method comes first. A format with no range to search just rounds."""
+        method = self.config.method or method
+        return RowCodec(
+            self.name, self.dim, format, method if method in format_named(format).encoders else DEFAULT_METHOD
+        )
+
+    def values(self) -> Iterator[Array]:
+        return (values for values, _ in self.packed.blocks()) if self.packed else self.tensor.blocks()
+
+    def encoded(self, codec: RowCodec, tally: ErrorTally) -> Iterator[Bytes]:
+        """Blocks of rows in `codec`'s format. Those that already have it keep their codes."""
+        kept = self.packed if self.packed and self.packed.codec.format == codec.format else None
+        start = 0
+        try:
+            for values, packed in kept.blocks() if kept else ((values, None) for values in self.values()):
+                if packed is None:
+                    packed = np.empty((len(values), codec.row_bytes), np.uint8)
+                    codec.encode(values, packed, start.__add__)
+                tally.add(values, codec.format.decode(packed, codec.dim))
+                start += len(values)
+                yield packed
+        except BadValue as error:
+            raise BadValue(f"{self.tensor}, {error}") from None
+
+
+def why_not_a_table(tensor: StoredTensor, tensors: Mapping[str, StoredTensor]) -> str | None:
+    if "tbes" in tensor.key.split(".")[:-2]:
+        return "TorchRec's bookkeeping"
+    if len(tensor.shape) != 2 or min(tensor.shape) < 1:
+        return f"its shape is {list(tensor.shape)}, not [rows, dim]"
+    if tensor.dtype not in (*FLOAT_TYPES, "uint8"):
+        return f"its type is {tensor.dtype}"
+    if tensor.key.endswith(("_qscale", "_qbias")) and tensor.key.rpartition("_")[0] in tensors:
+        return "the scale or bias of another tensor"
+    bias = tensors.get(tensor.key.removesuffix("weight") + "bias")
+    return "a linear layer" if bias and bias.shape == tensor.shape[:1] else None
+
+
+def find_tensor(name: str, tensors: Mapping[str, StoredTensor], key: str) -> StoredTensor:
+    """The tensor with this key, or the only one whose key ends with it; `.weight` is optional. `key` is to blame."""
+    for exact in (name, f"{name}.weight"):
+        if exact in tensors:
+            return tensors[exact]
+    found = [own for own in tensors if own.endswith((f".{name}", f".{name}.weight"))]
+    if len(found) > 1:
+        raise ConfigError(
+            f"{key}: {shown(name)} could be {shown(found[0], 200)} or {shown(found[1], 200)}; spell it out"
+        )
+    if not found:
+        tails = (".".join(own.removesuffix(".weight").split(".")[-name.count(".") - 1 :]) for own in tensors)
+        raise ConfigError(f"{key}: {unknown('tensor', name, dict.fromkeys(tails))}")
+    return tensors[found[0]]
+
+
+def open_table(
+    name: str,
+    tensor: StoredTensor,
+    tensors: Mapping[str, StoredTensor],
+    config: TableConfig,
+    head_dim: int | None = None,
+    asked_format: str | None = None,
+) -> OriginalTable:
+    if problem := why_not_a_table(tensor, {}):
+        raise CheckpointError(f"{tensor} cannot be table {shown(name)}: {problem}")
+    if tensor.dtype == "uint8":
+        return OriginalTable(
+            name, tensor, config, describe_packed(name, tensor, tensors, config, head_dim, asked_format)
+        )
+    for dim, source in ((config.dim, f"tables.{name}.dim is"), (head_dim, "the head takes dim")):
+        if dim not in (None, tensor.shape[1]):
+            raise CheckpointError(f"{tensor} has dim {tensor.shape[1]}, but {source} {dim}")
+    return OriginalTable(name, tensor, config)
