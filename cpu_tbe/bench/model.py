@@ -56,7 +56,6 @@ def _theirs(shape: Shape, state: Mapping[str, Floats], threads: int) -> dict[str
 
     torch.set_num_threads(threads)
     eager = torchrec_model(shape, state)
-    scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
 
     def convert(dense: Floats, ids: Array, offsets: Array) -> list[Any]:
         values, bounds = torch.from_numpy(ids), torch.from_numpy(offsets)
@@ -66,6 +65,13 @@ def _theirs(shape: Shape, state: Mapping[str, Floats], threads: int) -> dict[str
     def contender(module: Any) -> Contender:
         return Contender(torch.inference_mode()(lambda *batch: module(*batch).sigmoid().ravel()), convert)
 
+    # Tracing needs the order of the features, which the model learns from its first call.
+    eager(
+        *convert(
+            np.zeros((1, shape.dense), "f4"), np.zeros(shape.sparse, "i4"), np.arange(shape.sparse + 1, dtype="i4")
+        )
+    )
+    scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
     return {"peer eager": contender(eager), "peer TorchScript": contender(scripted)}
 
 

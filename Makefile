@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later is required.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test parity lint bench
+
+demo: .venv/core
+	$(BIN)/cpu-tbe demo
+
+test: .venv/dev
+	$(BIN)/python -m pytest --ignore tests/parity
+
+parity: .venv/peers
+	$(BIN)/python -m pytest tests/parity
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/peers
+	$(BIN)/cpu-tbe bench lookup
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/core
+
+# FBGEMM 1.9.0's CPU wheel runs a slow reference loop, so it is no yardstick. TorchRec asks for the CUDA
+# build of FBGEMM, so it comes without its dependencies, and those that it does need are listed here.
+.venv/peers: .venv/dev
+	$(BIN)/python -m pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 torchmetrics tensordict iopath pyre-extensions tqdm
+	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@

@@ -1,0 +1,6 @@
+"""For PyTorch users: a TBE from a live module, and modules that stand in for FBGEMM's and TorchRec's."""
+
+from cpu_tbe.torch.modules import EmbeddingBagCollection, EmbeddingCollection, TableBatchedEmbeddings
+from cpu_tbe.torch.sources import to_tbe
+
+__all__ = ["EmbeddingBagCollection", "EmbeddingCollection", "TableBatchedEmbeddings", "to_tbe"]

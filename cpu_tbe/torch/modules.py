@@ -1,0 +1,151 @@
+"""Inference-only `nn.Module`s over a TBE. Tensors cross in both directions without a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from cpu_tbe.arrays import UINT8, Array, as_array, as_count, as_integers
+from cpu_tbe.errors import InvalidInput, unknown
+from cpu_tbe.tbe import TBE
+from cpu_tbe.torch.sources import read_module, to_tbe
+
+_TORCHREC_ROW_ALIGNMENT = 16
+
+
+def _tensor(array: Array) -> Any:
+    if array.dtype == np.uint16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _array(tensor: Any) -> Any:
+    """Quicker than the general conversion, which is left for whatever this cannot take."""
+    try:
+        return tensor.numpy()
+    except (AttributeError, TypeError, RuntimeError):
+        return tensor
+
+
+class TableBatchedEmbeddings(torch.nn.Module):  # type: ignore[misc]
+    """Stands in for FBGEMM's `IntNBitTableBatchedEmbeddingBagsCodegen`. Takes a TBE, or what `to_tbe` takes."""
+
+    def __init__(self, module: Any, format: str | None = None, **options: Any) -> None:
+        super().__init__()
+        if isinstance(module, TBE) and (format or options):
+            raise InvalidInput("a TBE already has its format and options")
+        self.tbe = module if isinstance(module, TBE) else to_tbe(module, format, **options)
+        self._row_alignment = getattr(module, "row_alignment", _TORCHREC_ROW_ALIGNMENT)
+
+    def forward(
+        self, indices: Any, offsets: Any, per_sample_weights: Any = None, batch_size_per_feature_per_rank: Any = None
+    ) -> Any:
+        ids, bounds = _array(indices), _array(offsets)
+        if batch_size_per_feature_per_rank is None:
+            return _tensor(self.tbe.lookup(ids, bounds, per_sample_weights))
+        sizes = as_integers(batch_size_per_feature_per_rank, "batch_size_per_feature_per_rank", 2)
+        return _tensor(self.tbe.lookup_variable(ids, bounds, sizes, per_sample_weights))
+
+    def embedding_inplace_update(
+        self, update_table_indices: Sequence[int], update_row_indices: Sequence[Any], update_weights: Sequence[Any]
+    ) -> None:
+        """Overwrite packed rows, with or without padding, all or nothing. Row numbers are those before pruning."""
+        if not len(update_table_indices) == len(update_row_indices) == len(update_weights):
+            raise InvalidInput("there must be one list of rows, and one matrix, for each table index")
+        tables = list(self.tbe.tables.values())
+        pieces: dict[str, list[tuple[Array, Array]]] = {}
+        for index, given_ids, given_rows in zip(update_table_indices, update_row_indices, update_weights, strict=True):
+            table = tables[as_count(index, "a table index", 0, len(tables) - 1)]
+            if not len(ids := as_integers(given_ids, f"table {table.name!r}: ids")):
+                continue
+            rows, size = as_array(given_rows, f"table {table.name!r}: rows", 2), table._codec.row_bytes
+            if rows.dtype != UINT8 or rows.shape not in (
+                (len(ids), size),
+                (len(ids), size + -size % self._row_alignment),
+            ):
+                raise InvalidInput(
+                    f"table {table.name!r}: rows must be uint8 {(len(ids), size)}, or padded to a multiple of "
+                    f"{self._row_alignment}, not {rows.dtype} {rows.shape}"
+                )
+            pieces.setdefault(table.name, []).append((ids, rows[:, :size]))
+        self.tbe.update(
+            {
+                name: (np.concatenate([ids for ids, _ in own]), np.concatenate([rows for _, rows in own]))
+                for name, own in pieces.items()
+            }
+        )
+
+
+class _Collection(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, collection: Any, format: str | None = None, **options: Any) -> None:
+        super().__init__()
+        source = read_module(collection, format)
+        self.tbe, self._keys = source.tbe(options), source.keys
+        self._names = [feature.name for feature in source.features]
+
+    def _positions(self, keys: list[str]) -> list[int]:
+        if absent := [key for key in self._keys if key not in keys]:
+            raise InvalidInput(f"the batch lacks a feature: {unknown('key', absent[0], keys)}")
+        return [keys.index(key) for key in self._keys]
+
+    def _in_order(self, features: Any) -> Any:
+        return features if features.keys() == self._keys else features.permute(self._positions(features.keys()))
+
+
+class EmbeddingBagCollection(_Collection):
+    """Stands in for TorchRec's, float or quantized, and is built from one. Variable strides work."""
+
+    def __init__(self, collection: Any, format: str | None = None, **options: Any) -> None:
+        if not hasattr(collection, "embedding_bag_configs"):
+            raise InvalidInput(f"expected a TorchRec EmbeddingBagCollection, not a {type(collection).__name__}")
+        super().__init__(collection, format, **options)
+        self._configs, self._weighted = collection.embedding_bag_configs(), bool(collection.is_weighted())
+        self._dims = self.tbe._plan.dims.tolist()
+
+    def embedding_bag_configs(self) -> Any:
+        return self._configs
+
+    def is_weighted(self) -> bool:
+        return self._weighted
+
+    def forward(self, features: Any) -> Any:
+        from torchrec import KeyedTensor
+
+        own = self._in_order(features)
+        ids, offsets = _array(own.values()), _array(own.offsets())
+        if (weights := own.weights_or_none() if self._weighted else None) is None and self._weighted:
+            raise InvalidInput("the collection is weighted, but the batch has no weights")
+        sizes = own.stride_per_key()
+        if (inverse := features.inverse_indices_or_none()) is not None:
+            picks = inverse[1][self._positions(list(inverse[0]))]
+            pooled = self.tbe.lookup_variable(ids, offsets, sizes, weights, inverse_indices=picks)
+        elif len(set(sizes)) > 1:
+            raise InvalidInput(f"features with the strides {sizes} need inverse_indices to line up in one batch")
+        else:
+            pooled = self.tbe.lookup(ids, offsets, weights)
+        return KeyedTensor(keys=self._names, length_per_key=self._dims, values=_tensor(pooled))
+
+
+class EmbeddingCollection(_Collection):
+    """Stands in for TorchRec's unpooled collection, float or quantized, and is built from one."""
+
+    def __init__(self, collection: Any, format: str | None = None, **options: Any) -> None:
+        if not hasattr(collection, "embedding_configs"):
+            raise InvalidInput(f"expected a TorchRec EmbeddingCollection, not a {type(collection).__name__}")
+        super().__init__(collection, format, **options)
+        self._configs, self._need_indices = collection.embedding_configs(), bool(collection.need_indices())
+
+    def embedding_configs(self) -> Any:
+        return self._configs
+
+    def forward(self, features: Any) -> dict[str, Any]:
+        from torchrec import JaggedTensor
+
+        own = self._in_order(features)
+        rows = self.tbe.lookup_variable(_array(own.values()), _array(own.offsets()), own.stride_per_key())
+        lengths, ids = own.lengths().split(own.stride_per_key()), own.values().split([len(each) for each in rows])
+        return {
+            name: JaggedTensor(_tensor(rows[n]), ids[n] if self._need_indices else None, lengths[n])
+            for n, name in enumerate(self._names)
+        }

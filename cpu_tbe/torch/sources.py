@@ -1,0 +1,150 @@
+"""Reading tables and features out of live modules. Neither FBGEMM nor TorchRec needs to be imported for that."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.feature import Feature
+from cpu_tbe.formats import format_named
+from cpu_tbe.formats.base import HEADER_BYTES
+from cpu_tbe.pruning import Pruning
+from cpu_tbe.table import Table
+from cpu_tbe.tbe import TBE
+
+_FBGEMM_POOLINGS: tuple[Any, ...] = ("sum", "mean", "none")
+_FBGEMM_OUTPUTS = {0: "fp32", 1: "fp16", 5: "bf16"}
+_TORCH_OUTPUTS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    tables: list[Table]
+    features: list[Feature]
+    output: str | None  # None: one that we do not have
+    keys: list[str]  # for each feature, its name in a KeyedJaggedTensor
+
+    def tbe(self, options: Mapping[str, Any]) -> TBE:
+        if self.output is None and "output" not in options:
+            raise InvalidInput('the module\'s output is quantized; pass output="fp32", "fp16" or "bf16"')
+        return TBE(self.tables, self.features, **{"output": self.output, **options})
+
+
+def to_tbe(module: Any, format: str | None = None, **options: Any) -> TBE:
+    """A TBE with a copy of the module's tables, and its features, pooling, pruning and output type.
+
+    `module` is FBGEMM's inference module, a TorchRec collection, or one or more `nn.EmbeddingBag` or `nn.Embedding`
+    in a list or a dict. Float tables are quantized to `format`, int8 by default; quantized ones keep their bytes.
+    `options` go to `TBE`.
+    """
+    return read_module(module, format).tbe(options)
+
+
+def read_module(module: Any, format: str | None) -> Source:
+    if hasattr(module, "embedding_inplace_update") and hasattr(module, "embedding_specs"):
+        return _from_fbgemm(module, format)
+    if hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs"):
+        return _from_torchrec(module, format)
+    if isinstance(module, torch.nn.EmbeddingBag | torch.nn.Embedding):
+        module = [module]
+    if hasattr(module, "items"):
+        return _from_torch(module.items(), format)
+    if isinstance(module, Iterable):
+        return _from_torch(((f"table_{number}", each) for number, each in enumerate(module)), format)
+    raise InvalidInput(f"cannot read embedding tables from a {type(module).__name__}")
+
+
+def _from_torch(named: Iterable[tuple[str, Any]], format: str | None) -> Source:
+    tables, features = [], []
+    for name, module in named:
+        if not isinstance(module, torch.nn.EmbeddingBag | torch.nn.Embedding):
+            raise InvalidInput(f"{name!r} is a {type(module).__name__}, not an nn.EmbeddingBag or nn.Embedding")
+        pooling: Any = getattr(module, "mode", "none")
+        if module.max_norm is not None or pooling == "max":
+            raise InvalidInput(f"{name!r}: neither max_norm nor max pooling is supported")
+        pruning = None
+        if module.padding_idx is not None and pooling != "none":
+            if pooling == "mean":
+                raise InvalidInput(
+                    f"{name!r}: PyTorch leaves padding_idx out of a mean's count, and we count every id; "
+                    "set padding_idx to None and leave padding out of the bags"
+                )
+            rows = np.arange(module.num_embeddings)
+            pruning = Pruning.from_array(np.where(rows == module.padding_idx, -1, rows))
+        tables.append(Table.from_float(name, module.weight.cpu(), format or "int8", pruning=pruning))
+        features.append(Feature(name, pooling=pooling))
+    return Source(tables, features, "fp32", [feature.name for feature in features])
+
+
+def _quantized_tables(module: Any, names: Sequence[str], format: str | None) -> list[Table]:
+    if module.reverse_qparam or module.scale_bias_size_in_bytes != HEADER_BYTES:
+        raise InvalidInput("only rows that start with an fp16 scale and bias are supported")
+    if (module.fp8_exponent_bits, module.fp8_exponent_bias) not in ((-1, -1), (4, 7)):
+        raise InvalidInput("only fp8 with 4 exponent bits and bias 7 is supported")
+    tables = []
+    stored = module.split_embedding_weights(split_scale_shifts=False)
+    for number, (name, (_, _, dim, kind, _), (rows, _)) in enumerate(
+        zip(names, module.embedding_specs, stored, strict=True)
+    ):
+        if format not in (None, kind.value):
+            raise InvalidInput(f"table {name!r} is already {kind.value}; its bytes are kept, so it cannot be {format}")
+        unpadded = rows.cpu()[:, : format_named(kind.value).row_bytes(dim)]
+        tables.append(Table.from_packed(name, unpadded, dim, kind.value, pruning=_pruning(module, number)))
+    return tables
+
+
+def _pruning(module: Any, table: int) -> Pruning | None:
+    if module.index_remapping_hash_table.numel():
+        raise InvalidInput("a GPU module's hash pruning cannot be read; build the module on the CPU")
+    if module.index_remapping_hash_table_cpu is not None:  # it lists no entries, so ask it about every id
+        rows = int(module.original_rows_per_table[module.feature_table_map.index(table)])
+        offsets = (torch.arange(len(module.embedding_specs) + 1) > table) * rows
+        found = module.index_remapping_hash_table_cpu.lookup(torch.arange(rows).int(), offsets.int())
+        return Pruning.from_array(found, kind="hash")
+    if not module.index_remappings_array.numel():
+        return None
+    start, stop = module.index_remappings_array_offsets[table : table + 2].tolist()
+    return Pruning.from_array(module.index_remappings_array[start:stop].cpu()) if stop > start else None
+
+
+def _from_fbgemm(module: Any, format: str | None) -> Source:
+    names = [spec[0] for spec in module.embedding_specs]
+    if not all(names) or len(set(names)) < len(names):  # FBGEMM does not need them
+        names = [f"table_{number}" for number in range(len(names))]
+    uses, pooling = Counter(module.feature_table_map), _FBGEMM_POOLINGS[int(module.pooling_mode)]
+    features = [
+        Feature(names[table] if uses[table] == 1 else f"{names[table]}#{number}", names[table], pooling)
+        for number, table in enumerate(module.feature_table_map)
+    ]
+    output = _FBGEMM_OUTPUTS.get(module.output_dtype)
+    return Source(_quantized_tables(module, names, format), features, output, [feature.name for feature in features])
+
+
+def _from_torchrec(module: Any, format: str | None) -> Source:
+    pooled = hasattr(module, "embedding_bag_configs")
+    if any(hasattr(module, name) for name in ("feature_processor", "_feature_processors")):
+        raise InvalidInput("a collection with feature processors is not supported; pass their weights as weights")
+    configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
+    output: str | None = "fp32"
+    if hasattr(module, "_emb_modules"):  # quantized: FBGEMM modules, whose order is that of its output
+        tables = [
+            table
+            for inner in module._emb_modules
+            for table in _quantized_tables(inner, [spec[0] for spec in inner.embedding_specs], format)
+        ]
+        output = _TORCH_OUTPUTS.get(str(module.output_dtype()))
+    else:
+        parts = module.embedding_bags if pooled else module.embeddings
+        tables = [Table.from_float(own.name, parts[own.name].weight.cpu(), format or "int8") for own in configs]
+    by_name, uses = {own.name: own for own in configs}, Counter(key for own in configs for key in own.feature_names)
+    features, keys = [], []
+    for table in tables:
+        pooling: Any = by_name[table.name].pooling.value.lower() if pooled else "none"
+        for key in by_name[table.name].feature_names:
+            features.append(Feature(key if uses[key] == 1 else f"{key}@{table.name}", table.name, pooling))
+            keys.append(key)
+    return Source(tables, features, output, keys)
