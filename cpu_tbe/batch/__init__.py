@@ -1,0 +1,1 @@
+"""Scoring files: readers, writers, metrics, and the runners for one machine and for Ray."""

@@ -1,0 +1,158 @@
+"""JSON Lines: one object on each line. Values keep JSON's own types, as they do in a request."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cpu_tbe.batch.lines import Text, cut, next_records
+from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Reject, Rows, Wanted, folded
+from cpu_tbe.batch.sources import OpenFile
+from cpu_tbe.errors import shown
+
+# An extra column holds each value's own JSON text, so that 1.10 and 10000169349117863715 stay as they are.
+RAW_JSON = pa.json_()
+MAX_DEPTH = 64
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_STRING_OR_NAN = re.compile(rb'("(?:[^"\\]|\\.)*+")|-?Infinity|NaN')
+
+
+def _decode_line(line: bytes) -> tuple[dict[str, Any], bytes]:
+    """The object, and its line as strict JSON."""
+    try:
+        return _decode(line), line
+    except msgspec.DecodeError:
+        # Python writes NaN bare. As text it is harmless in a column that is not read, and --missing can name it.
+        line = _STRING_OR_NAN.sub(lambda found: found[1] or b'"%s"' % found[0], line.removeprefix(codecs.BOM_UTF8))
+        return _decode(line), line
+
+
+def _storable(value: Any, depth: int = 0) -> Any:
+    """Integers beyond 64 bits as text, and deep nests cut short, so that each spoils at most its own row."""
+    if isinstance(value, list):
+        return [_storable(item, depth + 1) for item in value] if depth < 2 else []
+    if isinstance(value, dict):
+        return {}
+    return str(value) if isinstance(value, int) and not -(2**63) <= value < 2**64 else value
+
+
+@dataclass(frozen=True)
+class JsonPiece:
+    file: str
+    text: Text
+    wanted: Wanted
+    options: ReadOptions
+    present: frozenset[str]  # the wanted columns that the start of the file has
+
+    @property
+    def share(self) -> float:
+        return self.text.share
+
+    def objects(self) -> tuple[list[int], list[bytes], list[dict[str, Any]], list[Reject]]:
+        """The line numbers, texts and objects of the good lines, and the others but for blank ones."""
+        numbers, texts, objects, rejects = [], [], [], []
+        for number, line in enumerate(self.text.content.splitlines(), self.text.first_line):
+            if not line.strip():
+                continue
+            try:
+                value, line = _decode_line(line)
+                if not line.isascii():
+                    line.decode()
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                advice = "; name the file's encoding with --encoding" * isinstance(error, UnicodeError)
+                text = line.decode(errors="backslashreplace")
+                rejects.append(self._reject(number, f"{shown(text, 60)} is not a JSON object: {error}{advice}", text))
+            else:
+                numbers.append(number)
+                texts.append(line)
+                objects.append(value)
+        return numbers, texts, objects, rejects
+
+    def _reject(self, line: int, problem: str, text: str) -> Reject:
+        return Reject(self.file, "line", line, None, problem, text)
+
+    def parse(self) -> Rows:
+        wanted, content = self.wanted, self.text.content
+        numbers, texts, objects, rejects = self.objects()
+        blank = len(content.splitlines()) - len(numbers) - len(rejects)
+        renames = _renames(objects, wanted)
+        if clashes := _rename(objects, renames):
+            for row, name in clashes.items():
+                rejects.append(self._reject(numbers[row], f"two keys both stand for {name!r}", texts[row].decode()))
+            good = [row not in clashes for row in range(len(numbers))]
+            numbers, texts = list(itertools.compress(numbers, good)), list(itertools.compress(texts, good))
+            objects = list(itertools.compress(objects, good))
+        columns = {}
+        for name in wanted.inputs:
+            # An optional feature that is left out is an empty bag, which null is not.
+            absent: Any = None if name in wanted.required or name in wanted.config.dense_columns else []
+            columns[name] = [own.get(name, absent) for own in objects]
+        if b"0" * 19 in content.translate(_DIGITS_AS_ZEROS) or any(map(_may_be_deep, texts)):
+            columns = {name: list(map(_storable, values)) for name, values in columns.items()}
+        if markers := set(self.options.missing):
+            for name, values in columns.items():
+                columns[name] = [None if isinstance(v, str) and v.strip() in markers else v for v in values]
+        extra = self._extra(texts, renames)
+        lines = np.array(numbers, np.int64)
+        return Rows(self.file, "line", lines, columns, extra, lambda row: texts[row].decode(), rejects, blank)
+
+    def _extra(self, texts: list[bytes], renames: dict[str, list[str]]) -> dict[str, pa.Array]:
+        names = [name for name in (*self.wanted.extra, *self.wanted.optional) if name in self.present]
+        objects = list(map(_decode_raw, texts)) if names else []
+        _rename(objects, renames)
+        values = {name: [bytes(own.get(name, b"null")) for own in objects] for name in names}
+        return {name: pa.array(own, pa.string()).cast(RAW_JSON) for name, own in values.items()}
+
+
+def _may_be_deep(line: bytes) -> bool:
+    return len(line) > 2 * MAX_DEPTH and line.count(b"[") + line.count(b"{") > MAX_DEPTH
+
+
+def _renames(objects: Iterable[dict[str, Any]], wanted: Wanted) -> dict[str, list[str]]:
+    """The wanted columns that each key stands for under another spelling."""
+    alike: dict[str, list[str]] = {}
+    for name in wanted.names:
+        alike.setdefault(folded(name), []).append(name)
+    renames = {}
+    for key in set[str]().union(*objects):
+        names = [
+            n for n in alike.get(folded(key), ()) if n != key and not (n in wanted.inputs and key in wanted.inputs)
+        ]
+        if names:
+            renames[key] = names
+    return renames
+
+
+def _rename(objects: list[dict[str, Any]], renames: dict[str, list[str]]) -> dict[int, str]:
+    """Add the wanted names to the objects. Returns the rows in which two keys claim one name."""
+    clashes = {}
+    for row, own in enumerate(objects if renames else ()):
+        claims = [(name, value) for key, value in own.items() for name in renames.get(key, ()) if name not in own]
+        for name, value in claims:
+            if name in own:
+                clashes[row] = name
+            own[name] = value
+    return clashes
+
+
+def json_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOptions) -> Pieces:
+    name = file.source.name
+    head = JsonPiece(name, Text(next_records(file, line, None), line, 0), wanted, options, frozenset())
+    _, _, objects, rejects = head.objects()
+    if not objects:
+        raise BadFile(f"{rejects[0].error()}; JSON Lines has one whole object on each line")
+    keys = list(dict.fromkeys(itertools.chain(*objects, options.columns or ())))
+    spellings = {folded(key): key for key in keys if key not in wanted.names}
+    keys = [*(key for key in keys if key in wanted.names), *spellings.values()]
+    advice = "A key that the first MiB never has must be declared with --columns."
+    present = frozenset(wanted.locate(keys, name, advice))
+    for text in cut(file, line, None, wanted.rows_per_piece):
+        yield JsonPiece(name, text, wanted, options, present)

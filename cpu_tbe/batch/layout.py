@@ -1,0 +1,125 @@
+"""Working out a delimited file's separator and header from the columns that the model expects."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted, folded
+from cpu_tbe.batch.tokenizer import DATA, FIELDS, LINE, START, STATUS, Dialect, Records, fields_of
+from cpu_tbe.errors import shown
+
+_SEPARATORS = b",\t;|\x01"  # the last is Hive's
+_HEADER_WITHIN = 100  # records
+MAX_COLUMNS = 100_000
+_NO_SLOTS = np.empty(0, np.int64)
+_NAME_THEM = "--columns names the columns of a file in order, and --skip-lines passes over a header or a title."
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    names: Sequence[str]  # less any unnamed ones at the end
+    widths: tuple[int, ...]  # how many fields a row may have
+    positions: dict[str, int]  # of the wanted columns
+    header: bytes  # empty if there is none
+    data_start: int  # in bytes
+    title_lines: int
+
+
+class _Sample:
+    """The first records, as one separator would split them."""
+
+    def __init__(self, text: bytes, separator: int, options: ReadOptions) -> None:
+        # Most tab-separated files are written without quoting, so there a quote is often just a character.
+        self.dialect = Dialect(separator, options.quoting is not False, options.quoting is None and separator == 9)
+        self.text, self.records = text, Records(text, Dialect(separator, self.dialect.quoting), _NO_SLOTS, b"", 1000)
+        self.filled = np.flatnonzero(self.records.table[:, STATUS] == DATA).tolist()
+
+    def fields(self, record: int) -> list[str]:
+        too_wide = self.records.table[record, FIELDS] > MAX_COLUMNS
+        return [] if too_wide else fields_of(self.records.raw(record), self.dialect)
+
+    def usual_width(self, first: int = 0) -> int:
+        widths = Counter(int(self.records.table[record, FIELDS]) for record in self.filled if record >= first)
+        return widths.most_common(1)[0][0] if widths else 0
+
+    def best_header(self, known: set[str], required: set[str]) -> tuple[int, int]:
+        """How many known names the likeliest header has, and its record: the first that has all it needs."""
+        best = (0, 0)
+        for record in self.filled[:_HEADER_WITHIN]:
+            line = folded(self.records.raw(record).decode(errors="replace"))
+            if any(name in line for name in known):  # spares splitting rows of data
+                names = set(map(folded, _uncommented(self.fields(record), known)))
+                best = max(best, (len(names & known), record), key=lambda entry: entry[0])
+                # A title may be a lone word that is also the name of the model's only column.
+                if names & known and required <= names and (len(names) > 1 or self.usual_width(record + 1) <= 1):
+                    return len(names & known), record
+        return best
+
+    def widths(self, names: Sequence[str], full: int, first: int) -> tuple[int, ...]:
+        """Some programs end every row, or only the header, with a separator. Such a field must stay empty."""
+        usual = self.usual_width(first)
+        rows = [record for record in self.filled if record >= first][:20]
+        if usual > full and not any("".join(self.fields(record)[len(names) :]).strip() for record in rows):
+            return (usual,)
+        return tuple(range(len(names), full + 1))
+
+
+def _uncommented(fields: list[str], known: set[str]) -> list[str]:
+    """NumPy and others write the header as a comment."""
+    if fields and fields[0].startswith("#") and folded(fields[0]) not in known and folded(fields[0][1:]) in known:
+        return [fields[0][1:], *fields[1:]]
+    return fields
+
+
+def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options: ReadOptions) -> Layout:
+    """`text` is the first whole records of a file, and is not blank."""
+    declared = re.match(rb'"?sep=([^\r\n"])"?[ \t,;]*[\r\n]', text, re.IGNORECASE)  # Excel's hint
+    separators = (options.separator or "").encode() or (declared[1] if declared else _SEPARATORS)
+    samples = [_Sample(text, mark, options) for mark in separators if mark in text or mark == separators[0]]
+    if options.columns is not None:
+        return _without_header(samples, options.columns, file, first_line, wanted)
+    known = set(map(folded, [*wanted.names, *(wanted.config.columns or ())]))
+    headers = [(*sample.best_header(known, set(map(folded, wanted.required))), sample) for sample in samples]
+    matches, record, sample = max(headers, key=lambda entry: (entry[0], entry[2].usual_width()))
+    listed = wanted.config.columns
+    # One value that happens to equal a column's name does not make a header of a later row.
+    if listed and (not matches or (matches == 1 < len(wanted.required) and record != sample.filled[0])):
+        return _without_header(samples, listed, file, first_line, wanted)
+    if not matches:
+        start = shown(text.lstrip()[:200].splitlines()[0].decode(errors="replace"))
+        raise BadFile(
+            f"{file} has no header that names the model's columns, such as {shown(wanted.inputs[0])}; it starts with "
+            f"{start}. --separator sets the separator; {_NAME_THEM}"
+        )
+    fields = _uncommented(sample.fields(record), known)
+    names = fields[: max(position for position, name in enumerate(fields) if name.strip()) + 1]
+    positions = wanted.locate(names, file, "--columns and --skip-lines 1 replace a header.")
+    table = sample.records.table
+    start = int(table[record + 1, START]) if record + 1 < len(table) else len(text)
+    widths = sample.widths(names, len(fields), record + 1)
+    return Layout(sample.dialect, names, widths, positions, sample.records.raw(record), start, int(table[record, LINE]))
+
+
+def _without_header(samples: list[_Sample], names: Sequence[str], file: str, first_line: int, wanted: Wanted) -> Layout:
+    def fitting_rows(sample: _Sample) -> int:
+        return int(np.isin(sample.records.table[:, FIELDS], sample.widths(names, len(names), 0)).sum())
+
+    sample = max(samples, key=lambda own: (fitting_rows(own), own.usual_width()))
+    if len(names) == 1:  # any separator that the rows lack would fit, and hide their other columns
+        sample = max(samples, key=_Sample.usual_width)
+    if sample.filled and not fitting_rows(sample):
+        line = first_line + int(sample.records.table[sample.filled[0], LINE])
+        raise BadFile(
+            f"{file} has no header that names the model's columns, and from line {line} its rows have "
+            f"{sample.usual_width()} fields, not the {len(names)} of {shown(list(names), 60)}. "
+            f"--separator sets the separator; {_NAME_THEM}"
+        )
+    first = sample.filled[0] if sample.filled else None
+    named = first is not None and list(map(folded, sample.fields(first))) == list(map(folded, names))
+    header = sample.records.raw(first) if named and first is not None else b""
+    positions = wanted.locate(names, file, "Without a header, the names come from the model's config or --columns.")
+    return Layout(sample.dialect, names, sample.widths(names, len(names), 0), positions, header, 0, 0)

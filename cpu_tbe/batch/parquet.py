@@ -1,0 +1,76 @@
+"""Parquet. Columns keep the types that the file declares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cpu_tbe.batch import spelling
+from cpu_tbe.batch.rows import Pieces, ReadOptions, Rows, Wanted
+from cpu_tbe.batch.sources import OpenFile
+
+_PIECE_BYTES = 8 << 20  # as stored, before compression
+_BUFFER_BYTES = 64 << 10  # for each column; without one, Arrow holds a whole row group
+
+
+@dataclass(frozen=True)
+class ParquetPiece:
+    file: str
+    batch: pa.RecordBatch
+    first_row: int
+    share: float
+    stored_names: dict[str, str]
+    wanted: Wanted
+    options: ReadOptions
+
+    def parse(self) -> Rows:
+        named = {name: self.batch.column(stored) for name, stored in self.stored_names.items()}
+        columns = {name: named[name] for name in self.wanted.inputs if name in named}
+        if self.options.missing:
+            texts = {name: own for name, own in columns.items() if own.type in (pa.string(), pa.large_string())}
+            columns |= {name: spelling.without_markers(own, self.options.missing) for name, own in texts.items()}
+        extra = {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named}
+        lines = np.arange(self.first_row, self.first_row + len(self.batch))
+        return Rows(self.file, "row", lines, pa.table(columns), extra, self._text_of)
+
+    def _text_of(self, row: int) -> str:
+        values = {name: _python(self.batch.column(name)[row]) for name in self.batch.schema.names}
+        return msgspec.json.encode(values, enc_hook=str).decode()
+
+
+def _python(value: pa.Scalar) -> Any:
+    try:
+        return value.as_py()
+    except (ValueError, OverflowError):  # nanoseconds, or a year that Python lacks
+        return value.cast(pa.string()).as_py()
+
+
+def _rows_per_piece(metadata: Any, names: set[str], most: int) -> int:
+    """Fewer where rows are long, as with histories of thousands of ids."""
+    if not metadata.num_rows:
+        return most
+    group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda own: own.num_rows)
+    columns = [own for own in map(group.column, range(group.num_columns)) if own.path_in_schema.split(".")[0] in names]
+    size = sum(max(own.total_uncompressed_size, 8 * own.num_values) for own in columns)
+    return int(max(1, min(most, _PIECE_BYTES * group.num_rows // max(1, size))))
+
+
+def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads: int) -> Pieces:
+    name, content = file.source.name, file.seekable()
+    if file.source.filesystem is None and getattr(content, "name", None) == file.source.path:
+        content = pa.OSFile(file.source.path)  # so that reading needs no GIL
+    with content, pq.ParquetFile(content, buffer_size=_BUFFER_BYTES, pre_buffer=False) as reader:
+        schema, total = reader.schema_arrow, reader.metadata.num_rows
+        stored = {own: schema.names[position] for own, position in wanted.locate(schema.names, name).items()}
+        columns = list(dict.fromkeys(stored.values()))
+        size, done = _rows_per_piece(reader.metadata, set(columns), wanted.rows_per_piece), 0
+        # Group by group: one reader over all of them keeps what it has read.
+        for group in range(reader.num_row_groups):
+            for batch in reader.iter_batches(size, [group], columns, use_threads=threads > 2):
+                yield ParquetPiece(name, batch, done + 1, (done + len(batch)) / total, stored, wanted, options)
+                done += len(batch)
+        if not done:
+            yield ParquetPiece(name, pa.RecordBatch.from_pylist([], schema), 1, 1.0, stored, wanted, options)

@@ -1,0 +1,187 @@
+"""What every reader is asked for, and what it hands back."""
+
+import codecs
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+import pyarrow as pa
+
+from cpu_tbe.arrays import Array
+from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.model.batch import Fault
+from cpu_tbe.model.config import InputConfig
+
+_NUMERIC_IDS = ("row", "int", "bucket")
+_NULL_MARKER = re.compile(r"'(na|n/a|#n/a|nan|null|none|\\\\n|\?|-)' is not", re.IGNORECASE)
+_COMMA_NUMBER = re.compile(r"'[-+\d.]*\d,[\d,.]+' is not")
+
+
+class BadFile(InvalidInput):
+    """A file that cannot be read, or whose layout is ambiguous or does not fit the model."""
+
+    code = "bad_file"
+
+
+class BadRow(InvalidInput):
+    """A row that cannot be scored."""
+
+    code = "bad_row"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What settles an ambiguous text file. Each is the flag of `cpu-tbe score` with the same name."""
+
+    separator: str | None = None
+    columns: tuple[str, ...] | None = None
+    skip_lines: int = 0
+    encoding: str | None = None
+    decimal: Literal[".", ","] | None = None
+    missing: tuple[str, ...] = ()
+    quoting: bool | None = None
+    empty_rows: Literal["skip", "score"] | None = None
+
+    def __post_init__(self) -> None:
+        mark = self.separator
+        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n'):
+            raise InvalidInput(f"--separator must be one ASCII character or the word tab, not {shown(mark)}")
+        if self.decimal not in (None, ".", ","):
+            raise InvalidInput(f"--decimal must be . or , and not {shown(self.decimal)}")
+        try:
+            codecs.decode(b"", self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InvalidInput(f"--encoding {shown(self.encoding)} is not a text encoding, such as cp1252") from None
+
+
+def folded(name: str) -> str:
+    """A column name without what people vary freely: case, width, and spaces, hyphens or underscores."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read: a model's, and others that pass through untouched."""
+
+    config: InputConfig
+    extra: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()  # extra ones that a file need not have
+    rows_per_piece: int = 8192
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return self.config.used_columns()
+
+    @cached_property
+    def required(self) -> list[str]:
+        config = self.config
+        dense = config.dense_columns if config.dense and not config.dense.optional else []
+        sparse = [c for name, own in config.features.items() if not own.optional for c in config.columns_of(name)]
+        return list(dict.fromkeys([*dense, *sparse]))
+
+    @cached_property
+    def numeric(self) -> dict[str, str | None]:
+        """The columns that the model reads only as numbers, each with the separator between its values."""
+        uses: dict[str, set[tuple[bool, str | None]]] = {name: {(True, None)} for name in self.config.dense_columns}
+        for name, own in self.config.features.items():
+            uses.setdefault(own.column or name, set()).add((own.ids in _NUMERIC_IDS, own.separator))
+            if own.weights:
+                uses.setdefault(own.weights, set()).add((True, own.separator))
+        single = {name: own.pop() for name, own in uses.items() if len(own) == 1}
+        return {name: separator for name, (is_number, separator) in single.items() if is_number}
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.inputs, *self.extra, *self.optional]))
+
+    def locate(self, present: Sequence[str], file: str, advice: str = "") -> dict[str, int]:
+        """Each wanted column's position among a file's. An exact name beats one that only looks alike."""
+        exact: dict[str, list[int]] = {}
+        alike: dict[str, list[int]] = {}
+        for position, name in enumerate(present):
+            exact.setdefault(name.strip(), []).append(position)
+            if name.strip() not in self.inputs:
+                alike.setdefault(folded(name), []).append(position)
+        anything = {folded(name): [position] for position, name in enumerate(present)}
+        found = {}
+        for name in self.names:
+            places = exact.get(name.strip()) or alike.get(folded(name))
+            places = places or (None if name in self.inputs else anything.get(folded(name)))
+            if places and len(places) > 1 and (name in self.inputs or name in self.extra):
+                raise BadFile(f"{file}: columns {places[0] + 1} and {places[1] + 1} are both named {shown(name)}")
+            if places and len(places) == 1:
+                found[name] = places[0]
+        if absent := [name for name in dict.fromkeys([*self.required, *self.extra]) if name not in found]:
+            spare = [name[:200] for position, name in enumerate(present) if position not in found.values()]
+            close = difflib.get_close_matches(absent[0], spare[:1000], n=1)
+            others = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""
+            has = f"is {shown(close[0])} meant?" if close else f"it has {shown(list(present), 200)}."
+            raise BadFile(f"{file} lacks column {shown(absent[0])}{others}; {has} {advice}".rstrip())
+        return found
+
+
+@dataclass(frozen=True)
+class Reject:
+    """A row that gets no score, and why."""
+
+    file: str
+    unit: str  # "line", or "row" where a file has no lines
+    line: int
+    column: str | None
+    problem: str
+    text: str  # the row as it came
+
+    def error(self) -> BadRow:
+        column = f", column {self.column!r}" if self.column else ""
+        return BadRow(f"{self.file}, {self.unit} {self.line}{column}: {self.problem}")
+
+
+class RowTexts(Protocol):
+    def __call__(self, row: int) -> str: ...
+
+
+@dataclass
+class Rows:
+    """Consecutive rows of one file."""
+
+    file: str
+    unit: str
+    lines: Array  # where each row starts, from 1
+    columns: Any  # the model's inputs under its own names: an Arrow table, or {name: list}
+    extra: Mapping[str, pa.Array]
+    text_of: RowTexts
+    rejects: list[Reject] = field(default_factory=list)  # malformed rows, which are not among these
+    skipped: int = 0  # lines that hold no data: titles, blank rows, repeated headers
+
+    @property
+    def size(self) -> int:
+        return len(self.lines)
+
+    def reject(self, row: int, column: str | None, problem: str) -> Reject:
+        if _NULL_MARKER.match(problem):
+            problem += "; if it stands for no value, name it with --missing"
+        elif _COMMA_NUMBER.match(problem) and self.unit == "line":
+            problem += "; say which mark is the decimal one with --decimal , or --decimal ."
+        return Reject(self.file, self.unit, int(self.lines[row]), column, problem, self.text_of(row))
+
+    def raise_first(self, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            raise self.reject(fault.row, fault.column, fault.problem).error()
+
+
+class Piece(Protocol):
+    """A part of a file that any thread or process can parse by itself."""
+
+    @property
+    def share(self) -> float:
+        """How much of its file lies before its end, from 0 to 1."""
+
+    def parse(self) -> Rows: ...
+
+
+Pieces = Iterator[Piece]
