@@ -3,10 +3,14 @@
 A writer makes the sequence odd, writes, and makes it even again. A reader takes no lock: it runs, and runs
 again if the sequence moved. After two tries it queues at the gate, which keeps writers out for one run.
 A reader may see torn rows before it retries, so only row bytes may ever change under this lock.
+
+A writer's process may die part-way. That frees the gate but leaves the sequence odd, so readers wait until a
+later write, which must be the replay of the same rows, makes it even.
 """
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,6 +30,7 @@ SEQUENCE, REVISION = range(2)
 COUNTERS = 2
 _TORN = -1
 _OPTIMISTIC_TRIES = 2
+_REPLAY_POLL_SECONDS = 0.002
 
 
 class Gate(Protocol):
@@ -148,12 +153,18 @@ class SequenceLock:
             revision = _end_read(self._counters, sequence)
             if revision != _TORN:
                 return result, revision
-        with self._gate.shared():
+        with self.without_writers():
             return function(*arguments), self.revision
 
-    def without_writers(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def without_writers(self) -> Iterator[None]:
         """For a read that is too long to repeat. Other reads go on, as the sequence stays still."""
-        return self._gate.shared()
+        while True:
+            with self._gate.shared():
+                if not _begin_read(self._counters) & 1:
+                    yield
+                    return
+            time.sleep(_REPLAY_POLL_SECONDS)
 
     def write(self, change: Callable[[], None], revision: int | None = None) -> int:
         """Run `change`, which must not fail part-way, as the next revision or as the one given."""

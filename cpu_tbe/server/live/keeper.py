@@ -1,0 +1,284 @@
+"""The live model in the one process that writes: it logs each change, then shows it to readers.
+
+Locks are taken in this order: `_maintaining` for whatever reads or replaces history (refresh, roll-back,
+compaction), then `_writing` for whatever makes a revision. Lookups take neither.
+"""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from cpu_tbe import updates
+from cpu_tbe.arrays import as_count
+from cpu_tbe.errors import Error, shown
+from cpu_tbe.server.live import exports, refreshing, rewriting
+from cpu_tbe.server.live.errors import ReadOnly, ReplayConflict, RevisionMismatch, StorageFailed, Unavailable, WrongBase
+from cpu_tbe.server.live.history import History, storage_errors
+from cpu_tbe.server.live.interface import (
+    MAX_NUMBER,
+    Change,
+    Exported,
+    LiveModel,
+    LiveSettings,
+    Refreshed,
+    RolledBack,
+    Serving,
+    Status,
+    Updated,
+    logger,
+)
+from cpu_tbe.server.live.pending import Pending, check_revision
+from cpu_tbe.server.live.root import Root, Snapshot
+from cpu_tbe.server.live.state_folder import claim_state_folder
+from cpu_tbe.server.live.upkeep import Routine, Watcher
+from cpu_tbe.server.live.weights import Host
+from cpu_tbe.store.sequence_lock import ThreadGate
+from cpu_tbe.store.update_log import Entry, Record
+
+
+def open_live(settings: LiveSettings) -> LiveModel:
+    """Verify, load, replay and warm a model that this process alone will serve."""
+    return Keeper(settings, Host(settings.threads))
+
+
+class Keeper:
+    """A `LiveModel`, where the methods are described."""
+
+    def __init__(self, settings: LiveSettings, host: Host) -> None:
+        self.name, self._root, self._host = settings.name, Root(settings.root), host
+        self._maintaining, self._writing = ThreadGate(), ThreadGate()  # fair, unlike plain locks
+        self._queue: deque[Pending] = deque()
+        self._counts: Counter[str] = Counter()
+        self._refresh_error: str | None = None
+        self._closed = False
+        self._root.newest()  # before a state folder is made for a mistyped path
+        with contextlib.ExitStack() as cleanup:
+            state = claim_state_folder(self._root, settings.state_dir)
+            self._read_only = state if isinstance(state, str) else None
+            folder = None if isinstance(state, str) else cleanup.enter_context(contextlib.closing(state))
+            self._history = history = cleanup.enter_context(contextlib.closing(History(folder, settings.log_bytes)))
+            if history.is_new and history.folder:
+                exports.set_aside(history.folder)
+            self._weights = refreshing.start_from(self.name, history, self._root, host, settings.state_dir is None)
+            host.activate(self._weights)
+            rewriting.warm_rewriting()
+            self._cleanup = cleanup.pop_all()
+        if self._read_only:
+            logger.warning("%s: updates will be refused: %s", self.name, self._read_only)
+        else:
+            count = history.tip.updates
+            logger.info(
+                "%s: updates are kept in %s, which holds %d for this snapshot", self.name, history.folder, count
+            )
+        self._compactor = Routine(f"{self.name}: compaction", self._compact)
+        self._compactor.wake()
+        self._routines = [self._compactor]
+        if settings.watch_seconds:
+            watcher = Watcher(self._root, lambda: history.base.snapshot, self._take_watched)
+            self._routines.append(Routine(f"{self.name}: watching", watcher.look, settings.watch_seconds))
+
+    def current(self) -> Serving:
+        return self._weights.serving
+
+    def update(
+        self,
+        change: Change,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+    ) -> Updated:
+        self._require_writable()
+        pending = Pending(change, producer, sequence, if_revision)
+        pending.try_to_prepare(self._weights.model)
+        self._queue.append(pending)
+        with self._writing.exclusive():
+            while pending.outcome is None:
+                self._commit_group()
+        return pending.result()
+
+    def _commit_group(self) -> None:
+        """Log the waiting updates with one sync, then apply each as its own revision."""
+        group: list[tuple[Pending, Record]] = []
+        weights, tip, producers = self._weights, self._history.tip, set()
+        # A producer's second update is judged only once its first is certain.
+        while self._queue and self._queue[0].producer not in producers:
+            pending = self._queue.popleft()
+            try:
+                if record := self._admit(pending, tip):
+                    group.append((pending, record))
+                    producers |= {pending.producer} - {None}
+                    tip = record.entry
+                else:
+                    pending.outcome = Updated(weights.snapshot.number, weights.model.revision, 0, 0, duplicate=True)
+            except Exception as error:  # it belongs to that update's caller
+                pending.outcome = error
+        try:
+            if group:
+                self._append([record for _, record in group])
+        except Exception as error:
+            for pending, _ in group:
+                pending.outcome = StorageFailed(f"the update was not applied: {error}")
+            return
+        for pending, record in group:
+            revision = updates.apply(pending.prepared, weights.lock, record.entry.revision)
+            rows, skipped = sum(len(own.ids) for own in pending.prepared), sum(own.pruned for own in pending.prepared)
+            pending.outcome = Updated(weights.snapshot.number, revision, rows, skipped, duplicate=False)
+            self._counts.update(updates=1, updated_rows=rows, skipped_rows=skipped)
+
+    def _admit(self, pending: Pending, tip: Entry) -> Record | None:
+        """The record for an update that follows `tip`, or None for a duplicate."""
+        self._require_writable()
+        history, base = self._history, pending.delta.base
+        if pending.producer and history.producers.is_duplicate(pending.producer, pending.sequence, pending.content):
+            return None
+        check_revision(pending.if_revision, tip.revision)
+        assert history.folder is not None
+        if base is not None and base != tip.digest and base != exports.exported_digest(history.folder, tip.revision):
+            now = f"has digest {tip.digest}" if tip.digest else "has had other updates since it equalled a snapshot"
+            now = "already equals its result" if tip.digest and tip.digest == pending.delta.result else now
+            raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
+        pending.prepare(self._weights.model)
+        return pending.record_after(tip)
+
+    def _append(self, records: list[Record]) -> None:
+        try:
+            self._history.append(records)
+        except StorageFailed as error:
+            logger.error("%s: %s", self.name, error)
+            raise
+        finally:
+            if self._history.due_for_compaction():
+                self._compactor.wake()
+
+    def refresh(
+        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
+        with self._maintaining.exclusive():
+            check_revision(if_revision, self._history.tip.revision)
+            served = self._history.base.snapshot
+            with self._noting_failure():
+                if snapshot is None:
+                    chosen, pinned = self._root.newest(served), False
+                    if chosen.number < served:  # the newest was deleted, which is no request to go back
+                        chosen = self._weights.snapshot
+                else:
+                    chosen = self._root.numbered(as_count(snapshot, "snapshot", 0, MAX_NUMBER))
+                    pinned = chosen.number < served or any(self._root.complete(chosen.number + 1))
+                return self._refresh_to(chosen, pinned, discard_updates, if_revision)
+
+    def _take_watched(self, snapshot: Snapshot) -> None:
+        with self._maintaining.exclusive():
+            base, tip = self._history.base, self._history.tip
+            if base.pinned or snapshot.number < base.snapshot or refreshing.is_base(self._history, snapshot):
+                return
+            with self._noting_failure():
+                replaced = snapshot.number == base.snapshot
+                if replaced and tip.updates:
+                    raise ReplayConflict(
+                        f"snapshot {snapshot.number} was replaced on disk; a refresh would drop its updates"
+                    )
+                self._refresh_to(snapshot, False, False, tip.revision if replaced else None)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RevisionMismatch:
+            raise
+        except Error as error:
+            self._counts["failed_refreshes"] += 1
+            self._refresh_error = str(error)
+            logger.error("%s: snapshot %d serves on: %s", self.name, self._history.base.snapshot, error)
+            raise
+        self._refresh_error = None
+
+    def _refresh_to(self, snapshot: Snapshot, pinned: bool, discard: bool, if_revision: int | None) -> Refreshed:
+        history = self._history
+        self._require_open()
+        if refreshing.is_base(history, snapshot) and not (discard and history.tip.updates):
+            if pinned != history.base.pinned:
+                history.pin(pinned)
+            return Refreshed(snapshot.number, self._weights.model.revision, False, pinned, 0, 0)
+        keep = not discard and snapshot.number >= history.base.snapshot
+        if keep:
+            rewriting.missing_from(history, snapshot.manifest.producers)  # refuse before the long load
+        spare = self._host.stage(snapshot)
+        try:
+            with self._writing.exclusive():
+                check_revision(if_revision, history.tip.revision)
+                done = refreshing.adopt(history, self._root, spare, keep, pinned)
+                self._host.activate(spare)
+                self._weights, spare = spare, self._weights
+        finally:
+            self._host.release(spare)
+            del spare  # a traceback would keep it
+        self._counts["refreshes"] += 1
+        refreshing.log_refresh(self.name, done)
+        return done
+
+    def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
+        target = as_count(revision, "revision", 0, MAX_NUMBER)
+        with self._maintaining.exclusive(), self._writing.exclusive():
+            self._require_writable()
+            history, weights = self._history, self._weights
+            check_revision(if_revision, history.tip.revision)
+            with storage_errors("read the update log"):
+                record = rewriting.rolled_back(history, weights, target)
+            undone = max(0, history.tip.updates - record.entry.updates)
+            prepared = rewriting.prepare_rows(weights, record.rows)
+            self._append([record])
+            revision = updates.apply(prepared, weights.lock, record.entry.revision)
+        logger.info("%s: revision %d rolls back to revision %d", self.name, revision, target)
+        return RolledBack(weights.snapshot.number, revision, sum(len(rows.ids) for rows in record.rows), undone)
+
+    def export(self, *, if_revision: int | None = None) -> Exported:
+        with self._writing.exclusive():  # a writer that queued at the readers' gate would hold them up as well
+            self._require_writable()
+            check_revision(if_revision, self._history.tip.revision)
+            self._history.require_sound()
+            assert self._history.folder is not None
+            return exports.export(self._history.folder, self._weights, self._history.producers.highest())
+
+    def _compact(self) -> None:
+        with self._maintaining.exclusive():
+            if due := self._history.due_for_compaction():
+                with self._writing.exclusive():
+                    sent = self._history.producers.sent({})
+                rewriting.compact(self._history, due, self._weights, sent)
+                self._counts["compactions"] += 1
+
+    def status(self) -> Status:
+        history, (model, snapshot) = self._history, self.current()
+        revision, why_not = model.revision, self._read_only or history.broken
+        return Status(
+            snapshot=snapshot,
+            revision=revision,
+            oldest_revision=min(history.start.revision, revision),
+            pinned=history.base.pinned,
+            snapshots=self._root.complete_numbers(),
+            digest=history.tip.digest,
+            log_bytes=history.log_bytes,
+            last_update_time=history.tip.time,
+            refresh_error=self._refresh_error,
+            writable=why_not is None,
+            why_not_writable=why_not,
+            state_dir=str(history.folder) if history.folder else None,
+            **self._counts,
+        )
+
+    def close(self) -> None:
+        for routine in self._routines:
+            routine.stop()
+        with self._maintaining.exclusive(), self._writing.exclusive():
+            self._closed = True
+            self._cleanup.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Unavailable("the server is stopping")
+
+    def _require_writable(self) -> None:
+        self._require_open()
+        if self._read_only:
+            raise ReadOnly(f"there is nowhere to keep writes: {self._read_only}")

@@ -1,0 +1,111 @@
+"""An update on its way to the log: checked and quantized by its caller's thread, then committed with others."""
+
+import time
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from cpu_tbe import updates
+from cpu_tbe.arrays import UINT8, as_count
+from cpu_tbe.errors import Error, InvalidInput, shown
+from cpu_tbe.model.model import Model
+from cpu_tbe.server.live.errors import RevisionMismatch
+from cpu_tbe.server.live.interface import MAX_NUMBER, Change, Updated
+from cpu_tbe.store.delta import Delta, read_delta, wire_rows
+from cpu_tbe.store.update_log import Entry, Record, Rows
+from cpu_tbe.table import check_name
+
+
+def check_revision(expected: int | None, revision: int) -> None:
+    if expected is not None and as_count(expected, "if_revision", 0, MAX_NUMBER) != revision:
+        raise RevisionMismatch(f"if_revision is {expected}, but the model is at revision {revision}")
+
+
+def _content_hash(delta: Delta) -> str:
+    """The same for the same rows, whether they come as JSON or binary and in whatever order of tables."""
+    digest = xxhash.xxh3_128()
+    for name in sorted(delta.tables):
+        ids, rows = delta.tables[name][0], wire_rows(name, delta.tables[name][1])
+        digest.update(ascii((name, len(ids), rows.shape, rows.dtype.name)).encode())
+        digest.update(ids.astype(np.int64, copy=False).data)
+        digest.update(rows.reshape(-1).data)
+    return digest.hexdigest()
+
+
+class Pending:
+    def __init__(self, change: Change, producer: str | None, sequence: int | None, if_revision: int | None) -> None:
+        if (producer is None) != (sequence is None):
+            raise InvalidInput("producer and sequence go together; give both or neither")
+        self.producer = None if producer is None else check_name("producer", producer)
+        self.sequence = as_count(0 if sequence is None else sequence, "sequence", 0, MAX_NUMBER)
+        self.if_revision = if_revision
+        binary = isinstance(change, bytes | bytearray | memoryview)
+        self.delta = read_delta(np.frombuffer(change, UINT8)) if binary else Delta.of(change)  # type: ignore[arg-type]
+        self.content = _content_hash(self.delta) if producer else ""
+        self.outcome: Updated | BaseException | None = None
+        self.prepared: list[updates.TableUpdate] = []
+        self._rows: list[Rows] = []
+        self._prepared_for: Model | None = None
+
+    def prepare(self, model: Model) -> None:
+        """Fit the rows to the model's tables, unless that is done."""
+        if self._prepared_for is model:
+            return
+        tables = model.tbe.tables
+        for name, format in self.delta.formats.items():
+            if name in tables and tables[name].format != format:
+                raise InvalidInput(f"table {name!r} is {tables[name].format}, but the delta's rows are {shown(format)}")
+        changes: dict[str, tuple[Any, Any]] = {
+            name: (ids, rows if rows.shape != (0, 0) else []) for name, (ids, rows) in self.delta.tables.items()
+        }
+        self.prepared = updates.prepare(tables, changes)
+        self._rows = [self._to_log(update) for update in self.prepared if len(update.ids) or update.pruned]
+        self._prepared_for = model
+
+    def try_to_prepare(self, model: Model) -> None:
+        """A refusal is left for the commit to repeat: a retry is a duplicate even if it no longer fits."""
+        try:
+            self.prepare(model)
+        except Error:
+            self._prepared_for = None
+
+    def _to_log(self, update: updates.TableUpdate) -> Rows:
+        table, ids, packed = update.table, update.ids, update.packed
+        if update.pruned:  # those are logged too, for a replay onto a snapshot that keeps them
+            given, rows = self.delta.tables[table.name]
+            ids, packed = given.astype(np.int64), np.empty((len(given), packed.shape[1]), UINT8)
+            (table._codec.copy if rows.dtype == UINT8 else table._codec.encode)(rows, packed)
+        return Rows(table.name, table.format, table.dim, ids, packed)
+
+    def record_after(self, tip: Entry) -> Record:
+        if self.delta.base and self.delta.result:
+            digest: str | None = self.delta.result
+        else:
+            digest = None if self._rows else tip.digest
+        entry = Entry(
+            kind="update",
+            revision=tip.revision + 1,
+            updates=tip.updates + 1,
+            digest=digest,
+            position=tip.position,
+            time=time.time(),
+            producer=self.producer,
+            sequence=self.sequence,
+            content=self.content,
+        )
+        return Record(entry, self._rows)
+
+    def result(self) -> Updated:
+        outcome, self.outcome = self.outcome, None
+        self.prepared, self._prepared_for = (
+            [],
+            None,
+        )  # a traceback may keep this object, and these would keep the tables
+        if isinstance(outcome, BaseException):
+            try:
+                raise outcome
+            finally:
+                del outcome
+        assert outcome is not None
+        return outcome

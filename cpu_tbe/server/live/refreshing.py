@@ -1,0 +1,97 @@
+"""Moving a history to another snapshot, and choosing the one to start from."""
+
+import os
+from collections.abc import Iterator
+
+from cpu_tbe import updates
+from cpu_tbe.errors import SnapshotError
+from cpu_tbe.server.live import rewriting
+from cpu_tbe.server.live.errors import ReplayConflict, StateError
+from cpu_tbe.server.live.history import Base, History, storage_errors
+from cpu_tbe.server.live.interface import Refreshed, logger
+from cpu_tbe.server.live.root import Root, Snapshot
+from cpu_tbe.server.live.weights import Host, Weights
+from cpu_tbe.store.update_log import Entry
+
+
+def is_base(history: History, snapshot: Snapshot) -> bool:
+    return (snapshot.number, snapshot.manifest.digest) == (history.base.snapshot, history.base.snapshot_digest)
+
+
+def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pinned: bool = False) -> Refreshed:
+    """Commit to staged weights as the next revision. If this raises, the history is as it was."""
+    snapshot, included = weights.snapshot, weights.snapshot.manifest.producers
+    tip = Entry(kind="checkpoint", revision=-1) if history.is_new else history.tip
+    later = rewriting.missing_from(history, included) if keep_updates and not history.is_new else []
+    applied = history.producers.highest()
+    base = Base(
+        root=ascii(os.path.abspath(root.path)),
+        snapshot=snapshot.number,
+        snapshot_digest=snapshot.manifest.digest,
+        refreshed_at=tip.revision + 1,
+        pinned=pinned,
+        merged={name: min(sequence, applied[name]) for name, sequence in included.items() if name in applied},
+        sent=history.producers.sent(included),
+    )
+    digest = None if later else snapshot.manifest.digest
+    start = Entry(kind="checkpoint", revision=tip.revision + 1, updates=len(later), digest=digest, time=tip.time)
+    history.restart(base, start, rewriting.replay(later, weights))
+    history.is_new = False
+    updates.apply([], weights.lock, start.revision)
+    return Refreshed(snapshot.number, start.revision, True, pinned, tip.updates - len(later), len(later))
+
+
+def log_refresh(name: str, done: Refreshed) -> None:
+    logger.info(
+        "%s: serving snapshot %d%s as revision %d; %d updates superseded, %d replayed",
+        *(name, done.snapshot, " (pinned)" if done.pinned else "", done.revision),
+        *(done.superseded_updates, done.replayed_updates),
+    )
+
+
+def _candidates(history: History, root: Root, state_follows_root: bool) -> Iterator[Snapshot]:
+    """What a server may start from, best first."""
+    if history.is_new:
+        yield from root.complete()
+        return
+    base, count = history.base, history.tip.updates
+    found = next((snapshot for snapshot in root.complete(base.snapshot) if snapshot.number == base.snapshot), None)
+    if found and is_base(history, found):
+        yield from [found] if base.pinned else root.complete(base.snapshot)
+    elif not count and not base.pinned:  # nothing to lose, as when a model is converted again
+        yield from root.complete()
+    else:
+        same_root = state_follows_root or base.root == ascii(os.path.abspath(root.path))
+        if found is None and same_root and not base.pinned:  # old snapshots were cleared out
+            yield from root.complete(base.snapshot + 1)
+        raise StateError(
+            f"the state folder {history.folder} holds {f'{count:,} updates to' if count else 'a pin on'} snapshot "
+            f"{base.snapshot} with digest {base.snapshot_digest}, but "
+            f"{f'{found.folder} now has different weights' if found else f'that is not complete in {root.path}'}. "
+            "Put that snapshot back, or start afresh: delete the state folder, or choose another --state-dir"
+        )
+
+
+def start_from(name: str, history: History, root: Root, host: Host, state_follows_root: bool) -> Weights:
+    """The weights to serve first, at the history's last revision or at one more if a newer snapshot has come."""
+    failure = None
+    for snapshot in _candidates(history, root, state_follows_root):
+        weights = None
+        try:
+            weights = host.stage(snapshot)
+            if history.is_new:
+                adopt(history, root, weights, keep_updates=False)
+                return weights
+            history.resume()
+            if is_base(history, snapshot):
+                with storage_errors("replay the update log"):
+                    rewriting.restore(history, weights)
+            else:
+                log_refresh(name, adopt(history, root, weights, snapshot.number > history.base.snapshot))
+            return weights
+        except (SnapshotError, ReplayConflict) as error:
+            logger.warning("%s: passing over snapshot %d: %s", name, snapshot.number, error)
+            failure = failure or str(error)
+            if weights:
+                host.release(weights)
+    raise SnapshotError(failure or f"the snapshots in {root.path} changed while the server was starting")

@@ -1,0 +1,140 @@
+"""Several worker processes over one copy of the tables.
+
+The supervisor holds the state and is the only writer, so a worker can die at any moment without leaving half an
+update. Workers are spawned, never forked, as threading layers do not survive a fork.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from typing import TypeAlias
+
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.kernels.threads import usable_cpus
+from cpu_tbe.server.live.errors import Unavailable
+from cpu_tbe.server.live.follower import Follower
+from cpu_tbe.server.live.interface import LiveModel, LiveSettings, logger
+from cpu_tbe.server.live.keeper import Keeper
+from cpu_tbe.server.live.sharing import SharedHost
+
+Serve: TypeAlias = Callable[[Mapping[str, LiveModel], socket.socket], None]
+
+_DRAIN_SECONDS = 60.0  # then a worker that was asked to stop is killed
+_RESPAWN_PAUSE_SECONDS = 1.0  # after a worker that never became ready
+
+
+def _exit_with_supervisor() -> None:
+    """An orphan would hold the port, and answer from weights that a new server has since changed."""
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    supervisor.join()
+    os._exit(1)
+
+
+def _work(
+    serve: Serve, listener: socket.socket, links: Mapping[str, tuple[socket.socket, int]], report: socket.socket
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too, which stops us in order
+    threading.Thread(target=_exit_with_supervisor, name="supervisor watch", daemon=True).start()
+    models = {name: Follower(name, connection, threads) for name, (connection, threads) in links.items()}
+    report.send(b"+")
+    serve(models, listener)
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: BaseProcess
+    report: socket.socket  # gives one byte when the worker is ready, and closes when it ends
+    ready: bool = False
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[socket.socket]:
+    """A socket that becomes readable on SIGTERM or SIGINT."""
+    readable, writable = socket.socketpair()
+    kinds = (signal.SIGTERM, signal.SIGINT)
+    previous = [signal.signal(kind, lambda *_: writable.send(b"!")) for kind in kinds]
+    with readable, writable:
+        try:
+            yield readable
+        finally:
+            for kind, handler in zip(kinds, previous, strict=True):
+                signal.signal(kind, handler)
+
+
+def _stop(workers: Sequence[_Worker]) -> None:
+    for worker in workers:
+        worker.process.terminate()
+    deadline = time.monotonic() + _DRAIN_SECONDS
+    for worker in workers:
+        worker.process.join(max(0.0, deadline - time.monotonic()))
+        worker.process.kill()
+        worker.process.join()
+        worker.report.close()
+
+
+def _supervise(spawn: Callable[[], _Worker], count: int, stop: socket.socket, on_ready: Callable[[], None]) -> None:
+    workers: list[_Worker] = []
+    started = False
+    try:
+        while True:
+            while len(workers) < count:
+                workers.append(spawn())
+            heard = wait([stop, *(worker.report for worker in workers)])
+            if stop in heard:
+                return
+            for worker in [worker for worker in workers if worker.report in heard]:
+                if worker.report.recv(1):
+                    worker.ready = True
+                    continue
+                workers.remove(worker)
+                _stop([worker])
+                pid, status = worker.process.pid, worker.process.exitcode
+                if not started and not worker.ready and status == 1:
+                    raise Unavailable(f"worker {pid} failed as it started; its error is above")
+                if wait([stop], 0 if worker.ready else _RESPAWN_PAUSE_SECONDS):
+                    return
+                logger.warning("worker %s ended with status %s; starting another", pid, status)
+            if not started and sum(worker.ready for worker in workers) == count:
+                started = True
+                on_ready()
+    finally:
+        _stop(workers)
+
+
+def run_workers(
+    models: Sequence[LiveSettings],
+    count: int,
+    listener: socket.socket,
+    serve: Serve,
+    on_ready: Callable[[], None] = lambda: None,
+) -> None:
+    """Run `serve`, which must be picklable, in `count` processes until SIGTERM or SIGINT. Call on the main thread."""
+    if not hasattr(os, "memfd_create"):
+        raise InvalidInput("several workers share memory in a way that needs Linux; serve with one worker")
+    context, share = multiprocessing.get_context("spawn"), max(1, usable_cpus() // count)
+    hosts = {settings.name: SharedHost() for settings in models}
+
+    def spawn() -> _Worker:
+        pairs, (report, reporting) = {name: socket.socketpair() for name in hosts}, socket.socketpair()
+        links = {settings.name: (pairs[settings.name][1], settings.threads or share) for settings in models}
+        process = context.Process(target=_work, args=(serve, listener, links, reporting), name="cpu-tbe worker")
+        process.start()
+        reporting.close()
+        for _, theirs in pairs.values():
+            theirs.close()
+        for name, (ours, _) in pairs.items():
+            hosts[name].join(ours, keepers[name], process.kill)
+        return _Worker(process, report)
+
+    with contextlib.ExitStack() as cleanup:
+        keepers = {own.name: cleanup.enter_context(contextlib.closing(Keeper(own, hosts[own.name]))) for own in models}
+        _supervise(spawn, count, cleanup.enter_context(_stop_signals()), on_ready)
