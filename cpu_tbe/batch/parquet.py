@@ -37,11 +37,11 @@ class ParquetPiece:
         return Rows(self.file, "row", lines, pa.table(columns), extra, self._text_of)
 
     def _text_of(self, row: int) -> str:
-        values = {name: _python(self.batch.column(name)[row]) for name in self.batch.schema.names}
+        values = {name: as_python(self.batch.column(name)[row]) for name in self.batch.schema.names}
         return msgspec.json.encode(values, enc_hook=str).decode()
 
 
-def _python(value: pa.Scalar) -> Any:
+def as_python(value: pa.Scalar) -> Any:
     try:
         return value.as_py()
     except (ValueError, OverflowError):  # nanoseconds, or a year that Python lacks

@@ -4,10 +4,10 @@ import codecs
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -41,10 +41,10 @@ class ReadOptions:
     columns: tuple[str, ...] | None = None
     skip_lines: int = 0
     encoding: str | None = None
-    decimal: Literal[".", ","] | None = None
+    decimal: str | None = None
     missing: tuple[str, ...] = ()
     quoting: bool | None = None
-    empty_rows: Literal["skip", "score"] | None = None
+    empty_rows: str | None = None  # "skip" or "score"
 
     def __post_init__(self) -> None:
         mark = self.separator
@@ -141,10 +141,6 @@ class Reject:
         return BadRow(f"{self.file}, {self.unit} {self.line}{column}: {self.problem}")
 
 
-class RowTexts(Protocol):
-    def __call__(self, row: int) -> str: ...
-
-
 @dataclass
 class Rows:
     """Consecutive rows of one file."""
@@ -154,7 +150,7 @@ class Rows:
     lines: Array  # where each row starts, from 1
     columns: Any  # the model's inputs under its own names: an Arrow table, or {name: list}
     extra: Mapping[str, pa.Array]
-    text_of: RowTexts
+    text_of: Callable[[int], str]  # a row as it came
     rejects: list[Reject] = field(default_factory=list)  # malformed rows, which are not among these
     skipped: int = 0  # lines that hold no data: titles, blank rows, repeated headers
 

@@ -58,6 +58,13 @@ class Source:
             return open(sys.stdin.fileno(), "rb", closefd=False)
         return open(self.path, "rb")
 
+    def has_changed(self) -> bool:
+        """Whether a file of this machine was written since it was found."""
+        if self.filesystem is not None or self.size is None or not os.path.exists(self.path):
+            return False
+        status = os.stat(self.path)
+        return (status.st_size, status.st_mtime_ns) != (self.size, self.modified)
+
 
 def printable(name: str) -> str:
     return name if name.isprintable() else ascii(name)

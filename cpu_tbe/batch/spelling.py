@@ -5,13 +5,11 @@ Nothing here reads a value. What is not clearly a local spelling is left alone, 
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Decimal = Literal[".", ","] | None
 _SPACES = " \t\r\n\u00a0\u202f\u2009"
 _GROUPING = " \u00a0\u202f\u2009'\u2019"
 _MINUS_SIGN = "\u2212"
@@ -55,7 +53,7 @@ def decimal_marks(columns: Iterable[tuple[pa.Array, str | None]]) -> tuple[set[s
     return marks, doubtful
 
 
-def plain_numbers(column: pa.Array, decimal: Decimal, separator: str | None) -> pa.Array:
+def plain_numbers(column: pa.Array, decimal: str | None, separator: str | None) -> pa.Array:
     """A column of numbers with a decimal point and no grouping. Without `decimal`, commas stay."""
     plain = b"0123456789-+eE" + (b"" if decimal == "," else b".") + (separator or "").encode()
     if not text_bytes(column).translate(None, plain):

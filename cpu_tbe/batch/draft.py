@@ -1,0 +1,136 @@
+"""A job's unfinished output: files that only grow, in a hidden folder, and a record of how much of each is good."""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from types import TracebackType
+
+import msgspec
+
+from cpu_tbe.batch.scorer import Counts
+from cpu_tbe.errors import Error
+from cpu_tbe.store.snapshot import sync_folder, write_file
+
+FORMAT_VERSION = 1
+CHECKPOINT_SECONDS = 1.0
+_FILES = ("output", "rejects", "positives", "negatives")
+_RECORD = "progress.json"
+
+
+class JobError(Error):
+    """A job that cannot start, resume or finish."""
+
+    code = "job_failed"
+
+
+class Progress(msgspec.Struct, forbid_unknown_fields=True):
+    format_version: int
+    job: dict[str, str]  # digests of what decides the output
+    source: int = 0  # the file being read
+    pieces: int = 0  # of it that are done
+    schema: bytes = b""  # Arrow's, once a row has been written
+    counts: Counts = msgspec.field(default_factory=Counts)
+    sizes: dict[str, int] = msgspec.field(default_factory=dict)
+
+
+class Draft:
+    """Removed on leaving, unless the job failed after a checkpoint from which it can resume."""
+
+    def __init__(self, folder: Path, job: dict[str, str], resume: bool, resumable: bool) -> None:
+        self.folder, self._resumable = folder, resumable
+        self._checkpoint_due: float | None = None
+        with contextlib.ExitStack() as cleanup:
+            folder.mkdir(exist_ok=True)
+            self._files = {name: cleanup.enter_context((folder / name).open("ab")) for name in _FILES}
+            self._lock()
+            self.progress = (self._recorded(job) if resume else None) or Progress(FORMAT_VERSION, job)
+            if not self.progress.sizes:
+                (folder / _RECORD).unlink(missing_ok=True)
+            for name, file in self._files.items():
+                file.seek(file.truncate(self.progress.sizes.get(name, 0)))
+            self._close = cleanup.pop_all().close
+
+    def _lock(self) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._files["output"], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise JobError(f"another job is writing the same output, in {self.folder}") from None
+            except OSError:  # a file system without locks
+                return
+
+    def _recorded(self, job: dict[str, str]) -> Progress | None:
+        try:
+            progress = msgspec.json.decode((self.folder / _RECORD).read_bytes(), type=Progress)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError:
+            progress = Progress(0, {})
+        if progress.format_version != FORMAT_VERSION:
+            reason = f"{self.folder} is damaged or from another version"
+        elif changed := [part for part, digest in job.items() if progress.job.get(part) != digest]:
+            reason = f"the {changed[0]} changed since the job started"
+        elif any(file.tell() < progress.sizes.get(name, 0) for name, file in self._files.items()):
+            reason = f"a file in {self.folder} was cut short"
+        else:
+            return progress
+        raise JobError(f"cannot resume: {reason}; leave out --resume to start again")
+
+    def append(self, name: str, data: bytes) -> None:
+        self._files[name].write(data)
+
+    def path(self, name: str) -> Path:
+        """Of a file with all that was appended to it."""
+        self._files[name].flush()
+        return self.folder / name
+
+    def checkpoint_if_due(self) -> None:
+        """Call between pieces. The record is replaced only once all that it vouches for is on disk."""
+        self._checkpoint_due = self._checkpoint_due or time.monotonic() + CHECKPOINT_SECONDS
+        if not self._resumable or time.monotonic() < self._checkpoint_due:
+            return
+        for name, file in self._files.items():
+            if file.tell() != self.progress.sizes.get(name, 0):
+                file.flush()
+                os.fsync(file.fileno())
+            self.progress.sizes[name] = file.tell()
+        fresh = self.folder / f"{_RECORD}.new"
+        fresh.unlink(missing_ok=True)
+        write_file(fresh, [msgspec.json.encode(self.progress)])
+        fresh.replace(self.folder / _RECORD)
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+
+    def publish(self, files: list[tuple[Path, Path]]) -> None:
+        """Move each finished file to its place, where it appears whole."""
+        for finished, _ in files:
+            with finished.open("ab") as file:
+                os.fsync(file.fileno())
+        (self.folder / _RECORD).unlink(missing_ok=True)
+        if sys.platform == "win32":  # which moves no open file
+            self._close()
+        for finished, target in files:
+            if target.exists():
+                shutil.copymode(target, finished)
+            try:
+                finished.replace(target)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                beside = target.with_name(f".{target.name}.{os.getpid()}.partial")
+                Path(shutil.copy(finished, beside)).replace(target)
+            sync_folder(target.parent)
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        with contextlib.suppress(OSError):  # a full disk, which the job has met already
+            self._close()
+        if error is None or not (self.folder / _RECORD).exists():
+            shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,196 @@
+"""One run of `cpu-tbe score`: checks, the engine's results into a draft, and the finished files."""
+
+import contextlib
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+import cpu_tbe
+from cpu_tbe.batch.draft import Draft, JobError
+from cpu_tbe.batch.local import Results, Work
+from cpu_tbe.batch.metrics import auc_of_classes, log_loss_of_classes
+from cpu_tbe.batch.outputs import Outputs
+from cpu_tbe.batch.pinned import Pin
+from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted
+from cpu_tbe.batch.scorer import REJECTS, USUAL_LABEL, Counts, Recipe
+from cpu_tbe.batch.sources import Source, find_sources
+from cpu_tbe.batch.target import Target
+from cpu_tbe.batch.writing import flat_names, spooled, write_parquet
+from cpu_tbe.errors import InvalidInput, shown
+
+Watcher = Callable[[float | None, int], None]  # takes the share done, if the input's size is known, and the rows
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `cpu-tbe score` that do not depend on the engine."""
+
+    model: Path
+    input: str
+    output: str
+    keep: Sequence[str] = ()
+    emit: str | None = None
+    features: Sequence[str] = ()
+    score_name: str = "score"
+    label: str | None = None
+    rejects: str | None = None
+    output_format: str | None = None
+    escape_formulas: bool = False
+    resume: bool = False
+    reading: ReadOptions = field(default_factory=ReadOptions)
+
+
+@dataclass(frozen=True)
+class Summary:
+    snapshot: Path
+    counts: Counts
+    resumed_rows: int
+    labelled: int
+    auc: float | None
+    log_loss: float | None
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self._resume = request.resume
+        pin, sources = Pin.of(request.model), find_sources(request.input)
+        outputs = Outputs.of(pin.manifest, request.emit, request.features, request.score_name)
+        if request.label and not outputs.score:
+            raise InvalidInput("--label measures scores, and this job emits only embeddings")
+        self._output = Target.of(request.output, request.output_format, request.escape_formulas)
+        self._rejects = Target.of(request.rejects, None, True) if request.rejects else None
+        for target in filter(None, (self._output, self._rejects)):
+            target.check_spares(sources, pin.folder)
+        if self._rejects and self._rejects.path == self._output.path:
+            raise InvalidInput("the rejects and the output need a file each")
+        self._resumable = not self._output.is_stream and all(source.size is not None for source in sources)
+        if request.resume and not self._resumable:
+            raise InvalidInput("--resume needs files to read and to write, not standard input or output or a pipe")
+        keep = tuple(dict.fromkeys(request.keep))
+        recipe = Recipe(outputs, self._output.format, keep, request.label, self._rejects is not None)
+        schema = recipe.empty_schema()
+        names = Counter(flat_names(schema, outputs.vectors) if recipe.format.separator else schema.names)
+        if twice := [name for name, count in names.items() if count > 1]:
+            advice = "; --score-name renames the scores" * (twice[0] == outputs.score)
+            raise InvalidInput(f"the output would have two columns named {shown(twice[0])}{advice}")
+        extra, optional = ((*keep, request.label), ()) if request.label else (keep, (USUAL_LABEL,))
+        wanted = Wanted(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_piece)
+        self._work = Work(pin, recipe, sources, wanted, request.reading)
+
+    def run(self, engine: Callable[[Work], Results], watch: Watcher = lambda share, rows: None) -> Summary:
+        with contextlib.ExitStack() as cleanup:
+            for target in (self._output, self._rejects):
+                if target and target.path:
+                    target.path.parent.mkdir(parents=True, exist_ok=True)
+            if self._output.path is None or self._output.is_stream:
+                folder = Path(tempfile.mkdtemp(prefix="cpu-tbe-"))
+            else:
+                folder = self._output.path.with_name(f".{self._output.path.name}.partial")
+            draft = cleanup.enter_context(Draft(folder, self._identity(), self._resume, self._resumable))
+            progress, resumed_rows = draft.progress, draft.progress.counts.scored
+            if progress.counts.rejected and not self._rejects:
+                raise JobError("cannot resume without --rejects: the job has already set rows aside")
+            write: Callable[[bytes], object] = lambda data: draft.append("output", data)  # noqa: E731
+            if self._output.is_stream and self._output.format.kind != "parquet":
+                write = cleanup.enter_context(self._output.stream()).write
+            work = replace(self._work, done=(progress.source, progress.pieces))
+            schema = self._collect(cleanup.enter_context(contextlib.closing(engine(work))), draft, write, watch)
+            self._check_inputs_unchanged()
+            pa.default_memory_pool().release_unused()
+            metrics = _measure(draft)
+            self._finish(draft, schema)
+        return Summary(self._work.pin.folder, progress.counts, resumed_rows, *metrics)
+
+    def _identity(self) -> dict[str, str]:
+        work = self._work
+        parts = {
+            "version of cpu-tbe": cpu_tbe.__version__ + pa.__version__,
+            "snapshot": work.pin.manifest.digest,
+            "input": [(source.path, source.size, source.modified) for source in work.sources],
+            "options": (replace(work.recipe, keep_going=False), work.options),
+        }
+        return {name: xxhash.xxh3_128_hexdigest(ascii(value).encode()) for name, value in parts.items()}
+
+    def _collect(self, results: Results, draft: Draft, write: Callable[[bytes], object], watch: Watcher) -> pa.Schema:
+        progress, recipe, sources = draft.progress, self._work.recipe, self._work.sources
+        schema = pa.ipc.read_schema(pa.py_buffer(progress.schema)) if progress.schema else recipe.empty_schema()
+        starts = np.cumsum([0, *(source.size or 0 for source in sources)]).tolist()
+        header = b"" if progress.sizes else recipe.format.header(schema, recipe.outputs.vectors)
+        for number, result in results:
+            if not progress.counts.scored:
+                schema, progress.schema = result.schema, result.schema.serialize().to_pybytes()
+            elif result.counts.scored and recipe.format.kind == "parquet" and result.schema != schema:
+                schema = _common_schema(schema, result.schema, sources[number])
+                progress.schema = schema.serialize().to_pybytes()
+            write(header + result.parts.pop("output"))
+            header = b""
+            for name, data in result.parts.items():
+                draft.append(name, data)
+            progress.pieces = progress.pieces + 1 if number == progress.source else 1
+            progress.source = number
+            progress.counts.add(result.counts)
+            draft.checkpoint_if_due()
+            position = starts[number] + result.share * (sources[number].size or 0)
+            watch(position / starts[-1] if starts[-1] else None, progress.counts.scored + progress.counts.rejected)
+        write(header)
+        return schema
+
+    def _check_inputs_unchanged(self) -> None:
+        for source in self._work.sources:
+            if source.has_changed():
+                raise BadFile(f"{source.name} changed while it was being read")
+
+    def _finish(self, draft: Draft, schema: pa.Schema) -> None:
+        pin, files = self._work.pin, []
+        if self._rejects:
+            format, finished = self._rejects.format, draft.folder / "rejects.finished"
+            if format.kind == "parquet":
+                write_parquet(spooled(draft.path("rejects")), REJECTS, finished, frozenset())
+            else:
+                with finished.open("wb") as file:
+                    file.write(format.header(REJECTS, frozenset()))
+                    file.writelines(format.encode(batch, frozenset()) for batch in spooled(draft.path("rejects")))
+            files.append((finished, self._rejects))
+        if self._output.format.kind == "parquet":
+            record = {
+                "cpu_tbe.format_version": "1",
+                "cpu_tbe.version": cpu_tbe.__version__,
+                "cpu_tbe.snapshot": str(pin.folder).encode(errors="backslashreplace"),
+                "cpu_tbe.snapshot_digest": pin.manifest.digest,
+            }
+            finished = draft.folder / "output.finished"
+            floats = frozenset(own.name for own in self._work.recipe.outputs.fields)
+            write_parquet(spooled(draft.path("output")), schema.with_metadata(record), finished, floats)
+            files.append((finished, self._output))
+        elif not self._output.is_stream:
+            files.append((draft.path("output"), self._output))
+        for finished, target in files:
+            if target.is_stream:
+                with finished.open("rb") as content, target.stream() as stream:
+                    shutil.copyfileobj(content, stream)
+        draft.publish([(finished, own.path) for finished, own in files if own.path and not own.is_stream])
+
+
+def _common_schema(schema: pa.Schema, other: pa.Schema, source: Source) -> pa.Schema:
+    """Types that hold both files' kept values exactly: wider integers or text, never floats for integers."""
+    for ours, theirs in zip(schema, other, strict=True):
+        kinds = (ours.type, theirs.type)
+        is_text = all(kind in (pa.string(), pa.large_string()) for kind in kinds)
+        if not (kinds[0] == kinds[1] or pa.null() in kinds or is_text or all(map(pa.types.is_signed_integer, kinds))):
+            raise BadFile(
+                f"{source.name}: kept column {shown(ours.name)} is {theirs.type} here but {ours.type} in earlier "
+                "files, and a Parquet column has one type; write CSV or JSON Lines, or score the files apart"
+            )
+    return pa.unify_schemas([schema, other], promote_options="permissive")
+
+
+def _measure(draft: Draft) -> tuple[int, float | None, float | None]:
+    classes = [np.fromfile(draft.path(name), np.float32) for name in ("positives", "negatives")]
+    return sum(map(len, classes)), auc_of_classes(*classes), log_loss_of_classes(*classes)

@@ -1,0 +1,64 @@
+"""The engine for one machine: this thread reads and writes while others parse, score and encode."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+
+from cpu_tbe.batch.pinned import Pin, PinnedModel
+from cpu_tbe.batch.reading import pieces_of
+from cpu_tbe.batch.rows import Piece, ReadOptions, Wanted
+from cpu_tbe.batch.scorer import Recipe, Result, Scorer
+from cpu_tbe.batch.sources import Source
+from cpu_tbe.errors import Error
+
+Results = Generator[tuple[int, Result], None, None]  # in input order, each with the number of its file
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an engine is to do."""
+
+    pin: Pin
+    recipe: Recipe
+    sources: Sequence[Source]
+    wanted: Wanted
+    options: ReadOptions
+    done: tuple[int, int] = (0, 0)  # whole files, and pieces of the next
+
+    def pieces(self, number: int, threads: int = 1) -> Iterator[Piece]:
+        """Those of one file that remain."""
+        skipped = self.done[1] if number == self.done[0] else 0
+        return islice(pieces_of(self.sources[number], self.wanted, self.options, threads), skipped, None)
+
+    @property
+    def remaining(self) -> range:
+        return range(self.done[0], len(self.sources))
+
+
+def run_locally(work: Work, threads: int) -> Results:
+    scorer = Scorer(PinnedModel(work.pin, copy=work.pin.fits_in_memory), work.recipe)
+    pieces = ((number, piece) for number in work.remaining for piece in work.pieces(number, threads))
+    if threads == 1:
+        yield from ((number, scorer(piece)) for number, piece in pieces)
+        return
+    pending: deque[tuple[int, Future[Result]]] = deque()
+    pool, unreadable = ThreadPoolExecutor(threads, "cpu-tbe-score"), None
+    try:
+        while True:
+            try:
+                entry = next(pieces, None)
+            except Error as error:  # a bad row before it comes first, however many threads there are
+                entry, unreadable = None, error
+            if entry:
+                pending.append((entry[0], pool.submit(scorer, entry[1])))
+            while pending and (not entry or len(pending) > 2 * threads or pending[0][1].done()):
+                number, future = pending.popleft()
+                yield number, future.result()
+            if not entry:
+                break
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if unreadable:
+        raise unreadable

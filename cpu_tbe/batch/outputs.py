@@ -1,0 +1,92 @@
+"""Which scores and embeddings to emit, and computing them with bad rows listed, not raised."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cpu_tbe.arrays import Floats
+from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.errors import InvalidInput, unknown
+from cpu_tbe.model.config import InputConfig
+from cpu_tbe.model.manifest import Manifest
+
+_EMITS = ("scores", "embeddings", "both")
+_POOLED_BYTES = 8 << 20  # of one piece
+_ROWS_PER_PIECE = (16, 16384)  # least and most
+
+
+@dataclass(frozen=True)
+class Outputs:
+    config: InputConfig  # what must be read for them
+    score: str | None  # the name of its column
+    dims: dict[str, int]  # of the features whose embeddings are emitted
+    rows_per_piece: int
+
+    @classmethod
+    def of(cls, manifest: Manifest, emit: str | None, features: Sequence[str] = (), score: str = "score") -> "Outputs":
+        config = manifest.inputs
+        emit = emit or ("scores" if manifest.head and not features else "embeddings")
+        if emit not in _EMITS:
+            raise unknown("output", emit, _EMITS)
+        if emit != "embeddings" and not manifest.head:
+            raise InvalidInput("this model has no head, so it gives no scores; emit its embeddings")
+        if emit == "scores" and features:
+            raise InvalidInput("features choose among embeddings, so emit embeddings or both")
+        for name in features:
+            if name not in config.features:
+                raise unknown("feature", name, config.features)
+        dims = {name: manifest.tables[own.table].dim for name, own in config.features.items()}
+        chosen = {} if emit == "scores" else {name: dims[name] for name in features or dims}
+        if emit == "embeddings":
+            own = {name: config.features[name] for name in chosen}
+            config = msgspec.structs.replace(config, features=own, dense=None)
+        rows = _POOLED_BYTES // (4 * sum(dims[name] for name in config.features))
+        rows = min(max(rows, _ROWS_PER_PIECE[0]), _ROWS_PER_PIECE[1])
+        return cls(config, None if emit == "embeddings" else score, chosen, rows)
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        vectors = [pa.field(f"{name}_embedding", pa.list_(pa.float32(), dim)) for name, dim in self.dims.items()]
+        return [pa.field(self.score, pa.float32()), *vectors] if self.score else vectors
+
+    @property
+    def vectors(self) -> frozenset[str]:
+        return frozenset(f"{name}_embedding" for name in self.dims)
+
+    def compute(
+        self, pinned: PinnedModel, columns: Any
+    ) -> tuple[dict[str, Floats], dict[int, tuple[str | None, str]], int]:
+        """Each output column; {bad row: (column, problem)}; and how many values were outside a vocabulary."""
+        model = pinned.model
+        if self.score:
+            batch = model._transforms.for_scores(columns, keep_faults=True)
+        else:
+            batch = model._transforms.for_lookup(self._with_empty_bags(columns), keep_faults=True)
+        pooled = model._pool(batch)[0]
+        values = {self.score: model._score(batch, pooled)} if self.score else {}
+        if self.dims:
+            embeddings = model._by_feature(batch, pooled)
+            values |= {f"{name}_embedding": embeddings[name] for name in self.dims}
+        pinned.check_unchanged()
+        faults: dict[int, tuple[str | None, str]] = {own.row: (own.column, own.problem) for own in batch.faults}
+        for name, own in values.items():
+            if not np.isfinite(own).all():
+                for row in np.nonzero(~np.isfinite(own))[0].tolist():
+                    faults.setdefault(row, (None, f"its {name} overflows float32"))
+        return values, faults, pinned.new_unknown_values()
+
+    def _with_empty_bags(self, columns: Any) -> Any:
+        """A lookup leaves out a feature that has no column, but every piece's output must have it."""
+        if not isinstance(columns, pa.Table):
+            return columns
+        for name, own in self.config.features.items():
+            needed = self.config.columns_of(name)
+            if own.optional and needed[0] not in columns.column_names:
+                empty = pa.ListArray.from_arrays(np.zeros(len(columns) + 1, np.int32), pa.array([], pa.int64()))
+                for column in set(needed) - set(columns.column_names):
+                    columns = columns.append_column(column, empty)
+        return columns

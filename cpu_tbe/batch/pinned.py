@@ -1,0 +1,76 @@
+"""The one snapshot that a job uses from its first row to its last."""
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from cpu_tbe.arrays import Bytes
+from cpu_tbe.errors import SnapshotError
+from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_manifest
+from cpu_tbe.model.model import open_model
+from cpu_tbe.store.snapshot import MANIFEST, FileRecord, check_present, map_file, read_verified
+
+
+@dataclass(frozen=True)
+class Pin:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> "Pin":
+        """A snapshot, or the highest complete one in a folder of numbered snapshots."""
+        root = Path(path)
+        numbered = numbered_snapshots(root) if root.is_dir() and not (root / MANIFEST).exists() else {}
+        errors = []
+        for folder in reversed(numbered.values()) if numbered else [root]:
+            try:
+                manifest = read_manifest(folder)
+                check_present(folder, manifest.files)
+            except SnapshotError as error:
+                errors.append(error)
+            else:
+                return cls(folder.resolve(), manifest)
+        raise errors[0]
+
+    @property
+    def fits_in_memory(self) -> bool:
+        """With as much again to spare."""
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+        limit = Path("/sys/fs/cgroup/memory.max")
+        if limit.exists() and (text := limit.read_text().strip()).isdigit():
+            memory = min(memory, int(text))
+        return 2 * sum(record.bytes for record in self.manifest.files.values()) <= memory
+
+
+class PinnedModel:
+    """A model whose bytes are the pin's: a checked copy, or a checked mapping that all processes of a node share."""
+
+    def __init__(self, pin: Pin, copy: bool) -> None:
+        self._mapped: dict[Path, os.stat_result] = {}
+        self._counting, self._unknown_values = threading.Lock(), 0
+        self.model = open_model(pin.folder, read_verified if copy else self._map, 1, manifest=pin.manifest)
+
+    def _map(self, path: Path, record: FileRecord) -> Bytes:
+        self._mapped[path], content = path.stat(), map_file(path, record)
+        if xxhash.xxh3_128_hexdigest(content.data) != record.xxh3_128:
+            raise SnapshotError(f"{path} is damaged, or is no longer the snapshot that this job started with")
+        return content
+
+    def new_unknown_values(self) -> int:
+        """How many values were outside a vocabulary since the last call."""
+        with self._counting:
+            before, self._unknown_values = self._unknown_values, self.model.unknown_values
+            return self._unknown_values - before
+
+    def check_unchanged(self) -> None:
+        """A mapping outlives its file's removal or replacement, but shows any write into the file."""
+        for path, before in self._mapped.items():
+            try:
+                now = path.stat()
+            except FileNotFoundError:
+                continue
+            if os.path.samestat(before, now) and (before.st_size, before.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
+                raise SnapshotError(f"{path} was overwritten during the job")

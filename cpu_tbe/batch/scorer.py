@@ -1,0 +1,124 @@
+"""From a piece of a file to the bytes of its output. Both engines run this, so their files are equal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cpu_tbe.arrays import Array, Floats
+from cpu_tbe.batch.json_lines import RAW_JSON
+from cpu_tbe.batch.metrics import NOT_A_LABEL, label_problem, parse_labels
+from cpu_tbe.batch.outputs import Outputs
+from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.batch.rows import BadFile, BadRow, Piece, Reject, Rows
+from cpu_tbe.batch.writing import Format, as_text, formulas
+from cpu_tbe.errors import InvalidInput
+
+USUAL_LABEL = "label"
+REJECTS = pa.schema(
+    {"file": pa.string(), "line": pa.int64(), "column": pa.string(), "problem": pa.string(), "row": pa.string()}
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to make of each row."""
+
+    outputs: Outputs
+    format: Format
+    keep: tuple[str, ...] = ()
+    label: str | None = None  # None: the usual column, where a file has it and as far as it holds labels
+    keep_going: bool = False  # past bad rows
+
+    def empty_schema(self) -> pa.Schema:
+        return pa.schema([*((name, pa.string()) for name in self.keep), *self.outputs.fields])
+
+
+class Counts(msgspec.Struct, forbid_unknown_fields=True):
+    scored: int = 0
+    rejected: int = 0
+    skipped: int = 0
+    formulas: int = 0
+    unknown_values: int = 0
+    not_labels: int = 0
+
+    def add(self, other: "Counts") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+@dataclass
+class Result:
+    schema: pa.Schema
+    counts: Counts
+    share: float
+    parts: dict[str, bytes] = field(default_factory=dict)  # what to append to each file of the draft
+
+
+class Scorer:
+    def __init__(self, pinned: PinnedModel, recipe: Recipe) -> None:
+        self._pinned, self._recipe = pinned, recipe
+
+    def __call__(self, piece: Piece) -> Result:
+        recipe, rows = self._recipe, piece.parse()
+        try:
+            values, faults, unknown_values = recipe.outputs.compute(self._pinned, rows.columns)
+        except InvalidInput as error:
+            raise BadFile(f"{rows.file}: {error}") from None
+        labels = self._labels(rows, faults)
+        if not recipe.keep_going:  # describe only the first
+            faults = dict(sorted(faults.items())[:1])
+        rejects = rows.rejects + [rows.reject(row, *fault) for row, fault in faults.items()]
+        rejects.sort(key=lambda reject: reject.line)
+        if rejects and not recipe.keep_going:
+            raise BadRow(f"{rejects[0].error()}\n--rejects FILE would set such rows aside and go on.")
+        kept = {name: self._kept(rows.extra[name]) for name in recipe.keep}
+        batch = pa.RecordBatch.from_pydict(kept | {name: _as_arrow(own) for name, own in values.items()})
+        good: Any = slice(None)
+        if faults:
+            good = np.ones(rows.size, bool)
+            good[list(faults)] = False
+            batch = batch.filter(good)
+        counts = Counts(len(batch), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values)
+        result = Result(batch.schema, counts, piece.share)
+        result.parts["output"] = recipe.format.encode(batch, recipe.outputs.vectors)
+        if rejects:
+            result.parts["rejects"] = Format("parquet").encode(_as_batch(rejects), frozenset())
+        if labels is not None and recipe.outputs.score:
+            scores, labels = values[recipe.outputs.score][good], labels[good]
+            result.parts |= {"positives": scores[labels == 1].tobytes(), "negatives": scores[labels == 0].tobytes()}
+            counts.not_labels = int((labels == NOT_A_LABEL).sum())
+        return result
+
+    def _labels(self, rows: Rows, faults: dict[int, tuple[str | None, str]]) -> Array | None:
+        name = self._recipe.label or USUAL_LABEL
+        if name not in rows.extra:
+            return None
+        labels = parse_labels(rows.extra[name])
+        for row in np.flatnonzero(labels == NOT_A_LABEL).tolist() if self._recipe.label else ():
+            faults.setdefault(row, (name, label_problem(rows.extra[name], row)))
+        return labels
+
+    def _kept(self, column: pa.Array) -> pa.Array:
+        return as_text(column) if column.type == RAW_JSON and self._recipe.format.kind != "jsonl" else column
+
+    def _count_formulas(self, batch: pa.RecordBatch) -> int:
+        if not self._recipe.format.separator:
+            return 0
+        columns = [batch.column(name) for name in self._recipe.keep]
+        texts = [as_text(own) for own in columns if not pa.types.is_primitive(own.type)]
+        return sum(pc.sum(risky).as_py() for risky in map(formulas, texts) if risky is not None)
+
+
+def _as_arrow(values: Floats) -> pa.Array:
+    flat = pa.Array.from_buffers(pa.float32(), values.size, [None, pa.py_buffer(values.reshape(-1))])
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
+
+
+def _as_batch(rejects: Sequence[Reject]) -> pa.RecordBatch:
+    columns = zip(*((own.file, own.line, own.column, own.problem, own.text) for own in rejects), strict=True)
+    return pa.RecordBatch.from_arrays(list(columns), schema=REJECTS)

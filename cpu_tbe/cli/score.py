@@ -1,0 +1,176 @@
+"""`cpu-tbe score`."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cpu_tbe.cli import app
+from cpu_tbe.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from cpu_tbe.batch.job import Summary
+
+_LOG_SECONDS = 30  # between progress lines where there is no terminal
+Emit = StrEnum("Emit", ["scores", "embeddings", "both"])
+Kind = StrEnum("Kind", ["csv", "tsv", "jsonl", "parquet"])
+EmptyRows = StrEnum("EmptyRows", ["skip", "score"])
+Engine = StrEnum("Engine", ["local", "ray"])
+
+
+def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **settings)
+
+
+_output, _reading, _running = (functools.partial(_option, name) for name in ("Output", "Ambiguous input", "Running"))
+
+
+@app.command()
+def score(
+    model_dir: Annotated[Path, typer.Argument(help="A snapshot, or a folder of numbered ones for the newest.")],
+    input: Annotated[str, typer.Argument(help="A file, a folder, a quoted glob, a URL, or - for standard input.")],
+    output: Annotated[str, typer.Argument(help="A .csv, .tsv, .jsonl or .parquet file, or - for standard output.")],
+    keep: Annotated[list[str] | None, _output("Copy this column as it came. Repeatable.", metavar="COLUMN")] = None,
+    emit: Annotated[Emit | None, _output("By default scores, or embeddings if the model has no head.")] = None,
+    feature: Annotated[list[str] | None, _output("Emit only this one's embedding. Repeatable.", metavar="NAME")] = None,
+    score_name: Annotated[str, _output("Another name for the `score` column.", metavar="NAME")] = "score",
+    label: Annotated[
+        str | None, _output("0/1 column for AUC and log-loss; by default `label`.", metavar="COLUMN")
+    ] = None,
+    rejects: Annotated[str | None, _output("Write bad rows here and go on.", metavar="FILE")] = None,
+    output_format: Annotated[Kind | None, _output("In place of the extension; csv for standard output.")] = None,
+    escape_formulas: Annotated[
+        bool, _output("Put ' before kept text that a spreadsheet would run.", "--escape-formulas")
+    ] = False,
+    separator: Annotated[str | None, _reading("Between fields: one character, or tab.", metavar="CHAR")] = None,
+    columns: Annotated[str | None, _reading("The columns of a file with no header.", metavar="A,B,...")] = None,
+    skip_lines: Annotated[int, _reading("Pass over the first lines of each file.", min=0, metavar="N")] = 0,
+    encoding: Annotated[str | None, _reading("If not UTF-8 or UTF-16, such as cp1252.", metavar="NAME")] = None,
+    decimal: Annotated[str | None, _reading("The decimal mark: . or ,", metavar="MARK")] = None,
+    missing: Annotated[list[str] | None, _reading("Text for no value, such as NA. Repeatable.", metavar="TEXT")] = None,
+    quoting: Annotated[bool | None, _reading('Whether " encloses fields.', "--quoting/--no-quoting")] = None,
+    empty_rows: Annotated[EmptyRows | None, _reading("What to do with a row of bare separators.")] = None,
+    resume: Annotated[bool, _running("Go on from where this job was stopped, if it was.", "--resume")] = False,
+    workers: Annotated[
+        int | None, _running("Threads, or Ray actors; by default one a core.", min=1, metavar="N")
+    ] = None,
+    engine: Annotated[Engine, _running("local, or ray for a Ray Data actor pool.")] = Engine.local,
+    ray_address: Annotated[
+        str | None, _running("A running cluster; by default Ray starts here.", metavar="HOST:PORT")
+    ] = None,
+    quiet: Annotated[bool, _running("Print no progress and no summary, only warnings.", "--quiet")] = False,
+) -> None:
+    """Score a CSV, TSV, JSON Lines or Parquet file, row by row, in order."""
+    from cpu_tbe.batch.job import Job, Request
+    from cpu_tbe.batch.local import run_locally
+    from cpu_tbe.batch.rows import ReadOptions
+    from cpu_tbe.kernels.threads import usable_cpus
+
+    if ray_address and engine is not Engine.ray:
+        raise InvalidInput("--ray-address goes with --engine ray")
+    reading = ReadOptions(
+        separator="\t" if separator in ("tab", "\\t") else separator,
+        columns=None if columns is None else tuple(name.strip() for name in columns.split(",")),
+        skip_lines=skip_lines,
+        encoding=encoding,
+        decimal=decimal,
+        missing=tuple(missing or ()),
+        quoting=quoting,
+        empty_rows=empty_rows and empty_rows.value,
+    )
+    request = Request(
+        model_dir,
+        input,
+        output,
+        keep=keep or (),
+        emit=emit and emit.value,
+        features=feature or (),
+        score_name=score_name,
+        label=label,
+        rejects=rejects,
+        output_format=output_format and output_format.value,
+        escape_formulas=escape_formulas,
+        resume=resume,
+        reading=reading,
+    )
+    job, start = Job(request), time.perf_counter()
+    run = functools.partial(run_locally, threads=workers or usable_cpus())
+    if engine is Engine.ray:
+        from cpu_tbe.batch.on_ray import run_on_ray
+
+        run = functools.partial(run_on_ray, address=ray_address, actors=workers)
+    with _progress(hidden=quiet or (output == "-" and sys.stdout.isatty())) as watch:
+        summary = job.run(run, watch)
+    lines = [] if quiet else list(_report(summary, time.perf_counter() - start))
+    for line in [*lines, *_warnings(summary, rejects, escape_formulas)]:
+        print(line, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _progress(hidden: bool) -> Iterator[Callable[[float | None, int], None]]:
+    """A bar on a terminal, and otherwise a line now and then for the log."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    parts = progress.BarColumn(), progress.TaskProgressColumn(), "{task.description}", progress.TimeRemainingColumn()
+    bar = progress.Progress(*parts, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
+    task = bar.add_task("starting", total=None)
+    first: tuple[float, int] | None = None  # a resumed job's earlier rows took none of this run's time
+    logged = time.monotonic()
+
+    def watch(share: float | None, rows: int) -> None:
+        nonlocal first, logged
+        now = time.monotonic()
+        first = first or (now, rows)
+        text = f"{rows:,} rows, {(rows - first[1]) / max(now - first[0], 1e-3):,.0f} a second"
+        bar.update(task, total=None if share is None else 1, completed=share, description=text)
+        if not hidden and not console.is_terminal and now - logged > _LOG_SECONDS:
+            left, logged = bar.tasks[0].time_remaining, now
+            print(text + (f", {share:.0%}, {left:,.0f} s left" if share and left else ""), file=sys.stderr)
+
+    with bar if console.is_terminal and not hidden else contextlib.nullcontext():
+        yield watch
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
+def _report(summary: "Summary", seconds: float) -> Iterator[str]:
+    from cpu_tbe.batch.sources import printable
+
+    resumed = f" ({summary.resumed_rows:,} before resuming)" if summary.resumed_rows else ""
+    snapshot = printable(str(summary.snapshot))
+    yield f"Scored {_count(summary.counts.scored, 'row')}{resumed} in {seconds:,.1f} s with {snapshot}."
+    if summary.labelled:
+        auc = "undefined (every label is the same)" if summary.auc is None else f"{summary.auc:.6f}"
+        loss = "undefined (the scores are not probabilities)" if summary.log_loss is None else f"{summary.log_loss:.6f}"
+        yield f"AUC {auc}, log-loss {loss}, over {_count(summary.labelled, 'labelled row')}."
+    if summary.counts.not_labels:
+        yield f"AUC and log-loss leave out {_count(summary.counts.not_labels, 'row')} with a label other than 0 or 1."
+
+
+def _warnings(summary: "Summary", rejects: str | None, escaped: bool) -> Iterator[str]:
+    from cpu_tbe.batch.sources import printable
+
+    counts = summary.counts
+    if not counts.scored and not counts.rejected:
+        yield "The input has no rows."
+    if counts.rejected:
+        yield f"Rejected {_count(counts.rejected, 'row')}; see {printable(rejects or '')}."
+    if counts.skipped:
+        yield f"Skipped {_count(counts.skipped, 'line')} with no data: blank, above the header, or the header again."
+    if counts.unknown_values:
+        yield f"{_count(counts.unknown_values, 'value')} outside a vocabulary took its rule for unknown ones."
+    if counts.formulas and not escaped:
+        yield (
+            f"A spreadsheet would run {_count(counts.formulas, 'kept value')} as formulas; "
+            "--escape-formulas keeps them text."
+        )
