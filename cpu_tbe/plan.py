@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,25 +43,34 @@ def checked_inputs(indices: Any, offsets: Any, weights: Any) -> tuple[Array, Arr
     return ids, offsets, weights
 
 
+@dataclass(frozen=True)
+class PlanSpec:
+    features: Sequence[Feature]
+    tables: Sequence[Table]  # of each feature
+    lock: SequenceLock
+    threads: int
+    output: str
+    skip_bad_ids: bool
+
+    def build(self) -> "Plan":
+        stores = list({table._store for table in self.tables if table._store})
+        if len(stores) > 1:
+            raise InvalidInput("a TBE cannot mix the sharded or SSD tables of different models")
+        return stores[0].plan(self) if stores else Plan(self)
+
+
 class Plan:
     """Kernels and table addresses for a list of features. It keeps its tables alive, and so their addresses valid."""
 
-    def __init__(
-        self,
-        features: Sequence[Feature],
-        tables: Sequence[Table],
-        lock: SequenceLock,
-        threads: int,
-        output: str,
-        skip_bad_ids: bool,
-    ) -> None:
-        self.features, self.tables, self.lock = features, tables, lock  # the table of each feature
+    def __init__(self, spec: PlanSpec) -> None:
+        features, tables, output, threads = spec.features, spec.tables, spec.output, spec.threads
+        self.features, self.tables, self.lock = features, tables, spec.lock
         self.output, self.dtype = output, OUTPUT_DTYPES[output]
         self.dims: Ints = np.array([table.dim for table in tables], np.int64)
         self.unpooled = np.array([feature.pooling == "none" for feature in features])
         self.skipped_ids = 0
         self._counting = threading.Lock()
-        self._flags = driver.SKIP_BAD_IDS if skip_bad_ids else 0
+        self._flags = driver.SKIP_BAD_IDS if spec.skip_bad_ids else 0
         self._rows = np.zeros((len(features), driver.PLAN_COLUMNS), np.int64)
         for row, feature, table in zip(self._rows, features, tables, strict=True):
             row[:TABLE_COLUMNS] = table._native
@@ -93,20 +103,8 @@ class Plan:
 
         The `callers` own array is left untouched if an id is refused, for the price of a second pass over the ids.
         """
-        skipped, revision = self.lock.read(
-            drive,
-            self.tuner.workers(len(ids), out.nbytes),
-            self._rows,
-            segments,
-            batch,
-            ids.view(UINT8),
-            ids.itemsize,
-            offsets.view(UINT8),
-            offsets.itemsize,
-            weights,
-            out.view(UINT8),
-            self._flags | driver.CHECK_FIRST if callers else self._flags,
-        )
+        flags = self._flags | driver.CHECK_FIRST if callers else self._flags
+        skipped, revision = self._pool(segments, batch, ids, offsets, weights, out, flags)
         if skipped == REFUSED:
             raise refusal(self.runs(segments, batch), ids, offsets, weights, bool(self._flags))
         if skipped:
@@ -116,6 +114,14 @@ class Plan:
         if self.output == "fp16" and driver.has_infinite_half(out.view(np.uint16)):
             raise BadValue('a pooled value is beyond fp16\'s 65504; use output="fp32" or "bf16"')
         return revision
+
+    def _pool(
+        self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int
+    ) -> tuple[int, int]:
+        """The number of skipped ids, or REFUSED, and the revision. A row store's plan overrides this."""
+        workers, raw_ids, raw_offsets = self.tuner.workers(len(ids), out.nbytes), ids.view(UINT8), offsets.view(UINT8)
+        inputs = raw_ids, ids.itemsize, raw_offsets, offsets.itemsize, weights
+        return self.lock.read(drive, workers, self._rows, segments, batch, *inputs, out.view(UINT8), flags)
 
     def runs(self, segments: Ints, batch: int) -> list[Run]:
         return [

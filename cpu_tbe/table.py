@@ -1,5 +1,6 @@
 """A table: named rows in one format."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +14,12 @@ from cpu_tbe.formats import DEFAULT_METHOD, MAX_DIM, format_named
 from cpu_tbe.kernels.resolve import MAX_STORED_ROWS, NO_MAP
 from cpu_tbe.pruning import Pruning
 from cpu_tbe.store.memory import allocate
+from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 
 MAX_NAME_LENGTH = 256
 _VALUES_PER_BLOCK = 1 << 20  # bounds the temporary arrays of a conversion
-_ZERO_ROW = np.zeros(4 * MAX_DIM, np.uint8)  # zeros in every format: what padding and pruned ids read
+ZERO_ROW = np.zeros(4 * MAX_DIM, np.uint8)  # zeros in every format: what padding and pruned ids read
 _adopting = threading.Lock()
 
 
@@ -79,22 +81,33 @@ class Table:
 
     def __init__(self, codec: RowCodec, data: Bytes, pruning: Pruning | None = None) -> None:
         """Wrap sound packed rows, [stored rows, row bytes], without a copy."""
-        name = codec.table
         if data.dtype != UINT8 or data.shape[1:] != (codec.row_bytes,) or not data.flags.carray:
-            raise InvalidInput(f"table {name!r}: rows must be writable, contiguous uint8 [rows, {codec.row_bytes}]")
+            raise InvalidInput(f"table {codec.table!r}: rows must be writable, contiguous uint8 [n, {codec.row_bytes}]")
+        self._data = data
+        self._describe(codec, len(data), pruning, None, address_of(data))
+
+    def _describe(
+        self, codec: RowCodec, stored_rows: int, pruning: Pruning | None, store: RowStore | None, address: int
+    ) -> None:
+        name = codec.table
         if pruning is not None and not isinstance(pruning, Pruning):
             raise InvalidInput(f"table {name!r}: pruning must be a cpu_tbe.Pruning, not {type(pruning).__name__}")
-        as_count(len(data), f"table {name!r}: the number of rows", 0 if pruning else 1, MAX_STORED_ROWS)
-        if pruning and pruning.stored_rows_needed > len(data):
-            raise BadId(
-                f"table {name!r}: the pruning map names row {pruning.stored_rows_needed - 1}, outside [0, {len(data)})"
-            )
-        self._codec, self._data, self._pruning = codec, data, pruning
+        as_count(stored_rows, f"table {name!r}: the number of rows", 0 if pruning else 1, MAX_STORED_ROWS)
+        if pruning and (needed := pruning.stored_rows_needed) > stored_rows:
+            raise BadId(f"table {name!r}: the pruning map names row {needed - 1}, outside [0, {stored_rows})")
+        self._codec, self._stored_rows, self._pruning, self._store = codec, stored_rows, pruning, store
         self._lock: Callable[[], SequenceLock | None] = lambda: None
         map_fields = pruning.native_fields() if pruning else (NO_MAP, 0, 0)
         self._native: Ints = np.array(  # the columns that `kernels.resolve` names
-            [address_of(data), codec.row_bytes, len(data), self.rows, *map_fields, address_of(_ZERO_ROW)], np.int64
+            [address, codec.row_bytes, stored_rows, self.rows, *map_fields, address_of(ZERO_ROW)], np.int64
         )
+
+    @classmethod
+    def _in_store(cls, codec: RowCodec, stored_rows: int, pruning: Pruning | None, store: RowStore) -> "Table":
+        """A table without `_data`: only the store's own plan may look it up."""
+        table = cls.__new__(cls)
+        table._describe(codec, stored_rows, pruning, store, 0)
+        return table
 
     @classmethod
     def from_float(
@@ -144,16 +157,16 @@ class Table:
     @property
     def rows(self) -> int:
         """Ids run from 0 to one less than this, pruned ones included."""
-        return self._pruning.rows if self._pruning else len(self._data)
+        return self._pruning.rows if self._pruning else self._stored_rows
 
     @property
     def stored_rows(self) -> int:
-        return len(self._data)
+        return self._stored_rows
 
     @property
     def nbytes(self) -> int:
         """Of the stored rows."""
-        return self._data.nbytes
+        return self._stored_rows * self._codec.row_bytes
 
     @property
     def pruning(self) -> Pruning | None:
@@ -161,8 +174,16 @@ class Table:
 
     def packed(self) -> Bytes:
         """A copy of the stored rows, uint8 [rows, bytes], all from one revision."""
-        lock = self._lock()
-        return lock.read(self._data.copy)[0] if lock else self._data.copy()
+        lock, packed, done = self._lock(), np.empty((self._stored_rows, self._codec.row_bytes), UINT8), 0
+        with lock.without_writers() if lock else contextlib.nullcontext():
+            for block in self._blocks():
+                packed[done : done + len(block)] = block
+                done += len(block)
+        return packed
+
+    def _blocks(self) -> Iterable[Bytes]:
+        """The stored rows in order. The caller keeps writers out."""
+        return self._store.blocks(self) if self._store else [self._data]
 
     def to_float(self) -> Floats:
         """The values of the stored rows, float32 [rows, dim]."""

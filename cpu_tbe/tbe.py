@@ -14,7 +14,7 @@ from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
 from cpu_tbe.feature import Feature
 from cpu_tbe.kernels.driver import BAGS, OUT_AT, OUT_STRIDE, OWN_BAGS
 from cpu_tbe.kernels.threads import usable_cpus
-from cpu_tbe.plan import OUTPUT_DTYPES, Plan, checked_inputs
+from cpu_tbe.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
 from cpu_tbe.refusals import check_offsets
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table, common_lock
@@ -70,14 +70,14 @@ class TBE:
                 raise unknown(option, value, choices)
         self._threads = usable_cpus() if threads is None else as_count(threads, "threads", 1, MAX_THREADS)
         self._on_bad_id = on_bad_id
-        self._plan = plan = Plan(
+        self._plan = plan = PlanSpec(
             listed,
             [self._tables[feature.table] for feature in listed],
             common_lock(self._tables.values(), _lock),
             self._threads,
             output,
             skip_bad_ids=on_bad_id == "skip",
-        )
+        ).build()
         self._segments = plan.side_by_side(range(len(listed)))
         self._total_dim = int(plan.dims.sum())
         self._pools_all = not plan.unpooled.any()

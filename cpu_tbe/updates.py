@@ -9,8 +9,9 @@ import numpy as np
 from cpu_tbe.arrays import UINT8, Bytes, Ints, address_of, as_array, as_integers
 from cpu_tbe.codegen.jit import warm
 from cpu_tbe.errors import BadId, InvalidInput, unknown
-from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
+from cpu_tbe.kernels.resolve import DATA, PRUNED, to_stored_rows
 from cpu_tbe.kernels.scatter import scatter
+from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table
 
@@ -45,6 +46,9 @@ def prepare(tables: Mapping[str, Table], updates: Mapping[str, tuple[Any, Any]])
         if not isinstance(change, tuple | list) or len(change) != 2:
             raise InvalidInput(f"table {name!r}: an update is a pair, (ids, rows)")
         prepared.append(_prepare_table(tables[name], *change))
+    for update in prepared:
+        if update.table._store:
+            update.table._store.reserve(update)
     return prepared
 
 
@@ -66,12 +70,25 @@ def _prepare_table(table: Table, given_ids: Any, given_rows: Any) -> TableUpdate
 
 def apply(prepared: Sequence[TableUpdate], lock: SequenceLock, revision: int | None = None) -> int:
     """Write the rows as one revision, the next unless one is given, and return it."""
-    jobs = np.empty((len(prepared), 5), np.int64)
-    for job, update in zip(jobs, prepared, strict=True):
-        data, rows = update.table._data, update.stored_rows
-        job[:] = address_of(data), data.shape[1], address_of(rows), address_of(update.packed), len(rows)
+    jobs: list[tuple[int, ...]] = []
+    elsewhere: dict[RowStore, list[TableUpdate]] = {}
+    for update in prepared:
+        table, rows = update.table, update.stored_rows
+        if table._store:
+            elsewhere.setdefault(table._store, []).append(update)
+        else:
+            jobs.append(
+                (table._native[DATA], table._codec.row_bytes, address_of(rows), address_of(update.packed), len(rows))
+            )
+    in_memory = np.array(jobs, np.int64).reshape(-1, 5)
+
+    def write() -> None:
+        for store, own in elsewhere.items():
+            store.write(own, lock.revision + 1 if revision is None else revision)
+        scatter(in_memory)
+
     warm(scatter)  # not while readers wait
-    return lock.write(lambda: scatter(jobs), revision)
+    return lock.write(write, revision)
 
 
 def warm_updates(tables: Sequence[Table]) -> None:

@@ -103,7 +103,7 @@ class Model:
 
         `producers` records the last sequence of each producer's updates that these weights include.
         """
-        sources = [TableSource(t._codec, t.stored_rows, [t._data], t.pruning) for t in self._tbe.tables.values()]
+        sources = [TableSource(t._codec, t.stored_rows, t._blocks(), t.pruning) for t in self._tbe.tables.values()]
         with self._tbe._plan.lock.without_writers():
             write_snapshot(Path(path), sources, self._parts, producers)
 

@@ -1,0 +1,27 @@
+"""What stands behind a table whose rows are not one array in this process's memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from cpu_tbe.arrays import Bytes
+
+if TYPE_CHECKING:
+    from cpu_tbe.plan import Plan, PlanSpec
+    from cpu_tbe.table import Table
+    from cpu_tbe.updates import TableUpdate
+
+
+class RowStore(Protocol):
+    """One store serves all such tables of a model."""
+
+    def plan(self, spec: "PlanSpec") -> "Plan":
+        """A plan whose `_pool` reaches this store's tables, and any ordinary ones beside them."""
+
+    def blocks(self, table: "Table") -> Iterator[Bytes]:
+        """A table's packed rows in order, a few megabytes at a time. The caller keeps writers out."""
+
+    def reserve(self, update: "TableUpdate") -> None:
+        """Raise now if `write` could not take the update."""
+
+    def write(self, updates: Sequence["TableUpdate"], revision: int) -> None:
+        """Called inside the sequence lock. It must not raise: after a failure, it is lookups that must."""
