@@ -15,6 +15,7 @@ from cpu_tbe.errors import (
 )
 
 if TYPE_CHECKING:
+    from cpu_tbe.client import Client
     from cpu_tbe.feature import Feature
     from cpu_tbe.model.model import Model
     from cpu_tbe.pruning import Pruning
@@ -26,6 +27,7 @@ __all__ = [
     "BadId",
     "BadOffsets",
     "BadValue",
+    "Client",
     "ConfigError",
     "Error",
     "Feature",
@@ -39,6 +41,7 @@ __all__ = [
 
 # Imported on first use, so that `cpu-tbe --help` and HTTP clients do not wait for Numba.
 _HOMES = {
+    "Client": "client",
     "Feature": "feature",
     "Model": "model.model",
     "Pruning": "pruning",

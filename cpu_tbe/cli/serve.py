@@ -1,0 +1,163 @@
+"""`cpu-tbe serve`."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cpu_tbe.cli import app
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.server.settings import (
+    READ_TOKEN_VARIABLE,
+    WRITE_TOKEN_VARIABLE,
+    Limits,
+    Settings,
+    Tls,
+    check_model_name,
+)
+
+_KEY_PASSWORD_VARIABLE = "CPU_TBE_SSL_KEYFILE_PASSWORD"
+
+
+class LogFormat(StrEnum):
+    AUTO = "auto"
+    JSON = "json"
+    TEXT = "text"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _option(name: str, meaning: str, panel: str | None = None, **more: Any) -> Any:
+    variable = "CPU_TBE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, show_envvar=False, help=meaning, rich_help_panel=panel, **more)
+
+
+def _limit(name: str, meaning: str, most: int = 1 << 40) -> Any:
+    return _option(name, meaning, "Limits, for each worker", min=1, max=most, metavar="N")
+
+
+def _file(name: str, meaning: str) -> Any:
+    return _option(name, meaning, "TLS", exists=True, dir_okay=False)
+
+
+def _port(text: str) -> int:
+    # Kubernetes gives every pod CPU_TBE_PORT=tcp://... when its namespace has a service called cpu-tbe.
+    port = str(Settings.port) if str(text).startswith("tcp://") else str(text)
+    if not (port.isascii() and port.isdigit() and int(port) < 1 << 16):
+        raise typer.BadParameter("must be from 0 to 65535")
+    return int(port)
+
+
+@app.command()
+def serve(
+    roots: Annotated[
+        list[Path],
+        typer.Argument(metavar="ROOT...", help="For each model, a snapshot or a folder of numbered snapshots."),
+    ],
+    name: Annotated[
+        list[str] | None, _option("name", "The model's name, once for each ROOT. Default: the folder's.")
+    ] = None,
+    host: Annotated[str, _option("host", "The address to listen on.")] = Settings.host,
+    port: Annotated[int, _option("port", "0 picks a free one.", parser=_port, metavar="PORT")] = Settings.port,
+    workers: Annotated[int, _option("workers", "Processes, over one copy of the tables.", min=1, max=256)] = 1,
+    threads: Annotated[
+        int | None, _option("threads", "Kernel threads in each worker. Default: cores / workers.", min=1)
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        _option("state-dir", "Where updates are kept. Default: ROOT/.state, or ROOT.state beside a lone snapshot."),
+    ] = None,
+    watch: Annotated[
+        float, _option("watch", "Look for a newer snapshot this often; 0 never does.", min=0, metavar="SECONDS")
+    ] = 0,
+    log_bytes: Annotated[int, _option("log-bytes", "The update log's size before compaction.", min=1 << 16)] = 1 << 30,
+    drain_timeout: Annotated[
+        int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, metavar="SECONDS")
+    ] = Settings.drain_timeout,
+    max_body_bytes: Annotated[int, _limit("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
+    max_delta_bytes: Annotated[int, _limit("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,
+    max_reply_bytes: Annotated[int, _limit("max-reply-bytes", "Of scores and embeddings.")] = Limits.max_reply_bytes,
+    max_depth: Annotated[int, _limit("max-depth", "Nesting of JSON.", 256)] = Limits.max_depth,
+    max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values,
+    max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
+    max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids,
+    max_queue: Annotated[int, _limit("max-queue", "Reads in hand, and as many writes.")] = Limits.max_queue,
+    transfer_timeout: Annotated[
+        float,
+        _option(
+            "transfer-timeout",
+            "To send a request, plus a second for each MiB.",
+            "Limits, for each worker",
+            min=0.1,
+            metavar="SECONDS",
+        ),
+    ] = Limits.transfer_timeout,
+    ssl_certfile: Annotated[Path | None, _file("ssl-certfile", "Serve HTTPS with this certificate chain.")] = None,
+    ssl_keyfile: Annotated[Path | None, _file("ssl-keyfile", f"Its key. Password: {_KEY_PASSWORD_VARIABLE}.")] = None,
+    ssl_ca_certs: Annotated[Path | None, _file("ssl-ca-certs", "Require client certificates signed by these.")] = None,
+    log_format: Annotated[LogFormat, _option("log-format", "auto: text on a terminal.", "Logs")] = LogFormat.AUTO,
+    log_level: Annotated[LogLevel, _option("log-level", "The least that is logged.", "Logs")] = LogLevel.INFO,
+    access_log: Annotated[bool, _option("access-log", "Log every request.", "Logs")] = False,
+) -> None:
+    """Serve models over HTTP, with live updates.
+
+    Every option is also an environment variable: --max-batch is CPU_TBE_MAX_BATCH. Writes need the token in
+    CPU_TBE_WRITE_TOKEN if it is set, and are off beyond loopback if it is not. CPU_TBE_READ_TOKEN guards reads.
+    """
+    names = [check_model_name(own) for own in name or [Path(os.path.abspath(root)).name for root in roots]]
+    if len(names) != len(roots):
+        raise InvalidInput(f"give --name once for each of the {len(roots)} roots, or not at all")
+    if twice := [own for own in names if names.count(own) > 1]:
+        raise InvalidInput(f"two models are named {twice[0]!r}; give each its own --name")
+    if not ssl_certfile and (ssl_keyfile or ssl_ca_certs):
+        raise InvalidInput("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
+    settings = Settings(
+        host=host,
+        port=port,
+        workers=workers,
+        limits=Limits(
+            max_body_bytes=max_body_bytes,
+            max_delta_bytes=max_delta_bytes,
+            max_reply_bytes=max_reply_bytes,
+            max_depth=max_depth,
+            max_json_values=max_json_values,
+            max_batch=max_batch,
+            max_ids=max_ids,
+            max_queue=max_queue,
+            transfer_timeout=transfer_timeout,
+        ),
+        tls=Tls(ssl_certfile, ssl_keyfile, _secret(_KEY_PASSWORD_VARIABLE), ssl_ca_certs) if ssl_certfile else None,
+        write_token=_secret(WRITE_TOKEN_VARIABLE),
+        read_token=_secret(READ_TOKEN_VARIABLE),
+        json_logs=log_format is LogFormat.JSON or (log_format is LogFormat.AUTO and not sys.stderr.isatty()),
+        log_level=log_level.value,
+        access_log=access_log,
+        drain_timeout=drain_timeout,
+    )
+
+    # Another program's folder of metrics would be added to ours. The library reads these when it is imported.
+    for variable in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
+        os.environ.pop(variable, None)
+    from cpu_tbe.server import run
+    from cpu_tbe.server.live import LiveSettings, state_dirs
+
+    folders = state_dirs(state_dir, names)
+    models = [
+        LiveSettings(own, root, folders[own], threads, watch_seconds=watch, log_bytes=log_bytes)
+        for own, root in zip(names, roots, strict=True)
+    ]
+    run.serve(models, settings)
+
+
+def _secret(variable: str) -> str | None:
+    """Secrets have no flags, which other users could list. One that came from a file often ends in a newline."""
+    value = os.environ.get(variable)
+    return value and value.strip()

@@ -1,0 +1,73 @@
+"""The server's own refusals, and the status of every error."""
+
+from cpu_tbe.errors import Error, SnapshotError
+
+
+class HttpError(Error):
+    status = 400
+
+
+class BadJson(HttpError):
+    code = "bad_json"
+
+
+class BadEncoding(HttpError):
+    code = "bad_encoding"
+
+
+class Unsupported(HttpError):
+    code = "unsupported"
+
+
+class Unauthorized(HttpError):
+    code, status = "unauthorized", 401
+
+
+class Forbidden(HttpError):
+    code, status = "forbidden", 403
+
+
+class NoSuchRoute(HttpError):
+    code, status = "unknown_route", 404
+
+
+class NoSuchModel(HttpError):
+    code, status = "unknown_model", 404
+
+
+class NoSuchVersion(HttpError):
+    code, status = "unknown_version", 404
+
+
+class WrongMethod(HttpError):
+    code, status = "wrong_method", 405
+
+
+class TooSlow(HttpError):
+    code, status = "too_slow", 408
+
+
+class TooLarge(HttpError):
+    code, status = "too_large", 413
+
+    @classmethod
+    def beyond(cls, what: str, limit: int, flag: str) -> "TooLarge":
+        return cls(f"{what}; the limit is {limit:,} (--{flag})")
+
+
+class HeadersTooLarge(HttpError):
+    code, status = "headers_too_large", 431
+
+
+class Internal(HttpError):
+    code, status = "internal", 500
+
+
+class Overloaded(HttpError):
+    """The request was turned away before it had any effect."""
+
+    code, status = "overloaded", 503
+
+
+def status_of(error: Error) -> int:
+    return 409 if isinstance(error, SnapshotError) else getattr(error, "status", 400)

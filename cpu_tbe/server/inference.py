@@ -1,0 +1,63 @@
+"""The path of every request for scores or embeddings: small ones on the event loop, large ones off it."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from cpu_tbe.model.model import Model
+from cpu_tbe.server.calls import Call
+from cpu_tbe.server.errors import NoSuchVersion, TooLarge
+from cpu_tbe.server.merging import Query, compute
+from cpu_tbe.server.replies import BYTES_PER_JSON_FLOAT, Reply
+from cpu_tbe.server.signature import Signature, signature_of
+
+# A hand-over to a thread costs about 0.1 ms, so each step stays on the loop up to about ten times that.
+_INLINE_BYTES = 128 * 1024
+_INLINE_NANOSECONDS = 1_000_000
+_NANOSECONDS_PER_JSON_FLOAT = 80
+
+Parser = Callable[[Call, Model, Signature, int], Query]  # the last is the snapshot's number
+
+
+def serving(call: Call) -> tuple[Model, int]:
+    """The model and its snapshot's number, which must be the version that the path names, if it names one."""
+    model, snapshot = call.hosted.live.current()
+    if call.version is not None and call.version != str(snapshot):
+        raise NoSuchVersion(f"model {call.hosted.name!r} is serving version {snapshot}, not {call.version[:40]!r}")
+    return model, snapshot
+
+
+async def answer(call: Call, parse: Parser) -> Reply:
+    started, metrics = perf_counter(), call.hosted.metrics
+    model, snapshot = serving(call)
+    signature = signature_of(model)
+    if len(call.body) <= _INLINE_BYTES:
+        query = parse(call, model, signature, snapshot)
+    else:
+        query = await call.lane.in_thread(parse, call, model, signature, snapshot)
+    parsed, batch = perf_counter(), query.batch
+    if skipped := model.unknown_values - signature.unknown_values_counted:
+        signature.unknown_values_counted += skipped
+        metrics.count_skipped(skipped)
+
+    reply_bytes = BYTES_PER_JSON_FLOAT * query.json_floats + 4 * query.binary_floats
+    if reply_bytes > (limit := call.limits.max_reply_bytes):
+        raise TooLarge.beyond(f"the reply could take {reply_bytes:,} bytes", limit, "max-reply-bytes")
+    call.hold(reply_bytes)
+
+    encoding = _NANOSECONDS_PER_JSON_FLOAT * query.json_floats
+    if signature.nanoseconds(batch) + encoding <= _INLINE_NANOSECONDS:
+        result = await call.hosted.merger.submit(query)
+        computed, seconds = perf_counter(), result.seconds
+        reply = query.reply(result)
+    else:
+        reply, computed, seconds = await call.lane.in_thread(_alone, query)
+        metrics.count_call(batch.size)
+    waited = max(0.0, computed - parsed - seconds)
+    metrics.count_answer(batch.size, parsed - started, waited, seconds, perf_counter() - computed)
+    return reply
+
+
+def _alone(query: Query) -> tuple[Reply, float, float]:
+    result = compute(query, query.batch)
+    computed = perf_counter()
+    return query.reply(result), computed, result.seconds

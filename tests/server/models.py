@@ -1,0 +1,90 @@
+"""The synthetic models, their right answers in float64 NumPy, and helpers for requests."""
+
+import json
+import socket
+
+import numpy as np
+
+import cpu_tbe
+from cpu_tbe.model.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.model.heads import Head
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.storage import Parts
+
+_rng = np.random.default_rng(5)
+USERS, ITEMS = (_rng.normal(0, 0.5, (rows, 4)).astype(np.float32) for rows in (20, 300))
+_SHAPES = {"bottom.0.weight": (4, 2), "bottom.0.bias": (4,), "top.0.weight": (1, 10), "top.0.bias": (1,)}
+HEAD = {name: _rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in _SHAPES.items()}
+T = np.array([[0, 15, 3, 6], [15, 0, 9, 12], [555557.5, 6e-7, 0.96, -1], [3e38, 0, 0, 0]], np.float32)
+INSTANCE = {"age": 1, "price": 2, "user": "bob", "history": [1, 2], "tags": [3], "tag_weights": [0.5]}
+
+
+def ranker():
+    features = {
+        "user": FeatureConfig(table="users", ids="vocab", unknown=0),
+        "history": FeatureConfig(table="items", pooling="mean"),
+        "tags": FeatureConfig(table="items", weights="tag_weights"),
+    }
+    inputs = InputConfig(features=features, dense=DenseConfig(columns=["age", "price"]))
+    tables = [cpu_tbe.Table.from_float("users", USERS, "fp32"), cpu_tbe.Table.from_float("items", ITEMS, "fp32")]
+    parts = Parts(inputs, vocabularies={"user": Vocabulary.of(["ann", "bob", "cy"])}, head=Head("dlrm", HEAD))
+    return cpu_tbe.Model(tables, parts)
+
+
+def plain(fill=None):
+    rows = {"t": T, "u": np.arange(40, dtype=np.float32)[:, None].repeat(64, axis=1)}
+    rows = rows if fill is None else {name: np.full_like(own, fill) for name, own in rows.items()}
+    return cpu_tbe.Model.from_tbe(cpu_tbe.TBE([cpu_tbe.Table.from_float(n, own, "fp32") for n, own in rows.items()]))
+
+
+def pool(table, values, offsets, weights=None, mean=False):
+    rows = table[values].astype(np.float64) * (values >= 0)[:, None]
+    rows *= 1 if weights is None else weights[:, None]
+    bags = [rows[start:stop] for start, stop in zip(offsets, offsets[1:], strict=False)]
+    return np.array([bag.sum(0) / (max(len(bag), 1) if mean else 1) for bag in bags]).reshape(-1, table.shape[1])
+
+
+def sample(seed, size):
+    """Protocol inputs for `ranker`, and the outputs that they should give."""
+    rng = np.random.default_rng(seed)
+    inputs = {"dense": rng.normal(size=(size, 2)).astype(np.float32), "user": rng.integers(0, 20, size)}
+    for name in ("history", "tags"):
+        inputs[f"{name}__offsets"] = np.concatenate([[0], rng.integers(0, 4, size).cumsum()])
+        inputs[f"{name}__values"] = rng.integers(-1, 300, inputs[f"{name}__offsets"][-1])
+    inputs["tags__weights"] = rng.normal(size=len(inputs["tags__values"])).astype(np.float32)
+    outputs = {
+        "user": USERS[inputs["user"]].astype(np.float64),
+        "history": pool(ITEMS, inputs["history__values"], inputs["history__offsets"], mean=True),
+        "tags": pool(ITEMS, inputs["tags__values"], inputs["tags__offsets"], inputs["tags__weights"]),
+    }
+    bottom = np.maximum(inputs["dense"].astype(np.float64) @ HEAD["bottom.0.weight"].T + HEAD["bottom.0.bias"], 0)
+    vectors = np.stack([bottom, *outputs.values()], axis=1)
+    dots = (vectors @ vectors.transpose(0, 2, 1))[:, *np.triu_indices(4, 1)]
+    logits = np.hstack([bottom, dots]) @ HEAD["top.0.weight"][0] + HEAD["top.0.bias"]
+    return inputs, outputs | {"score": 1 / (1 + np.exp(-logits))}
+
+
+def tensor(name, array, **overrides):
+    array = np.asarray(array)
+    datatype = {"f": "FP", "i": "INT", "u": "UINT"}[array.dtype.kind] + str(8 * array.itemsize)
+    return {"name": name, "datatype": datatype, "shape": list(array.shape), "data": array.tolist()} | overrides
+
+
+def infer_request(inputs, **more):
+    return {"inputs": [tensor(name, array) for name, array in inputs.items()], **more}
+
+
+def refused(response, status, code):
+    """The message, once the refusal is known to be this one."""
+    assert (response.status_code, response.json().get("code")) == (status, code), response.text
+    assert response.headers["content-type"] == "application/json"
+    return response.json()["error"]
+
+
+def wire(path, content, extra=""):
+    body = content if isinstance(content, bytes) else json.dumps(content).encode()
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{extra}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.port), timeout=60)

@@ -1,0 +1,92 @@
+import shutil
+import ssl
+import subprocess
+
+import httpx
+import pytest
+
+import cpu_tbe
+from cpu_tbe.server.access import Access
+from cpu_tbe.server.app import ROUTES
+from cpu_tbe.server.errors import Forbidden, Unauthorized
+from cpu_tbe.server.settings import Settings
+from tests.server.models import refused
+from tests.serving import serving
+
+WRITES = (":update", ":refresh", ":rollback", ":export", "/load", "/unload")
+
+
+def test_tokens_guard_every_route_over_tls(roots, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    env = {"CPU_TBE_WRITE_TOKEN": "w-secret\n", "CPU_TBE_READ_TOKEN": "r-secret"}
+    flags = (
+        "--ssl-certfile",
+        cert,
+        "--ssl-keyfile",
+        key,
+        "--access-log",
+        "--log-level=debug",
+        "--state-dir",
+        tmp_path / "s",
+    )
+    trust = ssl.create_default_context(cafile=cert)
+    with serving(roots["ctr"], *flags, env=env) as server, httpx.Client(base_url=server.url, verify=trust) as http:
+        for route in ROUTES:
+            path, admitted = route.path.format(name="ctr", version=1), []
+            for token in (
+                b"",
+                b"Bearer",
+                b"Basic w-secret",
+                b"Bearer w-secre\xe9",
+                b"bearer r-secret",
+                b"Bearer w-secret",
+            ):
+                response = http.request(route.method, path, headers={"Authorization": token})
+                admitted.append(response.status_code != 401)
+            assert admitted == ["health" in path] * 4 + [not path.endswith(WRITES), True], path
+        assert http.get("/v1/models/ctr").headers["www-authenticate"] == "Bearer"
+        assert "history" not in http.get("/openapi.json").raise_for_status().text
+        with cpu_tbe.Client(server.url, "ctr", token="w-secret", verify=trust) as client:
+            assert client.update({"users": ([0], [[1.0] * 4])})["revision"] == 1
+    assert "secret" not in server.log()
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://page.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "page.example", "Origin": "http://page.example"},
+        {"Host": "localhost.page.example"},
+        {"Host": "["},
+        {"X-Forwarded-For": "192.0.2.1"},
+    ],
+)
+def test_another_site_cannot_write_to_a_tokenless_server(http, headers):
+    for path in ("/v1/models/edit:refresh", "/v2/repository/models/edit/load"):
+        refused(http.post(path, headers=headers), 403, "forbidden")
+
+
+def test_the_servers_own_docs_page_can_write(server):
+    headers = {"Origin": server.url, "Sec-Fetch-Site": "same-origin"}
+    assert server.http.post("/v1/models/edit:refresh", headers=headers).is_success
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_writes_beyond_loopback_need_the_write_token(host):
+    local = {b"host": b"localhost", b"authorization": b"Bearer a"}
+    for tokens in ({}, {"read_token": "a"}):
+        with pytest.raises(Forbidden, match="CPU_TBE_WRITE_TOKEN"):
+            Access(Settings(host=host, **tokens)).check_write(local)
+    Access(Settings(host=host, write_token="a")).check_write(local)
+
+
+def test_a_read_token_alone_leaves_no_write_open():
+    with pytest.raises(Unauthorized):
+        Access(Settings(read_token="a")).check_write({b"host": b"localhost"})
