@@ -151,7 +151,7 @@ class Client:
         if_revision: int | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> dict[str, Any]:
-        """Stream a delta file as one update. `progress` is told the size of each piece that gets further than before."""
+        """Stream a delta file as one update. `progress` is told each advance in bytes, even across retries."""
         reported = 0
         with open(path, "rb") as file:
 

@@ -80,7 +80,7 @@ def serve(
     ] = 0,
     log_bytes: Annotated[int, _option("log-bytes", "The update log's size before compaction.", min=1 << 16)] = 1 << 30,
     drain_timeout: Annotated[
-        int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, metavar="SECONDS")
+        int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, max=60, metavar="SECONDS")
     ] = Settings.drain_timeout,
     max_body_bytes: Annotated[int, _limit("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
     max_delta_bytes: Annotated[int, _limit("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,

@@ -55,7 +55,7 @@ def layout_for(signature: Signature, request: InferRequest, limits: Limits) -> "
 
 
 class Layout:
-    """The integers are the ids, the given offsets or lengths, then the batch's offsets; the floats, dense and weights."""
+    """Its integers are ids, given offsets or lengths, and the batch's offsets; its floats, dense and weights."""
 
     def __init__(self, signature: Signature, request: InferRequest, limits: Limits) -> None:
         inputs = request.inputs

@@ -40,7 +40,7 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
         settings = dataclasses.replace(settings, host=host, port=port)
-        announce = functools.partial(_announce, [model.name for model in models], settings)
+        announce = functools.partial(_open_doors, listener, [model.name for model in models], settings)
         if settings.workers == 1:
             signal.signal(signal.SIGTERM, _exit)
             live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
@@ -81,7 +81,6 @@ def _serve_here(
     server = uvicorn.Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    listener.listen(_BACKLOG)
     on_ready()
     server.run(sockets=[listener])
     _log.info("stopped")
@@ -121,7 +120,8 @@ def _check_tls(tls: Tls | None) -> None:
             raise InvalidInput(f"cannot use the TLS certificate, key or key password: {error}") from None
 
 
-def _announce(names: list[str], settings: Settings) -> None:
+def _open_doors(listener: socket.socket, names: list[str], settings: Settings) -> None:
+    listener.listen(_BACKLOG)
     if why := Access(settings).why_no_writes:
         _log.warning(why)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host

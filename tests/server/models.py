@@ -1,5 +1,6 @@
 """The synthetic models, their right answers in float64 NumPy, and helpers for requests."""
 
+import itertools
 import json
 import socket
 
@@ -40,7 +41,7 @@ def plain(fill=None):
 def pool(table, values, offsets, weights=None, mean=False):
     rows = table[values].astype(np.float64) * (values >= 0)[:, None]
     rows *= 1 if weights is None else weights[:, None]
-    bags = [rows[start:stop] for start, stop in zip(offsets, offsets[1:], strict=False)]
+    bags = [rows[start:stop] for start, stop in itertools.pairwise(offsets)]
     return np.array([bag.sum(0) / (max(len(bag), 1) if mean else 1) for bag in bags]).reshape(-1, table.shape[1])
 
 
