@@ -1,1 +1,5 @@
-"""Scoring files: readers, writers, metrics, and the runners for one machine and for Ray."""
+"""Scoring files: readers, writers, metrics, and the engines for one machine and for Ray."""
+
+from cpu_tbe.batch.mapper import BatchScorer
+
+__all__ = ["BatchScorer"]

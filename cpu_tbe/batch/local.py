@@ -1,7 +1,8 @@
 """The engine for one machine: this thread reads and writes while others parse, score and encode."""
 
+import functools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -27,19 +28,23 @@ class Work:
     options: ReadOptions
     done: tuple[int, int] = (0, 0)  # whole files, and pieces of the next
 
-    def pieces(self, number: int, threads: int = 1) -> Iterator[Piece]:
-        """Those of one file that remain."""
+    def reader(self, number: int, threads: int = 1) -> Callable[[], Iterator[Piece]]:
+        """Gives one file's remaining pieces, in any process."""
         skipped = self.done[1] if number == self.done[0] else 0
-        return islice(pieces_of(self.sources[number], self.wanted, self.options, threads), skipped, None)
+        return functools.partial(_pieces_after, skipped, self.sources[number], self.wanted, self.options, threads)
 
     @property
     def remaining(self) -> range:
         return range(self.done[0], len(self.sources))
 
 
+def _pieces_after(skipped: int, source: Source, wanted: Wanted, options: ReadOptions, threads: int) -> Iterator[Piece]:
+    return islice(pieces_of(source, wanted, options, threads), skipped, None)
+
+
 def run_locally(work: Work, threads: int) -> Results:
     scorer = Scorer(PinnedModel(work.pin, copy=work.pin.fits_in_memory), work.recipe)
-    pieces = ((number, piece) for number in work.remaining for piece in work.pieces(number, threads))
+    pieces = ((number, piece) for number in work.remaining for piece in work.reader(number, threads)())
     if threads == 1:
         yield from ((number, scorer(piece)) for number, piece in pieces)
         return

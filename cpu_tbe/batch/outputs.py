@@ -90,3 +90,8 @@ class Outputs:
                 for column in set(needed) - set(columns.column_names):
                     columns = columns.append_column(column, empty)
         return columns
+
+
+def as_arrow(values: Floats) -> pa.Array:
+    flat = pa.Array.from_buffers(pa.float32(), values.size, [None, pa.py_buffer(values.reshape(-1))])
+    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])

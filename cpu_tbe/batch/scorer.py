@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.arrays import Array, Floats
+from cpu_tbe.arrays import Array
 from cpu_tbe.batch.json_lines import RAW_JSON
 from cpu_tbe.batch.metrics import NOT_A_LABEL, label_problem, parse_labels
-from cpu_tbe.batch.outputs import Outputs
+from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.batch.rows import BadFile, BadRow, Piece, Reject, Rows
 from cpu_tbe.batch.writing import Format, as_text, formulas
@@ -77,7 +77,7 @@ class Scorer:
         if rejects and not recipe.keep_going:
             raise BadRow(f"{rejects[0].error()}\n--rejects FILE would set such rows aside and go on.")
         kept = {name: self._kept(rows.extra[name]) for name in recipe.keep}
-        batch = pa.RecordBatch.from_pydict(kept | {name: _as_arrow(own) for name, own in values.items()})
+        batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(own) for name, own in values.items()})
         good: Any = slice(None)
         if faults:
             good = np.ones(rows.size, bool)
@@ -112,11 +112,6 @@ class Scorer:
         columns = [batch.column(name) for name in self._recipe.keep]
         texts = [as_text(own) for own in columns if not pa.types.is_primitive(own.type)]
         return sum(pc.sum(risky).as_py() for risky in map(formulas, texts) if risky is not None)
-
-
-def _as_arrow(values: Floats) -> pa.Array:
-    flat = pa.Array.from_buffers(pa.float32(), values.size, [None, pa.py_buffer(values.reshape(-1))])
-    return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
 def _as_batch(rejects: Sequence[Reject]) -> pa.RecordBatch:

@@ -1,0 +1,62 @@
+"""The callable for users' own Ray Data pipelines. It needs no Ray itself."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from cpu_tbe.batch.outputs import Outputs, as_arrow
+from cpu_tbe.batch.pinned import Pin, PinnedModel
+from cpu_tbe.batch.rows import BadRow, Wanted
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.model.inputs.from_arrow import to_arrow
+from cpu_tbe.model.manifest import read_manifest
+
+
+class BatchScorer:
+    """Adds a `score` column, embeddings or both to each batch: an Arrow table, a pandas frame or {name: array}.
+
+        dataset.map_batches(BatchScorer, fn_constructor_args=("/models/ctr/1",), batch_format="pyarrow")
+
+    The snapshot is mapped, so a node's actors share one copy. `emit` is "scores", "embeddings" or "both", and
+    `features` chooses among the embeddings. A bad row raises.
+    """
+
+    def __init__(
+        self,
+        snapshot: str | os.PathLike[str],
+        *,
+        emit: str | None = None,
+        features: Sequence[str] = (),
+        score_name: str = "score",
+    ) -> None:
+        # Not the newest of a folder of snapshots: an actor that starts later could then choose another.
+        pin = Pin(Path(snapshot).resolve(), read_manifest(Path(snapshot)))
+        self._outputs = Outputs.of(pin.manifest, emit, features, score_name)
+        self._wanted, self._pinned = Wanted(self._outputs.config), PinnedModel(pin, copy=False)
+
+    def __call__(self, batch: Any) -> Any:
+        names = list(batch.column_names if isinstance(batch, pa.Table) else batch)
+        if taken := [own.name for own in self._outputs.fields if own.name in names]:
+            raise InvalidInput(f"the batch already has a column named {taken[0]!r}")
+        positions = self._wanted.locate(list(map(str, names)), "the batch")
+        columns = pa.table({name: _column(name, batch[names[position]]) for name, position in positions.items()})
+        values, faults, _ = self._outputs.compute(self._pinned, columns)
+        if faults:
+            row, (column, problem) = min(faults.items())
+            raise BadRow(f"row {row} of a batch{f', column {column!r}' if column else ''}: {problem}")
+        if isinstance(batch, Mapping):
+            return {**batch, **values}
+        if not isinstance(batch, pa.Table):
+            return batch.assign(**{name: own if own.ndim == 1 else list(own) for name, own in values.items()})
+        for name, own in values.items():
+            batch = batch.append_column(name, as_arrow(own))
+        return batch
+
+
+def _column(name: str, values: Any) -> Any:
+    """In a NumPy batch, Ray has turned each null of a column of numbers into NaN."""
+    is_floats = type(values).__module__ == "numpy" and values.ndim == 1 and values.dtype.kind == "f"
+    return pa.array(values, from_pandas=True) if is_floats else to_arrow(name, values)
