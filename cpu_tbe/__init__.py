@@ -11,6 +11,7 @@ from cpu_tbe.errors import (
     Error,
     InvalidInput,
     SnapshotError,
+    StorageError,
     UnknownName,
 )
 
@@ -35,6 +36,7 @@ __all__ = [
     "Model",
     "Pruning",
     "SnapshotError",
+    "StorageError",
     "Table",
     "UnknownName",
 ]

@@ -52,6 +52,12 @@ class SnapshotError(Error):
     code = "bad_snapshot"
 
 
+class StorageError(Error):
+    """Rows that are not in this process's memory could not be reached. The same call may work later."""
+
+    code = "storage_unavailable"
+
+
 def shown(value: object, limit: int = 80) -> str:
     """A caller's value for a message: quoted, escaped and short."""
     if isinstance(value, int) and value.bit_length() > 256:

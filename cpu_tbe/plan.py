@@ -62,6 +62,8 @@ class PlanSpec:
 class Plan:
     """Kernels and table addresses for a list of features. It keeps its tables alive, and so their addresses valid."""
 
+    waits = False  # for a disk or a network, so that it does not belong on an event loop
+
     def __init__(self, spec: PlanSpec) -> None:
         features, tables, output, threads = spec.features, spec.tables, spec.output, spec.threads
         self.features, self.tables, self.lock = features, tables, spec.lock
@@ -122,6 +124,9 @@ class Plan:
         workers, raw_ids, raw_offsets = self.tuner.workers(len(ids), out.nbytes), ids.view(UINT8), offsets.view(UINT8)
         inputs = raw_ids, ids.itemsize, raw_offsets, offsets.itemsize, weights
         return self.lock.read(drive, workers, self._rows, segments, batch, *inputs, out.view(UINT8), flags)
+
+    def cache_stats(self) -> dict[str, dict[str, int]]:
+        return {}
 
     def runs(self, segments: Ints, batch: int) -> list[Run]:
         return [

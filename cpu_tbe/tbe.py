@@ -174,6 +174,10 @@ class TBE:
             self._skipped_rows += sum(update.pruned for update in prepared)
         return revision
 
+    def cache_stats(self) -> dict[str, dict[str, int]]:
+        """For each table on SSD, this process's `hits`, `misses`, `evictions` and `bytes_read`."""
+        return self._plan.cache_stats()
+
     def explain(self) -> str:
         """What the engine has seen of each feature's traffic, what it chose for it, and why."""
         return self._plan.tuner.explain(
