@@ -10,6 +10,7 @@ from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, HEADER_BYTES, Format
 from cpu_tbe.formats.fp16 import EXPONENT
+from cpu_tbe.formats.range_search import best_header, new_workspace
 
 _HALF_ONE = 0x3C00
 
@@ -36,6 +37,11 @@ def header_for(low: np.float32, high: np.float32, top: np.float32) -> tuple[np.u
     bias = to_half(low)
     scale = to_half((high - from_half(bias)) / top)
     return (scale if scale & 0x7FFF else np.uint16(_HALF_ONE)), bias
+
+
+@native(inline=True)
+def _is_finite(header: tuple[np.uint16, np.uint16]) -> bool:
+    return bool(header[0] & EXPONENT != EXPONENT and header[1] & EXPONENT != EXPONENT)
 
 
 @native(inline=True)
@@ -68,10 +74,10 @@ def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[
 def _encode_min_max(values: Floats, packed: Bytes, bits: int) -> int:
     for row in range(len(values)):
         low, high = row_range(values, row)
-        scale, bias = header_for(low, high, np.float32((1 << bits) - 1))
-        if scale & EXPONENT == EXPONENT or bias & EXPONENT == EXPONENT:
+        header = header_for(low, high, np.float32((1 << bits) - 1))
+        if not _is_finite(header):
             return row
-        write_row(values, packed, row, bits, (scale, bias))
+        write_row(values, packed, row, bits, header)
     return -1
 
 
@@ -89,6 +95,46 @@ def _encode_int4(values: Floats, packed: Bytes) -> int:
 @native(*ENCODER_TYPES)
 def _encode_int2(values: Floats, packed: Bytes) -> int:
     return _encode_min_max(values, packed, 2)
+
+
+@native(borrows=True)
+def _squared_error(row: Array, top: np.float32, header: tuple[np.uint16, np.uint16]) -> float:
+    """Of the values that the row would decode to."""
+    scale, bias, total = from_half(header[0]), from_half(header[1]), 0.0
+    inverse = np.float32(1) / scale
+    for value in row:
+        total += (np.float64(np.float32(code_for(value, bias, inverse, top)) * scale + bias) - value) ** 2
+    return total
+
+
+@native()
+def _encode_searched(values: Floats, packed: Bytes, bits: int) -> int:
+    """Accepts the rows that min and max do, and keeps their header unless the search's is strictly better."""
+    top, work = np.float32((1 << bits) - 1), new_workspace()
+    for row in range(len(values)):
+        low, high = row_range(values, row)
+        plain = header_for(low, high, top)
+        if not _is_finite(plain):
+            return row
+        found = best_header(values[row], low, high, top, work)
+        better = _is_finite(found) and _squared_error(values[row], top, found) < _squared_error(values[row], top, plain)
+        write_row(values, packed, row, bits, found if better else plain)
+    return -1
+
+
+@native(*ENCODER_TYPES)
+def _search_int8(values: Floats, packed: Bytes) -> int:
+    return _encode_searched(values, packed, 8)
+
+
+@native(*ENCODER_TYPES)
+def _search_int4(values: Floats, packed: Bytes) -> int:
+    return _encode_searched(values, packed, 4)
+
+
+@native(*ENCODER_TYPES)
+def _search_int2(values: Floats, packed: Bytes) -> int:
+    return _encode_searched(values, packed, 2)
 
 
 def _unpack(bits: int, units: Bytes) -> Array:
@@ -112,10 +158,14 @@ FORMATS = [
         bits=bits,
         scaled=True,
         holds=f"finite rows whose minimum is from -65504 to 65504 and whose range is at most {65504 * (2**bits - 1)}",
-        encoders={DEFAULT_METHOD: encode},
+        encoders={DEFAULT_METHOD: encode, "search": search},
         unpack=partial(_unpack, bits),
         emit_load=partial(_emit_load, bits),
         exponent_mask=EXPONENT,
     )
-    for bits, encode in ((8, _encode_int8), (4, _encode_int4), (2, _encode_int2))
+    for bits, encode, search in (
+        (8, _encode_int8, _search_int8),
+        (4, _encode_int4, _search_int4),
+        (2, _encode_int2, _search_int2),
+    )
 ]
