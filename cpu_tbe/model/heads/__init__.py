@@ -10,6 +10,10 @@ __all__ = ["Head", "HeadInputs", "Scorer", "compile_head"]
 # The module here whose `build(head, inputs)` makes each kind.
 _MODULES = {
     "dlrm": "dlrm",
+    "dcn": "dcn",
+    "mlp": "mlp",
+    "two_tower": "two_tower",
+    "onnx": "onnx_graph",
 }
 
 
