@@ -1,25 +1,61 @@
 """`cpu-tbe convert`."""
 
+import signal
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from cpu_tbe.cli import app
+from cpu_tbe.errors import InvalidInput, unknown
+
+if TYPE_CHECKING:
+    from cpu_tbe.quant.checkpoint import Checkpoint
+    from cpu_tbe.quant.original import Original
+    from cpu_tbe.table import RowCodec
+
+_DEFAULT_TOLERANCE = 1e-3
+
+
+def _size(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Size")
+
+
+def _proof(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Proof")
 
 
 @app.command()
 def convert(
     checkpoint: Annotated[Path, typer.Argument(help="Safetensors, .npy, .npz, .pt, or a folder of shards.")],
-    model_dir: Annotated[Path, typer.Argument(help="The snapshot folder to create, such as ctr/1.")],
-    format: Annotated[str | None, typer.Option(help="Row format. Default: int8.")] = None,
+    model_dir: Annotated[Path | None, typer.Argument(help="The snapshot folder to create, such as ctr/1.")] = None,
     config: Annotated[Path | None, typer.Option(help="A model.toml: features, transforms, tables, head.")] = None,
+    write_config: Annotated[Path | None, typer.Option(help="Write a config to start from, and stop.")] = None,
     tensor: Annotated[list[str] | None, typer.Option(help="Use only this key or glob; repeatable.")] = None,
+    format: Annotated[str | None, _size("int8 (the default), int4, int2, fp8, fp16, bf16 or fp32.")] = None,
+    method: Annotated[str, _size("minmax gives TorchRec's bytes; search is slower and has less error.")] = "minmax",
+    budget: Annotated[str | None, _size("Choose a format for each table to fit, say, 2GB.", "SIZE")] = None,
+    sample: Annotated[str | None, _size("Rows whose score drift --budget keeps least.", "ROWS")] = None,
+    verify: Annotated[str | None, _proof("Score these rows, and fail unless they match --expect.", "ROWS")] = None,
+    expect: Annotated[str | None, _proof("The trainer's scores for those rows.", "SCORES")] = None,
+    expect_column: Annotated[str | None, _proof("Their column. Default: score.")] = None,
+    tolerance: Annotated[float | None, _proof(f"Largest difference allowed. Default: {_DEFAULT_TOLERANCE}.")] = None,
 ) -> None:
     """Quantize a checkpoint into a model that can be served."""
-    from cpu_tbe.formats import DEFAULT_METHOD, format_named
+    needs = [("--sample", sample, "--budget", budget), ("--verify", verify, "--expect", expect)]
+    needs += [("--expect", expect, "--verify", verify), ("--expect-column", expect_column, "--verify", verify)]
+    for flag, value, other, other_value in [*needs, ("--tolerance", tolerance, "--verify", verify)]:
+        if value is not None and other_value is None:
+            raise typer.BadParameter(f"{flag} needs {other}")
+    if (model_dir is None) == (write_config is None):
+        raise typer.BadParameter("give either MODEL_DIR, to convert, or --write-config FILE")
+    if tolerance is not None and not tolerance >= 0:
+        raise typer.BadParameter("--tolerance must be 0 or more")
+
+    from cpu_tbe.formats import format_named
     from cpu_tbe.quant import summary
-    from cpu_tbe.quant.config import read_config
+    from cpu_tbe.quant.config import METHODS, read_config
     from cpu_tbe.quant.convert import plain_codecs, write_model
     from cpu_tbe.quant.importers import open_checkpoint
     from cpu_tbe.quant.original import read_original
@@ -27,10 +63,64 @@ def convert(
 
     if format is not None:
         format_named(format)
-    original = read_original(open_checkpoint(checkpoint).select(tensor or []), read_config(config), format)
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    if model_dir is None:
+        assert write_config is not None
+        _write_starter(open_checkpoint(checkpoint).select(tensor or []), write_config)
+        return
+    settings = read_config(config)
+    original = read_original(open_checkpoint(checkpoint).select(tensor or []), settings, format)
+    proof = None
+    if verify is not None and expect is not None:
+        from cpu_tbe.quant.verify import Verification, read_scores
+
+        expected = read_scores(expect, expect_column or "score")
+        proof = Verification(verify, expected, _DEFAULT_TOLERANCE if tolerance is None else tolerance)
+        proof.check_inputs(original)
+    notes: list[str] = []
+    if budget is None:
+        codecs = plain_codecs(original, format, method)
+    else:
+        codecs, notes = _fit(original, budget, format, method, sample)
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that the draft is removed
     with progress("Converting", sum(table.rows * table.dim for table in original.tables.values())) as advance:
-        write_model(original, plain_codecs(original, format, DEFAULT_METHOD), model_dir, advance)
+        write_model(original, codecs, model_dir, advance, proof.approve if proof else lambda draft: None)
+    if proof:
+        notes += [f"verified {len(proof.expected):,} scores: the largest difference is {proof.largest:.1e}"]
     description = summary.describe(model_dir)
     summary.print_tables(description["tables"])
     summary.print_left_out(original.left_out)
-    print(f"wrote {model_dir}: {summary.headline(description)}")
+    print(*notes, f"wrote {model_dir}: {summary.headline(description)}", sep="\n")
+
+
+def _write_starter(checkpoint: "Checkpoint", path: Path) -> None:
+    from cpu_tbe.quant.starter import starter_config
+
+    text = starter_config(checkpoint)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InvalidInput(f"{path} already exists; choose another name, so that your edits are not lost") from None
+    print(f"wrote {path}; edit it, then convert with --config {path}")
+
+
+def _fit(
+    original: "Original", budget: str, format: str | None, method: str, rows: str | None
+) -> "tuple[dict[str, RowCodec], list[str]]":
+    from cpu_tbe.quant.budget import SAMPLE_ROWS, fit_budget, parse_size, values_to_read
+    from cpu_tbe.quant.sample import read_sample
+    from cpu_tbe.quant.terminal import progress, size_text
+
+    if format and not any(table.packed for table in original.tables.values()):
+        raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
+    limit = parse_size(budget)
+    sample = None if rows is None else read_sample(rows, original.transforms(), SAMPLE_ROWS)
+    with progress("Choosing formats", values_to_read(original, sample is not None)) as advance:
+        choice = fit_budget(original, limit, method, sample, advance)
+    note = f"the tables take {size_text(choice.nbytes)} of {size_text(limit)}; RMS {choice.measure} {choice.error:.2e}"
+    note += f" on {sample.size:,} rows" if sample else ""
+    if choice.single:
+        note += f", against {choice.single[1]:.2e} for the best single format that fits, {choice.single[0]}"
+    return choice.codecs, [note]

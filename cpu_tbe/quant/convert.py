@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from cpu_tbe.arrays import Bytes
-from cpu_tbe.model.manifest import QuantizationRecord
 from cpu_tbe.model.storage import TableSource, write_snapshot
 from cpu_tbe.quant.original import Original
-from cpu_tbe.quant.tables import ErrorTally, OriginalTable
+from cpu_tbe.quant.tables import Advance, ErrorTally, OriginalTable
 from cpu_tbe.table import RowCodec
 
 DEFAULT_FORMAT = "int8"
-Advance = Callable[[int], None]  # told of each further number of values that are done
 
 
 def plain_codecs(original: Original, format: str | None, method: str) -> dict[str, RowCodec]:
@@ -42,13 +40,4 @@ def _source(table: OriginalTable, codec: RowCodec, advance: Advance) -> TableSou
             yield block
             advance(len(block) * codec.dim)
 
-    def record() -> QuantizationRecord:
-        return QuantizationRecord(
-            tensor=table.tensor.key,
-            source_bytes=table.nbytes,
-            rms_error=tally.rms_error,
-            max_error=tally.max_error,
-            rms_value=tally.rms_value,
-        )
-
-    return TableSource(codec, table.rows, blocks(), quantization=record)
+    return TableSource(codec, table.rows, blocks(), quantization=lambda: table.record(tally))

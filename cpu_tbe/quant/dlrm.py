@@ -69,13 +69,11 @@ def _original(weights: HeadWeights, prefix: str, interaction: str | None) -> Hea
     widths = {"dot": (dim + len(pairs), dim + len(pairs) + count), "cat": (count * dim,)}
     fitting = [kind for kind, own in widths.items() if first.shape[1] in own and interaction in (None, kind)]
     if len(fitting) > 1:
-        raise ConfigError(
-            'this DLRM\'s shapes fit two interactions; set [head] kind = "dlrm", interaction = "dot" or "cat"'
-        )
+        raise ConfigError('two interactions fit these shapes; set [head] kind = "dlrm", interaction = "dot" or "cat"')
     if not fitting:
         raise CheckpointError(
-            f"{weights.checkpoint[weights.origins['top.0.weight']]} does not fit the {interaction or 'dot'} interaction "
-            f"of {count - 1} tables of dim {dim}, which gives {widths[interaction or 'dot'][0]} values"
+            f"{weights.checkpoint[weights.origins['top.0.weight']]} does not fit the {interaction or 'dot'} "
+            f"interaction of {count - 1} tables of dim {dim}, which gives {widths[interaction or 'dot'][0]} values"
         )
     if fitting == ["cat"]:
         return Head("dcn", weights.tensors)  # concatenation is DCN with no cross layers

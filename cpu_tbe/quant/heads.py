@@ -1,6 +1,5 @@
 """The head that a config's [head] section describes, or that the checkpoint's keys reveal."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -40,8 +39,6 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
         if tower.layers:
             _take_layers(weights, name, tower.layers, f"head.{name}.layers")
     scale = 1.0 if own.scale is None else own.scale
-    if not math.isfinite(scale):
-        raise ConfigError(f"head.scale must be finite, not {scale}")
     return Head("two_tower", weights.tensors, settings | {"normalize": bool(own.normalize), "scale": scale})
 
 

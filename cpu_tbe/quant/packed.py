@@ -75,8 +75,8 @@ def describe_packed(
         )
     stated = config.packed or tensor.packed_as
     claimed, dim = stated or config.format or asked_format, config.dim if config.dim is not None else head_dim
-    if dim is None and claimed and layout != "torchrec" and BY_NAME[claimed].scaled:  # no padding hides it
-        dim = (tensor.shape[1] - _extra_bytes(BY_NAME[claimed], layout)) * BY_NAME[claimed].per_unit
+    if dim is None and stated and layout != "torchrec" and BY_NAME[stated].scaled:  # no padding hides it
+        dim = (tensor.shape[1] - _extra_bytes(BY_NAME[stated], layout)) * BY_NAME[stated].per_unit
     if dim is None:
         raise ConfigError(
             f"{tensor} holds quantized rows, whose shape does not tell their dim; set dim under {section}"

@@ -12,7 +12,8 @@ from cpu_tbe.model.manifest import TableRecord, read_manifest
 from cpu_tbe.quant.terminal import print_table, printable, size_text
 from cpu_tbe.store.snapshot import check_present
 
-TABLE_COLUMNS = ("table", "format", "rows", "dim", "before", "after", "RMS error", "relative", "max error")
+_MANY = 8  # keys, above which their common prefix is said once
+TABLE_COLUMNS = ("table", "format", "rows", "dim", "before", "after", "RMS error", "relative", "worst")
 
 
 def describe(folder: Path) -> dict[str, Any]:
@@ -93,4 +94,8 @@ def print_left_out(left_out: Mapping[str, str]) -> None:
     for key, reason in left_out.items():
         by_reason[reason].append(printable(key))
     for reason, keys in by_reason.items():
-        print(f"left out ({printable(reason)}): {', '.join(keys)}")
+        shared = keys[0].rpartition(".")[0] if len(keys) > _MANY else ""
+        while shared and not all(key.startswith(f"{shared}.") for key in keys):
+            shared = shared.rpartition(".")[0]
+        listed = ", ".join(key.removeprefix(f"{shared}.") if shared else key for key in keys)
+        print(f"left out ({printable(reason)}){f', under {shared}' if shared else ''}: {listed}")

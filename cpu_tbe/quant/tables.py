@@ -1,19 +1,22 @@
 """A checkpoint's tables: finding them, and quantizing them a block at a time while measuring the error."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Bytes
+from cpu_tbe.arrays import Array, Bytes, Floats
 from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.model.manifest import QuantizationRecord
 from cpu_tbe.quant.checkpoint import FLOAT_TYPES, StoredTensor
 from cpu_tbe.quant.config import TableConfig
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.quant.packed import PackedRows, describe_packed
 from cpu_tbe.table import RowCodec
+
+Advance = Callable[[int], None]  # told of each further number of values that are done
 
 
 @dataclass
@@ -31,14 +34,6 @@ class ErrorTally:
         self.squared_error += float(np.einsum("ij,ij->", errors, errors))
         self.squared_value += float(np.einsum("ij,ij->", original, original, dtype=np.float64))
         self.max_error = max(self.max_error, float(errors.max()), float(-errors.min()))
-
-    @property
-    def rms_error(self) -> float:
-        return math.sqrt(self.squared_error / self.count)
-
-    @property
-    def rms_value(self) -> float:
-        return math.sqrt(self.squared_value / self.count)
 
 
 @dataclass(frozen=True)
@@ -71,19 +66,36 @@ class OriginalTable:
             self.name, self.dim, format, method if method in format_named(format).encoders else DEFAULT_METHOD
         )
 
-    def values(self) -> Iterator[Array]:
-        return (values for values, _ in self.packed.blocks()) if self.packed else self.tensor.blocks()
+    def record(self, tally: ErrorTally) -> QuantizationRecord:
+        return QuantizationRecord(
+            tensor=self.tensor.key,
+            source_bytes=self.nbytes,
+            rms_error=math.sqrt(tally.squared_error / tally.count),
+            max_error=tally.max_error,
+            rms_value=math.sqrt(tally.squared_value / tally.count),
+        )
 
-    def encoded(self, codec: RowCodec, tally: ErrorTally) -> Iterator[Bytes]:
-        """Blocks of rows in `codec`'s format. Those that already have it keep their codes."""
-        kept = self.packed if self.packed and self.packed.codec.format == codec.format else None
+    def keeps(self, codec: RowCodec) -> bool:
+        """Whether the rows already have that format, so that their codes stay as they are."""
+        return self.packed is not None and self.packed.codec.format == codec.format
+
+    def floats(self, advance: Advance) -> Iterator[Floats]:
+        """Blocks of values, checked to be finite."""
+        for block in self.encoded(RowCodec(self.name, self.dim, "fp32")):
+            yield block.view(np.float32)
+            advance(len(block) * self.dim)
+
+    def encoded(self, codec: RowCodec, tally: ErrorTally | None = None) -> Iterator[Bytes]:
+        """Blocks of rows in `codec`'s format."""
+        blocks = self.packed.blocks() if self.packed else ((values, None) for values in self.tensor.blocks())
         start = 0
         try:
-            for values, packed in kept.blocks() if kept else ((values, None) for values in self.values()):
-                if packed is None:
+            for values, packed in blocks:
+                if packed is None or not self.keeps(codec):
                     packed = np.empty((len(values), codec.row_bytes), np.uint8)
                     codec.encode(values, packed, start.__add__)
-                tally.add(values, codec.format.decode(packed, codec.dim))
+                if tally:
+                    tally.add(values, codec.format.decode(packed, codec.dim))
                 start += len(values)
                 yield packed
         except BadValue as error:

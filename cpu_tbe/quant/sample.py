@@ -1,0 +1,102 @@
+"""The user's own rows, and small models that hold only the table rows that they read.
+
+Such a model scores the sample exactly as the whole one would, so formats can be tried on a checkpoint of any size.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.arrays import Array, Floats, Ints
+from cpu_tbe.batch.metrics import read_labels
+from cpu_tbe.batch.reading import read_batches
+from cpu_tbe.batch.rows import Rows
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.formats import DEFAULT_METHOD
+from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.inputs.transforms import Transforms
+from cpu_tbe.model.model import Model, finite
+from cpu_tbe.pruning import Pruning
+from cpu_tbe.quant.tables import Advance, OriginalTable
+from cpu_tbe.table import Table
+
+DEFAULT_LABEL = "label"
+
+
+@dataclass(frozen=True)
+class Sample:
+    batches: list[Batch]
+    labels: Array | None
+    ids: dict[str, Ints]  # by table: the rows that are read, sorted
+
+    @property
+    def size(self) -> int:
+        return sum(batch.size for batch in self.batches)
+
+    def outputs(self, model: Model) -> Floats:
+        return np.concatenate([outputs_of(model, batch, model._pool(batch)[0]) for batch in self.batches])
+
+
+def outputs_of(model: Model, batch: Batch, pooled: Floats) -> Floats:
+    """The scores; or, of a model without a head, the pooled embeddings."""
+    return finite(model._score(batch, pooled) if model._parts.head else pooled, "output")
+
+
+def read_batches_for(source: str, transforms: Transforms, **options: Any) -> Iterator[tuple[Rows, Batch]]:
+    """A file's rows, transformed. A bad one is named by its line."""
+    for rows in read_batches(source, transforms.config, **options):
+        batch = transforms.for_scores(rows.columns, keep_faults=True)
+        rows.raise_first(batch.faults)
+        yield rows, batch
+
+
+def read_sample(
+    source: str, transforms: Transforms, limit: int, labelled: bool = False, label: str | None = None
+) -> Sample:
+    """The first `limit` rows. If `labelled`, a `label` that is named must be there, and the default one may be."""
+    config, batches, labels = transforms.config, [], []
+    extra, optional = [label] if label else [], [DEFAULT_LABEL] if labelled and not label else []
+    for rows, batch in read_batches_for(source, transforms, extra=extra, optional=optional, limit=limit):
+        batches.append(batch)
+        name = label or DEFAULT_LABEL
+        labels.append(read_labels(rows, name) if name in rows.extra else np.full(rows.size, -1, np.int8))
+    if not any(batch.size for batch in batches):
+        raise InvalidInput(f"{source} has no rows")
+    tables = [feature.table for feature in config.features.values()]
+    read: dict[str, list[Array]] = {table: [] for table in tables}
+    for batch in batches:
+        bags = np.full(len(tables), batch.size) if batch.bags is None else batch.bags
+        for table, ids in zip(tables, np.split(batch.ids, batch.offsets[bags.cumsum()[:-1]]), strict=True):
+            read[table].append(ids[ids >= 0])
+    known = np.concatenate(labels)
+    distinct = {table: np.unique(np.concatenate(ids)).astype(np.int64) for table, ids in read.items()}
+    return Sample(batches, known if (known >= 0).any() else None, distinct)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Some rows of a table, under their own ids."""
+
+    name: str
+    values: Floats
+    pruning: Pruning
+
+    def table(self, format: str = "fp32", method: str = DEFAULT_METHOD) -> Table:
+        return Table.from_float(self.name, self.values, format, method=method, pruning=self.pruning)
+
+
+def take_excerpt(name: str, rows: int, blocks: Iterable[Floats], ids: Ints) -> Excerpt:
+    """The rows `ids`. Each block's extreme rows follow, so that a format too narrow for the table is refused."""
+    wanted, extremes, start = [], [], 0
+    for block in blocks:
+        low, high = np.searchsorted(ids, [start, start + len(block)])
+        wanted.append(block[ids[low:high] - start])
+        extremes.append(block[np.array([block.argmin(), block.argmax()]) // block.shape[1]])
+        start += len(block)
+    return Excerpt(name, np.concatenate(wanted + extremes), Pruning.from_kept(ids, rows))
+
+
+def take_excerpts(tables: Mapping[str, OriginalTable], sample: Sample, advance: Advance) -> dict[str, Excerpt]:
+    return {name: take_excerpt(name, own.rows, own.floats(advance), sample.ids[name]) for name, own in tables.items()}

@@ -1,0 +1,136 @@
+"""model.toml: however it was saved, and with each mistake named."""
+
+import json
+import tomllib
+
+import numpy as np
+import pytest
+
+from tests.quant.commands import (
+    CONFIG,
+    converted,
+    dlrm_rows,
+    dlrm_scores,
+    dlrm_state,
+    normal,
+    refusal,
+    refused,
+    run,
+    saved,
+)
+
+GENRES = '# caf\u00e9\n[features]\ngenre = { table = "t", vocabulary = ["Drama", "Com\u00e9die"] }\n'
+FROM_FILE = '[features]\ngenre = {{ table = "t", vocabulary = "{}" }}'
+
+
+@pytest.fixture
+def table(tmp_path):
+    return saved(tmp_path, {"t": normal(3, 4)})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_any_encoding_and_line_ending(table, encoding, newline):
+    (table.parent / "v.txt").write_bytes(f"Drama {newline}Com\u00e9die{newline}{newline}".encode(encoding))
+    for config in (GENRES, FROM_FILE.format("v.txt")):
+        model = converted(table, config=config.replace("\n", newline).encode(encoding))
+        assert model.rows_for("genre", ["Com\u00e9die", "Drama"]).tolist() == [1, 0]
+
+
+def test_a_legacy_encoding_is_fine_only_in_comments(table):
+    assert (
+        converted(table, config=GENRES.replace("Com\u00e9", "Come").encode("cp1252")).rows_for("genre", ["Drama"]) == 0
+    )
+    assert "save the file as UTF-8" in refused(table, config=GENRES.encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "raw"),
+    [
+        ("v.txt", "30\n-7\n", ["-7.0", 30]),
+        ("v.txt", "007\n7", ["7", "007"]),
+        ("v.json", json.dumps([5, 9]), [9, 5]),
+        ("v.json", json.dumps({"b": 1, "a": 0}), ["b", "a"]),
+    ],
+)
+def test_vocabulary_files(table, name, content, raw):
+    (table.parent / name).write_text(content)
+    assert converted(table, config=FROM_FILE.format(name)).rows_for("genre", raw).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("v.txt", "a\n\nb", "line 2"),
+        ("v.txt", "a\nb\na", "'a' twice"),
+        ("v.txt", "a\nb\nc\nd", "4 entries"),
+        ("v.json", '{"a": 1, "b": 2}', "none has row 0"),
+        ("v.json", "[1,", "not valid JSON"),
+    ],
+)
+def test_bad_vocabulary_files(table, name, content, message):
+    (table.parent / name).write_text(content)
+    error = refused(table, config=FROM_FILE.format(name))
+    assert "features.genre" in error and message in error
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[features]", "[feature]", "unknown key 'feature'; did you mean 'features'?"),
+        ('table = "users"', 'tabel = "users"', "features.user: unknown key 'tabel'; did you mean 'table'?"),
+        ('table = "users"', 'ids = "int"', "features.user.table is missing"),
+        ('"users"', '"user"', "features.user.table: unknown tensor 'user'; did you mean 'users'?"),
+        ('"users"', '"users", ids = "hashed"', "features.user.ids: unknown value 'hashed'; did you mean 'hash'?"),
+        ('"users"', '"users", missing = "0"', "features.user.missing must be a whole number, not '0'"),
+        ('"users"', '"users", missing = 50', "features.user.missing is 50"),
+        ('"users"', '"users", vocabulary = "absent.txt"', "features.user.vocabulary: cannot read"),
+        ('"users"', "users", "put text in quotes"),
+        ('"users"', "\u201cusers\u201d", "use straight quotes"),
+        ('{ table = "users" }', '"users"', "features.user must be a section"),
+        ('"y"', "2", "dense.columns[1] must be text in quotes, not 2"),
+        (', "y"', "", "takes 2 inputs, but gets 1 from the dense columns"),
+        ("[features]", "scale = [1.0]\n[features]", "dense.scale has 1 entries for 2 columns"),
+        ("[dense]", '[tables.users]\nformat = "int5"\n[dense]', "tables.users.format: unknown value 'int5'"),
+        ("[dense]", '[tables.usres]\nformat = "int4"\n[dense]', "did you mean 'users'?"),
+        ("[dense]", '[head]\nkind = "mlp"\nlayers = "a"\n[dense]', "head.activation is missing"),
+        ("[dense]", '[head]\nkind = "dlrm"\nfile = "a"\n[dense]', "head.file does not apply"),
+        ("[dense]", "a = " + "[" * 5000 + "\n[dense]", "nests too deeply"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_mistake_is_named_with_its_key(tmp_path, old, new, message):
+    assert message in refused(saved(tmp_path, dlrm_state()), config=CONFIG.replace(old, new))
+
+
+def test_settings_for_each_table(tmp_path):
+    checkpoint = saved(tmp_path, {name: normal(5, 8) for name in ("a1", "a2", "b", "long.name.weight")})
+    config = """
+    tables.a2 = { format = "fp16" }
+    tables."a*" = { format = "int4", method = "search" }
+    tables.short = { tensor = "long.name" }
+    """
+    tables = converted(checkpoint, "--format", "int2", config=config).tbe.tables.values()
+    assert {table.name: (table.format, table.method) for table in tables} == {
+        "a1": ("int4", "search"),
+        "a2": ("fp16", "minmax"),
+        "b": ("int2", "minmax"),
+        "short": ("int2", "minmax"),
+    }
+
+
+def test_the_starter_config_works_as_written_and_is_never_overwritten(tmp_path):
+    state = {key.replace("users", "t_2").replace("items", "t_10"): tensor for key, tensor in dlrm_state().items()}
+    checkpoint, path, rows = saved(tmp_path, state), tmp_path / "starter.toml", dlrm_rows()
+    run("convert", checkpoint, "--write-config", path)
+    assert "CHECK THE ORDER" in path.read_text()
+    columns = {"dense_0": rows["x"], "dense_1": rows["y"], "t_2": rows["user"], "t_10": rows["item"]}
+    scores = converted(checkpoint, "--config", path, "--format", "fp32").predict(columns)
+    np.testing.assert_allclose(scores, dlrm_scores(dlrm_state(), rows), atol=1e-6)
+    assert "already exists" in refusal("convert", checkpoint, "--write-config", path)
+
+
+def test_the_starter_config_quotes_odd_names(tmp_path):
+    names = ["a.b", 'say "x"', "caf\u00e9"]
+    run("convert", saved(tmp_path, {name: normal(2, 2) for name in names}), "--write-config", tmp_path / "s.toml")
+    assert set(tomllib.loads((tmp_path / "s.toml").read_text(encoding="utf-8"))["features"]) == set(names)

@@ -1,0 +1,101 @@
+"""The configurable heads against float64 NumPy. tests/parity checks them against PyTorch."""
+
+import numpy as np
+import pytest
+
+from tests.quant.commands import CONFIG, converted, dlrm_rows, inputs_of, normal, refused, saved
+
+ROWS = inputs_of(dlrm_rows(60))
+TOWERS = """
+[head]
+kind = "two_tower"
+activation = "none"
+query = { inputs = ["user"] }
+item = { inputs = ["item"] }
+"""
+MLP = '[head]\nkind = "mlp"\nactivation = "none"\n'
+
+
+def tables(dim=4):
+    return {"users": normal(50, dim), "items": normal(400, dim)}
+
+
+@pytest.mark.parametrize("dim", [1, 3, 16, 31, 100])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_two_towers_of_any_width(tmp_path, dim, normalize):
+    state = tables(dim)
+    state["users"][ROWS["user"][0]] = 0
+    config = CONFIG + TOWERS + f"scale = 0.5\nnormalize = {str(normalize).lower()}"
+    model = converted(saved(tmp_path, state), "--format", "fp32", config=config)
+    user, item = (state[f"{name}s"][ROWS[name]].astype(np.float64) for name in ("user", "item"))
+    norms = np.linalg.norm(user, axis=1).clip(1e-12) * np.linalg.norm(item, axis=1) if normalize else 1
+    np.testing.assert_allclose(whole := model.predict(ROWS), (user * item).sum(1) / norms / 2, atol=1e-5)
+    np.testing.assert_array_equal(model.predict({name: own[7:9] for name, own in ROWS.items()}), whole[7:9])
+
+
+def test_an_mlp_joins_its_inputs_in_the_given_order(tmp_path):
+    state = tables() | {"fc.weight": normal(1, 10)}
+    config = CONFIG + MLP + 'layers = ["fc"]\ninputs = ["item", "dense.y", "user", "dense.x"]'
+    joined = np.column_stack([state["items"][ROWS["item"]], ROWS["y"], state["users"][ROWS["user"]], ROWS["x"]])
+    scores = converted(saved(tmp_path, state), "--format", "fp32", config=config).predict(ROWS)
+    np.testing.assert_allclose(scores, joined @ state["fc.weight"][0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        (MLP + 'layers = "net"', "'net.1.weight' (float32 [6]) belongs to the head"),
+        (MLP + 'layers = "nets"', "did you mean 'net'?"),
+        (MLP + 'layers = ["net.2", "net.0"]', "'net.2.weight' takes 6 inputs, but gets 10 from head.inputs"),
+        (MLP + 'layers = ["net.0"]', "'net.0.weight' has 6 outputs"),
+        (MLP + 'layers = ["net.0"]\ninputs = ["usr"]', "head.inputs: unknown input 'usr'; did you mean 'user'?"),
+        (TOWERS.replace('["user"]', '["user", "dense"]'), "head.query gives 6 values and head.item 4"),
+        (TOWERS.replace("inputs", "input", 1), "head.query: unknown key 'input'; did you mean 'inputs'?"),
+        (TOWERS + "scale = nan", "head.scale"),
+    ],
+)
+def test_heads_that_do_not_fit(tmp_path, head, message):
+    state = tables() | {"net.0.weight": normal(6, 10), "net.1.weight": normal(6), "net.2.weight": normal(1, 6)}
+    assert message in refused(saved(tmp_path, state), config=CONFIG + head)
+
+
+def write_graph(path, name="user", shape=("batch", 4), outputs=1):
+    """name @ weights, with the weights in a second file."""
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    make, weights = onnx.helper, normal(shape[1], outputs)
+    declared = [make.make_tensor_value_info(*own) for own in ((name, 1, shape), ("out", 1, None))]
+    nodes, constants = [make.make_node("MatMul", [name, "w"], ["out"])], [onnx.numpy_helper.from_array(weights, "w")]
+    graph = make.make_graph(nodes, "head", declared[:1], declared[1:], constants)
+    model = make.make_model(graph, ir_version=9, opset_imports=[make.make_opsetid("", 18)])
+    onnx.save(model, path, save_as_external_data=True, location="head.data", size_threshold=0)
+    return weights
+
+
+ONNX = CONFIG + '[head]\nkind = "onnx"\nactivation = "sigmoid"\nfile = "head.onnx"'
+
+
+def test_an_onnx_head_is_stored_whole(tmp_path):
+    weights, state = write_graph(tmp_path / "head.onnx"), tables()
+    model = converted(saved(tmp_path, state), "--format", "fp32", config=ONNX)
+    (tmp_path / "head.data").unlink()
+    model.save(tmp_path / "again")
+    logits = state["users"][ROWS["user"]] @ weights[:, 0]
+    again = type(model).load(tmp_path / "again")
+    np.testing.assert_allclose(again.predict(ROWS), 1 / (1 + np.exp(-logits)), atol=1e-6)
+    assert again.predict({name: [] for name in ROWS}).shape == (0,)
+    assert "head.file: cannot read" in refused(tmp_path / "checkpoint.safetensors", config=ONNX)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "users"}, "unknown input 'users'; did you mean 'user'?"),
+        ({"shape": (1, 4)}, "export axis 0 as dynamic"),
+        ({"shape": ("batch", 5)}, "the model gives it 4 floats"),
+        ({"outputs": 2}, "one score for each"),
+    ],
+)
+def test_onnx_graphs_that_do_not_fit(tmp_path, options, message):
+    write_graph(tmp_path / "head.onnx", **options)
+    assert message in refused(saved(tmp_path, tables()), config=ONNX)
