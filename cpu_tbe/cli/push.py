@@ -1,0 +1,60 @@
+"""`cpu-tbe push`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cpu_tbe.cli import app
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.server.settings import WRITE_TOKEN_VARIABLE, Settings
+
+
+@app.command()
+def push(
+    delta: Annotated[Path, typer.Argument(help="A delta, as `cpu-tbe diff` writes.")],
+    model: Annotated[str, typer.Option(help="The model's name on the server.")],
+    url: Annotated[str, typer.Option(help="The server.")] = f"http://{Settings.host}:{Settings.port}",
+    producer: Annotated[str | None, typer.Option(help="With --sequence, makes it safe to send again.")] = None,
+    sequence: Annotated[int | None, typer.Option(min=0, help="Above the producer's last one.")] = None,
+    if_revision: Annotated[int | None, typer.Option(min=0, help="Apply only on top of this revision.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.1, max=1e6, help="Seconds to wait for the server.")] = 600,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the server's reply.")] = False,
+) -> None:
+    """Send a delta to a running server, as one revision. The token, if any, comes from CPU_TBE_WRITE_TOKEN."""
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    from cpu_tbe.client import Client
+    from cpu_tbe.store.delta import read_delta
+    from cpu_tbe.store.memory import map_copy_on_write
+
+    if (producer is None) != (sequence is None):
+        raise InvalidInput("--producer and --sequence go together; give both or neither")
+    if not delta.is_file() or not delta.stat().st_size:
+        raise InvalidInput(f"{delta} is missing, empty or not a file; `cpu-tbe diff` writes a delta")
+    read_delta(map_copy_on_write(delta))  # refuse a wrong file before the upload
+
+    console = Console(stderr=True)
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    with (
+        Client(url, model, token=os.environ.get(WRITE_TOKEN_VARIABLE), timeout=timeout) as client,
+        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
+    ):
+        task = bar.add_task("", total=delta.stat().st_size)
+        reply = client.push(
+            delta,
+            producer=producer,
+            sequence=sequence,
+            if_revision=if_revision,
+            progress=lambda sent: bar.advance(task, sent),
+        )
+    if as_json:
+        print(json.dumps(reply))
+    elif reply["duplicate"]:
+        print(f"already applied; the model is at revision {reply['revision']}")
+    else:
+        pruned = f", {reply['skipped_rows']:,} pruned rows skipped" if reply["skipped_rows"] else ""
+        print(f"revision {reply['revision']}: {reply['rows']:,} rows updated{pruned}")

@@ -1,0 +1,108 @@
+"""The delta that turns one snapshot into another, streamed in little memory."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from cpu_tbe.arrays import INT64, UINT8, Array, Bytes, Ints
+from cpu_tbe.errors import InvalidInput, SnapshotError
+from cpu_tbe.model.manifest import Manifest, read_manifest
+from cpu_tbe.model.storage import read_tables
+from cpu_tbe.store.delta import delta_chunks
+from cpu_tbe.store.snapshot import FileRecord, load_tensors, map_file, write_file
+from cpu_tbe.store.tensor_file import Tensor
+from cpu_tbe.table import Table, row_blocks
+
+
+@dataclass(frozen=True)
+class Difference:
+    rows: dict[str, int]  # changed, for each table that has any
+    bytes: int
+
+
+@dataclass(frozen=True)
+class _Side:
+    manifest: Manifest
+    tables: dict[str, Table]
+    others: dict[str, Array]  # every tensor that is not a table's rows
+
+    @classmethod
+    def open(cls, folder: Path) -> "_Side":
+        manifest = read_manifest(folder)
+        tensors = load_tensors(folder, manifest.files, _map_verified)
+        tables = {table.name: table for table in read_tables(manifest, tensors)}
+        rows = {f"tables/{name}" for name in tables}
+        return cls(manifest, tables, {key: tensor for key, tensor in tensors.items() if key not in rows})
+
+
+def _map_verified(path: Path, record: FileRecord) -> Bytes:
+    file = map_file(path, record)
+    if xxhash.xxh3_128_hexdigest(file.data) != record.xxh3_128:
+        raise SnapshotError(f"{path} is damaged: its checksum is not the manifest's")
+    return file
+
+
+def _obstacles(old: _Side, new: _Side) -> Iterator[str]:
+    for name in sorted(old.tables.keys() ^ new.tables.keys()):
+        yield f"only one has table {name!r}"
+    for name in old.tables.keys() & new.tables.keys():
+        before, after = (f"{t.stored_rows:,} x {t.dim} {t.format}" for t in (old.tables[name], new.tables[name]))
+        if before != after or old.tables[name].rows != new.tables[name].rows:
+            yield f"table {name!r} went from {before} to {after}"
+    same_order = list(old.manifest.inputs.features) == list(new.manifest.inputs.features)
+    if old.manifest.inputs != new.manifest.inputs or not same_order:
+        yield "their inputs differ"
+    if old.manifest.head != new.manifest.head:
+        yield "their heads differ"
+    for key in sorted(old.others.keys() | new.others.keys()):
+        if key not in old.others or key not in new.others or not np.array_equal(old.others[key], new.others[key]):
+            yield f"tensor {key!r} differs"
+
+
+def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
+    """The ids of the rows that differ, and where they are stored."""
+    found = [np.empty(0, INT64)]
+    for block in row_blocks(new.stored_rows, new.dim):
+        found.append(block.start + np.flatnonzero((old._data[block] != new._data[block]).any(axis=1)))
+    stored = np.concatenate(found)
+    if (pruning := new.pruning) is None:
+        return stored, stored
+    if pruning.kind == "hash":
+        ids, rows = pruning.entries[np.isin(pruning.entries[:, 1], stored)].T
+        return ids, rows
+    ids = np.flatnonzero(np.isin(pruning.entries, stored))
+    return ids, pruning.entries[ids]
+
+
+def _blocks(table: Table, stored: Ints) -> Iterator[Bytes]:
+    return (table._data.take(stored[block], axis=0) for block in row_blocks(len(stored), table.dim))
+
+
+def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool = False) -> Difference:
+    """`output` appears whole or not at all. Unless `any_base`, only the old snapshot's weights will accept it."""
+    if output.resolve().parent in (old_folder.resolve(), new_folder.resolve()):
+        raise InvalidInput(f"{output} is inside a snapshot, which is never modified; choose another place")
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise InvalidInput(f"cannot write the delta to {output}; name a file in an existing folder")
+    old, new = _Side.open(old_folder), _Side.open(new_folder)
+    if obstacle := next(_obstacles(old, new), None):
+        raise InvalidInput(f"a delta holds only table rows, but {obstacle}; refresh to {new_folder} instead")
+    tensors, counts = [], {}
+    for name, table in new.tables.items():
+        ids, stored = _changed(old.tables[name], table)
+        if len(ids):
+            counts[name] = len(ids)
+            packed = Tensor(f"{name}/packed", UINT8, (len(ids), table._codec.row_bytes), _blocks(table, stored))
+            tensors += [Tensor.of(f"{name}/ids", ids), packed]
+    digests = () if any_base else (old.manifest.digest, new.manifest.digest)
+    draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
+    try:
+        written = write_file(draft, delta_chunks(tensors, {name: new.tables[name].format for name in counts}, *digests))
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
+    return Difference(counts, written.bytes)

@@ -1,0 +1,200 @@
+"""A real server under writers, readers, refreshes, roll-backs and compactions, killed at random moments.
+
+A long run: python -m tests.live.faults --kills 200 --workers 2 --seed 1
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+
+from cpu_tbe.store.delta import encode_delta
+from tests.live.models import DIM, ROWS, save
+from tests.live.oracle import Read, Write, judge
+from tests.serving import Server
+
+MODEL = "/v1/models/m"
+PATIENCE = 300
+EVERY_ROW = {"instances": [{"a": row, "b": row} for row in range(ROWS)]}
+
+
+def workers_of(server):
+    found = []
+    for child in psutil.Process(server.process.pid).children():
+        with contextlib.suppress(psutil.Error):
+            found += [child] if "spawn_main" in " ".join(child.cmdline()) else []
+    return found
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Run:
+    def __init__(self, folder, workers, seed, sabotage=""):
+        self.root, self.workers, self.seed = save(folder / "m" / "1", -1).parent, workers, seed
+        self.server = Server(
+            *(self.root, "--workers", workers, "--threads", 1, "--log-bytes", 1 << 18),
+            command=(sys.executable, "-m", "tests.live.slowed_server"),
+            env={"SABOTAGE": sabotage},
+        )
+        self.writes, self.reads, self.counts = [], [], Counter()
+        self.acknowledged, self.sequences = 0, {}
+        self.values, self.noting, self.done = itertools.count(1), threading.Lock(), threading.Event()
+
+    def post(self, http, verb, refusals=(), **request):
+        """The reply; None if it was lost; False if it is one of the expected refusals."""
+        try:
+            response = http.post(f"{MODEL}:{verb}", **request)
+        except httpx.TransportError as error:
+            assert not isinstance(error, httpx.TimeoutException)
+            time.sleep(0.05)
+            return None
+        reply = response.json()
+        if response.status_code != 200:
+            assert reply["code"] in ("unavailable", *refusals), reply
+            return None if reply["code"] == "unavailable" else False
+        with self.noting:  # a read counts too: what one client has seen, no later one may miss
+            self.acknowledged = max(self.acknowledged, reply["revision"])
+        return reply
+
+    def write(self, http, rng, producer):
+        for sequence in itertools.takewhile(lambda _: not self.done.is_set(), itertools.count(1)):
+            value, ids = next(self.values), {table: rng.sample(range(ROWS), 5) for table in "ab"}
+            rows = tuple((table, row) for table in ids for row in ids[table])
+            self.writes.append(write := Write("update", self.acknowledged, value, rows, producer, sequence))
+            body = encode_delta({table: (own, [[value] * DIM] * len(own)) for table, own in ids.items()})
+            request = {"content": body, "params": {"producer": producer, "sequence": sequence}}
+            request["headers"] = {"Content-Type": "application/octet-stream"}
+            while not (reply := self.post(http, "update", **request)):
+                if self.done.is_set():
+                    return
+            if reply["duplicate"]:
+                write.applied_by = reply["revision"]
+            else:
+                write.revision = reply["revision"]
+            self.sequences[producer] = sequence
+            self.counts["retries found applied" if reply["duplicate"] else "updates"] += 1
+            time.sleep(rng.uniform(0, 0.03))
+
+    def read_once(self, http):
+        after = self.acknowledged
+        if reply := self.post(http, "lookup", json=EVERY_ROW):
+            values = {(table, row): own for table in "ab" for row, own in enumerate(reply["embeddings"][table])}
+            self.reads.append(Read(after, reply["revision"], reply["snapshot"], values))
+        return reply
+
+    def read(self, http, rng):
+        while not self.done.wait(rng.uniform(0, 0.02)):
+            self.read_once(http)
+
+    def administer(self, http, rng):
+        numbers = itertools.count(2)
+        while not self.done.wait(rng.uniform(0, 0.6)):
+            if rng.random() < 0.6:
+                target = max(0, self.acknowledged - rng.randrange(6))
+                self.writes.append(write := Write("rollback", self.acknowledged, target))
+                reply = self.post(http, "rollback", ["cannot_roll_back"], json={"revision": target})
+                if reply is False:
+                    self.writes.remove(write)
+            else:  # once the snapshot is there, a restart may take it too
+                includes = {name: max(0, own - rng.randrange(4)) for name, own in self.sequences.copy().items()}
+                includes = {name: own for name, own in includes.items() if rng.random() < 0.7}
+                self.writes.append(write := Write("refresh", self.acknowledged, next(numbers), includes=includes))
+                save(self.root / str(write.value), -write.value, producers=includes)
+                while (reply := self.post(http, "refresh", ["replay_conflict"], json={})) is None:
+                    if self.done.is_set():
+                        return
+                if reply:
+                    for old in self.root.glob("[0-9]*"):
+                        if int(old.name) < write.value:
+                            shutil.rmtree(old)
+                    self.counts["updates replayed"] += reply["replayed_updates"]
+            if reply and reply.get("changed", True):
+                write.revision = reply["revision"]
+                self.counts[write.kind] += 1
+
+    def kill(self, whom, rng):
+        self.counts[f"kills of {whom}"] += 1
+        workers = workers_of(self.server)
+        if whom == "a worker":
+            wait_until(lambda: workers.extend(() if workers else workers_of(self.server)) or workers)
+            return rng.choice(workers).kill()
+        self.counts["compactions"] += httpx.get(self.server.url + MODEL, trust_env=False, timeout=PATIENCE).json()[
+            "compactions"
+        ]
+        time.sleep(rng.uniform(0, 0.05))
+        if whom == "the supervisor":  # its workers must then leave by themselves
+            self.server.process.kill()
+        else:
+            self.server.kill()
+        wait_until(lambda: all(map(has_ended, workers)))
+        self.server.kill()
+        return self.server.start()
+
+    def client(self, job, number, *arguments):
+        with httpx.Client(base_url=self.server.url, timeout=PATIENCE, trust_env=False) as http:
+            job(http, random.Random(f"{self.seed} {number}"), *arguments)
+
+    def go(self, victims, updates_between=(5, 40)):
+        rng = random.Random(self.seed)
+        jobs = [(self.write, "p"), (self.write, "q"), (self.write, "r"), (self.read,), (self.read,), (self.administer,)]
+        self.server.start()
+        try:
+            with ThreadPoolExecutor(len(jobs)) as pool:
+                clients = [pool.submit(self.client, job, n, *rest) for n, (job, *rest) in enumerate(jobs)]
+                try:
+                    for whom in [*victims, None]:
+                        goal, reads = self.counts["updates"] + rng.randint(*updates_between), len(self.reads) + 5
+                        wait_until(
+                            lambda goal=goal, reads=reads: (
+                                (self.counts["updates"] >= goal and len(self.reads) >= reads)
+                                or any(client.done() and client.result() for client in clients)
+                            )
+                        )
+                        time.sleep(rng.uniform(0, 0.05))
+                        if whom:
+                            self.kill(whom, rng)
+                finally:
+                    self.done.set()
+            for client in clients:
+                client.result()
+            wait_until(lambda: self.read_once(self.server.http))
+        finally:
+            self.server.kill()
+        judge(self.writes, self.reads)
+        assert "Traceback" not in self.server.log(), self.server.log()
+        return self.counts | Counter(reads=len(self.reads), revisions=self.acknowledged)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag, default in (("--kills", 200), ("--workers", 2), ("--seed", 1)):
+        parser.add_argument(flag, type=int, default=default)
+    options = parser.parse_args()
+    kinds = ["a worker"] * 4 + ["the supervisor", "everything"] if options.workers > 1 else ["everything"]
+    with tempfile.TemporaryDirectory() as temporary:
+        run = Run(Path(temporary), options.workers, options.seed)
+        counts = run.go(random.Random(options.seed).choices(kinds, k=options.kills))
+    print("no violation:", dict(sorted(counts.items())))

@@ -1,0 +1,38 @@
+"""Small synthetic models whose rows are easy to tell apart."""
+
+import contextlib
+
+import numpy as np
+
+import cpu_tbe
+from cpu_tbe.server.live import LiveSettings, open_live
+
+ROWS, DIM = 16, 3
+SMALL_LOG = 1 << 16  # compaction comes after eight records
+
+
+def save(folder, value=0, *, rows=ROWS, dim=DIM, format="fp32", names="ab", producers=None, pruning=None):
+    weights = np.broadcast_to(np.reshape(value, (-1, 1)), (rows, dim))
+    tables = [cpu_tbe.Table.from_float(name, weights, format, pruning=pruning) for name in names]
+    cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables, threads=1)).save(folder, producers=producers)
+    return folder
+
+
+def opened(root, state=None, **settings):
+    return contextlib.closing(open_live(LiveSettings("m", root, state, threads=1, **settings)))
+
+
+def fill(ids, value, names="ab", dim=DIM):
+    return {name: (list(ids), np.full((len(ids), dim), value, np.float32)) for name in names}
+
+
+def column(live, table="a"):
+    """Each row's value, as a lookup gives it."""
+    model = live.current().model
+    found = model.lookup({table: list(range(model.tbe.tables[table].rows))})[table]
+    assert (found == found[:, :1]).all()
+    return found[:, 0].tolist()
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

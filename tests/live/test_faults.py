@@ -1,0 +1,33 @@
+"""The short form of the fault run, and proof that it can fail."""
+
+import sys
+
+import pytest
+
+from tests.live.faults import Run
+from tests.live.oracle import Violation
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="several workers need Linux")
+
+
+@linux
+def test_several_workers_keep_their_promises_through_kills(tmp_path):
+    counts = Run(tmp_path, workers=2, seed=1).go(["a worker", "everything", "a worker", "a worker", "the supervisor"])
+    assert counts["updates"] >= 30 and counts["reads"] >= 30
+
+
+def test_one_worker_keeps_its_promises_through_kills(tmp_path):
+    assert Run(tmp_path, workers=1, seed=2).go(["everything"] * 2, (30, 60))["updates"] >= 90
+
+
+@linux
+def test_it_fails_without_the_lock(tmp_path):
+    with pytest.raises(Violation, match="torn"):
+        Run(tmp_path, workers=2, seed=3, sabotage="lock").go([], (300, 300))
+
+
+def test_it_fails_without_the_log(tmp_path):
+    run = Run(tmp_path, workers=1, seed=4, sabotage="log")
+    run.administer = lambda http, rng: run.done.wait()  # a roll-back would trip over the missing log first
+    with pytest.raises(Violation, match="lost"):
+        run.go(["everything"])
