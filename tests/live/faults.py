@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import itertools
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -57,7 +58,7 @@ class Run:
         self.server = Server(
             *(self.root, "--workers", workers, "--threads", 1, "--log-bytes", 1 << 18),
             command=(sys.executable, "-m", "tests.live.slowed_server"),
-            env={"SABOTAGE": sabotage},
+            env={"SABOTAGE": sabotage, "TMPDIR": str(folder)},
         )
         self.writes, self.reads, self.counts = [], [], Counter()
         self.acknowledged, self.sequences = 0, {}
@@ -141,9 +142,9 @@ class Run:
         if whom == "a worker":
             wait_until(lambda: workers.extend(() if workers else workers_of(self.server)) or workers)
             return rng.choice(workers).kill()
-        self.counts["compactions"] += httpx.get(self.server.url + MODEL, trust_env=False, timeout=PATIENCE).json()[
-            "compactions"
-        ]
+        with contextlib.suppress(httpx.TransportError):  # a count for the report; it starts again with the server
+            metrics = self.server.http.get("/metrics").text
+            self.counts["compactions"] += int(float(re.findall(r"compactions_total\S* (\S+)", metrics)[-1]))
         time.sleep(rng.uniform(0, 0.05))
         if whom == "the supervisor":  # its workers must then leave by themselves
             self.server.process.kill()

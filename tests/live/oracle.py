@@ -64,9 +64,10 @@ def judge(writes, reads):
     """Raise unless one order of the writes explains every answer."""
     answered, reads_at = {}, defaultdict(list)
     for write in writes:
-        if write.revision is not None:
-            if write.revision <= write.after or answered.setdefault(write.revision, write) is not write:
-                raise Violation(f"lost: revision {write.revision} was given out twice")
+        if write.revision is None:
+            continue
+        if write.revision <= write.after or answered.setdefault(write.revision, write) is not write:
+            raise Violation(f"lost: revision {write.revision} was given out twice")
     for read in reads:
         if read.revision < read.after:
             raise Violation(f"lost: a read got revision {read.revision} after {read.after} was acknowledged")

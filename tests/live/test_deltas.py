@@ -1,0 +1,110 @@
+"""The delta format, and `diff`."""
+
+import struct
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cpu_tbe
+from cpu_tbe.server.live.diffing import write_diff
+from cpu_tbe.server.live.errors import WrongBase
+from cpu_tbe.store.delta import encode_delta, read_delta
+from tests.live.models import DIM, ROWS, column, fill, opened, save
+
+IDS, VALUES = np.array([1], np.int32), np.full((1, DIM), 2.5, np.float16)
+
+
+def test_files_from_the_safetensors_library_apply(root):
+    bits = np.full((1, DIM), 0x4060, np.uint16)  # 3.5 in bfloat16
+    file = safetensors.numpy.save({"a/ids": IDS, "a/rows": VALUES, "b/ids": IDS.astype(np.uint8), "b/rows": bits})
+    (length,) = struct.unpack_from("<Q", file)
+    file = struct.pack("<Q", length + 1) + file[8:].replace(b'"U16"', b'"BF16"')  # which also misaligns everything
+    with opened(root) as live:
+        assert live.update(file, producer="p", sequence=1).rows == 2
+        assert (column(live, "a")[1], column(live, "b")[1]) == (2.5, 3.5)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "cause"),
+    [
+        ({"a/ids": IDS}, None, "either rows or packed"),
+        ({"a/rows": VALUES}, None, "needs ids"),
+        ({"weight": VALUES}, None, "not named"),
+        ({"a/ids": VALUES[0], "a/rows": VALUES}, None, "is F16"),
+        ({"a/ids": IDS, "a/rows": np.zeros((1, 12), np.uint8)}, None, "is U8"),
+        ({"a/ids": IDS, "a/rows": VALUES[0]}, None, "2 axes"),
+        ({"a/ids": IDS, "a/packed": np.full((1, 12), 255, np.uint8)}, None, "non-finite"),
+        ({"a/ids": IDS, "a/packed": np.zeros((1, 12), np.uint8)}, {"a/format": "int8"}, "is fp32"),
+        ({"a/ids": IDS, "a/rows": VALUES}, {"format_version": "2"}, "format version"),
+    ],
+)
+def test_a_bad_delta_is_refused_by_its_cause(root, tensors, metadata, cause):
+    with opened(root) as live, pytest.raises(cpu_tbe.InvalidInput, match=cause):
+        live.update(safetensors.numpy.save(tensors, metadata))
+
+
+@given(st.data())
+def test_a_mangled_delta_is_read_or_refused(data):
+    file = bytearray(encode_delta(fill([1, 2], 3)))
+    file[data.draw(st.integers(0, len(file) - 1))] = data.draw(st.integers(0, 255))
+    try:
+        assert len(read_delta(np.frombuffer(file, np.uint8)).tables) == 2
+    except cpu_tbe.InvalidInput as error:
+        assert "delta" in str(error)
+
+
+@pytest.mark.parametrize("kind", [None, "array", "hash"])
+def test_a_diff_turns_the_old_weights_into_the_new(tmp_path, kind):
+    pruning = kind and cpu_tbe.Pruning.from_array([-1, 3, 2, -1, 1, 0], kind)
+    old, new = (
+        save(tmp_path / n, v, rows=4, format="int8", pruning=pruning) for n, v in (("o", 1), ("n", [1, 2, 1, 3]))
+    )
+    delta = tmp_path / "delta"
+    assert write_diff(old, new, delta).rows == {"a": 2, "b": 2}
+    assert safetensors.numpy.load_file(delta)["a/ids"].tolist() == ([1, 4] if kind else [1, 3])
+    with opened(old) as live:
+        live.update(delta.read_bytes())
+        for name, table in cpu_tbe.Model.load(new).tbe.tables.items():
+            assert live.current().model.tbe.tables[name].packed().tobytes() == table.packed().tobytes()
+
+
+def test_deltas_chain_and_the_wrong_base_is_refused(root, tmp_path):
+    def delta(old, new, **options):
+        write_diff(old, new, tmp_path / "delta", **options)
+        return (tmp_path / "delta").read_bytes()
+
+    one, two, three = root / "1", save(tmp_path / "two", 2), save(tmp_path / "three", 3)
+    with opened(root) as live:
+        with pytest.raises(WrongBase, match="has digest"):
+            live.update(delta(two, three))
+        live.update(delta(one, two))
+        with pytest.raises(WrongBase, match="already equals"):
+            live.update(delta(one, two))
+    with opened(root) as live:
+        live.update(fill([0], 9))
+        with pytest.raises(WrongBase, match="other updates"):
+            live.update(delta(two, three))
+        live.rollback(1)
+        live.update(delta(two, three))
+        live.update(delta(one, two, any_base=True))
+        live.update(delta(root / ".state" / live.export().path, one))
+        assert (column(live), live.update(delta(one, one)).rows) == ([1] * ROWS, 0)
+
+
+@pytest.mark.parametrize("change", [{"rows": 3}, {"dim": 4}, {"format": "fp16"}, {"names": "abc"}, {"names": "ba"}])
+def test_diff_refuses_more_than_rows(root, tmp_path, change):
+    with pytest.raises(cpu_tbe.InvalidInput, match="only table rows"):
+        write_diff(root / "1", save(tmp_path / "new", **change), tmp_path / "delta")
+    assert not (tmp_path / "delta").exists()
+
+
+def test_diff_refuses_another_head(dlrm, tmp_path):
+    model = cpu_tbe.Model.load(dlrm["int8"])
+    model._parts.head.tensors["top.2.bias"][0] += 1
+    model.save(tmp_path / "new")
+    with pytest.raises(cpu_tbe.InvalidInput, match=r"head/top\.2\.bias"):
+        write_diff(dlrm["int8"], tmp_path / "new", tmp_path / "delta")

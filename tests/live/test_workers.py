@@ -1,0 +1,122 @@
+"""Several processes over one copy of the tables."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import DupFd
+
+import psutil
+import pytest
+
+import cpu_tbe
+from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in, new_lock_block
+from tests.live.faults import has_ended, wait_until, workers_of
+from tests.live.models import fill, save
+from tests.serving import serving
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several workers need Linux")
+
+
+class Passed:
+    """A descriptor for a process that is being spawned."""
+
+    def __init__(self, block):
+        self.block = block
+
+    def __reduce__(self):
+        return received, (DupFd(self.block.descriptor),)
+
+
+def received(descriptor):
+    return SharedBlock(descriptor.detach())
+
+
+def die_while_writing(lock_block, rows_block):
+    def half():
+        rows_block.map()[0] = 7
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    lock_in(lock_block).write(half)
+
+
+def test_readers_wait_for_the_replay_of_a_writer_that_died():
+    blocks = new_lock_block(), SharedBlock.new(2)
+    writer = multiprocessing.get_context("spawn").Process(target=die_while_writing, args=tuple(map(Passed, blocks)))
+    writer.start()
+    writer.join()
+    lock, rows = lock_in(blocks[0]), blocks[1].map()
+    assert rows.tolist() == [7, 0]
+    with ThreadPoolExecutor(1) as pool:
+        reader = pool.submit(lock.read, rows.tolist)
+        threading.Event().wait(0.2)
+        lock.write(lambda: rows.fill(7))
+        assert reader.result() == ([7, 7], 1)
+
+
+def shared_tables(process):
+    """The inodes of the large shared mappings."""
+    with open(f"/proc/{process.pid}/maps") as maps:
+        lines = [line.split() for line in maps if "memfd:cpu-tbe" in line]
+    return {line[4] for line in lines if int(line[0].split("-")[1], 16) - int(line[0].split("-")[0], 16) > 1 << 20}
+
+
+def ask_only(worker, server, request):
+    """With the other workers stopped, a new connection can reach only this one."""
+    others = [other for other in workers_of(server) if other != worker]
+    try:
+        for other in others:
+            other.suspend()
+        wait_until(lambda: all(other.status() == psutil.STATUS_STOPPED for other in others))
+        with cpu_tbe.Client(server.url, "m") as client:
+            return request(client)
+    finally:
+        for other in others:
+            other.resume()
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "cpu_tbe", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def test_a_server_with_two_workers(tmp_path):
+    def look(client):
+        found = client.lookup({"a": [0]})
+        return found.snapshot, found.revision, found.embeddings["a"][0, 0]
+
+    root, size = tmp_path / "m", {"rows": 100_000}
+    save(root / "1", 1, **size)
+    with serving(root, "--workers", 2) as server, cpu_tbe.Client(server.url, "m") as client:
+        first, second = workers_of(server)
+        ask_only(first, server, lambda own: own.update(fill([0], 5)))
+        assert ask_only(second, server, look) == (1, 1, 5)
+
+        for number in range(2, 7):
+            save(root / str(number), number, **size)
+            client.refresh()
+        assert [ask_only(worker, server, look) for worker in (first, second)] == [(6, 6, 6)] * 2
+        processes = [psutil.Process(server.process.pid), first, second]
+        wait_until(lambda: len(set.union(*map(shared_tables, processes))) == 1)
+
+        delta, push = tmp_path / "delta", ("--url", server.url, "--model", "m")
+        assert "200,000 rows" in command("diff", root / "6", root / "2", delta).stdout
+        assert json.loads(command("push", delta, *push, "--json").stdout)["revision"] == 7
+        refused = command("push", delta, *push)
+        assert refused.returncode == 1 and "already equals" in refused.stderr
+
+        shutil.rmtree(root / "6")  # a replacement needs only the supervisor's memory
+        first.kill()
+        wait_until(lambda: len(set(workers_of(server)) - {first, second}) == 1)
+        (third,) = set(workers_of(server)) - {first, second}
+        assert ask_only(third, server, look) == (6, 7, 2)
+
+        assert server.stop() == 0 and has_ended(second) and has_ended(third)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", server.port))
