@@ -1,6 +1,7 @@
 """Bounds on the work in hand. Reads and writes each have a lane, so that a flood of one cannot shut out the other."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from cpu_tbe.server.errors import Overloaded
 
 Result = TypeVar("Result")
+_NANOSECONDS_PER_TURN = 10_000_000
 
 
 class Lane:
@@ -29,3 +31,39 @@ class Lane:
 
     def in_thread(self, function: Callable[..., Result], *arguments: Any) -> Awaitable[Result]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+
+class Pacer:
+    """Rations the work done on the event loop, in order of arrival.
+
+    A turn of the loop that served every waiting request would grow with the load, and all else waits for its end:
+    health checks, refusals, and the news that a thread has finished.
+    """
+
+    def __init__(self) -> None:
+        self._spent = 0.0  # estimated nanoseconds
+        self._waiting: deque[tuple[float, asyncio.Future[None]]] = deque()
+        self._turning = False
+
+    async def wait_for(self, nanoseconds: float) -> None:
+        if self._waiting or self._spent >= _NANOSECONDS_PER_TURN:
+            future = asyncio.get_running_loop().create_future()
+            self._waiting.append((nanoseconds, future))
+            await future
+        else:
+            self.charge(nanoseconds)
+
+    def charge(self, nanoseconds: float) -> None:
+        self._spent += nanoseconds
+        if not self._turning and self._spent >= _NANOSECONDS_PER_TURN:
+            self._turning = True
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+    def _next_turn(self) -> None:
+        self._spent, self._turning = self._spent - _NANOSECONDS_PER_TURN, False
+        while self._waiting and self._spent < _NANOSECONDS_PER_TURN:
+            nanoseconds, future = self._waiting.popleft()
+            if not future.cancelled():
+                self._spent += nanoseconds
+                future.set_result(None)
+        self.charge(0)

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from cpu_tbe.arrays import UINT8, Bytes
+from cpu_tbe.codegen.intrinsics import address, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.server.errors import BadEncoding, BadJson, TooLarge
@@ -20,8 +21,8 @@ _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 _INFLATED_AT_ONCE = 4096  # of compressed bytes, which grow at most a thousandfold
 _MAX_MEMBERS = 65_536
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'"\\,{}'
-_SQUARE_TO_CURLY = 0x20
-_BLOCK = 64
+_SQUARE_TO_CURLY, _IN_BRACKETS_NOT_DIGITS = 0x20, 0x40  # bits
+_ONES = 0x0101010101010101
 
 
 def decompress(body: Body, encoding: bytes, limit: int, flag: str) -> bytearray:
@@ -46,33 +47,35 @@ def decompress(body: Body, encoding: bytes, limit: int, flag: str) -> bytearray:
     return plain
 
 
-@native(readonly("uint8"), hold_gil=True)
+@native(inline=True)
+def _matches(word: int, byte: int) -> int:
+    """Eight bytes that are 1 where the word's equal `byte`, and else 0."""
+    differences = word ^ byte * _ONES
+    return ~((differences & 0x7F * _ONES) + 0x7F * _ONES | differences) >> 7 & _ONES
+
+
+@native(readonly("uint8"), hold_gil=True, borrows=True)
 def measure_json(text: Bytes) -> tuple[int, int]:
     """How deeply it nests, and about how many values it has. It need not be valid."""
     depth = deepest = values = 0
-    in_string = escaped = False
-    for start in range(0, len(text), _BLOCK):
-        block = text[start : start + _BLOCK]
-        if len(block) == _BLOCK and not in_string:  # most blocks hold only numbers, and this loop is vectorised
-            commas, special = np.uint8(0), False
-            for at in range(_BLOCK):
-                commas = np.uint8(commas + (block[at] == _COMMA))
-                folded = np.uint8(block[at] | _SQUARE_TO_CURLY)
-                special |= (block[at] == _QUOTE) | (folded == _OPEN) | (folded == _CLOSE)
-            if not special:
-                values += int(commas)
-                continue
-        for byte in block:
-            if in_string:
-                in_string, escaped = escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
-            elif byte == _QUOTE:
-                in_string = True
-            elif byte == _COMMA:
-                values += 1
-            elif byte | _SQUARE_TO_CURLY == _OPEN:
-                depth, values, deepest = depth + 1, values + 1, max(deepest, depth + 1)
-            elif byte | _SQUARE_TO_CURLY == _CLOSE:
-                depth -= 1
+    at, end = address(text), address(text) + len(text)
+    while at < end:
+        while at + 8 < end:  # numbers and commas, eight bytes at a time
+            word = load_int64(at)
+            if word & _IN_BRACKETS_NOT_DIGITS * _ONES | _matches(word, _QUOTE):
+                break
+            at, values = at + 8, values + (_matches(word, _COMMA) * _ONES >> 56)
+        byte, at = load_uint8(at), at + 1
+        if byte == _QUOTE:
+            while at < end and load_uint8(at) != _QUOTE:
+                at += 2 if load_uint8(at) == _BACKSLASH else 1
+            at += 1
+        elif byte == _COMMA:
+            values += 1
+        elif byte | _SQUARE_TO_CURLY == _OPEN:
+            depth, values, deepest = depth + 1, values + 1, max(deepest, depth + 1)
+        elif byte | _SQUARE_TO_CURLY == _CLOSE:
+            depth -= 1
     return deepest, values
 
 

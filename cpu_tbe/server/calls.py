@@ -8,7 +8,7 @@ from typing import Any
 from cpu_tbe.errors import unknown
 from cpu_tbe.model.model import Model
 from cpu_tbe.server.access import Access, Headers
-from cpu_tbe.server.admission import Lane
+from cpu_tbe.server.admission import Lane, Pacer
 from cpu_tbe.server.bodies import Body
 from cpu_tbe.server.errors import NoSuchModel
 from cpu_tbe.server.live import LiveModel
@@ -41,6 +41,7 @@ class Service:
         read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
         write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)
         self.reads = Lane("reads", limits.max_queue, read_bytes, _READ_THREADS)
+        self.pacer = Pacer()
         self.writes = Lane("writes", limits.max_queue, write_bytes, _WRITE_THREADS)
 
     def model_named(self, name: str) -> Hosted:

@@ -19,7 +19,8 @@ def _raw_id(model: Model, feature: str) -> Any:
 
 
 def _features(model: Model) -> dict[str, Any]:
-    inputs, instance = model._parts.inputs, {}
+    inputs = model._parts.inputs
+    instance: dict[str, Any] = {}
     for feature in inputs.features:
         ids, *weights = inputs.columns_of(feature)
         instance |= {ids: _raw_id(model, feature)} | dict.fromkeys(weights, 1.0)

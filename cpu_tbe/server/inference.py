@@ -13,7 +13,7 @@ from cpu_tbe.server.signature import Signature, signature_of
 # A hand-over to a thread costs about 0.1 ms, so each step stays on the loop up to about ten times that.
 _INLINE_BYTES = 128 * 1024
 _INLINE_NANOSECONDS = 1_000_000
-_NANOSECONDS_PER_JSON_FLOAT = 80
+_NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
 
 Parser = Callable[[Call, Model, Signature, int], Query]  # the last is the snapshot's number
 
@@ -27,10 +27,12 @@ def serving(call: Call) -> tuple[Model, int]:
 
 
 async def answer(call: Call, parse: Parser) -> Reply:
-    started, metrics = perf_counter(), call.hosted.metrics
-    model, snapshot = serving(call)
+    arrived, metrics, pacer = perf_counter(), call.hosted.metrics, call.service.pacer
+    if is_small := len(call.body) <= _INLINE_BYTES:
+        await pacer.wait_for(_NANOSECONDS_PER_REQUEST + _NANOSECONDS_PER_BYTE * len(call.body))
+    started, (model, snapshot) = perf_counter(), serving(call)
     signature = signature_of(model)
-    if len(call.body) <= _INLINE_BYTES:
+    if is_small:
         query = parse(call, model, signature, snapshot)
     else:
         query = await call.lane.in_thread(parse, call, model, signature, snapshot)
@@ -44,15 +46,16 @@ async def answer(call: Call, parse: Parser) -> Reply:
         raise TooLarge.beyond(f"the reply could take {reply_bytes:,} bytes", limit, "max-reply-bytes")
     call.hold(reply_bytes)
 
-    encoding = _NANOSECONDS_PER_JSON_FLOAT * query.json_floats
-    if signature.nanoseconds(batch) + encoding <= _INLINE_NANOSECONDS:
+    cost = signature.nanoseconds(batch) + _NANOSECONDS_PER_JSON_FLOAT * query.json_floats
+    if cost <= _INLINE_NANOSECONDS:
+        pacer.charge(cost)
         result = await call.hosted.merger.submit(query)
         computed, seconds = perf_counter(), result.seconds
         reply = query.reply(result)
     else:
         reply, computed, seconds = await call.lane.in_thread(_alone, query)
         metrics.count_call(batch.size)
-    waited = max(0.0, computed - parsed - seconds)
+    waited = started - arrived + max(0.0, computed - parsed - seconds)
     metrics.count_answer(batch.size, parsed - started, waited, seconds, perf_counter() - computed)
     return reply
 

@@ -17,10 +17,11 @@ from cpu_tbe.model.model import Model, finite
 from cpu_tbe.server.replies import Reply
 
 _MAX_MERGED_SAMPLES = 128  # beyond this a call's overhead is already small, and the pooled rows leave the cache
+_NOTHING: Floats = np.empty(0, np.float32)
 
 
 class Result(NamedTuple):
-    scores: Floats  # empty unless asked for
+    scores: Floats  # these two are empty unless asked for
     pooled: Floats
     revision: int
     seconds: float  # that the kernels took, for this request and those merged with it
@@ -45,8 +46,9 @@ def compute(query: Query, batch: Batch) -> Result:
     pooled, revision = model._pool(batch)
     if query.embeddings:
         finite(pooled, "pooled embedding")
-    scores = finite(model._score(batch, pooled), "score") if query.scores else np.empty(0, np.float32)
-    return Result(scores, pooled, revision, time.perf_counter() - start)
+    scores = finite(model._score(batch, pooled), "score") if query.scores else _NOTHING
+    # Freed now, the pooled rows' memory is still in cache for the next call.
+    return Result(scores, pooled if query.embeddings else _NOTHING, revision, time.perf_counter() - start)
 
 
 @native(readonly("int64"), numba.int64, readonly("int64"), readonly("int64"), readonly("float32"), hold_gil=True)

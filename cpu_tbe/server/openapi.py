@@ -20,7 +20,6 @@ _DELTA_OPTIONS = {"producer": {"type": "string"}, "sequence": _COUNT, "if_revisi
 def describe_api(routes: Sequence[Route], models: Mapping[str, Hosted]) -> dict[str, Any]:
     types = list(dict.fromkeys([Problem, *(kind for r in routes for kind in (r.request, r.reply) if kind)]))
     listed, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
-    components["InputTensor"]["properties"]["data"].pop("default", None)  # no bytes at all, which is not JSON
     schemas, paths = dict(zip(types, listed, strict=True)), {}
     for route in routes:
         paths[route.path] = {route.method.lower(): _operation(route, schemas, models)}

@@ -17,6 +17,7 @@ from typing import Any
 import uvicorn
 
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.server.accepting import PromptServer
 from cpu_tbe.server.access import Access
 from cpu_tbe.server.app import create_app
 from cpu_tbe.server.connection import BoundedConnection
@@ -26,7 +27,8 @@ from cpu_tbe.server.metrics import FOLDER_VARIABLE
 from cpu_tbe.server.settings import Settings, Tls
 
 _log = logging.getLogger("cpu_tbe.server")
-_BACKLOG = 2048
+_BACKLOG = 4096
+_OPEN_FILES = 16_384  # the usual 1,024 would leave a crowd of callers no room for their 503s
 _IDLE_SECONDS = 75  # above the 60 of most load balancers, which must be the side that closes
 _ALLOCATIONS_PER_COLLECTION = 100_000  # requests make no cycles, and a full collection walks all of Numba
 _SWITCH_SECONDS = 0.001  # how long a thread that parses a large body can keep the GIL from the event loop
@@ -36,6 +38,7 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in hand."""
     configure_logs(settings)
     _check_tls(settings.tls)
+    _allow_open_files()
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
@@ -70,7 +73,6 @@ def _serve_here(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=_BACKLOG,
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=settings.drain_timeout,
         **_tls_options(settings.tls),
@@ -78,12 +80,22 @@ def _serve_here(
     config.load()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    server = uvicorn.Server(config)
+    server = PromptServer(config, listener)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     on_ready()
-    server.run(sockets=[listener])
+    server.run()
     _log.info("stopped")
+
+
+def _allow_open_files() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
 
 
 def _exit(*_: Any) -> None:

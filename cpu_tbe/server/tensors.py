@@ -8,7 +8,7 @@ import numpy as np
 from cpu_tbe.arrays import Bytes, Floats, Ints
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly, writable
-from cpu_tbe.model.inputs.text import parse_integer, parse_number
+from cpu_tbe.model.inputs.text import _scaled, parse_integer, parse_number
 
 # A tensor's row. AT is its place among the integers or the floats, and BYTE_AT among the binary data, or IN_JSON.
 KIND, ITEM_BYTES, COUNT, WIDTH, AT, BYTE_AT, TENSOR_COLUMNS = range(7)
@@ -20,8 +20,9 @@ EQUAL_PARTS, OFFSETS, LENGTHS = range(3)
 
 OK, WRONG_SHAPE, NOT_AN_INTEGER, NOT_FINITE, BAD_OFFSETS, BAD_LENGTHS = range(6)
 END = b";"  # follows each tensor's JSON
-_END, _OPEN, _CLOSE, _COMMA, _SPACE, _ZERO = b";[], 0"
+_END, _OPEN, _CLOSE, _COMMA, _SPACE, _ZERO, _MINUS, _POINT = b";[], 0-."
 _SAFE_DIGITS = 18
+_ROOM_FOR_A_DIGIT = 10 ** (_SAFE_DIGITS - 1)
 
 
 @native(inline=True)
@@ -50,6 +51,28 @@ def _integer(start: int) -> tuple[bool, int, int]:
     return valid and value >= 0, -value if negative else value, at
 
 
+@native(inline=True)
+def _number(start: int) -> tuple[float, int]:
+    """(value or NaN, where it ends). A plain decimal takes one pass."""
+    negative = load_uint8(start) == _MINUS
+    first = at = start + int(negative)
+    significand = point = 0
+    while significand < _ROOM_FOR_A_DIGIT:
+        byte = load_uint8(at)
+        if 0 <= byte - _ZERO <= 9:
+            significand = significand * 10 + byte - _ZERO
+        elif byte == _POINT:
+            point = at
+        else:
+            break
+        at += 1
+    if at > first and _ends_value(load_uint8(at)):
+        value = _scaled(significand, point + 1 - at if point else 0)
+        return -value if negative else value, at
+    at = _value_end(at)
+    return parse_number(start, at - start), at
+
+
 @native(borrows=True)
 def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats) -> tuple[int, int, int]:
     """(fault, values read, next address). The text is a valid JSON value, or nothing, and then END."""
@@ -74,8 +97,7 @@ def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats) -> tuple[i
         elif byte == _END or count == tensor[COUNT] or (depth == 1 and rows):
             return WRONG_SHAPE, count, at
         elif tensor[KIND] == FLOAT:
-            start, at = at, _value_end(at)
-            floats[tensor[AT] + count] = parse_number(start, at - start)
+            floats[tensor[AT] + count], at = _number(at)
             if not math.isfinite(floats[tensor[AT] + count]):
                 return NOT_FINITE, count, at
             count += 1

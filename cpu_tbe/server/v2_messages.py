@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 _Length = Annotated[int, Meta(ge=0, lt=2**31)]
 _ARRAY = {"type": "array", "items": {"anyOf": [{"type": "number"}, {"type": "array", "items": {"type": "number"}}]}}
@@ -17,7 +17,7 @@ class InputTensor(Struct, gc=False):
     name: str
     datatype: str
     shape: Annotated[tuple[_Length, ...], Meta(min_length=1, max_length=2)]
-    data: Annotated[Raw, Meta(extra_json_schema=_ARRAY)] = Raw()
+    data: Annotated[Raw, Meta(extra_json_schema=_ARRAY)] = field(default_factory=Raw)
     parameters: InputParameters | None = None
 
 

@@ -1,0 +1,67 @@
+"""Accepting connections as fast as they come.
+
+The event loop accepts one connection in each of its turns. Under overload turns are long, so callers would wait in
+the kernel's backlog, for many seconds and unseen by any limit, health checks among them.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from typing import Any
+
+import uvicorn
+
+_log = logging.getLogger("cpu_tbe.server")
+_MAX_PER_TURN = 2048
+_PAUSE_SECONDS = 0.5
+
+
+class PromptServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener = listener
+        self._quota = 1
+        self._opening: set[asyncio.Task[None]] = set()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        self._listener.setblocking(False)
+        self._watch()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().remove_reader(self._listener.fileno())
+        await super().shutdown(sockets=[self._listener])
+
+    def _watch(self) -> None:
+        if not self.should_exit:
+            asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        """The quota doubles while connections wait. It starts small, so that idle workers share a burst."""
+        loop, accepted = asyncio.get_running_loop(), 0
+        for _ in range(self._quota):
+            try:
+                connection, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                break
+            except OSError as error:  # out of file descriptors, most likely
+                _log.warning("cannot accept connections for now: %s", error)
+                loop.remove_reader(self._listener.fileno())
+                loop.call_later(_PAUSE_SECONDS, self._watch)
+                break
+            accepted += 1
+            task = loop.create_task(self._open(connection))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+        self._quota = max(1, min(2 * accepted, _MAX_PER_TURN))
+
+    async def _open(self, connection: socket.socket) -> None:
+        def protocol() -> asyncio.Protocol:
+            kind: Any = self.config.http_protocol_class
+            made: asyncio.Protocol = kind(config=self.config, server_state=self.server_state, app_state={})
+            return made
+
+        with contextlib.suppress(OSError):  # the caller left, or failed the TLS handshake
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection, ssl=self.config.ssl)
