@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from cpu_tbe.feature import Feature
     from cpu_tbe.model.model import Model
     from cpu_tbe.pruning import Pruning
+    from cpu_tbe.ssd import SSD
     from cpu_tbe.table import Table
     from cpu_tbe.tbe import TBE
 
 __all__ = [
+    "SSD",
     "TBE",
     "BadId",
     "BadOffsets",
@@ -47,6 +49,7 @@ _HOMES = {
     "Feature": "feature",
     "Model": "model.model",
     "Pruning": "pruning",
+    "SSD": "ssd",
     "TBE": "tbe",
     "Table": "table",
 }

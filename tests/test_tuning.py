@@ -96,7 +96,7 @@ def test_one_table_is_cut_into_even_chunks_for_all_workers():
 )
 def test_cpu_quotas(tmp_path, monkeypatch, membership, files, cpus):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, text in (files | {"membership": membership}).items():
+    for name, text in ({f"sys/fs/cgroup/{n}": t for n, t in files.items()} | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert usable_cpus(tmp_path, tmp_path / "membership") == cpus
+    assert usable_cpus(tmp_path) == cpus

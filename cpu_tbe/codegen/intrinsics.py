@@ -42,11 +42,10 @@ def _typed_call(_context: Any, address: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Value:
         unpacked = zip(cgutils.unpack_tuple(builder, values[1]), signature.args[1], strict=True)
         integers = [context.cast(builder, value, kind, types.int64) for value, kind in unpacked]
-        function = ir.FunctionType(ir.VoidType(), [I64] * len(integers))
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), integers)
-        return context.get_dummy_value()
+        function = ir.FunctionType(I64, [I64] * len(integers))
+        return builder.call(builder.inttoptr(values[0], function.as_pointer()), integers)
 
-    return types.void(types.int64, arguments), generate
+    return types.int64(types.int64, arguments), generate
 
 
 def _typed_address(_context: Any, array: Any) -> Any:
@@ -58,7 +57,7 @@ def _typed_address(_context: Any, array: Any) -> Any:
 
 _int, _float = types.int64, types.float32
 
-call = intrinsic(_typed_call)  # call(kernel address, tuple of integers)
+call = intrinsic(_typed_call)  # call(address of a kernel or C function, tuple of integers) -> its integer
 # Numba frees an array after its last mention, so keep one that is used by address as an argument of the caller.
 address = intrinsic(_typed_address)
 

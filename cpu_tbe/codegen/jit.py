@@ -19,6 +19,7 @@ from cpu_tbe.codegen.vectors import I64, Emitter
 Function = TypeVar("Function", bound=Callable[..., Any])
 KernelBody: TypeAlias = Callable[..., None]  # takes an Emitter, then the kernel's 64-bit integer arguments
 
+_LAYERS = ("codegen", "formats", "kernels", "model/inputs")  # whose native functions others call, lowest first
 _engines: list[Any] = []  # each owns machine code that plans point to, so none is ever freed
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
@@ -87,11 +88,12 @@ def _pin_signature(dispatcher: Any, argument_types: tuple[Any, ...]) -> None:
 
 @cache
 def _source_digest(folder: Path) -> str:
-    """Identifies the native code that a function in `folder` can reach: its neighbours' and the shared layers'."""
-    codegen, digest = Path(__file__).parent, hashlib.sha256()
-    for each in sorted({folder, codegen, codegen.parent / "formats", codegen.parent / "kernels"}):
+    """Identifies the native code that a function in `folder` can reach: its neighbours', and the layers' below."""
+    layers = [Path(__file__).parents[1] / name for name in _LAYERS]
+    digest = hashlib.sha256()
+    for each in layers[: layers.index(folder) + 1] if folder in layers else [*layers, folder]:
         for source in map(Path.read_bytes, sorted(each.glob("*.py"))):
-            if b"@native" in source or each == codegen:
+            if b"@native" in source or each in layers:  # a layer's other files hold constants that Numba freezes
                 digest.update(source)
     return digest.hexdigest()[:10]
 
@@ -102,11 +104,11 @@ def build_kernel(body: KernelBody, target: Target) -> Any:
     module.triple = target.triple
     parameters = inspect.signature(body).parameters.values()
     count = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) - 1
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * count), "kernel")
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * count), "kernel")
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block("entry"))
     body(Emitter(builder, target), *function.args)
-    builder.ret_void()
+    builder.ret(I64(0))
 
     parsed = llvm.parse_assembly(str(module))
     parsed.verify()

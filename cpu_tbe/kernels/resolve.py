@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from cpu_tbe.arrays import Ints
-from cpu_tbe.codegen.intrinsics import address, load_int32, load_int64, operation
+from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.vectors import I32, I64, Emitter, Type, Value
 from cpu_tbe.kernels.hash_map import ABSENT, find
@@ -19,7 +19,7 @@ from cpu_tbe.kernels.hash_map import ABSENT, find
 # A table, as the columns of one int64 row.
 DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, MAP_SLOTS, ZERO_ROW = range(8)
 TABLE_COLUMNS = 8
-NO_MAP, ARRAY_MAP, HASH_MAP = range(3)
+NO_MAP, ARRAY_MAP, HASH_MAP, ADDRESSES = range(4)  # ADDRESSES: a row store has already resolved the ids
 
 PADDING = -1
 PRUNED = ABSENT
@@ -82,6 +82,9 @@ def _resolve_each(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
 @native(inline=True, borrows=True)
 def resolve(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
     """Fill `rows` from the ids at address `ids` and count the bad ones. Those, like padding, get the zero row."""
+    if table[MAP_KIND] == ADDRESSES:
+        copy_bytes(address(rows), ids, 8 * len(rows))
+        return 0
     done = len(rows) & -_BLOCK if table[MAP_KIND] == NO_MAP else 0
     if done:  # assume the usual case, no padding and no bad id, and start again if that was wrong
         arguments = ids, address(rows), done, table[DATA], table[ROW_BYTES]

@@ -1,10 +1,9 @@
 """How many threads we may use, and the one door into Numba's thread pool."""
 
-import math
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -14,6 +13,7 @@ import numpy as np
 
 from cpu_tbe.arrays import Ints
 from cpu_tbe.codegen.jit import native, warm
+from cpu_tbe.store.headroom import cpu_quota
 
 Result = TypeVar("Result")
 
@@ -21,34 +21,10 @@ Result = TypeVar("Result")
 NANOSECONDS_PER_WORKER = 60_000
 
 
-def _cgroup_folders(root: Path, membership: Path) -> Iterator[Path]:
-    """This process's CPU control groups and their ancestors: a quota on any of them applies."""
-    for line in membership.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (root / controllers / folder for folder in (group, *group.parents))
-
-
-def _quota_of(folder: Path) -> float:
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, v1
-        try:
-            quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-        except (OSError, ValueError):  # absent, or "max"
-            continue
-        if quota > 0:
-            return quota / period
-    return math.inf
-
-
-def usable_cpus(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def usable_cpus(system: Path = Path("/")) -> int:
     """Cores allowed by both affinity and container quota. A part of a core is not worth a throttled thread."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota = min(map(_quota_of, _cgroup_folders(root, membership)), default=math.inf)
-    except (OSError, ValueError):
-        quota = math.inf
-    return max(1, int(min(cores, quota)))
+    return max(1, int(min(cores, cpu_quota(system))))
 
 
 class _Pool:

@@ -33,3 +33,4 @@ class Batch:
     weights: Floats  # empty, or one for each id
     dense: Floats  # [size, dense width]
     faults: list[Fault] = field(default_factory=list)  # by row; such a row's result is meaningless
+    unknown_values: int = 0  # how many took a vocabulary's rule for unknown ones

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,11 +17,15 @@ from cpu_tbe.model.heads import HeadInputs, compile_head
 from cpu_tbe.model.inputs.transforms import Transforms
 from cpu_tbe.model.manifest import Manifest, read_manifest
 from cpu_tbe.model.storage import Parts, TableSource, read_parts, read_tables, write_snapshot
+from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.store.snapshot import FileLoader, load_tensors, map_file, read_verified
 from cpu_tbe.table import Table
 from cpu_tbe.tbe import TBE
 from cpu_tbe.updates import warm_updates
+
+if TYPE_CHECKING:
+    from cpu_tbe.ssd import SSD
 
 
 class Model:
@@ -49,12 +53,26 @@ class Model:
         self._head = compile_head(parts.head, HeadInputs(len(inputs.dense_columns), dims)) if parts.head else None
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, threads: int | None = None, verify: bool = False) -> "Model":
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        storage: "Mapping[str, SSD] | None" = None,
+        threads: int | None = None,
+        verify: bool = False,
+    ) -> "Model":
         """Map a snapshot copy-on-write: no table is read until it is used, and updates stay in this process.
 
-        With `verify`, the files are instead checked against their checksums and copied into memory.
+        With `verify`, the files are instead checked against their checksums and copied into memory. The tables
+        named in `storage` stay on disk, behind a cache.
         """
-        return open_model(Path(path), read_verified if verify else map_file, threads)
+        if not storage:
+            return open_model(Path(path), read_verified if verify else map_file, threads)
+        from cpu_tbe.ssd.store import SsdStore
+
+        manifest = read_manifest(Path(path))
+        store = SsdStore.open(Path(path), manifest, storage)
+        return open_model(Path(path), store.read_verified if verify else map_file, threads, None, manifest, store)
 
     @classmethod
     def from_tbe(cls, tbe: TBE) -> "Model":
@@ -170,12 +188,13 @@ def open_model(
     threads: int | None = None,
     lock: SequenceLock | None = None,
     manifest: Manifest | None = None,
+    store: RowStore | None = None,
 ) -> Model:
     """A model over a snapshot's files, in whatever memory `load` puts them."""
     manifest = manifest or read_manifest(folder)
     tensors = load_tensors(folder, manifest.files, load)
     try:
-        tables, parts = read_tables(manifest, tensors), read_parts(manifest, tensors)
+        tables, parts = read_tables(manifest, tensors, store), read_parts(manifest, tensors)
     except Error as error:
         raise SnapshotError(f"snapshot {folder} is unusable: {error}") from None
     return Model(tables, parts, threads, lock, manifest)

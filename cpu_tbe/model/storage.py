@@ -22,6 +22,7 @@ from cpu_tbe.model.manifest import (
     encode_manifest,
 )
 from cpu_tbe.pruning import Pruning
+from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.snapshot import MANIFEST, new_folder, write_file
 from cpu_tbe.store.tensor_file import Tensor, file_chunks
 from cpu_tbe.table import RowCodec, Table
@@ -60,6 +61,10 @@ class TableSource:
         )
 
 
+def table_key(table: str) -> str:
+    return f"tables/{table}"
+
+
 def write_snapshot(
     path: Path,
     tables: Sequence[TableSource],
@@ -68,7 +73,7 @@ def write_snapshot(
     approve: Callable[[Path], None] = lambda draft: None,
 ) -> None:
     """Stream a snapshot to disk. `approve` sees the finished draft, and stops it from appearing by raising."""
-    tensors = [Tensor(f"tables/{t.codec.table}", UINT8, (t.rows, t.codec.row_bytes), t.blocks) for t in tables]
+    tensors = [Tensor(table_key(t.codec.table), UINT8, (t.rows, t.codec.row_bytes), t.blocks) for t in tables]
     tensors += [Tensor.of(f"pruning/{t.codec.table}", t.pruning.entries) for t in tables if t.pruning]
     for feature, vocabulary in parts.vocabularies.items():
         tensors += [Tensor.of(f"vocabulary/{feature}/{name}", array) for name, array in vocabulary.tensors.items()]
@@ -103,17 +108,19 @@ def _tensor(tensors: Mapping[str, Array], key: str, dtype: str, shape: tuple[int
     return found
 
 
-def read_tables(manifest: Manifest, tensors: Mapping[str, Array]) -> list[Table]:
-    """Tables over the loaded bytes, without a copy."""
+def read_tables(manifest: Manifest, tensors: Mapping[str, Array], store: RowStore | None = None) -> list[Table]:
+    """Tables over the loaded bytes, without a copy, or behind the store if it holds them."""
     tables = []
     for name, record in manifest.tables.items():
         codec, pruning = RowCodec(name, record.dim, record.format, record.method), None
         if own := record.pruning:
             dtype, shape = ("int32", (own.rows,)) if own.kind == "array" else ("int64", (None, 2))
             pruning = Pruning.from_entries(_tensor(tensors, f"pruning/{name}", dtype, shape), own.rows, own.kind)
-        tables.append(
-            Table(codec, _tensor(tensors, f"tables/{name}", "uint8", (record.rows, codec.row_bytes)), pruning)
-        )
+        data = _tensor(tensors, table_key(name), "uint8", (record.rows, codec.row_bytes))
+        if store and store.holds(name):
+            tables.append(Table._in_store(codec, record.rows, pruning, store))
+        else:
+            tables.append(Table(codec, data, pruning))
     return tables
 
 

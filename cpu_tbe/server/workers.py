@@ -121,7 +121,7 @@ def run_workers(
     if not hasattr(os, "memfd_create"):
         raise InvalidInput("several workers share memory in a way that needs Linux; serve with one worker")
     context, share = multiprocessing.get_context("spawn"), max(1, usable_cpus() // count)
-    hosts = {settings.name: SharedHost() for settings in models}
+    hosts = {settings.name: SharedHost(count) for settings in models}
 
     def spawn() -> _Worker:
         pairs, (report, reporting) = {name: socket.socketpair() for name in hosts}, socket.socketpair()

@@ -17,35 +17,37 @@ def _aligned(raw: Bytes, size: int, alignment: int) -> Bytes:
     return raw[start : start + size]
 
 
-def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
+def _private_mapping(descriptor: int, size: int, sparse: bool) -> mmap.mmap:
+    if sparse and _MAP_NORESERVE:  # else Linux refuses one that is larger than memory
+        mapping = mmap.mmap(descriptor, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    else:
+        mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
-def aligned_empty(size: int) -> Bytes:
+def aligned_empty(size: int, alignment: int = CACHE_LINE) -> Bytes:
     """Short-lived bytes from the heap, which reuses them without page faults."""
-    return _aligned(np.empty(size + CACHE_LINE, np.uint8), size, CACHE_LINE)
+    return _aligned(np.empty(size + alignment, np.uint8), size, alignment)
 
 
 def allocate(size: int) -> Bytes:
     """Long-lived bytes. Large ones are a mapping of their own, returned to the system with their last view."""
-    if size < HUGE_PAGE:
-        return aligned_empty(size)
+    return aligned_empty(size) if size < HUGE_PAGE else allocate_zeros(size, sparse=False)
+
+
+def allocate_zeros(size: int, sparse: bool = True) -> Bytes:
+    """A mapping that takes memory only where it is touched. A `sparse` one may be larger than memory."""
     try:
-        mapping = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
+        mapping = _private_mapping(-1, size + HUGE_PAGE, sparse)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size:,} bytes: {error.strerror}") from None
-    _ask_for_huge_pages(mapping)
     return _aligned(np.frombuffer(mapping, np.uint8), size, HUGE_PAGE)
 
 
 def map_copy_on_write(path: Path) -> Bytes:
     """A file's bytes, read only when touched. Writes stay in this process."""
     with path.open("rb") as file:
-        if _MAP_NORESERVE:  # else Linux refuses a private mapping that is larger than memory
-            mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE)
-        else:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    _ask_for_huge_pages(mapping)
-    return np.frombuffer(mapping, np.uint8)
+        return np.frombuffer(_private_mapping(file.fileno(), 0, sparse=True), np.uint8)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from cpu_tbe.arrays import Bytes
+from cpu_tbe.arrays import Bytes, Ints
 
 if TYPE_CHECKING:
     from cpu_tbe.plan import Plan, PlanSpec
@@ -14,11 +14,16 @@ if TYPE_CHECKING:
 class RowStore(Protocol):
     """One store serves all such tables of a model."""
 
+    def holds(self, table: str) -> bool: ...
+
     def plan(self, spec: "PlanSpec") -> "Plan":
         """A plan whose `_pool` reaches this store's tables, and any ordinary ones beside them."""
 
     def blocks(self, table: "Table") -> Iterator[Bytes]:
         """A table's packed rows in order, a few megabytes at a time. The caller keeps writers out."""
+
+    def original(self, table: "Table", stored_rows: Ints) -> Bytes:
+        """These rows as the snapshot has them, whatever has been written since."""
 
     def reserve(self, update: "TableUpdate") -> None:
         """Raise now if `write` could not take the update."""

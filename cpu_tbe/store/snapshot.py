@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -13,7 +13,7 @@ import xxhash
 
 from cpu_tbe.arrays import Array, Bytes
 from cpu_tbe.errors import InvalidInput, SnapshotError
-from cpu_tbe.store.memory import allocate, map_copy_on_write
+from cpu_tbe.store.memory import aligned_empty, allocate, allocate_zeros, map_copy_on_write
 from cpu_tbe.store.tensor_file import read_header
 
 MANIFEST = "manifest.json"
@@ -35,14 +35,26 @@ def map_file(path: Path, _record: FileRecord) -> Bytes:
     return map_copy_on_write(path)
 
 
-def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
-    """A checked copy, in new memory or in the given one, which nothing on disk can change afterwards."""
-    memory = allocate(record.bytes) if memory is None else memory
-    digest, done = xxhash.xxh3_128(), 0
+def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None, holes: Sequence[range] = ()) -> Bytes:
+    """A checked copy, in new memory or in the given one, which nothing on disk can change afterwards.
+
+    The bytes in `holes` are checked but not kept, so those pages of the memory are never touched.
+    """
+    if memory is None:
+        memory = allocate_zeros(record.bytes) if holes else allocate(record.bytes)
+    digest, done, scratch = xxhash.xxh3_128(), 0, aligned_empty(_READ_BYTES if holes else 0)
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(memory[done : done + _READ_BYTES].data):
-            digest.update(memory[done : done + count].data)
-            done += count
+        for number, stop in enumerate(
+            [*sorted(edge for hole in holes for edge in (hole.start, hole.stop)), record.bytes]
+        ):
+            while done < stop:
+                part = (scratch if number % 2 else memory[done:])[: min(_READ_BYTES, stop - done)]
+                if not (count := file.readinto(part.data)):
+                    break
+                digest.update(part[:count].data)
+                if number % 2 and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(file.fileno(), done, count, os.POSIX_FADV_DONTNEED)
+                done += count
     if done != record.bytes or digest.hexdigest() != record.xxh3_128:
         raise SnapshotError(f"{path} is damaged or still being copied: its checksum is not the manifest's")
     return memory

@@ -168,6 +168,7 @@ class Transforms:
                     raise fault.error()
                 batch.faults.append(fault)
         if unknown_values:
+            batch.unknown_values = unknown_values
             with self._counting:
                 self.unknown_values += unknown_values
         return batch

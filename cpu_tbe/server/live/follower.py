@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import threading
+from collections.abc import Sequence
 from typing import Any, cast
 
 from cpu_tbe.model.model import Model
@@ -15,19 +16,31 @@ from cpu_tbe.server.live.interface import Change, Exported, Refreshed, RolledBac
 from cpu_tbe.server.live.root import Snapshot
 from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in
 from cpu_tbe.server.live.weights import Weights, retire
+from cpu_tbe.ssd.disk_table import Placement
+from cpu_tbe.ssd.store import SsdStore
 from cpu_tbe.store.delta import Delta
 from cpu_tbe.store.tensor_file import read_header
 
 
-def _attach(snapshot: Snapshot, blocks: list[SharedBlock], threads: int | None) -> Weights:
-    """A model over memory that is already verified. The snapshot's folder is not read, and may be gone."""
-    manifest = snapshot.manifest
-    files = {name: block.map(populate=True) for name, block in zip(manifest.files, blocks[1:], strict=True)}
+def _attach(
+    snapshot: Snapshot, placements: Sequence[Placement] | None, blocks: list[SharedBlock], threads: int | None
+) -> Weights:
+    """A model over memory that is already verified. The snapshot's folder is not read, and may be gone.
+
+    The blocks are the lock, then each file; with SSD tables, their changes come between and their files last.
+    """
+    manifest, ssd, memory = snapshot.manifest, None, blocks[1:]
+    if placements:
+        changes, memory, disk = memory[0], memory[1 : 1 + len(manifest.files)], memory[1 + len(manifest.files) :]
+        ssd = SsdStore(placements, [block.descriptor for block in disk], changes.map())
+    files = {name: block.map(populate=not ssd) for name, block in zip(manifest.files, memory, strict=True)}
     headers = [(file, read_header(file)) for file in files.values()]
     tensors = {key: header.tensor(file, key) for file, header in headers for key in header.entries}
-    model = Model(read_tables(manifest, tensors), read_parts(manifest, tensors), threads, lock_in(blocks[0]), manifest)
+    model = Model(
+        read_tables(manifest, tensors, ssd), read_parts(manifest, tensors), threads, lock_in(blocks[0]), manifest
+    )
     model._warm()
-    return Weights(snapshot, Serving(model, snapshot.number), files)
+    return Weights(snapshot, Serving(model, snapshot.number), files, ssd)
 
 
 class Follower:
@@ -56,9 +69,11 @@ class Follower:
     def _obey(self, joining: bool = False) -> str:
         (kind, *details), descriptors = self._control.receive()
         if kind == "stage":
-            (generation, snapshot), failure = details, None
+            (generation, snapshot, placements), failure = details, None
             try:
-                self._staged[generation] = _attach(snapshot, list(map(SharedBlock, descriptors)), self._threads)
+                self._staged[generation] = _attach(
+                    snapshot, placements, list(map(SharedBlock, descriptors)), self._threads
+                )
             except Exception as error:
                 if joining:  # nobody is waiting to hear of it
                     raise

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -12,6 +12,7 @@ import msgspec
 from cpu_tbe.arrays import as_count
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.model import Model
+from cpu_tbe.ssd import SSD
 
 MAX_NUMBER = 2**63 - 1  # of a revision, a sequence or a snapshot
 MIN_LOG_BYTES = 1 << 16
@@ -29,6 +30,7 @@ class LiveSettings:
     threads: int | None = None
     watch_seconds: float = 0.0  # 0: do not watch the root
     log_bytes: int = 1 << 30  # past this, the log's older half is compacted
+    storage: Mapping[str, SSD] = field(default_factory=dict)  # the tables that stay on disk
 
     def __post_init__(self) -> None:
         as_count(self.log_bytes, "the log's size in bytes", MIN_LOG_BYTES, MAX_NUMBER)

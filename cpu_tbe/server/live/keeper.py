@@ -59,6 +59,7 @@ class Keeper:
             self._history = history = cleanup.enter_context(contextlib.closing(History(folder, settings.log_bytes)))
             if history.is_new and history.folder:
                 exports.set_aside(history.folder)
+            host.keep_on_ssd(settings.storage, history.folder)
             self._weights = refreshing.start_from(self.name, history, self._root, host, settings.state_dir is None)
             host.activate(self._weights)
             rewriting.warm_rewriting()

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -75,8 +76,8 @@ class _Link:
 class SharedHost(Host):
     """Each load is a generation. Every worker maps it first; then one shared word says which generation serves."""
 
-    def __init__(self) -> None:
-        super().__init__(threads=1)
+    def __init__(self, workers: int = 1) -> None:
+        super().__init__(1, workers)
         self._word = SharedBlock.new(8)
         self._active = self._word.map().view(np.int64)
         self._numbers = itertools.count(1)
@@ -103,7 +104,8 @@ class SharedHost(Host):
             blocks = [new_lock_block()]
         except OSError as error:
             raise NotEnoughMemory(f"cannot create shared memory: {error.strerror}") from None
-        weights = load_weights(snapshot, self._threads, new_memory, lock_in(blocks[0]))
+        weights = load_weights(snapshot, self._threads, self._tier, new_memory, lock_in(blocks[0]))
+        blocks += [SharedBlock(os.dup(descriptor)) for descriptor in (weights.ssd.descriptors if weights.ssd else ())]
         generation = next(self._numbers)
         with self._telling:
             self._generations[weights], links = (generation, tuple(blocks)), self._links
@@ -127,4 +129,4 @@ class SharedHost(Host):
 
     def _offer(self, link: _Link, weights: Weights) -> None:
         generation, blocks = self._generations[weights]
-        link.tell("stage", generation, weights.snapshot, blocks=blocks)
+        link.tell("stage", generation, weights.snapshot, weights.ssd and weights.ssd.placements, blocks=blocks)

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,9 @@ from cpu_tbe.server.live.errors import NotEnoughMemory
 from cpu_tbe.server.live.headroom import require_room
 from cpu_tbe.server.live.interface import Serving
 from cpu_tbe.server.live.root import Snapshot
-from cpu_tbe.store.memory import allocate
+from cpu_tbe.ssd import SSD
+from cpu_tbe.ssd.store import SsdStore
+from cpu_tbe.store.memory import allocate_zeros
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.store.snapshot import FileRecord, read_verified
 
@@ -31,6 +33,7 @@ class Weights:
     snapshot: Snapshot
     serving: Serving
     files: Mapping[str, Bytes]
+    ssd: SsdStore | None = None
 
     @property
     def model(self) -> Model:
@@ -42,9 +45,11 @@ class Weights:
 
     def original_rows(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
         """The given stored rows, in ascending order, as the snapshot has them. Its files are verified once more."""
-        found: dict[str, Bytes] = {}
+        tables = self.model.tbe.tables
+        found = {t: store.original(tables[t], rows) for t, rows in wanted.items() if (store := tables[t]._store)}
+        wanted = {table: rows for table, rows in wanted.items() if table not in found}
         for name, memory in self.files.items():
-            starts = {t: address_of(self.model.tbe.tables[t]._data) - address_of(memory) for t in wanted}
+            starts = {t: address_of(tables[t]._data) - address_of(memory) for t in wanted}
             inside = sorted((start, table) for table, start in starts.items() if 0 <= start < len(memory))
             if inside:
                 found |= self._rows_in_file(name, inside, wanted)
@@ -83,29 +88,44 @@ class Weights:
         return found
 
 
+@dataclass(frozen=True)
+class Tier:
+    """Which tables stay on SSD."""
+
+    storage: Mapping[str, SSD] = field(default_factory=dict)
+    overlay_folder: Path | None = None
+    workers: int = 1  # each has its share of the caches
+
+
 def load_weights(
     snapshot: Snapshot,
     threads: int | None,
-    new_memory: Callable[[int], Bytes] = allocate,
+    tier: Tier,
+    new_zeros: Callable[[int], Bytes] = allocate_zeros,
     lock: SequenceLock | None = None,
 ) -> Weights:
     """Copy, verify and warm."""
     files: dict[str, Bytes] = {}
+    folder, manifest, ssd = snapshot.folder, snapshot.manifest, None
 
     def load(path: Path, record: FileRecord) -> Bytes:
-        files[path.name] = read_verified(path, record, new_memory(record.bytes))
+        files[path.name] = (ssd.read_verified if ssd else read_verified)(path, record, new_zeros(record.bytes))
         return files[path.name]
 
-    require_room(sum(record.bytes for record in snapshot.manifest.files.values()), f"snapshot {snapshot.number}")
+    size = sum(record.bytes for record in manifest.files.values())
+    if tier.storage:
+        ssd = SsdStore.open(folder, manifest, tier.storage, tier.overlay_folder, tier.workers, new_zeros)
+        size += sum(tier.workers * own.geometry.nbytes - own.nbytes for own in ssd.placements)
+    require_room(size, f"snapshot {snapshot.number}")
     try:
-        model = open_model(snapshot.folder, load, threads, lock, snapshot.manifest)
+        model = open_model(folder, load, threads, lock, manifest, ssd)
         model._warm()
     except MemoryError as error:
         raise NotEnoughMemory(f"snapshot {snapshot.number} does not fit in memory: {error}") from None
     except Error as error:
         files.clear()  # the traceback may outlive this call
         raise SnapshotError(str(error)) from None
-    return Weights(snapshot, Serving(model, snapshot.number), files)
+    return Weights(snapshot, Serving(model, snapshot.number), files, ssd)
 
 
 def retire(weights: Weights) -> None:
@@ -126,12 +146,15 @@ def retire(weights: Weights) -> None:
 class Host:
     """Where weights live, and who must hear of new ones. This one serves a single process."""
 
-    def __init__(self, threads: int | None) -> None:
-        self._threads = threads
+    def __init__(self, threads: int | None, workers: int = 1) -> None:
+        self._threads, self._tier = threads, Tier(workers=workers)
+
+    def keep_on_ssd(self, storage: Mapping[str, SSD], overlay_folder: Path | None) -> None:
+        self._tier = Tier(storage, overlay_folder, self._tier.workers)
 
     def stage(self, snapshot: Snapshot) -> Weights:
         """Make them ready to serve, with no request yet seeing them."""
-        return load_weights(snapshot, self._threads)
+        return load_weights(snapshot, self._threads, self._tier)
 
     def activate(self, weights: Weights) -> None:
         """Send other processes' requests to these staged weights, all at one instant. This cannot fail."""
