@@ -1,11 +1,12 @@
 """CSV, TSV and their relatives. Every column is read as text."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.arrays import Ints
+from cpu_tbe.arrays import Array, Ints
 from cpu_tbe.batch import spelling
 from cpu_tbe.batch import tokenizer as t
 from cpu_tbe.batch.layout import Layout, find_layout
@@ -14,11 +15,14 @@ from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Reject, Rows, Wante
 from cpu_tbe.batch.sources import OpenFile
 from cpu_tbe.errors import shown
 
+_SENTENCE = re.compile(rb"[A-Za-z\x80-\xff:#] |^\"?(?i:total)")
+_NUMBER_OR_ID = re.compile(rb"\S*\d\S*")
 _PROBLEMS = {
     t.OPEN_QUOTE: "a quote opens a value and does not close it; if quotes are ordinary characters, pass --no-quoting",
     t.QUOTED_ROWS: "a quoted value holds what look like whole rows; pass --quoting if it does, or else --no-quoting",
     t.SURPLUS: "the row has a value beyond the last named column",
     t.EMPTY: "every value is empty; say whether such a row is data with --empty-rows score or --empty-rows skip",
+    t.LONE: "this looks like a title or a note; say whether it is data with --empty-rows score or --empty-rows skip",
 }
 
 
@@ -37,14 +41,30 @@ class DelimitedPiece:
 
     def parse(self) -> Rows:
         rows, options, numeric = self.unchanged(), self.options, self.wanted.numeric
-        is_ascii = self.text.content.isascii()
+        is_ascii, decimal = self.text.content.isascii(), self.decimal_mark(rows.columns)
         for name, column in rows.columns.items():
             column = spelling.without_markers(column if is_ascii else spelling.plain_spaces(column), options.missing)
             if name in numeric:
-                column = spelling.plain_numbers(column, options.decimal, numeric[name])
+                column = spelling.plain_numbers(column, decimal, numeric[name])
             rows.columns[name] = column
         rows.columns = pa.table(rows.columns)
         return rows
+
+    def decimal_mark(self, columns: dict[str, pa.Array]) -> str | None:
+        """The one that was given, or that these numbers prove it to be."""
+        if self.options.decimal:
+            return self.options.decimal
+        numeric = self.wanted.numeric
+        numbers = [(columns[name], numeric[name]) for name in numeric if name in columns]
+        marks, doubtful = spelling.decimal_marks(numbers, self.layout.dialect.separator == ord(","))
+        if len(marks) == 1:
+            return marks.pop()
+        if doubtful:
+            raise BadFile(
+                f"{self.file}: {shown(doubtful)} could have a decimal point or a thousands separator; "
+                "say which mark is the decimal one with --decimal . or --decimal ,"
+            )
+        return None
 
     def unchanged(self) -> Rows:
         """The rows with their text as it came, and the model's columns as {name: array}."""
@@ -55,9 +75,7 @@ class DelimitedPiece:
         records = t.Records(self.text.content, layout.dialect, slots, layout.header)
         status, lines = records.table[:, t.STATUS], records.table[:, t.LINE] + self.text.first_line
         fits = np.isin(records.table[:, t.FIELDS], layout.widths)
-        if self.options.empty_rows is not None:
-            status[(status == t.EMPTY) & fits] = t.DATA if self.options.empty_rows == "score" else t.BLANK
-        status[(status == t.EMPTY) & ~fits] = t.BLANK
+        self._settle_empty_rows(records, fits)
         good = (status == t.DATA) & fits
 
         def reject(record: int, column: str | None, problem: str) -> Reject:
@@ -87,6 +105,21 @@ class DelimitedPiece:
             self.title_lines + int((status == t.BLANK).sum()),
         )
 
+    def _settle_empty_rows(self, records: t.Records, fits: Array) -> None:
+        """Spreadsheets pad blank rows and titles with separators, so that they look like data that is all missing."""
+        status, layout, asked = records.table[:, t.STATUS], self.layout, self.options.empty_rows
+        inputs = {layout.positions.get(name) for name in self.wanted.inputs} - {None}
+        for record in np.flatnonzero(status == t.LONE).tolist():
+            value = records.raw(record).rstrip(bytes([layout.dialect.separator])).strip()
+            is_note = _SENTENCE.search(value) if layout.header else not _NUMBER_OR_ID.fullmatch(value)
+            if 0 in inputs or not is_note or not self.wanted.may_all_be_missing or not fits[record]:
+                status[record] = t.DATA
+        status[(status == t.EMPTY) & ~fits] = t.BLANK
+        if asked:
+            status[(status == t.EMPTY) | (status == t.LONE)] = t.DATA if asked == "score" else t.BLANK
+        elif len(inputs) < len(layout.names) or not self.wanted.may_all_be_missing:
+            status[status == t.EMPTY] = t.BLANK
+
     def _problem(self, records: t.Records, record: int) -> str:
         fields, status = records.table[record, [t.FIELDS, t.STATUS]].tolist()
         if status == t.OPEN_QUOTE or (fields in self.layout.widths and status in _PROBLEMS):
@@ -109,40 +142,14 @@ def _not_utf8(columns: list[pa.Array], records: Ints) -> dict[int, tuple[int, by
     return spoiled
 
 
-def _settle_empty_rows(layout: Layout, wanted: Wanted, options: ReadOptions) -> ReadOptions:
-    """A row of bare separators is a spreadsheet's blank row, unless it could as well be data that is all missing."""
-    config = wanted.config
-    only_inputs = len(layout.names) == sum(name in layout.positions for name in wanted.inputs)
-    may_be_empty = (not config.dense or config.dense.missing is not None) and all(
-        own.missing is not None or own.separator for own in config.features.values()
-    )
-    return options if options.empty_rows or (only_inputs and may_be_empty) else replace(options, empty_rows="skip")
-
-
-def _settle_decimal(first: DelimitedPiece) -> ReadOptions:
-    """The decimal mark is the one that the first piece's numbers prove it to be."""
-    options, numeric = first.options, first.wanted.numeric
-    if options.decimal:
-        return options
-    columns = first.unchanged().columns
-    marks, doubtful = spelling.decimal_marks((columns[name], numeric[name]) for name in numeric if name in columns)
-    # Semicolons are what spreadsheets write where the comma is the decimal mark and the point groups digits.
-    if doubtful and marks != {","} and ("," in marks or (not marks and first.layout.dialect.separator == ord(";"))):
-        raise BadFile(
-            f"{first.file}: {shown(doubtful)} could have a decimal point or a thousands separator; "
-            "say which mark is the decimal one with --decimal . or --decimal ,"
-        )
-    return replace(options, decimal="," if "," in marks else ".") if len(marks) == 1 else options
-
-
 def delimited_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOptions) -> Pieces:
     name = file.source.name
     head = next_records(file, line, None)
     layout = find_layout(head, name, line, wanted, options)
     file.stream.skip(layout.data_start)
     line += t.count_lines(head[: layout.data_start])
-    options = _settle_empty_rows(layout, wanted, options)
-    options = _settle_decimal(DelimitedPiece(name, Text(head[layout.data_start :], line, 0), layout, wanted, options))
+    first = DelimitedPiece(name, Text(head[layout.data_start :], line, 0), layout, wanted, options)
+    options = replace(options, decimal=first.decimal_mark(first.unchanged().columns))
     quoted_by = layout.dialect.separator if layout.dialect.quoting else None
     for number, text in enumerate(cut(file, line, quoted_by, wanted.rows_per_piece)):
         yield DelimitedPiece(name, text, layout, wanted, options, 0 if number else layout.title_lines)

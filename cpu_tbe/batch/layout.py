@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted, folded
-from cpu_tbe.batch.tokenizer import DATA, FIELDS, LINE, START, STATUS, Dialect, Records, fields_of
+from cpu_tbe.batch.tokenizer import DATA, FIELDS, LINE, LONE, START, STATUS, Dialect, Records, fields_of
 from cpu_tbe.errors import shown
 
 _SEPARATORS = b",\t;|\x01"  # the last is Hive's
@@ -36,7 +36,7 @@ class _Sample:
         # Most tab-separated files are written without quoting, so there a quote is often just a character.
         self.dialect = Dialect(separator, options.quoting is not False, options.quoting is None and separator == 9)
         self.text, self.records = text, Records(text, Dialect(separator, self.dialect.quoting), _NO_SLOTS, b"", 1000)
-        self.filled = np.flatnonzero(self.records.table[:, STATUS] == DATA).tolist()
+        self.filled = np.flatnonzero(np.isin(self.records.table[:, STATUS], (DATA, LONE))).tolist()
 
     def fields(self, record: int) -> list[str]:
         too_wide = self.records.table[record, FIELDS] > MAX_COLUMNS

@@ -20,8 +20,9 @@ class Text:
     share: float
 
 
-def next_records(file: OpenFile, line: int, quoted_by: int | None, size: int = PIECE_BYTES) -> bytes:
+def next_records(file: OpenFile, line: int, quoted_by: int | None, size: int | None = None) -> bytes:
     """About `size` bytes of whole records, left in the stream. Empty only at its end."""
+    size = size or PIECE_BYTES
     while len(text := file.stream.peek(size)) == size:
         if whole := whole_records(text, quoted_by):
             return text[:whole]

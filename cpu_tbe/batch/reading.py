@@ -27,7 +27,7 @@ def pieces_of(source: Source, wanted: Wanted, options: ReadOptions, threads: int
         head, line = file.stream.peek(PIECE_BYTES), options.skip_lines + 1
         if re.match(rb"\s*\[\s*\{", head):
             raise BadFile(f"{source.name} is one JSON array; write one object on each line, as `jq -c '.[]'` does")
-        if re.match(rb'\s*\{\s*["}]', head):
+        if re.match(rb'\s*((//|#|```).*\s*)?\{\s*["}]', head):
             yield from json_pieces(file, line, wanted, options)
         elif head.strip() or len(head) == PIECE_BYTES:
             yield from delimited_pieces(file, line, wanted, options)

@@ -96,6 +96,11 @@ class Wanted:
         return {name: separator for name, (is_number, separator) in single.items() if is_number}
 
     @cached_property
+    def may_all_be_missing(self) -> bool:
+        dense, features = self.config.dense, self.config.features.values()
+        return (not dense or dense.missing is not None) and all(f.missing is not None or f.separator for f in features)
+
+    @cached_property
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.inputs, *self.extra, *self.optional]))
 

@@ -75,7 +75,7 @@ class Scorer:
         rejects = rows.rejects + [rows.reject(row, *fault) for row, fault in faults.items()]
         rejects.sort(key=lambda reject: reject.line)
         if rejects and not recipe.keep_going:
-            raise BadRow(f"{rejects[0].error()}\n--rejects FILE would set such rows aside and go on.")
+            raise BadRow(f"{rejects[0].error()} (--rejects FILE sets bad rows aside)")
         kept = {name: self._kept(rows.extra[name]) for name in recipe.keep}
         batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(own) for name, own in values.items()})
         good: Any = slice(None)

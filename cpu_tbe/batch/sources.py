@@ -171,6 +171,10 @@ class Stream(io.RawIOBase):
         self._inner, self._ahead = inner, b""
         self.taken = 0  # from `inner`
 
+    @property
+    def used(self) -> float:
+        return 1 - len(self._ahead) / max(1, self.taken)
+
     def readable(self) -> bool:
         return True
 
@@ -212,14 +216,15 @@ class OpenFile:
         self.source, self._cleanup = source, cleanup
         self._file = cleanup.enter_context(source.open())
         self._stored = self.stream = Stream(self._file)
-        self._unpacked_size: int | None = None
+        self._member: Stream | None = None  # of a zip
+        self._member_size = 0
         magic = self.stream.peek(8)
         if codec := next((codec for start, codec in _ARROW_CODECS.items() if re.match(start, magic)), None):
             self.stream = Stream(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), codec))
         elif magic.startswith(b"\xfd7zXZ"):
             self.stream = Stream(lzma.LZMAFile(self._stored))  # type: ignore[arg-type]  # noqa: SIM115
         elif magic.startswith(b"PK\x03\x04"):
-            self.stream = Stream(self._only_member(zipfile.ZipFile(self.seekable())))
+            self.stream = self._member = Stream(self._only_member(zipfile.ZipFile(self.seekable())))
 
     def _only_member(self, archive: zipfile.ZipFile) -> Any:
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
@@ -227,7 +232,7 @@ class OpenFile:
         members = [m for m in archive.infolist() if not m.is_dir() and _is_data(m.filename)]
         if len(members) != 1:
             raise BadFile(f"{self.source.name} is a zip of {len(members)} files; unpack it and name the folder")
-        self._unpacked_size = members[0].file_size
+        self._member_size = members[0].file_size
         try:
             return self._cleanup.enter_context(archive.open(members[0]))
         except RuntimeError as error:  # a password, or a method that Python lacks
@@ -235,10 +240,9 @@ class OpenFile:
 
     @property
     def share(self) -> float:
-        """How much has been read."""
-        if self._unpacked_size:
-            return min(1.0, self.stream.taken / self._unpacked_size)
-        return min(1.0, self._stored.taken / self.source.size) if self.source.size else 0.0
+        """How much has been read, and not only looked at."""
+        stream, size = (self._member, self._member_size) if self._member else (self._stored, self.source.size)
+        return min(1.0, stream.taken / size * self.stream.used) if size else 0.0
 
     def seekable(self) -> Any:
         """The whole content, from a temporary copy if it is packed or a stream."""

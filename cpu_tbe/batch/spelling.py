@@ -3,7 +3,6 @@
 Nothing here reads a value. What is not clearly a local spelling is left alone, for the transforms to refuse.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -17,6 +16,7 @@ _EXPONENT = r"([eE][-+]?\d+)?"
 # With exactly three digits after it, a mark could be either kind.
 _EITHER = r"^[-+]?[1-9]\d{0,2}[MARK]\d{3}$"
 _FRACTION = rf"^[-+]?(\d*|[1-9]\d{{0,2}}([OTHER{_GROUPING}]\d{{3}})+)[MARK]\d+{_EXPONENT}$"
+_MILLIONS = r"^[-+]?[1-9]\d{0,2}([OTHER]\d{3}){2,}$"
 _GROUPED = r"^[-+]?[1-9]\d{0,2}([OTHER]\d{3})+([MARK]\d*)?$"
 
 
@@ -33,23 +33,31 @@ def text_bytes(column: pa.Array) -> bytes:
     return bytes(memoryview(text)[bounds[column.offset] : bounds[column.offset + len(column)]])
 
 
-def _values(columns: Iterable[tuple[pa.Array, str | None]]) -> pa.Array:
-    parts = [pc.split_pattern(column, separator).flatten() if separator else column for column, separator in columns]
-    return pc.utf8_trim(pa.concat_arrays(parts or [pa.array([], pa.string())]), _SPACES)
+def _matching(values: pa.Array, pattern: str) -> pa.Array:
+    return values.filter(pc.match_substring_regex(values, pattern))
 
 
-def decimal_marks(columns: Iterable[tuple[pa.Array, str | None]]) -> tuple[set[str], str | None]:
-    """The marks that some value can only be using as its decimal one, and a value like 1.234 if there is any."""
-    values = _values((column, own) for column, own in columns if re.search(b"[.,]", text_bytes(column)))
+def decimal_marks(columns: Iterable[tuple[pa.Array, str | None]], by_commas: bool) -> tuple[set[str], str | None]:
+    """The marks that some value can only be using as its decimal one, and a value like 1.234 that is in doubt.
+
+    Where commas separate the fields, a point is doubted only among whole numbers, as in 17, 260, 4.301.
+    """
     marks, doubtful = set(), None
-    for mark, other in (".,", ",."):
-        either = pc.match_substring_regex(values, _pattern(_EITHER, mark))
-        fraction = pc.and_not(pc.match_substring_regex(values, _pattern(_FRACTION, mark, other)), either)
-        millions = pc.match_substring_regex(values, rf"^[-+]?[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}$")
-        if pc.any(pc.or_(fraction, millions)).as_py():
-            marks.add(mark)
-        if mark == "." and pc.any(either).as_py():
-            doubtful = values.filter(either)[0].as_py()
+    for column, separator in columns:
+        if not any(mark in text_bytes(column) for mark in b".,"):
+            continue
+        values = pc.utf8_trim(pc.split_pattern(column, separator).flatten() if separator else column, _SPACES)
+        for mark, other in (".,", ",."):
+            either = _matching(values, _pattern(_EITHER, mark))
+            if len(_matching(values, _pattern(_FRACTION, mark, other))) > len(either):
+                marks.add(mark)
+            if len(_matching(values, _pattern(_MILLIONS, mark, other))):
+                marks.add(mark)
+            if mark == "." and len(either) and not separator:
+                if len(_matching(values, r"^[-+]?\d{4,}$")):  # which would have been grouped too
+                    marks.add(mark)
+                elif not by_commas or len(_matching(values, r"^[-+]?\d+$")):
+                    doubtful = either[0].as_py()
     return marks, doubtful
 
 

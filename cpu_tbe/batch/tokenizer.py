@@ -27,7 +27,8 @@ START, STOP, LINE, FIELDS, STATUS = range(5)
     OPEN_QUOTE,
     QUOTED_ROWS,  # a quoted field that holds what look like whole rows
     SURPLUS,  # a value in a field that must be empty
-) = range(6)
+    LONE,  # only the first of several fields holds anything
+) = range(7)
 UNWANTED, UNNAMED = -1, -2  # in place of a field's slot
 _PLAIN, _QUOTED, _BROKEN, _UNFINISHED = range(4)
 
@@ -174,7 +175,7 @@ def _split(
     base = at = address(data)
     end, count, line = base + len(data), 0, 0
     while at < end and count < most:
-        first, fields, status, inner_lines = at, 0, DATA, 0
+        first, first_end, fields, status, inner_lines = at, at, 0, DATA, 0
         while True:
             kind, start, stop, at = _field(at, end, separator, quoting)
             slot = slots[fields] if fields < len(slots) else UNWANTED
@@ -190,7 +191,7 @@ def _split(
                     status = QUOTED_ROWS
             elif kind != _PLAIN:
                 status = OPEN_QUOTE
-            fields += 1
+            first_end, fields = first_end if fields else at, fields + 1
             if at == end or load_uint8(at) != separator:
                 break
             at += 1
@@ -201,6 +202,8 @@ def _split(
             status = EMPTY if fields > 1 else BLANK
         elif _is_header(first, at, header):
             status = BLANK
+        elif status == DATA and 0 < fields - 1 == at - first_end:
+            status = LONE
         records[count, START], records[count, STOP], records[count, LINE] = first - base, at - base, line
         records[count, FIELDS], records[count, STATUS] = fields, status
         at, count, line = _next_line(at, end), count + 1, line + inner_lines + 1

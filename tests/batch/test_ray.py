@@ -1,0 +1,106 @@
+"""Ray Data on a real two-node cluster, and the callable for users' own pipelines."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import cpu_tbe
+from cpu_tbe.batch import BatchScorer, on_ray
+from cpu_tbe.batch.job import Job, Request
+from cpu_tbe.batch.local import run_locally
+from tests.batch.conftest import NAMES, ROWS, many_rows, predicted, scores, text_of
+from tests.ray_cluster import ray_cluster  # noqa: F401
+
+TYPED = pa.table(
+    {"id": [7, 8, 9], "i1": [260, 1.5, 17668], "I2": [None, -2, 0.25]}
+    | {name: [row[NAMES.index(name)] or None for row in ROWS] for name in ("C1", "C2")}
+)
+
+
+@pytest.mark.parametrize(
+    "batch", [TYPED, TYPED.to_pandas(), {name: TYPED[name].to_numpy() for name in TYPED.column_names}], ids=type
+)
+def test_the_callable_returns_what_it_is_given(ctr, batch):
+    result = BatchScorer(ctr, emit="both", features=["C2"])(batch)
+    assert type(result) is type(batch)
+    np.testing.assert_array_equal(result["score"], predicted(ctr, ROWS))
+    assert list(np.asarray(result["id"])) == [7, 8, 9]
+    assert np.stack(np.asarray(result["C2_embedding"])).shape == (3, 4)
+
+
+def test_the_callable_raises_on_a_bad_row(ctr):
+    with pytest.raises(cpu_tbe.Error, match="row 1 of a batch, column 'C1': 'x'"):
+        BatchScorer(ctr)(pd.DataFrame({"I1": [1, 2], "I2": [1, 2], "C1": ["a", "x"], "C2": ["a", "b"]}))
+
+
+def test_killing_an_actor_changes_nothing(ray_cluster, ctr, tmp_path, monkeypatch):  # noqa: F811
+    for name in ("in", "nodes"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "in/1.csv").write_text(text_of(many_rows(10_000)) * 20 + "cut short\n")
+    (tmp_path / "in/2.csv").write_text("")
+    (tmp_path / "in/3.csv").write_text(text_of([NAMES, *ROWS]))
+
+    class Mortal(on_ray.ScoreActor):
+        """The real actor, killed once with a scored piece in hand, after both nodes have joined in."""
+
+        def __init__(self, *arguments):
+            import ray
+
+            super().__init__(*arguments)
+            (tmp_path / "nodes" / ray.get_runtime_context().get_node_id()).touch()
+
+        def __call__(self, block):
+            result = super().__call__(block)
+            if 5 in block["position"].to_pylist() and not (tmp_path / "killed").exists():
+                while len(os.listdir(tmp_path / "nodes")) < 2:
+                    time.sleep(0.1)
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+    def run(name, engine):
+        places = str(tmp_path / "in"), str(tmp_path / f"{name}.csv")
+        return Job(Request(ctr, *places, keep=["C1"], rejects=str(tmp_path / f"{name}.jsonl"))).run(engine)
+
+    monkeypatch.setattr(on_ray, "ScoreActor", Mortal)
+    monkeypatch.setattr(on_ray, "_BLOCK_BYTES", 1 << 18)
+    local = run("local", partial(run_locally, threads=2))
+    assert run("ray", partial(on_ray.run_on_ray, address=ray_cluster.address, actors=None)) == local
+    assert (tmp_path / "killed").exists()
+    assert (local.counts.scored, local.counts.rejected) == (200_003, 1)
+    for suffix in (".csv", ".jsonl"):
+        assert (tmp_path / f"ray{suffix}").read_bytes() == (tmp_path / f"local{suffix}").read_bytes()
+
+
+def test_a_bad_row_on_ray_reads_as_it_does_locally(ray_cluster, score_text):  # noqa: F811
+    content = text_of(ROWS).replace("-2", "x")
+    run = score_text(content, "--engine", "ray", "--ray-address", ray_cluster.address, "--workers", 1)
+    assert run.status == 1
+    assert score_text(content).err in run.err
+
+
+def test_the_callable_in_a_pipeline(ray_cluster, ctr):  # noqa: F811
+    import ray
+
+    with ray.init(ray_cluster.address):
+        pool = ray.data.ActorPoolStrategy(size=1)
+        dataset = ray.data.from_arrow(TYPED).map_batches(BatchScorer, fn_constructor_args=(ctr,), compute=pool)
+        found = [row["score"] for row in dataset.take_all()]
+    np.testing.assert_array_equal(np.float32(found), predicted(ctr, ROWS))
+
+
+def test_ray_starts_by_itself(ctr, tmp_path):
+    pytest.importorskip("ray")
+    (tmp_path / "in.csv").write_text(text_of(ROWS))
+    command = [sys.executable, "-m", "cpu_tbe", "score", ctr, tmp_path / "in.csv", "-", "--engine=ray", "--workers=1"]
+    run = subprocess.run(command, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    np.testing.assert_array_equal(scores(run.stdout), predicted(ctr, ROWS))
