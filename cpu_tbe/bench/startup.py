@@ -29,7 +29,7 @@ def _best_seconds(runs: int, *arguments: str, **environment: str) -> float:
     return min(times)
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
@@ -47,8 +47,8 @@ def measure(calls: int, peer: bool) -> Report:
     report = Report("Start-up and memory", [{"case": name, "seconds": own} for name, own in times.items()])
     for call in range(calls):
         if call == calls // 10:
-            report.summary[f"peak MB after {call:,} lookups"] = _peak_megabytes()
+            report.summary[f"peak MB after {call:,} lookups"] = peak_megabytes()
         tbe.lookup(*make_batch(replace(_CASE, batch=int(rng.integers(1, 2000))), rng))
-    report.summary[f"peak MB after {calls:,} lookups"] = _peak_megabytes()
+    report.summary[f"peak MB after {calls:,} lookups"] = peak_megabytes()
     report.notes.append("Each time is a whole process, exit included. Batch sizes are random, from 1 to 2,000.")
     return report
