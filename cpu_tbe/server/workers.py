@@ -27,7 +27,7 @@ from cpu_tbe.server.live.sharing import SharedHost
 
 Serve: TypeAlias = Callable[[Mapping[str, LiveModel], socket.socket], None]
 
-_DRAIN_SECONDS = 60.0  # then a worker that was asked to stop is killed
+_EXIT_SECONDS = 10.0  # for a worker that is already on its way out
 _RESPAWN_PAUSE_SECONDS = 1.0  # after a worker that never became ready
 
 
@@ -70,10 +70,10 @@ def _stop_signals() -> Iterator[socket.socket]:
                 signal.signal(kind, handler)
 
 
-def _stop(workers: Sequence[_Worker]) -> None:
+def _stop(workers: Sequence[_Worker], seconds: float) -> None:
     for worker in workers:
         worker.process.terminate()
-    deadline = time.monotonic() + _DRAIN_SECONDS
+    deadline = time.monotonic() + seconds
     for worker in workers:
         worker.process.join(max(0.0, deadline - time.monotonic()))
         worker.process.kill()
@@ -81,33 +81,32 @@ def _stop(workers: Sequence[_Worker]) -> None:
         worker.report.close()
 
 
-def _supervise(spawn: Callable[[], _Worker], count: int, stop: socket.socket, on_ready: Callable[[], None]) -> None:
-    workers: list[_Worker] = []
+def _supervise(
+    workers: list[_Worker], spawn: Callable[[], _Worker], count: int, stop: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    """Keep `count` of them in `workers`, until `stop` is readable."""
     started = False
-    try:
-        while True:
-            while len(workers) < count:
-                workers.append(spawn())
-            heard = wait([stop, *(worker.report for worker in workers)])
-            if stop in heard:
+    while True:
+        while len(workers) < count:
+            workers.append(spawn())
+        heard = wait([stop, *(worker.report for worker in workers)])
+        if stop in heard:
+            return
+        for worker in [worker for worker in workers if worker.report in heard]:
+            if worker.report.recv(1):
+                worker.ready = True
+                continue
+            workers.remove(worker)
+            _stop([worker], _EXIT_SECONDS)
+            pid, status = worker.process.pid, worker.process.exitcode
+            if not started and not worker.ready and status == 1:
+                raise Unavailable(f"worker {pid} failed as it started; its error is above")
+            if wait([stop], 0 if worker.ready else _RESPAWN_PAUSE_SECONDS):
                 return
-            for worker in [worker for worker in workers if worker.report in heard]:
-                if worker.report.recv(1):
-                    worker.ready = True
-                    continue
-                workers.remove(worker)
-                _stop([worker])
-                pid, status = worker.process.pid, worker.process.exitcode
-                if not started and not worker.ready and status == 1:
-                    raise Unavailable(f"worker {pid} failed as it started; its error is above")
-                if wait([stop], 0 if worker.ready else _RESPAWN_PAUSE_SECONDS):
-                    return
-                logger.warning("worker %s ended with status %s; starting another", pid, status)
-            if not started and sum(worker.ready for worker in workers) == count:
-                started = True
-                on_ready()
-    finally:
-        _stop(workers)
+            logger.warning("worker %s ended with status %s; starting another", pid, status)
+        if not started and sum(worker.ready for worker in workers) == count:
+            started = True
+            on_ready()
 
 
 def run_workers(
@@ -116,8 +115,12 @@ def run_workers(
     listener: socket.socket,
     serve: Serve,
     on_ready: Callable[[], None] = lambda: None,
+    drain_seconds: float = 60.0,
 ) -> None:
-    """Run `serve`, which must be picklable, in `count` processes until SIGTERM or SIGINT. Call on the main thread."""
+    """Run `serve`, which must be picklable, in `count` processes until SIGTERM or SIGINT. Call on the main thread.
+
+    A worker that has not ended `drain_seconds` after that is killed.
+    """
     if not hasattr(os, "memfd_create"):
         raise InvalidInput("several workers share memory in a way that needs Linux; serve with one worker")
     context, share = multiprocessing.get_context("spawn"), max(1, usable_cpus() // count)
@@ -137,4 +140,9 @@ def run_workers(
 
     with contextlib.ExitStack() as cleanup:
         keepers = {own.name: cleanup.enter_context(contextlib.closing(Keeper(own, hosts[own.name]))) for own in models}
-        _supervise(spawn, count, cleanup.enter_context(_stop_signals()), on_ready)
+        stop, workers = cleanup.enter_context(_stop_signals()), list[_Worker]()
+        try:
+            _supervise(workers, spawn, count, stop, on_ready)
+        finally:
+            listener.close()  # else new connections would queue with nobody to take them
+            _stop(workers, drain_seconds)

@@ -99,6 +99,18 @@ def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
     return [memoryview(_sealed(header, salt)), *filter(len, parts)]
 
 
+def _parse(content: Bytes, at: int) -> Record:
+    """`at` is where the description ends."""
+    description, rows = _decode(content[:at].data), []
+    for table, format, dim, count, width in description.tables:
+        if count < 0 or width < 1 or at + count * (8 + width) > len(content):
+            raise ValueError("its rows do not fit in it")
+        ids, at = content[at : at + 8 * count].view(np.int64), at + 8 * count
+        rows.append(Rows(table, format, dim, ids, content[at : at + count * width].reshape(count, width)))
+        at += count * width + -(count * width) % 8
+    return Record(description.entry, rows, bytes(description.state))
+
+
 def _write(descriptor: int, parts: list[memoryview]) -> None:
     at = 0
     while at < len(parts):
@@ -233,12 +245,10 @@ class LogFile:
         content = np.frombuffer(stream.read(at + row_bytes), np.uint8)
         if xxhash.xxh3_64(content.data).intdigest() != checksum:
             return None
-        description, rows = _decode(content[:at].data), []
-        for table, format, dim, count, width in description.tables:
-            ids, at = content[at : at + 8 * count].view(np.int64), at + 8 * count
-            rows.append(Rows(table, format, dim, ids, content[at : at + count * width].reshape(count, width)))
-            at += count * width + -(count * width) % 8
-        return Record(description.entry, rows, bytes(description.state))
+        try:
+            return _parse(content, at)
+        except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+            raise LogError(f"{self.path} has a record at byte {offset:,} that cannot be understood: {error}") from None
 
     def _has_later_group(self, stream: BinaryIO) -> bool:
         """A group is begun only once the one before is synced, so a later one proves that this is no torn write."""

@@ -184,6 +184,20 @@ def test_a_deleted_state_folder_acknowledges_nothing(root):
             assert new.update(fill([0], 4)).revision == 1
 
 
+def test_nothing_builds_on_an_update_that_was_logged_but_not_served(root, monkeypatch):
+    def no_descriptors(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    with opened(root) as live:
+        with monkeypatch.context() as patch, pytest.raises(errors.StorageFailed, match="restart"):
+            patch.setattr(live._weights.lock, "write", no_descriptors)
+            live.update(fill([0], 2))
+        with pytest.raises(errors.StorageFailed, match="restart"):
+            live.update(fill([1], 3))
+    with opened(root) as live:
+        assert column(live)[:2] == [2, 1]
+
+
 def test_converting_again_at_the_same_path(root, tmp_path):
     opened(root).thing.close()
     shutil.rmtree(root / "1")

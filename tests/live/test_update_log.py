@@ -59,6 +59,12 @@ def test_an_unsynced_group_may_reach_the_disk_out_of_order(tmp_path):
     assert [place.entry.revision for place in LogFile.scan(path, may_be_torn=True).places] == [1]
 
 
+def test_a_sound_record_of_an_unknown_kind_is_not_taken_for_a_torn_one(tmp_path):
+    LogFile.create(tmp_path / "log", [Record(Entry(kind="unheard of", revision=1))])
+    with pytest.raises(LogError, match="cannot be understood"):
+        LogFile.scan(tmp_path / "log", may_be_torn=True)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     header = struct.pack("<8sII", b"CPUTBLOG", 2, 0)
     (tmp_path / "log").write_bytes(header + struct.pack("<Q", xxhash.xxh3_64_intdigest(header)))

@@ -70,7 +70,7 @@ class History:
         self._listing = threading.Lock()  # guards changes to `_segments`
         try:
             self.is_new = folder is None or not self._recover(folder)
-        except (OSError, LogError) as error:
+        except (OSError, LogError, msgspec.DecodeError) as error:
             raise StateError(
                 f"{error}. Restore the state folder {folder} from a backup, or move it away to serve the snapshot "
                 "without its updates"

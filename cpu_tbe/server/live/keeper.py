@@ -117,15 +117,23 @@ class Keeper:
         try:
             if group:
                 self._append([record for _, record in group])
+            for pending, record in group:
+                revision = self._show(pending.prepared, record)
+                rows = sum(len(own.ids) for own in pending.prepared)
+                skipped = sum(own.pruned for own in pending.prepared)
+                pending.outcome = Updated(weights.snapshot.number, revision, rows, skipped, duplicate=False)
+                self._counts.update(updates=1, updated_rows=rows, skipped_rows=skipped)
         except Exception as error:
             for pending, _ in group:
-                pending.outcome = StorageFailed(f"the update was not applied: {error}")
-            return
-        for pending, record in group:
-            revision = updates.apply(pending.prepared, weights.lock, record.entry.revision)
-            rows, skipped = sum(len(own.ids) for own in pending.prepared), sum(own.pruned for own in pending.prepared)
-            pending.outcome = Updated(weights.snapshot.number, revision, rows, skipped, duplicate=False)
-            self._counts.update(updates=1, updated_rows=rows, skipped_rows=skipped)
+                pending.outcome = pending.outcome or StorageFailed(f"the update was not applied: {error}")
+
+    def _show(self, prepared: list[updates.TableUpdate], record: Record) -> int:
+        """Apply a logged record. Only taking the lock can fail, for want of a descriptor."""
+        try:
+            return updates.apply(prepared, self._weights.lock, record.entry.revision)
+        except OSError as error:
+            self._history.broken = f"a logged write could not be served ({error.strerror}); a restart will apply it"
+            raise StorageFailed(self._history.broken) from None
 
     def _admit(self, pending: Pending, tip: Entry) -> Record | None:
         """The record for an update that follows `tip`, or None for a duplicate."""
@@ -229,7 +237,7 @@ class Keeper:
             undone = max(0, history.tip.updates - record.entry.updates)
             prepared = rewriting.prepare_rows(weights, record.rows)
             self._append([record])
-            revision = updates.apply(prepared, weights.lock, record.entry.revision)
+            revision = self._show(prepared, record)
         logger.info("%s: revision %d rolls back to revision %d", self.name, revision, target)
         return RolledBack(weights.snapshot.number, revision, sum(len(rows.ids) for rows in record.rows), undone)
 

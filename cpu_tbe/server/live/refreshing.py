@@ -35,9 +35,9 @@ def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pi
     )
     digest = None if later else snapshot.manifest.digest
     start = Entry(kind="checkpoint", revision=tip.revision + 1, updates=len(later), digest=digest, time=tip.time)
+    updates.apply([], weights.lock, start.revision)
     history.restart(base, start, rewriting.replay(later, weights))
     history.is_new = False
-    updates.apply([], weights.lock, start.revision)
     return Refreshed(snapshot.number, start.revision, True, pinned, tip.updates - len(later), len(later))
 
 

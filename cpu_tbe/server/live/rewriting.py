@@ -161,11 +161,11 @@ def missing_from(history: History, included: Mapping[str, int]) -> list[Place]:
 
 
 def replay(places: Iterable[Place], weights: Weights) -> Iterator[Record]:
-    """Apply each update to weights that are not yet served, and pass it on."""
+    """Apply each update to weights that are not yet served, within their revision, and pass it on."""
     for place in places:
         record = read(place)
         try:
-            updates.apply(prepare_rows(weights, record.rows), weights.lock)
+            updates.apply(prepare_rows(weights, record.rows), weights.lock, weights.lock.revision)
         except InvalidInput as error:
             raise ReplayConflict(
                 f"update {place.entry.sequence} of producer {shown(place.entry.producer)} is later than the snapshot "
