@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from cpu_tbe.cli import app
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.server.settings import (
     READ_TOKEN_VARIABLE,
     WRITE_TOKEN_VARIABLE,
@@ -18,8 +18,10 @@ from cpu_tbe.server.settings import (
     Tls,
     check_model_name,
 )
+from cpu_tbe.sizes import parse_size
 
 _KEY_PASSWORD_VARIABLE = "CPU_TBE_SSL_KEYFILE_PASSWORD"
+_LIMITS = "Limits, for each worker"
 
 
 class LogFormat(StrEnum):
@@ -41,7 +43,11 @@ def _option(name: str, meaning: str, panel: str | None = None, **more: Any) -> A
 
 
 def _limit(name: str, meaning: str, most: int = 1 << 40) -> Any:
-    return _option(name, meaning, "Limits, for each worker", min=1, max=most, metavar="N")
+    return _option(name, meaning, _LIMITS, min=1, max=most, metavar="N")
+
+
+def _size(name: str, meaning: str, panel: str | None = _LIMITS) -> Any:
+    return _option(name, meaning, panel, metavar="SIZE", parser=lambda text: parse_size(str(text), f"--{name}"))
 
 
 def _file(name: str, meaning: str) -> Any:
@@ -78,13 +84,17 @@ def serve(
     watch: Annotated[
         float, _option("watch", "Look for a newer snapshot this often; 0 never does.", min=0, metavar="SECONDS")
     ] = 0,
-    log_bytes: Annotated[int, _option("log-bytes", "The update log's size before compaction.", min=1 << 16)] = 1 << 30,
+    log_bytes: Annotated[int, _size("log-bytes", "The update log's size before compaction.", None)] = 1 << 30,
+    ssd: Annotated[
+        list[str] | None,
+        _option("ssd", "Keep a table on disk behind a cache: items=2GB, or sets x ways.", metavar="TABLE=SIZE"),
+    ] = None,
     drain_timeout: Annotated[
         int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, max=60, metavar="SECONDS")
     ] = Settings.drain_timeout,
-    max_body_bytes: Annotated[int, _limit("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
-    max_delta_bytes: Annotated[int, _limit("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,
-    max_reply_bytes: Annotated[int, _limit("max-reply-bytes", "Of scores and embeddings.")] = Limits.max_reply_bytes,
+    max_body_bytes: Annotated[int, _size("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
+    max_delta_bytes: Annotated[int, _size("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,
+    max_reply_bytes: Annotated[int, _size("max-reply-bytes", "Of scores and embeddings.")] = Limits.max_reply_bytes,
     max_depth: Annotated[int, _limit("max-depth", "Nesting of JSON.", 256)] = Limits.max_depth,
     max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values,
     max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
@@ -95,7 +105,7 @@ def serve(
         _option(
             "transfer-timeout",
             "To send a request, plus a second for each MiB.",
-            "Limits, for each worker",
+            _LIMITS,
             min=0.1,
             metavar="SECONDS",
         ),
@@ -149,12 +159,26 @@ def serve(
     from cpu_tbe.server import run
     from cpu_tbe.server.live import LiveSettings, state_dirs
 
-    folders = state_dirs(state_dir, names)
+    folders, storages = state_dirs(state_dir, names), _storage_of_each(roots, ssd)
     models = [
-        LiveSettings(own, root, folders[own], threads, watch_seconds=watch, log_bytes=log_bytes)
-        for own, root in zip(names, roots, strict=True)
+        LiveSettings(own, root, folders[own], threads, watch_seconds=watch, log_bytes=log_bytes, storage=storage)
+        for own, root, storage in zip(names, roots, storages, strict=True)
     ]
     run.serve(models, settings)
+
+
+def _storage_of_each(roots: list[Path], flags: list[str] | None) -> list[dict[str, Any]]:
+    """Each model takes the names that its newest snapshot has."""
+    from cpu_tbe.server.live.root import Root
+    from cpu_tbe.ssd import parse_storage
+
+    storage = parse_storage(flags)
+    if len(roots) == 1 or not storage:
+        return [storage] * len(roots)
+    tables = [Root(root).newest().manifest.tables for root in roots]
+    if strangers := set(storage).difference(*tables):
+        raise unknown("table for --ssd:", min(strangers), {name: None for own in tables for name in own})
+    return [{name: ssd for name, ssd in storage.items() if name in own} for own in tables]
 
 
 def _secret(variable: str) -> str | None:

@@ -12,25 +12,34 @@ Result = TypeVar("Result")
 _NANOSECONDS_PER_TURN = 10_000_000
 
 
+class Threads:
+    """Runs a function off the event loop."""
+
+    def __init__(self, count: int) -> None:
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix="cpu-tbe")
+
+    def __call__(self, function: Callable[..., Result], *arguments: Any) -> Awaitable[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._pool, function, *arguments)
+
+
 class Lane:
     """Counts requests and their bytes, and has the threads for long ones. Used only on the event loop."""
 
     def __init__(self, name: str, requests: int, size: int, threads: int) -> None:
         self._name, self._max_requests, self._max_bytes = name, requests, size
-        self._threads = ThreadPoolExecutor(threads, thread_name_prefix=f"cpu-tbe-{name}")
+        self.in_thread = Threads(threads)
+        self.one_at_a_time = Threads(1)  # for work whose memory is known only afterwards
         self.requests = self.bytes = 0
 
     def check_room(self) -> None:
         if self.requests >= self._max_requests:
             raise Overloaded(f"{self.requests:,} {self._name} are already waiting (--max-queue); try again shortly")
 
-    def reserve(self, size: int) -> None:
-        if self.bytes + size > self._max_bytes:
-            raise Overloaded(f"other {self._name} already hold {self.bytes:,} bytes; try again shortly")
+    def reserve(self, size: int, already_held: int) -> None:
+        """A request that is alone is never refused, as trying again could not help it."""
+        if self.bytes + size > self._max_bytes and (others := self.bytes - already_held):
+            raise Overloaded(f"other {self._name} already hold {others:,} bytes; try again shortly")
         self.bytes += size
-
-    def in_thread(self, function: Callable[..., Result], *arguments: Any) -> Awaitable[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
 
 class Pacer:

@@ -8,7 +8,7 @@ from typing import Any
 from cpu_tbe.errors import unknown
 from cpu_tbe.model.model import Model
 from cpu_tbe.server.access import Access, Headers
-from cpu_tbe.server.admission import Lane, Pacer
+from cpu_tbe.server.admission import Lane, Pacer, Threads
 from cpu_tbe.server.bodies import Body
 from cpu_tbe.server.errors import NoSuchModel
 from cpu_tbe.server.live import LiveModel
@@ -19,6 +19,7 @@ from cpu_tbe.server.settings import Settings
 
 _READ_THREADS = 2  # the kernels bring their own; a second keeps one long request from holding up the rest
 _WRITE_THREADS = 16  # updates that wait together share one sync
+_WAITING_THREADS = 16  # for small lookups that wait for a disk or a network
 
 
 class Hosted:
@@ -41,8 +42,8 @@ class Service:
         read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
         write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)
         self.reads = Lane("reads", limits.max_queue, read_bytes, _READ_THREADS)
-        self.pacer = Pacer()
         self.writes = Lane("writes", limits.max_queue, write_bytes, _WRITE_THREADS)
+        self.pacer, self.while_waiting = Pacer(), Threads(_WAITING_THREADS)
 
     def model_named(self, name: str) -> Hosted:
         if name not in self.models:
@@ -64,7 +65,7 @@ class Call:
 
     def hold(self, size: int) -> None:
         """Count memory against the lane until the reply has been sent."""
-        self.lane.reserve(size)
+        self.lane.reserve(size, self.held)
         self.held += size
 
 

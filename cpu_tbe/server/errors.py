@@ -1,6 +1,6 @@
 """The server's own refusals, and the status of every error."""
 
-from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.errors import Error, SnapshotError, StorageError
 
 
 class HttpError(Error):
@@ -70,4 +70,6 @@ class Overloaded(HttpError):
 
 
 def status_of(error: Error) -> int:
+    if isinstance(error, StorageError):
+        return 503
     return 409 if isinstance(error, SnapshotError) else getattr(error, "status", 400)

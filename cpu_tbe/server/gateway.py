@@ -71,7 +71,7 @@ class Gateway:
         lane.requests += 1
         try:
             if (encoding := call.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
-                call.body = await lane.in_thread(decompress, call.body, encoding, self._max_bytes, self._flag)
+                call.body = await lane.one_at_a_time(decompress, call.body, encoding, self._max_bytes, self._flag)
                 call.hold(len(call.body))
             return await self._route.handler(call)
         finally:

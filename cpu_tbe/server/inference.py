@@ -37,24 +37,26 @@ async def answer(call: Call, parse: Parser) -> Reply:
     else:
         query = await call.lane.in_thread(parse, call, model, signature, snapshot)
     parsed, batch = perf_counter(), query.batch
-    if skipped := model.unknown_values - signature.unknown_values_counted:
-        signature.unknown_values_counted += skipped
-        metrics.count_skipped(skipped)
+    if batch.unknown_values:
+        metrics.count_skipped(batch.unknown_values)
 
     reply_bytes = BYTES_PER_JSON_FLOAT * query.json_floats + 4 * query.binary_floats
     if reply_bytes > (limit := call.limits.max_reply_bytes):
         raise TooLarge.beyond(f"the reply could take {reply_bytes:,} bytes", limit, "max-reply-bytes")
-    call.hold(reply_bytes)
+    call.hold(reply_bytes + batch.ids.nbytes + batch.offsets.nbytes + batch.weights.nbytes + batch.dense.nbytes)
 
     cost = signature.nanoseconds(batch) + _NANOSECONDS_PER_JSON_FLOAT * query.json_floats
-    if cost <= _INLINE_NANOSECONDS:
+    is_quick, waits = cost <= _INLINE_NANOSECONDS, model.tbe._plan.waits
+    if is_quick and not waits:
         pacer.charge(cost)
         result = await call.hosted.merger.submit(query)
         computed, seconds = perf_counter(), result.seconds
         reply = query.reply(result)
     else:
-        reply, computed, seconds = await call.lane.in_thread(_alone, query)
+        threads = call.service.while_waiting if is_quick else call.lane.in_thread
+        reply, computed, seconds = await threads(_alone, query)
         metrics.count_call(batch.size)
+        metrics.count_cache(model.tbe.cache_stats(), signature.cache_counted)
     waited = started - arrived + max(0.0, computed - parsed - seconds)
     metrics.count_answer(batch.size, parsed - started, waited, seconds, perf_counter() - computed)
     return reply

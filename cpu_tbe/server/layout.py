@@ -5,12 +5,13 @@ import operator
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.json import Decoder
 
 from cpu_tbe.arrays import UINT8
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput, shown, unknown
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.server import tensors as t
-from cpu_tbe.server.bodies import Body
+from cpu_tbe.server.bodies import Body, decode_json
 from cpu_tbe.server.errors import TooLarge, Unsupported
 from cpu_tbe.server.settings import Limits
 from cpu_tbe.server.signature import DENSE, PACKED, SCORE, Signature
@@ -29,7 +30,8 @@ _FAULTS: dict[int, tuple[type[InvalidInput], str]] = {
         "lengths must be 0 or more and add up to the number of values, which fails at position {at}",
     ),
 }
-_MAX_LAYOUTS = 256
+_MAX_LAYOUTS, _MAX_VERBATIM_BYTES = 256, 64 * 1024
+_REQUEST = Decoder(InferRequest)
 _NO_BYTES = np.empty(0, UINT8)
 _description = operator.attrgetter("name", "datatype", "shape", "parameters")
 _data = operator.attrgetter("data")
@@ -44,14 +46,21 @@ def check_size(samples: int, ids: int, limits: Limits) -> None:
         raise TooLarge.beyond(f"the request has {ids:,} ids", limits.max_ids, "max-ids")
 
 
-def layout_for(signature: Signature, request: InferRequest, limits: Limits) -> "Layout":
+def read_request(signature: Signature, text: Body, binary: Body, limits: Limits) -> tuple["Layout", Batch, str | None]:
+    """The layout, the batch and the id of a request that is this JSON followed by these tensors' bytes."""
+    known: dict[object, Layout] = signature.layouts
+    # Where every tensor is binary, the JSON itself repeats, and need not even be decoded.
+    verbatim = bytes(text) if binary and len(text) <= _MAX_VERBATIM_BYTES else None
+    if layout := known.get(verbatim):
+        return layout, layout.read((), binary), None
+    request = decode_json(text, _REQUEST, limits)
+    if len(known) >= _MAX_LAYOUTS:
+        known.clear()
     key = tuple(map(_description, request.inputs)), request.outputs, request.parameters
-    layout: Layout | None = signature.layouts.get(key)
-    if layout is None:
-        if len(signature.layouts) >= _MAX_LAYOUTS:
-            signature.layouts.clear()
-        layout = signature.layouts[key] = Layout(signature, request, limits)
-    return layout
+    layout = known.get(key) or known.setdefault(key, Layout(signature, request, limits))
+    if verbatim and request.id is None and not layout.in_json:
+        known[verbatim] = layout
+    return layout, layout.read(request.inputs, binary), request.id
 
 
 class Layout:
@@ -87,7 +96,8 @@ class Layout:
                 raise InvalidInput(f"{name!r} has {size:,} samples, but {first!r} has {self.size:,}")
         self._dense_shape = self.size, 0 if dense is None else signature.dense_width
         self._place([(roles, count * self.size) for _, roles, count, _ in runs], limits)
-        self._in_json = [number for number, row in enumerate(self._rows) if row[t.BYTE_AT] == t.IN_JSON]
+        self.in_json = [number for number, row in enumerate(self._rows) if row[t.BYTE_AT] == t.IN_JSON]
+        self._shapes = [(tensor.name, tensor.shape) for tensor in inputs]
         self._tensors = np.array(self._rows, np.int64)
 
         floats = [0, 0]
@@ -196,16 +206,16 @@ class Layout:
                 "the JSON, whose length Inference-Header-Content-Length gives"
             )
         text = _NO_BYTES
-        if self._in_json:
-            in_json = inputs if len(self._in_json) == len(inputs) else [inputs[number] for number in self._in_json]
+        if self.in_json:
+            in_json = inputs if len(self.in_json) == len(inputs) else [inputs[number] for number in self.in_json]
             text = np.frombuffer(t.END.join([*map(_data, in_json), b""]), UINT8)
         integers, split = np.empty(self._integers, np.int64), self._dense_values
         floats = np.ones(split + self._ids, np.float32) if self._weighted else np.empty(split, np.float32)
         raw = np.frombuffer(binary, UINT8) if self._binary_bytes else _NO_BYTES
         fault, number, at = t.read_tensors(self._tensors, self._runs, text, raw, integers, floats, self._offsets_at)
         if fault != t.OK:
-            kind, problem = _FAULTS[fault]
-            raise kind(f"input {inputs[number].name!r}: {problem.format(at=at, shape=list(inputs[number].shape))}")
+            (kind, problem), (name, shape) = _FAULTS[fault], self._shapes[number]
+            raise kind(f"input {name!r}: {problem.format(at=at, shape=list(shape))}")
         ids, offsets = integers[: self._ids], integers[self._offsets_at :]
         dense = floats[:split].reshape(self._dense_shape)
         return Batch(self.size, self.features, None, ids, offsets, floats[split:], dense)

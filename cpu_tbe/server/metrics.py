@@ -31,6 +31,12 @@ _COUNTERS = {
     "failed_refreshes": ("failed_refreshes", "Refreshes that failed and changed nothing."),
     "compactions": ("compactions", "Compactions of the update log."),
 }
+_CACHE_COUNTERS = {
+    "hits": "Rows of an SSD table that were found in its cache.",
+    "misses": "Rows of an SSD table that were not.",
+    "evictions": "Rows dropped from an SSD table's cache.",
+    "bytes_read": "Bytes read for an SSD table.",
+}
 
 
 class _LiveState(Collector):
@@ -75,6 +81,7 @@ class Metrics:
         self.merged_size = histogram("merged_batch_size", "Samples in each call into the kernels.", _SAMPLES)
         self.stages = counter("stage_seconds", "Time that answered requests spent in each stage.", "stage")
         self.skipped_ids = counter("skipped_ids", "Raw values outside a vocabulary that took its `unknown` rule.")
+        self.ssd = {name: counter(f"ssd_{name}", meaning, "table") for name, meaning in _CACHE_COUNTERS.items()}
         self.last_inference = prometheus.Gauge(
             "cpu_tbe_last_inference_timestamp_seconds",
             "When a request for scores or embeddings was last answered.",
@@ -88,6 +95,7 @@ class ModelMetrics:
     """One model's series, looked up once."""
 
     def __init__(self, metrics: Metrics, name: str) -> None:
+        self._name, self._ssd = name, metrics.ssd
         self.count_call = metrics.merged_size.labels(name).observe
         self.count_skipped = metrics.skipped_ids.labels(name).inc
         self._batch_size = metrics.batch_size.labels(name).observe
@@ -99,3 +107,11 @@ class ModelMetrics:
         self._last_inference(time.time())
         for add, seconds in zip(self._stages, stage_seconds, strict=True):
             add(seconds)
+
+    def count_cache(self, totals: Mapping[str, Mapping[str, int]], counted: dict[tuple[str, str], int]) -> None:
+        """Add what is new in one snapshot's totals, which start from 0 at each refresh."""
+        for table, own in totals.items():
+            for event, counter in self._ssd.items():
+                if (new := own[event] - counted.get((table, event), 0)) > 0:
+                    counted[table, event] = own[event]
+                    counter.labels(self._name, table).inc(new)

@@ -24,7 +24,7 @@ class Signature:
         self.has_head = head is not None
         self.dense_width = len(inputs.dense_columns) if head else 0
         self.layouts: dict[Any, Any] = {}  # of recent protocol requests
-        self.unknown_values_counted = 0
+        self.cache_counted: dict[tuple[str, str], int] = {}  # how much of `cache_stats` the metrics already have
 
         # Each tensor's name -> (its feature's number, or None for all of them; its role).
         self.inputs: dict[str, tuple[int | None, str]] = {DENSE: (None, DENSE)} if self.dense_width else {}

@@ -16,7 +16,7 @@ from cpu_tbe.server.bodies import Body, decode_json
 from cpu_tbe.server.calls import Call, Needs, Route, Service
 from cpu_tbe.server.errors import Unsupported
 from cpu_tbe.server.inference import answer, serving
-from cpu_tbe.server.layout import layout_for
+from cpu_tbe.server.layout import read_request
 from cpu_tbe.server.live import Refreshed
 from cpu_tbe.server.merging import Query, Result
 from cpu_tbe.server.metrics import STAGES
@@ -28,7 +28,7 @@ _BINARY = (b"content-type", b"application/octet-stream")
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
 _PLATFORM = "cpu_tbe"
 _INFERENCE_ROUTES = ("predict", "lookup", "infer")
-_INFER, _INDEX, _LOAD = Decoder(m.InferRequest), Decoder(m.IndexRequest), Decoder(m.LoadRequest)
+_INDEX, _LOAD = Decoder(m.IndexRequest), Decoder(m.LoadRequest)
 
 
 async def server_metadata(_call: Call) -> Reply:
@@ -88,10 +88,7 @@ def _split(call: Call) -> tuple[Body, Body]:
 
 
 def parse_infer(call: Call, model: Model, signature: Signature, snapshot: int) -> Query:
-    text, binary = _split(call)
-    request = decode_json(text, _INFER, call.limits)
-    layout = layout_for(signature, request, call.limits)
-    batch, name, request_id = layout.read(request.inputs, binary), call.hosted.name, request.id
+    (layout, batch, request_id), name = read_request(signature, *_split(call), call.limits), call.hosted.name
 
     def reply(result: Result) -> Reply:
         embeddings = model._by_feature(batch, result.pooled) if layout.embeddings else {}

@@ -1,5 +1,6 @@
 """Merging, limits, overload, metrics, logs, and starting and stopping."""
 
+import asyncio
 import contextlib
 import gzip
 import http.client
@@ -16,6 +17,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from cpu_tbe.server.admission import Pacer
 from tests.server.models import INSTANCE, connect, infer_request, refused, sample, tensor, wire
 from tests.serving import serving
 
@@ -97,6 +99,25 @@ def test_overload_is_shed_while_health_and_writes_go_on(strict):
     assert metric(strict, "errors_total", code="overloaded") == len(shed)
 
 
+def test_each_turn_of_the_loop_does_a_bounded_share_in_order():
+    async def events():
+        pacer, seen = Pacer(), []
+
+        async def work(number):
+            await pacer.wait_for(4_000_000)
+            seen.append(number)
+
+        everything = asyncio.gather(*map(work, range(50)))
+        while not everything.done():
+            seen.append("turn")
+            await asyncio.sleep(0)
+        return seen
+
+    seen = asyncio.run(events())
+    assert [event for event in seen if event != "turn"] == list(range(50))
+    assert all("turn" in seen[at : at + 4] for at in range(len(seen) - 4))
+
+
 def test_each_limit(strict):
     def flag(response):
         return refused(response, 413, "too_large").rpartition("(--max-")[2].rstrip(")")
@@ -136,7 +157,7 @@ def test_slow_and_malformed_senders(strict):
 
 
 def test_unread_replies_are_bounded_then_dropped(roots, tmp_path):
-    flags = "--max-reply-bytes=17000000", "--max-body-bytes=1000000", "--transfer-timeout=3", "--state-dir", tmp_path
+    flags = "--max-reply-bytes=17MB", "--max-body-bytes=1000000", "--transfer-timeout=3", "--state-dir", tmp_path
     body = {"inputs": [tensor("u", np.zeros(65_000, int))], "parameters": {"binary_data_output": True}}
     with serving(roots["plain"], *flags) as server, contextlib.ExitStack() as stack:
         statuses = []
@@ -183,6 +204,14 @@ def test_metrics_add_up_over_workers(roots, tmp_path):
         assert metric(server, "log_bytes") > 0 and metric(server, "update_age_seconds") > 0
         assert server.http.get("/v2/models/ctr/stats").json()["model_stats"][0]["inference_count"] == 30
         assert server.stop() == 0
+
+
+def test_an_ssd_table_answers_alike_and_is_counted(server, roots, tmp_path):
+    body = {"instances": [{"u": [3, 5], "t": 1}]}
+    with serving(*roots.values(), "--ssd", "u=4x2", "--state-dir", tmp_path) as on_disk:
+        for _ in range(2):
+            assert on_disk.http.post(LOOKUP, json=body).json() == server.http.post(LOOKUP, json=body).json()
+        assert [metric(on_disk, f"ssd_{name}_total", model="plain", table="u") for name in ("misses", "hits")] == [2, 2]
 
 
 def test_sigterm_lets_a_request_in_hand_finish(roots, tmp_path):

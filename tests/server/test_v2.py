@@ -7,7 +7,10 @@ import tritonclient.http as triton
 import tritonclient.http.aio as triton_asyncio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.server.models import T, infer_request, refused, sample, tensor
+from cpu_tbe.server.layout import read_request
+from cpu_tbe.server.settings import Limits
+from cpu_tbe.server.signature import Signature
+from tests.server.models import T, infer_request, ranker, refused, sample, tensor
 
 INFER, PLAIN = "/v2/models/ctr/infer", "/v2/models/plain/infer"
 
@@ -46,6 +49,28 @@ def test_json_and_binary_tensors_mix(client, binary, size):
     result = client.infer("ctr", inputs, "1", outputs, priority=1, timeout=5, sequence_id=3)
     for name, array in want.items():
         np.testing.assert_allclose(result.as_numpy(name), array, atol=2e-6)
+
+
+def test_repeated_shapes_never_repeat_values_or_ids(client):
+    for binary, request_id in [(lambda n: True, ""), (lambda n: n, ""), (lambda n: True, "a")] * 2:
+        for ids in ([0, 1], [1, 0]):
+            inputs = triton_inputs({"t": np.array(ids), "u": np.array(ids)}, binary)
+            result = client.infer("plain", inputs, request_id=request_id)
+            assert result.as_numpy("t").tolist() == T[ids].tolist() and result.as_numpy("u")[:, 0].tolist() == ids
+            assert result.get_response().get("id", "") == request_id
+
+
+def test_json_floats_are_read_exactly():
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 0x7F000000, 20_000).astype(np.int32).view(np.float32) * rng.choice(np.float32([1, -1]))
+    values[::2] = rng.normal(size=10_000)
+    for spell in (lambda x: repr(float(x)), str, lambda x: np.format_float_positional(x, trim="0")):
+        text = json.dumps(
+            infer_request({"user": [0] * 10_000, "dense": np.zeros((10_000, 2))}, outputs=[{"name": "user"}])
+        )
+        text = text.replace(json.dumps([[0.0, 0.0]] * 10_000), f"[{','.join(map(spell, values))}]")
+        _, batch, _ = read_request(Signature(ranker()), text.encode(), b"", Limits())
+        assert batch.dense.tobytes() == values.tobytes()
 
 
 def test_the_asyncio_client(server):
