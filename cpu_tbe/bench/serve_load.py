@@ -24,7 +24,11 @@ _START_SECONDS = 300
 _WRK_SCRIPT = """
 local requests, count = {}, 0
 function init(files)
-  for number, name in ipairs(files) do requests[number] = io.open(name, "rb"):read("*a") end
+  for number, name in ipairs(files) do
+    local file = io.open(name, "rb")
+    requests[number] = file:read("*a")
+    file:close()
+  end
 end
 function request()
   count = count + 1

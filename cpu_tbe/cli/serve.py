@@ -90,7 +90,7 @@ def serve(
         _option("ssd", "Keep a table on disk behind a cache: items=2GB, or sets x ways.", metavar="TABLE=SIZE"),
     ] = None,
     drain_timeout: Annotated[
-        int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, max=60, metavar="SECONDS")
+        int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, metavar="SECONDS")
     ] = Settings.drain_timeout,
     max_body_bytes: Annotated[int, _size("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
     max_delta_bytes: Annotated[int, _size("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,

@@ -29,6 +29,7 @@ from cpu_tbe.server.settings import Settings, Tls
 _log = logging.getLogger("cpu_tbe.server")
 _BACKLOG = 4096
 _OPEN_FILES = 16_384  # the usual 1,024 would leave a crowd of callers no room for their 503s
+_EXIT_SECONDS = 5  # for a worker that has drained, before it is killed
 _IDLE_SECONDS = 75  # above the 60 of most load balancers, which must be the side that closes
 _ALLOCATIONS_PER_COLLECTION = 100_000  # requests make no cycles, and a full collection walks all of Numba
 _SWITCH_SECONDS = 0.001  # how long a thread that parses a large body can keep the GIL from the event loop
@@ -52,7 +53,8 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
             from cpu_tbe.server.workers import run_workers
 
             os.environ[FOLDER_VARIABLE] = stack.enter_context(tempfile.TemporaryDirectory(prefix="cpu-tbe-metrics-"))
-            run_workers(models, settings.workers, listener, functools.partial(_serve_here, settings=settings), announce)
+            work, patience = functools.partial(_serve_here, settings=settings), settings.drain_timeout + _EXIT_SECONDS
+            run_workers(models, settings.workers, listener, work, announce, drain_seconds=patience)
 
 
 def _serve_here(
