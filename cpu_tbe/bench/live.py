@@ -33,7 +33,7 @@ from cpu_tbe.bench.serve_load import (
 )
 from cpu_tbe.client import Client
 from cpu_tbe.model.model import Model
-from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.store.delta import encode_delta, read_delta
 from cpu_tbe.table import Table
 from cpu_tbe.tbe import TBE
 
@@ -168,13 +168,13 @@ class _Traffic:
 
 def _ready_to_compact(server: _Server, bulk: list[Request]) -> Callable[[], None]:
     """Fill an empty log to its brim, and return what tips it over and waits for the compaction."""
-    delta, client = bulk[0], server.client
-    while (status := client.status())["log_bytes"] + 1.5 * len(delta.body) < _LOG_BYTES:
-        bulk[status["revision"] % len(bulk)].send(server.port).raise_for_status()
+    client, changes = server.client, [read_delta(np.frombuffer(request.body, np.uint8)).tables for request in bulk]
+    while (status := client.status())["log_bytes"] + 1.5 * len(bulk[0].body) < _LOG_BYTES:
+        client.update(changes[status["revision"] % len(changes)])
 
     def compact() -> None:
-        for _ in range(2):
-            delta.send(server.port).raise_for_status()
+        for change in changes[:2]:
+            client.update(change)
         while client.status()["oldest_revision"] == status["oldest_revision"]:
             time.sleep(0.05)
 
