@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cpu_tbe.feature import Feature
     from cpu_tbe.model.model import Model
     from cpu_tbe.pruning import Pruning
+    from cpu_tbe.sharding.spec import weights_spec
     from cpu_tbe.ssd import SSD
     from cpu_tbe.table import Table
     from cpu_tbe.tbe import TBE
@@ -41,6 +42,7 @@ __all__ = [
     "StorageError",
     "Table",
     "UnknownName",
+    "weights_spec",
 ]
 
 # Imported on first use, so that `cpu-tbe --help` and HTTP clients do not wait for Numba.
@@ -52,6 +54,7 @@ _HOMES = {
     "SSD": "ssd",
     "TBE": "tbe",
     "Table": "table",
+    "weights_spec": "sharding.spec",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import cpu_tbe
 from cpu_tbe.cli import app
 
 
@@ -13,10 +14,16 @@ from cpu_tbe.cli import app
 def inspect(
     model_dir: Annotated[Path, typer.Argument(help="A snapshot folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    weights_spec: Annotated[
+        bool, typer.Option("--weights-spec", help="Print as JSON which rows and columns each shard holds.")
+    ] = False,
 ) -> None:
     """Show a model's tables, sizes, quantization error, features and head."""
     from cpu_tbe.quant import summary
 
+    if weights_spec:
+        print(json.dumps({key: vars(spec) for key, spec in cpu_tbe.weights_spec(model_dir).items()}, indent=1))
+        return
     description = summary.describe(model_dir)
     if as_json:
         print(json.dumps(description, indent=1))

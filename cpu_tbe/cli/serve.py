@@ -89,6 +89,9 @@ def serve(
         list[str] | None,
         _option("ssd", "Keep a table on disk behind a cache: items=2GB, or sets x ways.", metavar="TABLE=SIZE"),
     ] = None,
+    ray_shards: Annotated[
+        str | None, _option("ray-shards", "Keep the shards in actors on this Ray cluster.", metavar="HOST:PORT")
+    ] = None,
     drain_timeout: Annotated[
         int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, metavar="SECONDS")
     ] = Settings.drain_timeout,
@@ -161,7 +164,16 @@ def serve(
 
     folders, storages = state_dirs(state_dir, names), _storage_of_each(roots, ssd)
     models = [
-        LiveSettings(own, root, folders[own], threads, watch_seconds=watch, log_bytes=log_bytes, storage=storage)
+        LiveSettings(
+            own,
+            root,
+            folders[own],
+            threads,
+            watch_seconds=watch,
+            log_bytes=log_bytes,
+            storage=storage,
+            ray_shards=ray_shards,
+        )
         for own, root, storage in zip(names, roots, storages, strict=True)
     ]
     run.serve(models, settings)

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import msgspec
 import xxhash
 
-from cpu_tbe.errors import SnapshotError
+from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.formats import DEFAULT_METHOD
 from cpu_tbe.model.config import InputConfig, Settings
+from cpu_tbe.sharding.layout import Layout, check_layout
 from cpu_tbe.store.snapshot import MANIFEST, FileName, FileRecord
 
 FORMAT_VERSION = 1
@@ -52,6 +53,7 @@ class Manifest(Settings, frozen=True, kw_only=True):
     head: HeadRecord | None = None
     # The last sequence of each producer's updates that these weights include.
     producers: dict[str, int] = msgspec.field(default_factory=dict)
+    sharding: Layout | None = None
     files: dict[FileName, FileRecord]
     digest: str  # of all the rest, so it identifies the weights too
 
@@ -79,13 +81,19 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if content["digest"] != _digest(content):
             raise SnapshotError(f"{path} was edited or damaged: its digest does not match; convert the model again")
-        return msgspec.convert(content, Manifest)
+        manifest = msgspec.convert(content, Manifest)
     except (FileNotFoundError, NotADirectoryError):
         raise SnapshotError(_why_no_manifest(folder)) from None
     except OSError as error:
         raise SnapshotError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise SnapshotError(f"{path} is cut short or is not a cpu-tbe manifest: {error!r}") from None
+    try:
+        if manifest.sharding:
+            check_layout(manifest.sharding, manifest)
+    except Error as error:
+        raise SnapshotError(f"snapshot {folder} is unusable: {error}") from None
+    return manifest
 
 
 def numbered_snapshots(root: Path) -> dict[int, Path]:

@@ -17,6 +17,7 @@ from cpu_tbe.model.heads import HeadInputs, compile_head
 from cpu_tbe.model.inputs.transforms import Transforms
 from cpu_tbe.model.manifest import Manifest, read_manifest
 from cpu_tbe.model.storage import Parts, TableSource, read_parts, read_tables, write_snapshot
+from cpu_tbe.sharding.files import shard_tensors
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.store.snapshot import FileLoader, load_tensors, map_file, read_verified
@@ -117,13 +118,15 @@ class Model:
         return self._tbe.update(updates)
 
     def save(self, path: str | os.PathLike[str], *, producers: Mapping[str, int] | None = None) -> None:
-        """Write one revision as a new snapshot. Lookups go on meanwhile, and updates wait.
+        """Write one revision as a new snapshot, sharded as this one is. Lookups go on meanwhile, and updates wait.
 
         `producers` records the last sequence of each producer's updates that these weights include.
         """
         sources = [TableSource(t._codec, t.stored_rows, t._blocks(), t.pruning) for t in self._tbe.tables.values()]
+        layout = self._manifest.sharding if self._manifest else None
+        shards = (layout, shard_tensors(self._tbe.tables, layout)) if layout else None
         with self._tbe._plan.lock.without_writers():
-            write_snapshot(Path(path), sources, self._parts, producers)
+            write_snapshot(Path(path), sources, self._parts, producers, shards=shards)
 
     def _warm(self) -> None:
         """Compile all that requests and updates will need."""

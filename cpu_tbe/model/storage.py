@@ -22,6 +22,8 @@ from cpu_tbe.model.manifest import (
     encode_manifest,
 )
 from cpu_tbe.pruning import Pruning
+from cpu_tbe.sharding.layout import Layout
+from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.snapshot import MANIFEST, new_folder, write_file
 from cpu_tbe.store.tensor_file import Tensor, file_chunks
@@ -71,9 +73,15 @@ def write_snapshot(
     parts: Parts,
     producers: Mapping[str, int] | None = None,
     approve: Callable[[Path], None] = lambda draft: None,
+    shards: tuple[Layout, Mapping[str, Sequence[Tensor]]] | None = None,
 ) -> None:
-    """Stream a snapshot to disk. `approve` sees the finished draft, and stops it from appearing by raising."""
-    tensors = [Tensor(table_key(t.codec.table), UINT8, (t.rows, t.codec.row_bytes), t.blocks) for t in tables]
+    """Stream a snapshot to disk. `approve` sees the finished draft, and stops it from appearing by raising.
+
+    With `shards`, a layout and the contents of its files, the rows are taken from those.
+    """
+    layout, shard_files = shards or (None, {})
+    whole = [] if layout else tables
+    tensors = [Tensor(table_key(t.codec.table), UINT8, (t.rows, t.codec.row_bytes), t.blocks) for t in whole]
     tensors += [Tensor.of(f"pruning/{t.codec.table}", t.pruning.entries) for t in tables if t.pruning]
     for feature, vocabulary in parts.vocabularies.items():
         tensors += [Tensor.of(f"vocabulary/{feature}/{name}", array) for name, array in vocabulary.tensors.items()]
@@ -84,13 +92,15 @@ def write_snapshot(
     except msgspec.ValidationError as error:
         raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None
     with new_folder(path) as draft:
-        files = {WEIGHTS: write_file(draft / WEIGHTS, file_chunks(tensors))}
+        contents = {WEIGHTS: tensors, **shard_files}
+        files = {name: write_file(draft / name, file_chunks(own)) for name, own in contents.items()}
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             tables={table.codec.table: table.record() for table in tables},
             inputs=parts.inputs,
             head=HeadRecord(kind=head.kind, settings=dict(head.settings)) if head else None,
             producers=sequences,
+            sharding=layout,
             files=files,
             digest="",
         )
@@ -110,17 +120,20 @@ def _tensor(tensors: Mapping[str, Array], key: str, dtype: str, shape: tuple[int
 
 def read_tables(manifest: Manifest, tensors: Mapping[str, Array], store: RowStore | None = None) -> list[Table]:
     """Tables over the loaded bytes, without a copy, or behind the store if it holds them."""
+    if manifest.sharding and not store:
+        store = ShardedStore.local(manifest, tensors)
     tables = []
     for name, record in manifest.tables.items():
         codec, pruning = RowCodec(name, record.dim, record.format, record.method), None
         if own := record.pruning:
             dtype, shape = ("int32", (own.rows,)) if own.kind == "array" else ("int64", (None, 2))
             pruning = Pruning.from_entries(_tensor(tensors, f"pruning/{name}", dtype, shape), own.rows, own.kind)
-        data = _tensor(tensors, table_key(name), "uint8", (record.rows, codec.row_bytes))
+        if not manifest.sharding:  # else each shard checks its own
+            _tensor(tensors, table_key(name), "uint8", (record.rows, codec.row_bytes))
         if store and store.holds(name):
             tables.append(Table._in_store(codec, record.rows, pruning, store))
         else:
-            tables.append(Table(codec, data, pruning))
+            tables.append(Table(codec, tensors[table_key(name)], pruning))
     return tables
 
 

@@ -20,6 +20,7 @@ from cpu_tbe.quant.importers import open_checkpoint
 from cpu_tbe.quant.sample import read_sample, take_excerpt
 from cpu_tbe.quant.summary import describe
 from cpu_tbe.quant.tables import Advance, ErrorTally, OriginalTable, find_tensor
+from cpu_tbe.sharding.files import rows_of
 from cpu_tbe.store.snapshot import MANIFEST
 from cpu_tbe.table import Table, row_blocks
 
@@ -83,7 +84,7 @@ class Pair:
 def _tallied(blocks: Iterator[Floats], table: Table, tally: ErrorTally) -> Iterator[Floats]:
     start = 0
     for block in blocks:
-        tally.add(block, table._codec.format.decode(table._data[start : start + len(block)], table.dim))
+        tally.add(block, table._codec.format.decode(rows_of(table, slice(start, start + len(block))), table.dim))
         start += len(block)
         yield block
 
@@ -104,7 +105,7 @@ def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor
 def _as_tensor(table: Table) -> StoredTensor:
     def read() -> Iterator[Floats]:
         for rows in row_blocks(table.stored_rows, table.dim):
-            yield table._codec.format.decode(table._data[rows], table.dim)
+            yield table._codec.format.decode(rows_of(table, rows), table.dim)
 
     return StoredTensor(table.name, "float32", (table.stored_rows, table.dim), table.nbytes, read)
 

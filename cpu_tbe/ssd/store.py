@@ -93,8 +93,8 @@ class SsdStore:
     def blocks(self, table: Table) -> Iterator[Bytes]:
         return self._tables[table.name].disk.blocks()
 
-    def original(self, table: Table, stored_rows: Ints) -> Bytes:
-        return self._tables[table.name].disk.original(stored_rows)
+    def original_rows(self, folder: Path, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
+        return {table: self._tables[table].disk.original(rows) for table, rows in wanted.items()}
 
     def reserve(self, update: TableUpdate) -> None:
         self._tables[update.table.name].disk.reserve(update.stored_rows)
@@ -107,6 +107,10 @@ class SsdStore:
 def _place(folder: Path, manifest: Manifest, storage: Mapping[str, SSD], workers: int) -> list[Placement]:
     if not isinstance(storage, Mapping) or not all(isinstance(ssd, SSD) for ssd in storage.values()):
         raise InvalidInput(f"storage must map table names to cpu_tbe.SSD, not {shown(storage)}")
+    if manifest.sharding:
+        raise InvalidInput(
+            f"{folder} is sharded, and the SSD tier needs whole tables; `cpu-tbe shard --shards 1` merges"
+        )
     for table in storage:
         if table not in manifest.tables:
             raise unknown("table for the SSD tier", table, manifest.tables)

@@ -1,6 +1,7 @@
 """What stands behind a table whose rows are not one array in this process's memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from cpu_tbe.arrays import Bytes, Ints
@@ -22,8 +23,8 @@ class RowStore(Protocol):
     def blocks(self, table: "Table") -> Iterator[Bytes]:
         """A table's packed rows in order, a few megabytes at a time. The caller keeps writers out."""
 
-    def original(self, table: "Table", stored_rows: Ints) -> Bytes:
-        """These rows as the snapshot has them, whatever has been written since."""
+    def original_rows(self, folder: Path, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
+        """These stored rows, which ascend, as the snapshot in `folder` has them, whatever has been written since."""
 
     def reserve(self, update: "TableUpdate") -> None:
         """Raise now if `write` could not take the update."""

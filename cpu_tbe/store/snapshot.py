@@ -35,6 +35,14 @@ def map_file(path: Path, _record: FileRecord) -> Bytes:
     return map_copy_on_write(path)
 
 
+def map_verified(path: Path, record: FileRecord) -> Bytes:
+    """Checked once, and then as `map_file`: for reading through more than fits in memory."""
+    file = map_file(path, record)
+    if xxhash.xxh3_128_hexdigest(file.data) != record.xxh3_128:
+        raise SnapshotError(f"{path} is damaged: its checksum is not the manifest's")
+    return file
+
+
 def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None, holes: Sequence[range] = ()) -> Bytes:
     """A checked copy, in new memory or in the given one, which nothing on disk can change afterwards.
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from cpu_tbe.arrays import INT64, UINT8, Array, Bytes, Ints
-from cpu_tbe.errors import InvalidInput, SnapshotError
+from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.manifest import Manifest, read_manifest
 from cpu_tbe.model.storage import read_tables
+from cpu_tbe.sharding.files import rows_of
 from cpu_tbe.store.delta import delta_chunks
-from cpu_tbe.store.snapshot import FileRecord, load_tensors, map_file, write_file
+from cpu_tbe.store.snapshot import load_tensors, map_verified, write_file
 from cpu_tbe.store.tensor_file import Tensor
 from cpu_tbe.table import Table, row_blocks
 
@@ -33,17 +33,9 @@ class _Side:
     @classmethod
     def open(cls, folder: Path) -> "_Side":
         manifest = read_manifest(folder)
-        tensors = load_tensors(folder, manifest.files, _map_verified)
+        tensors = load_tensors(folder, manifest.files, map_verified)
         tables = {table.name: table for table in read_tables(manifest, tensors)}
-        rows = {f"tables/{name}" for name in tables}
-        return cls(manifest, tables, {key: tensor for key, tensor in tensors.items() if key not in rows})
-
-
-def _map_verified(path: Path, record: FileRecord) -> Bytes:
-    file = map_file(path, record)
-    if xxhash.xxh3_128_hexdigest(file.data) != record.xxh3_128:
-        raise SnapshotError(f"{path} is damaged: its checksum is not the manifest's")
-    return file
+        return cls(manifest, tables, {k: own for k, own in tensors.items() if not k.startswith(("tables/", "shards/"))})
 
 
 def _obstacles(old: _Side, new: _Side) -> Iterator[str]:
@@ -67,7 +59,7 @@ def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
     """The ids of the rows that differ, and where they are stored."""
     found = [np.empty(0, INT64)]
     for block in row_blocks(new.stored_rows, new.dim):
-        found.append(block.start + np.flatnonzero((old._data[block] != new._data[block]).any(axis=1)))
+        found.append(block.start + np.flatnonzero((rows_of(old, block) != rows_of(new, block)).any(axis=1)))
     stored = np.concatenate(found)
     if (pruning := new.pruning) is None:
         return stored, stored
@@ -79,7 +71,7 @@ def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
 
 
 def _blocks(table: Table, stored: Ints) -> Iterator[Bytes]:
-    return (table._data.take(stored[block], axis=0) for block in row_blocks(len(stored), table.dim))
+    return (rows_of(table, stored[block]) for block in row_blocks(len(stored), table.dim))
 
 
 def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool = False) -> Difference:

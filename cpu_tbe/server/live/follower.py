@@ -8,6 +8,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from cpu_tbe.model.model import Model
 from cpu_tbe.model.storage import read_parts, read_tables
 from cpu_tbe.server.live.channel import Channel
@@ -16,6 +18,9 @@ from cpu_tbe.server.live.interface import Change, Exported, Refreshed, RolledBac
 from cpu_tbe.server.live.root import Snapshot
 from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in
 from cpu_tbe.server.live.weights import Weights, retire
+from cpu_tbe.sharding.actors import RayShards, without_shards
+from cpu_tbe.sharding.shard import Whereabouts
+from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd.disk_table import Placement
 from cpu_tbe.ssd.store import SsdStore
 from cpu_tbe.store.delta import Delta
@@ -23,13 +28,22 @@ from cpu_tbe.store.tensor_file import read_header
 
 
 def _attach(
-    snapshot: Snapshot, placements: Sequence[Placement] | None, blocks: list[SharedBlock], threads: int | None
+    snapshot: Snapshot,
+    placements: Sequence[Placement] | None,
+    actors: Whereabouts | None,
+    blocks: list[SharedBlock],
+    threads: int | None,
 ) -> Weights:
     """A model over memory that is already verified. The snapshot's folder is not read, and may be gone.
 
     The blocks are the lock, then each file; with SSD tables, their changes come between and their files last.
+    With shards on Ray, their revision comes between.
     """
     manifest, ssd, memory = snapshot.manifest, None, blocks[1:]
+    shards = None
+    if actors:
+        shards = ShardedStore(manifest, RayShards.find(actors), memory.pop(0).map().view(np.int64))
+        manifest = without_shards(manifest)
     if placements:
         changes, memory, disk = memory[0], memory[1 : 1 + len(manifest.files)], memory[1 + len(manifest.files) :]
         ssd = SsdStore(placements, [block.descriptor for block in disk], changes.map())
@@ -37,7 +51,11 @@ def _attach(
     headers = [(file, read_header(file)) for file in files.values()]
     tensors = {key: header.tensor(file, key) for file, header in headers for key in header.entries}
     model = Model(
-        read_tables(manifest, tensors, ssd), read_parts(manifest, tensors), threads, lock_in(blocks[0]), manifest
+        read_tables(manifest, tensors, ssd or shards),
+        read_parts(manifest, tensors),
+        threads,
+        lock_in(blocks[0]),
+        manifest,
     )
     model._warm()
     return Weights(snapshot, Serving(model, snapshot.number), files, ssd)
@@ -69,10 +87,10 @@ class Follower:
     def _obey(self, joining: bool = False) -> str:
         (kind, *details), descriptors = self._control.receive()
         if kind == "stage":
-            (generation, snapshot, placements), failure = details, None
+            (generation, snapshot, placements, actors), failure = details, None
             try:
                 self._staged[generation] = _attach(
-                    snapshot, placements, list(map(SharedBlock, descriptors)), self._threads
+                    snapshot, placements, actors, list(map(SharedBlock, descriptors)), self._threads
                 )
             except Exception as error:
                 if joining:  # nobody is waiting to hear of it

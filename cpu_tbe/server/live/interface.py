@@ -31,9 +31,12 @@ class LiveSettings:
     watch_seconds: float = 0.0  # 0: do not watch the root
     log_bytes: int = 1 << 30  # past this, the log's older half is compacted
     storage: Mapping[str, SSD] = field(default_factory=dict)  # the tables that stay on disk
+    ray_shards: str | None = None  # the address of a Ray cluster for a sharded model's shards
 
     def __post_init__(self) -> None:
         as_count(self.log_bytes, "the log's size in bytes", MIN_LOG_BYTES, MAX_NUMBER)
+        if self.storage and self.ray_shards:
+            raise InvalidInput("tables can be on SSD or in shards on Ray, but not both")
         if not 0 <= self.watch_seconds < math.inf:
             raise InvalidInput(f"the seconds between looks at the root must be 0 or more, not {self.watch_seconds}")
 

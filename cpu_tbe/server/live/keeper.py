@@ -28,6 +28,7 @@ from cpu_tbe.server.live.interface import (
     logger,
 )
 from cpu_tbe.server.live.pending import Pending, check_revision
+from cpu_tbe.server.live.reviving import LOOK_SECONDS, Reviver
 from cpu_tbe.server.live.root import Root, Snapshot
 from cpu_tbe.server.live.state_folder import claim_state_folder
 from cpu_tbe.server.live.upkeep import Routine, Watcher
@@ -60,6 +61,7 @@ class Keeper:
             if history.is_new and history.folder:
                 exports.set_aside(history.folder)
             host.keep_on_ssd(settings.storage, history.folder)
+            host.keep_on_ray(settings.ray_shards)
             self._weights = refreshing.start_from(self.name, history, self._root, host, settings.state_dir is None)
             host.activate(self._weights)
             rewriting.warm_rewriting()
@@ -74,6 +76,9 @@ class Keeper:
         self._compactor = Routine(f"{self.name}: compaction", self._compact)
         self._compactor.wake()
         self._routines = [self._compactor]
+        if settings.ray_shards:
+            reviver = Reviver(self.name, history, lambda: self._weights, self._still)
+            self._routines.append(Routine(f"{self.name}: shards", reviver.look, LOOK_SECONDS))
         if settings.watch_seconds:
             watcher = Watcher(self._root, lambda: history.base.snapshot, self._take_watched)
             self._routines.append(Routine(f"{self.name}: watching", watcher.look, settings.watch_seconds))
@@ -248,6 +253,11 @@ class Keeper:
             self._history.require_sound()
             assert self._history.folder is not None
             return exports.export(self._history.folder, self._weights, self._history.producers.highest())
+
+    @contextlib.contextmanager
+    def _still(self) -> Iterator[None]:
+        with self._maintaining.exclusive(), self._writing.exclusive():
+            yield
 
     def _compact(self) -> None:
         with self._maintaining.exclusive():

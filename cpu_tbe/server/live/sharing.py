@@ -129,4 +129,5 @@ class SharedHost(Host):
 
     def _offer(self, link: _Link, weights: Weights) -> None:
         generation, blocks = self._generations[weights]
-        link.tell("stage", generation, weights.snapshot, weights.ssd and weights.ssd.placements, blocks=blocks)
+        elsewhere = weights.ssd and weights.ssd.placements, weights.shards and weights.shards.shards.whereabouts
+        link.tell("stage", generation, weights.snapshot, *elsewhere, blocks=blocks)

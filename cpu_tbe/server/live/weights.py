@@ -4,27 +4,29 @@ import gc
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
-from cpu_tbe.arrays import Bytes, Ints, address_of
+from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.model import Model, open_model
+from cpu_tbe.model.storage import table_key
 from cpu_tbe.server.live.errors import NotEnoughMemory
 from cpu_tbe.server.live.headroom import require_room
 from cpu_tbe.server.live.interface import Serving
 from cpu_tbe.server.live.root import Snapshot
+from cpu_tbe.sharding.actors import CALL_SECONDS, RayShards, without_shards
+from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd import SSD
 from cpu_tbe.ssd.store import SsdStore
 from cpu_tbe.store.memory import allocate_zeros
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.store.snapshot import FileRecord, read_verified
+from cpu_tbe.store.stored_rows import read_rows
 
-_READ_BYTES = 4 << 20
 _DRAIN_SECONDS = 2.0
 
 
@@ -34,6 +36,7 @@ class Weights:
     serving: Serving
     files: Mapping[str, Bytes]
     ssd: SsdStore | None = None
+    shards: ShardedStore | None = None  # only if they are in Ray actors
 
     @property
     def model(self) -> Model:
@@ -45,56 +48,29 @@ class Weights:
 
     def original_rows(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
         """The given stored rows, in ascending order, as the snapshot has them. Its files are verified once more."""
-        tables = self.model.tbe.tables
-        found = {t: store.original(tables[t], rows) for t, rows in wanted.items() if (store := tables[t]._store)}
-        wanted = {table: rows for table, rows in wanted.items() if table not in found}
-        for name, memory in self.files.items():
-            starts = {t: address_of(tables[t]._data) - address_of(memory) for t in wanted}
-            inside = sorted((start, table) for table, start in starts.items() if 0 <= start < len(memory))
-            if inside:
-                found |= self._rows_in_file(name, inside, wanted)
+        folder, tables = self.snapshot.folder, self.model.tbe.tables
+        found: dict[str, Bytes] = {}
+        for store in {tables[table]._store for table in wanted}:
+            own = {table: rows for table, rows in wanted.items() if tables[table]._store is store}
+            found |= store.original_rows(folder, own) if store else self._rows_in_files(own)
         return found
 
-    def _rows_in_file(self, name: str, starts: list[tuple[int, str]], wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
-        # Read, not mapped: a mapped file that someone cuts short kills the process.
-        path, record, digest = self.snapshot.folder / name, self.snapshot.manifest.files[name], xxhash.xxh3_128()
-        changed = SnapshotError(f"{path} has changed since it was loaded")
-
-        def blocks(size: int, width: int = 1) -> Iterator[tuple[int, Bytes]]:
-            buffer = np.empty((max(1, _READ_BYTES // width), width), np.uint8)
-            for first in range(0, size // width, len(buffer)):
-                block = buffer[: size // width - first]
-                if file.readinto(block.data) != block.size:
-                    raise changed
-                digest.update(block.data)
-                yield first, block
-
-        def skip_to(offset: int) -> None:
-            for _ in blocks(offset - file.tell()):
-                pass
-
-        found = {}
-        with path.open("rb") as file:
-            for start, table in starts:
-                skip_to(start)
-                data, rows = self.model.tbe.tables[table]._data, wanted[table]
-                found[table] = packed = np.empty((len(rows), data.shape[1]), np.uint8)
-                for first, block in blocks(data.size, data.shape[1]):
-                    low, high = np.searchsorted(rows, [first, first + len(block)])
-                    packed[low:high] = block[rows[low:high] - first]
-            skip_to(record.bytes)
-        if digest.hexdigest() != record.xxh3_128:
-            raise changed
-        return found
+    def _rows_in_files(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
+        keyed = {table_key(table): rows for table, rows in wanted.items()}
+        found: dict[str, Bytes] = {}
+        for name, record in self.snapshot.manifest.files.items():
+            found |= read_rows(self.snapshot.folder / name, record, keyed)
+        return {table: found[table_key(table)] for table in wanted}
 
 
 @dataclass(frozen=True)
 class Tier:
-    """Which tables stay on SSD."""
+    """Which tables stay on SSD, or on which Ray cluster the shards are."""
 
     storage: Mapping[str, SSD] = field(default_factory=dict)
     overlay_folder: Path | None = None
     workers: int = 1  # each has its share of the caches
+    ray_shards: str | None = None
 
 
 def load_weights(
@@ -106,31 +82,35 @@ def load_weights(
 ) -> Weights:
     """Copy, verify and warm."""
     files: dict[str, Bytes] = {}
-    folder, manifest, ssd = snapshot.folder, snapshot.manifest, None
+    folder, manifest, ssd, shards = snapshot.folder, snapshot.manifest, None, None
 
     def load(path: Path, record: FileRecord) -> Bytes:
         files[path.name] = (ssd.read_verified if ssd else read_verified)(path, record, new_zeros(record.bytes))
         return files[path.name]
 
+    if tier.ray_shards:
+        actors = RayShards.start(folder, manifest, tier.ray_shards)
+        shards, manifest = ShardedStore(manifest, actors, new_zeros(8).view(np.int64)), without_shards(manifest)
     size = sum(record.bytes for record in manifest.files.values())
     if tier.storage:
         ssd = SsdStore.open(folder, manifest, tier.storage, tier.overlay_folder, tier.workers, new_zeros)
         size += sum(tier.workers * own.geometry.nbytes - own.nbytes for own in ssd.placements)
     require_room(size, f"snapshot {snapshot.number}")
     try:
-        model = open_model(folder, load, threads, lock, manifest, ssd)
+        model = open_model(folder, load, threads, lock, manifest, ssd or shards)
         model._warm()
     except MemoryError as error:
         raise NotEnoughMemory(f"snapshot {snapshot.number} does not fit in memory: {error}") from None
     except Error as error:
         files.clear()  # the traceback may outlive this call
         raise SnapshotError(str(error)) from None
-    return Weights(snapshot, Serving(model, snapshot.number), files, ssd)
+    return Weights(snapshot, Serving(model, snapshot.number), files, ssd, shards)
 
 
 def retire(weights: Weights) -> None:
     """Unmap on a thread of its own. That takes long, and would otherwise fall to the last request to finish."""
     model, memory = weakref.ref(weights.model), list(weights.files.values())
+    shards = weights.shards
 
     def outlast_requests() -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
@@ -139,6 +119,8 @@ def retire(weights: Weights) -> None:
         if model() is not None:  # perhaps held only by the traceback of a refused request
             gc.collect()
         memory.clear()
+        if shards:  # their actors end with this reference, and other workers may have requests in hand
+            time.sleep(CALL_SECONDS)
 
     threading.Thread(target=outlast_requests, name="retire", daemon=True).start()
 
@@ -150,7 +132,10 @@ class Host:
         self._threads, self._tier = threads, Tier(workers=workers)
 
     def keep_on_ssd(self, storage: Mapping[str, SSD], overlay_folder: Path | None) -> None:
-        self._tier = Tier(storage, overlay_folder, self._tier.workers)
+        self._tier = replace(self._tier, storage=storage, overlay_folder=overlay_folder)
+
+    def keep_on_ray(self, address: str | None) -> None:
+        self._tier = replace(self._tier, ray_shards=address)
 
     def stage(self, snapshot: Snapshot) -> Weights:
         """Make them ready to serve, with no request yet seeing them."""
