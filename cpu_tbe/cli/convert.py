@@ -109,13 +109,14 @@ def _write_starter(checkpoint: "Checkpoint", path: Path) -> None:
 def _fit(
     original: "Original", budget: str, format: str | None, method: str, rows: str | None
 ) -> "tuple[dict[str, RowCodec], list[str]]":
-    from cpu_tbe.quant.budget import SAMPLE_ROWS, fit_budget, parse_size, values_to_read
+    from cpu_tbe.quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
     from cpu_tbe.quant.sample import read_sample
     from cpu_tbe.quant.terminal import progress, size_text
+    from cpu_tbe.sizes import parse_size
 
     if format and not any(table.packed for table in original.tables.values()):
         raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
-    limit = parse_size(budget)
+    limit = parse_size(budget, "--budget")
     sample = None if rows is None else read_sample(rows, original.transforms(), SAMPLE_ROWS)
     with progress("Choosing formats", values_to_read(original, sample is not None)) as advance:
         choice = fit_budget(original, limit, method, sample, advance)

@@ -1,13 +1,12 @@
 """Choosing a format for each table, so that together they fit a size with the least harm."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from cpu_tbe.errors import BadValue, InvalidInput, shown
+from cpu_tbe.errors import BadValue
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.model import Model
 from cpu_tbe.quant.errors import BudgetError
@@ -19,7 +18,6 @@ from cpu_tbe.table import RowCodec, Table
 
 SAMPLE_ROWS = 20_000
 _MAX_FRONTIER = 20_000  # partial plans kept; up to this many, the search is exact
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?")
 
 Formats = dict[str, str]  # by table
 Costs = dict[str, dict[str, float]]  # by table, then by format: the mean squared error that it adds
@@ -32,13 +30,6 @@ class Choice:
     measure: str
     error: float  # the root mean square of the measure
     single: tuple[str, float] | None  # the best single format that fits, and its error
-
-
-def parse_size(text: str) -> int:
-    if not (found := _SIZE.fullmatch(text.strip().lower())):
-        raise InvalidInput(f"--budget must be a size such as 2GB, 1.5GiB or 300MB, not {shown(text)}")
-    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    return round(float(found[1]) * unit)
 
 
 def values_to_read(original: Original, sampled: bool) -> int:

@@ -120,6 +120,8 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
     features, vocabularies = {}, {}
     for name, own in _value(raw.get("features", {}), dict, "features").items():
         key = f"features.{_value(name, str, 'features')}"
+        if name == "columns" and isinstance(own, list):
+            raise ConfigError("columns is under [features]; move it above the first section")
         if not isinstance(own, dict):
             raise ConfigError(f'{key} must be a section, such as {{ table = "{name}" }}, not {shown(own)}')
         _check_keys(own, key, [*FeatureConfig.__struct_fields__, "vocabulary"])
@@ -165,8 +167,7 @@ def _head(raw: Any) -> HeadConfig:
 def _check_keys(raw: Mapping[str, Any], section: str, known: list[str]) -> None:
     for name in raw:
         if name not in known:
-            misplaced = name == "columns" and section
-            problem = "columns must come before the first [section]" if misplaced else unknown("key", name, known)
+            problem = unknown("key", name, known)
             raise ConfigError(f"{section}: {problem}" if section else str(problem))
 
 

@@ -45,6 +45,16 @@ def dlrm_widths(head: Head) -> tuple[int, int]:
     return bottom[0].shape[1], len(bottom[-1])
 
 
+def check_feature_order(keys: Mapping[str, str]) -> None:
+    """`keys` has each feature's tensor. The original DLRM numbers its tables, so there the order is known."""
+    for position, (feature, key) in enumerate(keys.items()):
+        if (found := re.search(r"(?:\A|\.)emb_l\.(\d+)\.weight\Z", key)) and found[1] != str(position):
+            raise ConfigError(
+                f"features.{feature} reads {shown(key, 200)}, but in its place the head expects emb_l.{position}; "
+                "list the features in the order of their tables"
+            )
+
+
 def _torchrec(weights: HeadWeights, prefix: str) -> Head:
     weights.take_stack("bottom", weights.numbered(f"{prefix}dense_arch.model._mlp.#._linear"), need_bias=True)
     top = [*weights.numbered(f"{prefix}over_arch.model.0._mlp.#._linear"), f"{prefix}over_arch.model.1"]

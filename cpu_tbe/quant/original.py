@@ -10,10 +10,11 @@ from cpu_tbe.model.inputs.transforms import Transforms
 from cpu_tbe.model.storage import Parts
 from cpu_tbe.quant.checkpoint import Checkpoint, StoredTensor, matches
 from cpu_tbe.quant.config import ModelConfig
-from cpu_tbe.quant.dlrm import dlrm_widths
+from cpu_tbe.quant.dlrm import check_feature_order, dlrm_widths
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.quant.heads import read_head
 from cpu_tbe.quant.layers import HeadWeights
+from cpu_tbe.quant.packed import refuse_pruned
 from cpu_tbe.quant.tables import OriginalTable, find_tensor, open_table, why_not_a_table
 from cpu_tbe.table import check_name
 
@@ -31,6 +32,7 @@ class Original:
 
 def read_original(checkpoint: Checkpoint, config: ModelConfig, asked_format: str | None = None) -> Original:
     """`asked_format` is also taken as the format of rows that are already quantized."""
+    refuse_pruned(checkpoint.tensors)
     weights = HeadWeights(checkpoint.tensors)
     head = read_head(weights, config)
     head_dim = dlrm_widths(head)[1] if head and head.kind in ("dlrm", "dcn") else None
@@ -50,6 +52,8 @@ def read_original(checkpoint: Checkpoint, config: ModelConfig, asked_format: str
     original = Original(tables, Parts(inputs, config.vocabularies, head), unused | checkpoint.left_out)
     original.transforms()  # checks the config against the tables' sizes
     dims = {check_name("feature", name): tables[own.table].dim for name, own in features.items()}
+    if head_dim:
+        check_feature_order({name: tables[own.table].tensor.key for name, own in features.items()})
     if head:
         try:
             compile_head(head, HeadInputs(len(inputs.dense_columns), dims))

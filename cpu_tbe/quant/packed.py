@@ -102,6 +102,16 @@ def describe_packed(
     return rows
 
 
+def refuse_pruned(tensors: Mapping[str, StoredTensor]) -> None:
+    """Without its map, a pruned table would answer every id with some other id's row."""
+    for key, tensor in tensors.items():
+        if key.endswith((".index_remappings_array", ".index_remapping_hash_table")) and tensor.nbytes:
+            raise CheckpointError(
+                f"{tensor} is a pruning map, which convert does not import; "
+                "build the tables with cpu_tbe.Table.from_packed and cpu_tbe.Pruning"
+            )
+
+
 def _extra_bytes(format: Format, layout: str) -> int:
     return 0 if layout == "split" else _WIDE_TRAILER if format.bits == 8 else format.header_bytes
 

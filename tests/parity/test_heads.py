@@ -76,6 +76,7 @@ def test_the_original_dlrms_keys(tmp_path, interaction):
     )
     module.top_l = nn.Sequential(nn.Linear(x.shape[1], 8), nn.ReLU(), nn.Linear(8, 1), nn.Sigmoid())
     check(tmp_path, module, module.top_l(x), config([f"emb_l.{number}" for number in range(3)]))
+    assert "expects emb_l.1" in refused(tmp_path / "model.pt", config=config(["emb_l.0", "emb_l.2", "emb_l.1"]))
 
 
 TABLES = [f"tables.{number}" for number in range(3)]

@@ -125,3 +125,13 @@ def test_prepacked_rows_keep_their_codes(tmp_path, name, format):
     codes = table.packed()[:, 4:]
     np.testing.assert_array_equal(codes, rows[:, : codes.shape[1]])
     np.testing.assert_allclose(table.to_float(), unpack(rows), atol=4e-3 if format == "int8" else 1e-6)  # fp16 headers
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_quantized_by_torch_ao_is_read_as_its_values(tmp_path):
+    bag = torch.nn.EmbeddingBag.from_pretrained(WEIGHTS)
+    bag.qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig
+    quantized = torch.ao.nn.quantized.EmbeddingBag.from_float(bag)
+    torch.save(quantized.state_dict(), tmp_path / "model.pt")
+    table = only_table(converted(tmp_path / "model.pt", "--format", "fp32"))
+    np.testing.assert_allclose(table.to_float(), quantized.weight().dequantize(), atol=1e-6)

@@ -8,7 +8,7 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.formats import BY_NAME
-from cpu_tbe.quant.budget import cheapest_within, parse_size
+from cpu_tbe.quant.budget import cheapest_within
 from tests.quant.commands import (
     CONFIG,
     converted,
@@ -32,13 +32,6 @@ def formats(model):
     return {name: table.format for name, table in model.tbe.tables.items()}
 
 
-def test_sizes():
-    assert list(map(parse_size, ["2GB", "1.5 GiB", "300mb", "64k", "77"])) == [2e9, 3 << 29, 3e8, 64000, 77]
-    for text in ("", "-1GB", "2 gigs", "1,5GB", "nan"):
-        with pytest.raises(cpu_tbe.InvalidInput, match="such as 2GB"):
-            parse_size(text)
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_the_knapsack_is_optimal(seed):
     rng = np.random.default_rng(seed)
@@ -54,7 +47,7 @@ def test_the_knapsack_is_optimal(seed):
     assert total(costs, plan) == best and total(sizes, plan) <= budget
 
 
-@pytest.mark.parametrize("budget", [3600, 5000, 6000, 9000, 12000, 10**19])
+@pytest.mark.parametrize("budget", [3600, 5000, 6000, 9000, 12000, 10**19 - 1])
 def test_score_drift_is_never_worse_than_a_single_format(tmp_path, budget):
     state, rows = dlrm_state(), dlrm_rows()
     checkpoint, sample = saved(tmp_path, state), write_csv(tmp_path / "rows.csv", rows)
@@ -93,6 +86,7 @@ def test_a_format_that_cannot_hold_an_unsampled_row_is_not_chosen(tmp_path, samp
 def test_refusals(tmp_path):
     checkpoint = saved(tmp_path, {"t": normal(100, 32)})
     assert "they take 1,200 bytes" in refused(checkpoint, "--budget", "1kB")
+    assert "such as 2GB" in refused(checkpoint, "--budget", "1,5GB")
     assert "leave out --format" in refused(checkpoint, "--budget", "1GB", "--format", "int8")
     assert "needs --budget" in refused(checkpoint, "--sample", "rows.csv")
     assert "line 3" in refused(

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from cpu_tbe import ConfigError
+from cpu_tbe.model.heads import Head, HeadInputs, compile_head
 from tests.quant.commands import CONFIG, converted, dlrm_rows, inputs_of, normal, refused, saved
 
 ROWS = inputs_of(dlrm_rows(60))
@@ -85,6 +87,14 @@ def test_an_onnx_head_is_stored_whole(tmp_path):
     np.testing.assert_allclose(again.predict(ROWS), 1 / (1 + np.exp(-logits)), atol=1e-6)
     assert again.predict({name: [] for name in ROWS}).shape == (0,)
     assert "head.file: cannot read" in refused(tmp_path / "checkpoint.safetensors", config=ONNX)
+
+
+def test_a_stored_graph_cannot_read_other_files(tmp_path, monkeypatch):
+    write_graph(tmp_path / "head.onnx")
+    monkeypatch.chdir(tmp_path)
+    head = Head("onnx", {"graph": np.fromfile("head.onnx", np.uint8)}, {"activation": "none"})
+    with pytest.raises(ConfigError, match="cannot load the head"):
+        compile_head(head, HeadInputs(0, {"user": 4}))
 
 
 @pytest.mark.parametrize(

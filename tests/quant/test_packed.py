@@ -64,3 +64,8 @@ def test_a_non_finite_scale_names_its_row(tmp_path):
     rows[5, :2] = np.array([np.inf], "<f2").view(np.uint8)
     error = refused(saved(tmp_path, {"t": rows}), config='[tables.t]\nlayout = "torchrec"\ndim = 12\npacked = "int8"')
     assert "tensor 't'" in error and "row 5 has a non-finite scale" in error
+
+
+def test_a_pruned_state_is_not_imported_without_its_map(tmp_path):
+    state = dlrm_state() | {"sparse_arch.tbes.0.index_remappings_array": np.array([1, -1, 0], np.int32)}
+    assert "is a pruning map" in refused(saved(tmp_path, state), config=CONFIG)

@@ -5,7 +5,6 @@ The graph's inputs are matched by name: `dense`, `pooled` (all the features), or
 
 import math
 import os
-import tempfile
 import threading
 from typing import Any
 
@@ -35,12 +34,12 @@ def _open_session(graph: bytes, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with tempfile.TemporaryDirectory() as empty:  # a graph that names other files must not find any
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", empty)
-        try:
-            return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise ConfigError(f"onnxruntime cannot load the head: {error}") from None
+    # A graph that names other files must not find any.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    try:
+        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise ConfigError(f"onnxruntime cannot load the head: {error}") from None
 
 
 class _Graph:
