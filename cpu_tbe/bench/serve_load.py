@@ -143,7 +143,7 @@ class Outcome(NamedTuple):
 
 class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._status: asyncio.Future[int] | None = None
 
     def connection_made(self, transport: Any) -> None:

@@ -42,7 +42,7 @@ def _option(name: str, meaning: str, panel: str | None = None, **more: Any) -> A
     return typer.Option(f"--{name}", envvar=variable, show_envvar=False, help=meaning, rich_help_panel=panel, **more)
 
 
-def _limit(name: str, meaning: str, most: int = 1 << 40) -> Any:
+def _limit(name: str, meaning: str, most: int | None = None) -> Any:
     return _option(name, meaning, _LIMITS, min=1, max=most, metavar="N")
 
 
