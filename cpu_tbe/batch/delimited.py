@@ -40,13 +40,14 @@ class DelimitedPiece:
         return self.text.share
 
     def parse(self) -> Rows:
-        rows, options, numeric = self.unchanged(), self.options, self.wanted.numeric
-        is_ascii, decimal = self.text.content.isascii(), self.decimal_mark(rows.columns)
-        for name, column in rows.columns.items():
-            column = spelling.without_markers(column if is_ascii else spelling.plain_spaces(column), options.missing)
-            if name in numeric:
-                column = spelling.plain_numbers(column, decimal, numeric[name])
-            rows.columns[name] = column
+        rows, numeric = self.unchanged(), self.wanted.numeric
+        columns = rows.columns
+        if not self.text.content.isascii():
+            columns |= {name: spelling.plain_spaces(own) for name, own in columns.items()}
+        columns |= {name: spelling.without_markers(own, self.options.missing) for name, own in columns.items()}
+        numbers = {name: own for name, own in columns.items() if name in numeric and not spelling.only_digits(own)}
+        decimal = self.decimal_mark(numbers)
+        columns |= {name: spelling.plain_numbers(own, decimal, numeric[name]) for name, own in numbers.items()}
         rows.columns = pa.table(rows.columns)
         return rows
 

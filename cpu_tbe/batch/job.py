@@ -24,6 +24,7 @@ from cpu_tbe.batch.sources import Source, find_sources
 from cpu_tbe.batch.target import Target
 from cpu_tbe.batch.writing import flat_names, spooled, write_parquet
 from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.ssd import parse_storage
 
 Watcher = Callable[[float | None, int], None]  # takes the share done, if the input's size is known, and the rows
 
@@ -44,6 +45,7 @@ class Request:
     output_format: str | None = None
     escape_formulas: bool = False
     resume: bool = False
+    ssd: Sequence[str] = ()
     reading: ReadOptions = field(default_factory=ReadOptions)
 
 
@@ -60,7 +62,7 @@ class Summary:
 class Job:
     def __init__(self, request: Request) -> None:
         self._resume = request.resume
-        pin, sources = Pin.of(request.model), find_sources(request.input)
+        pin, sources = replace(Pin.of(request.model), storage=parse_storage(request.ssd)), find_sources(request.input)
         outputs = Outputs.of(pin.manifest, request.emit, request.features, request.score_name)
         if request.label and not outputs.score:
             raise InvalidInput("--label measures scores, and this job emits only embeddings")

@@ -152,7 +152,7 @@ def json_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOptions)
     keys = list(dict.fromkeys(itertools.chain(*objects, options.columns or ())))
     spellings = {folded(key): key for key in keys if key not in wanted.names}
     keys = [*(key for key in keys if key in wanted.names), *spellings.values()]
-    advice = "A key that the first MiB never has must be declared with --columns."
+    advice = "A key that the first 2 MiB never have must be declared with --columns."
     present = frozenset(wanted.locate(keys, name, advice))
     for text in cut(file, line, None, wanted.rows_per_piece):
         yield JsonPiece(name, text, wanted, options, present)

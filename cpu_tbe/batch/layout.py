@@ -48,10 +48,9 @@ class _Sample:
 
     def best_header(self, known: set[str], required: set[str]) -> tuple[int, int]:
         """How many known names the likeliest header has, and its record: the first that has all it needs."""
-        best = (0, 0)
+        best, any_name = (0, 0), re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, known))})(?![a-z0-9])")
         for record in self.filled[:_HEADER_WITHIN]:
-            line = folded(self.records.raw(record).decode(errors="replace"))
-            if any(name in line for name in known):  # spares splitting rows of data
+            if any_name.search(folded(self.records.raw(record).decode(errors="replace"))):  # else spare splitting it
                 names = set(map(folded, _uncommented(self.fields(record), known)))
                 best = max(best, (len(names & known), record), key=lambda entry: entry[0])
                 # A title may be a lone word that is also the name of the model's only column.
@@ -90,10 +89,10 @@ def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options
     if listed and (not matches or (matches == 1 < len(wanted.required) and record != sample.filled[0])):
         return _without_header(samples, listed, file, first_line, wanted)
     if not matches:
-        start = shown(text.lstrip()[:200].splitlines()[0].decode(errors="replace"))
+        opening = shown(text.lstrip()[:200].splitlines()[0].decode(errors="replace"))
         raise BadFile(
             f"{file} has no header that names the model's columns, such as {shown(wanted.inputs[0])}; it starts with "
-            f"{start}. --separator sets the separator; {_NAME_THEM}"
+            f"{opening}. --separator sets the separator; {_NAME_THEM}"
         )
     fields = _uncommented(sample.fields(record), known)
     names = fields[: max(position for position, name in enumerate(fields) if name.strip()) + 1]

@@ -7,7 +7,7 @@ from cpu_tbe.batch.rows import BadFile
 from cpu_tbe.batch.sources import OpenFile
 from cpu_tbe.batch.tokenizer import count_lines, whole_records
 
-PIECE_BYTES = 1 << 20  # with its ids and pooled rows, about what one core's cache holds
+PIECE_BYTES = 2 << 20  # enough to dwarf the Python that runs for each piece, under the GIL
 MAX_ROW_BYTES = 64 << 20
 
 

@@ -47,8 +47,10 @@ class ScoreActor:
         self._scorer: Scorer | Error
         try:
             self._scorer = Scorer(PinnedModel(pin, copy=False), recipe)
-        except Error as error:
+        except SnapshotError as error:
             self._scorer = SnapshotError(f"every Ray node needs the snapshot at the same path, but on one: {error}")
+        except Error as error:
+            self._scorer = error
 
     def __call__(self, block: pa.Table) -> pa.Table:
         results = [pickle.dumps(self._result(pickle.loads(item.as_buffer()))) for item in block["item"]]

@@ -15,7 +15,7 @@ from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.manifest import Manifest
 
 _EMITS = ("scores", "embeddings", "both")
-_POOLED_BYTES = 8 << 20  # of one piece
+_POOLED_BYTES = 16 << 20  # of one piece
 _ROWS_PER_PIECE = (16, 16384)  # least and most
 
 
@@ -77,7 +77,7 @@ class Outputs:
             if not np.isfinite(own).all():
                 for row in np.nonzero(~np.isfinite(own))[0].tolist():
                     faults.setdefault(row, (None, f"its {name} overflows float32"))
-        return values, faults, pinned.new_unknown_values()
+        return values, faults, batch.unknown_values
 
     def _with_empty_bags(self, columns: Any) -> Any:
         """A lookup leaves out a feature that has no column, but every piece's output must have it."""

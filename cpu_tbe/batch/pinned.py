@@ -1,8 +1,8 @@
 """The one snapshot that a job uses from its first row to its last."""
 
 import os
-import threading
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
@@ -11,13 +11,16 @@ from cpu_tbe.arrays import Bytes
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_manifest
 from cpu_tbe.model.model import open_model
-from cpu_tbe.store.snapshot import MANIFEST, FileRecord, check_present, map_file, read_verified
+from cpu_tbe.ssd import SSD
+from cpu_tbe.store.headroom import available_bytes
+from cpu_tbe.store.snapshot import MANIFEST, FileLoader, FileRecord, check_present, map_file, read_verified
 
 
 @dataclass(frozen=True)
 class Pin:
     folder: Path
     manifest: Manifest
+    storage: Mapping[str, SSD] = field(default_factory=dict)  # the tables that stay on disk
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Pin":
@@ -38,32 +41,29 @@ class Pin:
     @property
     def fits_in_memory(self) -> bool:
         """With as much again to spare."""
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
-        limit = Path("/sys/fs/cgroup/memory.max")
-        if limit.exists() and (text := limit.read_text().strip()).isdigit():
-            memory = min(memory, int(text))
-        return 2 * sum(record.bytes for record in self.manifest.files.values()) <= memory
+        return 2 * sum(record.bytes for record in self.manifest.files.values()) <= available_bytes()
 
 
 class PinnedModel:
     """A model whose bytes are the pin's: a checked copy, or a checked mapping that all processes of a node share."""
 
     def __init__(self, pin: Pin, copy: bool) -> None:
-        self._mapped: dict[Path, os.stat_result] = {}
-        self._counting, self._unknown_values = threading.Lock(), 0
-        self.model = open_model(pin.folder, read_verified if copy else self._map, 1, manifest=pin.manifest)
+        store = None
+        load: FileLoader = read_verified if copy else self._map
+        if pin.storage:
+            from cpu_tbe.ssd.store import SsdStore
+
+            store = SsdStore.open(pin.folder, pin.manifest, pin.storage)
+            load = store.read_verified
+        in_use = [pin.folder / name for name in pin.manifest.files] if store or not copy else []
+        self._mapped = {path: path.stat() for path in in_use if path.exists()}
+        self.model = open_model(pin.folder, load, 1, manifest=pin.manifest, store=store)
 
     def _map(self, path: Path, record: FileRecord) -> Bytes:
-        self._mapped[path], content = path.stat(), map_file(path, record)
+        content = map_file(path, record)
         if xxhash.xxh3_128_hexdigest(content.data) != record.xxh3_128:
             raise SnapshotError(f"{path} is damaged, or is no longer the snapshot that this job started with")
         return content
-
-    def new_unknown_values(self) -> int:
-        """How many values were outside a vocabulary since the last call."""
-        with self._counting:
-            before, self._unknown_values = self._unknown_values, self.model.unknown_values
-            return self._unknown_values - before
 
     def check_unchanged(self) -> None:
         """A mapping outlives its file's removal or replacement, but shows any write into the file."""

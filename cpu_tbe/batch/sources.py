@@ -261,7 +261,7 @@ class OpenFile:
             self.stream = Stream(_Recoded(self.stream, encoding))
         while self.stream.peek(3) == codecs.BOM_UTF8:
             self.stream.skip(3)
-        if b"\0" in self.stream.peek(256):
+        if b"\0" in self.stream.peek(256).partition(b"\n")[0]:
             raise BadFile(f"{self.source.name} is not CSV, TSV, JSON Lines or Parquet; if it is text, give --encoding")
 
 

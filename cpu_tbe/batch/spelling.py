@@ -33,6 +33,10 @@ def text_bytes(column: pa.Array) -> bytes:
     return bytes(memoryview(text)[bounds[column.offset] : bounds[column.offset + len(column)]])
 
 
+def only_digits(column: pa.Array) -> bool:
+    return not text_bytes(column).translate(None, b"0123456789-")
+
+
 def _matching(values: pa.Array, pattern: str) -> pa.Array:
     return values.filter(pc.match_substring_regex(values, pattern))
 
@@ -54,7 +58,7 @@ def decimal_marks(columns: Iterable[tuple[pa.Array, str | None]], by_commas: boo
             if len(_matching(values, _pattern(_MILLIONS, mark, other))):
                 marks.add(mark)
             if mark == "." and len(either) and not separator:
-                if len(_matching(values, r"^[-+]?\d{4,}$")):  # which would have been grouped too
+                if by_commas and len(_matching(values, r"^[-+]?\d{4,}$")):  # which would have been grouped too
                     marks.add(mark)
                 elif not by_commas or len(_matching(values, r"^[-+]?\d+$")):
                     doubtful = either[0].as_py()

@@ -108,7 +108,7 @@ def _line_ends(start: int, stop: int) -> int:
 def _count_lines(data: Bytes) -> int:
     count = 0
     for at in range(len(data) - 1):
-        count += np.uint8(data[at] == _LF) | (np.uint8(data[at] == _CR) & np.uint8(data[at + 1] != _LF))
+        count += (data[at] == _LF) | ((data[at] == _CR) & (data[at + 1] != _LF))
     return count + int(len(data) > 0 and data[-1] in (_LF, _CR))
 
 
@@ -129,7 +129,7 @@ def _last_record_end(data: Bytes, separator: int) -> int:
             at += 1
         else:
             at = whole = _next_line(at, end)
-    return whole - base
+    return int(whole - base)
 
 
 def whole_records(text: bytes, quoted_by: int | None) -> int:

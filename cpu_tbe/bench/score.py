@@ -166,9 +166,11 @@ def measure(data: Path | None, model: Path | None, rows: int, long_rows: int, ru
         sizes, parquet = {small: len(expected), tsv: rows}, _as_parquet(tsv)
         sizes[parquet], warm_up = rows, {".tsv": small, ".parquet": _as_parquet(small)}
 
-        def case(name: str, path: Path, cores: int, runs: int, *contender: Any) -> dict[str, Any]:
-            seconds, peak = _in_new_process(cores, functools.partial(*contender), warm_up[path.suffix], path, runs)
-            if contender[0] is _job:
+        def case(name: str, path: Path, cores: int, runs: int, ready: Any, *arguments: Any) -> dict[str, Any]:
+            seconds, peak = _in_new_process(
+                cores, functools.partial(ready, *arguments), warm_up[path.suffix], path, runs
+            )
+            if ready is _job:
                 found = np.asarray(pa.csv.read_csv(f"{path}.out.csv")["score"], np.float32)
                 require_close(name, found, np.resize(expected, sizes[path]), 0)
             figures = {"rows": sizes[path], "seconds": seconds, "rows a second": sizes[path] / seconds, "peak MB": peak}

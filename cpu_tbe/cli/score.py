@@ -60,6 +60,9 @@ def score(
     workers: Annotated[
         int | None, _running("Threads, or Ray actors; by default one a core.", min=1, metavar="N")
     ] = None,
+    ssd: Annotated[
+        list[str] | None, _running("Leave a table on disk, behind a cache. Repeatable.", metavar="TABLE=SIZE")
+    ] = None,
     engine: Annotated[Engine, _running("local, or ray for a Ray Data actor pool.")] = Engine.local,
     ray_address: Annotated[
         str | None, _running("A running cluster; by default Ray starts here.", metavar="HOST:PORT")
@@ -97,6 +100,7 @@ def score(
         output_format=output_format and output_format.value,
         escape_formulas=escape_formulas,
         resume=resume,
+        ssd=ssd or (),
         reading=reading,
     )
     job, start = Job(request), time.perf_counter()

@@ -58,6 +58,12 @@ def test_a_pipeline(ctr):
     np.testing.assert_array_equal(scores(run.stdout.decode()), predicted(ctr, ROWS))
 
 
+def test_a_table_on_ssd_gives_the_same_bits(score_text, ctr):
+    rows = many_rows(300)
+    np.testing.assert_array_equal(scores(score_text(text_of(rows), "--ssd", "t_cat_0=2x4").out), predicted(ctr, rows))
+    assert "'t_cat_9'; did you mean" in score_text(text_of(rows), "--ssd", "t_cat_9=2x4").err
+
+
 def spoiled(rows):
     rows = [list(row) for row in rows]
     rows[40][2], rows[41], rows[90][3] = "-4", ["=cut"], "xyz"

@@ -101,6 +101,7 @@ def test_ray_starts_by_itself(ctr, tmp_path):
     pytest.importorskip("ray")
     (tmp_path / "in.csv").write_text(text_of(ROWS))
     command = [sys.executable, "-m", "cpu_tbe", "score", ctr, tmp_path / "in.csv", "-", "--engine=ray", "--workers=1"]
+    command += ["--ssd", "t_cat_0=2x4"]
     run = subprocess.run(command, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     np.testing.assert_array_equal(scores(run.stdout), predicted(ctr, ROWS))

@@ -78,6 +78,7 @@ SAME = {
     "pandas index": text_of([str(n - 1) if n else "", *row] for n, row in enumerate(TABLE)),
     "notes": text_of([*row, '"a, ""b""\nc"' if n else "note"] for n, row in enumerate(TABLE)),
     "another encoding in a column that is not read": text_of([*row, "é"] for row in TABLE).encode("cp1252"),
+    "a NUL in a note": text_of([*row, "a\0b" if n else "note"] for n, row in enumerate(TABLE)),
     "260.0": CLEAN.replace("260", "260.0"),
     "decimal commas": text_of(TABLE, ";").replace(".", ","),
     "decimal commas and points between thousands": text_of(TABLE, ";").replace(".", ",").replace("17668", "17.668"),
