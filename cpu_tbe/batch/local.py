@@ -42,8 +42,8 @@ def _pieces_after(skipped: int, source: Source, wanted: Wanted, options: ReadOpt
     return islice(pieces_of(source, wanted, options, threads), skipped, None)
 
 
-def run_locally(work: Work, threads: int) -> Results:
-    scorer = Scorer(PinnedModel(work.pin, copy=work.pin.fits_in_memory), work.recipe)
+def run_locally(work: Work, threads: int, ray_shards: str | None = None) -> Results:
+    scorer = Scorer(PinnedModel(work.pin, work.pin.fits_in_memory, ray_shards), work.recipe)
     pieces = ((number, piece) for number in work.remaining for piece in work.reader(number, threads)())
     if threads == 1:
         yield from ((number, scorer(piece)) for number, piece in pieces)

@@ -17,6 +17,7 @@ from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.pinned import Pin, PinnedModel
 from cpu_tbe.batch.rows import Piece
 from cpu_tbe.batch.scorer import Recipe, Scorer
+from cpu_tbe.cluster import join_ray
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.kernels.threads import usable_cpus
 
@@ -80,15 +81,10 @@ def private_ray() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _connected(address: str | None, actors: int | None) -> Iterator[None]:
+def connected(address: str | None, actors: int | None) -> Iterator[None]:
     with contextlib.nullcontext() if address else private_ray():
-        import ray
-
         own = {} if address else {"num_cpus": actors or usable_cpus(), "include_dashboard": False}
-        try:
-            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise JobError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
+        ray = join_ray(address, **own)
         try:
             yield
         except ray.exceptions.RayError as error:
@@ -140,9 +136,7 @@ def run_on_ray(work: Work, address: str | None, actors: int | None) -> Results:
         raise InvalidInput("--engine ray needs Ray: pip install 'cpu-tbe[ray]'")
     if any(source.size is None for source in work.sources):
         raise InvalidInput("--engine ray reads files, not standard input or a pipe")
-    if address and "://" in address:
-        raise InvalidInput("--ray-address is the head's HOST:PORT, or auto; run the command on a node of the cluster")
-    with _connected(address, actors):
+    with connected(address, actors):
         due = (work.remaining.start, 0)
         for block in _dataset(work, actors).iter_batches(batch_size=None, batch_format="pyarrow"):
             for row in block.to_pylist():

@@ -11,8 +11,11 @@ from cpu_tbe.arrays import Bytes
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_manifest
 from cpu_tbe.model.model import open_model
+from cpu_tbe.sharding.actors import PatientShards, RayShards, without_shards
+from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd import SSD
 from cpu_tbe.store.headroom import available_bytes
+from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.snapshot import MANIFEST, FileLoader, FileRecord, check_present, map_file, read_verified
 
 
@@ -47,17 +50,21 @@ class Pin:
 class PinnedModel:
     """A model whose bytes are the pin's: a checked copy, or a checked mapping that all processes of a node share."""
 
-    def __init__(self, pin: Pin, copy: bool) -> None:
-        store = None
+    def __init__(self, pin: Pin, copy: bool, ray_shards: str | None = None) -> None:
+        manifest = pin.manifest
+        store: RowStore | None = None
         load: FileLoader = read_verified if copy else self._map
         if pin.storage:
             from cpu_tbe.ssd.store import SsdStore
 
-            store = SsdStore.open(pin.folder, pin.manifest, pin.storage)
-            load = store.read_verified
-        in_use = [pin.folder / name for name in pin.manifest.files] if store or not copy else []
+            store = ssd = SsdStore.open(pin.folder, manifest, pin.storage)
+            load = ssd.read_verified
+        if ray_shards:
+            store = ShardedStore(manifest, PatientShards(RayShards.start(pin.folder, manifest, ray_shards)))
+            manifest = without_shards(manifest)
+        in_use = [pin.folder / name for name in manifest.files] if pin.storage or not copy else []
         self._mapped = {path: path.stat() for path in in_use if path.exists()}
-        self.model = open_model(pin.folder, load, 1, manifest=pin.manifest, store=store)
+        self.model = open_model(pin.folder, load, 1, manifest=manifest, store=store)
 
     def _map(self, path: Path, record: FileRecord) -> Bytes:
         content = map_file(path, record)

@@ -67,6 +67,9 @@ def score(
     ray_address: Annotated[
         str | None, _running("A running cluster; by default Ray starts here.", metavar="HOST:PORT")
     ] = None,
+    ray_shards: Annotated[
+        str | None, _running("Keep a sharded model's shards in actors on this Ray cluster.", metavar="HOST:PORT")
+    ] = None,
     quiet: Annotated[bool, _running("Print no progress and no summary, only warnings.", "--quiet")] = False,
 ) -> None:
     """Score a CSV, TSV, JSON Lines or Parquet file, row by row, in order."""
@@ -77,6 +80,8 @@ def score(
 
     if ray_address and engine is not Engine.ray:
         raise InvalidInput("--ray-address goes with --engine ray")
+    if ray_shards and engine is Engine.ray:
+        raise InvalidInput("--ray-shards goes with the local engine; --engine ray maps all shards on every node")
     reading = ReadOptions(
         separator="\t" if separator in ("tab", "\\t") else separator,
         columns=None if columns is None else tuple(name.strip() for name in columns.split(",")),
@@ -104,7 +109,7 @@ def score(
         reading=reading,
     )
     job, start = Job(request), time.perf_counter()
-    run = functools.partial(run_locally, threads=workers or usable_cpus())
+    run = functools.partial(run_locally, threads=workers or usable_cpus(), ray_shards=ray_shards)
     if engine is Engine.ray:
         from cpu_tbe.batch.on_ray import run_on_ray
 

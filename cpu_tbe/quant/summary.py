@@ -25,6 +25,7 @@ def describe(folder: Path) -> dict[str, Any]:
         "format_version": manifest.format_version,
         "digest": manifest.digest,
         "bytes": sum(file.bytes for file in manifest.files.values()),
+        "shards": manifest.sharding.shards if manifest.sharding else 1,
         "tables": {name: describe_table(record) for name, record in manifest.tables.items()},
         "features": {
             name: msgspec.structs.asdict(own) | {"column": own.column or name} for name, own in inputs.features.items()
@@ -86,7 +87,8 @@ def headline(description: Mapping[str, Any]) -> str:
         f"{len(description[key])} {key[: -1 if len(description[key]) == 1 else None]}" for key in ("tables", "features")
     ]
     head = f"{printable(description['head']['kind'])} head" if description["head"] else "no head"
-    return f"{', '.join(counts)}, {head}, {size_text(description['bytes'])}"
+    shards = f" in {description['shards']} shards" if description["shards"] > 1 else ""
+    return f"{', '.join(counts)}, {head}, {size_text(description['bytes'])}{shards}"
 
 
 def print_left_out(left_out: Mapping[str, str]) -> None:

@@ -20,6 +20,7 @@ from cpu_tbe.store.snapshot import load_tensors, read_verified
 
 CALL_SECONDS = 10.0
 _SECONDS_FOR = {"original_rows": 3600.0}  # it reads all of a file
+_SLOWEST_BYTES_PER_SECOND = 20e6  # or a large update could never be delivered in time
 _PLACING_SECONDS = 120.0  # for Ray to find room for an actor and start it
 _RELOAD_SECONDS = 2.0
 _POLL_SECONDS = 0.1
@@ -114,12 +115,15 @@ class RayShards:
         import ray
 
         seconds = _SECONDS_FOR.get(method, CALL_SECONDS)
-        deadline, replies, answers = time.monotonic() + seconds, {}, {}
+        replies, answers = {}, {}
         for shard, arguments in calls.items():
+            message = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+            seconds += len(message) / _SLOWEST_BYTES_PER_SECOND
             try:
-                replies[shard] = self._actors[shard].call.remote(method, pickle.dumps(arguments, 5))
+                replies[shard] = self._actors[shard].call.remote(method, message)
             except Exception as error:  # as when Ray's object store is full; a write must not raise
                 answers[shard] = ShardSilent(f"shard {shard} cannot be called: {type(error).__name__}")
+        deadline = time.monotonic() + seconds
         for shard, reply in replies.items():
             try:
                 answers[shard] = pickle.loads(ray.get(reply, timeout=max(deadline - time.monotonic(), 1e-3)))

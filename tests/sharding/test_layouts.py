@@ -18,11 +18,12 @@ import cpu_tbe
 from cpu_tbe import TBE, Model, Table
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.manifest import TableRecord, encode_manifest, read_manifest
+from cpu_tbe.server.live.diffing import write_diff
 from cpu_tbe.sharding.errors import DoesNotFit
 from cpu_tbe.sharding.layout import Layout, Piece, Split
 from cpu_tbe.sharding.planner import plan_layout
 from cpu_tbe.sharding.reshard import reshard
-from tests.sharding.models import WAYS, files, split
+from tests.sharding.models import WAYS, files, random_update, split
 
 
 def command(*arguments):
@@ -159,6 +160,21 @@ def test_the_spec_of_an_unsharded_model(folders):
     for folder in folders["whole"], folders["auto"]:
         assert cpu_tbe.weights_spec(folder) == cpu_tbe.weights_spec(Model.load(folder, threads=1))
     assert not [key for key in cpu_tbe.weights_spec(folders["whole"]) if "fp16.weight_q" in key]
+
+
+@pytest.mark.parametrize("by", ["row", "column"])
+def test_a_delta_between_sharded_snapshots(folders, by, tmp_path):
+    for name in by, "whole":
+        model = Model.load(folders[name], threads=1)
+        model.update(random_update(model.tbe, np.random.default_rng(4)))
+        model.save(tmp_path / name)
+        assert write_diff(folders[name], tmp_path / name, tmp_path / f"{name}.delta", any_base=True).rows["large"]
+    assert (tmp_path / f"{by}.delta").read_bytes() == (tmp_path / "whole.delta").read_bytes()
+
+
+def test_the_ssd_tier_is_refused(folders):
+    with pytest.raises(cpu_tbe.InvalidInput, match="is sharded"):
+        Model.load(folders["table"], storage={"large": cpu_tbe.SSD(cache_sets=4, ways=2)})
 
 
 def test_the_commands(folders, tmp_path):
