@@ -160,7 +160,7 @@ def measure(data: Path | None, model: Path | None, rows: int, long_rows: int, ru
         if model is None:
             our_model(_SHAPE, random_state(_SHAPE)).save(model := folder / "model")
         model = Pin.of(model).folder
-        small = _repeated(lines, min(rows, len(lines)), folder / "small.tsv")
+        small = _repeated(lines, len(lines), folder / "small.tsv")
         tsv = _repeated(lines, rows, folder / "rows.tsv")
         expected = Model.load(model).predict(_arrow_batches(small).read_all())
         sizes, parquet = {small: len(expected), tsv: rows}, _as_parquet(tsv)
