@@ -17,6 +17,7 @@ import numpy as np
 from cpu_tbe.arrays import Array, Floats, Ints, as_count, as_floats, as_integers
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, UnknownName, shown
 from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.stream import Stream, check_entry_size
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _JSON, _BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
@@ -25,6 +26,7 @@ _LIBRARY_ERRORS = {kind.code: kind for kind in (InvalidInput, BadId, BadOffsets,
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _CHUNK_BYTES = 1 << 20
+_Standing = tuple[int, int | None, bool]  # revision, position, stale
 
 
 class ServerError(Error):
@@ -52,6 +54,8 @@ class Predictions:
     predictions: Floats  # [batch]
     snapshot: int
     revision: int
+    position: int | None = None  # in its stream, if the server is a replica
+    stale: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Embeddings:
     embeddings: dict[str, Floats]  # each [batch, dim]
     snapshot: int
     revision: int
+    position: int | None = None  # in its stream, if the server is a replica
+    stale: bool = False
 
 
 class Client:
@@ -66,6 +72,8 @@ class Client:
 
     Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
     update with a `producer` and a `sequence`, which the server applies once. `timeout` is in seconds.
+
+    With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow.
     """
 
     def __init__(
@@ -77,6 +85,7 @@ class Client:
         timeout: float | None = 60.0,
         retries: int = 3,
         verify: ssl.SSLContext | bool = True,
+        stream: str | None = None,
     ) -> None:
         if token and not (token.isascii() and token.strip().isprintable()):
             raise InvalidInput("a token must be printable ASCII")
@@ -87,6 +96,7 @@ class Client:
         if address.scheme not in ("http", "https") or not address.host:
             raise InvalidInput(f"the server's URL must look like http://localhost:8000, not {shown(url)}")
         self._retries = as_count(retries, "retries", 0, 1000)
+        self._stream = Stream(stream, model, timeout) if stream else None
         self._server = address.netloc.decode()
         self._v1, self._infer = f"/v1/models/{quote(model, safe='')}", f"/v2/models/{quote(model, safe='')}/infer"
         headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
@@ -107,9 +117,9 @@ class Client:
         """
         if _is_raw(columns, context, ids, dense):
             reply = self._post("predict", {"instances": _instances(columns), "context": context}, repeatable=True)
-            return Predictions(np.array(reply["predictions"], np.float32), reply["snapshot"], reply["revision"])
-        outputs, snapshot, revision = self._infer_binary(ids or {}, dense, ["score"])
-        return Predictions(outputs["score"], snapshot, revision)
+            return Predictions(np.array(reply["predictions"], np.float32), reply["snapshot"], *_standing(reply))
+        outputs, snapshot, standing = self._infer_binary(ids or {}, dense, ["score"])
+        return Predictions(outputs["score"], snapshot, *standing)
 
     def lookup(
         self, columns: Any = None, context: Mapping[str, Any] | None = None, *, ids: Mapping[str, Any] | None = None
@@ -118,8 +128,9 @@ class Client:
         if _is_raw(columns, context, ids, None):
             reply = self._post("lookup", {"instances": _instances(columns), "context": context}, repeatable=True)
             arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
-            return Embeddings(arrays, reply["snapshot"], reply["revision"])
-        return Embeddings(*self._infer_binary(ids or {}, None, list(ids or {})))
+            return Embeddings(arrays, reply["snapshot"], *_standing(reply))
+        outputs, snapshot, standing = self._infer_binary(ids or {}, None, list(ids or {}))
+        return Embeddings(outputs, snapshot, *standing)
 
     def rows_for(self, feature: str, raw_values: Any) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
@@ -183,6 +194,8 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+        if self._stream:
+            self._stream.close()
 
     def __enter__(self) -> Self:
         return self
@@ -203,6 +216,14 @@ class Client:
     def _send_delta(
         self, body: Callable[[], Any], size: int, producer: str | None, sequence: int | None, if_revision: int | None
     ) -> dict[str, Any]:
+        if self._stream:
+            if if_revision is not None:
+                raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")
+            check_entry_size(size)
+            content = body()
+            return self._stream.publish(
+                content if isinstance(content, bytes) else b"".join(content), producer, sequence
+            )
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
         query = {name: str(value) for name, value in options.items() if value is not None}
         headers, repeatable = _BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None
@@ -210,7 +231,7 @@ class Client:
 
     def _infer_binary(
         self, ids: Mapping[str, Any], dense: Any, outputs: list[str]
-    ) -> tuple[dict[str, Floats], int, int]:
+    ) -> tuple[dict[str, Floats], int, _Standing]:
         arrays = dict(_tensors(ids, dense))
         inputs = [
             {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
@@ -230,7 +251,7 @@ class Client:
                 np.frombuffer(response.content, "<f4", size // 4, at).reshape(output["shape"]).copy()
             )
             at += size
-        return results, int(reply["model_version"]), reply["parameters"]["revision"]
+        return results, int(reply["model_version"]), _standing(reply["parameters"])
 
     def _send(
         self,
@@ -266,6 +287,10 @@ class Client:
                 raise error
             time.sleep(pause * random.uniform(1, 1.5))
             attempt += 1
+
+
+def _standing(fields: Mapping[str, Any]) -> _Standing:
+    return fields["revision"], fields.get("position"), fields.get("stale", False)
 
 
 def _refusal(response: httpx.Response) -> Error:

@@ -1,5 +1,6 @@
 """`cpu-tbe convert`."""
 
+import re
 import signal
 import sys
 from pathlib import Path
@@ -33,6 +34,10 @@ def convert(
     config: Annotated[Path | None, typer.Option(help="A model.toml: features, transforms, tables, head.")] = None,
     write_config: Annotated[Path | None, typer.Option(help="Write a config to start from, and stop.")] = None,
     tensor: Annotated[list[str] | None, typer.Option(help="Use only this key or glob; repeatable.")] = None,
+    includes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PRODUCER=N", help="The last update that the checkpoint includes; stream=N for replicas."),
+    ] = None,
     format: Annotated[str | None, _size("int8 (the default), int4, int2, fp8, fp16, bf16 or fp32.")] = None,
     method: Annotated[str, _size("minmax gives TorchRec's bytes; search is slower and has less error.")] = "minmax",
     budget: Annotated[str | None, _size("Choose a format for each table to fit, say, 2GB.", "SIZE")] = None,
@@ -52,6 +57,8 @@ def convert(
         raise typer.BadParameter("give either MODEL_DIR, to convert, or --write-config FILE")
     if tolerance is not None and not tolerance >= 0:
         raise typer.BadParameter("--tolerance must be 0 or more")
+
+    producers = dict(map(_included, includes or ()))
 
     from cpu_tbe.formats import format_named
     from cpu_tbe.quant import summary
@@ -85,13 +92,19 @@ def convert(
         codecs, notes = _fit(original, budget, format, method, sample)
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that the draft is removed
     with progress("Converting", sum(table.rows * table.dim for table in original.tables.values())) as advance:
-        write_model(original, codecs, model_dir, advance, proof.approve if proof else lambda draft: None)
+        write_model(original, codecs, model_dir, advance, proof.approve if proof else lambda draft: None, producers)
     if proof:
         notes += [f"verified {len(proof.expected):,} scores: the largest difference is {proof.largest:.1e}"]
     description = summary.describe(model_dir)
     summary.print_tables(description["tables"])
     summary.print_left_out(original.left_out)
     print(*notes, f"wrote {model_dir}: {summary.headline(description)}", sep="\n")
+
+
+def _included(flag: str) -> tuple[str, int]:
+    if not (found := re.fullmatch(r"(.+)=([0-9]{1,18})", flag)):
+        raise typer.BadParameter("--includes takes a producer's name and a sequence, such as trainer=41")
+    return found[1], int(found[2])
 
 
 def _write_starter(checkpoint: "Checkpoint", path: Path) -> None:

@@ -17,6 +17,10 @@ def push(
     delta: Annotated[Path, typer.Argument(help="A delta, as `cpu-tbe diff` writes.")],
     model: Annotated[str, typer.Option(help="The model's name on the server.")],
     url: Annotated[str, typer.Option(help="The server.")] = f"http://{Settings.host}:{Settings.port}",
+    stream: Annotated[
+        str | None,
+        typer.Option(envvar="CPU_TBE_STREAM", metavar="URL", help="Publish to this Valkey or Redis instead."),
+    ] = None,
     producer: Annotated[str | None, typer.Option(help="With --sequence, makes it safe to send again.")] = None,
     sequence: Annotated[int | None, typer.Option(min=0, help="Above the producer's last one.")] = None,
     if_revision: Annotated[int | None, typer.Option(min=0, help="Apply only on top of this revision.")] = None,
@@ -40,7 +44,7 @@ def push(
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with (
-        Client(url, model, token=os.environ.get(WRITE_TOKEN_VARIABLE), timeout=timeout) as client,
+        Client(url, model, token=os.environ.get(WRITE_TOKEN_VARIABLE), timeout=timeout, stream=stream) as client,
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
     ):
         task = bar.add_task("", total=delta.stat().st_size)
@@ -53,6 +57,8 @@ def push(
         )
     if as_json:
         print(json.dumps(reply))
+    elif stream:
+        print(f"{'already ' if reply['duplicate'] else ''}published as entry {reply['position']}")
     elif reply["duplicate"]:
         print(f"already applied; the model is at revision {reply['revision']}")
     else:

@@ -92,6 +92,9 @@ def serve(
     ray_shards: Annotated[
         str | None, _option("ray-shards", "Keep the shards in actors on this Ray cluster.", metavar="HOST:PORT")
     ] = None,
+    follow: Annotated[
+        str | None, _option("follow", "Be a replica: take updates only from this Valkey or Redis.", metavar="URL")
+    ] = None,
     drain_timeout: Annotated[
         int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, metavar="SECONDS")
     ] = Settings.drain_timeout,
@@ -172,6 +175,7 @@ def serve(
             watch_seconds=watch,
             log_bytes=log_bytes,
             storage=storage,
+            follow=follow,
             ray_shards=ray_shards,
         )
         for own, root, storage in zip(names, roots, storages, strict=True)

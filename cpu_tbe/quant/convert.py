@@ -27,9 +27,10 @@ def write_model(
     path: Path,
     advance: Advance = lambda values: None,
     approve: Callable[[Path], None] = lambda draft: None,
+    producers: Mapping[str, int] | None = None,
 ) -> None:
     sources = [_source(table, codecs[name], advance) for name, table in original.tables.items()]
-    write_snapshot(path, sources, original.parts, approve=approve)
+    write_snapshot(path, sources, original.parts, producers, approve)
 
 
 def _source(table: OriginalTable, codec: RowCodec, advance: Advance) -> TableSource:

@@ -31,6 +31,11 @@ _COUNTERS = {
     "failed_refreshes": ("failed_refreshes", "Refreshes that failed and changed nothing."),
     "compactions": ("compactions", "Compactions of the update log."),
 }
+_STREAM_GAUGES = {
+    "position": "The last entry of its stream that a replica has applied.",
+    "lag": "Entries that a replica has yet to apply.",
+    "stale": "1 while a replica cannot read or apply its next entry.",
+}
 _CACHE_COUNTERS = {
     "hits": "Rows of an SSD table that were found in its cache.",
     "misses": "Rows of an SSD table that were not.",
@@ -56,6 +61,12 @@ class _LiveState(Collector):
             if status.last_update_time is not None:
                 age.add_metric([name], max(0.0, time.time() - status.last_update_time))
         yield age
+        for field, meaning in _STREAM_GAUGES.items():
+            gauge = GaugeMetricFamily(f"cpu_tbe_stream_{field}", meaning, labels=["model"])
+            for name, status in statuses.items():
+                if status.stream:
+                    gauge.add_metric([name], getattr(status.stream, field))
+            yield gauge
 
 
 class Metrics:

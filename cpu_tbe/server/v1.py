@@ -18,6 +18,7 @@ from cpu_tbe.server.calls import Call, Needs, Route
 from cpu_tbe.server.inference import answer
 from cpu_tbe.server.layout import check_size
 from cpu_tbe.server.live import Exported, Refreshed, RolledBack, Updated
+from cpu_tbe.server.live.positions import stream_fields
 from cpu_tbe.server.merging import Query, Result
 from cpu_tbe.server.replies import Reply, json_floats, json_reply
 from cpu_tbe.server.signature import Signature
@@ -56,6 +57,7 @@ async def describe(call: Call) -> Reply:
         refresh_error=status.refresh_error,
         log_bytes=status.log_bytes,
         last_update_time=status.last_update_time,
+        stream=status.stream,
         head=head.kind if head else None,
         dense_columns=inputs.dense_columns,
         tables={name: m.TableInfo(t.format, t.rows, t.stored_rows, t.dim, t.nbytes) for name, t in tables.items()},
@@ -80,7 +82,11 @@ def parse_predict(call: Call, model: Model, _signature: Signature, snapshot: int
     batch = _batch(call, model._transforms.for_scores)
 
     def reply(result: Result) -> Reply:
-        return json_reply(m.Predictions(json_floats(result.scores), snapshot, result.revision))
+        return json_reply(
+            m.Predictions(
+                json_floats(result.scores), snapshot, result.revision, **stream_fields(model, result.revision)
+            )
+        )
 
     return Query(model, batch, True, False, batch.size, 0, reply)
 
@@ -90,7 +96,7 @@ def parse_lookup(call: Call, model: Model, signature: Signature, snapshot: int) 
 
     def reply(result: Result) -> Reply:
         embeddings = {name: json_floats(rows) for name, rows in model._by_feature(batch, result.pooled).items()}
-        return json_reply(m.Embeddings(embeddings, snapshot, result.revision))
+        return json_reply(m.Embeddings(embeddings, snapshot, result.revision, **stream_fields(model, result.revision)))
 
     return Query(model, batch, False, True, batch.size * sum(signature.dims[n] for n in batch.features), 0, reply)
 

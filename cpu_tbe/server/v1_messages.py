@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from cpu_tbe.server.live.interface import StreamStatus
+
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 # The transforms check values, as their errors can name the column.
 RawValue = Annotated[Any, Meta(extra_json_schema={"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]})]
@@ -51,13 +53,20 @@ class RollbackRequest(Write, kw_only=True):
     revision: Count
 
 
-class Predictions(Struct):
+class Answer(Struct, kw_only=True, omit_defaults=True):
+    """Only a replica's answers have these."""
+
+    position: int | None = None
+    stale: bool | None = None
+
+
+class Predictions(Answer):
     predictions: list[float]
     snapshot: int
     revision: int
 
 
-class Embeddings(Struct):
+class Embeddings(Answer):
     embeddings: dict[str, list[list[float]]]
     snapshot: int
     revision: int
@@ -101,6 +110,7 @@ class ModelInfo(Struct, kw_only=True):
     refresh_error: str | None
     log_bytes: int
     last_update_time: float | None
+    stream: StreamStatus | None
     head: str | None
     dense_columns: list[str]
     tables: dict[str, TableInfo]

@@ -18,6 +18,7 @@ from cpu_tbe.server.errors import Unsupported
 from cpu_tbe.server.inference import answer, serving
 from cpu_tbe.server.layout import read_request
 from cpu_tbe.server.live import Refreshed
+from cpu_tbe.server.live.positions import stream_fields
 from cpu_tbe.server.merging import Query, Result
 from cpu_tbe.server.metrics import STAGES
 from cpu_tbe.server.replies import Problem, Reply, encode, json_floats, json_reply
@@ -100,7 +101,8 @@ def parse_infer(call: Call, model: Model, signature: Signature, snapshot: int) -
                 blobs.append(array.ravel().data)
             else:
                 outputs.append(m.OutputTensor(output, "FP32", array.shape, json_floats(array.ravel())))
-        head = encode(m.InferReply(name, str(snapshot), m.ReplyParameters(result.revision), outputs, request_id))
+        parameters = m.ReplyParameters(result.revision, **stream_fields(model, result.revision))
+        head = encode(m.InferReply(name, str(snapshot), parameters, outputs, request_id))
         if not blobs:
             return Reply(head)
         return Reply(b"".join([head, *blobs]), (_BINARY, (_JSON_LENGTH, b"%d" % len(head))))

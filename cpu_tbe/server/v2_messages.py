@@ -51,8 +51,10 @@ class OutputTensor(Struct, omit_defaults=True):
     parameters: dict[str, int] | None = None
 
 
-class ReplyParameters(Struct):
+class ReplyParameters(Struct, omit_defaults=True):
     revision: int
+    position: int | None = None  # these two from a replica
+    stale: bool | None = None
 
 
 class InferReply(Struct, omit_defaults=True):

@@ -27,7 +27,7 @@ from cpu_tbe.codegen.jit import native, warm, writable
 Result = TypeVar("Result")
 
 SEQUENCE, REVISION = range(2)
-COUNTERS = 2
+COUNTERS = 4  # the last two are spare
 _TORN = -1
 _OPTIMISTIC_TRIES = 2
 _REPLAY_POLL_SECONDS = 0.002
@@ -133,6 +133,7 @@ class SequenceLock:
 
     def __init__(self, counters: Ints | None = None, gate: Gate | None = None) -> None:
         self._counters = np.zeros(COUNTERS, np.int64) if counters is None else counters
+        self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
         self._gate = gate or ThreadGate()
         warm(_begin_read, _end_read, _begin_write, _end_write)
 

@@ -31,6 +31,18 @@ class ReplayConflict(LiveError):
     code = "replay_conflict"
 
 
+class IsReplica(LiveError):
+    """A direct write to a server that follows a stream."""
+
+    code = "replica"
+
+
+class OutOfTurn(LiveError):
+    """A stream's entry that no longer comes next: the one before it failed, or a refresh has moved on."""
+
+    code = "out_of_turn"
+
+
 class CannotRollBack(LiveError):
     code = "cannot_roll_back"
 

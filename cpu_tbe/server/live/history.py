@@ -64,6 +64,7 @@ class History:
         self._state, self._limit = state, log_bytes
         self.folder = folder = state.path if state else None
         self.producers = Producers()
+        self.follows_stream = False
         self.broken: str | None = None  # why nothing more may be written
         self._checkpoint: LogFile | None = None
         self._segments: list[LogFile] = []

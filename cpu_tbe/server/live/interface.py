@@ -31,6 +31,7 @@ class LiveSettings:
     watch_seconds: float = 0.0  # 0: do not watch the root
     log_bytes: int = 1 << 30  # past this, the log's older half is compacted
     storage: Mapping[str, SSD] = field(default_factory=dict)  # the tables that stay on disk
+    follow: str | None = field(default=None, repr=False)  # the URL of a broker; it may hold a password
     ray_shards: str | None = None  # the address of a Ray cluster for a sharded model's shards
 
     def __post_init__(self) -> None:
@@ -74,6 +75,13 @@ class Exported(_Result, frozen=True):
     digest: str
 
 
+class StreamStatus(msgspec.Struct, frozen=True):
+    position: int
+    lag: int  # in entries, as of the last contact with the broker
+    stale: bool
+    problem: str | None
+
+
 class Status(_Result, frozen=True):
     """The counts are for the whole server, since it started."""
 
@@ -87,6 +95,7 @@ class Status(_Result, frozen=True):
     writable: bool
     why_not_writable: str | None
     state_dir: str | None
+    stream: StreamStatus | None = None
     updates: int = 0
     updated_rows: int = 0
     skipped_rows: int = 0

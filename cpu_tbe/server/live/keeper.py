@@ -6,13 +6,22 @@ compaction), then `_writing` for whatever makes a revision. Lookups take neither
 
 import contextlib
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cpu_tbe import updates
 from cpu_tbe.arrays import as_count
 from cpu_tbe.errors import Error, shown
-from cpu_tbe.server.live import exports, refreshing, rewriting
-from cpu_tbe.server.live.errors import ReadOnly, ReplayConflict, RevisionMismatch, StorageFailed, Unavailable, WrongBase
+from cpu_tbe.server.live import exports, positions, refreshing, rewriting
+from cpu_tbe.server.live.errors import (
+    IsReplica,
+    OutOfTurn,
+    ReadOnly,
+    ReplayConflict,
+    RevisionMismatch,
+    StorageFailed,
+    Unavailable,
+    WrongBase,
+)
 from cpu_tbe.server.live.history import History, storage_errors
 from cpu_tbe.server.live.interface import (
     MAX_NUMBER,
@@ -28,6 +37,7 @@ from cpu_tbe.server.live.interface import (
     logger,
 )
 from cpu_tbe.server.live.pending import Pending, check_revision
+from cpu_tbe.server.live.replica import Replica
 from cpu_tbe.server.live.reviving import LOOK_SECONDS, Reviver
 from cpu_tbe.server.live.root import Root, Snapshot
 from cpu_tbe.server.live.state_folder import claim_state_folder
@@ -35,6 +45,9 @@ from cpu_tbe.server.live.upkeep import Routine, Watcher
 from cpu_tbe.server.live.weights import Host
 from cpu_tbe.store.sequence_lock import ThreadGate
 from cpu_tbe.store.update_log import Entry, Record
+from cpu_tbe.stream import PRODUCER, Position, Published
+
+_FOLLOWING = "this server follows a stream, so it takes no update or roll-back of its own; publish to the stream"
 
 
 def open_live(settings: LiveSettings) -> LiveModel:
@@ -60,9 +73,17 @@ class Keeper:
             self._history = history = cleanup.enter_context(contextlib.closing(History(folder, settings.log_bytes)))
             if history.is_new and history.folder:
                 exports.set_aside(history.folder)
+            if settings.follow:
+                self._require_writable()
+                positions.require_followable(history)
+                history.follows_stream = True
             host.keep_on_ssd(settings.storage, history.folder)
             host.keep_on_ray(settings.ray_shards)
             self._weights = refreshing.start_from(self.name, history, self._root, host, settings.state_dir is None)
+            self._replica = None
+            if settings.follow:
+                self._replica = Replica(self.name, settings.follow, self._position, self._follow, self._mark_stale)
+                positions.mark(self._weights.model, self._position(), stale=True)
             host.activate(self._weights)
             rewriting.warm_rewriting()
             self._cleanup = cleanup.pop_all()
@@ -75,7 +96,10 @@ class Keeper:
             )
         self._compactor = Routine(f"{self.name}: compaction", self._compact)
         self._compactor.wake()
-        self._routines = [self._compactor]
+        self._routines: list[Routine | Replica] = [self._compactor]
+        if self._replica:
+            self._replica.start()
+            self._routines.append(self._replica)
         if settings.ray_shards:
             reviver = Reviver(self.name, history, lambda: self._weights, self._still)
             self._routines.append(Routine(f"{self.name}: shards", reviver.look, LOOK_SECONDS))
@@ -94,14 +118,35 @@ class Keeper:
         sequence: int | None = None,
         if_revision: int | None = None,
     ) -> Updated:
-        self._require_writable()
-        pending = Pending(change, producer, sequence, if_revision)
-        pending.try_to_prepare(self._weights.model)
-        self._queue.append(pending)
+        self._require_direct_writes()
+        return self._commit([Pending(change, producer, sequence, if_revision)])
+
+    def _commit(self, waiting: list[Pending]) -> Updated:
+        """The last one's result, or the first error."""
+        for pending in waiting:
+            pending.try_to_prepare(self._weights.model)
+        self._queue.extend(waiting)
         with self._writing.exclusive():
-            while pending.outcome is None:
+            while waiting[-1].outcome is None:
                 self._commit_group()
-        return pending.result()
+        return [pending.result() for pending in waiting][-1]
+
+    def _position(self) -> Position:
+        return positions.position_at(self._history.tip, self._weights.snapshot.manifest)
+
+    def _mark_stale(self, stale: bool) -> None:
+        positions.mark(self._weights.model, stale=stale)
+
+    def _follow(self, entries: Sequence[Published]) -> None:
+        waiting: list[Pending] = []
+        try:
+            for entry in entries:
+                waiting.append(Pending(entry.delta, None, None, None))
+                waiting[-1].position, waiting[-1].after = entry.position, entry.after
+        finally:  # those before an unreadable one still count
+            with contextlib.suppress(OutOfTurn):
+                if waiting:
+                    self._commit(waiting)
 
     def _commit_group(self) -> None:
         """Log the waiting updates with one sync, then apply each as its own revision."""
@@ -147,6 +192,10 @@ class Keeper:
         if pending.producer and history.producers.is_duplicate(pending.producer, pending.sequence, pending.content):
             return None
         check_revision(pending.if_revision, tip.revision)
+        if pending.position:
+            at = positions.position_at(tip, self._weights.snapshot.manifest)
+            if pending.position.number != at.number + 1 or at.token not in ("", pending.after):
+                raise OutOfTurn(f"entry {pending.position.number} does not follow entry {at.number}")
         assert history.folder is not None
         if base is not None and base != tip.digest and base != exports.exported_digest(history.folder, tip.revision):
             now = f"has digest {tip.digest}" if tip.digest else "has had other updates since it equalled a snapshot"
@@ -215,13 +264,14 @@ class Keeper:
                 history.pin(pinned)
             return Refreshed(snapshot.number, self._weights.model.revision, False, pinned, 0, 0)
         keep = not discard and snapshot.number >= history.base.snapshot
-        if keep:
-            rewriting.missing_from(history, snapshot.manifest.producers)  # refuse before the long load
+        refreshing.to_replay(history, snapshot, keep)  # refuse before the long load
         spare = self._host.stage(snapshot)
         try:
             with self._writing.exclusive():
                 check_revision(if_revision, history.tip.revision)
                 done = refreshing.adopt(history, self._root, spare, keep, pinned)
+                if self._replica:
+                    positions.mark(spare.model, stale=self._replica.problem is not None)
                 self._host.activate(spare)
                 self._weights, spare = spare, self._weights
         finally:
@@ -234,7 +284,7 @@ class Keeper:
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
         target = as_count(revision, "revision", 0, MAX_NUMBER)
         with self._maintaining.exclusive(), self._writing.exclusive():
-            self._require_writable()
+            self._require_direct_writes()
             history, weights = self._history, self._weights
             check_revision(if_revision, history.tip.revision)
             with storage_errors("read the update log"):
@@ -252,7 +302,10 @@ class Keeper:
             check_revision(if_revision, self._history.tip.revision)
             self._history.require_sound()
             assert self._history.folder is not None
-            return exports.export(self._history.folder, self._weights, self._history.producers.highest())
+            included = self._history.producers.highest()
+            if self._replica:
+                included[PRODUCER] = self._position().number
+            return exports.export(self._history.folder, self._weights, included)
 
     @contextlib.contextmanager
     def _still(self) -> Iterator[None]:
@@ -269,7 +322,8 @@ class Keeper:
 
     def status(self) -> Status:
         history, (model, snapshot) = self._history, self.current()
-        revision, why_not = model.revision, self._read_only or history.broken
+        revision, replica = model.revision, self._replica
+        why_not = self._read_only or history.broken or (_FOLLOWING if replica else None)
         return Status(
             snapshot=snapshot,
             revision=revision,
@@ -283,6 +337,7 @@ class Keeper:
             writable=why_not is None,
             why_not_writable=why_not,
             state_dir=str(history.folder) if history.folder else None,
+            stream=replica.status(positions.stream_fields(model, revision)["position"]) if replica else None,
             **self._counts,
         )
 
@@ -296,6 +351,11 @@ class Keeper:
     def _require_open(self) -> None:
         if self._closed:
             raise Unavailable("the server is stopping")
+
+    def _require_direct_writes(self) -> None:
+        if self._replica:
+            raise IsReplica(_FOLLOWING)
+        self._require_writable()
 
     def _require_writable(self) -> None:
         self._require_open()

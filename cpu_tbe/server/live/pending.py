@@ -14,6 +14,7 @@ from cpu_tbe.server.live.errors import RevisionMismatch
 from cpu_tbe.server.live.interface import MAX_NUMBER, Change, Updated
 from cpu_tbe.store.delta import Delta, read_delta, wire_rows
 from cpu_tbe.store.update_log import Entry, Record, Rows
+from cpu_tbe.stream import PRODUCER, Position
 from cpu_tbe.table import check_name
 
 
@@ -43,6 +44,8 @@ class Pending:
         binary = isinstance(change, bytes | bytearray | memoryview)
         self.delta = read_delta(np.frombuffer(change, UINT8)) if binary else Delta.of(change)  # type: ignore[arg-type]
         self.content = _content_hash(self.delta) if producer else ""
+        self.position: Position | None = None  # of the entry that it is, in a stream
+        self.after = ""  # the token of the entry before it
         self.outcome: Updated | BaseException | None = None
         self.prepared: list[updates.TableUpdate] = []
         self._rows: list[Rows] = []
@@ -88,20 +91,18 @@ class Pending:
             revision=tip.revision + 1,
             updates=tip.updates + 1,
             digest=digest,
-            position=tip.position,
+            position=self.position and str(self.position),
             time=time.time(),
-            producer=self.producer,
-            sequence=self.sequence,
+            producer=PRODUCER if self.position else self.producer,
+            sequence=self.position.number if self.position else self.sequence,
             content=self.content,
         )
         return Record(entry, self._rows)
 
     def result(self) -> Updated:
         outcome, self.outcome = self.outcome, None
-        self.prepared, self._prepared_for = (
-            [],
-            None,
-        )  # a traceback may keep this object, and these would keep the tables
+        # A traceback may keep this object, and these would keep the tables.
+        self.prepared, self._prepared_for = [], None
         if isinstance(outcome, BaseException):
             try:
                 raise outcome

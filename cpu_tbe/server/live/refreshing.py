@@ -5,24 +5,33 @@ from collections.abc import Iterator
 
 from cpu_tbe import updates
 from cpu_tbe.errors import SnapshotError
-from cpu_tbe.server.live import rewriting
+from cpu_tbe.server.live import positions, rewriting
 from cpu_tbe.server.live.errors import ReplayConflict, StateError
 from cpu_tbe.server.live.history import Base, History, storage_errors
 from cpu_tbe.server.live.interface import Refreshed, logger
 from cpu_tbe.server.live.root import Root, Snapshot
 from cpu_tbe.server.live.weights import Host, Weights
-from cpu_tbe.store.update_log import Entry
+from cpu_tbe.store.update_log import Entry, Place
+from cpu_tbe.stream import Position
 
 
 def is_base(history: History, snapshot: Snapshot) -> bool:
     return (snapshot.number, snapshot.manifest.digest) == (history.base.snapshot, history.base.snapshot_digest)
 
 
+def to_replay(history: History, snapshot: Snapshot, keep_updates: bool) -> tuple[Position | None, list[Place]]:
+    """A replica's position once the snapshot takes over, and the updates that it lacks."""
+    if history.follows_stream:
+        return positions.after_refresh(history, snapshot.manifest, keep_updates)
+    keep = keep_updates and not history.is_new
+    return None, rewriting.missing_from(history, snapshot.manifest.producers) if keep else []
+
+
 def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pinned: bool = False) -> Refreshed:
     """Commit to staged weights as the next revision. If this raises, the history is as it was."""
     snapshot, included = weights.snapshot, weights.snapshot.manifest.producers
     tip = Entry(kind="checkpoint", revision=-1) if history.is_new else history.tip
-    later = rewriting.missing_from(history, included) if keep_updates and not history.is_new else []
+    position, later = to_replay(history, snapshot, keep_updates)
     applied = history.producers.highest()
     base = Base(
         root=ascii(os.path.abspath(root.path)),
@@ -34,10 +43,19 @@ def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pi
         sent=history.producers.sent(included),
     )
     digest = None if later else snapshot.manifest.digest
-    start = Entry(kind="checkpoint", revision=tip.revision + 1, updates=len(later), digest=digest, time=tip.time)
+    start = Entry(
+        kind="checkpoint",
+        revision=tip.revision + 1,
+        updates=len(later),
+        digest=digest,
+        position=position and str(position),
+        time=tip.time,
+    )
     updates.apply([], weights.lock, start.revision)
     history.restart(base, start, rewriting.replay(later, weights))
     history.is_new = False
+    if position:
+        positions.mark(weights.model, position)
     return Refreshed(snapshot.number, start.revision, True, pinned, tip.updates - len(later), len(later))
 
 

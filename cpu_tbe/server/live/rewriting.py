@@ -138,7 +138,6 @@ def rolled_back(history: History, weights: Weights, target: int) -> Record:
         revision=tip.revision + 1,
         updates=then.updates,
         digest=then.digest,
-        position=tip.position,
         time=tip.time,
         target=target,
     )

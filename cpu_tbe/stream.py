@@ -1,0 +1,168 @@
+"""A model's stream of updates on Valkey or Redis. docs/replicas.md gives the format. Needs no Numba."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+import xxhash
+
+from cpu_tbe.arrays import UINT8, as_count
+from cpu_tbe.errors import BadValue, Error, InvalidInput, shown
+from cpu_tbe.store.delta import read_delta
+
+FORMAT_VERSION = b"1"
+PRODUCER = "stream"  # the name under which a snapshot records the last entry that it includes
+MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
+
+# Entries are numbered without gaps, so a missing one shows. Each names the one before it, so that a stream which
+# lost its tail and grew again shows too. Sequences are padded text, as Lua's numbers have only 53 bits.
+_PUBLISH = """
+local stream, state = KEYS[1], KEYS[2]
+local version, token, delta, producer, sequence, content = unpack(ARGV)
+if producer ~= '' then
+  local last = redis.call('HGET', state, 'producer:' .. producer)
+  if last and sequence <= string.sub(last, 1, 19) then
+    local same = sequence .. content == string.sub(last, 1, 51)
+    return {same and 'duplicate' or 'conflict', same and string.sub(last, 52) or string.sub(last, 1, 19)}
+  end
+end
+local number = string.format('%d', (redis.call('HGET', state, 'number') or 0) + 1)
+local after = redis.call('HGET', state, 'token') or ''
+redis.call('XADD', stream, '0-' .. number, 'version', version, 'token', token, 'after', after, 'delta', delta)
+redis.call('HSET', state, 'number', number, 'token', token)
+if producer ~= '' then
+  redis.call('HSET', state, 'producer:' .. producer, sequence .. content .. number)
+end
+return {'published', number}
+"""
+
+
+class StreamError(Error):
+    """The broker could not be reached, or refused."""
+
+    code = "stream_unavailable"
+
+
+class StreamConflict(Error):
+    code = "sequence_conflict"
+
+
+class Position(NamedTuple):
+    """The last entry that some weights include. The token is empty where it is not known."""
+
+    number: int
+    token: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Position":
+        number, _, token = text.partition(":")
+        return cls(int(number), token)
+
+    def __str__(self) -> str:
+        return f"{self.number}:{self.token}"
+
+
+@dataclass(frozen=True)
+class Published:
+    position: Position
+    after: str
+    version: bytes
+    delta: bytes
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
+class Stream:
+    """Safe to share between threads. It connects when it is first used, and again after a failure."""
+
+    def __init__(self, url: str, model: str, timeout: float | None) -> None:
+        try:
+            import redis
+            from redis.backoff import NoBackoff
+            from redis.retry import Retry
+        except ImportError:
+            raise InvalidInput("following or publishing to a stream needs the `stream` extra") from None
+        try:
+            # No retries: only the caller knows whether an entry may be sent twice.
+            self._broker: Any = redis.Redis.from_url(
+                "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url,
+                protocol=2,
+                socket_timeout=timeout,
+                socket_connect_timeout=timeout,
+                retry=Retry(NoBackoff(), 0),
+            )
+        except (ValueError, TypeError):  # the URL may hold a password, so it is not shown
+            raise InvalidInput("a stream's URL must look like redis://localhost:6379, or rediss:// for TLS") from None
+        self._failures = redis.RedisError, OSError
+        self._keys = f"cpu-tbe:{{{model}}}", f"cpu-tbe:{{{model}}}:state"
+        address = urlsplit(url)
+        self.name = f"{self._keys[0]} at {address.netloc.rpartition('@')[2] or address.path}"
+
+    @contextmanager
+    def _asking(self, consequence: str = "") -> Iterator[None]:
+        try:
+            yield
+        except self._failures as error:
+            raise StreamError(f"stream {self.name}: {error}{consequence}") from None
+
+    def publish(self, delta: bytes, producer: str | None, sequence: int | None) -> dict[str, Any]:
+        """Add one entry. Each producer's last sequence is remembered, so that one may be sent again."""
+        if (producer is None) != (sequence is None) or producer == "":
+            raise InvalidInput("a producer's name and a sequence go together; give both or neither")
+        _check(delta)
+        retry = (
+            producer or "",
+            f"{as_count(sequence or 0, 'sequence', 0, 2**63 - 1):019}",
+            xxhash.xxh3_128_hexdigest(delta),
+        )
+        with self._asking():
+            self._broker.ping()  # tells a broker that is down from an entry that is in doubt
+        with self._asking("; the entry may or may not have been added, and only one with a producer is safe to repeat"):
+            outcome, number = self._broker.eval(
+                _PUBLISH, 2, *self._keys, FORMAT_VERSION, secrets.token_hex(8), delta, *retry
+            )
+        if outcome == b"conflict":
+            raise StreamConflict(
+                f"producer {shown(producer)}: sequence {sequence} is not a repeat of its last update; a new one must "
+                f"exceed {int(number)}"
+            )
+        return {"position": int(number), "duplicate": outcome == b"duplicate"}
+
+    def read(self, after: int, count: int, wait_seconds: float) -> tuple[Position, list[Published]]:
+        """Where the stream ended just before, and the next entries that it still has."""
+        with self._asking():
+            both = self._broker.pipeline(transaction=False).hmget(self._keys[1], "number", "token")
+            both.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
+            (number, token), found = both.execute()
+        entries = []
+        for name, fields in found[0][1] if found else ():
+            if not name.startswith(b"0-"):
+                raise StreamError(f"stream {self.name}: entry {_text(name)} was not published by cpu-tbe")
+            position = Position(int(name[2:]), _text(fields.get(b"token")))
+            entries.append(
+                Published(position, _text(fields.get(b"after")), fields.get(b"version"), fields.get(b"delta", b""))
+            )
+        return Position(int(number or 0), _text(token)), entries
+
+    def close(self) -> None:
+        self._broker.close()
+
+
+def check_entry_size(size: int) -> None:
+    if size > MAX_ENTRY_BYTES:
+        raise InvalidInput(f"the update has {size:,} bytes; a stream's entry holds {MAX_ENTRY_BYTES:,} at most")
+
+
+def _check(delta: bytes) -> None:
+    """An entry that cannot be applied halts every replica, so refuse here whatever needs no model to tell."""
+    for table, (ids, rows) in read_delta(np.frombuffer(delta, UINT8)).tables.items():
+        if len(ids) != len(rows) or ids.min(initial=0) < 0:
+            raise InvalidInput(f"table {shown(table)}: an update needs one row for each id, and no negative id")
+        if rows.dtype != UINT8 and (bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))).size:
+            raise BadValue(f"table {shown(table)}: row {ids[bad[0]]} holds NaN or infinity")
