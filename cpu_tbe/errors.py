@@ -66,6 +66,11 @@ def shown(value: object, limit: int = 80) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def printable(name: str) -> str:
+    """A name for a terminal: as it is, unless it holds control characters."""
+    return name if name.isprintable() else repr(name)
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UnknownName:
     """The error for a name that is not among `known`, with the likeliest fix."""
     names = list(known)

@@ -22,7 +22,7 @@ from typing import Any
 import pyarrow as pa
 
 from cpu_tbe.batch.rows import BadFile
-from cpu_tbe.errors import shown
+from cpu_tbe.errors import printable, shown
 
 STANDARD_STREAM = "-"
 _ARROW_CODECS = {
@@ -64,10 +64,6 @@ class Source:
             return False
         status = os.stat(self.path)
         return (status.st_size, status.st_mtime_ns) != (self.size, self.modified)
-
-
-def printable(name: str) -> str:
-    return name if name.isprintable() else ascii(name)
 
 
 def is_url(location: str) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cpu_tbe.cli import app
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, printable
 
 if TYPE_CHECKING:
     from cpu_tbe.batch.job import Summary
@@ -153,8 +153,6 @@ def _count(number: int, thing: str) -> str:
 
 
 def _report(summary: "Summary", seconds: float) -> Iterator[str]:
-    from cpu_tbe.batch.sources import printable
-
     resumed = f" ({summary.resumed_rows:,} before resuming)" if summary.resumed_rows else ""
     snapshot = printable(str(summary.snapshot))
     yield f"Scored {_count(summary.counts.scored, 'row')}{resumed} in {seconds:,.1f} s with {snapshot}."
@@ -167,8 +165,6 @@ def _report(summary: "Summary", seconds: float) -> Iterator[str]:
 
 
 def _warnings(summary: "Summary", rejects: str | None, escaped: bool) -> Iterator[str]:
-    from cpu_tbe.batch.sources import printable
-
     counts = summary.counts
     if not counts.scored and not counts.rejected:
         yield "The input has no rows."

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cpu_tbe.cli import app
+from cpu_tbe.errors import printable
 
 Way = StrEnum("Way", ["auto", "table", "row", "column"])
 
@@ -24,7 +25,7 @@ def shard(
 ) -> None:
     """Split a model's tables over shards, or merge them again. No row is quantized anew."""
     from cpu_tbe.model.manifest import read_manifest
-    from cpu_tbe.quant.terminal import print_table, printable, progress, size_text
+    from cpu_tbe.quant.terminal import print_table, progress, size_text
     from cpu_tbe.sharding.planner import plan_layout
     from cpu_tbe.sharding.reshard import reshard
     from cpu_tbe.sizes import parse_size

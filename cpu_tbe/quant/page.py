@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.arrays import Array
+from cpu_tbe.errors import printable
 from cpu_tbe.quant.comparison import METRIC_COLUMNS, Comparison, drift_line, metric_rows, rows_text
 from cpu_tbe.quant.plots import Axes, bars, extent
 from cpu_tbe.quant.summary import TABLE_COLUMNS, relative_error, table_rows
-from cpu_tbe.quant.terminal import printable, size_text
+from cpu_tbe.quant.terminal import size_text
 
 _MOST_BARS, _MOST_DOTS, _BINS, _CURVE_POINTS = 15, 2000, 41, 200
 _STYLE = """

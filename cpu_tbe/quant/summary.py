@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
+from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.model.manifest import TableRecord, read_manifest
-from cpu_tbe.quant.terminal import print_table, printable, size_text
+from cpu_tbe.quant.terminal import print_table, size_text
 from cpu_tbe.store.snapshot import check_present
 
 _MANY = 8  # keys, above which their common prefix is said once

@@ -9,6 +9,8 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from cpu_tbe.errors import printable
+
 _WIDTH_WHEN_PIPED = 400
 
 
@@ -17,10 +19,6 @@ def size_text(nbytes: float) -> str:
         if nbytes >= size:
             return f"{nbytes / size:.{1 if nbytes >= 10 * size else 2}f} {unit}"
     return f"{nbytes:.0f} B"
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
