@@ -54,9 +54,15 @@ def test_any_shape_matches_float64_and_ignores_its_batch(features, dim, hidden, 
     check_dlrm(features, dim, hidden, batch)
 
 
-def test_one_overflowing_sample_spoils_no_other():
+@pytest.mark.parametrize("hidden", [[128, 128], [130, 208, 144], [400, 400]])
+def test_wide_layers_that_skip_zeros(hidden):
+    check_dlrm(features=3, dim=128, hidden=hidden, batch=53)
+
+
+@pytest.mark.parametrize("hidden", [[20], [160, 128]])
+def test_one_overflowing_sample_spoils_no_other(hidden):
     rng = np.random.default_rng(0)
-    tensors, inputs = random_head(rng, 3, 5, [20])
+    tensors, inputs = random_head(rng, 3, 5, hidden)
     score = compile_head(Head("dlrm", tensors), inputs)
     dense, pooled = rng.standard_normal((200, 5), "f4"), rng.standard_normal((200, 15), "f4")
     clean = score(dense, pooled, 1)

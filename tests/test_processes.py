@@ -14,6 +14,7 @@ from cpu_tbe.codegen.target import describe_target
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.kernels.dense import Linear, PairwiseDots
 from cpu_tbe.kernels.pooling import Pooling, Variant
+from cpu_tbe.kernels.sparse_layer import SparseLinear
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
 x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 CPU")
@@ -45,9 +46,10 @@ if len(sys.argv) > 1:  # LLVM splits the wide vectors for the CPU at hand
     target.current_target = lambda: dataclasses.replace(found, lanes=16, registers=32)
 from tests import test_formats, test_lookup, test_network
 test_formats.test_fp16_rounds_as_numpy_does()
-test_formats.test_integer_bytes_follow_the_recipe(8, 41)
+for bits in (8, 4, 2):
+    test_formats.test_integer_bytes_follow_the_recipe(bits, 43)
 test_lookup.test_narrow_outputs_are_the_rounded_fp32_result("int8")
-test_network.check_dlrm(features=9, dim=21, hidden=[70, 33], batch=13)
+test_network.check_dlrm(features=9, dim=21, hidden=[140, 144, 33], batch=13)
 runpy.run_module("tests.guard_pages", run_name="__main__")
 """
 
@@ -88,7 +90,7 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
         pytest.skip(f"this build of LLVM has no {triple}")
     assert (target.lanes, target.registers, target.has_fma, target.has_half) == (lanes, 32, True, True)
     kernels = [Pooling(format, 133, "fp16", Variant.WEIGHTED) for format in BY_NAME.values()]
-    for kernel in (*kernels, Linear(13, 100, True)):
+    for kernel in (*kernels, Linear(13, 100, True), SparseLinear(200, 160, True)):
         assembly = target.machine().emit_assembly(build_kernel(kernel.emit, target))
         assert instruction in assembly
         assert "call" not in assembly

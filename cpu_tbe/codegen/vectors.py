@@ -92,6 +92,19 @@ class Emitter:
         with cgutils.for_range_slice(self.ir, start, stop, I64(step)) as (index, _):
             yield index
 
+    @contextmanager
+    def set_bits(self, mask: Value) -> Iterator[Value]:
+        """A loop over the positions of a 64-bit integer's ones, lowest first."""
+        b, left = self.ir, self.variable(mask)
+        body, done = b.append_basic_block(), b.append_basic_block()
+        b.cbranch(b.icmp_signed("!=", mask, I64(0)), body, done)
+        b.position_at_end(body)
+        bits = b.load(left)
+        yield b.cttz(bits, ir.IntType(1)(1))
+        b.store(bits := b.and_(bits, b.sub(bits, I64(1))), left)
+        b.cbranch(b.icmp_signed("!=", bits, I64(0)), body, done)
+        b.position_at_end(done)
+
     def shuffle(self, left: Value, right: Value, lanes: Sequence[int]) -> Value:
         return self.ir.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
@@ -114,6 +127,10 @@ class Emitter:
         if not self.target.has_fma:
             return self.ir.fadd(self.ir.fmul(left, right), addend)
         return self.call(f"llvm.fma.v{lanes_of(left)}f32", left.type, [left, right, addend])
+
+    def at_least(self, values: Value, floor: Value) -> Value:
+        """Keeps NaN, so that an overflow reaches the check at the end."""
+        return self.ir.select(self.ir.fcmp_ordered("<", values, floor), floor, values)
 
     def prefetch(self, address: Value, write: bool = False) -> None:
         """Ask for one cache line. A prefetch never faults, whatever the address."""

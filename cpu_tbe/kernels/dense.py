@@ -14,7 +14,7 @@ from cpu_tbe.codegen.vectors import F32, I64, Emitter, Value, cover, lanes_of, z
 from cpu_tbe.store.memory import allocate
 
 TILE_ROWS = 6
-_SUMS_FOR_ONE_ROW = 8  # enough independent sums to hide a multiply-add's latency
+SUMS_FOR_ONE_ROW = 8  # enough independent sums to hide a multiply-add's latency
 _FLOAT = 4
 DOTS_AT_ONCE = 8
 
@@ -46,7 +46,7 @@ class Linear:
             with many:
                 self._sweep(e, rows, stride, out, x, packed, TILE_ROWS, width)
             with few:
-                self._sweep(e, rows, stride, out, x, packed, 1, max(width, _SUMS_FOR_ONE_ROW * e.target.lanes))
+                self._sweep(e, rows, stride, out, x, packed, 1, max(width, SUMS_FOR_ONE_ROW * e.target.lanes))
 
     def _sweep(
         self, e: Emitter, rows: Value, stride: Value, out: Value, x: Value, packed: Value, height: int, width: int
@@ -85,9 +85,7 @@ class Linear:
             add_input(index)
         for out, slots in zip(outs, sums, strict=True):
             for start, slot in zip(starts, slots, strict=True):
-                values = b.load(slot)
-                if self.relu:  # keeps NaN, so that an overflow reaches the check at the end
-                    values = b.select(b.fcmp_ordered("<", values, zeros(lanes)), zeros(lanes), values)
+                values = e.at_least(b.load(slot), zeros(lanes)) if self.relu else b.load(slot)
                 e.store(e.offset(out, start, _FLOAT), e.take(values, range(min(lanes, columns - start))))
 
 

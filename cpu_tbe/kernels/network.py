@@ -18,6 +18,7 @@ from cpu_tbe.codegen.jit import compile_kernel, native, readonly, writable
 from cpu_tbe.codegen.target import current_target
 from cpu_tbe.codegen.vectors import Emitter, Value
 from cpu_tbe.kernels.dense import DOTS_AT_ONCE, TILE_ROWS, Copy, Linear, PairwiseDots
+from cpu_tbe.kernels.sparse_layer import SparseLinear
 from cpu_tbe.kernels.threads import Threaded, new_cursor, workers_for
 
 _KERNEL, _OUT, _X, _Y, _DATA = range(5)  # a step; its spans are byte offsets in a row of scratch
@@ -93,6 +94,7 @@ class NetworkBuilder:
         self._columns = 0
         self._steps: list[tuple[int, int, int, int, int]] = []
         self._weights: list[Floats] = []
+        self._rectified: set[Span] = set()
         self._multiply_adds = 0
 
     def span(self, width: int, slack: int = 0) -> Span:
@@ -107,9 +109,14 @@ class NetworkBuilder:
         return out
 
     def linear(self, x: Span, weight: Floats, bias: Floats, relu: bool, out: Span | None = None) -> Span:
-        layer = Linear(x.width, len(weight), relu)
+        target, layer, masks = current_target(), Linear(x.width, len(weight), relu), None
+        if x in self._rectified and (sparse := SparseLinear(x.width, len(weight), relu)).pays(target):
+            layer, masks = sparse, self.span(sparse.mask_columns(target))
         self._multiply_adds += weight.size
-        return self.step(layer, out or self.span(len(weight)), x, data=layer.pack(weight, bias, current_target()))
+        out = self.step(layer, out or self.span(len(weight)), x, masks, layer.pack(weight, bias, target))
+        if relu:
+            self._rectified.add(out)
+        return out
 
     def copy(self, x: Span, out: Span) -> Span:
         return self.step(Copy(x.width), out, x)
