@@ -14,6 +14,7 @@ from tests.reference import FORMATS, T
 def hard_rows(dim):
     rng = np.random.default_rng(dim)
     rows = [rng.standard_normal((200, dim)) * 10.0**power + shift for power in range(-9, 4) for shift in (0, 3)]
+    rows += [-np.abs(rows[-1]), np.abs(rows[-2])]
     rows += [np.full((1, dim), constant) for constant in (0, 1, 0.3, -0.3, 1e-7, 65504)]
     rows += [rng.integers(0, 511, (300, dim)) / 2, rng.integers(0, 31, (300, dim)) / 2]  # ties
     return np.concatenate(rows).astype(np.float32)

@@ -69,7 +69,8 @@ def native(
 def warm(*functions: Any) -> None:
     """Compile, or load from the cache, `native` functions that have argument types."""
     for function in functions:
-        function.compile(None)
+        if not function.overloads:  # the compiler's lock may be held for seconds
+            function.compile(None)
 
 
 def _pin_signature(dispatcher: Any, argument_types: tuple[Any, ...]) -> None:

@@ -5,30 +5,22 @@ from functools import partial
 import numpy as np
 
 from cpu_tbe.arrays import Array, Bytes, Floats
-from cpu_tbe.codegen.intrinsics import bits_float, float_bits, from_half, to_half
+from cpu_tbe.codegen.intrinsics import address, from_half, to_half
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, HEADER_BYTES, Format
 from cpu_tbe.formats.fp16 import EXPONENT
 from cpu_tbe.formats.range_search import best_header, new_workspace
+from cpu_tbe.formats.row_passes import value_range, write_whole_bytes
 
 _HALF_ONE = 0x3C00
+_BYTES_AT_ONCE = 8192  # of floats, which stay in the L1 cache between the passes
 
 
-@native(inline=True)
-def _in_float_order(bits: np.int32) -> np.int32:
-    """Maps a float's bits to an integer that sorts as the float does, with NaN outermost, and back again."""
-    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
-
-
-@native(inline=True)
+@native(inline=True, borrows=True)
 def row_range(values: Floats, row: int) -> tuple[np.float32, np.float32]:
-    """Smallest and largest value; one of them is NaN if any value is. Integer comparisons vectorise, floats' don't."""
-    low, high = np.int32(0x7FFFFFFF), np.int32(-0x80000000)
-    for column in range(values.shape[1]):
-        key = _in_float_order(float_bits(values[row, column]))
-        low, high = min(low, key), max(high, key)
-    return bits_float(_in_float_order(low)), bits_float(_in_float_order(high))
+    low, high = value_range(address(values) + 4 * row * values.shape[1], values.shape[1])
+    return low, high
 
 
 @native(inline=True)
@@ -49,7 +41,7 @@ def code_for(value: np.float32, bias: np.float32, inverse_scale: np.float32, top
     return np.int32(np.rint(min(max((value - bias) * inverse_scale, np.float32(0)), top)))
 
 
-@native(inline=True)
+@native(inline=True, borrows=True)
 def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[np.uint16, np.uint16]) -> None:
     """Store a header, and the codes that come nearest to the row's values under it."""
     for entry in range(2):
@@ -58,11 +50,8 @@ def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[
     inverse, bias, top = np.float32(1) / from_half(header[0]), from_half(header[1]), np.float32((1 << bits) - 1)
     per_byte = 8 // bits
     whole, rest = divmod(values.shape[1], per_byte)
-    for byte in range(whole):
-        codes = 0
-        for slot in range(per_byte):
-            codes |= int(code_for(values[row, np.uint64(byte * per_byte + slot)], bias, inverse, top)) << slot * bits
-        packed[row, np.uint64(HEADER_BYTES + byte)] = codes
+    source, codes_at = address(values) + 4 * row * values.shape[1], address(packed) + row * packed.shape[1]
+    write_whole_bytes(bits, source, values.shape[1], bias, inverse, codes_at + HEADER_BYTES)
     if rest:
         codes = 0
         for slot in range(rest):
@@ -72,16 +61,24 @@ def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[
 
 @native(inline=True)
 def _encode_min_max(values: Floats, packed: Bytes, bits: int) -> int:
-    for row in range(len(values)):
-        low, high = row_range(values, row)
-        header = header_for(low, high, np.float32((1 << bits) - 1))
-        if not _is_finite(header):
-            return row
-        write_row(values, packed, row, bits, header)
+    """In three passes over a few rows. One row alone is a chain of slow steps; apart, the CPU overlaps them."""
+    step = max(1, _BYTES_AT_ONCE // (4 * values.shape[1]))
+    lows, highs = np.empty(step, np.float32), np.empty(step, np.float32)
+    scales, biases = np.empty(step, np.uint16), np.empty(step, np.uint16)
+    for first in range(0, len(values), step):
+        count = min(step, len(values) - first)
+        for at in range(count):
+            lows[at], highs[at] = row_range(values, first + at)
+        for at in range(count):
+            scales[at], biases[at] = header_for(lows[at], highs[at], np.float32((1 << bits) - 1))
+        for at in range(count):
+            if not _is_finite((scales[at], biases[at])):
+                return first + at
+            write_row(values, packed, first + at, bits, (scales[at], biases[at]))
     return -1
 
 
-# One entry point for each width: the loops vectorise only when `bits` is a constant.
+# One entry point for each width: `bits` must be a constant for the divisions to fold.
 @native(*ENCODER_TYPES)
 def _encode_int8(values: Floats, packed: Bytes) -> int:
     return _encode_min_max(values, packed, 8)
@@ -144,8 +141,8 @@ def _unpack(bits: int, units: Bytes) -> Array:
     return np.stack(planes, axis=2).reshape(len(units), units.shape[1] * len(planes))
 
 
-def _emit_load(bits: int, e: Emitter, address: Value, lanes: int) -> list[Value]:
-    units = e.load(address, I8, lanes)
+def _emit_load(bits: int, e: Emitter, at: Value, lanes: int) -> list[Value]:
+    units = e.load(at, I8, lanes)
     wide = e.ir.zext(units, shaped_like(units, I32))
     shifted = [e.ir.lshr(wide, constant_like(wide, shift)) for shift in range(0, 8, bits)]
     mask = constant_like(wide, (1 << bits) - 1)

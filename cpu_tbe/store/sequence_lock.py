@@ -12,7 +12,6 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
@@ -49,8 +48,9 @@ class ThreadGate:
         _gates.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: deque[list[bool]] = deque()  # holders first, then waiters; each entry is [exclusive]
+        self._mutex = threading.RLock()
+        self._changed = threading.Condition(self._mutex)
+        self._queue: list[list[bool]] = []  # holders first, then waiters; each entry is [exclusive]
 
     def shared(self) -> AbstractContextManager[None]:
         return self._hold(exclusive=False)
@@ -70,14 +70,16 @@ class ThreadGate:
     def _hold(self, exclusive: bool) -> Iterator[None]:
         ticket = [exclusive]
         try:
-            with self._changed:
+            with self._mutex:
                 self._queue.append(ticket)
-                self._changed.wait_for(lambda: self._admits(ticket))
+                while not self._admits(ticket):
+                    self._changed.wait()
             yield
         finally:
-            with self._changed:
-                self._queue = deque(other for other in self._queue if other is not ticket)
-                self._changed.notify_all()
+            with self._mutex:
+                self._queue = [other for other in self._queue if other is not ticket]
+                if self._queue:
+                    self._changed.notify_all()
 
 
 _gates: weakref.WeakSet[ThreadGate] = weakref.WeakSet()
