@@ -106,6 +106,10 @@ def serve(
     max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
     max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids,
     max_queue: Annotated[int, _limit("max-queue", "Reads in hand, and as many writes.")] = Limits.max_queue,
+    max_wait: Annotated[
+        float,
+        _option("max-wait", "That a new read may expect to queue; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
+    ] = Limits.max_wait,
     transfer_timeout: Annotated[
         float,
         _option(
@@ -148,6 +152,7 @@ def serve(
             max_batch=max_batch,
             max_ids=max_ids,
             max_queue=max_queue,
+            max_wait=max_wait,
             transfer_timeout=transfer_timeout,
         ),
         tls=Tls(ssl_certfile, ssl_keyfile, _secret(_KEY_PASSWORD_VARIABLE), ssl_ca_certs) if ssl_certfile else None,

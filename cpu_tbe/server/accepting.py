@@ -6,6 +6,7 @@ the kernel's backlog, for many seconds and unseen by any limit, health checks am
 
 import asyncio
 import contextlib
+import errno
 import logging
 import socket
 from typing import Any
@@ -14,7 +15,7 @@ import uvicorn
 
 _log = logging.getLogger("cpu_tbe.server")
 _MAX_PER_TURN = 2048
-_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS, _STARTING_SECONDS = 0.5, 0.02
 
 
 class PromptServer(uvicorn.Server):
@@ -46,9 +47,11 @@ class PromptServer(uvicorn.Server):
             except (BlockingIOError, ConnectionAbortedError):
                 break
             except OSError as error:  # out of file descriptors, most likely
-                _log.warning("cannot accept connections for now: %s", error)
+                starting = error.errno == errno.EINVAL  # the supervisor listens once every worker is ready
+                if not starting:
+                    _log.warning("cannot accept connections for now: %s", error)
                 loop.remove_reader(self._listener.fileno())
-                loop.call_later(_PAUSE_SECONDS, self._watch)
+                loop.call_later(_STARTING_SECONDS if starting else _PAUSE_SECONDS, self._watch)
                 break
             accepted += 1
             task = loop.create_task(self._open(connection))

@@ -4,12 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
 from typing import Any, TypeVar
 
 from cpu_tbe.server.errors import Overloaded
 
 Result = TypeVar("Result")
 _NANOSECONDS_PER_TURN = 10_000_000
+_ALWAYS_ADMITTED = 32  # however slow they are; the pace is averaged over as many
 
 
 class Threads:
@@ -25,15 +27,36 @@ class Threads:
 class Lane:
     """Counts requests and their bytes, and has the threads for long ones. Used only on the event loop."""
 
-    def __init__(self, name: str, requests: int, size: int, threads: int) -> None:
-        self._name, self._max_requests, self._max_bytes = name, requests, size
+    def __init__(self, name: str, requests: int, size: int, threads: int, max_wait: float | None = None) -> None:
+        self._name, self._max_requests, self._max_bytes, self._max_wait = name, requests, size, max_wait
         self.in_thread = Threads(threads)
         self.one_at_a_time = Threads(1)  # for work whose memory is known only afterwards
-        self.requests = self.bytes = 0
+        self._requests = self.bytes = 0
+        self._pace = self._last_progress = 0.0  # seconds from one answer to the next, and when that time began
 
     def check_room(self) -> None:
-        if self.requests >= self._max_requests:
-            raise Overloaded(f"{self.requests:,} {self._name} are already waiting (--max-queue); try again shortly")
+        if self._requests >= self._max_requests:
+            raise Overloaded(f"{self._requests:,} {self._name} are already waiting (--max-queue); try again shortly")
+        if self._requests >= _ALWAYS_ADMITTED and self._max_wait and self._requests * self._pace > self._max_wait:
+            raise Overloaded(
+                f"the {self._requests:,} {self._name} that are waiting will take over {self._max_wait:g} s "
+                "(--max-wait); try again shortly"
+            )
+
+    def enter(self) -> None:
+        self.check_room()
+        if not self._requests:
+            self._last_progress = perf_counter()
+        self._requests += 1
+
+    def leave(self) -> None:
+        self._requests -= 1
+        if self._max_wait:
+            now = perf_counter()
+            # Capped, so that one slow request or one pause does not turn the next ones away.
+            took = min(now - self._last_progress, 2 * self._max_wait / _ALWAYS_ADMITTED)
+            self._pace += (took - self._pace) / _ALWAYS_ADMITTED
+            self._last_progress = now
 
     def reserve(self, size: int, already_held: int) -> None:
         """A request that is alone is never refused, as trying again could not help it."""

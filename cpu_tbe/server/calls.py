@@ -41,7 +41,7 @@ class Service:
         # Room for a request of the largest size, compressed and not, beside ordinary ones.
         read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
         write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)
-        self.reads = Lane("reads", limits.max_queue, read_bytes, _READ_THREADS)
+        self.reads = Lane("reads", limits.max_queue, read_bytes, _READ_THREADS, limits.max_wait)
         self.writes = Lane("writes", limits.max_queue, write_bytes, _WRITE_THREADS)
         self.pacer, self.while_waiting = Pacer(), Threads(_WAITING_THREADS)
 

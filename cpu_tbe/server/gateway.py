@@ -67,15 +67,14 @@ class Gateway:
         lane = self._lane
         lane.check_room()
         call.body = await self._receive(call, receive)
-        lane.check_room()
-        lane.requests += 1
+        lane.enter()
         try:
             if (encoding := call.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
                 call.body = await lane.one_at_a_time(decompress, call.body, encoding, self._max_bytes, self._flag)
                 call.hold(len(call.body))
             return await self._route.handler(call)
         finally:
-            lane.requests -= 1
+            lane.leave()
 
     async def _receive(self, call: Call, receive: Receive) -> Body:
         declared, body = int(call.headers.get(b"content-length", 0)), bytearray()

@@ -23,6 +23,7 @@ class Limits:
     max_batch: int = 65_536
     max_ids: int = 8_000_000
     max_queue: int = 256
+    max_wait: float = 0.5
     transfer_timeout: float = 30.0
 
 

@@ -17,7 +17,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cpu_tbe.server.admission import Pacer
+from cpu_tbe.server.admission import Lane, Pacer
+from cpu_tbe.server.errors import Overloaded
 from tests.server.models import INSTANCE, connect, infer_request, refused, sample, tensor, wire
 from tests.serving import serving
 
@@ -97,6 +98,30 @@ def test_overload_is_shed_while_health_and_writes_go_on(strict):
     assert health.is_success and write.is_success
     assert strict.http.post(LOOKUP, json={"instances": [{"t": 0}]}).is_success
     assert metric(strict, "errors_total", code="overloaded") == len(shed)
+
+
+@pytest.mark.parametrize(
+    ("seconds_each", "max_wait", "admitted"),
+    [
+        ([0.0001] * 300, 0.5, 256),
+        ([0.0099] * 300, 0.5, 51),
+        ([1] * 300, 0.5, 32),
+        ([60], 0.5, 256),
+        ([1] * 300, 0, 256),
+    ],
+)
+def test_the_queue_is_as_long_as_can_be_served_in_time(monkeypatch, seconds_each, max_wait, admitted):
+    now, lane = 0, Lane("reads", 256, 1, 1, max_wait)
+    monkeypatch.setattr("cpu_tbe.server.admission.perf_counter", lambda: now)
+    for seconds in seconds_each:
+        now += 5  # idle time does not count
+        lane.enter()
+        now += seconds
+        lane.leave()
+    for _ in range(admitted):
+        lane.enter()
+    with pytest.raises(Overloaded, match="--max-queue" if admitted == 256 else "--max-wait"):
+        lane.enter()
 
 
 def test_each_turn_of_the_loop_does_a_bounded_share_in_order():
