@@ -8,7 +8,7 @@ demo: .venv/core
 	$(BIN)/cpu-tbe demo
 
 test: .venv/dev
-	$(BIN)/python -m pytest --ignore tests/parity
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/parity
 
 parity: .venv/peers
 	$(BIN)/python -m pytest tests/parity
