@@ -19,6 +19,7 @@ import numpy as np
 from cpu_tbe.bench import SEED, WrongResult
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.checks import require_close
+from cpu_tbe.bench.memory import proportional_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import (
     HOST,
@@ -185,16 +186,10 @@ def _swap(client: Client) -> None:
     client.refresh(3 - client.status()["snapshot"])
 
 
-def _proportional_megabytes(pid: int) -> float:
-    own = Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return int(own) * 1024 / 1e6 + sum(_proportional_megabytes(int(child)) for child in children)
-
-
 def _holdings(pid: int) -> dict[str, float]:
     time.sleep(1)  # replaced weights are unmapped in the background
     return {
-        "memory, MB": _proportional_megabytes(pid),
+        "memory, MB": proportional_megabytes(pid),
         "mappings": len(Path(f"/proc/{pid}/maps").read_text().splitlines()),
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
     }
@@ -237,7 +232,7 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
             report.rows += _after_refreshes(server, refreshes)
         with _serving(root, core, _WORKERS) as server:
             wrk(server.port, lookups, 4 * _WORKERS, seconds)
-            total, allowed = _proportional_megabytes(server.pid), table_megabytes + 250 * _WORKERS
+            total, allowed = proportional_megabytes(server.pid), table_megabytes + 250 * _WORKERS
             work = f"{_WORKERS} workers and their supervisor, PSS in MB"
             report.rows.append(_row(work, total, allowed, "the tables, and 250 MB a worker", "<= 1"))
         report.summary["file system"] = _file_system(root)

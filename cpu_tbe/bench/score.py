@@ -24,6 +24,7 @@ from cpu_tbe.batch.pinned import Pin
 from cpu_tbe.bench import SEED
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, torchrec_model
+from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.kernels.threads import usable_cpus
@@ -122,22 +123,14 @@ def _torchrec() -> Callable[[Path], Array]:
     return score
 
 
-def _own_peak_megabytes() -> float | None:
-    """Not getrusage, which in a new process starts from the peak of its parent."""
-    status = Path("/proc/self/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1024 if status.exists() else None
-
-
-def _timed(
-    ready: Callable[[], Callable[[Path], object]], small: Path, path: Path, runs: int
-) -> tuple[float, float | None]:
+def _timed(ready: Callable[[], Callable[[Path], object]], small: Path, path: Path, runs: int) -> tuple[float, float]:
     work, times = ready(), []
     work(small)
     for _ in range(runs):
         start = time.perf_counter()
         work(path)
         times.append(time.perf_counter() - start)
-    return min(times), _own_peak_megabytes()
+    return min(times), peak_megabytes()
 
 
 def _pin(cores: int) -> None:
@@ -145,7 +138,7 @@ def _pin(cores: int) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
 
 
-def _in_new_process(cores: int, *arguments: Any) -> tuple[float, float | None]:
+def _in_new_process(cores: int, *arguments: Any) -> tuple[float, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _pin, (cores,)) as pool:
         return pool.submit(_timed, *arguments).result()
 
@@ -198,7 +191,7 @@ def measure(data: Path | None, model: Path | None, rows: int, long_rows: int, ru
             path = _repeated(lines, long_rows, folder / "long.tsv")
             sizes[path] = long_rows
             long = case("TSV to scores, one run", path, cores, 1, _job, model, cores)
-            for figure in filter(short.get, ("seconds", "peak MB")):
+            for figure in ("seconds", "peak MB"):
                 summary[f"{figure}, {long_rows:,} rows against {rows:,}"] = long[figure] / short[figure]
     report.notes.append(
         "Each case is a process of its own, timed after a small first file. Ours is the whole job: loading the model, "

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import mmap
 import resource
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from cpu_tbe.bench import SEED
 from cpu_tbe.bench.cases import make_ids
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
+from cpu_tbe.bench.memory import resident_megabytes
 from cpu_tbe.bench.model import _in_float64
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import (
@@ -171,10 +171,6 @@ def _row(case: _Case, cases: Sequence[_Case]) -> dict[str, Any]:
     return row
 
 
-def _resident_megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
-
-
 def _p99_ms(outcomes: Sequence[Outcome], start: float = 0, stop: float = np.inf) -> float | None:
     accepted = [outcome.latency for outcome in outcomes if outcome.status == 200 and start <= outcome.due < stop]
     return float(np.percentile(accepted, 99)) * 1e3 if accepted else None
@@ -192,14 +188,14 @@ def _overload(port: int, pid: int, connections: int, seconds: float, rng: np.ran
 
     async def phases() -> dict[str, Any]:
         before = await open_loop(port, requests, capacity / 2, seconds / 4)
-        memory = [_resident_megabytes(pid)]
+        memory = [resident_megabytes(pid)]
         flood = asyncio.gather(
             open_loop(port, requests, 10 * capacity, seconds),
             open_loop(port, [READY], _HEALTH_CHECKS_PER_SECOND, seconds),
         )
         for _ in range(2):
             await asyncio.sleep(seconds / 2)
-            memory.append(_resident_megabytes(pid))
+            memory.append(resident_megabytes(pid))
         recovering = asyncio.ensure_future(open_loop(port, requests, capacity / 2, seconds / 2))
         (during, health), after = await flood, await recovering
         statuses = [outcome.status for outcome in (*before, *during, *after)]

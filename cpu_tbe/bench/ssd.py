@@ -19,8 +19,8 @@ from cpu_tbe.arrays import Bytes
 from cpu_tbe.bench import Run
 from cpu_tbe.bench.cases import Batch, Case, make_batch, make_table
 from cpu_tbe.bench.checks import require_close
+from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.startup import peak_megabytes
 from cpu_tbe.bench.timing import Contender, race
 from cpu_tbe.model.config import FeatureConfig, InputConfig
 from cpu_tbe.model.model import Model
@@ -46,7 +46,7 @@ def measure(case: Case, folder: Path | None, calls: int, run: Run) -> Report:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             megabytes, hit_rate, rows, seconds = fresh.submit(_serve, snapshot, ssd, case.bag, run.threads).result()
         figures = {
-            "peak resident MB, beside the cache's size": (megabytes, (ssd.cache_bytes or 0) / 2**20),
+            "peak resident MB, beside the cache's size": (megabytes, (ssd.cache_bytes or 0) / 1e6),
             "hit rate %, beside an exact LRU": (100 * hit_rate, 100 * _exact_hit_rate(traffic, rows)),
             "million ids/s when all hit, beside memory": _all_hits(snapshot, ssd, case, traffic, run),
             "thousand reads/s when all miss, beside fio": _all_misses(snapshot, case, run),

@@ -1,7 +1,6 @@
 """What a process pays beyond its lookups: time to start, and memory over many calls."""
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import numpy as np
 
 from cpu_tbe.bench import SEED, fbgemm
 from cpu_tbe.bench.cases import Case, make_batch, make_tables
+from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.model.model import Model
 from cpu_tbe.tbe import TBE
@@ -27,10 +27,6 @@ def _best_seconds(runs: int, *arguments: str, **environment: str) -> float:
         subprocess.run([sys.executable, "-c", *arguments], check=True, env=os.environ | environment)
         times.append(time.perf_counter() - start)
     return min(times)
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(calls: int, peer: bool) -> Report:

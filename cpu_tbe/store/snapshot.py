@@ -18,7 +18,7 @@ from cpu_tbe.store.tensor_file import read_header
 
 MANIFEST = "manifest.json"
 FileName: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\.safetensors\Z")]  # never a path
-_READ_BYTES = 4 << 20  # hashed while still in cache
+_READ_BYTES = 1 << 20  # hashed while still in cache
 
 
 class FileRecord(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

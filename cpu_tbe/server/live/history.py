@@ -185,6 +185,10 @@ class History:
                 excess -= _cost(segment)
         return due
 
+    @property
+    def compaction_is_behind(self) -> bool:
+        return self._checkpoint is not None and self.log_bytes > 1.5 * max(self._limit, self._checkpoint.size)
+
     def compact(self, due: Sequence[LogFile], base: Base, records: Iterable[Record]) -> None:
         """Replace the checkpoint and the segments that are `due` by `records`."""
         self.require_sound()

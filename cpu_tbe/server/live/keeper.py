@@ -5,6 +5,7 @@ compaction), then `_writing` for whatever makes a revision. Lookups take neither
 """
 
 import contextlib
+import functools
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,7 @@ from cpu_tbe import updates
 from cpu_tbe.arrays import as_count
 from cpu_tbe.errors import Error, shown
 from cpu_tbe.server.live import exports, positions, refreshing, rewriting
+from cpu_tbe.server.live.background import in_background
 from cpu_tbe.server.live.errors import (
     IsReplica,
     OutOfTurn,
@@ -317,7 +319,11 @@ class Keeper:
             if due := self._history.due_for_compaction():
                 with self._writing.exclusive():
                     sent = self._history.producers.sent({})
-                rewriting.compact(self._history, due, self._weights, sent)
+                compact = functools.partial(rewriting.compact, self._history, due, self._weights, sent)
+                if self._history.compaction_is_behind:
+                    compact()
+                else:
+                    in_background(compact)
                 self._counts["compactions"] += 1
 
     def status(self) -> Status:

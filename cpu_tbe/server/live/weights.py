@@ -14,6 +14,7 @@ from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.model import Model, open_model
 from cpu_tbe.model.storage import table_key
+from cpu_tbe.server.live.background import in_background
 from cpu_tbe.server.live.errors import NotEnoughMemory
 from cpu_tbe.server.live.headroom import require_room
 from cpu_tbe.server.live.interface import Serving
@@ -85,7 +86,8 @@ def load_weights(
     folder, manifest, ssd, shards = snapshot.folder, snapshot.manifest, None, None
 
     def load(path: Path, record: FileRecord) -> Bytes:
-        files[path.name] = (ssd.read_verified if ssd else read_verified)(path, record, new_zeros(record.bytes))
+        read = ssd.read_verified if ssd else read_verified
+        files[path.name] = in_background(read, path, record, new_zeros(record.bytes))
         return files[path.name]
 
     if tier.ray_shards:
@@ -118,7 +120,7 @@ def retire(weights: Weights) -> None:
             time.sleep(0.002)
         if model() is not None:  # perhaps held only by the traceback of a refused request
             gc.collect()
-        memory.clear()
+        in_background(memory.clear)
         if shards:  # their actors end with this reference, and other workers may have requests in hand
             time.sleep(CALL_SECONDS)
 

@@ -1,0 +1,25 @@
+"""How much memory a process holds, in units of 10^6 bytes."""
+
+import resource
+import sys
+from pathlib import Path
+
+
+def _megabytes(file: str, key: str) -> float:
+    return int(Path(file).read_text().split(f"\n{key}:")[1].split()[0]) * 1024 / 1e6
+
+
+def peak_megabytes() -> float:
+    if sys.platform == "linux":  # where getrusage starts from the peak of the parent
+        return _megabytes("/proc/self/status", "VmHWM")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def resident_megabytes(pid: int) -> float:
+    return _megabytes(f"/proc/{pid}/status", "VmRSS")
+
+
+def proportional_megabytes(pid: int) -> float:
+    """Of a process and its descendants, with what they share counted once."""
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return _megabytes(f"/proc/{pid}/smaps_rollup", "Pss") + sum(map(proportional_megabytes, map(int, children)))

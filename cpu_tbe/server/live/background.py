@@ -1,0 +1,23 @@
+"""Long work that gives way to requests where they share a core, and runs at full speed where they do not."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+_NICENESS = 10  # a tenth of a contested core; with less, it could hold the GIL for long without running
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # elsewhere the whole process would be lowered
+        with contextlib.suppress(OSError):
+            os.nice(_NICENESS)
+
+
+def in_background(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Wait for `function`. It gets a thread of its own, as only root may raise a priority again."""
+    with ThreadPoolExecutor(1, "background", _lower_priority) as pool:
+        return pool.submit(function, *arguments).result()
