@@ -11,7 +11,7 @@ import pytest
 
 from cpu_tbe.codegen.jit import build_kernel
 from cpu_tbe.codegen.target import describe_target
-from cpu_tbe.formats import BY_NAME
+from cpu_tbe.formats import BY_NAME, row_passes
 from cpu_tbe.kernels.dense import Linear, PairwiseDots
 from cpu_tbe.kernels.pooling import Pooling, Variant
 from cpu_tbe.kernels.sparse_layer import SparseLinear
@@ -95,7 +95,15 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
         assert instruction in assembly
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
-    assert "call" not in target.machine().emit_assembly(build_kernel(PairwiseDots(27, 16).emit, target))
+
+    def quantize(e, values, count, out):
+        ends = row_passes._emit_range(e, values, count)
+        row_passes._emit_codes(e, 4, values, count, *(e.ir.extract_value(ends, end) for end in (0, 1)), out)
+
+    for body in (PairwiseDots(27, 16).emit, quantize):
+        assembly = target.machine().emit_assembly(build_kernel(body, target))
+        assert "call" not in assembly
+        assert "\tbl\t" not in assembly
 
 
 THREADS_AND_FORK = """

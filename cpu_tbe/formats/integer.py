@@ -11,10 +11,9 @@ from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like,
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, HEADER_BYTES, Format
 from cpu_tbe.formats.fp16 import EXPONENT
 from cpu_tbe.formats.range_search import best_header, new_workspace
-from cpu_tbe.formats.row_passes import value_range, write_whole_bytes
+from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, value_range, write_whole_bytes
 
 _HALF_ONE = 0x3C00
-_BYTES_AT_ONCE = 8192  # of floats, which stay in the L1 cache between the passes
 
 
 @native(inline=True, borrows=True)
@@ -62,7 +61,7 @@ def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[
 @native(inline=True)
 def _encode_min_max(values: Floats, packed: Bytes, bits: int) -> int:
     """In three passes over a few rows. One row alone is a chain of slow steps; apart, the CPU overlaps them."""
-    step = max(1, _BYTES_AT_ONCE // (4 * values.shape[1]))
+    step = max(1, BYTES_AT_ONCE // (4 * values.shape[1]))
     lows, highs = np.empty(step, np.float32), np.empty(step, np.float32)
     scales, biases = np.empty(step, np.uint16), np.empty(step, np.uint16)
     for first in range(0, len(values), step):

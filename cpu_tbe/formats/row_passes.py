@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 from numba import types
 
+from cpu_tbe.arrays import CACHE_LINE
 from cpu_tbe.codegen.intrinsics import operation
 from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like, lanes_of, shaped_like
 
 _FLOAT = 4
-_ROUNDS_TO_INTEGER = 2.0**23  # added to a small number, it leaves the nearest integer in the lowest bits
+BYTES_AT_ONCE = 8192  # of floats, which stay in the L1 cache between the passes while the next are fetched
 
 
 def _in_vectors(e: Emitter, count: Value, widths: Sequence[int], body: Callable[[Value, int], None]) -> None:
@@ -58,10 +59,14 @@ def _emit_codes(e: Emitter, bits: int, values: Value, count: Value, bias: Value,
 
     def write(at: Value, width: int) -> None:
         floats = e.load(e.offset(values, at, _FLOAT), F32, width)
+        e.prefetch_span(e.offset(e.offset(values, at, _FLOAT), BYTES_AT_ONCE), width * _FLOAT, CACHE_LINE)
         steps = b.fmul(b.fsub(floats, e.splat(bias, width)), e.splat(inverse, width))
-        steps, top = e.at_least(steps, constant_like(steps, 0)), constant_like(steps, (1 << bits) - 1)
-        rounded = b.fadd(b.select(b.fcmp_ordered("<", steps, top), steps, top), constant_like(top, _ROUNDS_TO_INTEGER))
-        codes = b.trunc(b.bitcast(rounded, shaped_like(rounded, I32)), shaped_like(rounded, I8))
+        top = constant_like(steps, (1 << bits) - 1)
+        steps = b.select(b.fcmp_ordered("<", steps, top), steps, top)
+        whole = e.call(f"llvm.lrint.v{width}i32.v{width}f32", shaped_like(steps, I32), [steps])
+        for name, limit in (("smax", 0), ("smin", 255)):  # with the narrowing, these become saturating packs
+            whole = e.call(f"llvm.{name}.v{width}i32", whole.type, [whole, constant_like(whole, limit)])
+        codes = b.trunc(whole, shaped_like(whole, I8))
         units = merged = b.bitcast(codes, ir.VectorType(ir.IntType(8 * per_byte), lanes_of(codes) // per_byte))
         for slot in range(1, per_byte):
             merged = b.or_(merged, b.lshr(units, constant_like(units, slot * (8 - bits))))
