@@ -89,6 +89,8 @@ def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Conten
         "peer operator": bare_operator(module),
         "peer operator, huge pages": bare_operator(huge),
         "peer TorchScript, huge pages": torch.jit.script(huge).forward,
+        "peer module": module,
+        "peer module, TorchScript": torch.jit.script(module).forward,
         "default module": default,
     }
     contenders = {name: Contender(call, as_tensors) for name, call in calls.items()}

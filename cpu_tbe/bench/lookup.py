@@ -26,10 +26,12 @@ def measure(cases: Sequence[Case], run: Run, from_snapshot: bool) -> Report:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if from_snapshot else None
             report.rows.append(_measure_case(case, run, folder))
-    report.summarize("speedup")
+    for column in ("speedup", "vs its module", "vs its defaults"):
+        report.summarize(column)
     report.notes += [
         "Floor: one thread that only touches the rows, prefetching at its best; '% of floor' is its time over ours.",
-        fbgemm.note(run, "bounds checks off, the fastest of bare operator and TorchScript, small or huge pages"),
+        fbgemm.note(run, "bounds checks off, the fastest of module, TorchScript and bare operator, on any pages"),
+        "Its module: checks off, the faster of eager and TorchScript, in its own memory. Its defaults: checks on.",
     ]
     return report
 
@@ -67,6 +69,8 @@ def _measure_case(case: Case, run: Run, folder: Path | None) -> dict[str, Any]:
     }
     if peer := fastest(timings, "peer"):
         row |= {"FBGEMM ns/row": peer.p50 / rows * 1e9, "FBGEMM p99 us": peer.p99 * 1e6, "speedup": peer.p50 / us.p50}
+    if module := fastest(timings, "peer module"):
+        row["vs its module"] = module.p50 / us.p50
         row["vs its defaults"] = timings["default module"].p50 / us.p50
     if concurrent := fastest(timings, "concurrent"):
         row[f"vs {run.threads} callers"] = concurrent.p50 / us.p50
