@@ -56,7 +56,7 @@ def test_any_shape_matches_float64_and_ignores_its_batch(features, dim, hidden, 
 
 @pytest.mark.parametrize("hidden", [[128, 128], [130, 208, 144], [400, 400]])
 def test_wide_layers_that_skip_zeros(hidden):
-    check_dlrm(features=3, dim=128, hidden=hidden, batch=53)
+    check_dlrm(features=3, dim=136, hidden=hidden, batch=53)
 
 
 @pytest.mark.parametrize("hidden", [[20], [160, 128]])

@@ -69,8 +69,6 @@ prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
 prefetch_for_write = operation(types.void(_int), lambda e, at: e.prefetch(at, write=True))
 
 float_bits = operation(types.int32(_float), lambda e, x: e.ir.bitcast(x, I32))
-bits_float = operation(_float(types.int32), lambda e, x: e.ir.bitcast(x, F32))
-double_bits = operation(_int(types.float64), lambda e, x: e.ir.bitcast(x, I64))
 bits_double = operation(types.float64(_int), lambda e, x: e.ir.bitcast(x, ir.DoubleType()))
 to_half = operation(types.uint16(_float), Emitter.to_half)
 from_half = operation(_float(types.uint16), Emitter.from_half)

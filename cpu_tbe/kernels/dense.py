@@ -17,6 +17,7 @@ TILE_ROWS = 6
 SUMS_FOR_ONE_ROW = 8  # enough independent sums to hide a multiply-add's latency
 _FLOAT = 4
 DOTS_AT_ONCE = 8
+_UNROLLED_COLUMNS = 64  # of a dot product
 
 
 @dataclass(frozen=True)
@@ -132,11 +133,12 @@ class PairwiseDots:
                 other = e.load(e.offset(rights, e.offset(column, number * self.dim), _FLOAT), F32, lanes)
                 e.ir.store(e.multiply_add(own, other, e.ir.load(slot)), slot)
 
-        whole = self.dim // lanes * lanes
-        with e.loop(0, whole, lanes) as column:
-            add_columns(column, lanes)
-        if whole < self.dim:
-            add_columns(I64(whole), self.dim - whole)
+        looped = self.dim // _UNROLLED_COLUMNS * _UNROLLED_COLUMNS if self.dim > _UNROLLED_COLUMNS else 0
+        with e.loop(0, looped, _UNROLLED_COLUMNS) as first:
+            for step in range(0, _UNROLLED_COLUMNS if looped else 0, lanes):
+                add_columns(e.offset(first, step), lanes)
+        for column in range(looped, self.dim, lanes):
+            add_columns(I64(column), self.dim - column)
         return _totals(e, [e.ir.load(slot) for slot in sums])
 
 
