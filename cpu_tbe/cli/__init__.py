@@ -35,6 +35,7 @@ def main() -> None:
     """Run a command. A refusal is one line on standard error and exit status 1, never a traceback."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
+    app.registered_commands.sort(key=lambda command: getattr(command.callback, "__name__", ""))
     try:
         app(prog_name="cpu-tbe")
     except (cpu_tbe.Error, OSError, MemoryError) as error:
