@@ -1,6 +1,7 @@
 """A real server under writers, readers, refreshes, roll-backs and compactions, killed at random moments.
 
 A long run: python -m tests.live.faults --kills 200 --workers 2 --seed 1
+Other flags, such as --ssd b=2x2, go to the server.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from cpu_tbe.store.delta import encode_delta
 from tests.live.models import DIM, ROWS, save
 from tests.live.oracle import Read, Write, judge
 from tests.serving import Server
+from tests.sharding.models import WAYS, split
 
 MODEL = "/v1/models/m"
 PATIENCE = 300
@@ -53,16 +55,24 @@ def has_ended(process):
 
 
 class Run:
-    def __init__(self, folder, workers, seed, sabotage=""):
-        self.root, self.workers, self.seed = save(folder / "m" / "1", -1).parent, workers, seed
+    def __init__(self, folder, workers, seed, sabotage="", flags=(), shard_by=None):
+        self.root, self.workers, self.seed, self.shard_by = folder / "m", workers, seed, shard_by
+        self.publish(1)
         self.server = Server(
-            *(self.root, "--workers", workers, "--threads", 1, "--log-bytes", 1 << 18),
+            *(self.root, "--workers", workers, "--threads", 1, "--log-bytes", 1 << 18, *flags),
             command=(sys.executable, "-m", "tests.live.slowed_server"),
             env={"SABOTAGE": sabotage, "TMPDIR": str(folder)},
         )
         self.writes, self.reads, self.counts = [], [], Counter()
         self.acknowledged, self.sequences = 0, {}
         self.values, self.noting, self.done = itertools.count(1), threading.Lock(), threading.Event()
+
+    def publish(self, number, producers=None):
+        if self.shard_by:
+            whole = save(self.root.with_name(f"whole-{number}"), -number, producers=producers)
+            split(whole, self.root / str(number), self.shard_by, shards=2)
+        else:
+            save(self.root / str(number), -number, producers=producers)
 
     def post(self, http, verb, refusals=(), **request):
         """The reply; None if it was lost; False if it is one of the expected refusals."""
@@ -123,7 +133,7 @@ class Run:
                 includes = {name: max(0, own - rng.randrange(4)) for name, own in self.sequences.copy().items()}
                 includes = {name: own for name, own in includes.items() if rng.random() < 0.7}
                 self.writes.append(write := Write("refresh", self.acknowledged, next(numbers), includes=includes))
-                save(self.root / str(write.value), -write.value, producers=includes)
+                self.publish(write.value, includes)
                 while (reply := self.post(http, "refresh", ["replay_conflict"], json={})) is None:
                     if self.done.is_set():
                         return
@@ -193,9 +203,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("--kills", 200), ("--workers", 2), ("--seed", 1)):
         parser.add_argument(flag, type=int, default=default)
-    options = parser.parse_args()
+    parser.add_argument("--shard-by", choices=WAYS, help="serve snapshots of two shards")
+    options, flags = parser.parse_known_args()
     kinds = ["a worker"] * 4 + ["the supervisor", "everything"] if options.workers > 1 else ["everything"]
     with tempfile.TemporaryDirectory() as temporary:
-        run = Run(Path(temporary), options.workers, options.seed)
+        run = Run(Path(temporary), options.workers, options.seed, flags=flags, shard_by=options.shard_by)
         counts = run.go(random.Random(options.seed).choices(kinds, k=options.kills))
     print("no violation:", dict(sorted(counts.items())))
