@@ -1,0 +1,209 @@
+"""The client's methods, and what they return."""
+
+import os
+import ssl
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import quote
+
+import numpy as np
+
+from cpu_tbe.arrays import Floats, Ints
+from cpu_tbe.client import wire
+from cpu_tbe.client.transport import Transport
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.stream import Stream, check_entry_size
+
+_CHUNK_BYTES = 1 << 20
+_Standing = tuple[int, int | None, bool]  # revision, position, stale
+
+
+@dataclass(frozen=True)
+class Predictions:
+    predictions: Floats  # [batch]
+    snapshot: int
+    revision: int
+    position: int | None = None  # in its stream, if the server is a replica
+    stale: bool = False
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    embeddings: dict[str, Floats]  # each [batch, dim]
+    snapshot: int
+    revision: int
+    position: int | None = None  # in its stream, if the server is a replica
+    stale: bool = False
+
+
+class Client:
+    """One model of one server. Safe to share between threads.
+
+    Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
+    update with a `producer` and a `sequence`, which the server applies once. `timeout` is in seconds.
+
+    With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        *,
+        token: str | None = None,
+        timeout: float | None = 60.0,
+        retries: int = 3,
+        verify: ssl.SSLContext | bool = True,
+        stream: str | None = None,
+    ) -> None:
+        self._http = Transport(url, token, timeout, retries, verify)
+        self._stream = Stream(stream, model, timeout) if stream else None
+        self._v1, self._infer = f"/v1/models/{quote(model, safe='')}", f"/v2/models/{quote(model, safe='')}/infer"
+
+    def predict(
+        self,
+        columns: Any = None,
+        context: Mapping[str, Any] | None = None,
+        *,
+        ids: Mapping[str, Any] | None = None,
+        dense: Any = None,
+    ) -> Predictions:
+        """Scores for raw `columns`, as `Model.predict` takes them; or, as binary tensors, for `ids` and `dense`.
+
+        `ids` maps each feature to row numbers: [batch], [batch, ids in a bag], or a tuple (values, offsets) or
+        (values, offsets, weights). `dense` is [batch, columns], already transformed.
+        """
+        if _is_raw(columns, context, ids, dense):
+            reply = self._post("predict", {"instances": wire.instances(columns), "context": context}, repeatable=True)
+            return Predictions(np.array(reply["predictions"], np.float32), reply["snapshot"], *_standing(reply))
+        outputs, snapshot, standing = self._infer_binary(ids or {}, dense, ["score"])
+        return Predictions(outputs["score"], snapshot, *standing)
+
+    def lookup(
+        self, columns: Any = None, context: Mapping[str, Any] | None = None, *, ids: Mapping[str, Any] | None = None
+    ) -> Embeddings:
+        """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
+        if _is_raw(columns, context, ids, None):
+            reply = self._post("lookup", {"instances": wire.instances(columns), "context": context}, repeatable=True)
+            arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
+            return Embeddings(arrays, reply["snapshot"], *_standing(reply))
+        outputs, snapshot, standing = self._infer_binary(ids or {}, None, list(ids or {}))
+        return Embeddings(outputs, snapshot, *standing)
+
+    def rows_for(self, feature: str, raw_values: Any) -> Ints:
+        """The row numbers, for `update`, of a feature's raw ids."""
+        reply = self._post("rows", {"feature": feature, "values": raw_values}, repeatable=True)
+        return np.array(reply["rows"], np.int64)
+
+    def status(self) -> dict[str, Any]:
+        """The model's tables, features and live state."""
+        return wire.decode_json(
+            self._http.send("GET", self._v1, lambda: None, {}, {}, repeatable=True, writes=False).content
+        )
+
+    def update(
+        self,
+        updates: Mapping[str, tuple[Any, Any]],
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+    ) -> dict[str, Any]:
+        """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed."""
+        delta = encode_delta(updates)
+        return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision)
+
+    def push(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> dict[str, Any]:
+        """Stream a delta file as one update. `progress` is told each advance in bytes, even across retries."""
+        reported = 0
+        with open(path, "rb") as file:
+
+            def pieces() -> Iterator[bytes]:
+                nonlocal reported
+                file.seek(0)
+                while piece := file.read(_CHUNK_BYTES):
+                    yield piece
+                    if progress and file.tell() > reported:
+                        progress(file.tell() - reported)
+                        reported = file.tell()
+
+            return self._send_delta(pieces, os.fstat(file.fileno()).st_size, producer, sequence, if_revision)
+
+    def refresh(
+        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+    ) -> dict[str, Any]:
+        """Serve the newest snapshot, or the one named."""
+        options = {"snapshot": snapshot, "discard_updates": discard_updates, "if_revision": if_revision}
+        return self._post("refresh", options, repeatable=False)
+
+    def rollback(self, revision: int, *, if_revision: int | None = None) -> dict[str, Any]:
+        """Undo the updates after `revision`, as a new revision."""
+        return self._post("rollback", {"revision": revision, "if_revision": if_revision}, repeatable=False)
+
+    def export(self, *, if_revision: int | None = None) -> dict[str, Any]:
+        """Have the server write its live weights as a snapshot under its state folder."""
+        return self._post("export", {"if_revision": if_revision}, repeatable=False)
+
+    def close(self) -> None:
+        self._http.close()
+        if self._stream:
+            self._stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _post(self, verb: str, content: Any, repeatable: bool) -> dict[str, Any]:
+        body = wire.encode_json(content)
+        reply = self._http.send(
+            "POST", f"{self._v1}:{verb}", lambda: body, wire.JSON, {}, repeatable, writes=not repeatable
+        )
+        return wire.decode_json(reply.content)
+
+    def _send_delta(
+        self, body: Callable[[], Any], size: int, producer: str | None, sequence: int | None, if_revision: int | None
+    ) -> dict[str, Any]:
+        if self._stream:
+            if if_revision is not None:
+                raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")
+            check_entry_size(size)
+            content = body()
+            return self._stream.publish(
+                content if isinstance(content, bytes) else b"".join(content), producer, sequence
+            )
+        options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
+        query = {name: str(value) for name, value in options.items() if value is not None}
+        headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None
+        return wire.decode_json(
+            self._http.send("POST", f"{self._v1}:update", body, headers, query, repeatable, writes=True).content
+        )
+
+    def _infer_binary(
+        self, ids: Mapping[str, Any], dense: Any, outputs: list[str]
+    ) -> tuple[dict[str, Floats], int, _Standing]:
+        body, headers = wire.encode_tensors(ids, dense, outputs)
+        response = self._http.send("POST", self._infer, lambda: body, headers, {}, repeatable=True, writes=False)
+        results, reply = wire.decode_tensors(response)
+        return results, int(reply["model_version"]), _standing(reply["parameters"])
+
+
+def _standing(fields: Mapping[str, Any]) -> _Standing:
+    return fields["revision"], fields.get("position"), fields.get("stale", False)
+
+
+def _is_raw(columns: Any, context: Any, ids: Any, dense: Any) -> bool:
+    if (columns is None) == (ids is None) or (dense if ids is None else context) is not None:
+        raise InvalidInput("give either raw columns, with any context, or `ids`, with any `dense`")
+    return ids is None

@@ -1,0 +1,115 @@
+"""Arguments into request bodies, and replies into arrays or errors."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import httpx
+import msgspec
+import numpy as np
+
+from cpu_tbe.arrays import Array, Floats, as_floats, as_integers
+from cpu_tbe.client.errors import ServerError
+from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, UnknownName, shown
+
+JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32"}
+_LIBRARY_ERRORS = {kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName)}
+
+
+def encode_json(content: Any) -> bytes:
+    try:
+        body = msgspec.json.encode(content, enc_hook=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"cannot send this as JSON: {error}") from None
+    if b"null" in body and _has_infinity(msgspec.to_builtins(content, enc_hook=_plain)):
+        raise BadValue("a value is not finite; JSON would turn it into null, which stands for a missing value")
+    return body
+
+
+def encode_tensors(ids: Mapping[str, Any], dense: Any, outputs: list[str]) -> tuple[bytes, dict[str, str]]:
+    """A request for `/infer`, and its headers."""
+    arrays = dict(_tensors(ids, dense))
+    inputs = [
+        {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
+        | {"parameters": {"binary_data_size": array.nbytes}}
+        for name, array in arrays.items()
+    ]
+    wanted = [{"name": name} for name in outputs]
+    head = msgspec.json.encode({"inputs": inputs, "outputs": wanted, "parameters": {"binary_data_output": True}})
+    body = b"".join([head, *(array.ravel().data for array in arrays.values())])
+    return body, BINARY | {_JSON_LENGTH: str(len(head))}
+
+
+def decode_tensors(response: httpx.Response) -> tuple[dict[str, Floats], dict[str, Any]]:
+    """The outputs of a reply from `/infer`, and its JSON."""
+    at = int(response.headers.get(_JSON_LENGTH, 0))
+    reply, results = decode_json(response.content[:at]), {}
+    for output in reply["outputs"]:
+        size = output["parameters"]["binary_data_size"]
+        results[output["name"]] = np.frombuffer(response.content, "<f4", size // 4, at).reshape(output["shape"]).copy()
+        at += size
+    return results, reply
+
+
+def refusal(response: httpx.Response) -> Error:
+    try:
+        problem = msgspec.json.decode(response.content, type=dict[str, str])
+        message, code = problem["error"], problem["code"]
+    except (msgspec.DecodeError, UnicodeError, KeyError):  # from a proxy
+        return ServerError(f"HTTP {response.status_code}: {shown(response.text, 200)}", status=response.status_code)
+    if code in _LIBRARY_ERRORS:
+        return _LIBRARY_ERRORS[code](message)
+    return ServerError(message, code, response.status_code)
+
+
+def decode_json(text: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError):
+        raise ServerError(f"the reply is not from a cpu-tbe server: {shown(text)}") from None
+
+
+def _plain(value: Any) -> Any:
+    for method in ("tolist", "to_list", "to_pylist"):  # NumPy, PyTorch, pandas, Polars, Arrow
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, range):
+        return list(value)
+    raise TypeError(f"{type(value).__name__} is not a number, text or a list of them")
+
+
+def _has_infinity(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_infinity, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isinf(value)
+
+
+def instances(columns: Any) -> Any:
+    if isinstance(columns, list | tuple):
+        return columns
+    if not isinstance(columns, Mapping):
+        raise InvalidInput(f"columns must be a mapping of columns or a list of records, not {type(columns).__name__}")
+    try:
+        lists = [values if isinstance(values, list | tuple) else _plain(values) for values in columns.values()]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
+    except (TypeError, ValueError):
+        raise InvalidInput("every column must be a list with one value for each row") from None
+
+
+def _tensors(ids: Mapping[str, Any], dense: Any) -> Iterator[tuple[str, Array]]:
+    if dense is not None:
+        yield "dense", as_floats(dense, "dense", 2)
+    for feature, bags in ids.items():
+        what = f"feature {feature!r}"
+        if not isinstance(bags, tuple):
+            nested = isinstance(bags, list) and bool(bags) and np.ndim(bags[0]) > 0
+            yield feature, as_integers(bags, f"{what}: ids", 2 if nested or getattr(bags, "ndim", 1) == 2 else 1)
+            continue
+        if len(bags) not in (2, 3):
+            raise InvalidInput(f"{what}: a tuple is (values, offsets) or (values, offsets, weights)")
+        yield f"{feature}__values", as_integers(bags[0], f"{what}: values")
+        yield f"{feature}__offsets", as_integers(bags[1], f"{what}: offsets", 1, BadOffsets)
+        if len(bags) == 3:
+            yield f"{feature}__weights", as_floats(bags[2], f"{what}: weights", 1)
