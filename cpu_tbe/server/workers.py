@@ -29,6 +29,9 @@ Serve: TypeAlias = Callable[[Mapping[str, LiveModel], socket.socket], None]
 
 _EXIT_SECONDS = 10.0  # for a worker that is already on its way out
 _RESPAWN_PAUSE_SECONDS = 1.0  # after a worker that never became ready
+# A stopped worker's callers hang, as does a refresh, and every update if it was stopped while holding the gate.
+# Looks are counted, not time, so that pausing the whole server costs no worker.
+_LOOK_SECONDS, _STOPPED_LOOKS = 1.0, 30
 
 
 def _exit_with_supervisor() -> None:
@@ -54,6 +57,16 @@ class _Worker:
     process: BaseProcess
     report: socket.socket  # gives one byte when the worker is ready, and closes when it ends
     ready: bool = False
+    stopped_looks: int = 0
+
+    def kill_if_left_stopped(self) -> None:
+        assert self.process.pid
+        with contextlib.suppress(ChildProcessError):  # it has ended
+            stopped = os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            self.stopped_looks = self.stopped_looks + 1 if stopped else 0
+        if self.stopped_looks == _STOPPED_LOOKS:
+            logger.error("worker %s has been stopped for %d seconds; killing it", self.process.pid, _STOPPED_LOOKS)
+            self.process.kill()
 
 
 @contextlib.contextmanager
@@ -89,9 +102,11 @@ def _supervise(
     while True:
         while len(workers) < count:
             workers.append(spawn())
-        heard = wait([stop, *(worker.report for worker in workers)])
+        heard = wait([stop, *(worker.report for worker in workers)], _LOOK_SECONDS)
         if stop in heard:
             return
+        for worker in () if heard else workers:
+            worker.kill_if_left_stopped()
         for worker in [worker for worker in workers if worker.report in heard]:
             if worker.report.recv(1):
                 worker.ready = True

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import cpu_tbe
+from cpu_tbe.server import workers
 from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in, new_lock_block
 from tests.live.faults import has_ended, wait_until, workers_of
 from tests.live.models import fill, save
@@ -58,6 +59,32 @@ def test_readers_wait_for_the_replay_of_a_writer_that_died():
         threading.Event().wait(0.2)
         lock.write(lambda: rows.fill(7))
         assert reader.result() == ([7, 7], 1)
+
+
+def report_and_stop(report):
+    report.send(b"+")
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def test_a_worker_that_stays_stopped_is_replaced(monkeypatch):
+    monkeypatch.setattr(workers, "_LOOK_SECONDS", 0.001)
+    (stop, stopping), spawned = socket.socketpair(), []
+
+    def spawn():
+        report, reporting = socket.socketpair()
+        process = multiprocessing.get_context("spawn").Process(target=report_and_stop, args=(reporting,))
+        with reporting:
+            process.start()
+        spawned.append(workers._Worker(process, report))
+        if len(spawned) == 2:
+            stopping.send(b"!")
+        return spawned[-1]
+
+    try:
+        workers._supervise([], spawn, 1, stop, lambda: None)
+        assert spawned[0].ready and spawned[0].process.exitcode == -signal.SIGKILL
+    finally:
+        workers._stop(spawned, 0)
 
 
 def shared_tables(process):
