@@ -40,13 +40,13 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
     configure_logs(settings)
     _check_tls(settings.tls)
     _allow_open_files()
+    signal.signal(signal.SIGTERM, _exit)  # while loading; a container's first process would otherwise ignore it
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
         settings = dataclasses.replace(settings, host=host, port=port)
         announce = functools.partial(_open_doors, listener, [model.name for model in models], settings)
         if settings.workers == 1:
-            signal.signal(signal.SIGTERM, _exit)
             live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
             _serve_here(live, listener, settings=settings, on_ready=announce)
         else:

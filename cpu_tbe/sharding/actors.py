@@ -19,7 +19,6 @@ from cpu_tbe.sharding.shard import Shard, Whereabouts
 from cpu_tbe.store.snapshot import load_tensors, read_verified
 
 CALL_SECONDS = 10.0
-_SECONDS_FOR = {"original_rows": 3600.0}  # it reads all of a file
 _SLOWEST_BYTES_PER_SECOND = 20e6  # or a large update could never be delivered in time
 _PLACING_SECONDS = 120.0  # for Ray to find room for an actor and start it
 _RELOAD_SECONDS = 2.0
@@ -114,11 +113,11 @@ class RayShards:
     def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         import ray
 
-        seconds = _SECONDS_FOR.get(method, CALL_SECONDS)
-        replies, answers = {}, {}
+        seconds, replies, answers = CALL_SECONDS, {}, {}
         for shard, arguments in calls.items():
             message = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
-            seconds += len(message) / _SLOWEST_BYTES_PER_SECOND
+            read = arguments[1].bytes if method == "original_rows" else 0  # it verifies all of its file
+            seconds += (len(message) + read) / _SLOWEST_BYTES_PER_SECOND
             try:
                 replies[shard] = self._actors[shard].call.remote(method, message)
             except Exception as error:  # as when Ray's object store is full; a write must not raise

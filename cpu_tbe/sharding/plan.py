@@ -9,6 +9,7 @@ from cpu_tbe.errors import Error
 from cpu_tbe.kernels.driver import REFUSED, SKIP_BAD_IDS
 from cpu_tbe.plan import Plan, PlanSpec
 from cpu_tbe.sharding import routing
+from cpu_tbe.sharding.errors import ShardSilent
 from cpu_tbe.sharding.layout import Piece, whole
 from cpu_tbe.sharding.shard import Shard, held_by
 from cpu_tbe.table import Table
@@ -70,8 +71,10 @@ class ShardedPlan(Plan):
         return bad, revision
 
     def _ask(self, calls: dict[int, tuple[Any, ...]]) -> dict[int, Floats] | Error:
-        """A failure is returned: if an update caused it, the sequence lock makes the call again."""
+        """A failure that an update may have caused is returned, so that the sequence lock makes the call again."""
         sums = self._store.answers("pool", {shard: call for shard, call in calls.items() if shard != _HERE})
+        if isinstance(sums, ShardSilent):  # another try would wait as long, and in the end keep writers out meanwhile
+            raise ShardSilent(*sums.args)
         if _HERE in calls and not isinstance(sums, Error):
             sums[_HERE] = self._here.pool(*calls[_HERE])[1]
         return sums

@@ -5,7 +5,7 @@ missed one names another revision than the store's, and nothing is answered from
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from cpu_tbe.sharding.errors import ShardUnavailable
 from cpu_tbe.sharding.layout import Piece, piece_key, shard_file
 from cpu_tbe.sharding.plan import ShardedPlan
 from cpu_tbe.sharding.shard import LocalShards, Rows, Shard, Shards
+from cpu_tbe.store.memory import allocate_zeros
 from cpu_tbe.table import Table, row_blocks
 from cpu_tbe.updates import TableUpdate
 
@@ -28,13 +29,15 @@ _REPLAYED_BYTES, _REPLAYED_UPDATES = 4 << 20, 1024  # in one call
 
 
 class ShardedStore:
-    def __init__(self, manifest: Manifest, shards: Shards, revision: Ints | None = None) -> None:
-        """`revision` is one number, the count of updates, in memory that all processes over these shards share."""
+    def __init__(self, manifest: Manifest, shards: Shards, new_zeros: Callable[[int], Bytes] = allocate_zeros) -> None:
+        """All processes over these shards must get the same memory from `new_zeros`. Only one of them writes."""
         assert manifest.sharding
         self.layout, self.shards, self.numbers = manifest.sharding, shards, range(manifest.sharding.shards)
         self._manifest = manifest
-        self._revision = np.zeros(1, np.int64) if revision is None else revision
-        self._out: dict[int, str] = {}  # why each of these shards is not asked, so that no call waits for it
+        shared = new_zeros(8 + len(self.numbers))
+        self._revision = shared[:8].view(np.int64)  # the count of updates
+        self._out = shared[8:].data  # 1 for each shard that is not asked, so that no call waits for it
+        self._why: dict[int, str] = {}  # known only to the writer
         self._replays = itertools.count(-1, -1)
 
     @classmethod
@@ -51,9 +54,8 @@ class ShardedStore:
     def answers(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any] | Error:
         """What the shards say at the store's revision, or the first failure."""
         revision, answers = self._revision[0], {}
-        for shard, why in self._out.copy().items():
-            if shard in calls:
-                return ShardUnavailable(why)
+        if failure := self._any_out(calls):
+            return failure
         for shard, answer in self.shards.ask(method, calls).items():
             if isinstance(answer, Error):
                 return answer
@@ -61,6 +63,15 @@ class ShardedStore:
                 return ShardUnavailable(_behind(shard))
             answers[shard] = answer[1]
         return answers
+
+    def _any_out(self, shards: Iterable[int]) -> ShardUnavailable | None:
+        for shard in shards:
+            if self._out[shard]:
+                return ShardUnavailable(self._why.get(shard, f"shard {shard} is away; the server's log says why"))
+        return None
+
+    def _leave_out(self, shard: int, why: str) -> None:
+        self._why[shard], self._out[shard] = why, 1
 
     def blocks(self, table: Table) -> Iterator[Bytes]:
         return (
@@ -97,6 +108,8 @@ class ShardedStore:
             for piece in self.layout.tables[name].pieces:
                 if len(own := rows[_inside(rows, piece)]):
                     asked.setdefault(piece.shard, {})[piece_key(piece.shard, name)] = own - piece.rows.start
+        if failure := self._any_out(asked):
+            raise failure
         calls = {n: (folder / shard_file(n), self._manifest.files[shard_file(n)], own) for n, own in asked.items()}
         parts: dict[str, Bytes] = {}
         for answer in self.shards.ask("original_rows", calls).values():
@@ -123,11 +136,11 @@ class ShardedStore:
 
     def write(self, updates: Sequence[TableUpdate], revision: int) -> None:
         after = int(self._revision[0])
-        calls = {n: (rows, after, after + 1) for n, rows in self._divided(updates).items() if n not in self._out}
+        calls = {n: (rows, after, after + 1) for n, rows in self._divided(updates).items() if not self._out[n]}
         self._revision[0] = after + 1
         for shard, done in self.shards.ask("write", calls).items():
             if done is not True:
-                self._out[shard] = str(done) if done else _behind(shard)
+                self._leave_out(shard, str(done) if done else _behind(shard))
 
     def _divided(self, updates: Sequence[TableUpdate]) -> dict[int, Rows]:
         divided: dict[int, Rows] = {shard: [] for shard in self.numbers}
@@ -144,9 +157,10 @@ class ShardedStore:
         """The shards that answer but may need `catch_up`, and why others do not answer."""
         answers = self.shards.ask("revision", dict.fromkeys(self.numbers, ()))
         failures = {shard: answer for shard, answer in answers.items() if isinstance(answer, Error)}
-        self._out.update({shard: str(error) for shard, error in failures.items()})
+        for shard, error in failures.items():
+            self._leave_out(shard, str(error))
         answering = [shard for shard in self.numbers if shard not in failures]
-        return [shard for shard in answering if shard in self._out or answers[shard] != self._revision[0]], failures
+        return [shard for shard in answering if self._out[shard] or answers[shard] != self._revision[0]], failures
 
     def catch_up(self, shards: Sequence[int], history: Iterable[Sequence[TableUpdate]]) -> list[int]:
         """Replay every update since the snapshot, in order, and say who is back. The caller keeps writers out."""
@@ -167,7 +181,7 @@ class ShardedStore:
         back = [shard for shard, own in seen.items() if own == revision]
         back += written(dict.fromkeys(behind, ([], replaying, revision)))
         for shard in back:
-            self._out.pop(shard, None)
+            self._out[shard] = 0
         return back
 
 

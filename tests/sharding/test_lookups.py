@@ -1,12 +1,16 @@
 import pickle
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import cpu_tbe
 from cpu_tbe import TBE, Feature, Model, Table
+from cpu_tbe.model.manifest import read_manifest
+from cpu_tbe.sharding.errors import ShardSilent, ShardUnavailable
 from cpu_tbe.sharding.shard import LocalShards
+from cpu_tbe.sharding.store import ShardedStore
 from tests.sharding.models import WAYS, files, packed, random_bags, random_update, split
 
 
@@ -137,6 +141,34 @@ def test_a_lookup_whose_shards_name_two_revisions_is_made_again(folders, monkeyp
     monkeypatch.setattr(LocalShards, "ask", update_after_the_first_shard)
     assert model.lookup({"large_sum": [[0, 899]]})["large_sum"].tolist() == [[8.0] * 11]
     assert named == [[0, 1, 1], [1, 1, 1]]
+
+
+def test_a_silent_shard_is_waited_for_once(folders, monkeypatch):
+    model, asked, ask = Model.load(folders["row"], threads=1), [], LocalShards.ask
+
+    def silent_through_an_update(self, method, calls):
+        if method != "pool":
+            return ask(self, method, calls)
+        if not asked:
+            model.update({"large": ([0], np.ones((1, 11)))})
+        asked.append(method)
+        return dict.fromkeys(calls, ShardSilent("no answer"))
+
+    monkeypatch.setattr(LocalShards, "ask", silent_through_an_update)
+    with pytest.raises(ShardSilent):
+        model.lookup({"large_sum": [[0]]})
+    assert len(asked) == 1
+
+
+def test_no_process_waits_for_a_shard_that_the_writer_found_silent(folders):
+    shards, shared = mock.Mock(), np.zeros(8 + 3, np.uint8)
+    writer, worker = (ShardedStore(read_manifest(folders["row"]), shards, lambda _: shared) for _ in range(2))
+    shards.ask.return_value = {0: 0, 1: ShardSilent("no answer"), 2: 0}
+    writer.survey()
+    assert "shard 1 is away" in str(worker.answers("pool", {1: ()}))
+    with pytest.raises(ShardUnavailable, match="no answer"):
+        writer.original_rows(folders["row"], {"large": np.array([450])})
+    assert shards.ask.call_count == 1
 
 
 def test_no_reader_sees_part_of_an_update(tmp_path):

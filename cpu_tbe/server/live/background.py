@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,7 +12,8 @@ Result = TypeVar("Result")
 _NICENESS = 10  # a tenth of a contested core; with less, it could hold the GIL for long without running
 
 
-def _lower_priority() -> None:
+def lower_priority() -> None:
+    """Of this thread, for good."""
     if sys.platform == "linux":  # elsewhere the whole process would be lowered
         with contextlib.suppress(OSError):
             os.nice(_NICENESS)
@@ -19,5 +21,7 @@ def _lower_priority() -> None:
 
 def in_background(function: Callable[..., Result], *arguments: Any) -> Result:
     """Wait for `function`. It gets a thread of its own, as only root may raise a priority again."""
-    with ThreadPoolExecutor(1, "background", _lower_priority) as pool:
+    if threading.current_thread() is threading.main_thread():  # starting: no requests yet, and a signal must end it
+        return function(*arguments)
+    with ThreadPoolExecutor(1, "background", lower_priority) as pool:
         return pool.submit(function, *arguments).result()

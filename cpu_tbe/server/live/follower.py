@@ -8,8 +8,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
-
 from cpu_tbe.model.model import Model
 from cpu_tbe.model.storage import read_parts, read_tables
 from cpu_tbe.server.live.channel import Channel
@@ -37,12 +35,12 @@ def _attach(
     """A model over memory that is already verified. The snapshot's folder is not read, and may be gone.
 
     The blocks are the lock, then each file; with SSD tables, their changes come between and their files last.
-    With shards on Ray, their revision comes between.
+    With shards on Ray, their state comes between.
     """
     manifest, ssd, memory = snapshot.manifest, None, blocks[1:]
     shards = None
     if actors:
-        shards = ShardedStore(manifest, RayShards.find(actors), memory.pop(0).map().view(np.int64))
+        shards = ShardedStore(manifest, RayShards.find(actors), lambda _: memory.pop(0).map())
         manifest = without_shards(manifest)
     if placements:
         changes, memory, disk = memory[0], memory[1 : 1 + len(manifest.files)], memory[1 + len(manifest.files) :]

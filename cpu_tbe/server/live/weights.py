@@ -8,13 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.model import Model, open_model
 from cpu_tbe.model.storage import table_key
-from cpu_tbe.server.live.background import in_background
+from cpu_tbe.server.live.background import in_background, lower_priority
 from cpu_tbe.server.live.errors import NotEnoughMemory
 from cpu_tbe.server.live.headroom import require_room
 from cpu_tbe.server.live.interface import Serving
@@ -92,7 +90,7 @@ def load_weights(
 
     if tier.ray_shards:
         actors = RayShards.start(folder, manifest, tier.ray_shards)
-        shards, manifest = ShardedStore(manifest, actors, new_zeros(8).view(np.int64)), without_shards(manifest)
+        shards, manifest = ShardedStore(manifest, actors, new_zeros), without_shards(manifest)
     size = sum(record.bytes for record in manifest.files.values())
     if tier.storage:
         ssd = SsdStore.open(folder, manifest, tier.storage, tier.overlay_folder, tier.workers, new_zeros)
@@ -120,7 +118,8 @@ def retire(weights: Weights) -> None:
             time.sleep(0.002)
         if model() is not None:  # perhaps held only by the traceback of a refused request
             gc.collect()
-        in_background(memory.clear)
+        lower_priority()
+        memory.clear()
         if shards:  # their actors end with this reference, and other workers may have requests in hand
             time.sleep(CALL_SECONDS)
 
