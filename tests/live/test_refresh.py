@@ -137,6 +137,26 @@ def test_too_little_memory_is_a_refusal(root, monkeypatch):
         assert column(live) == [1] * ROWS
 
 
+def test_a_snapshot_that_does_not_suit_the_settings_stops_neither_serving_nor_a_restart(root):
+    storage = {"b": cpu_tbe.SSD(cache_sets=1)}
+    with opened(root, storage=storage) as live:
+        send(live, 0)
+        save(root / "2", 2, names="a")
+        with pytest.raises(cpu_tbe.SnapshotError, match=r"snapshot 2 does not suit.*'b'"):
+            live.refresh()
+    with opened(root, storage=storage) as live:
+        assert (live.status().snapshot, column(live, "b")[0]) == (1, 100)
+
+
+def test_a_restart_passes_over_a_newer_snapshot_that_is_too_large(root, monkeypatch):
+    with opened(root) as live:
+        send(live, 0)
+    save(root / "2", 2, rows=100_000)
+    monkeypatch.setattr(headroom, "available_bytes", lambda: 65 << 20)
+    with opened(root) as live:
+        assert (live.status().snapshot, column(live)[0]) == (1, 100)
+
+
 def test_the_tightest_memory_limit_counts(tmp_path):
     files = {"proc/meminfo": "MemAvailable: 9000 kB\n", "proc/self/cgroup": "0::/pod/app\n"}
     for group, limit in (("pod/app", "max"), ("pod", "5000")):

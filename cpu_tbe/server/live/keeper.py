@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from cpu_tbe import updates
 from cpu_tbe.arrays import as_count
-from cpu_tbe.errors import Error, shown
+from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.server.live import exports, positions, refreshing, rewriting
 from cpu_tbe.server.live.background import in_background
 from cpu_tbe.server.live.errors import (
@@ -22,7 +22,6 @@ from cpu_tbe.server.live.errors import (
     RevisionMismatch,
     StorageFailed,
     Unavailable,
-    WrongBase,
 )
 from cpu_tbe.server.live.history import History, storage_errors
 from cpu_tbe.server.live.interface import (
@@ -46,7 +45,7 @@ from cpu_tbe.server.live.state_folder import claim_state_folder
 from cpu_tbe.server.live.upkeep import Routine, Watcher
 from cpu_tbe.server.live.weights import Host
 from cpu_tbe.store.sequence_lock import ThreadGate
-from cpu_tbe.store.update_log import Entry, Record
+from cpu_tbe.store.update_log import Record
 from cpu_tbe.stream import PRODUCER, Position, Published
 
 _FOLLOWING = "this server follows a stream, so it takes no update or roll-back of its own; publish to the stream"
@@ -158,7 +157,8 @@ class Keeper:
         while self._queue and self._queue[0].producer not in producers:
             pending = self._queue.popleft()
             try:
-                if record := self._admit(pending, tip):
+                self._require_writable()
+                if record := pending.admit(self._history, tip, weights):
                     group.append((pending, record))
                     producers |= {pending.producer} - {None}
                     tip = record.entry
@@ -186,25 +186,6 @@ class Keeper:
         except OSError as error:
             self._history.broken = f"a logged write could not be served ({error.strerror}); a restart will apply it"
             raise StorageFailed(self._history.broken) from None
-
-    def _admit(self, pending: Pending, tip: Entry) -> Record | None:
-        """The record for an update that follows `tip`, or None for a duplicate."""
-        self._require_writable()
-        history, base = self._history, pending.delta.base
-        if pending.producer and history.producers.is_duplicate(pending.producer, pending.sequence, pending.content):
-            return None
-        check_revision(pending.if_revision, tip.revision)
-        if pending.position:
-            at = positions.position_at(tip, self._weights.snapshot.manifest)
-            if pending.position.number != at.number + 1 or at.token not in ("", pending.after):
-                raise OutOfTurn(f"entry {pending.position.number} does not follow entry {at.number}")
-        assert history.folder is not None
-        if base is not None and base != tip.digest and base != exports.exported_digest(history.folder, tip.revision):
-            now = f"has digest {tip.digest}" if tip.digest else "has had other updates since it equalled a snapshot"
-            now = "already equals its result" if tip.digest and tip.digest == pending.delta.result else now
-            raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
-        pending.prepare(self._weights.model)
-        return pending.record_after(tip)
 
     def _append(self, records: list[Record]) -> None:
         try:
@@ -267,7 +248,10 @@ class Keeper:
             return Refreshed(snapshot.number, self._weights.model.revision, False, pinned, 0, 0)
         keep = not discard and snapshot.number >= history.base.snapshot
         refreshing.to_replay(history, snapshot, keep)  # refuse before the long load
-        spare = self._host.stage(snapshot)
+        try:
+            spare = self._host.stage(snapshot)
+        except InvalidInput as error:  # the request is sound
+            raise SnapshotError(f"snapshot {snapshot.number} does not suit this server's settings: {error}") from None
         try:
             with self._writing.exclusive():
                 check_revision(if_revision, history.tip.revision)

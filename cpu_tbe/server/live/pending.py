@@ -1,4 +1,4 @@
-"""An update on its way to the log: checked and quantized by its caller's thread, then committed with others."""
+"""An update on its way to the log: checked and quantized by its caller's thread, then judged against the history."""
 
 import time
 from typing import Any
@@ -10,8 +10,12 @@ from cpu_tbe import updates
 from cpu_tbe.arrays import UINT8, as_count
 from cpu_tbe.errors import Error, InvalidInput, shown
 from cpu_tbe.model.model import Model
-from cpu_tbe.server.live.errors import RevisionMismatch
+from cpu_tbe.server.live.errors import OutOfTurn, RevisionMismatch, WrongBase
+from cpu_tbe.server.live.exports import exported_digest
+from cpu_tbe.server.live.history import History
 from cpu_tbe.server.live.interface import MAX_NUMBER, Change, Updated
+from cpu_tbe.server.live.positions import position_at
+from cpu_tbe.server.live.weights import Weights
 from cpu_tbe.store.delta import Delta, read_delta, wire_rows
 from cpu_tbe.store.update_log import Entry, Record, Rows
 from cpu_tbe.stream import PRODUCER, Position
@@ -51,7 +55,7 @@ class Pending:
         self._rows: list[Rows] = []
         self._prepared_for: Model | None = None
 
-    def prepare(self, model: Model) -> None:
+    def _prepare(self, model: Model) -> None:
         """Fit the rows to the model's tables, unless that is done."""
         if self._prepared_for is model:
             return
@@ -69,7 +73,7 @@ class Pending:
     def try_to_prepare(self, model: Model) -> None:
         """A refusal is left for the commit to repeat: a retry is a duplicate even if it no longer fits."""
         try:
-            self.prepare(model)
+            self._prepare(model)
         except Error:
             self._prepared_for = None
 
@@ -81,7 +85,25 @@ class Pending:
             (table._codec.copy if rows.dtype == UINT8 else table._codec.encode)(rows, packed)
         return Rows(table.name, table.format, table.dim, ids, packed)
 
-    def record_after(self, tip: Entry) -> Record:
+    def admit(self, history: History, tip: Entry, weights: Weights) -> Record | None:
+        """Its record as the update that follows `tip`, or None for a duplicate."""
+        if self.producer and history.producers.is_duplicate(self.producer, self.sequence, self.content):
+            return None
+        check_revision(self.if_revision, tip.revision)
+        if self.position:
+            at = position_at(tip, weights.snapshot.manifest)
+            if self.position.number != at.number + 1 or at.token not in ("", self.after):
+                raise OutOfTurn(f"entry {self.position.number} does not follow entry {at.number}")
+        assert history.folder is not None
+        base = self.delta.base
+        if base is not None and base != tip.digest and base != exported_digest(history.folder, tip.revision):
+            now = f"has digest {tip.digest}" if tip.digest else "has had other updates since it equalled a snapshot"
+            now = "already equals its result" if tip.digest and tip.digest == self.delta.result else now
+            raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
+        self._prepare(weights.model)
+        return self._record_after(tip)
+
+    def _record_after(self, tip: Entry) -> Record:
         if self.delta.base and self.delta.result:
             digest: str | None = self.delta.result
         else:

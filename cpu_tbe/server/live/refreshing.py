@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from cpu_tbe import updates
-from cpu_tbe.errors import SnapshotError
+from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.server.live import positions, rewriting
 from cpu_tbe.server.live.errors import ReplayConflict, StateError
 from cpu_tbe.server.live.history import Base, History, storage_errors
@@ -107,7 +107,10 @@ def start_from(name: str, history: History, root: Root, host: Host, state_follow
             else:
                 log_refresh(name, adopt(history, root, weights, snapshot.number > history.base.snapshot))
             return weights
-        except (SnapshotError, ReplayConflict) as error:
+        except Error as error:
+            is_refresh = not history.is_new and snapshot.number > history.base.snapshot
+            if not (is_refresh or isinstance(error, SnapshotError | ReplayConflict)):
+                raise
             logger.warning("%s: passing over snapshot %d: %s", name, snapshot.number, error)
             failure = failure or str(error)
             if weights:
