@@ -28,13 +28,18 @@ def test_tokens_guard_every_route_over_tls(roots, tmp_path):
         cert,
         "--ssl-keyfile",
         key,
+        "--ssl-ca-certs",
+        cert,
         "--access-log",
         "--log-level=debug",
         "--state-dir",
         tmp_path / "s",
     )
-    trust = ssl.create_default_context(cafile=cert)
+    trust, anonymous = ssl.create_default_context(cafile=cert), ssl.create_default_context(cafile=cert)
+    trust.load_cert_chain(cert, key)
     with serving(roots["ctr"], *flags, env=env) as server, httpx.Client(base_url=server.url, verify=trust) as http:
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"{server.url}/v2/health/live", verify=anonymous, trust_env=False)
         for route in ROUTES:
             path, admitted = route.path.format(name="ctr", version=1), []
             for token in (
