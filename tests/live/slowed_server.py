@@ -1,4 +1,4 @@
-"""`cpu-tbe`, pausing between the tables of an update so that reads and kills often land in the middle of one.
+"""`cpu-tbe`, pausing between the tables or shards of an update so that reads and kills often land inside one.
 
 SABOTAGE=lock or SABOTAGE=log also takes that away, to show that the fault test notices. Workers import this too.
 """
@@ -8,6 +8,9 @@ import time
 
 from cpu_tbe import updates
 from cpu_tbe.cli import main
+from cpu_tbe.codegen.jit import warm
+from cpu_tbe.sharding.shard import Shard
+from cpu_tbe.ssd.disk_table import DiskTable
 from cpu_tbe.store import update_log
 from cpu_tbe.store.sequence_lock import SequenceLock
 
@@ -20,8 +23,19 @@ def slow_scatter(jobs):
         scatter(jobs[at : at + 1])
 
 
-slow_scatter.compile = scatter.compile
+def and_pause(write):
+    def slow_write(*arguments):
+        done = write(*arguments)
+        time.sleep(0.002)
+        return done
+
+    return slow_write
+
+
+warm(scatter)
+slow_scatter.overloads = scatter.overloads  # so that it counts as compiled
 updates.scatter = slow_scatter
+DiskTable.write, Shard.write = and_pause(DiskTable.write), and_pause(Shard.write)
 
 if os.environ.get("SABOTAGE") == "lock":
     SequenceLock.read = lambda lock, function, *arguments: (function(*arguments), lock.revision)
