@@ -72,6 +72,19 @@ def test_a_diff_turns_the_old_weights_into_the_new(tmp_path, kind):
             assert live.current().model.tbe.tables[name].packed().tobytes() == table.packed().tobytes()
 
 
+@pytest.mark.parametrize("same_weights", [True, False])
+def test_a_refresh_that_replays_deltas_keeps_their_chain(root, tmp_path, same_weights):
+    steps = [root / "1", *(save(tmp_path / f"step-{n}", n + 1, producers={"p": n}) for n in (1, 2))]
+    with opened(root) as live:
+        for n in (1, 2):
+            write_diff(steps[n - 1], steps[n], delta := tmp_path / f"delta-{n}")
+            live.update(delta.read_bytes(), producer="p", sequence=n)
+        digest = live.status().digest
+        save(root / "2", 2 if same_weights else 9, producers={"p": 1})
+        assert live.refresh().replayed_updates == 1
+        assert digest and live.status().digest == (digest if same_weights else None)
+
+
 def test_deltas_chain_and_the_wrong_base_is_refused(root, tmp_path):
     def delta(old, new, **options):
         write_diff(old, new, tmp_path / "delta", **options)

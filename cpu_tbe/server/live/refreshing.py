@@ -27,6 +27,16 @@ def to_replay(history: History, snapshot: Snapshot, keep_updates: bool) -> tuple
     return None, rewriting.missing_from(history, snapshot.manifest.producers) if keep else []
 
 
+def _digest_after(history: History, digest: str, later: list[Place]) -> str | None:
+    """Replayed deltas keep their chain, if they followed one another from the very weights that have `digest`."""
+    if not later:
+        return digest
+    first, last = later[0].entry, later[-1].entry
+    entries = [history.start, *(place.entry for place in history.checkpointed() + history.logged())]
+    from_there = any((entry.revision, entry.digest) == (first.revision - 1, digest) for entry in entries)
+    return last.digest if from_there and last.revision - first.revision == len(later) - 1 else None
+
+
 def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pinned: bool = False) -> Refreshed:
     """Commit to staged weights as the next revision. If this raises, the history is as it was."""
     snapshot, included = weights.snapshot, weights.snapshot.manifest.producers
@@ -42,12 +52,11 @@ def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pi
         merged={name: min(sequence, applied[name]) for name, sequence in included.items() if name in applied},
         sent=history.producers.sent(included),
     )
-    digest = None if later else snapshot.manifest.digest
     start = Entry(
         kind="checkpoint",
         revision=tip.revision + 1,
         updates=len(later),
-        digest=digest,
+        digest=_digest_after(history, snapshot.manifest.digest, later),
         position=position and str(position),
         time=tip.time,
     )
