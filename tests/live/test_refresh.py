@@ -4,13 +4,14 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server.live import errors, headroom
+from cpu_tbe.server.live import errors, headroom, history
 from tests.live.faults import wait_until
 from tests.live.models import ROWS, SMALL_LOG, column, fill, opened, save
 
@@ -155,6 +156,17 @@ def test_a_restart_passes_over_a_newer_snapshot_that_is_too_large(root, monkeypa
     monkeypatch.setattr(headroom, "available_bytes", lambda: 65 << 20)
     with opened(root) as live:
         assert (live.status().snapshot, column(live)[0]) == (1, 100)
+
+
+def test_a_restart_does_not_go_back_on_a_refresh_that_may_have_been_committed(root):
+    with opened(root) as live:
+        send(live, 0)
+    save(root / "2", 2)
+    after_the_rename = [None, None, OSError(5, "Input/output error")]
+    with mock.patch.object(history, "sync_folder", side_effect=after_the_rename), pytest.raises(errors.StorageFailed):
+        opened(root)
+    with opened(root) as live:
+        assert (live.status().snapshot, live.status().revision, column(live)[0]) == (2, 2, 2)
 
 
 def test_the_tightest_memory_limit_counts(tmp_path):

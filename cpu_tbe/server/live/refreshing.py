@@ -118,6 +118,8 @@ def start_from(name: str, history: History, root: Root, host: Host, state_follow
             return weights
         except Error as error:
             is_refresh = not history.is_new and snapshot.number > history.base.snapshot
+            if history.broken:  # the refresh may have been committed
+                raise
             if not (is_refresh or isinstance(error, SnapshotError | ReplayConflict)):
                 raise
             logger.warning("%s: passing over snapshot %d: %s", name, snapshot.number, error)
