@@ -215,6 +215,8 @@ def test_records_and_context():
         ({"f": pa.array([{"a": 1}]), "d": [1]}, "holds struct"),
         ({1: [1]}, "unknown column 1"),
         (None, "expected a mapping"),
+        (pl.LazyFrame({"f": [1], "d": [1]}), "not LazyFrame"),
+        ({"f": pd.DataFrame({"a": [1]}), "d": [1]}, "must be a list"),
     ],
 )
 def test_malformed_batches(data, message):
@@ -265,3 +267,31 @@ def test_any_value_gives_rows_in_range_or_a_refusal_and_spoils_no_neighbour(pair
 def test_config_mistakes(options, message):
     with pytest.raises(cpu_tbe.ConfigError, match=message):
         transforms(**options)
+
+
+TEXTS, BAGS = ["a", None, "bb", "a"], [["a", "b"], None, [], ["c", None]]
+CODED = pa.dictionary(pa.int8(), pa.string())
+NUMERALS = [str(number) for number in range(200)]
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        (pd.Series(TEXTS, dtype="category")[::-1], TEXTS[::-1]),
+        (pd.Series([2**63 + 5, "a", math.nan, pd.NA], dtype=object), [2**63 + 5, "a", None, None]),
+        (pd.Series([2**60 + 1, None], dtype="Int64").tolist(), [2**60 + 1, None]),
+        (pd.Series([1, 0], dtype="Sparse[int]"), [1, 0]),
+        (pl.Series(TEXTS, dtype=pl.Object), TEXTS),
+        (pl.Series([2**63, None], dtype=pl.Int128), [2**63, None]),
+        (pl.Series(BAGS, dtype=pl.List(pl.Categorical))[1:], BAGS[1:]),
+        (pa.array(BAGS, pa.list_(pa.string_view())), BAGS),
+        (pa.chunked_array([pa.array(NUMERALS[:100], CODED), pa.array(NUMERALS[100:], CODED)]), NUMERALS),
+        (np.array(["a", "bb"], "T"), ["a", "bb"]),
+    ],
+)
+def test_a_column_of_any_type_reads_as_its_values(column, values):
+    assert bags(column, ids="hash", missing=3) == bags(values, ids="hash", missing=3)
+
+
+def test_decimal_ids():
+    assert rows(pa.array([0, 5], pa.decimal128(38, 10)), ids="int") == [0, 5]

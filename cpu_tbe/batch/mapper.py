@@ -11,12 +11,12 @@ from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import Pin, PinnedModel
 from cpu_tbe.batch.rows import BadRow, Wanted
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.from_arrow import to_arrow
+from cpu_tbe.model.inputs.columns import RawColumns, as_column
 from cpu_tbe.model.manifest import read_manifest
 
 
 class BatchScorer:
-    """Adds a `score` column, embeddings or both to each batch: an Arrow table, a pandas frame or {name: array}.
+    """Adds a `score` column, embeddings or both to each batch: an Arrow table, a data frame or {name: array}.
 
         dataset.map_batches(BatchScorer, fn_constructor_args=("/models/ctr/1",), batch_format="pyarrow")
 
@@ -38,18 +38,22 @@ class BatchScorer:
         self._wanted, self._pinned = Wanted(self._outputs.config), PinnedModel(pin, copy=False)
 
     def __call__(self, batch: Any) -> Any:
-        names = list(batch.column_names if isinstance(batch, pa.Table) else batch)
+        if isinstance(batch, list | tuple):
+            raise InvalidInput("a batch is a table of columns, not a list of records")
+        names = list(RawColumns(batch, None).names)
         if taken := [own.name for own in self._outputs.fields if own.name in names]:
             raise InvalidInput(f"the batch already has a column named {taken[0]!r}")
         positions = self._wanted.locate(list(map(str, names)), "the batch")
-        columns = pa.table({name: _column(name, batch[names[position]]) for name, position in positions.items()})
+        columns = {name: _column(name, batch[names[position]]) for name, position in positions.items()}
         values, faults, _ = self._outputs.compute(self._pinned, columns)
         if faults:
             row, (column, problem) = min(faults.items())
             raise BadRow(f"row {row} of a batch{f', column {column!r}' if column else ''}: {problem}")
         if isinstance(batch, Mapping):
             return {**batch, **values}
-        if not isinstance(batch, pa.Table):
+        if hasattr(batch, "with_columns"):  # Polars
+            return batch.with_columns(**values)
+        if not isinstance(batch, pa.Table | pa.RecordBatch):
             return batch.assign(**{name: own if own.ndim == 1 else list(own) for name, own in values.items()})
         for name, own in values.items():
             batch = batch.append_column(name, as_arrow(own))
@@ -59,4 +63,4 @@ class BatchScorer:
 def _column(name: str, values: Any) -> Any:
     """In a NumPy batch, Ray has turned each null of a column of numbers into NaN."""
     is_floats = type(values).__module__ == "numpy" and values.ndim == 1 and values.dtype.kind == "f"
-    return pa.array(values, from_pandas=True) if is_floats else to_arrow(name, values)
+    return pa.array(values, from_pandas=True) if is_floats else as_column(name, values)

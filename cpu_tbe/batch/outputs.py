@@ -81,15 +81,14 @@ class Outputs:
 
     def _with_empty_bags(self, columns: Any) -> Any:
         """A lookup leaves out a feature that has no column, but every piece's output must have it."""
-        if not isinstance(columns, pa.Table):
-            return columns
+        named = dict(
+            zip(columns.column_names, columns.columns, strict=True) if isinstance(columns, pa.Table) else columns
+        )
         for name, own in self.config.features.items():
             needed = self.config.columns_of(name)
-            if own.optional and needed[0] not in columns.column_names:
-                empty = pa.ListArray.from_arrays(np.zeros(len(columns) + 1, np.int32), pa.array([], pa.int64()))
-                for column in set(needed) - set(columns.column_names):
-                    columns = columns.append_column(column, empty)
-        return columns
+            if own.optional and needed[0] not in named:
+                named = dict.fromkeys(needed, [()] * len(next(iter(named.values())))) | named
+        return named
 
 
 def as_arrow(values: Floats) -> pa.Array:

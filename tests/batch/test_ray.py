@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -26,7 +27,15 @@ TYPED = pa.table(
 
 
 @pytest.mark.parametrize(
-    "batch", [TYPED, TYPED.to_pandas(), {name: TYPED[name].to_numpy() for name in TYPED.column_names}], ids=type
+    "batch",
+    [
+        TYPED,
+        TYPED.to_batches()[0],
+        TYPED.to_pandas(),
+        pl.from_arrow(TYPED),
+        {name: TYPED[name].to_numpy() for name in TYPED.column_names},
+    ],
+    ids=type,
 )
 def test_the_callable_returns_what_it_is_given(ctr, batch):
     result = BatchScorer(ctr, emit="both", features=["C2"])(batch)

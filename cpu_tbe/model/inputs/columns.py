@@ -28,7 +28,7 @@ class RawColumns:
             self.names: Collection[Any] = data
         elif not self.is_frame:
             self.records, self.names = data, _names_in(data)
-        elif hasattr(data, "columns"):
+        elif hasattr(data, "__len__") and hasattr(data, "columns"):  # a lazy frame has no length
             self.names = list(getattr(data, "column_names", data.columns))
         else:
             raise InvalidInput(
@@ -56,11 +56,11 @@ class RawColumns:
     def _read_columns(self, names: list[str]) -> tuple[int, list[Cells], list[str]]:
         if self.is_frame and (twice := [name for name in names if list(self.names).count(name) > 1]):
             raise InvalidInput(f"two columns are named {twice[0]!r}")
-        columns = {name: _as_column(name, self._data[name]) for name in names}
+        columns = {name: as_column(name, self._data[name]) for name in names}
         if self.is_frame or names:
             rows = len(self._data if self.is_frame else columns[names[0]])
         else:  # everything that is read is in the context
-            rows = next((len(_as_column(name, column)) for name, column in self._data.items()), 1)
+            rows = next((len(as_column(name, column)) for name, column in self._data.items()), 1)
         for name, column in columns.items():
             if len(column) != rows:
                 raise InvalidInput(f"column {name!r} has {len(column)} rows, but {names[0]!r} has {rows}")
@@ -74,23 +74,27 @@ class RawColumns:
         return rows, parts, lists + arrays
 
 
-def _as_column(name: str, column: Any) -> Any:
+def as_column(name: str, column: Any) -> Any:
     """A list, a tuple or an Arrow array."""
     if isinstance(column, list | tuple):
         return column
     if hasattr(column, "detach"):  # a PyTorch tensor
-        column = column.detach().numpy()
+        try:
+            column = column.detach().numpy()
+        except TypeError as error:
+            raise InvalidInput(f"column {shown(name)} is a tensor that NumPy cannot hold: {error}") from None
     if (
         isinstance(column, str | bytes | Mapping | set)
         or not hasattr(column, "__len__")
         or getattr(column, "ndim", 1) == 0
+        or hasattr(column, "columns")
     ):
         raise InvalidInput(f"column {shown(name)} must be a list with a value for each row, not {shown(column)}")
     if isinstance(column, np.ndarray) and column.dtype == object:
         return column.tolist()
-    from cpu_tbe.model.inputs.from_arrow import to_arrow  # lists alone should not pay for importing Arrow
+    from cpu_tbe.model.inputs.from_arrow import arrow_or_list  # lists alone should not pay for importing Arrow
 
-    return to_arrow(name, column)
+    return arrow_or_list(name, column)
 
 
 def _names_in(records: Sequence[Any]) -> Collection[Any]:

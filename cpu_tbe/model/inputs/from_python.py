@@ -20,6 +20,8 @@ _FLOAT64_PRECISION = 53
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy and PyTorch scalars and arrays
         return value.tolist()
+    if type(value).__name__ == "NAType":  # pandas' null, as `tolist` leaves it
+        return None
     if isinstance(value, range):
         return list(value)
     for kind in (str, int, float):
