@@ -3,10 +3,14 @@
 import zipfile
 from pathlib import Path
 
+from cpu_tbe.errors import shown
 from cpu_tbe.quant.checkpoint import Checkpoint
 from cpu_tbe.quant.errors import CheckpointError
+from cpu_tbe.quant.importers.cut_archives import last_tensor
 from cpu_tbe.quant.importers.numpy_files import open_npy, open_npz
 from cpu_tbe.quant.importers.safetensors_files import open_index, open_safetensors, open_shards
+from cpu_tbe.quant.importers.torch_distributed import open_distributed
+from cpu_tbe.quant.importers.torch_files import open_state_dict
 from cpu_tbe.store.snapshot import MANIFEST
 
 _KINDS = "safetensors, .npy, .npz, a PyTorch state dict or a torch.distributed.checkpoint folder"
@@ -19,6 +23,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         checkpoint = _open_folder(path) if path.is_dir() else _open_file(path)
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
+    except zipfile.BadZipFile as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None
     if not checkpoint.tensors:
         raise CheckpointError(f"{path} holds no tensors")
     return checkpoint
@@ -28,8 +34,6 @@ def _open_folder(folder: Path) -> Checkpoint:
     if (folder / MANIFEST).exists() and (folder / "weights.safetensors").exists():
         raise CheckpointError(f"{folder} is a converted model; give the checkpoint that it was made from")
     if (folder / ".metadata").exists() or any(folder.glob("*.distcp")):
-        from cpu_tbe.quant.importers.torch_distributed import open_distributed
-
         return open_distributed(folder)
 
     def named(pattern: str) -> list[Path]:
@@ -54,14 +58,13 @@ def _open_file(path: Path) -> Checkpoint:
     if start.startswith(_NPY):
         return Checkpoint.of([open_npy(path)])
     if start.startswith(_ZIP) and not zipfile.is_zipfile(path):
-        raise CheckpointError(f"{path} is cut short or damaged: its list of tensors, which comes last, is missing")
+        place = f"; it gets as far as tensor {shown(last, 200)}" if (last := last_tensor(path)) else ""
+        raise CheckpointError(f"{path} is cut short or damaged: the closing list of its contents is missing{place}")
     if start.startswith(_ZIP) and (arrays := open_npz(path)):
         return Checkpoint.of(arrays)
     if start[8:9] == b"{":
         return Checkpoint.of(open_shards([path]) if "-of-" in path.name else open_safetensors(path))
     if start.startswith((_ZIP, _PICKLE)):
-        from cpu_tbe.quant.importers.torch_files import open_state_dict
-
         return open_state_dict(path)
     if start.startswith(_GIT_LFS):
         raise CheckpointError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")

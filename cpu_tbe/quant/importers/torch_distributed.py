@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-import pickle
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.arrays import Array
-from cpu_tbe.errors import shown
+from cpu_tbe.errors import Error, shown
 from cpu_tbe.quant.checkpoint import Checkpoint, StoredTensor
 from cpu_tbe.quant.errors import CheckpointError
-from cpu_tbe.quant.importers.torch_files import Placeholder, import_torch, load_weights, to_numpy, type_name, unwrap
-
-
-class _MetadataReader(pickle.Unpickler):
-    """Imports nothing: every class or function that the file names becomes a placeholder that knows its name."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return tuple if (module, name) == ("torch", "Size") else type(name, (Placeholder,), {})
+from cpu_tbe.quant.importers.torch_files import (
+    PlaceholderReader,
+    import_torch,
+    load_weights,
+    to_numpy,
+    type_name,
+    unwrap,
+)
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,15 @@ def open_distributed(folder: Path) -> Checkpoint:
         raise CheckpointError(f"{folder} lacks its .metadata file: the save did not finish, or a copy skipped it")
     try:
         with (folder / ".metadata").open("rb") as file:
-            metadata = _MetadataReader(file).load().state
+            metadata = PlaceholderReader(file).load().state
         entries = {key: own.state for key, own in metadata["state_dict_metadata"].items() if own.state}
         places = {(at.state["fqn"], at.state.get("offset")): own.state for at, own in metadata["storage_data"].items()}
         trails = {tuple(map(str, (metadata["planner_data"] or {}).get(key, [key]))): key for key in entries}
         keys, left_out = unwrap(list(trails))
         tensors = [_stored(torch, folder, key, trails[trail], entries, places) for trail, key in keys.items()]
-    except (pickle.UnpicklingError, EOFError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (Error, OSError):
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
         raise CheckpointError(f"{folder / '.metadata'} is cut short or damaged: {shown(error, 200)}") from None
     return Checkpoint.of(tensors, left_out)
 

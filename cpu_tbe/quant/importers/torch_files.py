@@ -40,6 +40,13 @@ class Placeholder:
         self.state = state
 
 
+class PlaceholderReader(pickle.Unpickler):
+    """Imports nothing: every class or function that the file names becomes a placeholder that knows its name."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return tuple if (module, name) == ("torch", "Size") else type(name, (Placeholder,), {})
+
+
 def import_torch(path: Path) -> Any:
     try:
         import torch
@@ -94,13 +101,12 @@ def unwrap(trails: list[Trail]) -> tuple[dict[Trail, str], dict[str, str]]:
     return keys, dict.fromkeys(others, "outside the model's state")
 
 
-def open_state_dict(path: Path) -> Checkpoint:
-    torch = import_torch(path)
-    loaded = load_weights(torch, path, str(path))
+def leaves(loaded: Any, kind: type, path: Path) -> dict[Trail, Any]:
+    """The values of one kind in nested dicts and lists."""
     seen: set[int] = set()
 
     def walk(value: Any, trail: Trail) -> Iterator[tuple[Trail, Any]]:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, kind):
             yield trail or (path.stem,), value
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             if len(trail) > _MAX_DEPTH:
@@ -109,7 +115,12 @@ def open_state_dict(path: Path) -> Checkpoint:
             for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from walk(inner, (*trail, str(key)))
 
-    tensors = dict(walk(loaded, ()))
+    return dict(walk(loaded, ()))
+
+
+def open_state_dict(path: Path) -> Checkpoint:
+    torch = import_torch(path)
+    tensors = leaves(load_weights(torch, path, str(path)), torch.Tensor, path)
     keys, left_out = unwrap(list(tensors))
     return Checkpoint.of((_stored(torch, key, tensors[trail]) for trail, key in keys.items()), left_out)
 
