@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,9 +31,11 @@ def _decode_line(line: bytes) -> tuple[dict[str, Any], bytes]:
     try:
         return _decode(line), line
     except msgspec.DecodeError:
-        # Python writes NaN bare. As text it is harmless in a column that is not read, and --missing can name it.
-        line = _STRING_OR_NAN.sub(lambda found: found[1] or b'"%s"' % found[0], line.removeprefix(codecs.BOM_UTF8))
-        return _decode(line), line
+        # Python writes NaN bare. It is kept as text, but read as a float: as text it would hash to an id.
+        line = line.removeprefix(codecs.BOM_UTF8)
+        strict = _STRING_OR_NAN.sub(lambda found: found[1] or b'"%s"' % found[0], line)
+        value = _decode(strict)
+        return value if strict == line else json.loads(line.decode()), strict
 
 
 def _storable(value: Any, depth: int = 0) -> Any:
@@ -66,7 +69,7 @@ class JsonPiece:
                 value, line = _decode_line(line)
                 if not line.isascii():
                     line.decode()
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 advice = "; name the file's encoding with --encoding" * isinstance(error, UnicodeError)
                 text = line.decode(errors="backslashreplace")
                 rejects.append(self._reject(number, f"{shown(text, 60)} is not a JSON object: {error}{advice}", text))
@@ -97,9 +100,8 @@ class JsonPiece:
             columns[name] = [own.get(name, absent) for own in objects]
         if b"0" * 19 in content.translate(_DIGITS_AS_ZEROS) or any(map(_may_be_deep, texts)):
             columns = {name: list(map(_storable, values)) for name, values in columns.items()}
-        if markers := set(self.options.missing):
-            for name, values in columns.items():
-                columns[name] = [None if isinstance(v, str) and v.strip() in markers else v for v in values]
+        if self.options.missing:
+            columns = {name: _without_markers(values, self.options) for name, values in columns.items()}
         extra = self._extra(texts, renames)
         lines = np.array(numbers, np.int64)
         return Rows(self.file, "line", lines, columns, extra, lambda row: texts[row].decode(), rejects, blank)
@@ -110,6 +112,18 @@ class JsonPiece:
         _rename(objects, renames)
         values = {name: [bytes(own.get(name, b"null")) for own in objects] for name in names}
         return {name: pa.array(own, pa.string()).cast(RAW_JSON) for name, own in values.items()}
+
+
+def _without_markers(values: list[Any], options: ReadOptions) -> list[Any]:
+    numbers = options.missing_numbers
+    has_nan = any(number != number for number in numbers)
+
+    def is_marker(value: Any) -> bool:
+        if isinstance(value, str):
+            return value.strip() in options.missing
+        return type(value) in (int, float) and (value in numbers or (has_nan and value != value))
+
+    return [None if is_marker(value) else value for value in values]
 
 
 def _may_be_deep(line: bytes) -> bool:

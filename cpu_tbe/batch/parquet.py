@@ -6,11 +6,13 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cpu_tbe.batch import spelling
-from cpu_tbe.batch.rows import Pieces, ReadOptions, Rows, Wanted
+from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Rows, Wanted
 from cpu_tbe.batch.sources import OpenFile
+from cpu_tbe.errors import printable
 
 _PIECE_BYTES = 8 << 20  # as stored, before compression
 _BUFFER_BYTES = 64 << 10  # for each column; without one, Arrow holds a whole row group
@@ -27,11 +29,18 @@ class ParquetPiece:
     options: ReadOptions
 
     def parse(self) -> Rows:
+        try:
+            for column in self.batch.columns:  # Arrow's reader does not check that text is UTF-8
+                if column.type not in (pa.string(), pa.large_string()) or not spelling.text_bytes(column).isascii():
+                    column.validate(full=True)
+        except pa.ArrowInvalid as error:
+            raise BadFile(
+                f"{self.file} is damaged at or after row {self.first_row:,}: {printable(str(error))}"
+            ) from None
         named = {name: self.batch.column(stored) for name, stored in self.stored_names.items()}
         columns = {name: named[name] for name in self.wanted.inputs if name in named}
         if self.options.missing:
-            texts = {name: own for name, own in columns.items() if own.type in (pa.string(), pa.large_string())}
-            columns |= {name: spelling.without_markers(own, self.options.missing) for name, own in texts.items()}
+            columns = {name: _without_markers(own, self.options) for name, own in columns.items()}
         extra = {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named}
         lines = np.arange(self.first_row, self.first_row + len(self.batch))
         return Rows(self.file, "row", lines, pa.table(columns), extra, self._text_of)
@@ -39,6 +48,21 @@ class ParquetPiece:
     def _text_of(self, row: int) -> str:
         values = {name: as_python(self.batch.column(name)[row]) for name in self.batch.schema.names}
         return msgspec.json.encode(values, enc_hook=str).decode()
+
+
+def _without_markers(column: pa.Array, options: ReadOptions) -> pa.Array:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    kind = column.type
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return spelling.without_markers(column.cast(pa.large_string()), options.missing)
+    if not (options.missing_numbers and (pa.types.is_integer(kind) or pa.types.is_floating(kind))):
+        return column
+    values, marked = np.asarray(pc.coalesce(column, pa.scalar(0).cast(kind))), np.asarray(column.is_null())
+    for number in options.missing_numbers:
+        with np.errstate(over="ignore"):
+            marked = marked | (np.isnan(values) if number != number else values == number)
+    return pa.array(values, mask=marked)
 
 
 def as_python(value: pa.Scalar) -> Any:

@@ -5,9 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import xxhash
-
-from cpu_tbe.arrays import Bytes
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_manifest
 from cpu_tbe.model.model import open_model
@@ -16,7 +13,7 @@ from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd import SSD
 from cpu_tbe.store.headroom import available_bytes
 from cpu_tbe.store.row_store import RowStore
-from cpu_tbe.store.snapshot import MANIFEST, FileLoader, FileRecord, check_present, map_file, read_verified
+from cpu_tbe.store.snapshot import MANIFEST, FileLoader, check_present, map_verified, read_verified
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class PinnedModel:
     def __init__(self, pin: Pin, copy: bool, ray_shards: str | None = None) -> None:
         manifest = pin.manifest
         store: RowStore | None = None
-        load: FileLoader = read_verified if copy else self._map
+        load: FileLoader = read_verified if copy else map_verified
         if pin.storage:
             from cpu_tbe.ssd.store import SsdStore
 
@@ -65,12 +62,6 @@ class PinnedModel:
         in_use = [pin.folder / name for name in manifest.files] if pin.storage or not copy else []
         self._mapped = {path: path.stat() for path in in_use if path.exists()}
         self.model = open_model(pin.folder, load, 1, manifest=manifest, store=store)
-
-    def _map(self, path: Path, record: FileRecord) -> Bytes:
-        content = map_file(path, record)
-        if xxhash.xxh3_128_hexdigest(content.data) != record.xxh3_128:
-            raise SnapshotError(f"{path} is damaged, or is no longer the snapshot that this job started with")
-        return content
 
     def check_unchanged(self) -> None:
         """A mapping outlives its file's removal or replacement, but shows any write into the file."""

@@ -1,6 +1,7 @@
 """What every reader is asked for, and what it hands back."""
 
 import codecs
+import contextlib
 import difflib
 import re
 import unicodedata
@@ -17,7 +18,7 @@ from cpu_tbe.model.batch import Fault
 from cpu_tbe.model.config import InputConfig
 
 _NUMERIC_IDS = ("row", "int", "bucket")
-_NULL_MARKER = re.compile(r"'(na|n/a|#n/a|nan|null|none|\\\\n|\?|-)' is not", re.IGNORECASE)
+_NULL_MARKER = re.compile(r"('(na|n/a|#n/a|nan|null|none|\\\\n|\?|-)'|nan) is n", re.IGNORECASE)
 _COMMA_NUMBER = re.compile(r"'[-+\d.]*\d,[\d,.]+' is not")
 
 
@@ -57,6 +58,15 @@ class ReadOptions:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise InvalidInput(f"--encoding {shown(self.encoding)} is not a text encoding, such as cp1252") from None
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        """The markers for no value, such as NaN or -999, that Parquet and JSON would hold as numbers."""
+        numbers = []
+        for marker in self.missing:
+            with contextlib.suppress(ValueError):
+                numbers.append(int(marker) if marker.lstrip("+-").isdigit() else float(marker))
+        return numbers
 
 
 def folded(name: str) -> str:
@@ -121,7 +131,9 @@ class Wanted:
                 raise BadFile(f"{file}: columns {places[0] + 1} and {places[1] + 1} are both named {shown(name)}")
             if places and len(places) == 1:
                 found[name] = places[0]
-        if absent := [name for name in dict.fromkeys([*self.required, *self.extra]) if name not in found]:
+        # Even if each is optional, a file with none of the model's columns is the wrong file.
+        needed = self.required if found.keys() & self.inputs else self.required or self.inputs
+        if absent := [name for name in dict.fromkeys([*needed, *self.extra]) if name not in found]:
             spare = [name[:200] for position, name in enumerate(present) if position not in found.values()]
             close = difflib.get_close_matches(absent[0], spare[:1000], n=1)
             others = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""

@@ -84,6 +84,12 @@ def _is_data(relative: str) -> bool:
     return not any(part.startswith((".", "_")) for part in Path(relative).parts)
 
 
+def _is_asked_for(match: str, pattern: str) -> bool:
+    """A wildcard alone does not reach into _temporary or _delta_log, whose files would repeat rows."""
+    spelled = [part for part in Path(pattern).parts if not _is_data(part)]
+    return all(_is_data(part) or any(fnmatch.fnmatchcase(part, own) for own in spelled) for part in Path(match).parts)
+
+
 def _natural(path: str) -> tuple[list[Any], str]:
     """Puts part-2 before part-10."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", path))], path
@@ -109,7 +115,7 @@ def _find_local(location: str) -> list[Source]:
     elif glob.has_magic(location):
         folders = "**" in location  # which has already descended
         matches = [p for p in glob.glob(location, recursive=True) if not (folders and os.path.isdir(p))]
-        found = {file for path in matches if _is_data(os.path.basename(path)) for file in _files_under(path)}
+        found = {file for path in matches if _is_asked_for(path, location) for file in _files_under(path)}
     else:
         raise BadFile(f"there is no file or folder {printable(location)}")
     return [_local(path) for path in sorted(found, key=_natural)]
@@ -220,19 +226,22 @@ class OpenFile:
         elif magic.startswith(b"\xfd7zXZ"):
             self.stream = Stream(lzma.LZMAFile(self._stored))  # type: ignore[arg-type]  # noqa: SIM115
         elif magic.startswith(b"PK\x03\x04"):
-            self.stream = self._member = Stream(self._only_member(zipfile.ZipFile(self.seekable())))
+            self.stream = self._member = Stream(self._only_member())
 
-    def _only_member(self, archive: zipfile.ZipFile) -> Any:
+    def _only_member(self) -> Any:
+        try:
+            return self._cleanup.enter_context(self._open_member(zipfile.ZipFile(self.seekable())))
+        except RuntimeError as error:  # a password, or a method or a version that Python lacks
+            raise BadFile(f"cannot unpack {self.source.name}: {shown(str(error), 200)}") from None
+
+    def _open_member(self, archive: zipfile.ZipFile) -> Any:
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             raise BadFile(f"{self.source.name} is a spreadsheet workbook; save its sheet as CSV")
         members = [m for m in archive.infolist() if not m.is_dir() and _is_data(m.filename)]
         if len(members) != 1:
             raise BadFile(f"{self.source.name} is a zip of {len(members)} files; unpack it and name the folder")
         self._member_size = members[0].file_size
-        try:
-            return self._cleanup.enter_context(archive.open(members[0]))
-        except RuntimeError as error:  # a password, or a method that Python lacks
-            raise BadFile(f"cannot unpack {self.source.name}: {shown(str(error), 200)}") from None
+        return archive.open(members[0])
 
     @property
     def share(self) -> float:

@@ -132,12 +132,12 @@ def _progress(hidden: bool) -> Iterator[Callable[[float | None, int], None]]:
     bar = progress.Progress(*parts, console=console, transient=True, redirect_stdout=False, refresh_per_second=4)
     task = bar.add_task("starting", total=None)
     first: tuple[float, int] | None = None  # a resumed job's earlier rows took none of this run's time
-    logged = time.monotonic()
+    logged: float | None = None
 
     def watch(share: float | None, rows: int) -> None:
         nonlocal first, logged
         now = time.monotonic()
-        first = first or (now, rows)
+        first, logged = first or (now, rows), logged or now  # one piece gives no rate, however long it took to start
         text = f"{rows:,} rows, {(rows - first[1]) / max(now - first[0], 1e-3):,.0f} a second"
         bar.update(task, total=None if share is None else 1, completed=share, description=text)
         if not hidden and not console.is_terminal and now - logged > _LOG_SECONDS:

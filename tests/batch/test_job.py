@@ -46,7 +46,9 @@ def test_many_files_in_the_order_of_their_names(score, ctr, tmp_path, small_piec
     (tmp_path / "in/part-2.csv").write_text(text_of([NAMES, *rows[:100]]))
     (tmp_path / "in/part-10.gz").write_bytes(gzip.compress(text_of(rows[100:200], "\t").encode()))
     (tmp_path / "in/z/last.csv").write_text(text_of(row[::-1] for row in [NAMES, *rows[200:]]))
-    for name, content in {"part-3.csv": "", "_SUCCESS": "x", ".part-2.crc": "x"}.items():
+    (tmp_path / "in/_temporary").mkdir()
+    others = {"part-3.csv": "", "_SUCCESS": "x", ".part-2.crc": "x", "_temporary/part-2.csv": text_of(rows)}
+    for name, content in others.items():
         (tmp_path / "in" / name).write_text(content)
     run = score(ctr, location.format(tmp_path), "-", "--workers", workers)
     np.testing.assert_array_equal(scores(run.out), predicted(ctr, rows))

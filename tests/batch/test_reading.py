@@ -258,3 +258,27 @@ def test_read_batches_stops_at_its_limit(tmp_path, small_pieces, ctr):
     assert [label for own in batches for label in own.extra["label"].to_pylist()] == [row[0] for row in rows[:49]]
     with pytest.raises(cpu_tbe.Error, match="line 51"):
         list(read_batches(path, SHAPE.inputs()))
+
+
+def test_markers_for_no_value_apply_to_every_type(score_text, ctr):
+    columns = {"I1": [-999, 2], "I2": [float("nan"), -999.0], "C1": ["NA", "a"], "C2": ["b", "NA"]}
+    objects = "".join(json.dumps({name: own[row] for name, own in columns.items()}) + "\n" for row in (0, 1))
+    for content in (objects, parquet(pa.table(columns | {"C1": pa.array(columns["C1"]).dictionary_encode()}))):
+        run = score_text(content, "--missing", "NA", "--missing", "NaN", "--missing", "-999")
+        np.testing.assert_array_equal(scores(run.out), predicted(ctr, [["", "", "", "", "b"], ["", "2", "", "a", ""]]))
+
+
+def test_a_bare_nan_in_json_is_not_hashed_as_text(score_text, bags):
+    run = score_text('{"history": [1], "city": NaN}\n', model=bags)
+    assert run.status == 1 and "column 'city': nan is neither" in run.err and "--missing" in run.err
+
+
+def test_a_file_needs_one_of_the_columns_though_each_is_optional(score_text, bags):
+    for content in ("id\n7\n", '{"id": 7}\n', parquet(pa.table({"id": [7]}))):
+        run = score_text(content, "--feature", "extra", "--keep", "id", model=bags)
+        assert run.status == 1 and "lacks column 'extra'" in run.err
+
+
+def test_parquet_text_that_is_not_utf8(score_text, bags):
+    content = parquet(pa.table({"history": [1], "city": pa.array([b"K\xf6ln"]).view(pa.string())}))
+    assert "UTF8" in score_text(content, model=bags).err
