@@ -15,11 +15,11 @@ import xxhash
 import cpu_tbe
 from cpu_tbe.batch.draft import Draft, JobError
 from cpu_tbe.batch.local import Results, Work
-from cpu_tbe.batch.metrics import auc_of_classes, log_loss_of_classes
+from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import Pin
 from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted
-from cpu_tbe.batch.scorer import REJECTS, USUAL_LABEL, Counts, Recipe
+from cpu_tbe.batch.scorer import REJECTS, Counts, Recipe
 from cpu_tbe.batch.sources import Source, find_sources
 from cpu_tbe.batch.target import Target
 from cpu_tbe.batch.writing import flat_names, spooled, write_parquet

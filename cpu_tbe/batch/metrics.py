@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cpu_tbe.arrays import Array
-from cpu_tbe.batch.rows import Rows
 from cpu_tbe.errors import shown
 
+USUAL_LABEL = "label"
 NO_LABEL, NOT_A_LABEL = -1, -2
 _CLIP = 1e-7  # float32 rounds a confident score to 0 or 1, whose loss would be infinite
 _BLOCK = 1 << 16
@@ -34,14 +34,6 @@ def parse_labels(column: pa.Array) -> Array:
 
 def label_problem(column: pa.Array, row: int) -> str:
     return f"{shown(str(getattr(column, 'storage', column)[row]))} is not a label, which is 0, 1 or empty"
-
-
-def read_labels(rows: Rows, name: str) -> Array:
-    """An extra column as int8 labels. Anything but 0, 1 or an empty value raises."""
-    labels = parse_labels(rows.extra[name])
-    for row in np.flatnonzero(labels == NOT_A_LABEL)[:1].tolist():
-        raise rows.reject(row, name, label_problem(rows.extra[name], row)).error()
-    return labels
 
 
 def auc_of_classes(positives: Array, negatives: Array) -> float | None:

@@ -11,14 +11,13 @@ import pyarrow.compute as pc
 
 from cpu_tbe.arrays import Array
 from cpu_tbe.batch.json_lines import RAW_JSON
-from cpu_tbe.batch.metrics import NOT_A_LABEL, label_problem, parse_labels
+from cpu_tbe.batch.metrics import NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.batch.rows import BadFile, BadRow, Piece, Reject, Rows
 from cpu_tbe.batch.writing import Format, as_text, formulas
 from cpu_tbe.errors import InvalidInput
 
-USUAL_LABEL = "label"
 REJECTS = pa.schema(
     {"file": pa.string(), "line": pa.int64(), "column": pa.string(), "problem": pa.string(), "row": pa.string()}
 )

@@ -63,7 +63,7 @@ def convert(
     from cpu_tbe.formats import format_named
     from cpu_tbe.quant import summary
     from cpu_tbe.quant.config import METHODS, read_config
-    from cpu_tbe.quant.convert import plain_codecs, write_model
+    from cpu_tbe.quant.convert import check_target, plain_codecs, write_model
     from cpu_tbe.quant.importers import open_checkpoint
     from cpu_tbe.quant.original import read_original
     from cpu_tbe.quant.terminal import progress
@@ -78,6 +78,7 @@ def convert(
         return
     settings = read_config(config)
     original = read_original(open_checkpoint(checkpoint).select(tensor or []), settings, format)
+    check_target(model_dir)
     proof = None
     if verify is not None and expect is not None:
         from cpu_tbe.quant.verify import Verification, read_scores

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.arrays import Array, Floats, Ints
-from cpu_tbe.batch.metrics import read_labels
+from cpu_tbe.batch.metrics import NO_LABEL, NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.reading import read_batches
-from cpu_tbe.batch.rows import Rows
+from cpu_tbe.batch.rows import BadFile, BadRow, Rows
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.formats import DEFAULT_METHOD
 from cpu_tbe.model.batch import Batch
@@ -21,8 +21,6 @@ from cpu_tbe.model.model import Model, finite
 from cpu_tbe.pruning import Pruning
 from cpu_tbe.quant.tables import Advance, OriginalTable
 from cpu_tbe.table import Table
-
-DEFAULT_LABEL = "label"
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,15 @@ def outputs_of(model: Model, batch: Batch, pooled: Floats) -> Floats:
 
 def read_batches_for(source: str, transforms: Transforms, **options: Any) -> Iterator[tuple[Rows, Batch]]:
     """A file's rows, transformed. A bad one is named by its line."""
-    for rows in read_batches(source, transforms.config, **options):
-        batch = transforms.for_scores(rows.columns, keep_faults=True)
-        rows.raise_first(batch.faults)
-        yield rows, batch
+    try:
+        for rows in read_batches(source, transforms.config, **options):
+            batch = transforms.for_scores(rows.columns, keep_faults=True)
+            rows.raise_first(batch.faults)
+            yield rows, batch
+    except (BadFile, BadRow) as error:
+        if " --" not in str(error):
+            raise
+        raise type(error)(f"{error} (only `cpu-tbe score` takes such flags; here, give a plain file)") from None
 
 
 def read_sample(
@@ -57,11 +60,13 @@ def read_sample(
 ) -> Sample:
     """The first `limit` rows. If `labelled`, a `label` that is named must be there, and the default one may be."""
     config, batches, labels = transforms.config, [], []
-    extra, optional = [label] if label else [], [DEFAULT_LABEL] if labelled and not label else []
+    extra, optional = [label] if label else [], [USUAL_LABEL] if labelled and not label else []
     for rows, batch in read_batches_for(source, transforms, extra=extra, optional=optional, limit=limit):
         batches.append(batch)
-        name = label or DEFAULT_LABEL
-        labels.append(read_labels(rows, name) if name in rows.extra else np.full(rows.size, -1, np.int8))
+        column = rows.extra.get(label or USUAL_LABEL)
+        labels.append(np.full(rows.size, NO_LABEL, np.int8) if column is None else parse_labels(column))
+        for row in np.flatnonzero(labels[-1] == NOT_A_LABEL)[:1].tolist() if label else ():
+            raise rows.reject(row, label, label_problem(column, row)).error()
     if not any(batch.size for batch in batches):
         raise InvalidInput(f"{source} has no rows")
     tables = [feature.table for feature in config.features.values()]
@@ -72,7 +77,8 @@ def read_sample(
             read[table].append(ids[ids >= 0])
     known = np.concatenate(labels)
     distinct = {table: np.unique(np.concatenate(ids)).astype(np.int64) for table, ids in read.items()}
-    return Sample(batches, known if (known >= 0).any() else None, distinct)
+    are_labels = (known >= 0).any() and NOT_A_LABEL not in known  # the usual column may hold ratings
+    return Sample(batches, known if are_labels else None, distinct)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,8 @@ def read_scores(source: str, column: str) -> Array:
                 if not np.isfinite(number):
                     raise rows.reject(row, column, f"{shown(value)} is not a score").error()
     except InvalidInput as error:
-        raise InvalidInput(f"--expect: {error} (--expect-column names the column of scores)") from None
+        cause = f"{source} has no column {shown(column)}" if "--columns" in str(error) else error  # a flag of `score`
+        raise InvalidInput(f"--expect: {cause} (--expect-column names the column of scores)") from None
     if not scores:
         raise InvalidInput(f"--expect: {source} has no scores")
     return np.array(scores)

@@ -122,6 +122,7 @@ def test_damaged_files_name_the_tensor_and_the_cause(tmp_path):
     for content, message in [
         (whole[:9000] + b"\0\1\2\3" + whole[9004:], "tensor 'users': Bad CRC"),
         (whole[:-40], "cut short"),
+        (whole[:5000], "as far as tensor 'users'"),
         (b"", "empty"),
         (b"a,b\n1,2\n", "not a checkpoint"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -161,6 +162,7 @@ def test_a_dlrm_under_any_prefix(tmp_path):
 def test_an_existing_model_is_never_overwritten(tmp_path):
     run("convert", checkpoint := saved(tmp_path, {"a": normal(3, 4)}), tmp_path / "1")
     assert "already exists" in refusal("convert", checkpoint, tmp_path / "1", "--format", "int4")
+    assert "already exists" in refusal("convert", checkpoint, tmp_path / "1", "--budget", "1B")  # before the search
     assert cpu_tbe.Model.load(tmp_path / "1").tbe.tables["a"].format == "int8"
     os.truncate(tmp_path / "1/weights.safetensors", 9)
     assert "incomplete" in refusal("inspect", tmp_path / "1")

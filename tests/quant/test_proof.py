@@ -77,6 +77,7 @@ def test_verify_fails_and_writes_no_model(files, tmp_path):
     assert "300 rows, but --expect has 299" in failure(SCORES[1:])
     assert "line 3" in failure([0.5, "nan", *SCORES[2:]])
     assert "no head" in failure(SCORES, config=CONFIG + '[head]\nkind = "none"')
+    assert "has no column 'score'" in refused(checkpoint, "--verify", rows, "--expect", rows, config=CONFIG)
     assert "needs --expect" in refused(checkpoint, "--verify", rows)
 
 
@@ -99,6 +100,9 @@ def test_report_figures(files, tmp_path):
             assert facts["log_loss"][name] == pytest.approx(-np.log(np.where(clicked, own, 1 - own)).mean(), abs=1e-5)
     assert "the first 7 rows" in run("report", tmp_path / "int4", checkpoint, rows, "--rows", 7)
     assert "clicked" in refusal("report", tmp_path / "int4", checkpoint, rows, "--label", "clicked")
+    rated = write_csv(tmp_path / "rated.csv", ROWS | {"label": ROWS["label"] * 4 + 1})
+    assert "need 0/1 labels" in run("report", tmp_path / "int4", checkpoint, rated)
+    assert "'5' is not a label" in refusal("report", tmp_path / "int4", checkpoint, rated, "--label", "label")
     other = saved(tmp_path, STATE | {f"{TABLES}.items.weight": normal(9, 16)}, "other.safetensors")
     assert "not the float original of table 'items'" in refusal("report", tmp_path / "int4", other, rows)
 
