@@ -103,10 +103,6 @@ class Transforms:
             tuple(features), self._rules[list(features)], dense_array, places, wanted, frozenset(required)
         )
 
-    def required_columns(self) -> list[str]:
-        """The columns that scoring cannot do without."""
-        return [column for column in self._everything.wanted if column in self._everything.required]
-
     def warm(self) -> None:
         warm(decode, transform)
 
