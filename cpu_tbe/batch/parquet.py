@@ -14,7 +14,7 @@ from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Rows, Wanted
 from cpu_tbe.batch.sources import OpenFile
 from cpu_tbe.errors import printable
 
-_PIECE_BYTES = 8 << 20  # as stored, before compression
+_PIECE_BYTES, _SAMPLE_ROWS = 8 << 20, 256
 _BUFFER_BYTES = 64 << 10  # for each column; without one, Arrow holds a whole row group
 
 
@@ -72,14 +72,19 @@ def as_python(value: pa.Scalar) -> Any:
         return value.cast(pa.string()).as_py()
 
 
-def _rows_per_piece(metadata: Any, names: set[str], most: int) -> int:
-    """Fewer where rows are long, as with histories of thousands of ids."""
-    if not metadata.num_rows:
+def _rows_per_piece(reader: pq.ParquetFile, columns: list[str], most: int) -> int:
+    """Fewer where rows are long, as with histories of thousands of ids.
+
+    It measures some rows, as Arrow aborts the process when asked for a damaged column's metadata.
+    """
+    sizes = [reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)]
+    if max(sizes, default=0) <= _SAMPLE_ROWS:
         return most
-    group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda own: own.num_rows)
-    columns = [own for own in map(group.column, range(group.num_columns)) if own.path_in_schema.split(".")[0] in names]
-    size = sum(max(own.total_uncompressed_size, 8 * own.num_values) for own in columns)
-    return int(max(1, min(most, _PIECE_BYTES * group.num_rows // max(1, size))))
+    sample = next(reader.iter_batches(_SAMPLE_ROWS, [sizes.index(max(sizes))], columns, use_threads=False), None)
+    if sample is None:
+        return most
+    size = sum(column.nbytes for column in sample.columns if not pa.types.is_dictionary(column.type))
+    return int(max(1, min(most, _PIECE_BYTES * len(sample) // max(1, size))))
 
 
 def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads: int) -> Pieces:
@@ -90,11 +95,13 @@ def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads
         schema, total = reader.schema_arrow, reader.metadata.num_rows
         stored = {own: schema.names[position] for own, position in wanted.locate(schema.names, name).items()}
         columns = list(dict.fromkeys(stored.values()))
-        size, done = _rows_per_piece(reader.metadata, set(columns), wanted.rows_per_piece), 0
+        size, done = _rows_per_piece(reader, columns, wanted.rows_per_piece), 0
         # Group by group: one reader over all of them keeps what it has read.
         for group in range(reader.num_row_groups):
             for batch in reader.iter_batches(size, [group], columns, use_threads=threads > 2):
-                yield ParquetPiece(name, batch, done + 1, (done + len(batch)) / total, stored, wanted, options)
+                yield ParquetPiece(name, batch, done + 1, (done + len(batch)) / max(1, total), stored, wanted, options)
                 done += len(batch)
+        if done != total:
+            raise BadFile(f"{name} is damaged: it has {done:,} rows, but its footer says {total:,}")
         if not done:
             yield ParquetPiece(name, pa.RecordBatch.from_pylist([], schema), 1, 1.0, stored, wanted, options)

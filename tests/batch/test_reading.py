@@ -250,6 +250,15 @@ def test_damaged_files_are_scored_or_refused_but_never_crash(score_text):
             assert run.status == 0 or run.err.startswith("error: ")
 
 
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_parquet_footer_that_contradicts_itself(score_text, rows):
+    optional_text, clean = b"\x15\x0c%\x02", parquet(pa.table({"C1": ["68fd1e64", None] * (rows // 2)}))
+    assert clean.count(optional_text) == 1
+    run = score_text(clean.replace(optional_text, b"\x15\x0c%\x00"), "--feature", "C1")
+    assert run.status == 1
+    assert run.err.startswith("error: ")
+
+
 def test_read_batches_stops_at_its_limit(tmp_path, small_pieces, ctr):
     rows, path = many_rows(50), tmp_path / "rows.csv"
     path.write_text(text_of(rows) + "cut short\n")
