@@ -157,7 +157,8 @@ def test_dense_steps():
 
 
 @pytest.mark.parametrize(
-    "value", ["nan", "inf", math.nan, math.inf, "1,5", "1 2", "e5", ".", "-", "1e", "1e999", 1e39, "0x1", [1, 2], {}]
+    "value",
+    ["nan", "inf", math.nan, math.inf, "1,5", "1 2", "e5", ".", "-", "1e", "5e1.", "1e999", 1e39, "0x1", [1, 2], {}],
 )
 def test_bad_dense_values(value):
     with pytest.raises(cpu_tbe.BadValue, match="column 'd', row 1: "):
@@ -170,12 +171,21 @@ def test_bad_dense_values(value):
         *(("row", v) for v in (ROWS, -2, 2**32 + 1, 2**64 - 1, "1.5", 1.5, True, "1e2", "\u0661", [[1]], {"a": [1]})),
         *(
             ("int", v)
-            for v in (str(2**64), "9" * 30, 2.0**53, math.nan, "--1", "+", 2**64, datetime.datetime.now(datetime.UTC))
+            for v in (
+                str(2**64),
+                "9" * 30,
+                2.0**53,
+                math.nan,
+                "--1",
+                "+",
+                2**64,
+                datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+            )
         ),
         *(("hex", v) for v in ("1" * 17, "xyz", "0x", "-1", 1.0, "\ud800")),
         *(("hash", v) for v in (0.5, False, object())),
     ],
-    ids=ascii,
+    ids=lambda value: ascii(value).partition(" at 0x")[0],
 )
 def test_bad_ids_name_their_column_and_row(kind, value):
     with pytest.raises(cpu_tbe.InvalidInput, match="column 'f', row 1: "):

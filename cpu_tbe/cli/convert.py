@@ -63,10 +63,11 @@ def convert(
     from cpu_tbe.formats import format_named
     from cpu_tbe.quant import summary
     from cpu_tbe.quant.config import METHODS, read_config
-    from cpu_tbe.quant.convert import check_target, plain_codecs, write_model
+    from cpu_tbe.quant.convert import plain_codecs, write_model
     from cpu_tbe.quant.importers import open_checkpoint
     from cpu_tbe.quant.original import read_original
     from cpu_tbe.quant.terminal import progress
+    from cpu_tbe.store.snapshot import require_new
 
     if format is not None:
         format_named(format)
@@ -78,7 +79,7 @@ def convert(
         return
     settings = read_config(config)
     original = read_original(open_checkpoint(checkpoint).select(tensor or []), settings, format)
-    check_target(model_dir)
+    require_new(model_dir)  # before the long search for a budget
     proof = None
     if verify is not None and expect is not None:
         from cpu_tbe.quant.verify import Verification, read_scores

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from cpu_tbe.codegen.target import current_target
-from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value
+from cpu_tbe.codegen.vectors import I8, I32, I64, Emitter, Value
 
 
 def operation(signature: Any, emit: Callable[..., Value]) -> Any:

@@ -1,6 +1,5 @@
 """Writing a checkpoint's model as a snapshot, a block of rows at a time."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from cpu_tbe.arrays import Bytes
 from cpu_tbe.model.storage import TableSource, write_snapshot
 from cpu_tbe.quant.original import Original
 from cpu_tbe.quant.tables import Advance, ErrorTally, OriginalTable
-from cpu_tbe.store.snapshot import new_folder
 from cpu_tbe.table import RowCodec
 
 DEFAULT_FORMAT = "int8"
@@ -21,16 +19,6 @@ def plain_codecs(original: Original, format: str | None, method: str) -> dict[st
         present = table.packed.codec.format.name if table.packed else DEFAULT_FORMAT
         codecs[name] = table.codec(table.config.format or format or present, method)
     return codecs
-
-
-def check_target(path: Path) -> None:
-    """Refuse now what `write_model` would refuse only after a budget's search, by starting a draft and dropping it."""
-
-    class Dropped(Exception):
-        pass
-
-    with contextlib.suppress(Dropped), new_folder(path):
-        raise Dropped
 
 
 def write_model(

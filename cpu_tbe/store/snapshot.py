@@ -115,13 +115,17 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def require_new(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise SnapshotError(f"{path} already exists; a snapshot is never modified, so choose a new folder")
+
+
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A hidden folder to fill, which becomes `path` on success and is removed otherwise."""
     draft = path.absolute().with_name(f".{path.absolute().name}.{secrets.token_hex(4)}.partial")
     try:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise SnapshotError(f"{path} already exists; a snapshot is never modified, so choose a new folder")
+        require_new(path)
         draft.mkdir(parents=True)
         yield draft
         sync_folder(draft)

@@ -118,6 +118,8 @@ def parse_number(text: int, length: int) -> float:
         at += 1
     if at < end and load_uint8(at) | _LOWER_CASE == _LOWER_E:
         valid, minus, power = parse_integer(at + 1, end - at - 1)
+        for place in range(at + 1, end):  # an integer may end in ".0", but an exponent may not
+            valid &= load_uint8(place) != _POINT
         if not valid:
             return math.nan
         at, exponent = end, exponent + (-1 if minus else 1) * int(np.int64(min(power, _U64(1 << 40))))
