@@ -16,7 +16,7 @@ from cpu_tbe.bench import SEED, WrongResult
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import HOST, CannotMeasure, free_port, running
-from cpu_tbe.bench.timing import Timing
+from cpu_tbe.bench.timing import Timing, no_collections
 from cpu_tbe.client import Client
 from cpu_tbe.model.manifest import read_manifest
 from cpu_tbe.model.model import Model
@@ -65,7 +65,7 @@ def _wait_until_visible(client: Client, position: int) -> None:
 
 def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
     rng, cores = np.random.default_rng(SEED), sorted(os.sched_getaffinity(0))
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack, no_collections():
         folder, ports = Path(name), [free_port() for _ in range(_REPLICAS)]
         Model.from_tbe(TBE([make_table(_TABLE, rows, _DIM, "int8", rng)])).save(folder / _NAME)
         url = stack.enter_context(broker(folder, free_port()))

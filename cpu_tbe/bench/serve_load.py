@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import httptools
 import httpx
 
+from cpu_tbe.bench.timing import no_collections
 from cpu_tbe.errors import Error
 
 HOST = "127.0.0.1"
@@ -79,7 +80,8 @@ def separate_cores() -> Iterator[int]:
         raise CannotMeasure("this benchmark needs Linux, two cores, and the programs wrk and taskset")
     os.sched_setaffinity(0, cores - {min(cores)})
     try:
-        yield min(cores)
+        with no_collections():
+            yield min(cores)
     finally:
         os.sched_setaffinity(0, cores)
 

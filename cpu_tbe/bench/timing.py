@@ -1,8 +1,9 @@
 """Timing contenders fairly: in turns, on the same fresh inputs, so that a drifting machine affects all alike."""
 
+import contextlib
 import gc
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,17 @@ class Timing:
     @classmethod
     def of(cls, seconds: Sequence[float]) -> "Timing":
         return cls(float(np.percentile(seconds, 50)), float(np.percentile(seconds, 99)), len(seconds))
+
+
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    """A full garbage collection in the measuring process takes about 0.1 s, which would be charged to the measured."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _time_each(call: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> list[float]:
@@ -61,15 +73,11 @@ def race(
     least = _CALLS_PER_ROUND[0] * max(contender.callers for contender in contenders.values())
     calls = max(least, min(int(seconds / _ROUNDS / pace), _CALLS_PER_ROUND[1]))
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    gc.collect()
-    gc.disable()
-    try:
+    with no_collections():
         for _ in range(_ROUNDS):
             inputs = [make_input() for _ in range(calls)]
             for name, contender in contenders.items():
                 times[name] += _take_turn(contender, inputs)
-    finally:
-        gc.enable()
     return {name: Timing.of(own) for name, own in times.items()}
 
 
