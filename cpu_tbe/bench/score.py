@@ -123,14 +123,12 @@ def _torchrec() -> Callable[[Path], Array]:
     return score
 
 
-def _timed(ready: Callable[[], Callable[[Path], object]], small: Path, path: Path, runs: int) -> tuple[float, float]:
-    work, times = ready(), []
+def _timed(ready: Callable[[], Callable[[Path], object]], small: Path, path: Path) -> tuple[float, float]:
+    work = ready()
     work(small)
-    for _ in range(runs):
-        start = time.perf_counter()
-        work(path)
-        times.append(time.perf_counter() - start)
-    return min(times), peak_megabytes()
+    start = time.perf_counter()
+    work(path)
+    return time.perf_counter() - start, peak_megabytes()
 
 
 def _pin(cores: int) -> None:
@@ -159,42 +157,46 @@ def measure(data: Path | None, model: Path | None, rows: int, long_rows: int, ru
         sizes, parquet = {small: len(expected), tsv: rows}, _as_parquet(tsv)
         sizes[parquet], warm_up = rows, {".tsv": small, ".parquet": _as_parquet(small)}
 
-        def case(name: str, path: Path, cores: int, runs: int, ready: Any, *arguments: Any) -> dict[str, Any]:
-            seconds, peak = _in_new_process(
-                cores, functools.partial(ready, *arguments), warm_up[path.suffix], path, runs
-            )
+        best: dict[tuple[str, int, Path], dict[str, Any]] = {}
+
+        def case(name: str, path: Path, cores: int, ready: Any, *arguments: Any) -> dict[str, Any]:
+            """The figures of its fastest run so far."""
+            seconds, peak = _in_new_process(cores, functools.partial(ready, *arguments), warm_up[path.suffix], path)
             if ready is _job:
                 found = np.asarray(pa.csv.read_csv(f"{path}.out.csv")["score"], np.float32)
                 require_close(name, found, np.resize(expected, sizes[path]), 0)
-            figures = {"rows": sizes[path], "seconds": seconds, "rows a second": sizes[path] / seconds, "peak MB": peak}
-            report.rows.append({"case": name, "cores": cores, **figures})
-            return figures
+            row = best.setdefault((name, cores, path), {"case": name, "cores": cores, "rows": sizes[path]})
+            if seconds < row.get("seconds", np.inf):
+                row |= {"seconds": seconds, "rows a second": sizes[path] / seconds, "peak MB": peak}
+            return row
 
-        rate, summary = "rows a second", report.summary
-        alone = case("model alone, from Arrow columns", tsv, 1, runs, _model_alone, model, small, sizes)
-        ours = {}
-        for kind, path in (("TSV", tsv), ("Parquet", parquet)):
-            arrow = case(f"Arrow alone reads {kind}", path, 1, runs, _arrow_alone)
-            ours[kind] = one = case(f"{kind} to scores", path, 1, runs, _job, model, 1)
-            summary[f"{kind}, against the slower of Arrow and the model"] = one[rate] / min(arrow[rate], alone[rate])
-            if cores > 1:
-                ours[f"{kind}, all"] = two = case(f"{kind} to scores", path, cores, runs, _job, model, cores)
-                summary[f"{kind}, two cores against one"] = two[rate] / one[rate]
+        rate, summary, ours = "rows a second", report.summary, {}
+        for _ in range(runs):  # in turns, so that a drifting machine affects all alike
+            alone = case("model alone, from Arrow columns", tsv, 1, _model_alone, model, small, sizes)
+            for kind, path in (("TSV", tsv), ("Parquet", parquet)):
+                ours[kind] = one = case(f"{kind} to scores", path, 1, _job, model, 1)
+                if cores > 1:
+                    two = case(f"{kind} to scores", path, cores, _job, model, cores)
+                    summary[f"{kind}, two cores against one"] = two[rate] / one[rate]
+                slower = min(case(f"Arrow alone reads {kind}", path, 1, _arrow_alone)[rate], alone[rate])
+                summary[f"{kind}, against the slower of Arrow and the model"] = one[rate] / slower
         if peer and importlib.util.find_spec("torchrec"):
             path = _repeated(lines, min(rows, _PEER_ROWS), folder / "peer.tsv")
             sizes[path] = min(rows, _PEER_ROWS)
-            theirs = case("TorchRec's converter and int8 model", path, 1, 1, _torchrec)
+            for _ in range(runs):
+                theirs = case("TorchRec's converter and int8 model", path, 1, _torchrec)
             summary["TSV on one core, against TorchRec"] = ours["TSV"][rate] / theirs[rate]
             report.notes.append("TorchRec runs the synthetic small DLRM, and writes no scores.")
         if long_rows:
-            short = case("TSV to scores, one run", tsv, cores, 1, _job, model, cores)
+            short = case("TSV to scores, one run", tsv, cores, _job, model, cores)
             path = _repeated(lines, long_rows, folder / "long.tsv")
             sizes[path] = long_rows
-            long = case("TSV to scores, one run", path, cores, 1, _job, model, cores)
+            long = case("TSV to scores, one run", path, cores, _job, model, cores)
             for figure in ("seconds", "peak MB"):
                 summary[f"{figure}, {long_rows:,} rows against {rows:,}"] = long[figure] / short[figure]
+    report.rows = list(best.values())
     report.notes.append(
-        "Each case is a process of its own, timed after a small first file. Ours is the whole job: loading the model, "
+        "Each run is a process of its own, timed after a small first file. Ours is the whole job: loading the model, "
         "AUC and a synced CSV included. Every score it wrote was checked against Model.predict."
     )
     return report
