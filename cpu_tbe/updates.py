@@ -18,13 +18,17 @@ from cpu_tbe.table import Table
 
 @dataclass(frozen=True)
 class TableUpdate:
-    """Checked rows for one table, in arrays that no caller holds. Pruned rows are already left out."""
+    """Checked rows for one table, in arrays that no caller holds."""
 
     table: Table
     ids: Ints
-    stored_rows: Ints
+    packed_by_id: Bytes
+    stored_rows: Ints  # these two leave out the pruned rows
     packed: Bytes
-    pruned: int
+
+    @property
+    def pruned(self) -> int:
+        return len(self.ids) - len(self.stored_rows)
 
 
 def stored_rows_for(table: Table, ids: Ints) -> Ints:
@@ -63,9 +67,9 @@ def _prepare_table(table: Table, given_ids: Any, given_rows: Any) -> TableUpdate
     packed = np.empty((len(ids), codec.row_bytes), UINT8)
     (codec.copy if rows.dtype == UINT8 else codec.encode)(rows, packed, ids.item)
     if table.pruning is None:
-        return TableUpdate(table, ids, stored, packed, 0)
+        return TableUpdate(table, ids, packed, stored, packed)
     kept = stored != PRUNED
-    return TableUpdate(table, ids[kept], stored[kept], packed[kept], len(ids) - int(kept.sum()))
+    return TableUpdate(table, ids, packed, stored[kept], packed[kept])
 
 
 def apply(prepared: Sequence[TableUpdate], lock: SequenceLock, revision: int | None = None) -> int:

@@ -171,7 +171,7 @@ class Keeper:
                 self._append([record for _, record in group])
             for pending, record in group:
                 revision = self._show(pending.prepared, record)
-                rows = sum(len(own.ids) for own in pending.prepared)
+                rows = sum(len(own.stored_rows) for own in pending.prepared)
                 skipped = sum(own.pruned for own in pending.prepared)
                 pending.outcome = Updated(weights.snapshot.number, revision, rows, skipped, duplicate=False)
                 self._counts.update(updates=1, updated_rows=rows, skipped_rows=skipped)

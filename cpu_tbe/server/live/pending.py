@@ -67,7 +67,12 @@ class Pending:
             name: (ids, rows if rows.shape != (0, 0) else []) for name, (ids, rows) in self.delta.tables.items()
         }
         self.prepared = updates.prepare(tables, changes)
-        self._rows = [self._to_log(update) for update in self.prepared if len(update.ids) or update.pruned]
+        # Pruned rows are logged too, for a replay onto a snapshot that keeps them.
+        self._rows = [
+            Rows(own.table.name, own.table.format, own.table.dim, own.ids, own.packed_by_id)
+            for own in self.prepared
+            if len(own.ids)
+        ]
         self._prepared_for = model
 
     def try_to_prepare(self, model: Model) -> None:
@@ -76,14 +81,6 @@ class Pending:
             self._prepare(model)
         except Error:
             self._prepared_for = None
-
-    def _to_log(self, update: updates.TableUpdate) -> Rows:
-        table, ids, packed = update.table, update.ids, update.packed
-        if update.pruned:  # those are logged too, for a replay onto a snapshot that keeps them
-            given, rows = self.delta.tables[table.name]
-            ids, packed = given.astype(np.int64), np.empty((len(given), packed.shape[1]), UINT8)
-            (table._codec.copy if rows.dtype == UINT8 else table._codec.encode)(rows, packed)
-        return Rows(table.name, table.format, table.dim, ids, packed)
 
     def admit(self, history: History, tip: Entry, weights: Weights) -> Record | None:
         """Its record as the update that follows `tip`, or None for a duplicate."""
