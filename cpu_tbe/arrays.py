@@ -70,6 +70,11 @@ def as_floats(value: Any, what: str, ndim: int) -> Floats:
         return np.require(array, FLOAT32, ["C", "A", "E"])
 
 
+def from_bfloat16(bits: Array) -> Floats:
+    """NumPy has no such type, so its values come as uint16."""
+    return (bits.astype(np.uint32) << 16).view(FLOAT32)
+
+
 def as_count(value: Any, what: str, low: int, high: int) -> int:
     """A whole number from `low` to `high`, inclusive."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cpu_tbe.errors import SnapshotError
-from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_manifest
+from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_complete_manifest
 from cpu_tbe.model.model import open_model
 from cpu_tbe.sharding.actors import PatientShards, RayShards, without_shards
 from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd import SSD
 from cpu_tbe.store.headroom import available_bytes
 from cpu_tbe.store.row_store import RowStore
-from cpu_tbe.store.snapshot import MANIFEST, FileLoader, check_present, map_verified, read_verified
+from cpu_tbe.store.snapshot import MANIFEST, FileLoader, map_verified, read_verified
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,7 @@ class Pin:
         errors = []
         for folder in reversed(numbered.values()) if numbered else [root]:
             try:
-                manifest = read_manifest(folder)
-                check_present(folder, manifest.files)
+                manifest = read_complete_manifest(folder)
             except SnapshotError as error:
                 errors.append(error)
             else:

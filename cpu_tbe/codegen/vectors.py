@@ -6,7 +6,7 @@ why every variant of a kernel gives the same bits.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -91,6 +91,15 @@ class Emitter:
         start, stop = (I64(bound) if isinstance(bound, int) else bound for bound in (start, stop))
         with cgutils.for_range_slice(self.ir, start, stop, I64(step)) as (index, _):
             yield index
+
+    def in_steps(self, count: int, step: int, body: Callable[[Value, int], None]) -> None:
+        """Calls `body(start, size)` for a loop over whole steps, then for the rest."""
+        whole = count // step * step
+        if whole:
+            with self.loop(0, whole, step) as start:
+                body(start, step)
+        if whole < count:
+            body(I64(whole), count - whole)
 
     @contextmanager
     def set_bits(self, mask: Value) -> Iterator[Value]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cpu_tbe.arrays import Bytes, Floats
+from cpu_tbe.arrays import Bytes, Floats, from_bfloat16
 from cpu_tbe.codegen.intrinsics import float_bits
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I16, I32, Emitter, Value, constant_like, shaped_like
@@ -38,7 +38,7 @@ FORMATS = [
         scaled=False,
         holds="finite values up to 3.39e38 in size",
         encoders={DEFAULT_METHOD: _encode},
-        unpack=lambda units: (units.view("<u2").astype(np.uint32) << 16).view(np.float32),
+        unpack=lambda units: from_bfloat16(units.view("<u2")),
         emit_load=_emit_load,
         exponent_mask=0x7F80,
     )

@@ -62,12 +62,7 @@ class Linear:
                 outs = [e.offset(e.offset(out, start), column, _FLOAT) for start in starts]
                 self._tile(e, [e.offset(x, start) for start in starts], outs, panels, columns)
 
-        whole = self.outputs // width * width
-        if whole:
-            with e.loop(0, whole, width) as column:
-                down(column, width)
-        if whole < self.outputs:
-            down(I64(whole), self.outputs - whole)
+        e.in_steps(self.outputs, width, down)
 
     def _tile(self, e: Emitter, xs: list[Value], outs: list[Value], panels: Value, columns: int) -> None:
         b, lanes, width = e.ir, e.target.lanes, self._panel_width(e.target)

@@ -4,7 +4,6 @@ It sums in the order of the inputs, as `Linear` does, one sample at a time.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -18,16 +17,6 @@ _FLOAT = 4
 _WEIGHTS_IN_L1 = 16 * 1024  # bytes; the samples stream through the rest of it
 _FEWEST_INPUTS = 128  # below this, finding the zeros costs what skipping them saves
 _LINES_PREFETCHED = 6  # for each sample, which covers the next weights within a full block of samples
-
-
-def _in_steps(e: Emitter, count: int, step: int, body: Callable[[Value, int], None]) -> None:
-    """Calls `body(start, size)` for a loop over whole steps, then for the rest."""
-    whole = count // step * step
-    if whole:
-        with e.loop(0, whole, step) as start:
-            body(start, step)
-    if whole < count:
-        body(I64(whole), count - whole)
 
 
 @dataclass(frozen=True)
@@ -61,7 +50,7 @@ class SparseLinear(Linear):
                 used = b.bitcast(b.fcmp_unordered("!=", values, zeros(count)), ir.IntType(count))  # NaN is kept
                 e.store(mask_at(row, first), b.zext(used, I64))
 
-            _in_steps(e, self.inputs, group, note)
+            e.in_steps(self.inputs, group, note)
 
         def across(column: Value, columns: int) -> None:
             bias = e.offset(packed, column, (1 + self.inputs) * _FLOAT)
@@ -77,7 +66,7 @@ class SparseLinear(Linear):
                     xs, mask = e.offset(e.offset(x, row, stride), first, _FLOAT), e.load(mask_at(row, first), I64)
                     self._add_group(e, b.select(is_first, bias, outs), xs, mask, weights, floor, outs, columns)
 
-        _in_steps(e, self.outputs, width, across)
+        e.in_steps(self.outputs, width, across)
 
     def _add_group(
         self, e: Emitter, so_far: Value, xs: Value, mask: Value, weights: Value, floor: Value, out: Value, columns: int

@@ -11,7 +11,7 @@ from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.formats import DEFAULT_METHOD
 from cpu_tbe.model.config import InputConfig, Settings
 from cpu_tbe.sharding.layout import Layout, check_layout
-from cpu_tbe.store.snapshot import MANIFEST, FileName, FileRecord
+from cpu_tbe.store.snapshot import MANIFEST, FileName, FileRecord, check_present
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 64 << 20
@@ -93,6 +93,13 @@ def read_manifest(folder: Path) -> Manifest:
             check_layout(manifest.sharding, manifest)
     except Error as error:
         raise SnapshotError(f"snapshot {folder} is unusable: {error}") from None
+    return manifest
+
+
+def read_complete_manifest(folder: Path) -> Manifest:
+    """Of a snapshot whose files are all there at their full size. Their checksums are not checked."""
+    manifest = read_manifest(folder)
+    check_present(folder, manifest.files)
     return manifest
 
 

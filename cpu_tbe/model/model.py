@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cpu_tbe.arrays import Floats, Ints
-from cpu_tbe.errors import BadValue, ConfigError, Error, InvalidInput, SnapshotError
+from cpu_tbe.errors import BadValue, ConfigError, InvalidInput
 from cpu_tbe.feature import Feature
 from cpu_tbe.kernels.driver import BAGS, OWN_BAGS
 from cpu_tbe.model.batch import Batch
@@ -16,11 +16,11 @@ from cpu_tbe.model.config import FeatureConfig, InputConfig
 from cpu_tbe.model.heads import HeadInputs, compile_head
 from cpu_tbe.model.inputs.transforms import Transforms
 from cpu_tbe.model.manifest import Manifest, read_manifest
-from cpu_tbe.model.storage import Parts, TableSource, read_parts, read_tables, write_snapshot
+from cpu_tbe.model.storage import Parts, TableSource, load_contents, write_snapshot
 from cpu_tbe.sharding.files import shard_tensors
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
-from cpu_tbe.store.snapshot import FileLoader, load_tensors, map_file, read_verified
+from cpu_tbe.store.snapshot import FileLoader, map_file, read_verified
 from cpu_tbe.table import Table
 from cpu_tbe.tbe import TBE
 from cpu_tbe.updates import warm_updates
@@ -195,9 +195,5 @@ def open_model(
 ) -> Model:
     """A model over a snapshot's files, in whatever memory `load` puts them."""
     manifest = manifest or read_manifest(folder)
-    tensors = load_tensors(folder, manifest.files, load)
-    try:
-        tables, parts = read_tables(manifest, tensors, store), read_parts(manifest, tensors)
-    except Error as error:
-        raise SnapshotError(f"snapshot {folder} is unusable: {error}") from None
+    tables, parts = load_contents(folder, manifest, load, store)
     return Model(tables, parts, threads, lock, manifest)

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from cpu_tbe.arrays import UINT8, Array, Bytes
-from cpu_tbe.errors import SnapshotError
+from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
@@ -25,7 +25,7 @@ from cpu_tbe.pruning import Pruning
 from cpu_tbe.sharding.layout import Layout
 from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.store.row_store import RowStore
-from cpu_tbe.store.snapshot import MANIFEST, new_folder, write_file
+from cpu_tbe.store.snapshot import MANIFEST, FileLoader, load_tensors, new_folder, write_file
 from cpu_tbe.store.tensor_file import Tensor, file_chunks
 from cpu_tbe.table import RowCodec, Table
 
@@ -116,6 +116,17 @@ def _tensor(tensors: Mapping[str, Array], key: str, dtype: str, shape: tuple[int
     if found.dtype != dtype or not fits:
         raise SnapshotError(f"tensor {key!r} is {found.dtype} {found.shape}, but the manifest implies {dtype} {shape}")
     return found
+
+
+def load_contents(
+    folder: Path, manifest: Manifest, load: FileLoader, store: RowStore | None = None
+) -> tuple[list[Table], Parts]:
+    """A snapshot's tables and other parts, in whatever memory `load` puts its files."""
+    tensors = load_tensors(folder, manifest.files, load)
+    try:
+        return read_tables(manifest, tensors, store), read_parts(manifest, tensors)
+    except Error as error:
+        raise SnapshotError(f"snapshot {folder} is unusable: {error}") from None
 
 
 def read_tables(manifest: Manifest, tensors: Mapping[str, Array], store: RowStore | None = None) -> list[Table]:

@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Floats
+from cpu_tbe.arrays import Array, Floats, from_bfloat16
 from cpu_tbe.errors import shown, unknown
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.table import row_blocks
@@ -34,7 +34,7 @@ class StoredTensor:
         """A few megabytes of rows at a time."""
         for run in self.read():
             for rows in row_blocks(len(run), max(1, math.prod(self.shape[1:]))):
-                yield (run[rows].astype(np.uint32) << 16).view(np.float32) if self.dtype == "bfloat16" else run[rows]
+                yield from_bfloat16(run[rows]) if self.dtype == "bfloat16" else run[rows]
 
     def floats(self, ndim: int) -> Floats:
         """All of a small tensor, checked to be finite."""

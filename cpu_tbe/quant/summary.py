@@ -9,9 +9,8 @@ import msgspec
 
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
-from cpu_tbe.model.manifest import TableRecord, read_manifest
+from cpu_tbe.model.manifest import TableRecord, read_complete_manifest
 from cpu_tbe.quant.terminal import print_table, size_text
-from cpu_tbe.store.snapshot import check_present
 
 _MANY = 8  # keys, above which their common prefix is said once
 TABLE_COLUMNS = ("table", "format", "rows", "dim", "before", "after", "RMS error", "relative", "worst")
@@ -19,8 +18,7 @@ TABLE_COLUMNS = ("table", "format", "rows", "dim", "before", "after", "RMS error
 
 def describe(folder: Path) -> dict[str, Any]:
     """As JSON values. Refuses a snapshot with a file missing or cut short."""
-    manifest = read_manifest(folder)
-    check_present(folder, manifest.files)
+    manifest = read_complete_manifest(folder)
     inputs = manifest.inputs
     return {
         "format_version": manifest.format_version,

@@ -9,6 +9,7 @@ from cpu_tbe.errors import Error
 from cpu_tbe.server.bodies import Body, decompress
 from cpu_tbe.server.calls import Call, Needs, Route, Service
 from cpu_tbe.server.errors import HttpError, Internal, TooLarge
+from cpu_tbe.server.live.errors import NotEnoughMemory
 from cpu_tbe.server.replies import Reply, error_reply
 from cpu_tbe.server.settings import MIB
 
@@ -17,10 +18,6 @@ _log = logging.getLogger("cpu_tbe.server")
 
 class _Disconnected(HttpError):
     code = "disconnected"
-
-
-class _OutOfMemory(HttpError):
-    code, status = "not_enough_memory", 507
 
 
 class Gateway:
@@ -97,7 +94,7 @@ class Gateway:
         if isinstance(cause, Error):
             error = cause
         elif isinstance(cause, MemoryError):
-            error = _OutOfMemory("the server has too little memory for this request")
+            error = NotEnoughMemory("the server has too little memory for this request")
         else:
             _log.error("request failed", exc_info=cause, extra={"fields": {"route": self._name}})
             error = Internal("the server failed; its log has the details")

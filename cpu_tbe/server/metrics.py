@@ -16,20 +16,20 @@ FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the library reads it on import, 
 STAGES = ("compute_input", "queue", "compute_infer", "compute_output")
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _SAMPLES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
-# A model's live state is the same in every worker, so it is read, not added up. Each has the field that it shows.
+# A model's live state is the same in every worker, so it is read, not added up. Each is named after its field.
 _GAUGES = {
-    "snapshot": ("snapshot", "The number of the snapshot being served."),
-    "revision": ("revision", "The revision being served."),
-    "oldest_revision": ("oldest_revision", "The oldest revision that a roll-back can reach."),
-    "log_bytes": ("log_bytes", "The size of the update log."),
+    "snapshot": "The number of the snapshot being served.",
+    "revision": "The revision being served.",
+    "oldest_revision": "The oldest revision that a roll-back can reach.",
+    "log_bytes": "The size of the update log.",
 }
 _COUNTERS = {
-    "updates": ("updates", "Updates applied."),
-    "updated_rows": ("updated_rows", "Rows written by updates."),
-    "skipped_rows": ("skipped_rows", "Updated rows that were left out because they are pruned."),
-    "refreshes": ("refreshes", "Snapshots swapped in."),
-    "failed_refreshes": ("failed_refreshes", "Refreshes that failed and changed nothing."),
-    "compactions": ("compactions", "Compactions of the update log."),
+    "updates": "Updates applied.",
+    "updated_rows": "Rows written by updates.",
+    "skipped_rows": "Updated rows that were left out because they are pruned.",
+    "refreshes": "Snapshots swapped in.",
+    "failed_refreshes": "Refreshes that failed and changed nothing.",
+    "compactions": "Compactions of the update log.",
 }
 _STREAM_GAUGES = {
     "position": "The last entry of its stream that a replica has applied.",
@@ -51,8 +51,8 @@ class _LiveState(Collector):
     def collect(self) -> Iterator[Metric]:
         statuses = {name: live.status() for name, live in self._models.items()}
         for kind, listed in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            for metric, (field, meaning) in listed.items():
-                family = kind(f"cpu_tbe_{metric}", meaning, labels=["model"])
+            for field, meaning in listed.items():
+                family = kind(f"cpu_tbe_{field}", meaning, labels=["model"])
                 for name, status in statuses.items():
                     family.add_metric([name], getattr(status, field))
                 yield family

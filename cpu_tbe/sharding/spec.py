@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cpu_tbe.formats import format_named
-from cpu_tbe.model.manifest import read_manifest
+from cpu_tbe.model.manifest import read_complete_manifest
 from cpu_tbe.model.model import Model
 from cpu_tbe.sharding.layout import Layout, whole
-from cpu_tbe.store.snapshot import check_present
 
 _HALF_BYTES = 2  # TorchRec counts a scale's or a bias's columns in bytes
 
@@ -31,8 +30,7 @@ def weights_spec(model: Model | str | os.PathLike[str], module: str = "ebc") -> 
         tables = {name: (table.format, table.stored_rows, table.dim) for name, table in model.tbe.tables.items()}
         layout = model._manifest.sharding if model._manifest else None
     else:
-        manifest = read_manifest(Path(model))
-        check_present(Path(model), manifest.files)
+        manifest = read_complete_manifest(Path(model))
         tables = {name: (table.format, table.rows, table.dim) for name, table in manifest.tables.items()}
         layout = manifest.sharding
     layout = layout or Layout(shards=1, tables={name: whole(rows, dim, 0) for name, (_, rows, dim) in tables.items()})

@@ -3,6 +3,7 @@
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from cpu_tbe.arrays import CACHE_LINE, Array, Bytes, Ints, address_of
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, operation, prefetch
@@ -24,7 +25,6 @@ def _emit_matches(e: Emitter, tags: Value, tag: Value) -> Value:
 
 
 _matches = operation(numba.int64(numba.int64, numba.int64), _emit_matches)  # a bit for each tag
-_lowest_bit = operation(numba.int64(numba.int64), lambda e, bits: e.ir.cttz(bits, ir.IntType(1)(0)))
 
 
 @native(inline=True)
@@ -44,7 +44,7 @@ def _way_of(sets: Array, own: int, row: int) -> int:
         for way in range(0, min(64, width - first), TAGS_AT_ONCE):
             found |= _matches(tags + 4 * (first + way), row + 1) << way
         if found:
-            return int(first + _lowest_bit(found))
+            return int(first + trailing_zeros(found))
     return -1
 
 

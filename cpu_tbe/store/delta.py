@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.arrays import FLOAT32, UINT8, Array, Bytes, as_array, as_floats, as_integers
+from cpu_tbe.arrays import FLOAT32, UINT8, Array, Bytes, as_array, as_floats, as_integers, from_bfloat16
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.store.tensor_file import Header, Tensor, file_chunks, read_header
 
@@ -84,7 +84,7 @@ def _parse(file: Bytes, header: Header) -> Delta:
             raise InvalidInput(f"tensor {shown(key)} is {entry.dtype}; it must be one of {', '.join(_TYPES[part])}")
         array = header.tensor(file, key)
         if entry.dtype == "BF16":
-            array = (array.astype(np.uint32) << 16).view(FLOAT32)
+            array = from_bfloat16(array)
         found.setdefault(table, {})[part] = array
     tables = {}
     for table, parts in found.items():

@@ -14,7 +14,7 @@ import xxhash
 from cpu_tbe.arrays import Array, Bytes
 from cpu_tbe.errors import InvalidInput, SnapshotError
 from cpu_tbe.store.memory import aligned_empty, allocate, allocate_zeros, map_copy_on_write
-from cpu_tbe.store.tensor_file import read_header
+from cpu_tbe.store.tensor_file import read_tensors
 
 MANIFEST = "manifest.json"
 FileName: TypeAlias = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\.safetensors\Z")]  # never a path
@@ -85,11 +85,9 @@ def load_tensors(folder: Path, files: Mapping[str, FileRecord], load: FileLoader
     tensors: dict[str, Array] = {}
     for name, record in files.items():
         try:
-            file = load(folder / name, record)
-            header = read_header(file)
+            tensors |= read_tensors(load(folder / name, record))
         except (OSError, InvalidInput) as error:
             raise SnapshotError(f"cannot read {folder / name}: {error}") from None
-        tensors |= {key: header.tensor(file, key) for key in header.entries}
     return tensors
 
 

@@ -67,6 +67,12 @@ def read_header(file: Bytes) -> Header:
     return Header({name: entry for name, entry in entries.items() if not name.startswith(_PADDING)}, metadata, size)
 
 
+def read_tensors(file: Bytes) -> dict[str, Array]:
+    """Every tensor, as a view of the file's bytes."""
+    header = read_header(file)
+    return {name: header.tensor(file, name) for name in header.entries}
+
+
 def _check_entry(name: str, entry: Entry, expected_start: int, available: int) -> int:
     start, stop = entry.data_offsets
     if entry.dtype not in _NUMPY:

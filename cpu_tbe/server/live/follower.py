@@ -22,7 +22,7 @@ from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd.disk_table import Placement
 from cpu_tbe.ssd.store import SsdStore
 from cpu_tbe.store.delta import Delta
-from cpu_tbe.store.tensor_file import read_header
+from cpu_tbe.store.tensor_file import read_tensors
 
 
 def _attach(
@@ -46,8 +46,7 @@ def _attach(
         changes, memory, disk = memory[0], memory[1 : 1 + len(manifest.files)], memory[1 + len(manifest.files) :]
         ssd = SsdStore(placements, [block.descriptor for block in disk], changes.map())
     files = {name: block.map(populate=not ssd) for name, block in zip(manifest.files, memory, strict=True)}
-    headers = [(file, read_header(file)) for file in files.values()]
-    tensors = {key: header.tensor(file, key) for file, header in headers for key in header.entries}
+    tensors = {name: tensor for file in files.values() for name, tensor in read_tensors(file).items()}
     model = Model(
         read_tables(manifest, tensors, ssd or shards),
         read_parts(manifest, tensors),

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cpu_tbe.errors import SnapshotError
-from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_manifest
+from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_complete_manifest
 from cpu_tbe.server.live.errors import UnknownSnapshot
 from cpu_tbe.server.live.interface import MAX_NUMBER
-from cpu_tbe.store.snapshot import MANIFEST, check_present
+from cpu_tbe.store.snapshot import MANIFEST
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class Snapshot:
 
     @classmethod
     def at(cls, number: int, folder: Path) -> "Snapshot":
-        manifest = read_manifest(folder)
-        check_present(folder, manifest.files)
+        manifest = read_complete_manifest(folder)
         return cls(number, folder.resolve(), manifest)  # a link may later point elsewhere
 
 
