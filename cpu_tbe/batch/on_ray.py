@@ -131,14 +131,32 @@ def _dataset(work: Work, actors: int | None) -> Any:
     )
 
 
+@contextlib.contextmanager
+def _blocks_of(dataset: Any) -> Iterator[Iterator[pa.Table]]:
+    """Fetches on this thread, and leaves no other running.
+
+    The threads of `iter_batches` outlive a loop that ends early, and one that calls Ray after it has been shut down
+    ends the process.
+    """
+    import ray
+
+    executor = dataset._create_executor()
+    try:
+        yield (block for bundle in dataset._build_bundle_iterator(executor) for block in ray.get(bundle.block_refs))
+    finally:
+        executor.shutdown(force=True)  # waits for its thread only briefly
+        if executor.is_alive():
+            executor.join()
+
+
 def run_on_ray(work: Work, address: str | None, actors: int | None) -> Results:
     if not importlib.util.find_spec("ray"):
         raise InvalidInput("--engine ray needs Ray: pip install 'cpu-tbe[ray]'")
     if any(source.size is None for source in work.sources):
         raise InvalidInput("--engine ray reads files, not standard input or a pipe")
-    with connected(address, actors):
+    with connected(address, actors), _blocks_of(_dataset(work, actors)) as blocks:
         due = (work.remaining.start, 0)
-        for block in _dataset(work, actors).iter_batches(batch_size=None, batch_format="pyarrow"):
+        for block in blocks:
             for row in block.to_pylist():
                 if (row["source"], row["position"]) != due:
                     raise JobError(f"Ray lost or repeated a piece of {work.sources[row['source']].name}")

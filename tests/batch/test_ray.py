@@ -89,20 +89,46 @@ def test_killing_an_actor_changes_nothing(ray_cluster, ctr, tmp_path, monkeypatc
         assert (tmp_path / f"ray{suffix}").read_bytes() == (tmp_path / f"local{suffix}").read_bytes()
 
 
-def test_a_bad_row_on_ray_reads_as_it_does_locally(ray_cluster, score_text):  # noqa: F811
-    content = text_of(ROWS).replace("-2", "x")
-    run = score_text(content, "--engine", "ray", "--ray-address", ray_cluster.address, "--workers", 1)
-    assert run.status == 1
-    assert score_text(content).err in run.err
+# The command, on a machine so busy that Ray's background threads lag. It prints those that outlast the job.
+LAGGING = """
+import sys, threading, time, ray
+from cpu_tbe.cli import main
+
+def lagging_get(*arguments, get=ray.get, **options):
+    time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.5)
+    return get(*arguments, **options)
+
+def watched_init(*arguments, init=ray.init, **options):
+    global connected_threads
+    init(*arguments, **options)
+    connected_threads = set(threading.enumerate())
+
+def watched_shutdown(shutdown=ray.shutdown):
+    print("left running:", [thread.name for thread in set(threading.enumerate()) - connected_threads], file=sys.stderr)
+    shutdown()
+
+ray.get, ray.init, ray.shutdown = lagging_get, watched_init, watched_shutdown
+main()
+"""
+
+
+def test_a_bad_row_on_ray_stops_the_job_cleanly_in_the_local_words(ray_cluster, ctr, score_text):  # noqa: F811
+    local = score_text(text_of(ROWS).replace("-2", "x") + text_of(many_rows(10_000)) * 60)
+    command = [sys.executable, "-c", LAGGING, "score", ctr, "input", "-", "--engine=ray", "--workers=1"]
+    command += ["--ray-address", ray_cluster.address]
+    run = subprocess.run(command, env=os.environ | {"RAY_ENABLE_AUTO_CONNECT": "0"}, capture_output=True, text=True)
+    assert run.returncode == local.status == 1
+    assert "left running: []" in run.stderr
+    assert local.err in run.stderr
 
 
 def test_the_callable_in_a_pipeline(ray_cluster, ctr):  # noqa: F811
     import ray
 
-    with ray.init(ray_cluster.address):
-        pool = ray.data.ActorPoolStrategy(size=1)
-        dataset = ray.data.from_arrow(TYPED).map_batches(BatchScorer, fn_constructor_args=(ctr,), compute=pool)
-        found = [row["score"] for row in dataset.take_all()]
+    ray.init(ray_cluster.address)  # the fixture leaves Ray later, when the pipeline's threads have ended
+    pool = ray.data.ActorPoolStrategy(size=1)
+    dataset = ray.data.from_arrow(TYPED).map_batches(BatchScorer, fn_constructor_args=(ctr,), compute=pool)
+    found = [row["score"] for row in dataset.take_all()]
     np.testing.assert_array_equal(np.float32(found), predicted(ctr, ROWS))
 
 
