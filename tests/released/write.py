@@ -1,0 +1,132 @@
+"""Writes synthetic samples of everything that users store. Run it once for each new format version:
+
+    python -m tests.released.write tests/released/version_2
+
+Samples are never written again: they stand for files that are already on users' disks.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import numpy as np
+
+from cpu_tbe import TBE, Model, Pruning, Table
+from cpu_tbe.formats import BY_NAME
+from cpu_tbe.model.config import InputConfig
+from cpu_tbe.model.heads import Head
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.storage import Parts
+from cpu_tbe.server.live import refreshing
+from tests.live.faults import wait_until
+from tests.live.models import SMALL_LOG, fill, opened, save
+
+ROWS, DIM = 6, 4
+INPUTS = b"""
+[dense]
+columns = ["price", "clicks"]
+missing = 0
+log_shift = 1
+scale = [0.5, 2]
+
+[features]
+row = { table = "t", weights = "weight" }
+number = { table = "t", ids = "int", missing = -1 }
+hex = { table = "t", ids = "hex", missing = 0 }
+user = { table = "t", ids = "hash" }
+genres = { table = "t", ids = "vocab", separator = "|", pooling = "mean", unknown = "skip" }
+shop = { table = "t", ids = "vocab", unknown = 0 }
+age = { table = "t", ids = "bucket", boundaries = [18, 35] }
+"""
+VOCABULARIES = {"genres": ["Comedy", "Drama"], "shop": [-1, 700, 90]}
+RAW = {"price": [3.5, None], "clicks": [0, 12], "row": [[1, 5], []], "weight": [[2, 0.5], []], "number": [-7, None]}
+RAW |= {"hex": ["68fd1e64", ""], "user": ["Zoë", 41], "genres": ["Drama|Comedy", "Noir|Drama"], "shop": [90, 5]}
+RAW |= {"age": [17, 35]}
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.normal(0, 0.4, shape).astype(np.float32)
+
+
+def layers(name, *widths):
+    tensors = {}
+    for number, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+        tensors |= {f"{name}.{number}.weight": normal(outputs, inputs), f"{name}.{number}.bias": normal(outputs)}
+    return tensors
+
+
+def command(*arguments):
+    subprocess.run([sys.executable, "-m", "cpu_tbe", *map(str, arguments)], check=True)
+
+
+def write_tables(folder):
+    """Every format and kind of pruning, whole and sharded."""
+    tables = [Table.from_float(format, normal(ROWS, 8), format) for format in BY_NAME]
+    tables.append(Table.from_float("searched", normal(ROWS, 8), "int4", method="search"))
+    for kind in ("array", "hash"):
+        tables.append(Table.from_float(kind, normal(3, 8), pruning=Pruning.from_kept([4, 0, 3], ROWS, kind)))
+    model = Model.from_tbe(TBE(tables))
+    model.save(folder / "tables")
+    ways = ("table", "row", "column")
+    for way in ways:
+        command("shard", folder / "tables", folder / f"by_{way}", "--shards", 2, "--by", way)
+    raw = {table.name: list(range(ROWS)) for table in tables}
+    embeddings = {name: values.tolist() for name, values in model.lookup(raw).items()}
+    return [{"snapshots": ["tables", *(f"by_{way}" for way in ways)], "raw": raw, "embeddings": embeddings}]
+
+
+def write_heads(folder):
+    """Every built-in head, over every kind of input."""
+    inputs = msgspec.toml.decode(INPUTS, type=InputConfig)
+    vocabularies = {name: Vocabulary.of(values) for name, values in VOCABULARIES.items()}
+    vectors = 1 + len(inputs.features)
+    cross = {"cross.0.down": normal(2, vectors * DIM), "cross.0.up": normal(vectors * DIM, 2)}
+    cross["cross.0.bias"] = normal(vectors * DIM)
+    towers = {"query": {"inputs": ["user", 0], "relu_last": True}, "item": {"inputs": ["genres"], "relu_last": False}}
+    heads = [
+        Head("dlrm", layers("bottom", 2, DIM) | layers("top", DIM + vectors * (vectors - 1) // 2, 3, 1)),
+        Head("dcn", layers("bottom", 2, DIM) | cross | layers("top", vectors * DIM, 1)),
+        Head("mlp", layers("mlp", DIM + 1, 3, 1), {"activation": "none", "inputs": ["shop", 1]}),
+        Head(
+            "two_tower", layers("query", DIM + 1, DIM), towers | {"activation": "none", "normalize": True, "scale": 3}
+        ),
+    ]
+    answers = []
+    for head in heads:
+        model = Model([Table.from_float("t", normal(ROWS, DIM))], Parts(inputs, vocabularies, head))
+        model.save(folder / head.kind)
+        answers.append({"snapshots": [head.kind], "raw": RAW, "scores": model.predict(RAW).tolist()})
+    return answers
+
+
+def write_live(folder):
+    """A state folder with a checkpoint, a log and a roll-back; and a delta to its snapshot."""
+    root = save(folder / "live/1", 1, format="fp16", producers={"trainer": 0}).parent
+    save(root / "2", np.arange(16) % 2 + 1, format="fp16")
+    command("diff", root / "1", root / "2", folder / "delta.safetensors")
+    base = refreshing.Base
+    with (
+        mock.patch.object(refreshing, "Base", lambda **fields: base(**fields | {"root": ascii("/models/live")})),
+        opened(root, log_bytes=SMALL_LOG) as live,
+    ):
+        live.refresh(1)
+        for sequence in range(1, 11):
+            live.update(fill([sequence], 100 + sequence), producer="trainer", sequence=sequence)
+        wait_until(lambda: live.status().compactions)
+        live.update(fill([0], -1))
+        live.rollback(live.status().revision - 1)
+    (root / ".state/lock").unlink()
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1])
+    target.mkdir()
+    found = write_tables(target) + write_heads(target)
+    (target / "answers.json").write_text(json.dumps(found) + "\n")
+    write_live(target)
