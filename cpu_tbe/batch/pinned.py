@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cpu_tbe.errors import SnapshotError
-from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_complete_manifest
+from cpu_tbe.model.manifest import Manifest
 from cpu_tbe.model.model import open_model
+from cpu_tbe.model.root import Root
 from cpu_tbe.sharding.actors import PatientShards, RayShards, without_shards
 from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd import SSD
 from cpu_tbe.store.headroom import available_bytes
 from cpu_tbe.store.row_store import RowStore
-from cpu_tbe.store.snapshot import MANIFEST, FileLoader, map_verified, read_verified
+from cpu_tbe.store.snapshot import FileLoader, map_verified, read_verified
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,8 @@ class Pin:
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Pin":
         """A snapshot, or the highest complete one in a folder of numbered snapshots."""
-        root = Path(path)
-        numbered = numbered_snapshots(root) if root.is_dir() and not (root / MANIFEST).exists() else {}
-        errors = []
-        for folder in reversed(numbered.values()) if numbered else [root]:
-            try:
-                manifest = read_complete_manifest(folder)
-            except SnapshotError as error:
-                errors.append(error)
-            else:
-                return cls(folder.resolve(), manifest)
-        raise errors[0]
+        snapshot = Root(Path(path)).newest()
+        return cls(snapshot.folder, snapshot.manifest)
 
     @property
     def fits_in_memory(self) -> bool:

@@ -23,6 +23,7 @@ import pyarrow as pa
 
 from cpu_tbe.batch.rows import BadFile
 from cpu_tbe.errors import printable, shown
+from cpu_tbe.ordering import natural_order
 
 STANDARD_STREAM = "-"
 _ARROW_CODECS = {
@@ -90,11 +91,6 @@ def _is_asked_for(match: str, pattern: str) -> bool:
     return all(_is_data(part) or any(fnmatch.fnmatchcase(part, own) for own in spelled) for part in Path(match).parts)
 
 
-def _natural(path: str) -> tuple[list[Any], str]:
-    """Puts part-2 before part-10."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", path))], path
-
-
 def _local(path: str) -> Source:
     status = os.stat(path)
     size = status.st_size if os.path.isfile(path) else None
@@ -118,7 +114,7 @@ def _find_local(location: str) -> list[Source]:
         found = {file for path in matches if _is_asked_for(path, location) for file in _files_under(path)}
     else:
         raise BadFile(f"there is no file or folder {printable(location)}")
-    return [_local(path) for path in sorted(found, key=_natural)]
+    return [_local(path) for path in sorted(found, key=natural_order)]
 
 
 def _matches(path: str, pattern: str) -> bool:
@@ -144,7 +140,7 @@ def _find_remote(url: str) -> list[Source]:
     except (*_READ_ERRORS, ValueError) as error:
         reason = str(error).replace(url, _without_secrets(url))
         raise BadFile(f"cannot open {_without_secrets(url)}: {printable(reason)}") from None
-    files = sorted((info for info in found if info.is_file), key=lambda info: _natural(info.path))
+    files = sorted((info for info in found if info.is_file), key=lambda info: natural_order(info.path))
     return [Source(printable(f"{scheme}://{i.path}"), i.path, filesystem, i.size, i.mtime_ns) for i in files]
 
 

@@ -190,7 +190,7 @@ def serve(
 
 def _storage_of_each(roots: list[Path], flags: list[str] | None) -> list[dict[str, Any]]:
     """Each model takes the names that its newest snapshot has."""
-    from cpu_tbe.server.live.root import Root
+    from cpu_tbe.model.root import Root
     from cpu_tbe.ssd import parse_storage
 
     storage = parse_storage(flags)

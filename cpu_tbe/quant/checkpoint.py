@@ -14,6 +14,7 @@ import numpy as np
 
 from cpu_tbe.arrays import Array, Floats, from_bfloat16
 from cpu_tbe.errors import shown, unknown
+from cpu_tbe.ordering import natural_order
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.table import row_blocks
 
@@ -83,11 +84,6 @@ class Checkpoint:
 
 def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
-
-
-def natural_order(key: str) -> list[tuple[int, str]]:
-    """Sorts t_2 before t_10."""
-    return [(len(part) if number % 2 else 0, part) for number, part in enumerate(re.split("([0-9]+)", key))]
 
 
 def read_rows(

@@ -64,6 +64,7 @@ def test_a_restart_takes_the_newest_sound_snapshot(root):
     shutil.rmtree(root / "1")
     with opened(root) as live:
         assert (live.status().snapshot, live.status().revision, column(live)[:4]) == (2, 3, [2, 2, 102, 2])
+        assert "checksum" in live.status().refresh_error
 
 
 def test_later_updates_are_replayed_but_not_rolled_back_ones(root):

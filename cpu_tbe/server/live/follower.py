@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from cpu_tbe.model.model import Model
+from cpu_tbe.model.root import Snapshot
 from cpu_tbe.model.storage import read_parts, read_tables
 from cpu_tbe.server.live.channel import Channel
 from cpu_tbe.server.live.errors import Unavailable
 from cpu_tbe.server.live.interface import Change, Exported, Refreshed, RolledBack, Serving, Status, Updated, logger
-from cpu_tbe.server.live.root import Snapshot
 from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in
 from cpu_tbe.server.live.weights import Weights, retire
 from cpu_tbe.sharding.actors import RayShards, without_shards

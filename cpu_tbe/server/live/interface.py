@@ -12,9 +12,9 @@ import msgspec
 from cpu_tbe.arrays import as_count
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.model import Model
+from cpu_tbe.model.root import MAX_NUMBER
 from cpu_tbe.ssd import SSD
 
-MAX_NUMBER = 2**63 - 1  # of a revision, a sequence or a snapshot
 MIN_LOG_BYTES = 1 << 16
 # {table: (ids, rows)} as for `TBE.update`, or the bytes of a delta.
 Change: TypeAlias = Mapping[str, tuple[Any, Any]] | bytes | bytearray | memoryview

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from cpu_tbe import updates
 from cpu_tbe.arrays import as_count
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
+from cpu_tbe.model.root import MAX_NUMBER, Root, Snapshot
 from cpu_tbe.server.live import exports, positions, refreshing, rewriting
 from cpu_tbe.server.live.background import in_background
 from cpu_tbe.server.live.errors import (
@@ -25,7 +26,6 @@ from cpu_tbe.server.live.errors import (
 )
 from cpu_tbe.server.live.history import History, storage_errors
 from cpu_tbe.server.live.interface import (
-    MAX_NUMBER,
     Change,
     Exported,
     LiveModel,
@@ -40,7 +40,6 @@ from cpu_tbe.server.live.interface import (
 from cpu_tbe.server.live.pending import Pending, check_revision
 from cpu_tbe.server.live.replica import Replica
 from cpu_tbe.server.live.reviving import LOOK_SECONDS, Reviver
-from cpu_tbe.server.live.root import Root, Snapshot
 from cpu_tbe.server.live.state_folder import claim_state_folder
 from cpu_tbe.server.live.upkeep import Routine, Watcher
 from cpu_tbe.server.live.weights import Host
@@ -64,7 +63,6 @@ class Keeper:
         self._maintaining, self._writing = ThreadGate(), ThreadGate()  # fair, unlike plain locks
         self._queue: deque[Pending] = deque()
         self._counts: Counter[str] = Counter()
-        self._refresh_error: str | None = None
         self._closed = False
         self._root.newest()  # before a state folder is made for a mistyped path
         with contextlib.ExitStack() as cleanup:
@@ -80,7 +78,9 @@ class Keeper:
                 history.follows_stream = True
             host.keep_on_ssd(settings.storage, history.folder)
             host.keep_on_ray(settings.ray_shards)
-            self._weights = refreshing.start_from(self.name, history, self._root, host, settings.state_dir is None)
+            self._weights, self._refresh_error = refreshing.start_from(
+                self.name, history, self._root, host, settings.state_dir is None
+            )
             self._replica = None
             if settings.follow:
                 self._replica = Replica(self.name, settings.follow, self._position, self._follow, self._mark_stale)
@@ -209,7 +209,7 @@ class Keeper:
                     if chosen.number < served:  # the newest was deleted, which is no request to go back
                         chosen = self._weights.snapshot
                 else:
-                    chosen = self._root.numbered(as_count(snapshot, "snapshot", 0, MAX_NUMBER))
+                    chosen = refreshing.numbered(self._root, as_count(snapshot, "snapshot", 0, MAX_NUMBER))
                     pinned = chosen.number < served or any(self._root.complete(chosen.number + 1))
                 return self._refresh_to(chosen, pinned, discard_updates, if_revision)
 

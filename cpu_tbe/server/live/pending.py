@@ -10,10 +10,11 @@ from cpu_tbe import updates
 from cpu_tbe.arrays import UINT8, as_count
 from cpu_tbe.errors import Error, InvalidInput, shown
 from cpu_tbe.model.model import Model
+from cpu_tbe.model.root import MAX_NUMBER
 from cpu_tbe.server.live.errors import OutOfTurn, RevisionMismatch, WrongBase
 from cpu_tbe.server.live.exports import exported_digest
 from cpu_tbe.server.live.history import History
-from cpu_tbe.server.live.interface import MAX_NUMBER, Change, Updated
+from cpu_tbe.server.live.interface import Change, Updated
 from cpu_tbe.server.live.positions import position_at
 from cpu_tbe.server.live.weights import Weights
 from cpu_tbe.store.delta import Delta, read_delta, wire_rows

@@ -5,14 +5,22 @@ from collections.abc import Iterator
 
 from cpu_tbe import updates
 from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.model.root import Root, Snapshot
 from cpu_tbe.server.live import positions, rewriting
-from cpu_tbe.server.live.errors import ReplayConflict, StateError
+from cpu_tbe.server.live.errors import ReplayConflict, StateError, UnknownSnapshot
 from cpu_tbe.server.live.history import Base, History, storage_errors
 from cpu_tbe.server.live.interface import Refreshed, logger
-from cpu_tbe.server.live.root import Root, Snapshot
 from cpu_tbe.server.live.weights import Host, Weights
 from cpu_tbe.store.update_log import Entry, Place
 from cpu_tbe.stream import Position
+
+
+def numbered(root: Root, number: int) -> Snapshot:
+    folders = root.folders()
+    if number not in folders:
+        listed = ", ".join(map(str, list(folders)[-12:])) or "none"
+        raise UnknownSnapshot(f"there is no snapshot {number}; the root holds {listed}")
+    return Snapshot.at(number, folders[number])
 
 
 def is_base(history: History, snapshot: Snapshot) -> bool:
@@ -99,8 +107,13 @@ def _candidates(history: History, root: Root, state_follows_root: bool) -> Itera
         )
 
 
-def start_from(name: str, history: History, root: Root, host: Host, state_follows_root: bool) -> Weights:
-    """The weights to serve first, at the history's last revision or at one more if a newer snapshot has come."""
+def start_from(
+    name: str, history: History, root: Root, host: Host, state_follows_root: bool
+) -> tuple[Weights, str | None]:
+    """The weights to serve first, and why a newer snapshot was passed over, if one was.
+
+    They are at the history's last revision, or at one more if a newer snapshot has come.
+    """
     failure = None
     for snapshot in _candidates(history, root, state_follows_root):
         weights = None
@@ -108,14 +121,14 @@ def start_from(name: str, history: History, root: Root, host: Host, state_follow
             weights = host.stage(snapshot)
             if history.is_new:
                 adopt(history, root, weights, keep_updates=False)
-                return weights
+                return weights, failure
             history.resume()
             if is_base(history, snapshot):
                 with storage_errors("replay the update log"):
                     rewriting.restore(history, weights)
             else:
                 log_refresh(name, adopt(history, root, weights, snapshot.number > history.base.snapshot))
-            return weights
+            return weights, failure
         except Error as error:
             is_refresh = not history.is_new and snapshot.number > history.base.snapshot
             if history.broken:  # the refresh may have been committed

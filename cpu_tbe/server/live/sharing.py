@@ -12,10 +12,10 @@ import numpy as np
 
 from cpu_tbe.arrays import Bytes
 from cpu_tbe.errors import Error
+from cpu_tbe.model.root import Snapshot
 from cpu_tbe.server.live.channel import Channel
 from cpu_tbe.server.live.errors import NotEnoughMemory, Unavailable
 from cpu_tbe.server.live.interface import LiveModel, logger
-from cpu_tbe.server.live.root import Snapshot
 from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in, new_lock_block
 from cpu_tbe.server.live.weights import Host, Weights, load_weights
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cpu_tbe.model.root import Root
 from cpu_tbe.server.live.errors import StateError
-from cpu_tbe.server.live.root import Root
 from cpu_tbe.store.snapshot import MANIFEST, sync_folder
 
 CHECKPOINT = "checkpoint"

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 
 from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.model.root import Root, Snapshot
 from cpu_tbe.server.live.errors import ReplayConflict
 from cpu_tbe.server.live.interface import logger
-from cpu_tbe.server.live.root import Root, Snapshot
 
 _RETRY_SECONDS = 5.0
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.model import Model, open_model
+from cpu_tbe.model.root import Snapshot
 from cpu_tbe.model.storage import table_key
 from cpu_tbe.server.live.background import in_background, lower_priority
 from cpu_tbe.server.live.errors import NotEnoughMemory
 from cpu_tbe.server.live.headroom import require_room
 from cpu_tbe.server.live.interface import Serving
-from cpu_tbe.server.live.root import Snapshot
 from cpu_tbe.sharding.actors import CALL_SECONDS, RayShards, without_shards
 from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.ssd import SSD

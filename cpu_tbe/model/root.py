@@ -1,4 +1,4 @@
-"""Finding snapshots in the folder that a server was given: one snapshot, or numbered ones."""
+"""Finding snapshots in the folder that a server or a job was given: one snapshot, or numbered ones."""
 
 import os
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.manifest import Manifest, numbered_snapshots, read_complete_manifest
-from cpu_tbe.server.live.errors import UnknownSnapshot
-from cpu_tbe.server.live.interface import MAX_NUMBER
 from cpu_tbe.store.snapshot import MANIFEST
+
+MAX_NUMBER = 2**63 - 1  # of a snapshot, a revision or a sequence
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,6 @@ class Root:
         except OSError:
             return {}
         return {number: folder for number, folder in found.items() if number <= MAX_NUMBER}
-
-    def numbered(self, number: int) -> Snapshot:
-        folders = self.folders()
-        if number not in folders:
-            listed = ", ".join(map(str, list(folders)[-12:])) or "none"
-            raise UnknownSnapshot(f"there is no snapshot {number}; the root holds {listed}")
-        return Snapshot.at(number, folders[number])
 
     def complete(self, lowest: int = 0) -> Iterator[Snapshot]:
         """Newest first."""
