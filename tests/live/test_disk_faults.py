@@ -1,6 +1,7 @@
 """Every step that touches the disk, interrupted by a crash, a power loss or an error."""
 
 import errno
+import gc
 import itertools
 import os
 import stat
@@ -105,6 +106,15 @@ def test_a_crash_or_power_loss_at_every_step(two, tmp_path, monkeypatch):
             live.update(fill([0], 99))
 
 
+@pytest.fixture
+def quick_collections():
+    """A refresh after a failed write collects garbage, which is slow among all that other tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("failures_in_a_row", [1, 3])
 def test_a_failure_of_each_step_in_turn(two, tmp_path, monkeypatch, failures_in_a_row):
     refusals = 0
