@@ -1,5 +1,6 @@
 """Turning callers' arrays into ones that native code may read: right type, contiguous, aligned."""
 
+import ctypes
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ _INT64_LIMIT = 2**63
 
 def as_array(value: Any, what: str, ndim: int) -> Array:
     """`value` as an array with `ndim` axes, without a copy where it already is one."""
+    if type(value) is np.ndarray and value.ndim == ndim:
+        return value
     if hasattr(value, "detach"):  # a PyTorch tensor; NumPy refuses gradients and has no bfloat16
         value = value.detach()
         if str(value.dtype) == "torch.bfloat16":
@@ -61,7 +64,7 @@ def as_integers(value: Any, what: str, ndim: int = 1, too_large: type[InvalidInp
 
 def as_floats(value: Any, what: str, ndim: int) -> Floats:
     """A contiguous float32 array. What overflows becomes infinite, for the caller's finiteness check to name."""
-    array = value if type(value) is np.ndarray and value.ndim == ndim else as_array(value, what, ndim)
+    array = as_array(value, what, ndim)
     if array.dtype is FLOAT32 and array.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED:
         return array
     if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
@@ -84,4 +87,6 @@ def as_count(value: Any, what: str, low: int, high: int) -> int:
 
 def address_of(array: Array) -> int:
     """Where the array's first element is. The caller keeps the array alive while the address is in use."""
+    if array.size and array.flags.carray:  # three times as fast
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return array.ctypes.data

@@ -47,6 +47,10 @@ class RowCodec:
         self.method = method
         self.row_bytes = self.format.row_bytes(self.dim)
 
+    def warm(self) -> None:
+        """Compile all that `encode` needs."""
+        self.format.encoders[self.method](np.empty((0, self.dim), FLOAT32), np.empty((0, self.row_bytes), UINT8))
+
     def encode(self, values: Array, packed: Bytes, row_number: Callable[[int], int] = int) -> None:
         """Quantize numbers [n, dim] into `packed`. `row_number` turns a position into the row to blame."""
         if values.shape[1] != self.dim:

@@ -1,23 +1,21 @@
 """Updates in two steps: `prepare` does all that can fail, and `apply` cannot. A server logs between the two."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpu_tbe.arrays import UINT8, Bytes, Ints, address_of, as_array, as_integers
+from cpu_tbe.arrays import UINT8, Bytes, Ints, as_array, as_integers
 from cpu_tbe.codegen.jit import warm
 from cpu_tbe.errors import BadId, InvalidInput, unknown
-from cpu_tbe.kernels.resolve import DATA, PRUNED, to_stored_rows
-from cpu_tbe.kernels.scatter import scatter
+from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
+from cpu_tbe.kernels.scatter import scatter, scatter_jobs, warm_scatter
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table
 
 
-@dataclass(frozen=True)
-class TableUpdate:
+class TableUpdate(NamedTuple):
     """Checked rows for one table, in arrays that no caller holds."""
 
     table: Table
@@ -74,27 +72,23 @@ def _prepare_table(table: Table, given_ids: Any, given_rows: Any) -> TableUpdate
 
 def apply(prepared: Sequence[TableUpdate], lock: SequenceLock, revision: int | None = None) -> int:
     """Write the rows as one revision, the next unless one is given, and return it."""
-    jobs: list[tuple[int, ...]] = []
     elsewhere: dict[RowStore, list[TableUpdate]] = {}
     for update in prepared:
-        table, rows = update.table, update.stored_rows
-        if table._store:
-            elsewhere.setdefault(table._store, []).append(update)
-        else:
-            jobs.append(
-                (table._native[DATA], table._codec.row_bytes, address_of(rows), address_of(update.packed), len(rows))
-            )
-    in_memory = np.array(jobs, np.int64).reshape(-1, 5)
+        if update.table._store:
+            elsewhere.setdefault(update.table._store, []).append(update)
+    in_memory = scatter_jobs((own.table._data, own.stored_rows, own.packed) for own in prepared if not own.table._store)
 
     def write() -> None:
         for store, own in elsewhere.items():
             store.write(own, lock.revision + 1 if revision is None else revision)
         scatter(in_memory)
 
-    warm(scatter)  # not while readers wait
     return lock.write(write, revision)
 
 
 def warm_updates(tables: Sequence[Table]) -> None:
     """Compile everything that an update to these tables needs."""
-    warm(scatter, to_stored_rows, *(table._codec.format.encoders[table.method] for table in tables))
+    warm(to_stored_rows)
+    warm_scatter(table._codec.row_bytes for table in tables if not table._store)
+    for table in tables:
+        table._codec.warm()

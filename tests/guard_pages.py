@@ -26,7 +26,9 @@ def guarded(array, at_end):
 
 
 def check(format, dim, at_end):
-    plain = Table.from_float("t", np.random.default_rng(dim).standard_normal((3, dim)), format)
+    floats = guarded(np.random.default_rng(dim).standard_normal((3, dim), np.float32), at_end)
+    plain = Table.from_float("t", floats, format)
+    plain._codec.encode(floats, guarded(plain.packed(), at_end))
     tbe = TBE([Table(plain._codec, guarded(plain.packed(), at_end))], [Feature("t", pooling="mean")], threads=1)
     tbe._plan.tuner.notice = lambda *_: None
     tbe.update({"t": ([0, 2], plain.packed()[[0, 2]])})

@@ -25,7 +25,7 @@ def test_every_format_is_covered_here():
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])
-@pytest.mark.parametrize("dim", [1, 2, 3, 8, 41, 64, 130])
+@pytest.mark.parametrize("dim", [1, 2, 3, 6, 8, 41, 64, 130, 287])
 def test_integer_bytes_follow_the_recipe(bits, dim):
     values = hard_rows(dim)
     np.testing.assert_array_equal(

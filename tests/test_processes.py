@@ -11,9 +11,11 @@ import pytest
 
 from cpu_tbe.codegen.jit import build_kernel
 from cpu_tbe.codegen.target import describe_target
-from cpu_tbe.formats import BY_NAME, row_passes
+from cpu_tbe.formats import BY_NAME
+from cpu_tbe.formats.row_passes import RowCodes, RowRanges
 from cpu_tbe.kernels.dense import Linear, PairwiseDots
 from cpu_tbe.kernels.pooling import Pooling, Variant
+from cpu_tbe.kernels.scatter import Scatter
 from cpu_tbe.kernels.sparse_layer import SparseLinear
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
@@ -96,12 +98,8 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
 
-    def quantize(e, values, count, out):
-        ends = row_passes._emit_range(e, values, count)
-        row_passes._emit_codes(e, 4, values, count, *(e.ir.extract_value(ends, end) for end in (0, 1)), out)
-
-    for body in (PairwiseDots(27, 16).emit, quantize):
-        assembly = target.machine().emit_assembly(build_kernel(body, target))
+    for kernel in (PairwiseDots(27, 16), RowRanges(143), RowCodes(143, 4), Scatter(300)):
+        assembly = target.machine().emit_assembly(build_kernel(kernel.emit, target))
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
 

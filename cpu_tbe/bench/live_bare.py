@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import uvicorn
 
-from cpu_tbe.arrays import address_of
-from cpu_tbe.kernels.scatter import scatter
+from cpu_tbe.kernels.scatter import scatter, scatter_jobs
 from cpu_tbe.store.memory import allocate
 from cpu_tbe.store.tensor_file import read_header
 
@@ -27,7 +26,7 @@ def serve(port: int, log_path: str, table_bytes: int) -> None:
             os.fdatasync(log)
             header = read_header(file := np.frombuffer(body, np.uint8))
             ids, rows = header.tensor(file, "t0/ids"), header.tensor(file, "t0/packed")
-            scatter(np.array([[address_of(table), rows.shape[1], address_of(ids), address_of(rows), len(ids)]]))
+            scatter(scatter_jobs([(table, ids, rows)]))
         await send({"type": "http.response.start", "status": 200})
         await send({"type": "http.response.body"})
 

@@ -66,7 +66,6 @@ load_int32 = operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64)
 load_int64 = operation(_int(_int), lambda e, at: e.load(at, I64))
 copy_bytes = operation(types.void(_int, _int, _int), _copy)
 prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
-prefetch_for_write = operation(types.void(_int), lambda e, at: e.prefetch(at, write=True))
 
 float_bits = operation(types.int32(_float), lambda e, x: e.ir.bitcast(x, I32))
 bits_double = operation(types.float64(_int), lambda e, x: e.ir.bitcast(x, ir.DoubleType()))

@@ -1,25 +1,22 @@
 """int8, int4 and int2: an fp16 scale and bias, then unsigned codes, the first in the lowest bits of its byte."""
 
+from collections.abc import Callable
 from functools import partial
 
+import numba
 import numpy as np
 
 from cpu_tbe.arrays import Array, Bytes, Floats
-from cpu_tbe.codegen.intrinsics import address, from_half, to_half
+from cpu_tbe.codegen.intrinsics import address, call, from_half, to_half
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
-from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, HEADER_BYTES, Format
+from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
 from cpu_tbe.formats.fp16 import EXPONENT
 from cpu_tbe.formats.range_search import best_header, new_workspace
-from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, value_range, write_whole_bytes
+from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, pass_kernels
 
 _HALF_ONE = 0x3C00
-
-
-@native(inline=True, borrows=True)
-def row_range(values: Floats, row: int) -> tuple[np.float32, np.float32]:
-    low, high = value_range(address(values) + 4 * row * values.shape[1], values.shape[1])
-    return low, high
+_METHOD_TYPES = (*ENCODER_TYPES, numba.int64, numba.int64, numba.int64)
 
 
 @native(inline=True)
@@ -32,7 +29,7 @@ def header_for(low: np.float32, high: np.float32, top: np.float32) -> tuple[np.u
 
 @native(inline=True)
 def _is_finite(header: tuple[np.uint16, np.uint16]) -> bool:
-    return bool(header[0] & EXPONENT != EXPONENT and header[1] & EXPONENT != EXPONENT)
+    return bool((header[0] & EXPONENT != EXPONENT) & (header[1] & EXPONENT != EXPONENT))
 
 
 @native(inline=True)
@@ -41,56 +38,36 @@ def code_for(value: np.float32, bias: np.float32, inverse_scale: np.float32, top
 
 
 @native(inline=True, borrows=True)
-def write_row(values: Floats, packed: Bytes, row: int, bits: int, header: tuple[np.uint16, np.uint16]) -> None:
-    """Store a header, and the codes that come nearest to the row's values under it."""
-    for entry in range(2):
-        packed[row, 2 * entry] = header[entry] & 0xFF
-        packed[row, 2 * entry + 1] = header[entry] >> 8
-    inverse, bias, top = np.float32(1) / from_half(header[0]), from_half(header[1]), np.float32((1 << bits) - 1)
-    per_byte = 8 // bits
-    whole, rest = divmod(values.shape[1], per_byte)
-    source, codes_at = address(values) + 4 * row * values.shape[1], address(packed) + row * packed.shape[1]
-    write_whole_bytes(bits, source, values.shape[1], bias, inverse, codes_at + HEADER_BYTES)
-    if rest:
-        codes = 0
-        for slot in range(rest):
-            codes |= int(code_for(values[row, whole * per_byte + slot], bias, inverse, top)) << slot * bits
-        packed[row, HEADER_BYTES + whole] = codes
-
-
-@native(inline=True)
-def _encode_min_max(values: Floats, packed: Bytes, bits: int) -> int:
-    """In three passes over a few rows. One row alone is a chain of slow steps; apart, the CPU overlaps them."""
-    step = max(1, BYTES_AT_ONCE // (4 * values.shape[1]))
-    lows, highs = np.empty(step, np.float32), np.empty(step, np.float32)
-    scales, biases = np.empty(step, np.uint16), np.empty(step, np.uint16)
-    for first in range(0, len(values), step):
-        count = min(step, len(values) - first)
-        for at in range(count):
-            lows[at], highs[at] = row_range(values, first + at)
-        for at in range(count):
-            scales[at], biases[at] = header_for(lows[at], highs[at], np.float32((1 << bits) - 1))
-        for at in range(count):
-            if not _is_finite((scales[at], biases[at])):
-                return first + at
-            write_row(values, packed, first + at, bits, (scales[at], biases[at]))
+def _plain_headers(ranges: int, values: Floats, top: np.float32, ends: Floats, headers: Array) -> int:
+    """Fill `ends` [lows, highs] and `headers` [scales, biases]. Returns the first row that has no header, or -1."""
+    call(ranges, (address(values), len(values), address(ends[0]), address(ends[1])))
+    lows, highs, scales, biases, sound = ends[0], ends[1], headers[0], headers[1], True
+    for at in range(len(values)):
+        scales[at], biases[at] = header = header_for(lows[at], highs[at], top)
+        sound &= _is_finite(header)
+    for at in range(0 if sound else len(values)):
+        if not _is_finite((scales[at], biases[at])):
+            return at
     return -1
 
 
-# One entry point for each width: `bits` must be a constant for the divisions to fold.
-@native(*ENCODER_TYPES)
-def _encode_int8(values: Floats, packed: Bytes) -> int:
-    return _encode_min_max(values, packed, 8)
+@native(inline=True, borrows=True)
+def _write_rows(codes: int, values: Floats, headers: Array, packed: Bytes) -> None:
+    call(codes, (address(values), len(values), address(headers[0]), address(headers[1]), address(packed)))
 
 
-@native(*ENCODER_TYPES)
-def _encode_int4(values: Floats, packed: Bytes) -> int:
-    return _encode_min_max(values, packed, 4)
-
-
-@native(*ENCODER_TYPES)
-def _encode_int2(values: Floats, packed: Bytes) -> int:
-    return _encode_min_max(values, packed, 2)
+@native(*_METHOD_TYPES)
+def _min_max(values: Floats, packed: Bytes, bits: int, ranges: int, codes: int) -> int:
+    """In three passes over a few rows. One row alone is a chain of slow steps; apart, the CPU overlaps them."""
+    step, top = max(1, BYTES_AT_ONCE // (4 * values.shape[1])), np.float32((1 << bits) - 1)
+    ends, headers = np.empty((2, step), np.float32), np.empty((2, step), np.uint16)
+    for first in range(0, len(values), step):
+        block = values[first : first + step]
+        bad = _plain_headers(ranges, block, top, ends, headers)
+        if bad >= 0:
+            return first + bad
+        _write_rows(codes, block, headers, packed[first:])
+    return -1
 
 
 @native(borrows=True)
@@ -103,34 +80,23 @@ def _squared_error(row: Array, top: np.float32, header: tuple[np.uint16, np.uint
     return total
 
 
-@native()
-def _encode_searched(values: Floats, packed: Bytes, bits: int) -> int:
+@native(*_METHOD_TYPES)
+def _search(values: Floats, packed: Bytes, bits: int, ranges: int, codes: int) -> int:
     """Accepts the rows that min and max do, and keeps their header unless the search's is strictly better."""
     top, work = np.float32((1 << bits) - 1), new_workspace()
+    ends, headers = np.empty((2, 1), np.float32), np.empty((2, 1), np.uint16)
     for row in range(len(values)):
-        low, high = row_range(values, row)
-        plain = header_for(low, high, top)
-        if not _is_finite(plain):
+        if _plain_headers(ranges, values[row : row + 1], top, ends, headers) >= 0:
             return row
-        found = best_header(values[row], low, high, top, work)
-        better = _is_finite(found) and _squared_error(values[row], top, found) < _squared_error(values[row], top, plain)
-        write_row(values, packed, row, bits, found if better else plain)
+        plain, found = (headers[0, 0], headers[1, 0]), best_header(values[row], ends[0, 0], ends[1, 0], top, work)
+        if _is_finite(found) and _squared_error(values[row], top, found) < _squared_error(values[row], top, plain):
+            headers[0, 0], headers[1, 0] = found
+        _write_rows(codes, values[row : row + 1], headers, packed[row:])
     return -1
 
 
-@native(*ENCODER_TYPES)
-def _search_int8(values: Floats, packed: Bytes) -> int:
-    return _encode_searched(values, packed, 8)
-
-
-@native(*ENCODER_TYPES)
-def _search_int4(values: Floats, packed: Bytes) -> int:
-    return _encode_searched(values, packed, 4)
-
-
-@native(*ENCODER_TYPES)
-def _search_int2(values: Floats, packed: Bytes) -> int:
-    return _encode_searched(values, packed, 2)
+def _encode(method: Callable[..., int], bits: int, values: Floats, packed: Bytes) -> int:
+    return method(values, packed, bits, *pass_kernels(values.shape[1], bits))
 
 
 def _unpack(bits: int, units: Bytes) -> Array:
@@ -154,14 +120,10 @@ FORMATS = [
         bits=bits,
         scaled=True,
         holds=f"finite rows whose minimum is from -65504 to 65504 and whose range is at most {65504 * (2**bits - 1)}",
-        encoders={DEFAULT_METHOD: encode, "search": search},
+        encoders={DEFAULT_METHOD: partial(_encode, _min_max, bits), "search": partial(_encode, _search, bits)},
         unpack=partial(_unpack, bits),
         emit_load=partial(_emit_load, bits),
         exponent_mask=EXPONENT,
     )
-    for bits, encode, search in (
-        (8, _encode_int8, _search_int8),
-        (4, _encode_int4, _search_int4),
-        (2, _encode_int2, _search_int2),
-    )
+    for bits in (8, 4, 2)
 ]

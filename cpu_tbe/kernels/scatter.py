@@ -1,29 +1,78 @@
 """Copying whole rows: into tables for updates, and between outputs for shared bags."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
 import numba
+import numpy as np
 
-from cpu_tbe.arrays import CACHE_LINE, Bytes, Ints
-from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int64, prefetch_for_write
-from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.arrays import CACHE_LINE, Bytes, Ints, address_of
+from cpu_tbe.codegen.intrinsics import address, call, copy_bytes
+from cpu_tbe.codegen.jit import compile_kernel, native, readonly, warm, writable
+from cpu_tbe.codegen.vectors import I8, I64, Emitter, Value, cover
 
-TABLE, SIZE, ROWS, SOURCE, COUNT = range(5)  # a scatter job: addresses, row bytes and the number of rows
 _BYTES_AHEAD = 4096
+_UNROLLED_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Copies `count` rows of `size` bytes from `source` to the places in `table` that `rows` (int64) names."""
+
+    size: int
+
+    def emit(self, e: Emitter, table: Value, rows: Value, source: Value, count: Value) -> None:
+        def place(at: Value) -> Value:
+            return e.offset(table, e.load(e.offset(rows, at, 8), I64), self.size)
+
+        ahead, last = max(1, _BYTES_AHEAD // (self.size + CACHE_LINE)), e.offset(count, -1)
+        with e.loop(0, count) as at:
+            later = place(e.call("llvm.smin.i64", I64, [e.offset(at, ahead), last]))
+            self._copy(e, place(at), e.offset(source, at, self.size), later)
+
+    def _copy(self, e: Emitter, to: Value, source: Value, later: Value) -> None:
+        def part(first: Value, size: int) -> None:
+            e.prefetch_span(e.offset(later, first), size, self.size, write=True)
+            for start, width in cover(size, 4 * e.target.lanes):
+                at = e.offset(first, start)
+                e.store(e.offset(to, at), e.load(e.offset(source, at), I8, width))
+
+        e.in_steps(self.size, _UNROLLED_BYTES, part)
+
+
+@cache
+def _kernel(size: int) -> int:
+    return compile_kernel(Scatter(size).emit)
+
+
+def warm_scatter(row_sizes: Iterable[int]) -> None:
+    warm(scatter)
+    for size in row_sizes:
+        _kernel(size)
+
+
+def scatter_jobs(writes: Iterable[tuple[Bytes, Ints, Bytes]]) -> Ints:
+    """What `scatter` takes, from (a table's rows, row numbers, new rows). It compiles, so call it outside any lock.
+
+    The caller keeps the arrays, which are contiguous, and vouches that the numbers are in range.
+    """
+    warm(scatter)
+    jobs = [
+        (_kernel(table.shape[1]), address_of(table), address_of(rows), address_of(source), len(rows))
+        for table, rows, source in writes
+    ]
+    return np.array(jobs, np.int64).reshape(-1, 5)
 
 
 @native(readonly("int64", 2))
 def scatter(jobs: Ints) -> None:
-    """Write every job's rows in order, so the last of a repeated row number wins. Numbers must be in range.
+    """Write every job's rows in order, so the last of a repeated row number wins.
 
     All tables go in one call, which no signal handler or KeyboardInterrupt can cut short.
     """
     for job in jobs:
-        table, size, rows, source, count = job[TABLE], job[SIZE], job[ROWS], job[SOURCE], job[COUNT]
-        ahead = max(1, _BYTES_AHEAD // (size + CACHE_LINE))
-        for at in range(count):
-            later = table + load_int64(rows + 8 * min(at + ahead, count - 1)) * size
-            for line in range(later & -CACHE_LINE, later + size, CACHE_LINE):
-                prefetch_for_write(line)
-            copy_bytes(table + load_int64(rows + 8 * at) * size, source + at * size, size)
+        call(job[0], (job[1], job[2], job[3], job[4]))
 
 
 @native(readonly("uint8", 2), readonly("int64"), writable("uint8", 2), numba.int64)

@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
-from cpu_tbe.arrays import Array, Bytes, Floats, Ints, address_of
-from cpu_tbe.codegen.jit import warm
+from cpu_tbe.arrays import Array, Bytes, Floats, Ints
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.feature import Feature
 from cpu_tbe.kernels.driver import OWN_BAGS
-from cpu_tbe.kernels.scatter import scatter
+from cpu_tbe.kernels.scatter import scatter, scatter_jobs, warm_scatter
 from cpu_tbe.model.manifest import Manifest
 from cpu_tbe.plan import Plan, PlanSpec
 from cpu_tbe.sharding.columns import cut
@@ -57,7 +54,7 @@ class Shard:
         if self._tables and threads not in self._plans:
             features, tables = list(map(Feature, self._tables)), list(self._tables.values())
             self._plans[threads] = PlanSpec(features, tables, SequenceLock(), threads, "fp32", False).build()
-        warm(scatter)
+        warm_scatter(table._codec.row_bytes for table in self._tables.values())
 
     def revision(self) -> int:
         return self._revision
@@ -82,14 +79,11 @@ class Shard:
 
     def write(self, rows: Rows, after: int, revision: int) -> bool:
         """Refused unless the shard is at revision `after`, so that no update is skipped or applied late."""
-        jobs = [
-            (address_of(self._tables[table]._data), packed.shape[1], address_of(ids), address_of(packed), len(ids))
-            for table, ids, packed in rows
-        ]
+        jobs = scatter_jobs((self._tables[table]._data, ids, packed) for table, ids, packed in rows)
         with self._writing:
             if self._revision != after:
                 return False
-            scatter(np.array(jobs, np.int64).reshape(-1, 5))
+            scatter(jobs)
             self._revision = revision
         return True
 
