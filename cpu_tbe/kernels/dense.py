@@ -17,6 +17,7 @@ TILE_ROWS = 6
 SUMS_FOR_ONE_ROW = 8  # enough independent sums to hide a multiply-add's latency
 _FLOAT = 4
 DOTS_AT_ONCE = 8
+_UNROLLED_INPUTS = 4  # of a layer
 _UNROLLED_COLUMNS = 64  # of a dot product
 
 
@@ -77,8 +78,11 @@ class Linear:
                 for weight, slot in zip(weights, slots, strict=True):
                     b.store(e.multiply_add(value, weight, b.load(slot)), slot)
 
-        with e.loop(0, self.inputs) as index:
-            add_input(index)
+        def add_inputs(first: Value, count: int) -> None:
+            for step in range(count):
+                add_input(e.offset(first, step))
+
+        e.in_steps(self.inputs, _UNROLLED_INPUTS, add_inputs)
         for out, slots in zip(outs, sums, strict=True):
             for start, slot in zip(starts, slots, strict=True):
                 values = e.at_least(b.load(slot), zeros(lanes)) if self.relu else b.load(slot)
@@ -138,13 +142,16 @@ class PairwiseDots:
 
 
 def _totals(e: Emitter, vectors: list[Value]) -> Value:
-    """Lane k of the result is the sum of vector k. Until the last step, shuffles stay within 128 bits."""
+    """Lane k of the result is the sum of vector k. Until the last step, shuffles stay within 128 bits.
+
+    No step adds neighbouring lanes, which LLVM would do with the slow horizontal add.
+    """
     lanes = lanes_of(vectors[0])
 
     def fold(left: Value, right: Value, low: list[int], distance: int) -> Value:
         return e.ir.fadd(e.shuffle(left, right, low), e.shuffle(left, right, [lane + distance for lane in low]))
 
-    evens = [group + side + lane for group in range(0, lanes, 4) for side in (0, lanes) for lane in (0, 2)]
-    for _ in range(2):
-        vectors = [fold(left, right, evens, 1) for left, right in zip(vectors[::2], vectors[1::2], strict=True)]
+    for pattern in ((0, lanes, 1, lanes + 1), (0, 1, lanes, lanes + 1)):
+        low = [group + lane for group in range(0, lanes, 4) for lane in pattern]
+        vectors = [fold(left, right, low, 2) for left, right in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0] if lanes == 4 else fold(vectors[0], vectors[1], [0, 1, 2, 3, 8, 9, 10, 11], 4)

@@ -16,7 +16,7 @@ from cpu_tbe.arrays import CACHE_LINE, Floats, Ints, address_of
 from cpu_tbe.codegen.intrinsics import address, call, copy_bytes, fetch_add
 from cpu_tbe.codegen.jit import compile_kernel, native, readonly, writable
 from cpu_tbe.codegen.target import current_target
-from cpu_tbe.codegen.vectors import Emitter, Value
+from cpu_tbe.codegen.vectors import I64, Emitter, Value
 from cpu_tbe.kernels.dense import DOTS_AT_ONCE, TILE_ROWS, Copy, Linear, PairwiseDots
 from cpu_tbe.kernels.sparse_layer import SparseLinear
 from cpu_tbe.kernels.threads import Threaded, new_cursor, workers_for
@@ -37,8 +37,13 @@ class Operation(Protocol):
 
 
 @cache
-def _kernel(operation: Operation) -> int:
-    return compile_kernel(operation.emit)
+def _kernel(operation: Operation, stride: int) -> int:
+    """With a constant stride, all the samples of a tile are reached from one register."""
+
+    def emit(e: Emitter, rows: Value, out: Value, x: Value, y: Value, data: Value) -> None:
+        operation.emit(e, rows, I64(stride), out, x, y, data)
+
+    return compile_kernel(emit)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ def _run_block(steps: Ints, layout: Ints, scratch: Floats, dense: Floats, pooled
         copy_bytes(base + row * stride + layout[_DENSE], address(dense[row]), 4 * dense.shape[1])
         copy_bytes(base + row * stride + layout[_POOLED], address(pooled[row]), 4 * pooled.shape[1])
     for step in steps:
-        call(step[_KERNEL], (len(scores), stride, base + step[_OUT], base + step[_X], base + step[_Y], step[_DATA]))
+        call(step[_KERNEL], (len(scores), base + step[_OUT], base + step[_X], base + step[_Y], step[_DATA]))
     for row in range(len(scores)):
         score = np.float64(scratch[(base - address(scratch) + row * stride + layout[_SCORE]) // 4])
         if not math.isfinite(score):
@@ -92,7 +97,7 @@ class NetworkBuilder:
 
     def __init__(self) -> None:
         self._columns = 0
-        self._steps: list[tuple[int, int, int, int, int]] = []
+        self._steps: list[tuple[Operation, int, int, int, int]] = []
         self._weights: list[Floats] = []
         self._rectified: set[Span] = set()
         self._multiply_adds = 0
@@ -105,7 +110,7 @@ class NetworkBuilder:
     def step(self, operation: Operation, out: Span, x: Span, y: Span | None = None, data: Floats | None = None) -> Span:
         self._weights += [] if data is None else [data]
         spans = (4 * out.start, 4 * x.start, 4 * (y or x).start)
-        self._steps.append((_kernel(operation), *spans, 0 if data is None else address_of(data)))
+        self._steps.append((operation, *spans, 0 if data is None else address_of(data)))
         return out
 
     def linear(self, x: Span, weight: Floats, bias: Floats, relu: bool, out: Span | None = None) -> Span:
@@ -137,7 +142,9 @@ class NetworkBuilder:
         """The network that copies its inputs to `dense` and `pooled`, runs the steps and reads `score`."""
         stride = (self._columns // _LINE | 1) * CACHE_LINE  # an odd number of lines spreads rows over cache sets
         layout = np.array([stride, 4 * dense.start, 4 * pooled.start, 4 * score.start, sigmoid], np.int64)
-        steps = np.array(self._steps, np.int64).reshape(-1, 5)
+        steps = np.array([(_kernel(operation, stride), *rest) for operation, *rest in self._steps], np.int64).reshape(
+            -1, 5
+        )
         return Network(steps, layout, (dense.width, pooled.width), self._multiply_adds, self._weights)
 
 
