@@ -59,7 +59,7 @@ def test_prefetching_follows_the_working_set_not_the_table():
     rng = np.random.default_rng(0)
     tbe = TBE([make_table("t", 500_000, 64, "int8", rng)], threads=2)
     assert "streaming" in tbe.explain()
-    for limit, choice in ((200, "cached, prefetched 15 ahead"), (500_000, "streaming, prefetched 62 ahead")):
+    for limit, choice in ((200, "cached, prefetched 46 ahead"), (500_000, "streaming, prefetched 62 ahead")):
         for _ in range(600):
             tbe.lookup(rng.integers(0, limit, 1000), [0, 1000])
         assert choice in tbe.explain()

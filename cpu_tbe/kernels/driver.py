@@ -29,8 +29,9 @@ OWN_BAGS = -1  # as `batch`: each segment says how many bags it has
 SKIP_BAD_IDS, CHECK_FIRST = 1, 2  # flags
 REFUSED = -1
 
-# A chunk's cost is in bytes moved, plus a line for each id. At this cost its addresses fit the L1 cache.
-CHUNK_COST = 256 * 1024
+# A chunk's cost is in bytes moved, plus a line for each id. Prefetching starts afresh with each chunk, so they are
+# as large as lets their addresses stay in the L2 cache.
+CHUNK_COST = 2 * 1024 * 1024
 _CHUNKS_PER_WORKER = 8  # enough for a worker that wakes late to be covered by the others
 
 

@@ -9,6 +9,7 @@ so neither the variant, the tiling nor the other columns can change its bits.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -34,6 +35,7 @@ from cpu_tbe.formats import Format
 
 OUTPUT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _SPARE_REGISTERS = 4  # for the scale, the bias sum and the values in flight
+_FEW_SUMS = 3
 
 Block: TypeAlias = tuple[int, int]  # a vector's worth of units: the first one within its tile, and how many
 
@@ -74,7 +76,7 @@ class _Bag:
     weights: Value
     start: Value
     stop: Value | None  # None: one id
-    factor: Value | None
+    mean: Value  # 0 or 1
     one: Value  # 1.0, where LLVM cannot see it
     out: Value
 
@@ -113,12 +115,11 @@ class Pooling:
         first, one = e.load(offsets, I64), b.sitofp(b.or_(mean, I64(1)), F32)
         with e.loop(0, bags) as number:
             if self.variant is Variant.ONE_ID:
-                start, stop, factor = e.offset(first, number), None, None
+                start, stop = e.offset(first, number), None
             else:
                 start, stop = (e.load(e.offset(offsets, e.offset(number, side), 8), I64) for side in (0, 1))
-                factor = _mean_factor(e, b.sub(stop, start), mean)
                 e.prefetch_span(e.offset(next_ids, start, id_bytes), 2 * CACHE_LINE, CACHE_LINE)
-            bag = _Bag(rows, later, weights, start, stop, factor, one, e.offset(out, number, out_stride))
+            bag = _Bag(rows, later, weights, start, stop, mean, one, e.offset(out, number, out_stride))
             if repeats:
                 with e.loop(0, repeats * units_per_tile, units_per_tile) as first_unit:
                     self._pool_tile(e, bag, repeated, first_unit)
@@ -129,12 +130,16 @@ class Pooling:
         sums = _Sums(e, format, tile, first_unit)
         if bag.stop is None:
             self._add_row(e, bag, sums, bag.start)
+            sums.add_biases()
         else:
             with e.loop(bag.start, bag.stop) as position:
                 self._add_row(e, bag, sums, position)
+            sums.add_biases()
+            with e.ir.if_then(e.ir.icmp_signed("!=", bag.mean, I64(0))):
+                sums.multiply(_mean_factor(e, e.ir.sub(bag.stop, bag.start)))
         out = e.offset(bag.out, first_unit, format.per_unit * item)
         for block in tile.blocks:
-            values, column = _narrow(e, sums.pooled(block, bag.factor), self.output), block[0] * format.per_unit
+            values, column = _narrow(e, sums.pooled(block), self.output), block[0] * format.per_unit
             if column + lanes_of(values) > tile.columns:  # the last byte of an odd row has unused codes
                 values = e.take(values, range(tile.columns - column))
             e.store(e.offset(out, column, item), values)
@@ -149,8 +154,11 @@ class Pooling:
             e.prefetch_span(e.offset(later, sums.first_unit, format.unit_bytes), size, alignment)
         if self.variant is Variant.WEIGHTED:
             weight = e.load(e.offset(bag.weights, position, 4), F32)
-        else:  # On Zen, adds share their ports with conversions, so a multiply-add by 1 runs twice as fast.
-            weight = bag.one if e.target.has_fma and not format.scaled else None
+        else:
+            # On Zen, adds share their ports with conversions, so a multiply-add by 1 runs twice as fast.
+            # But it takes longer to finish, which is all that counts where there are few sums.
+            by_one = e.target.has_fma and not format.scaled and len(sums.tile.blocks) > _FEW_SUMS
+            weight = bag.one if by_one else None
         sums.add(e.load(e.offset(bag.rows, position, 8), I64), weight)
 
 
@@ -180,20 +188,25 @@ class _Sums:
                 else:
                     b.store(e.multiply_add(values, e.splat(scale, lanes), b.load(slot)), slot)
 
-    def pooled(self, block: Block, factor: Value | None) -> Value:
-        """The finished columns of a block, in order."""
-        e, lanes = self._e, block[1]
-        planes = [e.ir.load(slot) for slot in self._planes[block]]
+    def add_biases(self) -> None:
         if self._format.scaled:
-            planes = [e.ir.fadd(plane, e.take(e.ir.load(self._headers), [1] * lanes)) for plane in planes]
-        if factor is not None:
-            planes = [e.ir.fmul(plane, e.splat(factor, lanes)) for plane in planes]
-        return e.interleave(planes)
+            self._combine(self._e.ir.fadd, self._e.ir.extract_element(self._e.ir.load(self._headers), I32(1)))
+
+    def multiply(self, factor: Value) -> None:
+        self._combine(self._e.ir.fmul, factor)
+
+    def _combine(self, operation: Callable[[Value, Value], Value], scalar: Value) -> None:
+        for (_, lanes), slots in self._planes.items():
+            for slot in slots:
+                self._e.ir.store(operation(self._e.ir.load(slot), self._e.splat(scalar, lanes)), slot)
+
+    def pooled(self, block: Block) -> Value:
+        """The columns of a block, in order."""
+        return self._e.interleave([self._e.ir.load(slot) for slot in self._planes[block]])
 
 
-def _mean_factor(e: Emitter, length: Value, mean: Value) -> Value:
-    counted = e.call("llvm.smax.i64", I64, [e.ir.mul(length, mean), I64(1)])
-    return e.ir.fdiv(F32(1), e.ir.sitofp(counted, F32))
+def _mean_factor(e: Emitter, length: Value) -> Value:
+    return e.ir.fdiv(F32(1), e.ir.sitofp(e.call("llvm.smax.i64", I64, [length, I64(1)]), F32))
 
 
 def _narrow(e: Emitter, values: Value, output: str) -> Value:

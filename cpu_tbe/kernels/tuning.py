@@ -27,7 +27,7 @@ _HORIZON = 1 << 20  # the working set is the rows that this many ids touch
 # Rows come from memory when all working sets together outgrow a share of a typical last-level cache,
 # unless a feature's own is so small that it is read again before it can be evicted.
 _SHARED_CACHE, _ALWAYS_CACHED = 8 << 20, 128 << 10
-_BYTES_AHEAD = (2048, 8192)  # cached, streaming
+_BYTES_AHEAD = (6144, 8192)  # cached, streaming; even a shared cache is many short rows away
 _NANOSECONDS_PER_LINE = (1.5, 5.0)  # only to tell a call worth waking threads for; a factor of 2 is close enough
 _NANOSECONDS_PER_OUTPUT_BYTE = 0.03
 
