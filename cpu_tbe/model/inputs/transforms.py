@@ -63,6 +63,7 @@ class Transforms:
                 raise ConfigError(f"features.{name}.table: {unknown('table', own.table, table_rows)}")
         self._rules = np.array([self._rule(name, own, table_rows[own.table]) for name, own in config.features.items()])
         self._everything = self._select(range(len(self._names)), with_dense=True)
+        self._last_lookup = self._select((), with_dense=False)
         self._columns_of = [config.columns_of(name) for name in self._names]
 
     def _rule(self, name: str, config: FeatureConfig, rows: int) -> Ints:
@@ -120,7 +121,9 @@ class Transforms:
             raise InvalidInput(
                 f"no feature's column was given; they are {shown([c[0] for c in self._columns_of], 300)}"
             )
-        return self._apply(raw, self._select(named, with_dense=False), keep_faults)
+        if (selection := self._last_lookup).features != tuple(named):  # callers mostly ask for the same again
+            selection = self._last_lookup = self._select(named, with_dense=False)
+        return self._apply(raw, selection, keep_faults)
 
     def rows_for(self, feature: str, raw_values: Any) -> Ints:
         """The row that each value reads. Refuses a value that reads none, several, or only a stand-in row."""
