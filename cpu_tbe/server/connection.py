@@ -1,9 +1,10 @@
-"""Limits that uvicorn lacks: the size of a request's head, and the time to send a request or read a reply."""
+"""uvicorn's HTTP/1.1, with limits on a request's head and on the time to send a request or read a reply."""
 
 import asyncio
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cpu_tbe.server.errors import HeadersTooLarge, HttpError, TooSlow
@@ -16,6 +17,21 @@ _MAX_PIPELINED = 1024
 
 class MalformedHttp(HttpError):
     code = "bad_http"
+
+
+class _HeadWithBody:
+    """A transport for one reply. uvicorn writes the head alone, which costs a system call and a packet."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            data, self._head = self._head + data, b""
+            self._transport.write(data)
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -42,7 +58,8 @@ class BoundedConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._receiving = True
         self._head_bytes += len(data)  # until a callback says otherwise; this also counts a chunked body's trailers
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._head_bytes > MAX_HEAD_BYTES:
             self._refuse(HeadersTooLarge(f"the request's line and headers exceed {MAX_HEAD_BYTES:,} bytes"))
         elif len(self.pipeline) > _MAX_PIPELINED:
@@ -50,13 +67,40 @@ class BoundedConnection(HttpToolsProtocol):
         elif self._receiving and not self._receive_timer:
             self._await_rest(self._timeout)
 
+    def _parse(self, data: bytes) -> None:
+        """A request that offers an upgrade, as Java's client does, is read again without the offer.
+
+        The parser stops at the end of its head, so uvicorn would serve it with an empty body.
+        """
+        while len(self.pipeline) <= _MAX_PIPELINED:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    self._refuse(MalformedHttp("this server is no proxy"))
+                    return
+                lines = [b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())]
+                lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
+            except httptools.HttpParserError:
+                self._refuse(MalformedHttp("the request is not valid HTTP/1.1"))
+                return
+
     def on_message_begin(self) -> None:
         self._receiving = True
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
+        # Only then is the first write sure to be a head that a body follows.
+        if self.scope["method"] == "POST" and not self.expect_100_continue:
+            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -64,6 +108,8 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._receiving, self._head_bytes, self._body_bytes = False, 0, 0
         if self._receive_timer:
             self._receive_timer.cancel()
@@ -78,9 +124,6 @@ class BoundedConnection(HttpToolsProtocol):
         if self._send_timer:
             self._send_timer.cancel()
         super().resume_writing()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(MalformedHttp("the request is not valid HTTP/1.1"))
 
     def _await_rest(self, seconds: float) -> None:
         self._receive_timer = self.loop.call_later(seconds, self._time_is_up)

@@ -169,6 +169,7 @@ def test_slow_and_malformed_senders(strict):
     whole = wire(LOOKUP, {"instances": [{"t": 0}]})
     cases = [(whole[:-1], 408, "too_slow")] * 6 + [(whole[:20], 408, "too_slow"), (b"\x16\x03\x01", 400, "bad_http")]
     cases += [(b"POST " + LOOKUP.encode() + b" HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n", 413, "too_large")]
+    cases += [(b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400, "bad_http")]
     cases += [(b"GET / HTTP/1.1\r\nX: ".ljust(65_537, b"x"), 431, "headers_too_large")]
     with contextlib.ExitStack() as stack:
         silent, *connections = (stack.enter_context(connect(strict)) for _ in range(len(cases) + 1))
@@ -179,6 +180,33 @@ def test_slow_and_malformed_senders(strict):
             refused(read_reply(connection), status, code)
             assert connection.recv(1) == b""
         assert silent.recv(1) == b""
+
+
+@pytest.mark.parametrize("protocol", ["h2c", "websocket"])
+def test_an_offer_to_upgrade_is_ignored_and_the_body_kept(server, protocol):
+    content, offer = {"instances": [{"t": 1}]}, f"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: {protocol}\r\n"
+    expected, request = server.http.post(LOOKUP, json=content).json(), wire(LOOKUP, content, offer)
+    head, body = request.split(b"\r\n\r\n")
+    chunked = head.rpartition(b"\n")[0] + b"\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (
+        len(body),
+        body,
+    )
+    with connect(server) as connection:
+        for pieces in ([request], [head + b"\r\n\r\n", body], [request[:30], request[30:]], [chunked]):
+            for piece in pieces:
+                connection.sendall(piece)
+                time.sleep(0.05)  # so that the server reads each alone
+            assert read_reply(connection).json() == expected
+
+
+def test_pipelined_requests_are_answered_whole_and_in_order(server):
+    requests = [wire(LOOKUP, {"instances": [{"t": id}]}) for id in (1, 99, 2)]
+    requests[1:1] = [b"HEAD /v2/health/live HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n"]
+    with connect(server) as connection:
+        connection.sendall(b"".join(requests) + wire(LOOKUP, {"instances": []}, "Connection: close\r\n"))
+        replies = connection.makefile("rb").read().split(b"HTTP/1.1 ")[1:]
+    assert [int(reply[:3]) for reply in replies] == [200, 200, 400, 200, 200]
+    assert replies[3].endswith(b"\r\n\r\n" + server.http.post(LOOKUP, json={"instances": [{"t": 2}]}).content)
 
 
 def test_unread_replies_are_bounded_then_dropped(roots, tmp_path):
