@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpu_tbe.arrays import UINT8, Bytes, Ints, as_array, as_integers
+from cpu_tbe.arrays import UINT8, Array, Bytes, Ints
 from cpu_tbe.codegen.jit import warm
 from cpu_tbe.errors import BadId, InvalidInput, unknown
 from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
 from cpu_tbe.kernels.scatter import scatter, scatter_jobs, warm_scatter
+from cpu_tbe.store.delta import Delta
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table
@@ -39,27 +40,22 @@ def stored_rows_for(table: Table, ids: Ints) -> Ints:
 
 def prepare(tables: Mapping[str, Table], updates: Mapping[str, tuple[Any, Any]]) -> list[TableUpdate]:
     """Check and quantize {table: (ids, rows)}. uint8 rows are taken as packed, all others as values."""
-    if not isinstance(updates, Mapping):
-        raise InvalidInput(f"an update maps table names to (ids, rows); got {type(updates).__name__}")
     prepared = []
-    for name, change in updates.items():
+    for name, (ids, rows) in Delta.of(updates).tables.items():
         if name not in tables:
             raise unknown("table", name, tables)
-        if not isinstance(change, tuple | list) or len(change) != 2:
-            raise InvalidInput(f"table {name!r}: an update is a pair, (ids, rows)")
-        prepared.append(_prepare_table(tables[name], *change))
+        prepared.append(_prepare_table(tables[name], ids, rows))
     for update in prepared:
         if update.table._store:
             update.table._store.reserve(update)
     return prepared
 
 
-def _prepare_table(table: Table, given_ids: Any, given_rows: Any) -> TableUpdate:
-    ids = as_integers(given_ids, f"table {table.name!r}: ids").astype(np.int64)
+def _prepare_table(table: Table, given_ids: Array, rows: Array) -> TableUpdate:
+    ids = given_ids.astype(np.int64)
     stored, codec = stored_rows_for(table, ids), table._codec
-    if isinstance(given_rows, list | tuple) and not given_rows:
-        given_rows = np.empty((0, table.dim), np.float32)
-    rows = as_array(given_rows, f"table {table.name!r}: rows", 2)
+    if rows.shape == (0, 0):  # an empty list has no width
+        rows = np.empty((0, table.dim), np.float32)
     if len(rows) != len(ids):
         raise InvalidInput(f"table {table.name!r}: {len(ids)} ids but {len(rows)} rows")
     packed = np.empty((len(ids), codec.row_bytes), UINT8)

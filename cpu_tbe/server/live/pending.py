@@ -1,7 +1,6 @@
 """An update on its way to the log: checked and quantized by its caller's thread, then judged against the history."""
 
 import time
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -64,10 +63,7 @@ class Pending:
         for name, format in self.delta.formats.items():
             if name in tables and tables[name].format != format:
                 raise InvalidInput(f"table {name!r} is {tables[name].format}, but the delta's rows are {shown(format)}")
-        changes: dict[str, tuple[Any, Any]] = {
-            name: (ids, rows if rows.shape != (0, 0) else []) for name, (ids, rows) in self.delta.tables.items()
-        }
-        self.prepared = updates.prepare(tables, changes)
+        self.prepared = updates.prepare(tables, self.delta.tables)
         # Pruned rows are logged too, for a replay onto a snapshot that keeps them.
         self._rows = [
             Rows(own.table.name, own.table.format, own.table.dim, own.ids, own.packed_by_id)
