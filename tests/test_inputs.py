@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import decimal
 import math
 
 import msgspec
@@ -77,6 +78,36 @@ def test_buckets():
     values, boundaries = [-5, 0, 0.1, 0.3, 9.99, 10, 1e9], [0, 0.1, 10]
     for column in (values, [str(value) for value in values], np.array(values)):
         assert rows(column, ids="bucket", boundaries=boundaries) == [bisect.bisect_right(boundaries, v) for v in values]
+
+
+@pytest.mark.parametrize("written", [lambda b: b, lambda b: float(np.float32(b))], ids=["short", "from a tensor"])
+def test_a_value_on_a_boundary_is_on_it_in_float32_and_as_text(written):
+    steps = [step / 100 for step in range(-300, 300)]
+    narrow, options = np.array(steps, np.float32), {"ids": "bucket", "boundaries": [written(step) for step in steps]}
+    for column in (steps, narrow, narrow.tolist(), [str(value) for value in narrow]):
+        assert rows(column, **options) == list(range(1, 601))
+    assert rows(np.nextafter(narrow, np.float32(-9)), **options) == list(range(600))
+
+
+def test_boundaries_finer_than_float32_stay_exact():
+    boundaries = [1e-50, 0.69999999, 0.7, 1.000000001, 1_700_000_128, 1e300]
+    values = [0, 0.69999998, 1, 1_700_000_127, 1_700_000_128]
+    assert rows(values, ids="bucket", boundaries=boundaries) == [bisect.bisect_right(boundaries, v) for v in values]
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32])
+def test_a_float_that_may_have_been_rounded_is_no_id_however_it_is_held(kind):
+    limit = 2 ** (np.finfo(kind).nmant + 1)
+    for hold in (lambda a: a, list, lambda a: [a], lambda a: [pd.Series(a)], lambda a: [pa.array(a)]):
+        assert bags(hold(np.array([limit - 1], kind)), ids="int") == [[(limit - 1) % ROWS]]
+        with pytest.raises(cpu_tbe.BadId, match=f"{limit}.0 is not an exact integer"):
+            bags(hold(np.array([limit], kind)), ids="int")
+    assert dense([kind(limit)]) == [limit]
+
+
+def test_a_decimal_hashes_alike_beside_longer_ones():
+    values = [decimal.Decimal("1"), decimal.Decimal("1.5")]
+    assert rows(pd.Series(values), ids="hash") == rows(["1", "1.5"], ids="hash")
 
 
 def test_vocabularies():

@@ -53,6 +53,13 @@ def test_a_snapshot_keeps_everything(model, folder):
         assert all(table._data.ctypes.data % 64 == 0 for table in loaded.tbe.tables.values())
 
 
+def test_a_producers_sequence_is_any_kind_of_integer(model, tmp_path):
+    model.save(tmp_path / "whole", producers={"trainer": np.int64(3)})
+    assert json.loads((tmp_path / "whole/manifest.json").read_text())["producers"] == {"trainer": 3}
+    with pytest.raises(cpu_tbe.SnapshotError, match="whole sequence numbers"):
+        model.save(tmp_path / "part", producers={"trainer": 3.5})
+
+
 def test_the_safetensors_library_opens_it(model, folder):
     assert sorted(path.name for path in folder.parent.rglob("*")) == ["1", "manifest.json", "weights.safetensors"]
     tensors = load_file(folder / "weights.safetensors")

@@ -11,8 +11,10 @@ import numpy as np
 
 from cpu_tbe.arrays import Floats, Ints
 from cpu_tbe.client import wire
+from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.model.inputs.columns import RawColumns
 from cpu_tbe.store.delta import encode_delta
 from cpu_tbe.stream import Stream, check_entry_size
 
@@ -76,7 +78,8 @@ class Client:
         (values, offsets, weights). `dense` is [batch, columns], already transformed.
         """
         if _is_raw(columns, context, ids, dense):
-            reply = self._post("predict", {"instances": wire.instances(columns), "context": context}, repeatable=True)
+            body = RawRequest(self.status).instances(RawColumns(columns, context), with_dense=True)
+            reply = self._read("predict", body)
             return Predictions(np.array(reply["predictions"], np.float32), reply["snapshot"], *_standing(reply))
         outputs, snapshot, standing = self._infer_binary(ids or {}, dense, ["score"])
         return Predictions(outputs["score"], snapshot, *standing)
@@ -86,15 +89,18 @@ class Client:
     ) -> Embeddings:
         """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
         if _is_raw(columns, context, ids, None):
-            reply = self._post("lookup", {"instances": wire.instances(columns), "context": context}, repeatable=True)
+            request, raw = RawRequest(self.status), RawColumns(columns, context)
+            reply = self._read("lookup", request.instances(raw, with_dense=False))
             arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
+            if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
+                arrays = {name: np.empty((0, own["dim"]), np.float32) for name, own in request.named(raw).items()}
             return Embeddings(arrays, reply["snapshot"], *_standing(reply))
         outputs, snapshot, standing = self._infer_binary(ids or {}, None, list(ids or {}))
         return Embeddings(outputs, snapshot, *standing)
 
     def rows_for(self, feature: str, raw_values: Any) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
-        reply = self._post("rows", {"feature": feature, "values": raw_values}, repeatable=True)
+        reply = self._read("rows", RawRequest(self.status).rows(feature, raw_values))
         return np.array(reply["rows"], np.int64)
 
     def status(self) -> dict[str, Any]:
@@ -144,15 +150,15 @@ class Client:
     ) -> dict[str, Any]:
         """Serve the newest snapshot, or the one named."""
         options = {"snapshot": snapshot, "discard_updates": discard_updates, "if_revision": if_revision}
-        return self._post("refresh", options, repeatable=False)
+        return self._write("refresh", options)
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> dict[str, Any]:
         """Undo the updates after `revision`, as a new revision."""
-        return self._post("rollback", {"revision": revision, "if_revision": if_revision}, repeatable=False)
+        return self._write("rollback", {"revision": revision, "if_revision": if_revision})
 
     def export(self, *, if_revision: int | None = None) -> dict[str, Any]:
         """Have the server write its live weights as a snapshot under its state folder."""
-        return self._post("export", {"if_revision": if_revision}, repeatable=False)
+        return self._write("export", {"if_revision": if_revision})
 
     def close(self) -> None:
         self._http.close()
@@ -165,11 +171,14 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _post(self, verb: str, content: Any, repeatable: bool) -> dict[str, Any]:
-        body = wire.encode_json(content)
-        reply = self._http.send(
-            "POST", f"{self._v1}:{verb}", lambda: body, wire.JSON, {}, repeatable, writes=not repeatable
-        )
+    def _read(self, verb: str, body: bytes) -> dict[str, Any]:
+        return self._post(verb, body, writes=False)
+
+    def _write(self, verb: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        return self._post(verb, wire.encode_json(options), writes=True)
+
+    def _post(self, verb: str, body: bytes, writes: bool) -> dict[str, Any]:
+        reply = self._http.send("POST", f"{self._v1}:{verb}", lambda: body, wire.JSON, {}, not writes, writes=writes)
         return wire.decode_json(reply.content)
 
     def _send_delta(

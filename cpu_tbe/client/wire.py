@@ -1,6 +1,6 @@
 """Arguments into request bodies, and replies into arrays or errors."""
 
-import math
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from cpu_tbe.arrays import Array, Floats, as_floats, as_integers
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, UnknownName, shown
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
 
 JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -19,13 +20,18 @@ _LIBRARY_ERRORS = {kind.code: kind for kind in (InvalidInput, BadId, BadOffsets,
 
 
 def encode_json(content: Any) -> bytes:
+    """Reads values as the library does. msgspec's JSON would turn NaN into null, and bytes into base64."""
     try:
-        body = msgspec.json.encode(content, enc_hook=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
+        plain = msgspec.msgpack.decode(pack(content))
+        return json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_text).encode()
+    except (*PACKING_ERRORS, ValueError) as error:
         raise InvalidInput(f"cannot send this as JSON: {error}") from None
-    if b"null" in body and _has_infinity(msgspec.to_builtins(content, enc_hook=_plain)):
-        raise BadValue("a value is not finite; JSON would turn it into null, which stands for a missing value")
-    return body
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, bytes):
+        raise TypeError(f"{type(value).__name__} is not a number, text or a list of them")
+    return value.decode()
 
 
 def encode_tensors(ids: Mapping[str, Any], dense: Any, outputs: list[str]) -> tuple[bytes, dict[str, str]]:
@@ -69,33 +75,6 @@ def decode_json(text: bytes) -> dict[str, Any]:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError):
         raise ServerError(f"the reply is not from a cpu-tbe server: {shown(text)}") from None
-
-
-def _plain(value: Any) -> Any:
-    for method in ("tolist", "to_list", "to_pylist"):  # NumPy, PyTorch, pandas, Polars, Arrow
-        if hasattr(value, method):
-            return getattr(value, method)()
-    if isinstance(value, range):
-        return list(value)
-    raise TypeError(f"{type(value).__name__} is not a number, text or a list of them")
-
-
-def _has_infinity(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_infinity, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float) and math.isinf(value)
-
-
-def instances(columns: Any) -> Any:
-    if isinstance(columns, list | tuple):
-        return columns
-    if not isinstance(columns, Mapping):
-        raise InvalidInput(f"columns must be a mapping of columns or a list of records, not {type(columns).__name__}")
-    try:
-        lists = [values if isinstance(values, list | tuple) else _plain(values) for values in columns.values()]
-        return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
-    except (TypeError, ValueError):
-        raise InvalidInput("every column must be a list with one value for each row") from None
 
 
 def _tensors(ids: Mapping[str, Any], dense: Any) -> Iterator[tuple[str, Array]]:

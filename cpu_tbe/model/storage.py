@@ -11,6 +11,7 @@ from cpu_tbe.arrays import UINT8, Array, Bytes
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.heads import Head
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.manifest import (
     FORMAT_VERSION,
@@ -88,8 +89,8 @@ def write_snapshot(
     if head := parts.head:
         tensors += [Tensor.of(f"head/{name}", array) for name, array in head.tensors.items()]
     try:
-        sequences = msgspec.convert(dict(producers or {}), dict[str, int])
-    except msgspec.ValidationError as error:
+        sequences = msgspec.msgpack.decode(pack(dict(producers or {})), type=dict[str, int])
+    except (msgspec.ValidationError, *PACKING_ERRORS) as error:
         raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None
     with new_folder(path) as draft:
         contents = {WEIGHTS: tensors, **shard_files}

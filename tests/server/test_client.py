@@ -5,6 +5,9 @@ import sys
 import threading
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import cpu_tbe
@@ -79,13 +82,70 @@ def test_raw_columns_and_errors(server):
         assert client.rows_for("user", np.array(["cy"])).tolist() == [2]
         with pytest.raises(cpu_tbe.BadId, match="300"):
             client.lookup(ids={"history": [[1, 300]]})
-        with pytest.raises(cpu_tbe.InvalidInput, match="one value for each row"):
+        with pytest.raises(cpu_tbe.InvalidInput, match="has 2 rows"):
             client.predict(columns | {"age": [1]})
         with pytest.raises(cpu_tbe.BadValue, match="not finite"):  # JSON would make it null, which reads as missing
             client.predict(columns | {"age": [1, np.inf]})
         with pytest.raises(ServerError) as caught:
             client.refresh(if_revision=99)
         assert (caught.value.code, caught.value.status) == ("revision_mismatch", 409)
+
+
+COLUMNS = {name: [value] * 2 for name, value in models.INSTANCE.items()}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        COLUMNS | {"user": [b"cy", b"bob"]},
+        COLUMNS | {"user": np.array([b"cy", b"bob"])},
+        COLUMNS | {"user": pa.array([b"cy", b"bob"]).dictionary_encode()},
+        COLUMNS | {"age": np.array([0.7, 2**24 + 2], np.float32), "price": [np.float32(-(2**24) - 2), True]},
+        COLUMNS | {"history": np.array([[1, 2], [3, -1]], np.float32), "tags": pl.Series([[4], [5]])},
+        [models.INSTANCE | {"user": b"cy", "history": np.array([7]), "price": np.float32(2**25)}],
+        pd.DataFrame(COLUMNS | {"label": [np.nan, 1], 7: [b"\xff"] * 2}),
+        pl.DataFrame(COLUMNS | {"label": [np.nan, 1.0]}),
+        pa.table(COLUMNS),
+        {name: [] for name in COLUMNS},
+    ],
+)
+def test_raw_values_read_as_in_the_library(server, columns):
+    model = models.ranker()
+    with cpu_tbe.Client(server.url, "ctr") as client:
+        np.testing.assert_array_equal(client.predict(columns).predictions, model.predict(columns), strict=True)
+        found, expected = client.lookup(columns).embeddings, model.lookup(columns)
+    assert list(found) == list(expected)
+    for name in expected:
+        np.testing.assert_array_equal(found[name], expected[name], strict=True)
+
+
+def test_a_context_alone_is_one_row_and_bytes_are_text(server):
+    with cpu_tbe.Client(server.url, "ctr") as client:
+        np.testing.assert_array_equal(client.lookup({}, {"user": b"cy"}).embeddings["user"], models.USERS[[2]])
+        assert client.rows_for("user", [b"cy", "bob"]).tolist() == [2, 1]
+        with pytest.raises(cpu_tbe.InvalidInput, match=r"column 'user', row 1: .* is not UTF-8"):
+            client.rows_for("user", [b"cy", b"\xff"])
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"age": [1, float("nan")]}, "'age', row 1: nan is not"),
+        ({"age": pl.Series([1, np.nan], strict=False)}, "'age', row 1: nan is not"),
+        ({"tag_weights": [[1], np.array([np.nan])]}, "'tag_weights', row 1: nan is not"),
+        ({"user": np.array([1, 2**24 + 1], np.float32)}, "'user', row 1: 16777216.0 is"),
+        ({"user": ["cy", np.float32(2**24 + 1)]}, "'user', row 1: 16777216.0 is"),
+        ({"user": ["cy", 2**64]}, "'user', row 1: .* must fit 64 bits"),
+        ({"user": np.array([1, 2], "M8[ns]")}, "'user' holds timestamp"),
+        ({"age": pd.Series([1, None], dtype="Int64")}, "'age', row 1: the value is null"),
+        ({"age": pd.Series([1, np.nan])}, "'age', row 1: the value is null"),
+    ],
+)
+def test_it_refuses_what_the_library_refuses(server, changed, message):
+    with cpu_tbe.Client(server.url, "ctr") as client:
+        for predict in (models.ranker().predict, client.predict):
+            with pytest.raises(cpu_tbe.InvalidInput, match=message):
+                predict(COLUMNS | changed)
 
 
 def test_writes(server, tmp_path):
@@ -132,7 +192,7 @@ def test_a_silent_server_times_out():
         cpu_tbe.Client(f"http://127.0.0.1:{silent.getsockname()[1]}", "m", timeout=0.1, retries=0).status()
 
 
-def test_it_imports_no_numba():
-    subprocess.run(
-        [sys.executable, "-c", "import sys, cpu_tbe; cpu_tbe.Client; assert 'numba' not in sys.modules"], check=True
-    )
+def test_it_imports_no_numba(server):
+    lookup = f"cpu_tbe.Client({server.url!r}, 'ctr').lookup({{'history': numpy.arange(2)}})"
+    script = f"import sys, numpy, cpu_tbe; {lookup}; assert 'numba' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,17 +1,11 @@
-"""The shapes in which callers bring raw values, and where each named column's slots are."""
+"""The shapes in which callers bring raw values. Clients use this without Numba."""
 
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.model.inputs.cells import Cells, join
-from cpu_tbe.model.inputs.from_python import cells_from_python
-
-Place = tuple[int, int]  # a column's first slot, and the step to its next row's; 0 for a value that all rows share
-ABSENT: Place = (-1, 0)
 
 
 class RawColumns:
@@ -38,22 +32,8 @@ class RawColumns:
             if name in self.names:
                 raise InvalidInput(f"column {shown(name)} is both in the context and in the instances")
 
-    def read(self, wanted: Sequence[str], required: Collection[str]) -> tuple[int, Cells, dict[str, Place]]:
-        """The number of rows, and the cells and places of those wanted columns that are here."""
-        own = [name for name in wanted if name in self.names]
-        shared = [name for name in wanted if name in self.context]
-        if self.records is not None:
-            rows, parts = len(self.records), [cells_from_python(_as_tuples(self.records, own, required), own, True)]
-            places = {name: (number, len(own)) for number, name in enumerate(own)}
-        else:
-            rows, parts, own = self._read_columns(own)
-            places = {name: (number * rows, 1) for number, name in enumerate(own)}
-        if shared:
-            parts.append(cells_from_python([[self.context[name] for name in shared]], shared, True))
-            places |= {name: (len(own) * rows + number, 0) for number, name in enumerate(shared)}
-        return rows, join(parts), places
-
-    def _read_columns(self, names: list[str]) -> tuple[int, list[Cells], list[str]]:
+    def columns(self, names: list[str]) -> tuple[int, dict[str, Any]]:
+        """The number of rows, and each named column by `as_column`. Not for records."""
         if self.is_frame and (twice := [name for name in names if list(self.names).count(name) > 1]):
             raise InvalidInput(f"two columns are named {twice[0]!r}")
         columns = {name: as_column(name, self._data[name]) for name in names}
@@ -64,14 +44,7 @@ class RawColumns:
         for name, column in columns.items():
             if len(column) != rows:
                 raise InvalidInput(f"column {name!r} has {len(column)} rows, but {names[0]!r} has {rows}")
-        lists = [name for name in names if isinstance(columns[name], list | tuple)]
-        arrays = [name for name in names if not isinstance(columns[name], list | tuple)]
-        parts = [cells_from_python([columns[name] for name in lists], lists, False)] if lists or not arrays else []
-        if arrays:
-            from cpu_tbe.model.inputs.from_arrow import cells_from_arrow
-
-            parts.append(cells_from_arrow([columns[name] for name in arrays], arrays))
-        return rows, parts, lists + arrays
+        return rows, columns
 
 
 def as_column(name: str, column: Any) -> Any:
@@ -92,7 +65,7 @@ def as_column(name: str, column: Any) -> Any:
         raise InvalidInput(f"column {shown(name)} must be a list with a value for each row, not {shown(column)}")
     if isinstance(column, np.ndarray) and column.dtype == object:
         return column.tolist()
-    from cpu_tbe.model.inputs.from_arrow import arrow_or_list  # lists alone should not pay for importing Arrow
+    from cpu_tbe.model.inputs.arrow_values import arrow_or_list  # lists alone should not pay for importing Arrow
 
     return arrow_or_list(name, column)
 
@@ -104,18 +77,3 @@ def _names_in(records: Sequence[Any]) -> Collection[Any]:
             raise InvalidInput(f"row {row} must map column names to values, not {shown(records[row])}")
     names: set[Any] = set().union(*records)
     return names
-
-
-def _as_tuples(
-    records: Sequence[Mapping[str, Any]], names: list[str], required: Collection[str]
-) -> list[Sequence[Any]]:
-    if len(names) > 1:
-        try:
-            return list(map(operator.itemgetter(*names), records))
-        except KeyError:
-            pass
-    for row, record in enumerate(records):
-        for name in names:
-            if name in required and name not in record:
-                raise InvalidInput(f"row {row} lacks column {name!r}, which is not declared optional")
-    return [[record.get(name) for name in names] for record in records]

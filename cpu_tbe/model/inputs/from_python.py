@@ -3,35 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numba
 import numpy as np
 
 from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, NULL, OTHER, TAG_BITS, TEXT, UNSIGNED, Cells
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
 
 _LIST = 7  # a tag only while decoding
 _FLOAT64_PRECISION = 53
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy and PyTorch scalars and arrays
-        return value.tolist()
-    if type(value).__name__ == "NAType":  # pandas' null, as `tolist` leaves it
-        return None
-    if isinstance(value, range):
-        return list(value)
-    for kind in (str, int, float):
-        if isinstance(value, kind):
-            return kind(value)
-    raise TypeError(f"{type(value).__name__} is not a number, text or a list of them")
-
-
-_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
-_ENCODING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError, msgspec.EncodeError)
 
 
 @native(inline=True, borrows=True)
@@ -67,6 +50,8 @@ def _read(data: Bytes, at: int) -> tuple[int, int, int]:
         size = 1 << (code & 3)
         value, unused = _big_endian(data, at, size), 64 - 8 * size
         return (UNSIGNED, value, at + size) if code <= 0xCF else (INTEGER, value << unused >> unused, at + size)
+    if code == 0xD7 and data[at] < _FLOAT64_PRECISION:  # see `mark_rounded`
+        return FLOAT | int(np.int64(data[at])) << TAG_BITS, _big_endian(data, at + 1, 8), at + 9
     if code <= 0xD8:
         return OTHER, 0, at + 1 + (1 << code - 0xD4)
     size = 2 << (code & 1)
@@ -111,8 +96,8 @@ def decode(data: Bytes, slots: int) -> tuple[Ints, Ints]:
 def cells_from_python(groups: Sequence[Sequence[Any]], names: Sequence[str], by_row: bool) -> Cells:
     """The slots of equally long lists, in order: a list for each of the named columns, or for each row."""
     try:
-        data = np.frombuffer(_encode(groups), np.uint8)
-    except _ENCODING_ERRORS as error:
+        data = np.frombuffer(pack(groups), np.uint8)
+    except PACKING_ERRORS as error:
         raise _unreadable(groups, names, by_row, error) from None
     cells, bounds = decode(data, len(groups) * len(groups[0]) if groups else 0)
     if not len(bounds):
@@ -124,10 +109,8 @@ def _unreadable(groups: Sequence[Sequence[Any]], names: Sequence[str], by_row: b
     for outer, group in enumerate(groups):
         for inner, value in enumerate(group):
             try:
-                _encode(value)
-            except _ENCODING_ERRORS as error:
+                pack(value)
+            except PACKING_ERRORS as error:
                 row, column = (outer, inner) if by_row else (inner, outer)
-                found = "a deeply nested value" if isinstance(error, RecursionError) else shown(value)
-                reason = "integers must fit 64 bits" if isinstance(error, OverflowError) else shown(str(error), 200)
-                return InvalidInput(f"column {names[column]!r}, row {row}: cannot read {found}: {reason}")
+                return InvalidInput(f"column {names[column]!r}, row {row}: {why_unpackable(value, error)}")
     return InvalidInput(f"cannot read the columns: {cause}")

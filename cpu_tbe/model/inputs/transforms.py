@@ -15,8 +15,9 @@ from cpu_tbe.model.batch import Batch, Fault
 from cpu_tbe.model.config import FeatureConfig, IdKind, InputConfig
 from cpu_tbe.model.inputs import values as v
 from cpu_tbe.model.inputs.cells import OTHER, value_of
-from cpu_tbe.model.inputs.columns import ABSENT, RawColumns
+from cpu_tbe.model.inputs.columns import RawColumns
 from cpu_tbe.model.inputs.from_python import decode
+from cpu_tbe.model.inputs.slots import ABSENT, read_slots
 from cpu_tbe.model.inputs.transform import DENSE_SETTINGS, FAULT, FIRST_SLOT, SLOT_STEP, transform
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 
@@ -57,7 +58,7 @@ class Transforms:
         self._counting = threading.Lock()
         self._names = list(config.features)
         self._known = dict.fromkeys([*config.used_columns(), *(config.columns or ())])
-        self._boundaries = {name: np.array(own.boundaries or (), np.float64) for name, own in config.features.items()}
+        self._boundaries = {name: v.bucket_starts(own.boundaries or ()) for name, own in config.features.items()}
         for name, own in config.features.items():
             if own.table not in table_rows:
                 raise ConfigError(f"features.{name}.table: {unknown('table', own.table, table_rows)}")
@@ -144,7 +145,7 @@ class Transforms:
         return raw
 
     def _apply(self, raw: RawColumns, selection: _Selection, keep_faults: bool) -> Batch:
-        rows, cells, found = raw.read(selection.wanted, selection.required)
+        rows, cells, found = read_slots(raw, selection.wanted, selection.required)
         if len(found) < len(selection.wanted) and raw.records != []:
             self._check_absent(selection, found)
         places = np.array([found.get(column or "", ABSENT) for column in selection.places], np.int64).reshape(-1, 2)

@@ -1,10 +1,11 @@
 """What one raw value means: as a number, or as a row of a table under each kind of id."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.arrays import Bytes, Ints
+from cpu_tbe.arrays import Array, Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address, bits_double, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.kernels.hash_map import ABSENT, find
@@ -90,6 +91,18 @@ def _find_text(rule: Ints, text: int, length: int) -> int:
     for at in range(length if same else 0):
         same &= load_uint8(rule[TEXT_BYTES] + start + at) == load_uint8(text + at)
     return row if same else ABSENT
+
+
+def bucket_starts(boundaries: Sequence[float]) -> Array:
+    """0.7 and 0.699999988079071 spell one float32, so a boundary written as either begins at the lower of the two."""
+
+    def start(boundary: float) -> float:
+        if boundary % 1 == 0 or abs(boundary) >= 2**24:
+            return boundary
+        spellings = float(np.float32(boundary)), float(np.format_float_scientific(np.float32(boundary)))
+        return min(spellings) if boundary in spellings else boundary
+
+    return np.maximum.accumulate(np.array([start(boundary) for boundary in boundaries], np.float64))
 
 
 @native(inline=True, borrows=True)

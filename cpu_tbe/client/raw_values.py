@@ -1,0 +1,89 @@
+"""Raw values as JSON that the server reads just as `Model` reads the values themselves."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+
+from cpu_tbe.client.wire import encode_json
+from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown
+from cpu_tbe.model.inputs.columns import RawColumns, as_column
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, rounded_value, why_unpackable
+
+
+class RawRequest:
+    """One call's body. The model's `status` is fetched only if the values need it, as a data frame's do."""
+
+    def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
+        self._status = cache(status)
+
+    @property
+    def _features(self) -> dict[str, dict[str, Any]]:
+        return dict(self._status()["features"])
+
+    def named(self, raw: RawColumns) -> dict[str, dict[str, Any]]:
+        """The features whose columns are given."""
+        return {name: own for name, own in self._features.items() if own["column"] in (*raw.names, *raw.context)}
+
+    def instances(self, raw: RawColumns, with_dense: bool) -> bytes:
+        records = self._records(raw, with_dense) if raw.records is None else raw.records
+        try:
+            return encode_json({"instances": records, "context": raw.context})
+        except InvalidInput:  # value by value, to name the one at fault
+            records = [self._record(record, f"row {row}") for row, record in enumerate(records)]
+            return encode_json({"instances": records, "context": self._record(raw.context, "in the context")})
+
+    def rows(self, feature: str, raw_values: Any) -> bytes:
+        values = _as_list(feature, as_column(feature, raw_values))
+        try:
+            return encode_json({"feature": feature, "values": values})
+        except InvalidInput:
+            column = self._features.get(feature, {}).get("column", feature)
+            values = [self._cell(value, column, f"row {row}") for row, value in enumerate(values)]
+            return encode_json({"feature": feature, "values": values})
+
+    def _records(self, raw: RawColumns, with_dense: bool) -> Sequence[Mapping[str, Any]]:
+        names = list(raw.names)
+        if raw.is_frame:  # it may have further columns, which the server would refuse
+            used = {own[part] for own in self.named(raw).values() for part in ("column", "weights")} - {None}
+            used.update(self._status()["dense_columns"] if with_dense else ())
+            names = [name for name in names if name in used]
+        rows, columns = raw.columns(names)
+        lists = [_as_list(name, column) for name, column in columns.items()]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)] if lists else [{}] * rows
+
+    def _record(self, record: Mapping[str, Any], place: str) -> dict[str, Any]:
+        return {column: self._cell(value, column, place) for column, value in record.items()}
+
+    def _cell(self, cell: Any, column: str, place: str) -> Any:
+        where = f"column {shown(column)}, {place}"
+
+        def sendable(value: Any) -> Any:
+            if isinstance(value, msgspec.msgpack.Ext):
+                value = rounded_value(value)
+                if any(own["column"] == column and own["ids"] != "bucket" for own in self._features.values()):
+                    raise BadId(f"{where}: {value} is not an exact integer, as its float type rounds at this size")
+            if isinstance(value, float) and not math.isfinite(value):
+                raise BadValue(f"{where}: {value} is not finite; None stands for a missing value")
+            if not isinstance(value, bytes):
+                return value
+            try:
+                return value.decode()
+            except UnicodeError:
+                raise InvalidInput(f"{where}: {shown(value)} is not UTF-8, so JSON cannot carry it") from None
+
+        try:
+            plain = msgspec.msgpack.decode(pack(cell))
+        except PACKING_ERRORS as error:
+            raise InvalidInput(f"{where}: {why_unpackable(cell, error)}") from None
+        return [sendable(item) for item in plain] if isinstance(plain, list) else sendable(plain)
+
+
+def _as_list(name: str, column: Any) -> Sequence[Any]:
+    if isinstance(column, list | tuple):
+        return column
+    from cpu_tbe.model.inputs.arrow_values import as_python  # lists alone should not pay for importing Arrow
+
+    return as_python(name, column)

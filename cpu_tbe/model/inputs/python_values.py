@@ -1,0 +1,55 @@
+"""Python values of any library as MessagePack, which has only plain ones. Clients use this without Numba."""
+
+import math
+import struct
+from typing import Any
+
+import msgspec
+
+from cpu_tbe.errors import shown
+
+PACKING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError, msgspec.EncodeError)
+FLOAT_PRECISION = {16: 11, 32: 24, 64: 53}  # in bits, by width
+_BFLOAT16_PRECISION = 8
+
+
+def mark_rounded(values: Any, precision: int) -> Any:
+    """Wraps each float that is too large for its source type to tell neighbouring integers apart: it is no id."""
+    if isinstance(values, float) and 1 << precision <= abs(values) < math.inf:
+        return msgspec.msgpack.Ext(precision, struct.pack(">d", values))
+    if isinstance(values, list) and values and not isinstance(values[0], int):
+        return [mark_rounded(value, precision) for value in values]
+    return values
+
+
+def rounded_value(marked: msgspec.msgpack.Ext) -> float:
+    return float(struct.unpack(">d", marked.data)[0])
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "to_list") or hasattr(value, "to_pylist"):  # one bag as a pandas, Polars or Arrow column
+        from cpu_tbe.model.inputs.arrow_values import arrow_or_list, as_python
+
+        return as_python("<a bag>", arrow_or_list("<a bag>", value))
+    if hasattr(value, "tolist"):  # NumPy and PyTorch scalars and arrays
+        if (width := 8 * getattr(value, "itemsize", 8)) not in (16, 32):
+            return value.tolist()
+        is_bfloat = width == 16 and "bfloat" in str(getattr(value, "dtype", ""))
+        return mark_rounded(value.tolist(), _BFLOAT16_PRECISION if is_bfloat else FLOAT_PRECISION[width])
+    if type(value).__name__ == "NAType":  # pandas' null, as `tolist` leaves it
+        return None
+    if isinstance(value, range):
+        return list(value)
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"{type(value).__name__} is not a number, text or a list of them")
+
+
+pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def why_unpackable(value: Any, error: Exception) -> str:
+    found = "a deeply nested value" if isinstance(error, RecursionError) else shown(value)
+    reason = "integers must fit 64 bits" if isinstance(error, OverflowError) else shown(str(error), 200)
+    return f"cannot read {found}: {reason}"
