@@ -1,6 +1,7 @@
 """uvicorn's HTTP/1.1, with limits on a request's head and on the time to send a request or read a reply."""
 
 import asyncio
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -22,8 +23,8 @@ class MalformedHttp(HttpError):
 class _HeadWithBody:
     """A transport for one reply. uvicorn writes the head alone, which costs a system call and a packet."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self.close, self.is_closing = transport, transport.close, transport.is_closing
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self._transport, self.close, self.is_closing = transport, close, transport.is_closing
         self._head: bytes | None = None
 
     def write(self, data: bytes) -> None:
@@ -41,6 +42,7 @@ class BoundedConnection(HttpToolsProtocol):
         super().__init__(*arguments, **keywords)
         self._timeout = transfer_timeout
         self._receiving = True  # a new connection owes us a request
+        self._discarding = False
         self._head_bytes = self._body_bytes = 0
         self._receive_timer: asyncio.TimerHandle | None = None
         self._send_timer: asyncio.TimerHandle | None = None
@@ -56,6 +58,8 @@ class BoundedConnection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            return
         self._receiving = True
         self._head_bytes += len(data)  # until a callback says otherwise; this also counts a chunked body's trailers
         self._unset_keepalive_if_required()
@@ -100,7 +104,7 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_headers_complete()
         # Only then is the first write sure to be a head that a body follows.
         if self.scope["method"] == "POST" and not self.expect_100_continue:
-            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
+            self.cycle.transport = _HeadWithBody(self.transport, self._close_gently)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -124,6 +128,15 @@ class BoundedConnection(HttpToolsProtocol):
         if self._send_timer:
             self._send_timer.cancel()
         super().resume_writing()
+
+    def _close_gently(self) -> None:
+        """Closing on an unread body resets the connection, and a client that is still sending misses the refusal."""
+        if not (self.cycle.response_complete and self.cycle.more_body):
+            self.transport.close()
+            return
+        self._discarding = True  # until the client closes, or the time for its request is up
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()
 
     def _await_rest(self, seconds: float) -> None:
         self._receive_timer = self.loop.call_later(seconds, self._time_is_up)

@@ -10,6 +10,8 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 
 import httpx
 import numpy as np
@@ -197,6 +199,14 @@ def test_an_offer_to_upgrade_is_ignored_and_the_body_kept(server, protocol):
                 connection.sendall(piece)
                 time.sleep(0.05)  # so that the server reads each alone
             assert read_reply(connection).json() == expected
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/models/nope:update", 404), ("/v1/models/ctr:predict", 413)])
+def test_a_client_that_sends_everything_before_reading_sees_an_early_refusal(server, path, status):
+    with pytest.raises(urllib.error.HTTPError) as caught:  # urllib asks for the connection to be closed
+        urllib.request.urlopen(server.url + path, bytes(80 << 20))
+    with caught.value as reply:
+        assert (reply.status, set(json.load(reply))) == (status, {"error", "code"})
 
 
 def test_pipelined_requests_are_answered_whole_and_in_order(server):
