@@ -1,5 +1,6 @@
 """Parquet. Columns keep the types that the file declares."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,7 +91,7 @@ def _rows_per_piece(reader: pq.ParquetFile, columns: list[str], most: int) -> in
 def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads: int) -> Pieces:
     name, content = file.source.name, file.seekable()
     if file.source.filesystem is None and getattr(content, "name", None) == file.source.path:
-        content = pa.OSFile(file.source.path)  # so that reading needs no GIL
+        content = pa.OSFile(os.fsencode(file.source.path))  # so that reading needs no GIL
     with content, pq.ParquetFile(content, buffer_size=_BUFFER_BYTES, pre_buffer=False) as reader:
         schema, total = reader.schema_arrow, reader.metadata.num_rows
         stored = {own: schema.names[position] for own, position in wanted.locate(schema.names, name).items()}

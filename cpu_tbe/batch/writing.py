@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -177,7 +178,7 @@ _PLAIN_IN_JSON = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 
 def spooled(path: Path) -> Iterator[pa.RecordBatch]:
     """The batches that `Format("parquet")` encoded into a file."""
-    with pa.OSFile(str(path)) as file:
+    with pa.OSFile(os.fsencode(path)) as file:
         while file.tell() < file.size():
             yield from pa.ipc.open_stream(file)
 
@@ -185,7 +186,8 @@ def spooled(path: Path) -> Iterator[pa.RecordBatch]:
 def write_parquet(batches: Iterator[pa.RecordBatch], schema: pa.Schema, path: Path, floats: frozenset[str]) -> None:
     """`floats` names the columns of scores and embeddings, which repeat too little for a dictionary."""
     repeating = [name for name in schema.names if name not in floats]
-    with pq.ParquetWriter(path, schema, use_dictionary=repeating) as writer:
+    # As bytes, since Arrow takes any other path to be UTF-8.
+    with pa.OSFile(os.fsencode(path), "wb") as file, pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
         group, size = [], 0
         for batch in batches:
             group.append(batch.cast(schema))

@@ -54,6 +54,15 @@ def test_many_files_in_the_order_of_their_names(score, ctr, tmp_path, small_piec
     np.testing.assert_array_equal(scores(run.out), predicted(ctr, rows))
 
 
+def test_parquet_in_a_folder_whose_name_is_not_utf_8(score, ctr, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    (folder / "in.csv").write_text(text_of([NAMES, *ROWS]))
+    keep = [flag for name in NAMES for flag in ("--keep", name)]
+    assert score(ctr, folder / "in.csv", folder / "out.parquet", *keep).status == 0
+    np.testing.assert_array_equal(scores(score(ctr, folder / "out.parquet", "-").out), predicted(ctr, ROWS))
+
+
 def test_a_pipeline(ctr):
     command = [sys.executable, "-m", "cpu_tbe", "score", ctr.parent, "-", "-"]
     run = subprocess.run(command, input=gzip.compress(text_of(ROWS).encode()), capture_output=True, check=True)

@@ -65,8 +65,13 @@ def _stand_ins(torch: Any) -> list[tuple[type, str]]:
     return wrappers + [(Placeholder, name) for name in _IGNORED]
 
 
+def _is_utf_8(path: Path) -> bool:
+    """torch can map no file by any other name."""
+    return bytes(path) == str(path).encode(errors="replace")
+
+
 def load_weights(torch: Any, source: Path | IO[bytes], what: str) -> Any:
-    mapped = isinstance(source, Path) and zipfile.is_zipfile(source)
+    mapped = isinstance(source, Path) and _is_utf_8(source) and zipfile.is_zipfile(source)
     try:
         with torch.serialization.safe_globals(_stand_ins(torch)), warnings.catch_warnings(action="ignore"):
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
