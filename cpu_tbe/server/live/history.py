@@ -246,7 +246,10 @@ class History:
     def require_sound(self) -> None:
         with storage_errors("reach the state folder"):
             if self._state and not self._state.is_held():
-                self.broken = "the state folder was deleted or moved while the server ran; restart it"
+                self.broken = (
+                    "the state folder was deleted or moved while the server ran, or a link to it now points elsewhere; "
+                    "put it back to keep its updates, and restart"
+                )
         if self.broken:
             raise StorageFailed(self.broken)
 
