@@ -1,7 +1,9 @@
 """That each benchmark option reaches the measurement. Nothing here asserts a speed."""
 
 import json
+import os
 import platform
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +11,8 @@ import numpy as np
 import pytest
 
 from cpu_tbe.bench import Run, WrongResult, cases, lookup
+from cpu_tbe.bench.serve_load import Request, free_port, running
+from cpu_tbe.store.delta import encode_delta
 
 SHAPE = ["--format", "int4", "--tables", "3", "--rows", "500", "--dim", "24", "--batch", "7", "--distribution", "zipf"]
 
@@ -57,6 +61,30 @@ def test_vbe_update_and_model_options():
     )
     assert [row["case"] for row in report["rows"]] == [f"small, 50 rows a table, batch {batch}" for batch in (2, 9)]
     assert "uniform ids" in report["title"]
+
+
+needs_load_tools = pytest.mark.skipif(
+    not (shutil.which("wrk") and shutil.which("taskset") and len(os.sched_getaffinity(0)) > 1),
+    reason="needs wrk, taskset and two cores",
+)
+
+
+@needs_load_tools
+def test_serve_options():
+    flags = ["--connections", "2", "--seconds", "1", "--rounds", "1", "--overload-seconds", "0", "--json"]
+    report = json.loads(bench("serve", *flags))
+    assert "2 connections" in report["title"]
+    assert [row["requests/s"] > 0 for row in report["rows"]] == [True] * 7
+    assert not report["summary"]
+
+
+@needs_load_tools
+def test_the_baseline_for_durable_updates_keeps_what_it_is_sent(tmp_path):
+    port, delta = free_port(), encode_delta({"t0": (np.array([9, 0]), np.ones((2, 68), np.uint8))})
+    command = [sys.executable, "-m", "cpu_tbe.bench.live_bare", port, tmp_path / "log", 10, 68]
+    with running(command, port, min(os.sched_getaffinity(0))):
+        assert Request("/", delta).send(port).status_code == 200
+    assert (tmp_path / "log").read_bytes() == delta
 
 
 def test_the_table_and_a_refusal():

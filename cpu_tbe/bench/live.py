@@ -222,7 +222,7 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
         bulk, lookups = _updates(rows, _BULK_ROWS, rng), [_lookup(rows, rng) for _ in range(16 * _DISTINCT_REQUESTS)]
         with _serving(root, core, 1) as server:
             _check(server.client, rng)
-            report.rows.append(_update_rate(server, bulk, [root / "bare.log", rows * _ROW_BYTES], core, seconds))
+            report.rows.append(_update_rate(server, bulk, [root / "bare.log", rows, _ROW_BYTES], core, seconds))
             _swap(server.client)  # which empties the log
             traffic = _Traffic(server, lookups, seconds)
             report.rows += traffic.beside_updates(_updates(rows, _STREAM_ROWS, rng))

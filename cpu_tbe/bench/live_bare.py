@@ -12,9 +12,10 @@ from cpu_tbe.store.memory import allocate
 from cpu_tbe.store.tensor_file import read_header
 
 
-def serve(port: int, log_path: str, table_bytes: int) -> None:
+def serve(port: int, log_path: str, table_rows: int, row_bytes: int) -> None:
     """For the benchmark's own deltas of table t0, which it trusts."""
-    table, log = allocate(table_bytes), os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    table = allocate(table_rows * row_bytes).reshape(table_rows, row_bytes)
+    log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     table.fill(0)
 
     async def app(_scope: Any, receive: Any, send: Any) -> None:
@@ -34,4 +35,4 @@ def serve(port: int, log_path: str, table_bytes: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    serve(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
