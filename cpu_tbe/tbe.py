@@ -16,6 +16,7 @@ from cpu_tbe.kernels.driver import BAGS, OUT_AT, OUT_STRIDE, OWN_BAGS
 from cpu_tbe.kernels.threads import usable_cpus
 from cpu_tbe.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
 from cpu_tbe.refusals import check_offsets
+from cpu_tbe.store.delta import Delta
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table, common_lock
 
@@ -168,7 +169,7 @@ class TBE:
         Rows are numbers [n, dim], or packed uint8 [n, bytes]. Ids are row numbers before pruning; for a repeated
         one the last row wins.
         """
-        prepared = row_updates.prepare(self._tables, updates)
+        prepared = row_updates.prepare(self._tables, Delta.of(updates).tables)
         revision = row_updates.apply(prepared, self._plan.lock)
         with self._counting:
             self._skipped_rows += sum(update.pruned for update in prepared)

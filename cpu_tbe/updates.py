@@ -1,7 +1,7 @@
 """Updates in two steps: `prepare` does all that can fail, and `apply` cannot. A server logs between the two."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from cpu_tbe.codegen.jit import warm
 from cpu_tbe.errors import BadId, InvalidInput, unknown
 from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
 from cpu_tbe.kernels.scatter import scatter, scatter_jobs, warm_scatter
-from cpu_tbe.store.delta import Delta
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.sequence_lock import SequenceLock
 from cpu_tbe.table import Table
@@ -38,10 +37,10 @@ def stored_rows_for(table: Table, ids: Ints) -> Ints:
     return rows
 
 
-def prepare(tables: Mapping[str, Table], updates: Mapping[str, tuple[Any, Any]]) -> list[TableUpdate]:
-    """Check and quantize {table: (ids, rows)}. uint8 rows are taken as packed, all others as values."""
+def prepare(tables: Mapping[str, Table], updates: Mapping[str, tuple[Array, Array]]) -> list[TableUpdate]:
+    """Check and quantize {table: (ids, rows)}, as a `Delta` holds them. uint8 rows are packed, all others values."""
     prepared = []
-    for name, (ids, rows) in Delta.of(updates).tables.items():
+    for name, (ids, rows) in updates.items():
         if name not in tables:
             raise unknown("table", name, tables)
         prepared.append(_prepare_table(tables[name], ids, rows))

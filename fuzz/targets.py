@@ -28,7 +28,7 @@ from cpu_tbe.server.merging import compute, merge
 from cpu_tbe.server.settings import Limits, Settings
 from cpu_tbe.server.signature import signature_of
 from cpu_tbe.store import update_log
-from cpu_tbe.store.delta import encode_delta, read_delta
+from cpu_tbe.store.delta import Delta, encode_delta, read_delta
 from cpu_tbe.store.tensor_file import read_header
 from tests.server import models
 
@@ -161,8 +161,8 @@ def safetensors_header(data: bytes) -> None:
 @target(lambda: [*deltas(), examples.update(every_transform()) | {"producer": "p", "sequence": 1}])
 def update(data: bytes) -> None:
     change, _ = v1.parse_update(call_with(data))
-    tables = change if isinstance(change, dict) else read_delta(np.frombuffer(change, np.uint8)).tables
-    updates.prepare(every_transform().tbe.tables, tables)
+    delta = Delta.of(change) if isinstance(change, dict) else read_delta(np.frombuffer(change, np.uint8))
+    updates.prepare(every_transform().tbe.tables, delta.tables)
 
 
 @target(lambda: [b"localhost:80\nhttp://localhost:80\nBearer a\nproducer=a%20b&sequence=1&if_revision=0"])
