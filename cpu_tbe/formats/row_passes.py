@@ -124,6 +124,11 @@ class RowCodes:
 
 
 @cache
+def _ranges_kernel(dim: int) -> int:
+    return compile_kernel(RowRanges(dim).emit)
+
+
+@cache
 def pass_kernels(dim: int, bits: int) -> tuple[int, int]:
     """The addresses of `RowRanges` and `RowCodes`."""
-    return compile_kernel(RowRanges(dim).emit), compile_kernel(RowCodes(dim, bits).emit)
+    return _ranges_kernel(dim), compile_kernel(RowCodes(dim, bits).emit)

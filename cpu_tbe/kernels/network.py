@@ -142,9 +142,8 @@ class NetworkBuilder:
         """The network that copies its inputs to `dense` and `pooled`, runs the steps and reads `score`."""
         stride = (self._columns // _LINE | 1) * CACHE_LINE  # an odd number of lines spreads rows over cache sets
         layout = np.array([stride, 4 * dense.start, 4 * pooled.start, 4 * score.start, sigmoid], np.int64)
-        steps = np.array([(_kernel(operation, stride), *rest) for operation, *rest in self._steps], np.int64).reshape(
-            -1, 5
-        )
+        compiled = [(_kernel(operation, stride), *rest) for operation, *rest in self._steps]
+        steps = np.array(compiled, np.int64).reshape(-1, 5)
         return Network(steps, layout, (dense.width, pooled.width), self._multiply_adds, self._weights)
 
 
