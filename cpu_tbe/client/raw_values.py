@@ -9,7 +9,7 @@ import msgspec
 
 from cpu_tbe.client.wire import encode_json
 from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown
-from cpu_tbe.model.inputs.columns import RawColumns, as_column
+from cpu_tbe.model.inputs.columns import RawColumns, as_column, as_list
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, rounded_value, why_unpackable
 
 
@@ -19,13 +19,10 @@ class RawRequest:
     def __init__(self, status: Callable[[], dict[str, Any]]) -> None:
         self._status = cache(status)
 
-    @property
-    def _features(self) -> dict[str, dict[str, Any]]:
-        return dict(self._status()["features"])
-
     def named(self, raw: RawColumns) -> dict[str, dict[str, Any]]:
         """The features whose columns are given."""
-        return {name: own for name, own in self._features.items() if own["column"] in (*raw.names, *raw.context)}
+        given = (*raw.names, *raw.context)
+        return {name: own for name, own in self._status()["features"].items() if own["column"] in given}
 
     def instances(self, raw: RawColumns, with_dense: bool) -> bytes:
         records = self._records(raw, with_dense) if raw.records is None else raw.records
@@ -36,11 +33,11 @@ class RawRequest:
             return encode_json({"instances": records, "context": self._record(raw.context, "in the context")})
 
     def rows(self, feature: str, raw_values: Any) -> bytes:
-        values = _as_list(feature, as_column(feature, raw_values))
+        values = as_list(feature, as_column(feature, raw_values))
         try:
             return encode_json({"feature": feature, "values": values})
         except InvalidInput:
-            column = self._features.get(feature, {}).get("column", feature)
+            column = self._status()["features"].get(feature, {}).get("column", feature)
             values = [self._cell(value, column, f"row {row}") for row, value in enumerate(values)]
             return encode_json({"feature": feature, "values": values})
 
@@ -51,7 +48,7 @@ class RawRequest:
             used.update(self._status()["dense_columns"] if with_dense else ())
             names = [name for name in names if name in used]
         rows, columns = raw.columns(names)
-        lists = [_as_list(name, column) for name, column in columns.items()]
+        lists = [as_list(name, column) for name, column in columns.items()]
         return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)] if lists else [{}] * rows
 
     def _record(self, record: Mapping[str, Any], place: str) -> dict[str, Any]:
@@ -63,7 +60,9 @@ class RawRequest:
         def sendable(value: Any) -> Any:
             if isinstance(value, msgspec.msgpack.Ext):
                 value = rounded_value(value)
-                if any(own["column"] == column and own["ids"] != "bucket" for own in self._features.values()):
+                if any(
+                    own["column"] == column and own["ids"] != "bucket" for own in self._status()["features"].values()
+                ):
                     raise BadId(f"{where}: {value} is not an exact integer, as its float type rounds at this size")
             if isinstance(value, float) and not math.isfinite(value):
                 raise BadValue(f"{where}: {value} is not finite; None stands for a missing value")
@@ -79,11 +78,3 @@ class RawRequest:
         except PACKING_ERRORS as error:
             raise InvalidInput(f"{where}: {why_unpackable(cell, error)}") from None
         return [sendable(item) for item in plain] if isinstance(plain, list) else sendable(plain)
-
-
-def _as_list(name: str, column: Any) -> Sequence[Any]:
-    if isinstance(column, list | tuple):
-        return column
-    from cpu_tbe.model.inputs.arrow_values import as_python  # lists alone should not pay for importing Arrow
-
-    return as_python(name, column)

@@ -98,9 +98,7 @@ def items_of(name: str, column: Any) -> tuple[Any, int, Ints | None]:
 
 
 def as_python(name: str, column: Any) -> list[Any]:
-    """Python values that read as the result of `arrow_or_list` does."""
-    if isinstance(column, list):
-        return column
+    """Python values that read as the Arrow array does."""
     items, head, counts = items_of(name, column)
     values: list[Any] = (items.cast(pa.bool_()) if head == BOOLEAN else items).to_pylist()
     if head & TAG_MASK == FLOAT and head >> TAG_BITS < FLOAT_PRECISION[64]:

@@ -70,6 +70,15 @@ def as_column(name: str, column: Any) -> Any:
     return arrow_or_list(name, column)
 
 
+def as_list(name: str, column: Any) -> Sequence[Any]:
+    """What `as_column` gave, as Python values that read the same."""
+    if isinstance(column, list | tuple):
+        return column
+    from cpu_tbe.model.inputs.arrow_values import as_python
+
+    return as_python(name, column)
+
+
 def _names_in(records: Sequence[Any]) -> Collection[Any]:
     for kind in set(map(type, records)):
         if not issubclass(kind, Mapping):

@@ -11,10 +11,10 @@ from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, NULL, OTHER, TAG_BITS, TEXT, UNSIGNED, Cells
-from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
+from cpu_tbe.model.inputs.python_values import FLOAT_PRECISION, PACKING_ERRORS, pack, why_unpackable
 
 _LIST = 7  # a tag only while decoding
-_FLOAT64_PRECISION = 53
+_FLOAT64_PRECISION = FLOAT_PRECISION[64]
 
 
 @native(inline=True, borrows=True)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from cpu_tbe.errors import shown
+from cpu_tbe.model.inputs.columns import as_column, as_list
 
 PACKING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError, msgspec.EncodeError)
 FLOAT_PRECISION = {16: 11, 32: 24, 64: 53}  # in bits, by width
@@ -28,9 +29,7 @@ def rounded_value(marked: msgspec.msgpack.Ext) -> float:
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "to_list") or hasattr(value, "to_pylist"):  # one bag as a pandas, Polars or Arrow column
-        from cpu_tbe.model.inputs.arrow_values import arrow_or_list, as_python
-
-        return as_python("<a bag>", arrow_or_list("<a bag>", value))
+        return as_list("<a bag>", as_column("<a bag>", value))
     if hasattr(value, "tolist"):  # NumPy and PyTorch scalars and arrays
         if (width := 8 * getattr(value, "itemsize", 8)) not in (16, 32):
             return value.tolist()
