@@ -17,6 +17,7 @@ from cpu_tbe.store.delta import read_delta
 FORMAT_VERSION = b"1"
 PRODUCER = "stream"  # the name under which a snapshot records the last entry that it includes
 MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
+_SILENT_SECONDS = 25  # a primary pings its replicas every 10 by default, and a dead link takes 60 to count as down
 
 # Entries are numbered without gaps, so a missing one shows. Each names the one before it, so that a stream which
 # lost its tail and grew again shows too. Sequences are padded text, as Lua's numbers have only 53 bits.
@@ -26,8 +27,14 @@ local version, token, delta, producer, sequence, content = unpack(ARGV)
 if producer ~= '' then
   local last = redis.call('HGET', state, 'producer:' .. producer)
   if last and sequence <= string.sub(last, 1, 19) then
-    local same = sequence .. content == string.sub(last, 1, 51)
-    return {same and 'duplicate' or 'conflict', same and string.sub(last, 52) or string.sub(last, 1, 19)}
+    if sequence .. content ~= string.sub(last, 1, 51) then
+      return {'conflict', string.sub(last, 1, 19), ''}
+    end
+    -- A write, so that WAIT on this connection covers the entry too.
+    redis.call('HSET', state, 'producer:' .. producer, last)
+    local id = '0-' .. string.sub(last, 52)
+    local entry = redis.call('XRANGE', stream, id, id)[1]
+    return {'duplicate', string.sub(last, 52), entry and entry[2][4] or ''}
   end
 end
 local number = string.format('%d', (redis.call('HGET', state, 'number') or 0) + 1)
@@ -37,7 +44,7 @@ redis.call('HSET', state, 'number', number, 'token', token)
 if producer ~= '' then
   redis.call('HSET', state, 'producer:' .. producer, sequence .. content .. number)
 end
-return {'published', number}
+return {'published', number, token}
 """
 
 
@@ -74,6 +81,12 @@ class Published:
     delta: bytes
 
 
+class Reading(NamedTuple):
+    head: Position  # where the stream ended just before
+    entries: list[Published]
+    cut_off: str | None  # why the broker itself may lack later entries
+
+
 def _text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
 
@@ -99,6 +112,7 @@ class Stream:
             )
         except (ValueError, TypeError):  # the URL may hold a password, so it is not shown
             raise InvalidInput("a stream's URL must look like redis://localhost:6379, or rediss:// for TLS") from None
+        self._timeout = timeout
         self._failures = redis.RedisError, OSError
         self._keys = f"cpu-tbe:{{{model}}}", f"cpu-tbe:{{{model}}}:state"
         address = urlsplit(url)
@@ -111,8 +125,13 @@ class Stream:
         except self._failures as error:
             raise StreamError(f"stream {self.name}: {error}{consequence}") from None
 
-    def publish(self, delta: bytes, producer: str | None, sequence: int | None) -> dict[str, Any]:
-        """Add one entry. Each producer's last sequence is remembered, so that one may be sent again."""
+    def publish(
+        self, delta: bytes, producer: str | None, sequence: int | None, broker_replicas: int = 0
+    ) -> tuple[Position, bool]:
+        """Add one entry, and wait until so many of the broker's replicas have it. Also says if it is a duplicate.
+
+        Each producer's last sequence is remembered, so that one may be sent again.
+        """
         if (producer is None) != (sequence is None) or producer == "":
             raise InvalidInput("a producer's name and a sequence go together; give both or neither")
         _check(delta)
@@ -124,22 +143,34 @@ class Stream:
         with self._asking():
             self._broker.ping()  # tells a broker that is down from an entry that is in doubt
         with self._asking("; the entry may or may not have been added, and only one with a producer is safe to repeat"):
-            outcome, number = self._broker.eval(
-                _PUBLISH, 2, *self._keys, FORMAT_VERSION, secrets.token_hex(8), delta, *retry
-            )
+            commands = self._broker.pipeline(transaction=False)  # WAIT counts only its own connection's writes
+            commands.eval(_PUBLISH, 2, *self._keys, FORMAT_VERSION, secrets.token_hex(8), delta, *retry)
+            if broker_replicas:  # half of the timeout, so that the broker answers before the socket gives up
+                commands.wait(broker_replicas, 0 if self._timeout is None else max(1, int(self._timeout * 500)))
+            (outcome, number, token), *copies = commands.execute()
         if outcome == b"conflict":
             raise StreamConflict(
                 f"producer {shown(producer)}: sequence {sequence} is not a repeat of its last update; a new one must "
                 f"exceed {int(number)}"
             )
-        return {"position": int(number), "duplicate": outcome == b"duplicate"}
+        if copies and copies[0] < broker_replicas:
+            raise StreamError(
+                f"stream {self.name}: entry {int(number)} was added, but only {copies[0]} of the {broker_replicas} "
+                "broker replicas asked for have it, so a failover could lose it; with a producer, send it again"
+            )
+        return Position(int(number), _text(token)), outcome == b"duplicate"
 
-    def read(self, after: int, count: int, wait_seconds: float) -> tuple[Position, list[Published]]:
-        """Where the stream ended just before, and the next entries that it still has."""
+    def read(self, after: int, count: int, wait_seconds: float) -> Reading:
+        """The next entries that the stream still has."""
         with self._asking():
-            both = self._broker.pipeline(transaction=False).hmget(self._keys[1], "number", "token")
-            both.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
-            (number, token), found = both.execute()
+            commands = self._broker.pipeline(transaction=False).info("replication")
+            commands.hmget(self._keys[1], "number", "token")
+            commands.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
+            replication, *answers = commands.execute(raise_on_error=False)
+            for answer in answers:
+                if isinstance(answer, Exception):
+                    raise answer
+        (number, token), found = answers
         entries = []
         for name, fields in found[0][1] if found else ():
             if not name.startswith(b"0-"):
@@ -148,7 +179,15 @@ class Stream:
             entries.append(
                 Published(position, _text(fields.get(b"after")), fields.get(b"version"), fields.get(b"delta", b""))
             )
-        return Position(int(number or 0), _text(token)), entries
+        return Reading(Position(int(number or 0), _text(token)), entries, self._cut_off(replication))
+
+    def _cut_off(self, replication: Any) -> str | None:
+        """From INFO, which a broker's access rules may deny; its state is then unknown."""
+        if isinstance(replication, Exception) or replication["role"] == "master":
+            return None
+        if replication["master_link_status"] == "up" and replication["master_last_io_seconds_ago"] <= _SILENT_SECONDS:
+            return None
+        return f"stream {self.name}: that broker is a replica whose link to its primary is down, so it may be behind"
 
     def close(self) -> None:
         self._broker.close()

@@ -177,7 +177,7 @@ def headers_and_query(data: bytes) -> None:
 def log_file() -> bytes:
     rows = update_log.Rows("t", "int8", 3, np.arange(2), np.ones((2, 7), np.uint8))
     records = [update_log.Record(update_log.Entry(kind="update", revision=n), [rows]) for n in (1, 2)]
-    return update_log.LogFile.create(Path(scratch().name, "seed"), records).path.read_bytes()
+    return update_log.LogFile.draft(Path(scratch().name, "seed"), records).publish().path.read_bytes()
 
 
 def read_log(data: bytes) -> None:

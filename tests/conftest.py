@@ -16,6 +16,8 @@ from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.storage import Parts
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything loads onnxruntime
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

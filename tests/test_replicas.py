@@ -18,7 +18,9 @@ from cpu_tbe.bench.replicas import broker
 from cpu_tbe.bench.serve_load import free_port
 from cpu_tbe.server.live import LiveSettings, open_live
 from cpu_tbe.server.live.positions import stream_fields
+from cpu_tbe.sharding.reshard import reshard
 from cpu_tbe.store.delta import encode_delta
+from tests.live.models import save_words, values_of
 from tests.serving import serving
 from tests.test_bench import bench
 
@@ -26,6 +28,7 @@ if not (shutil.which("valkey-server") or shutil.which("redis-server")):
     pytest.skip("neither valkey-server nor redis-server is installed", allow_module_level=True)
 
 KEY = "cpu-tbe:{m}"
+NO_SERVER = f"http://127.0.0.1:{free_port()}"
 
 
 def save(path, value=0, position=None):
@@ -54,7 +57,7 @@ def url(tmp_path):
 
 def publish(url, *rows, **options):
     """Entry n sets row n to n."""
-    with Client("http://127.0.0.1", "m", stream=url) as client:
+    with Client(NO_SERVER, "m", stream=url) as client:
         return [client.update(change(row, row), **options) for row in rows][-1]
 
 
@@ -189,7 +192,7 @@ def test_publishing_again_and_refusals(url):
     for row, sequence in ((2, 2**62 + 1), (1, 2**62)):
         with pytest.raises(cpu_tbe.Error, match=f"must exceed {2**62 + 1}"):
             publish(url, row, producer="trainer", sequence=sequence)
-    with Client("http://127.0.0.1", "m", stream=url) as client:
+    with Client(NO_SERVER, "m", stream=url) as client:
         for update, more in ((change(1, np.nan), {}), (change(-1, 1), {}), (change(1, 1), {"if_revision": 0})):
             with pytest.raises(cpu_tbe.InvalidInput):
                 client.update(update, **more)
@@ -229,3 +232,89 @@ def test_three_replicas_end_byte_identical_after_a_kill():
         bench("replicas", "--rows", "500", "--rate", "400", "--batch", "20", "--seconds", "1", "--json")
     )
     assert [row["updates"] for row in report["rows"]] == [20, 20]
+
+
+@contextlib.contextmanager
+def copy_of(url, folder):
+    """A broker that replicates the one at `url`."""
+    folder.mkdir()
+    with redis.Redis.from_url(url) as primary:
+        primary.config_set("repl-diskless-sync-delay", 0)
+    with (
+        broker(folder, free_port(), "--replicaof", *url.removeprefix("redis://").split(":")) as address,
+        redis.Redis.from_url(address) as raw,
+    ):
+        eventually(lambda: raw.info("replication")["master_link_status"] == "up")
+        yield address, raw
+
+
+@pytest.mark.parametrize("recorded_by", ["export", "trainer", "resharding"])
+def test_a_snapshot_notices_a_failover_that_lost_its_entries(tmp_path, url, recorded_by):
+    with copy_of(url, tmp_path / "copy") as (standby, raw):
+        with Client(NO_SERVER, "m", stream=url, broker_replicas=1) as client:
+            client.update(change(1, 1))
+        raw.replicaof("NO", "ONE")
+        with Client(NO_SERVER, "m", stream=url) as client:
+            for row in (2, 3):
+                client.update(change(row, row))
+        with replica(tmp_path, url) as live:
+            reaches(live, 3)
+            exported = tmp_path / "m/.state" / live.export().path
+        if recorded_by == "export":
+            shutil.copytree(exported, tmp_path / "new/m/1")
+        elif recorded_by == "trainer":
+            Model.load(exported).save(tmp_path / "new/m/1", producers={"stream": client.last_published})
+        else:
+            reshard(exported, tmp_path / "new/m/1", None)
+        publish(standby, 4, 5, 5)
+        with replica(tmp_path / "new", standby) as live:
+            reaches(live, 3, "the broker lost data")
+            assert column(live) == [0, 1, 2, 3, 0, 0]
+        with replica(tmp_path / "new", url) as live:
+            reaches(live, 3)
+
+
+def test_a_refresh_to_another_streams_snapshot_is_refused(tmp_path, url):
+    publish(url, 1, 2)
+    with replica(tmp_path, url) as live:
+        reaches(live, 2)
+        save(tmp_path / "m/2", 7, position="1:0123456789abcdef")
+        with pytest.raises(cpu_tbe.Error, match="another entry 1"):
+            live.refresh()
+
+
+def test_publishing_can_wait_for_the_brokers_replicas(tmp_path, url):
+    with Client(NO_SERVER, "m", stream=url, broker_replicas=1, timeout=1) as client:
+        with pytest.raises(cpu_tbe.Error, match="entry 1 was added, but only 0 of the 1"):
+            client.update(change(1, 1), producer="p", sequence=1)
+        with copy_of(url, tmp_path / "copy") as (_, raw):
+
+            def sent_again():
+                with contextlib.suppress(cpu_tbe.Error):  # a new replica first acknowledges within a second
+                    return client.update(change(1, 1), producer="p", sequence=1)
+
+            assert eventually(sent_again) == {"position": 1, "duplicate": True}
+            assert client.last_published == "1:" + raw.xrange(KEY)[0][1][b"token"].decode()
+
+
+def test_a_broker_that_is_cut_off_from_its_primary_makes_replicas_stale(tmp_path, url):
+    with copy_of(url, tmp_path / "copy") as (standby, raw), replica(tmp_path, standby) as live:
+        publish(url, 1)
+        reaches(live, 1)
+        raw.replicaof("127.0.0.1", free_port())
+        publish(url, 2)
+        reaches(live, 1, "link to its primary is down")
+        raw.replicaof(*url.removeprefix("redis://").split(":"))
+        reaches(live, 2)
+
+
+def test_an_entry_is_not_applied_under_another_id_rule(tmp_path, url):
+    save_words(tmp_path / "old/m/1", "AC")
+    with serving(tmp_path / "old/m", "--follow", url) as server, Client(server.url, "m", stream=url) as client:
+        client.update({"t": ([1], [[99.0]])})
+        eventually(lambda: client.lookup({"word": ["C"]}).embeddings["word"][0, 0] == 99)
+    for words, problem, values in (("ABC", "another rule", [1, 2, 3]), ("ACB", None, [1, 99, 2])):
+        save_words(tmp_path / words / "m/1", words, producers={"stream": 0})
+        with replica(tmp_path / words, url) as live:
+            reaches(live, 0 if problem else 1, problem)
+            assert values_of(live, words) == values

@@ -29,12 +29,13 @@ _PATIENCE_SECONDS = 60.0
 
 
 @contextlib.contextmanager
-def broker(folder: Path, port: int) -> Iterator[str]:
+def broker(folder: Path, port: int, *flags: str) -> Iterator[str]:
     """A Valkey or Redis on loopback that syncs every entry. Yields its URL."""
     if not (program := shutil.which("valkey-server") or shutil.which("redis-server")):
         raise CannotMeasure("this needs the program valkey-server or redis-server")
     options = {"bind": HOST, "port": port, "dir": folder, "save": "", "appendonly": "yes", "appendfsync": "always"}
     command = [program, *(str(word) for name, value in options.items() for word in (f"--{name}", value))]
+    command += flags
     url = f"redis://{HOST}:{port}"
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL) as process,
@@ -91,7 +92,7 @@ def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
 
         round_trips, visible = [], []
         for due in on_schedule():
-            alone.read(alone.publish(encode_delta(update()), None, None)["position"] - 1, 1, 0)
+            alone.read(alone.publish(encode_delta(update()), None, None)[0].number - 1, 1, 0)
             round_trips.append(time.perf_counter() - due)
         for number, due in enumerate(on_schedule()):
             _wait_until_visible(clients[number % _REPLICAS], clients[0].update(update())["position"])

@@ -21,6 +21,9 @@ def push(
         str | None,
         typer.Option(envvar="CPU_TBE_STREAM", metavar="URL", help="Publish to this Valkey or Redis instead."),
     ] = None,
+    broker_replicas: Annotated[
+        int, typer.Option(min=0, metavar="N", help="With --stream, wait until N of the broker's replicas have it.")
+    ] = 0,
     producer: Annotated[str | None, typer.Option(help="With --sequence, makes it safe to send again.")] = None,
     sequence: Annotated[int | None, typer.Option(min=0, help="Above the producer's last one.")] = None,
     if_revision: Annotated[int | None, typer.Option(min=0, help="Apply only on top of this revision.")] = None,
@@ -41,10 +44,10 @@ def push(
         raise InvalidInput(f"{delta} is missing, empty or not a file; `cpu-tbe diff` writes a delta")
     read_delta(map_copy_on_write(delta))  # refuse a wrong file before the upload
 
-    console = Console(stderr=True)
+    console, token = Console(stderr=True), os.environ.get(WRITE_TOKEN_VARIABLE)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with (
-        Client(url, model, token=os.environ.get(WRITE_TOKEN_VARIABLE), timeout=timeout, stream=stream) as client,
+        Client(url, model, token=token, timeout=timeout, stream=stream, broker_replicas=broker_replicas) as client,
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
     ):
         task = bar.add_task("", total=delta.stat().st_size)
@@ -56,7 +59,7 @@ def push(
             progress=lambda sent: bar.advance(task, sent),
         )
     if as_json:
-        print(json.dumps(reply))
+        print(json.dumps(reply | ({"includes": f"stream={client.last_published}"} if stream else {})))
     elif stream:
         print(f"{'already ' if reply['duplicate'] else ''}published as entry {reply['position']}")
     elif reply["duplicate"]:

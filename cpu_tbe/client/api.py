@@ -9,8 +9,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from cpu_tbe.arrays import Floats, Ints
+from cpu_tbe.arrays import Floats, Ints, as_count
 from cpu_tbe.client import wire
+from cpu_tbe.client.errors import ServerError
+from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
 from cpu_tbe.errors import InvalidInput
@@ -46,7 +48,8 @@ class Client:
     Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
     update with a `producer` and a `sequence`, which the server applies once. `timeout` is in seconds.
 
-    With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow.
+    With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow, and
+    return once `broker_replicas` of the broker's own replicas have the entry.
     """
 
     def __init__(
@@ -59,10 +62,17 @@ class Client:
         retries: int = 3,
         verify: ssl.SSLContext | bool = True,
         stream: str | None = None,
+        broker_replicas: int = 0,
     ) -> None:
         self._http = Transport(url, token, timeout, retries, verify)
         self._stream = Stream(stream, model, timeout) if stream else None
+        self._broker_replicas = as_count(broker_replicas, "broker_replicas", 0, 1000)
+        if broker_replicas and not stream:
+            raise InvalidInput("waiting for the broker's replicas needs a stream")
+        # The last entry that this client published, as a snapshot records it: producers={"stream": last_published}.
+        self.last_published: str | None = None
         self._v1, self._infer = f"/v1/models/{quote(model, safe='')}", f"/v2/models/{quote(model, safe='')}/infer"
+        self._id_rules = KnownIdRules(self._http, self._v1)
 
     def predict(
         self,
@@ -100,7 +110,9 @@ class Client:
 
     def rows_for(self, feature: str, raw_values: Any) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
-        reply = self._read("rows", RawRequest(self.status).rows(feature, raw_values))
+        body = RawRequest(self.status).rows(feature, raw_values)
+        while not self._id_rules.note_rows(reply := self._read("rows", body)):
+            pass  # a refresh came between
         return np.array(reply["rows"], np.int64)
 
     def status(self) -> dict[str, Any]:
@@ -118,8 +130,12 @@ class Client:
         if_revision: int | None = None,
     ) -> dict[str, Any]:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed."""
-        delta = encode_delta(updates)
-        return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision)
+        delta = encode_delta(updates, self._id_rules.for_update(ask_server=self._stream is not None))
+        try:
+            return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision)
+        except ServerError:
+            self._id_rules.forget_served()
+            raise
 
     def push(
         self,
@@ -189,9 +205,10 @@ class Client:
                 raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")
             check_entry_size(size)
             content = body()
-            return self._stream.publish(
-                content if isinstance(content, bytes) else b"".join(content), producer, sequence
-            )
+            delta = content if isinstance(content, bytes) else b"".join(content)
+            position, duplicate = self._stream.publish(delta, producer, sequence, self._broker_replicas)
+            self.last_published = str(position)
+            return {"position": position.number, "duplicate": duplicate}
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
         query = {name: str(value) for name, value in options.items() if value is not None}
         headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None

@@ -37,6 +37,13 @@ class Transport:
     def close(self) -> None:
         self._http.close()
 
+    def get_once(self, path: str, seconds: float) -> httpx.Response | None:
+        """For what is worth neither a retry nor a long wait."""
+        try:
+            return self._http.get(path, timeout=seconds).raise_for_status()
+        except httpx.HTTPError:
+            return None
+
     def send(
         self,
         method: str,

@@ -12,8 +12,9 @@ from cpu_tbe.formats import DEFAULT_METHOD
 from cpu_tbe.model.config import InputConfig, Settings
 from cpu_tbe.sharding.layout import Layout, check_layout
 from cpu_tbe.store.snapshot import MANIFEST, FileName, FileRecord, check_present
+from cpu_tbe.stream import PRODUCER, Position
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_BYTES = 64 << 20
 
 
@@ -53,9 +54,26 @@ class Manifest(Settings, frozen=True, kw_only=True):
     head: HeadRecord | None = None
     # The last sequence of each producer's updates that these weights include.
     producers: dict[str, int] = msgspec.field(default_factory=dict)
+    stream_token: str = ""  # of the stream's entry that `producers` names
     sharding: Layout | None = None
     files: dict[FileName, FileRecord]
     digest: str  # of all the rest, so it identifies the weights too
+
+    @property
+    def position(self) -> Position:
+        """The last entry of the stream that these weights include."""
+        return Position(self.producers.get(PRODUCER, 0), self.stream_token)
+
+    @property
+    def includes(self) -> dict[str, int | str]:
+        """`producers`, in the form that writes another snapshot with the same."""
+        return {**self.producers, **({PRODUCER: str(self.position)} if self.stream_token else {})}
+
+
+def _lowest_version(manifest: Manifest) -> int:
+    """A snapshot that uses nothing new keeps version 1, and so its digest, and older servers can open it."""
+    padded = any(getattr(feature, "padding", None) is not None for feature in manifest.inputs.features.values())
+    return 2 if manifest.stream_token or padded else 1
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -65,7 +83,7 @@ def _digest(content: dict[str, Any]) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    content = msgspec.to_builtins(manifest)
+    content = msgspec.to_builtins(manifest) | {"format_version": _lowest_version(manifest)}
     return json.dumps(content | {"digest": _digest(content)}, indent=1).encode() + b"\n"
 
 

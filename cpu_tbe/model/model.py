@@ -14,6 +14,7 @@ from cpu_tbe.kernels.driver import BAGS, OWN_BAGS
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.config import FeatureConfig, InputConfig
 from cpu_tbe.model.heads import HeadInputs, compile_head
+from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.transforms import Transforms
 from cpu_tbe.model.manifest import Manifest, read_manifest
 from cpu_tbe.model.storage import Parts, TableSource, load_contents, write_snapshot
@@ -47,6 +48,7 @@ class Model:
         tables, inputs = list(tables), parts.inputs
         self._parts, self._manifest = parts, manifest
         self._transforms = Transforms(inputs, {table.name: table.rows for table in tables}, parts.vocabularies)
+        self.id_rules = IdRules(inputs, {table.name: table.rows for table in tables}, parts.vocabularies)
         features = [Feature(name, own.table, own.pooling) for name, own in inputs.features.items()]
         self._tbe = TBE(tables, features, threads, _lock=lock)
         self._all_features = tuple(range(len(features)))
@@ -117,10 +119,11 @@ class Model:
         """As `TBE.update`."""
         return self._tbe.update(updates)
 
-    def save(self, path: str | os.PathLike[str], *, producers: Mapping[str, int] | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, producers: Mapping[str, int | str] | None = None) -> None:
         """Write one revision as a new snapshot, sharded as this one is. Lookups go on meanwhile, and updates wait.
 
-        `producers` records the last sequence of each producer's updates that these weights include.
+        `producers` records the last sequence of each producer's updates that these weights include. That of
+        "stream" may be text with the entry's token, as `Client.last_published` gives it.
         """
         sources = [TableSource(t._codec, t.stored_rows, t._blocks(), t.pruning) for t in self._tbe.tables.values()]
         layout = self._manifest.sharding if self._manifest else None

@@ -11,6 +11,7 @@ from cpu_tbe.arrays import UINT8, Array, Bytes
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.heads import Head
+from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.manifest import (
@@ -28,6 +29,7 @@ from cpu_tbe.sharding.store import ShardedStore
 from cpu_tbe.store.row_store import RowStore
 from cpu_tbe.store.snapshot import MANIFEST, FileLoader, load_tensors, new_folder, write_file
 from cpu_tbe.store.tensor_file import Tensor, file_chunks
+from cpu_tbe.stream import PRODUCER, Position
 from cpu_tbe.table import RowCodec, Table
 
 WEIGHTS = "weights.safetensors"
@@ -72,7 +74,7 @@ def write_snapshot(
     path: Path,
     tables: Sequence[TableSource],
     parts: Parts,
-    producers: Mapping[str, int] | None = None,
+    producers: Mapping[str, int | str] | None = None,
     approve: Callable[[Path], None] = lambda draft: None,
     shards: tuple[Layout, Mapping[str, Sequence[Tensor]]] | None = None,
 ) -> None:
@@ -88,10 +90,7 @@ def write_snapshot(
         tensors += [Tensor.of(f"vocabulary/{feature}/{name}", array) for name, array in vocabulary.tensors.items()]
     if head := parts.head:
         tensors += [Tensor.of(f"head/{name}", array) for name, array in head.tensors.items()]
-    try:
-        sequences = msgspec.msgpack.decode(pack(dict(producers or {})), type=dict[str, int])
-    except (msgspec.ValidationError, *PACKING_ERRORS) as error:
-        raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None
+    sequences, token = _included(producers or {})
     with new_folder(path) as draft:
         contents = {WEIGHTS: tensors, **shard_files}
         files = {name: write_file(draft / name, file_chunks(own)) for name, own in contents.items()}
@@ -101,12 +100,24 @@ def write_snapshot(
             inputs=parts.inputs,
             head=HeadRecord(kind=head.kind, settings=dict(head.settings)) if head else None,
             producers=sequences,
+            stream_token=token,
             sharding=layout,
             files=files,
             digest="",
         )
         write_file(draft / MANIFEST, [encode_manifest(manifest)])
         approve(draft)
+
+
+def _included(producers: Mapping[str, int | str]) -> tuple[dict[str, int], str]:
+    """Each producer's sequence, and the token of the stream's entry."""
+    given, token = dict(producers), ""
+    try:
+        if isinstance(position := given.get(PRODUCER), str):
+            given[PRODUCER], token = Position.parse(position)
+        return msgspec.msgpack.decode(pack(given), type=dict[str, int]), token
+    except (ValueError, msgspec.ValidationError, *PACKING_ERRORS) as error:
+        raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None
 
 
 def _tensor(tensors: Mapping[str, Array], key: str, dtype: str, shape: tuple[int | None, ...]) -> Array:
@@ -149,14 +160,23 @@ def read_tables(manifest: Manifest, tensors: Mapping[str, Array], store: RowStor
     return tables
 
 
-def read_parts(manifest: Manifest, tensors: Mapping[str, Array]) -> Parts:
+def _read_vocabularies(manifest: Manifest, tensors: Mapping[str, Array]) -> dict[str, Vocabulary]:
     vocabularies = {}
     for feature, config in manifest.inputs.features.items():
         if config.ids == "vocab":
             keys = {name: f"vocabulary/{feature}/{name}" for name in ("values", "text", "ends")}
             vocabularies[feature] = Vocabulary({name: tensors[key] for name, key in keys.items() if key in tensors})
+    return vocabularies
+
+
+def read_id_rules(manifest: Manifest, tensors: Mapping[str, Array]) -> IdRules:
+    rows = {name: table.pruning.rows if table.pruning else table.rows for name, table in manifest.tables.items()}
+    return IdRules(manifest.inputs, rows, _read_vocabularies(manifest, tensors))
+
+
+def read_parts(manifest: Manifest, tensors: Mapping[str, Array]) -> Parts:
     head = None
     if manifest.head:
         own = {key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")}
         head = Head(manifest.head.kind, own, manifest.head.settings)
-    return Parts(manifest.inputs, vocabularies, head)
+    return Parts(manifest.inputs, _read_vocabularies(manifest, tensors), head)

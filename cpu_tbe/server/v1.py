@@ -22,6 +22,7 @@ from cpu_tbe.server.live.positions import stream_fields
 from cpu_tbe.server.merging import Query, Result
 from cpu_tbe.server.replies import Reply, json_floats, json_reply
 from cpu_tbe.server.signature import Signature
+from cpu_tbe.store.delta import encode_delta
 
 Message = TypeVar("Message")
 
@@ -60,6 +61,7 @@ async def describe(call: Call) -> Reply:
         stream=status.stream,
         head=head.kind if head else None,
         dense_columns=inputs.dense_columns,
+        id_rules=model.id_rules.describe_all(),
         tables={name: m.TableInfo(t.format, t.rows, t.stored_rows, t.dim, t.nbytes) for name, t in tables.items()},
         features={
             name: m.FeatureInfo(f.table, f.column or name, f.ids, f.pooling, tables[f.table].dim, f.optional, f.weights)
@@ -150,7 +152,9 @@ def parse_update(call: Call) -> tuple[Any, dict[str, Any]]:
     for name in m.UpdateOptions.__struct_fields__:
         if (value := getattr(request, name)) is not None and options.setdefault(name, value) != value:
             raise InvalidInput(f"{name} has one value in the query and another in the body")
-    return {name: (table.ids, table.rows) for name, table in request.tables.items()}, options
+    rules = {name: table.id_rule for name, table in request.tables.items() if table.id_rule is not None}
+    change = {name: (table.ids, table.rows) for name, table in request.tables.items()}
+    return encode_delta(change, rules) if rules else change, options
 
 
 async def update(call: Call) -> Reply:

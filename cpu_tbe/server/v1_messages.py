@@ -38,6 +38,7 @@ class UpdateOptions(Write, kw_only=True):
 class TableRows(Request):
     ids: list[int]
     rows: list[list[float]]
+    id_rule: str | None = None
 
 
 class UpdateRequest(UpdateOptions, kw_only=True):
@@ -115,6 +116,7 @@ class ModelInfo(Struct, kw_only=True):
     dense_columns: list[str]
     tables: dict[str, TableInfo]
     features: dict[str, FeatureInfo]
+    id_rules: dict[str, str]
 
 
 class ModelNames(Struct):

@@ -21,4 +21,4 @@ def reshard(source: Path, target: Path, layout: Layout | None, progress: Progres
         quantization = partial(getattr, manifest.tables[name], "quantization")
         sources.append(TableSource(table._codec, table.stored_rows, blocks, table.pruning, quantization))
     shards = (layout, shard_tensors(tables, layout, progress)) if layout else None
-    write_snapshot(target, sources, parts, manifest.producers, shards=shards)
+    write_snapshot(target, sources, parts, manifest.includes, shards=shards)

@@ -24,6 +24,7 @@ class Delta:
     formats: Mapping[str, str] = field(default_factory=dict)  # of packed rows, where the file says
     base: str | None = None  # the digest of the snapshot that it applies to
     result: str | None = None  # and of the one that it then equals
+    id_rules: Mapping[str, str] = field(default_factory=dict)  # that its row numbers were made under, where known
 
     @classmethod
     def of(cls, updates: Mapping[str, tuple[Any, Any]]) -> "Delta":
@@ -47,20 +48,27 @@ def wire_rows(table: str, rows: Array) -> Array:
 
 
 def delta_chunks(
-    tensors: Sequence[Tensor], formats: Mapping[str, str], base: str | None = None, result: str | None = None
+    tensors: Sequence[Tensor],
+    formats: Mapping[str, str],
+    id_rules: Mapping[str, str],
+    base: str | None = None,
+    result: str | None = None,
 ) -> Iterator[bytes | memoryview]:
     metadata = {"format_version": str(FORMAT_VERSION), "base": base, "result": result}
     metadata |= {f"{table}/format": format for table, format in formats.items()}
+    metadata |= {f"{table}/id_rule": rule for table, rule in id_rules.items()}
     return file_chunks(tensors, {key: value for key, value in metadata.items() if value})
 
 
-def encode_delta(updates: Mapping[str, tuple[Any, Any]]) -> bytes:
+def encode_delta(updates: Mapping[str, tuple[Any, Any]], id_rules: Mapping[str, str] | None = None) -> bytes:
     """{table: (ids, rows)} as the body of a binary update. uint8 rows are taken as packed, all others as values."""
     tensors = []
     for name, (ids, rows) in Delta.of(updates).tables.items():
         part = "packed" if rows.dtype == UINT8 else "rows"
         tensors += [Tensor.of(f"{name}/ids", ids), Tensor.of(f"{name}/{part}", wire_rows(name, rows))]
-    return b"".join(delta_chunks(tensors, {}))
+    return b"".join(
+        delta_chunks(tensors, {}, {name: rule for name, rule in (id_rules or {}).items() if name in updates})
+    )
 
 
 def read_delta(file: Bytes) -> Delta:
@@ -92,4 +100,5 @@ def _parse(file: Bytes, header: Header) -> Delta:
             raise InvalidInput(f"table {shown(table)} needs ids, and either rows or packed; it has {', '.join(parts)}")
         tables[table] = parts["ids"], parts["rows" if "rows" in parts else "packed"]
     formats = {t: metadata[f"{t}/format"] for t in found if "packed" in found[t] and f"{t}/format" in metadata}
-    return Delta(Delta.of(tables).tables, formats, metadata.get("base"), metadata.get("result"))
+    id_rules = {table: metadata[f"{table}/id_rule"] for table in found if f"{table}/id_rule" in metadata}
+    return Delta(Delta.of(tables).tables, formats, metadata.get("base"), metadata.get("result"), id_rules)

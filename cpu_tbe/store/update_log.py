@@ -1,6 +1,7 @@
 """Files of checksummed records, each some whole rows and what they are for. docs/live-updates.md gives the bytes."""
 
 import contextlib
+import errno
 import os
 import secrets
 import struct
@@ -139,13 +140,15 @@ class LogFile:
         self.places: list[Place] = []
         self._salt = salt  # keeps a caller's rows from ever passing for a record
         self._descriptor: int | None = None
+        self._inode = 0
 
     @classmethod
-    def create(cls, path: Path, records: Iterable[Record] = ()) -> "LogFile":
-        """Write, sync and rename, so that `path` is replaced whole or not at all. The caller syncs the folder."""
-        file, draft = cls(path, secrets.randbits(32)), path.with_name(path.name + DRAFT_SUFFIX)
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    def draft(cls, path: Path, records: Iterable[Record] = ()) -> "LogFile":
+        """Write and sync a file under another name, for `publish`."""
+        file = cls(path, secrets.randbits(32))
+        descriptor = os.open(file._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
+            file._inode = os.fstat(descriptor).st_ino
             _write(descriptor, [memoryview(_sealed(_FILE.pack(_FILE_MAGIC, FORMAT_VERSION, file._salt), 0))])
             synced = 0
             for record in records:
@@ -154,12 +157,36 @@ class LogFile:
                     _sync(descriptor)
                     synced = file.size
             _sync(descriptor)
-            os.replace(draft, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                file._draft.unlink()
+            raise
         finally:
             os.close(descriptor)
-            with contextlib.suppress(OSError):
-                draft.unlink()
         return file
+
+    def publish(self) -> "LogFile":
+        """Rename the draft, so that `path` is replaced whole or not at all. The caller syncs the folder."""
+        try:
+            os.replace(self._draft, self.path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._draft.unlink()
+            raise
+        return self
+
+    @property
+    def _draft(self) -> Path:
+        return self.path.with_name(self.path.name + DRAFT_SUFFIX)
+
+    def is_in_place(self) -> bool:
+        """False once the file has been deleted, replaced or cut. Writes to a deleted one succeed, and are lost."""
+        size = self.size  # first, as an append may be under way
+        try:
+            found = os.stat(self.path)
+        except FileNotFoundError:
+            return False
+        return found.st_ino == self._inode and found.st_size >= size
 
     @classmethod
     def scan(cls, path: Path, may_be_torn: bool = False) -> "LogFile":
@@ -172,6 +199,7 @@ class LogFile:
             if version != FORMAT_VERSION:
                 raise LogError(f"{path} has format version {version}, and this cpu-tbe reads {FORMAT_VERSION}")
             file = cls(path, salt)
+            file._inode = os.fstat(stream.fileno()).st_ino
             while record := file._read_at(stream, file.size, end):
                 file._note([Place(record.entry, file, file.size, stream.tell() - file.size)])
             if file.size < end and (not may_be_torn or file._has_later_group(stream)):
@@ -203,6 +231,8 @@ class LogFile:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
             try:
+                if not self.is_in_place():  # cutting would pad it with zeros
+                    raise OSError(errno.ESTALE, f"{self.path.name} was replaced or cut")
                 os.ftruncate(self._descriptor, self.size)
                 _sync(self._descriptor)
             except OSError:

@@ -5,6 +5,9 @@ import contextlib
 import numpy as np
 
 import cpu_tbe
+from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.storage import Parts
 from cpu_tbe.server.live import LiveSettings, open_live
 
 ROWS, DIM = 16, 3
@@ -16,6 +19,20 @@ def save(folder, value=0, *, rows=ROWS, dim=DIM, format="fp32", names="ab", prod
     tables = [cpu_tbe.Table.from_float(name, weights, format, pruning=pruning) for name in names]
     cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables, threads=1)).save(folder, producers=producers)
     return folder
+
+
+def save_words(folder, words=None, *, rows=4, producers=None, name="word", **feature):
+    """One feature over table "t". With a vocabulary of letters, A's row is 1, B's 2 and so on."""
+    values = [ord(word) - ord("A") + 1 for word in words or ""]
+    table = cpu_tbe.Table.from_float("t", np.reshape((values + [0] * rows)[:rows], (-1, 1)), "fp32")
+    inputs = InputConfig(features={name: FeatureConfig(table="t", **({"ids": "vocab"} | feature))})
+    parts = Parts(inputs, {name: Vocabulary.of(list(words))} if words else {})
+    cpu_tbe.Model([table], parts, 1).save(folder, producers=producers)
+    return folder
+
+
+def values_of(live, words, name="word"):
+    return live.current().model.lookup({name: list(words)})[name][:, 0].tolist()
 
 
 def opened(root, state=None, **settings):

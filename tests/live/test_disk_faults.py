@@ -148,3 +148,23 @@ def test_a_failure_of_each_step_in_turn(two, tmp_path, monkeypatch, failures_in_
         if next(calls) <= failing:
             break
     assert refusals > 50
+
+
+@pytest.mark.parametrize("file", ["log-*", "checkpoint"])
+@pytest.mark.parametrize("mishap", ["deleted", "replaced", "cut"])
+def test_no_update_is_acknowledged_that_a_restart_would_not_find(root, file, mishap):
+    with opened(root) as live:
+        live.update(fill([1], 5))
+        (path,) = (root / ".state").glob(file)
+        if mishap == "cut":
+            os.truncate(path, 30)
+        else:
+            path.rename(root / "moved")
+            if mishap == "replaced":
+                path.write_bytes((root / "moved").read_bytes())
+        with pytest.raises(StorageFailed, match="deleted, replaced or cut") as refused:
+            live.update(fill([2], 6))
+        assert (refused.value.status, live.status().writable, column(live)[1:3]) == (507, False, [5, 1])
+        exported = root / ".state" / live.export().path
+    with opened(exported, root / "new-state") as live:
+        assert column(live)[1:3] == [5, 1]

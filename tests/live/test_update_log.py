@@ -18,7 +18,7 @@ def record(revision):
 
 
 def written(path, *groups):
-    log = LogFile.create(path)
+    log = LogFile.draft(path).publish()
     for group in groups:
         log.append([record(revision) for revision in group])
     log.close()
@@ -60,7 +60,7 @@ def test_an_unsynced_group_may_reach_the_disk_out_of_order(tmp_path):
 
 
 def test_a_sound_record_of_an_unknown_kind_is_not_taken_for_a_torn_one(tmp_path):
-    LogFile.create(tmp_path / "log", [Record(Entry(kind="unheard of", revision=1))])
+    LogFile.draft(tmp_path / "log", [Record(Entry(kind="unheard of", revision=1))]).publish()
     with pytest.raises(LogError, match="cannot be understood"):
         LogFile.scan(tmp_path / "log", may_be_torn=True)
 

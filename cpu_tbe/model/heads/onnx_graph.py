@@ -25,6 +25,7 @@ class _Settings(Settings, frozen=True, kw_only=True):
 
 
 def _open_session(graph: bytes, threads: int) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its wheel reports to an outside host by default
     try:
         import onnxruntime
     except ImportError:

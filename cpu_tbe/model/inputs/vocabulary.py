@@ -11,6 +11,7 @@ from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.kernels.hash_map import build_hash_map
 
 _SPACES = b" \t\n\v\f\r"  # what `text.trim` takes off a raw value
+_DIGESTS_KEPT = 64
 
 
 class Vocabulary:
@@ -35,7 +36,7 @@ class Vocabulary:
             entry = entries[repeats[0]]
             found = entry.decode(errors="replace") if isinstance(entry, bytes) else np.asarray(entry).item()
             raise ConfigError(f"the vocabulary holds {shown(found)} twice, the second time at position {repeats[0]}")
-        self._size = len(keys)
+        self._size, self._keys, self._digests = len(keys), keys, dict[int, str]()
         self._slots: Ints = build_hash_map(keys, np.arange(len(keys)))
 
     @classmethod
@@ -50,6 +51,23 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return self._size
+
+    def digest(self, entries: int | Ints) -> str:
+        """Of so many first entries, or of those at the given positions."""
+        if not isinstance(entries, int):
+            return xxhash.xxh3_64_hexdigest(self._keys[entries].data)
+        if entries not in self._digests:  # updates repeat a few sizes
+            if len(self._digests) >= _DIGESTS_KEPT:
+                self._digests = {}
+            self._digests[entries] = xxhash.xxh3_64_hexdigest(self._keys[:entries].data)
+        return self._digests[entries]
+
+    def __reduce__(self) -> tuple[type["Vocabulary"], tuple[Mapping[str, Array]]]:
+        return Vocabulary, (self.tensors,)
+
+    def __setstate__(self, state: Mapping[str, Mapping[str, Array]]) -> None:
+        """Pickles of format version 1 hold every attribute."""
+        Vocabulary.__init__(self, state["tensors"])
 
     def native_fields(self) -> tuple[int, int, int, int]:
         """The hash map's address and slots; then, for texts, the addresses of their bounds and their bytes."""

@@ -10,7 +10,7 @@ import numpy as np
 from cpu_tbe.arrays import INT64, UINT8, Array, Bytes, Ints
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.manifest import Manifest, read_manifest
-from cpu_tbe.model.storage import read_tables
+from cpu_tbe.model.storage import read_id_rules, read_tables
 from cpu_tbe.sharding.files import rows_of
 from cpu_tbe.store.delta import delta_chunks
 from cpu_tbe.store.snapshot import load_tensors, map_verified, write_file
@@ -83,17 +83,18 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
     old, new = _Side.open(old_folder), _Side.open(new_folder)
     if obstacle := next(_obstacles(old, new), None):
         raise InvalidInput(f"a delta holds only table rows, but {obstacle}; refresh to {new_folder} instead")
-    tensors, counts = [], {}
+    tensors, counts, made_under, rules = [], {}, {}, read_id_rules(new.manifest, new.others)
     for name, table in new.tables.items():
         ids, stored = _changed(old.tables[name], table)
         if len(ids):
-            counts[name] = len(ids)
+            counts[name], made_under[name] = len(ids), rules.describe(name, ids)
             packed = Tensor(f"{name}/packed", UINT8, (len(ids), table._codec.row_bytes), _blocks(table, stored))
             tensors += [Tensor.of(f"{name}/ids", ids), packed]
+    formats = {name: new.tables[name].format for name in counts}
     digests = () if any_base else (old.manifest.digest, new.manifest.digest)
     draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
     try:
-        written = write_file(draft, delta_chunks(tensors, {name: new.tables[name].format for name in counts}, *digests))
+        written = write_file(draft, delta_chunks(tensors, formats, made_under, *digests))
         draft.replace(output)
     finally:
         draft.unlink(missing_ok=True)

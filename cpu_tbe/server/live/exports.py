@@ -29,7 +29,7 @@ def set_aside(state: Path) -> None:
             (state / _FOLDER).rename(state / f"{_FOLDER}-before-{time.time_ns()}")
 
 
-def export(state: Path, weights: Weights, producers: Mapping[str, int]) -> Exported:
+def export(state: Path, weights: Weights, producers: Mapping[str, int | str]) -> Exported:
     """A revision is written once; asking again gives the same folder."""
     revision = weights.model.revision
     path = f"{_FOLDER}/{revision}"

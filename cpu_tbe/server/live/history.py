@@ -36,6 +36,7 @@ class Base(msgspec.Struct, frozen=True, kw_only=True):
     # Each producer's highest sequence that is in effect, but no longer a record of its own that could be replayed.
     merged: dict[str, int] = msgspec.field(default_factory=dict)
     sent: list[Sent] = msgspec.field(default_factory=list)
+    id_rules: dict[str, str] | None = None  # the snapshot's, for a replay after it has been deleted
 
 
 def _cost(file: LogFile) -> int:
@@ -68,7 +69,7 @@ class History:
         self.broken: str | None = None  # why nothing more may be written
         self._checkpoint: LogFile | None = None
         self._segments: list[LogFile] = []
-        self._listing = threading.Lock()  # guards changes to `_segments`
+        self._listing = threading.Lock()  # guards changes to which files there are
         try:
             self.is_new = folder is None or not self._recover(folder)
         except (OSError, LogError, msgspec.DecodeError) as error:
@@ -149,6 +150,8 @@ class History:
                     self._segments = [*self._segments, segment]
                 self._sync_names()
             self._segments[-1].append(records)
+            if not self._segments[-1].is_in_place():  # deleted just now, with these records
+                self.require_sound()
         self._note(record.entry for record in records)
 
     def restart(self, base: Base, start: Entry, records: Iterable[Record]) -> None:
@@ -221,15 +224,14 @@ class History:
 
     def _new_segment(self, base: Base, first: int) -> LogFile:
         assert self.folder is not None
-        return LogFile.create(self.folder / f"log-{base.refreshed_at:012}-{first:012}")
+        return LogFile.draft(self.folder / f"log-{base.refreshed_at:012}-{first:012}").publish()
 
     def _write_checkpoint(self, base: Base, start: Entry, records: Iterable[Record]) -> None:
         assert self.folder is not None
         last = Record(start, state=msgspec.json.encode(base))
-        old, self._checkpoint = (
-            self._checkpoint,
-            LogFile.create(self.folder / CHECKPOINT, itertools.chain(records, [last])),
-        )
+        draft = LogFile.draft(self.folder / CHECKPOINT, itertools.chain(records, [last]))
+        with self._listing:  # or `require_sound` could take the new file for a stranger's
+            old, self._checkpoint = self._checkpoint, draft.publish()
         if old:
             old.places = []
         self._sync_names()
@@ -243,13 +245,25 @@ class History:
             self.broken = f"the state folder could not be synced ({error.strerror}); check the disk, then restart"
             raise
 
-    def require_sound(self) -> None:
+    def require_folder(self) -> None:
         with storage_errors("reach the state folder"):
             if self._state and not self._state.is_held():
                 self.broken = (
                     "the state folder was deleted or moved while the server ran, or a link to it now points elsewhere; "
                     "put it back to keep its updates, and restart"
                 )
+                raise StorageFailed(self.broken)
+
+    def require_sound(self) -> None:
+        """Raise unless a restart would find everything that has been acknowledged."""
+        self.require_folder()
+        with storage_errors("reach the update log"), self._listing:
+            for file in filter(None, [self._checkpoint, *self._segments]):
+                if not self.broken and not file.is_in_place():
+                    self.broken = (
+                        f"{file.path.name} in the state folder was deleted, replaced or cut while the server ran; to "
+                        "keep its updates, export them and restart from that snapshot with a new state folder"
+                    )
         if self.broken:
             raise StorageFailed(self.broken)
 

@@ -255,7 +255,7 @@ class Keeper:
         try:
             with self._writing.exclusive():
                 check_revision(if_revision, history.tip.revision)
-                done = refreshing.adopt(history, self._root, spare, keep, pinned)
+                done = refreshing.adopt(history, self._root, spare, keep, pinned, self._weights.model.id_rules)
                 if self._replica:
                     positions.mark(spare.model, stale=self._replica.problem is not None)
                 self._host.activate(spare)
@@ -286,11 +286,11 @@ class Keeper:
         with self._writing.exclusive():  # a writer that queued at the readers' gate would hold them up as well
             self._require_writable()
             check_revision(if_revision, self._history.tip.revision)
-            self._history.require_sound()
+            self._history.require_folder()  # with a broken log, an export is the way to save the updates
             assert self._history.folder is not None
-            included = self._history.producers.highest()
+            included: dict[str, int | str] = {**self._history.producers.highest()}
             if self._replica:
-                included[PRODUCER] = self._position().number
+                included[PRODUCER] = str(self._position())
             return exports.export(self._history.folder, self._weights, included)
 
     @contextlib.contextmanager

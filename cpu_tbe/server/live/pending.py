@@ -63,6 +63,8 @@ class Pending:
         for name, format in self.delta.formats.items():
             if name in tables and tables[name].format != format:
                 raise InvalidInput(f"table {name!r} is {tables[name].format}, but the delta's rows are {shown(format)}")
+        for name, rule in self.delta.id_rules.items():
+            model.id_rules.check(name, self.delta.tables[name][0].astype(np.int64, copy=False), rule)
         self.prepared = updates.prepare(tables, self.delta.tables)
         # Pruned rows are logged too, for a replay onto a snapshot that keeps them.
         self._rows = [

@@ -22,7 +22,7 @@ _NOT_A_REPLICA, _CURRENT, _STALE = range(3)
 def position_at(tip: Entry, served: Manifest) -> Position:
     if tip.position is not None:
         return Position.parse(tip.position)
-    return Position(served.producers.get(PRODUCER, 0))
+    return served.position
 
 
 def require_followable(history: History) -> None:
@@ -35,7 +35,7 @@ def require_followable(history: History) -> None:
 
 def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position, list[Place]]:
     """The position once `new` takes over, and the logged entries to replay on it for that."""
-    recorded = Position(new.producers.get(PRODUCER, 0))
+    recorded = new.position
     if history.is_new or history.tip.position is None:
         return recorded, []
     applied = Position.parse(history.tip.position)
@@ -46,6 +46,13 @@ def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position
         )
     if not keep or recorded.number > applied.number:
         return recorded, []
+    entries = [history.start, *(place.entry for place in history.checkpointed() + history.logged())]
+    for seen in (Position.parse(entry.position) for entry in entries if entry.position):
+        if seen.number == recorded.number and seen.token and recorded.token not in ("", seen.token):
+            raise ReplayConflict(
+                f"the snapshot includes another entry {seen.number} than this replica applied: the broker lost data, "
+                "or this is another stream; refresh with discard_updates to read on from the snapshot's"
+            )
     later = [p for p in history.in_effect(history.tip.revision, history.logged()) if p.entry.sequence > recorded.number]
     if len(later) != applied.number - recorded.number:
         raise ReplayConflict(

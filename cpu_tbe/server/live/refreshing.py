@@ -1,16 +1,20 @@
 """Moving a history to another snapshot, and choosing the one to start from."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
 from cpu_tbe import updates
 from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.root import Root, Snapshot
+from cpu_tbe.model.storage import WEIGHTS, read_id_rules
 from cpu_tbe.server.live import positions, rewriting
 from cpu_tbe.server.live.errors import ReplayConflict, StateError, UnknownSnapshot
 from cpu_tbe.server.live.history import Base, History, storage_errors
 from cpu_tbe.server.live.interface import Refreshed, logger
 from cpu_tbe.server.live.weights import Host, Weights
+from cpu_tbe.store.snapshot import load_tensors, map_verified
 from cpu_tbe.store.update_log import Entry, Place
 from cpu_tbe.stream import Position
 
@@ -45,8 +49,29 @@ def _digest_after(history: History, digest: str, later: list[Place]) -> str | No
     return last.digest if from_there and last.revision - first.revision == len(later) - 1 else None
 
 
-def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pinned: bool = False) -> Refreshed:
-    """Commit to staged weights as the next revision. If this raises, the history is as it was."""
+def _made_under(history: History, root: Root, served: IdRules | None) -> rewriting.RuleOf:
+    """The id rule of the history's updates: from their snapshot if it is at hand, else as the checkpoint has it."""
+    if served is None:
+        with contextlib.suppress(Error):
+            if is_base(history, snapshot := numbered(root, history.base.snapshot)):
+                files = {WEIGHTS: snapshot.manifest.files[WEIGHTS]}
+                served = read_id_rules(snapshot.manifest, load_tensors(snapshot.folder, files, map_verified))
+    recorded = history.base.id_rules
+    return served.describe if served else lambda table, _rows: None if recorded is None else recorded.get(table, "{}")
+
+
+def adopt(
+    history: History,
+    root: Root,
+    weights: Weights,
+    keep_updates: bool,
+    pinned: bool = False,
+    served: IdRules | None = None,
+) -> Refreshed:
+    """Commit to staged weights as the next revision. If this raises, the history is as it was.
+
+    `served` has the id rules of the weights that are being replaced, if those are loaded.
+    """
     snapshot, included = weights.snapshot, weights.snapshot.manifest.producers
     tip = Entry(kind="checkpoint", revision=-1) if history.is_new else history.tip
     position, later = to_replay(history, snapshot, keep_updates)
@@ -59,6 +84,7 @@ def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pi
         pinned=pinned,
         merged={name: min(sequence, applied[name]) for name, sequence in included.items() if name in applied},
         sent=history.producers.sent(included),
+        id_rules=weights.model.id_rules.describe_all(),
     )
     start = Entry(
         kind="checkpoint",
@@ -69,7 +95,7 @@ def adopt(history: History, root: Root, weights: Weights, keep_updates: bool, pi
         time=tip.time,
     )
     updates.apply([], weights.lock, start.revision)
-    history.restart(base, start, rewriting.replay(later, weights))
+    history.restart(base, start, rewriting.replay(later, weights, _made_under(history, root, served)) if later else ())
     history.is_new = False
     if position:
         positions.mark(weights.model, position)

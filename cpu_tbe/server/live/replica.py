@@ -32,6 +32,7 @@ class Replica:
         self._stream = Stream(url, name, _TIMEOUT_SECONDS)
         self._head, self._count = 0, 1
         self._disowned: Position | None = None  # a position that the stream was seen not to have reached
+        self._first_seen = Position(0)  # the stream's token for a position that a snapshot gave without one
         self.problem: str | None = f"stream {self._stream.name} has not been read yet"
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name=f"{name}: stream", daemon=True)
@@ -68,8 +69,14 @@ class Replica:
 
     def _step(self) -> None:
         at = self._position()
-        head, entries = self._stream.read(at.number, self._count, 0 if self.problem else _WAIT_SECONDS)
+        head, entries, cut_off = self._stream.read(at.number, self._count, 0 if self.problem else _WAIT_SECONDS)
         self._head = max([head.number, *(entry.position.number for entry in entries)])
+        if cut_off and head.number <= at.number:  # a broker that is behind says nothing about later entries
+            raise StreamError(cut_off)
+        if not at.token and head.number == at.number != self._first_seen.number:
+            self._first_seen = head
+        if not at.token and self._first_seen.number == at.number and self._disowned != at:
+            at = self._first_seen
         if head.number < at.number and not at.token:  # with no token, a stream that grew again would look sound
             self._disowned = at
         forked = head.number == at.number and at.token not in ("", head.token)
@@ -87,6 +94,8 @@ class Replica:
             raise Halted(f"entry {self._position().number + 1} cannot be applied: {error}; {_REMEDY}") from None
         if fault:
             raise Halted(fault)
+        if cut_off:
+            raise StreamError(cut_off)
 
 
 def _gap(at: Position) -> str:

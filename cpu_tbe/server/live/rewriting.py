@@ -1,7 +1,8 @@
 """Working out rows from history: for a restart, a compaction, a roll-back, and a replay onto a new snapshot."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import msgspec
 import numba
@@ -11,12 +12,15 @@ from cpu_tbe import updates
 from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.errors import InvalidInput, SnapshotError, shown
+from cpu_tbe.model.id_rules import IdRuleChanged
 from cpu_tbe.server.live.errors import CannotRollBack, ReplayConflict
 from cpu_tbe.server.live.history import History, read
 from cpu_tbe.server.live.producers import Sent
 from cpu_tbe.server.live.weights import Weights
 from cpu_tbe.store.update_log import Entry, LogFile, Place, Record, Rows
 from cpu_tbe.table import Table
+
+RuleOf: TypeAlias = Callable[[str, Ints], str | None]  # a table and its updated rows -> their id rule, if known
 
 _MERGED_RECORD_BYTES = 1 << 20
 _MERGED_RECORD_PIECES = 512  # joining them holds the GIL
@@ -159,13 +163,15 @@ def missing_from(history: History, included: Mapping[str, int]) -> list[Place]:
     ]
 
 
-def replay(places: Iterable[Place], weights: Weights) -> Iterator[Record]:
+def replay(places: Iterable[Place], weights: Weights, made_under: RuleOf) -> Iterator[Record]:
     """Apply each update to weights that are not yet served, within their revision, and pass it on."""
     for place in places:
         record = read(place)
         try:
+            for rows in record.rows:
+                weights.model.id_rules.check(rows.table, rows.ids, made_under(rows.table, rows.ids))
             updates.apply(prepare_rows(weights, record.rows), weights.lock, weights.lock.revision)
-        except InvalidInput as error:
+        except (InvalidInput, IdRuleChanged) as error:
             raise ReplayConflict(
                 f"update {place.entry.sequence} of producer {shown(place.entry.producer)} is later than the snapshot "
                 f"but does not fit it: {error}; {_OR_DISCARD}"

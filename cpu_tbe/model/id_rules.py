@@ -1,0 +1,131 @@
+"""Id rules: how a table's features turn raw values into rows. A row number means something only under its rule.
+
+An update says which rule its row numbers were made under, and is refused where that rule has since changed.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+import xxhash
+
+from cpu_tbe.arrays import Ints
+from cpu_tbe.errors import Error, InvalidInput
+from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+
+_MODULO_KINDS = ("int", "hex", "hash")
+
+
+class IdRuleChanged(Error):
+    """Row numbers that now belong to other raw values."""
+
+    code, status = "id_rule_changed", 409
+
+
+class _FeatureRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    ids: str
+    modulo: int = 0
+    entries: int = 0  # rows that the vocabulary or the buckets name
+    digest: str = ""  # of those entries
+    updated_only: bool = False  # the digest covers just the rows of one update
+    missing: int = -1
+    unknown: int = -1
+
+
+_decode = msgspec.json.Decoder(dict[str, _FeatureRule]).decode
+
+
+class IdRules:
+    def __init__(
+        self, inputs: InputConfig, table_rows: Mapping[str, int], vocabularies: Mapping[str, Vocabulary]
+    ) -> None:
+        self._features, self._table_rows, self._vocabularies = inputs.features, table_rows, vocabularies
+        self._readers: dict[str, list[str]] = {}
+        for name, feature in inputs.features.items():
+            self._readers.setdefault(feature.table, []).append(name)
+
+    def describe(self, table: str, rows: Ints | None = None) -> str:
+        """The table's rule as JSON. With `rows`, it vouches for those alone, and so survives changes to the others."""
+        return msgspec.json.encode({name: self._rule(name, rows) for name in self._readers.get(table, ())}).decode()
+
+    def describe_all(self) -> dict[str, str]:
+        return {table: self.describe(table) for table in self._readers}
+
+    def check(self, table: str, rows: Ints, made_under: str | None) -> None:
+        """Raise unless `rows` belong to the same raw values as under the rule that `describe` once gave.
+
+        None stands for a rule that is no longer known, which passes only where raw values are row numbers.
+        """
+        readers = self._readers.get(table, [])
+        if made_under is None:
+            if any(self._features[name].ids != "row" for name in readers):
+                raise IdRuleChanged(f"table {table!r}: only the earlier snapshot can tell what its row numbers meant")
+            return
+        try:
+            earlier = _decode(made_under)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidInput(f"table {table!r}: its id rule is malformed: {error}") from None
+        if not len(rows) or not earlier or not readers:
+            return
+        if same := [name for name in readers if name in earlier]:
+            change = next(filter(None, (self._change(name, earlier[name], rows) for name in same)), None)
+        elif moved := [name for name in earlier if name in self._features]:
+            change = f"feature {moved[0]!r} now reads table {self._features[moved[0]].table!r}"
+        else:  # renamed features
+            changes = [self._change(name, rule, rows) for name in readers for rule in earlier.values()]
+            change = changes[0] if all(changes) else None
+        if change:
+            raise IdRuleChanged(f"table {table!r}: the update's row numbers were made under another rule: {change}")
+
+    def _rule(self, name: str, rows: Ints | None) -> _FeatureRule:
+        feature, entries = self._features[name], self._entries(name)
+        return _FeatureRule(
+            feature.ids,
+            self._table_rows[feature.table] if feature.ids in _MODULO_KINDS else 0,
+            entries,
+            self._digest(name, entries, rows),
+            bool(entries) and rows is not None,
+            *_stand_ins(feature),
+        )
+
+    def _entries(self, name: str) -> int:
+        if (boundaries := self._features[name].boundaries) is not None:
+            return len(boundaries) + 1
+        return len(self._vocabularies.get(name, ()))
+
+    def _digest(self, name: str, entries: int, rows: Ints | None) -> str:
+        """Of the first `entries` entries, or of those among them that are in `rows`. Empty if some do not exist."""
+        named = None if rows is None else np.unique(rows[(rows >= 0) & (rows < entries)])
+        needed = entries if named is None else int(named.max(initial=-1)) + 1
+        if not entries or needed > self._entries(name):
+            return ""
+        if (boundaries := self._features[name].boundaries) is None:
+            return self._vocabularies[name].digest(entries if named is None else named)
+        edges = np.array([-np.inf, *boundaries, np.inf])
+        buckets = np.arange(entries) if named is None else named
+        return xxhash.xxh3_64_hexdigest(np.stack([edges[buckets], edges[buckets + 1]]).data)
+
+    def _change(self, name: str, earlier: _FeatureRule, rows: Ints) -> str | None:
+        """What has changed for these rows of a feature, if anything has."""
+        feature, where = self._features[name], f"feature {name!r}"
+        if feature.ids != earlier.ids:
+            return f'{where} went from ids = "{earlier.ids}" to "{feature.ids}"'
+        if earlier.modulo and earlier.modulo != (now := self._table_rows[feature.table]):
+            return f"{where} took its ids modulo {earlier.modulo:,} rows, and now takes them modulo {now:,}"
+        stand_ins = _stand_ins(feature)
+        for what, before, now in zip(
+            ("missing", "unknown"), (earlier.missing, earlier.unknown), stand_ins, strict=True
+        ):
+            if before != now and before >= 0 and before in rows:
+                return f"row {before} of {where} no longer stands for {what} values"
+        if earlier.digest != self._digest(name, earlier.entries, rows if earlier.updated_only else None):
+            changed = "boundaries have changed" if feature.ids == "bucket" else "vocabulary was not just appended to"
+            return f"{where}: its {changed}"
+        return None
+
+
+def _stand_ins(feature: FeatureConfig) -> tuple[int, int]:
+    """The rows for missing and for unknown values, or -1."""
+    missing, unknown = (row if isinstance(row, int) else -1 for row in (feature.missing, feature.unknown))
+    return missing, unknown
