@@ -1,7 +1,10 @@
-"""Joining a Ray cluster."""
+"""Starting or joining Ray. Every private name of Ray that we use is here."""
 
+import contextlib
 import importlib.util
 import logging
+import os
+from collections.abc import Iterator
 from typing import Any
 
 from cpu_tbe.errors import Error, InvalidInput
@@ -12,7 +15,7 @@ class ClusterError(Error):
 
 
 def join_ray(address: str | None, **options: Any) -> Any:
-    """The `ray` module, connected. Without an address it starts one, for which see `batch.on_ray.private_ray`."""
+    """The `ray` module, connected. Without an address it starts one, for which see `private_ray`."""
     if not importlib.util.find_spec("ray"):
         raise InvalidInput("this needs Ray: pip install 'cpu-tbe[ray]'")
     if address and "://" in address:
@@ -25,3 +28,39 @@ def join_ray(address: str | None, **options: Any) -> Any:
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
     return ray
+
+
+@contextlib.contextmanager
+def private_ray() -> Iterator[None]:
+    """A Ray that starts inside this block listens on loopback and contacts no other address."""
+    environment = os.environ.copy()
+    with contextlib.ExitStack() as undo:
+        undo.callback(os.environ.update, environment)
+        undo.callback(os.environ.clear)
+        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")  # on Linux too
+        from ray._private import node, ray_constants
+
+        # Even without a dashboard or usage statistics, the API server asks the cloud providers' metadata addresses.
+        changes = (node.Node, "start_api_server", lambda *_, **__: None), (ray_constants, "ENABLE_RAY_CLUSTER", False)
+        for owner, name, value in changes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@contextlib.contextmanager
+def blocks_of(dataset: Any) -> Iterator[Iterator[Any]]:
+    """A Ray dataset's Arrow tables, fetched on this thread. It leaves no other thread running.
+
+    The threads of `iter_batches` outlive a loop that ends early, and one that calls Ray after it has been shut down
+    ends the process.
+    """
+    import ray
+
+    executor = dataset._create_executor()
+    try:
+        yield (block for bundle in dataset._build_bundle_iterator(executor) for block in ray.get(bundle.block_refs))
+    finally:
+        executor.shutdown(force=True)  # waits for its thread only briefly
+        if executor.is_alive():
+            executor.join()

@@ -4,11 +4,9 @@ import contextlib
 import functools
 import importlib.util
 import logging
-import os
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import pyarrow as pa
 
@@ -17,14 +15,13 @@ from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.pinned import Pin, PinnedModel
 from cpu_tbe.batch.rows import Piece
 from cpu_tbe.batch.scorer import Recipe, Scorer
-from cpu_tbe.cluster import join_ray
+from cpu_tbe.cluster import blocks_of, join_ray, private_ray
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.kernels.threads import usable_cpus
 
 _BLOCK_BYTES = 4 << 20  # what an actor gets at a time, and all that is redone if it dies
 _FILES_AT_ONCE = 4
 _ITEMS = pa.schema({"source": pa.int64(), "position": pa.int64(), "item": pa.large_binary()})
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # on Linux too
 
 
 def _items(source: int, position: int, item: object) -> pa.Table:
@@ -67,24 +64,10 @@ class ScoreActor:
 
 
 @contextlib.contextmanager
-def private_ray() -> Iterator[None]:
-    """A Ray that starts inside this block listens on loopback and contacts no other address."""
-    with mock.patch.dict(os.environ, _LOOPBACK_ONLY):
-        from ray._private import node, ray_constants
-
-        # Even without a dashboard or usage statistics, the API server asks the cloud providers' metadata addresses.
-        with (
-            mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        ):
-            yield
-
-
-@contextlib.contextmanager
 def connected(address: str | None, actors: int | None) -> Iterator[None]:
     with contextlib.nullcontext() if address else private_ray():
-        own = {} if address else {"num_cpus": actors or usable_cpus(), "include_dashboard": False}
-        ray = join_ray(address, **own)
+        options = {} if address else {"num_cpus": actors or usable_cpus(), "include_dashboard": False}
+        ray = join_ray(address, **options)
         try:
             yield
         except ray.exceptions.RayError as error:
@@ -131,30 +114,12 @@ def _dataset(work: Work, actors: int | None) -> Any:
     )
 
 
-@contextlib.contextmanager
-def _blocks_of(dataset: Any) -> Iterator[Iterator[pa.Table]]:
-    """Fetches on this thread, and leaves no other running.
-
-    The threads of `iter_batches` outlive a loop that ends early, and one that calls Ray after it has been shut down
-    ends the process.
-    """
-    import ray
-
-    executor = dataset._create_executor()
-    try:
-        yield (block for bundle in dataset._build_bundle_iterator(executor) for block in ray.get(bundle.block_refs))
-    finally:
-        executor.shutdown(force=True)  # waits for its thread only briefly
-        if executor.is_alive():
-            executor.join()
-
-
 def run_on_ray(work: Work, address: str | None, actors: int | None) -> Results:
     if not importlib.util.find_spec("ray"):
         raise InvalidInput("--engine ray needs Ray: pip install 'cpu-tbe[ray]'")
     if any(source.size is None for source in work.sources):
         raise InvalidInput("--engine ray reads files, not standard input or a pipe")
-    with connected(address, actors), _blocks_of(_dataset(work, actors)) as blocks:
+    with connected(address, actors), blocks_of(_dataset(work, actors)) as blocks:
         due = (work.remaining.start, 0)
         for block in blocks:
             for row in block.to_pylist():
