@@ -14,7 +14,7 @@ import tempfile
 import urllib.parse
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from typing import Any
 import pyarrow as pa
 
 from cpu_tbe.batch.rows import BadFile
+from cpu_tbe.datafiles.text import open_text
 from cpu_tbe.errors import printable, shown
 from cpu_tbe.ordering import natural_order
 
@@ -31,13 +32,6 @@ _ARROW_CODECS = {
     rb"BZh[1-9](1AY|\x17rE)": "bz2",
     rb"\x28\xb5\x2f\xfd": "zstd",
     rb'\x04"M\x18': "lz4",
-}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
 }
 _READ_ERRORS = (OSError, EOFError, UnicodeError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
@@ -165,9 +159,9 @@ def find_sources(location: str) -> list[Source]:
 class Stream(io.RawIOBase):
     """Bytes that can be looked at before they are read. A read is short only at the end."""
 
-    def __init__(self, inner: Any) -> None:
-        self._inner, self._ahead = inner, b""
-        self.taken = 0  # from `inner`
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read, self._ahead = read, b""
+        self.taken = 0  # from `read`
 
     @property
     def used(self) -> float:
@@ -178,7 +172,7 @@ class Stream(io.RawIOBase):
 
     def peek(self, size: int) -> bytes:
         parts, have = [self._ahead], len(self._ahead)
-        while have < size and (more := self._inner.read(size - have)):
+        while have < size and (more := self._read(size - have)):
             parts.append(more)
             have, self.taken = have + len(more), self.taken + len(more)
         self._ahead = b"".join(parts)
@@ -194,35 +188,22 @@ class Stream(io.RawIOBase):
         return data
 
 
-class _Recoded:
-    """Another encoding as UTF-8."""
-
-    def __init__(self, inner: Stream, encoding: str) -> None:
-        self._inner, self._decoder = inner, codecs.getincrementaldecoder(encoding)()
-
-    def read(self, size: int) -> bytes:
-        while True:
-            data = self._inner.read(size)
-            if (text := self._decoder.decode(data, final=not data)) or not data:
-                return text.encode()
-
-
 class OpenFile:
     """A source, decompressed."""
 
     def __init__(self, source: Source, cleanup: contextlib.ExitStack) -> None:
         self.source, self._cleanup = source, cleanup
         self._file = cleanup.enter_context(source.open())
-        self._stored = self.stream = Stream(self._file)
+        self._stored = self.stream = Stream(self._file.read)
         self._member: Stream | None = None  # of a zip
         self._member_size = 0
         magic = self.stream.peek(8)
         if codec := next((codec for start, codec in _ARROW_CODECS.items() if re.match(start, magic)), None):
-            self.stream = Stream(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), codec))
+            self.stream = Stream(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), codec).read)
         elif magic.startswith(b"\xfd7zXZ"):
-            self.stream = Stream(lzma.LZMAFile(self._stored))  # type: ignore[arg-type]  # noqa: SIM115
+            self.stream = Stream(lzma.LZMAFile(self._stored).read)  # type: ignore[arg-type]  # noqa: SIM115
         elif magic.startswith(b"PK\x03\x04"):
-            self.stream = self._member = Stream(self._only_member())
+            self.stream = self._member = Stream(self._only_member().read)
 
     def _only_member(self) -> Any:
         try:
@@ -254,24 +235,16 @@ class OpenFile:
         return copy
 
     def as_text(self, encoding: str | None) -> None:
-        """From here on `stream` is UTF-8 without a byte order mark. A mark in the file beats `encoding`."""
-        head = self.stream.peek(256)
-        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-        encoding = marked or encoding or _unmarked_encoding(head)
-        if codecs.lookup(encoding).name not in ("utf-8", "utf-8-sig"):
-            self.stream = Stream(_Recoded(self.stream, encoding))
+        """From here on `stream` is UTF-8 without a byte order mark."""
+        text = open_text(self.stream, encoding, newline="\n")
+        if text.encoding in ("utf-8", "utf-8-sig"):
+            text.detach()  # decoding and encoding again would only take time
+        else:
+            self.stream = Stream(lambda size: text.read(size).encode(errors="surrogateescape"))
         while self.stream.peek(3) == codecs.BOM_UTF8:
             self.stream.skip(3)
-        if b"\0" in self.stream.peek(256).partition(b"\n")[0]:
+        if re.match(rb"[^\n]*\n?\0", self.stream.peek(256)):
             raise BadFile(f"{self.source.name} is not CSV, TSV, JSON Lines or Parquet; if it is text, give --encoding")
-
-
-def _unmarked_encoding(head: bytes) -> str:
-    """Separators and digits in UTF-16 have a zero in every other byte."""
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 32:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 @contextlib.contextmanager
@@ -281,5 +254,5 @@ def opened(source: Source) -> Iterator[OpenFile]:
         with contextlib.ExitStack() as cleanup:
             yield OpenFile(source, cleanup)
     except _READ_ERRORS as error:
-        advice = "; check --encoding" if isinstance(error, UnicodeError) else ""
+        advice = "; it is not CSV, TSV, JSON Lines or Parquet, or needs --encoding" * isinstance(error, UnicodeError)
         raise BadFile(f"cannot read {source.name}: {printable(str(error))}{advice}") from None

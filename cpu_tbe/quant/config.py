@@ -10,12 +10,12 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from cpu_tbe.datafiles.text import is_unicode, read_text
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.config import DenseConfig, FeatureConfig, Settings
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.quant.checkpoint import matches
-from cpu_tbe.quant.text import is_unicode, read_text
 from cpu_tbe.quant.vocabularies import read_vocabulary
 
 Section = TypeVar("Section", bound=Settings)

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from cpu_tbe.datafiles.text import is_unicode, read_text
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
-from cpu_tbe.quant.text import is_unicode, read_text
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 

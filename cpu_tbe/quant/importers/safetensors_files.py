@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from cpu_tbe.datafiles.text import read_text
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.quant.checkpoint import StoredTensor, read_rows
 from cpu_tbe.quant.errors import CheckpointError
-from cpu_tbe.quant.text import read_text
 from cpu_tbe.store.tensor_file import read_header
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d{1,5})\.safetensors")
