@@ -60,10 +60,11 @@ class FeatureConfig(Settings, frozen=True, kw_only=True):
     weights: str | None = None  # a column with a weight for each value
     unknown: Literal["error", "skip"] | int = "error"  # for a value outside the vocabulary; a number is a row
     boundaries: list[float] | None = None
+    padding: int | None = None  # the row that is left out of every bag, and out of a mean's count
 
     def check(self, name: str, rows: int) -> None:
         key = f"features.{name}"
-        for setting in ("missing", "unknown"):
+        for setting in ("missing", "unknown", "padding"):
             row = getattr(self, setting)
             if isinstance(row, int) and not -1 <= row < rows:
                 raise ConfigError(

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cpu_tbe.arrays import Floats, Ints
-from cpu_tbe.errors import BadValue, ConfigError, InvalidInput
+from cpu_tbe.errors import BadId, BadValue, ConfigError, InvalidInput
 from cpu_tbe.feature import Feature
 from cpu_tbe.kernels.driver import BAGS, OWN_BAGS
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.config import FeatureConfig, InputConfig
 from cpu_tbe.model.heads import HeadInputs, compile_head
 from cpu_tbe.model.id_rules import IdRules
+from cpu_tbe.model.inputs.padding import Padding
 from cpu_tbe.model.inputs.transforms import Transforms
 from cpu_tbe.model.manifest import Manifest, read_manifest
 from cpu_tbe.model.storage import Parts, TableSource, load_contents, write_snapshot
@@ -49,6 +50,7 @@ class Model:
         self._parts, self._manifest = parts, manifest
         self._transforms = Transforms(inputs, {table.name: table.rows for table in tables}, parts.vocabularies)
         self.id_rules = IdRules(inputs, {table.name: table.rows for table in tables}, parts.vocabularies)
+        self._padding = Padding(inputs.features.values())
         features = [Feature(name, own.table, own.pooling) for name, own in inputs.features.items()]
         self._tbe = TBE(tables, features, threads, _lock=lock)
         self._all_features = tuple(range(len(features)))
@@ -134,6 +136,7 @@ class Model:
     def _warm(self) -> None:
         """Compile all that requests and updates will need."""
         self._transforms.warm()
+        self._padding.warm()
         warm_updates(list(self._tbe.tables.values()))
         if self._head:
             self._head.warm(self._tbe.threads)
@@ -144,6 +147,15 @@ class Model:
 
     def _pool(self, batch: Batch) -> tuple[Floats, int]:
         """The batch's features side by side, [size, their total dim], and the revision that all of it is from."""
+        if not self._padding:
+            return self._pool_bags(batch)
+        try:
+            return self._pool_bags(self._padding.removed_from(batch))
+        except BadId:
+            self._pool_bags(batch)  # raises too, with the id's position in the caller's own bags
+            raise
+
+    def _pool_bags(self, batch: Batch) -> tuple[Floats, int]:
         plan, everything = self._tbe._plan, batch.features == self._all_features
         segments = self._tbe._segments if everything else plan.side_by_side(list(batch.features))
         dims = plan.dims if everything else plan.dims[list(batch.features)]
