@@ -126,11 +126,17 @@ class Stream:
             raise StreamError(f"stream {self.name}: {error}{consequence}") from None
 
     def publish(
-        self, delta: bytes, producer: str | None, sequence: int | None, broker_replicas: int = 0
+        self,
+        delta: bytes,
+        producer: str | None,
+        sequence: int | None,
+        broker_replicas: int = 0,
+        compared: bytes | None = None,
     ) -> tuple[Position, bool]:
         """Add one entry, and wait until so many of the broker's replicas have it. Also says if it is a duplicate.
 
-        Each producer's last sequence is remembered, so that one may be sent again.
+        Each producer's last sequence is remembered, so that one may be sent again. A repeat is recognised by
+        `compared`, which defaults to the delta.
         """
         if (producer is None) != (sequence is None) or producer == "":
             raise InvalidInput("a producer's name and a sequence go together; give both or neither")
@@ -138,7 +144,7 @@ class Stream:
         retry = (
             producer or "",
             f"{as_count(sequence or 0, 'sequence', 0, 2**63 - 1):019}",
-            xxhash.xxh3_128_hexdigest(delta),
+            xxhash.xxh3_128_hexdigest(compared or delta),
         )
         with self._asking():
             self._broker.ping()  # tells a broker that is down from an entry that is in doubt

@@ -131,8 +131,10 @@ class Client:
     ) -> dict[str, Any]:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed."""
         delta = encode_delta(updates, self._id_rules.for_update(ask_server=self._stream is not None))
+        # A retry is known by its rows alone, as the first try may not have named its id rules.
+        compared = encode_delta(updates) if self._stream and producer else None
         try:
-            return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision)
+            return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision, compared)
         except ServerError:
             self._id_rules.forget_served()
             raise
@@ -198,7 +200,13 @@ class Client:
         return wire.decode_json(reply.content)
 
     def _send_delta(
-        self, body: Callable[[], Any], size: int, producer: str | None, sequence: int | None, if_revision: int | None
+        self,
+        body: Callable[[], Any],
+        size: int,
+        producer: str | None,
+        sequence: int | None,
+        if_revision: int | None,
+        compared: bytes | None = None,
     ) -> dict[str, Any]:
         if self._stream:
             if if_revision is not None:
@@ -206,7 +214,7 @@ class Client:
             check_entry_size(size)
             content = body()
             delta = content if isinstance(content, bytes) else b"".join(content)
-            position, duplicate = self._stream.publish(delta, producer, sequence, self._broker_replicas)
+            position, duplicate = self._stream.publish(delta, producer, sequence, self._broker_replicas, compared)
             self.last_published = str(position)
             return {"position": position.number, "duplicate": duplicate}
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
