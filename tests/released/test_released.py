@@ -1,29 +1,54 @@
 """What earlier releases stored opens whole, with the answers that it gave then."""
 
+import contextlib
 import json
 import shutil
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
 
 import cpu_tbe
-from cpu_tbe.model import manifest
-from cpu_tbe.server.live import errors
-from cpu_tbe.store import delta, update_log
-from tests.live.models import ROWS, column, fill, opened
+from cpu_tbe.server.live import LiveSettings, open_live
+from tests.released.pins import SAMPLES
 
-VERSIONS = range(1, max(module.FORMAT_VERSION for module in (manifest, delta, update_log)) + 1)
+VERSIONS = sorted(int(path.name.removeprefix("version_")) for path in SAMPLES.parent.glob("version_*"))
+ROWS = 16
 
 
-@pytest.fixture(params=VERSIONS)
+@pytest.fixture(params=[path.parent.name for path in sorted(SAMPLES.parent.glob("version_*/live"))])
 def stored(request, tmp_path):
-    """A copy of one version's samples. A new version fails here until `write.py` has made its own."""
-    return shutil.copytree(Path(__file__).with_name(f"version_{request.param}"), tmp_path / "stored")
+    """A copy of the samples of a version that has a state folder and a delta."""
+    return shutil.copytree(SAMPLES.with_name(request.param), tmp_path / "stored")
 
 
-def test_snapshots(stored):
-    for answer in json.loads((stored / "answers.json").read_text()):
+def opened(root):
+    return contextlib.closing(open_live(LiveSettings("m", root, threads=1)))
+
+
+def fill(ids, value):
+    return dict.fromkeys("ab", (ids, np.full((len(ids), 3), value, np.float32)))
+
+
+def column(live, table="a"):
+    found = live.current().model.lookup({table: list(range(ROWS))})[table]
+    assert (found == found[:, :1]).all()
+    return found[:, 0].tolist()
+
+
+def test_every_format_version_has_samples():
+    """A new version fails here until `write.py` has made its own."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("cpu_tbe.")]
+    newest = max(int(vars(module).get("FORMAT_VERSION", 0)) for module in modules)
+    assert list(range(1, newest + 1)) == VERSIONS
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_snapshots(version):
+    stored = SAMPLES.with_name(f"version_{version}")
+    answers = [answer for path in stored.glob("*answers.json") for answer in json.loads(path.read_text())]
+    assert answers
+    for answer in answers:
         for name in answer["snapshots"]:
             model = cpu_tbe.Model.load(stored / name)
             if "scores" in answer:
@@ -39,8 +64,9 @@ def test_a_state_folder(stored):
         assert (status.snapshot, status.pinned, status.revision) == (1, True, 13)
         assert column(live, "a") == column(live, "b") == updated
         assert live.update(fill([2], 102), producer="trainer", sequence=2).duplicate
-        with pytest.raises(errors.SequenceConflict):
+        with pytest.raises(cpu_tbe.Error) as refused:
             live.update(fill([2], 0), producer="trainer", sequence=10)
+        assert refused.value.code == "sequence_conflict"
         live.rollback(12)
     with opened(stored / "live") as live:
         assert (live.status().revision, column(live)) == (14, [-1, *updated[1:]])
@@ -50,4 +76,4 @@ def test_a_delta(stored):
     with opened(stored / "live/1") as live:
         live.update((stored / "delta.safetensors").read_bytes())
         assert column(live) == [1, 2] * (ROWS // 2)
-        assert live.status().digest == manifest.read_manifest(stored / "live/2").digest
+        assert live.status().digest == json.loads((stored / "live/2/manifest.json").read_text())["digest"]

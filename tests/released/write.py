@@ -1,21 +1,25 @@
-"""Writes synthetic samples of everything that users store. Run it once for each new format version:
+"""Writes synthetic samples of what users store. Run it for each new format version, with the kinds that changed:
 
-    python -m tests.released.write tests/released/version_2
+    python -m tests.released.write tests/released/version_1 snapshots onnx live stream
+    python -m tests.released.write tests/released/version_2 padded
 
-Samples are never written again: they stand for files that are already on users' disks.
+Samples are never written again: they stand for files that are already on users' disks. To add a kind that a version
+lacks, run this in a checkout of the release that wrote that version.
 """
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import msgspec
 import numpy as np
 
-from cpu_tbe import TBE, Model, Pruning, Table
+from cpu_tbe import TBE, Client, Model, Pruning, Table
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.heads import Head
@@ -24,6 +28,9 @@ from cpu_tbe.model.storage import Parts
 from cpu_tbe.server.live import refreshing
 from tests.live.faults import wait_until
 from tests.live.models import SMALL_LOG, fill, opened, save
+from tests.released import models
+from tests.released.broker import broker, read_stream
+from tests.released.test_replicas import LAST_UPDATE
 
 ROWS, DIM = 6, 4
 INPUTS = b"""
@@ -105,16 +112,39 @@ def write_heads(folder):
     return answers
 
 
+def write_snapshots(folder):
+    (folder / "answers.json").write_text(json.dumps(write_tables(folder) + write_heads(folder)) + "\n")
+
+
+def write_onnx(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(models.convert("onnx", Path(scratch)), folder / "onnx")
+    raw = models.CASES["onnx"][2]
+    answer = {"snapshots": ["onnx"], "raw": raw, "scores": Model.load(folder / "onnx").predict(raw).tolist()}
+    (folder / "onnx_answers.json").write_text(json.dumps([answer]) + "\n")
+
+
+def write_padded(folder):
+    """What only a snapshot of version 2 has: a feature's padding row, and the token of a stream's entry."""
+    inputs = msgspec.toml.decode(b'features.history = { table = "t", pooling = "mean", padding = 0 }', type=InputConfig)
+    model, raw = Model([Table.from_float("t", normal(ROWS, DIM), "fp32")], Parts(inputs)), {"history": [[0, 1, 5], [0]]}
+    model.save(folder / "padded", producers={"stream": "4:255d395d384d6fa1"})
+    answer = {"snapshots": ["padded"], "raw": raw, "embeddings": {"history": model.lookup(raw)["history"].tolist()}}
+    (folder / "padded_answers.json").write_text(json.dumps([answer]) + "\n")
+
+
+def recorded_root(path):
+    """A checkpoint records its root's path, which should not be this machine's."""
+    base = refreshing.Base
+    return mock.patch.object(refreshing, "Base", lambda **fields: base(**fields | {"root": ascii(path)}))
+
+
 def write_live(folder):
     """A state folder with a checkpoint, a log and a roll-back; and a delta to its snapshot."""
     root = save(folder / "live/1", 1, format="fp16", producers={"trainer": 0}).parent
     save(root / "2", np.arange(16) % 2 + 1, format="fp16")
     command("diff", root / "1", root / "2", folder / "delta.safetensors")
-    base = refreshing.Base
-    with (
-        mock.patch.object(refreshing, "Base", lambda **fields: base(**fields | {"root": ascii("/models/live")})),
-        opened(root, log_bytes=SMALL_LOG) as live,
-    ):
+    with recorded_root("/models/live"), opened(root, log_bytes=SMALL_LOG) as live:
         live.refresh(1)
         for sequence in range(1, 11):
             live.update(fill([sequence], 100 + sequence), producer="trainer", sequence=sequence)
@@ -124,9 +154,25 @@ def write_live(folder):
     (root / ".state/lock").unlink()
 
 
+def write_stream(folder):
+    """Four entries, and the state folder of a replica that has applied the first two."""
+    root = shutil.copytree(folder / "live/1", folder / "replica/1").parent
+    with broker() as (url, connection), Client("http://127.0.0.1", "m", stream=url) as client:
+        client.push(folder / "delta.safetensors", producer="differ", sequence=1)
+        client.update(fill([2], 20))
+        with recorded_root("/models/replica"), opened(root, follow=url) as live:
+            wait_until(lambda: live.status().stream.position == 2)
+        client.update({"b": ([3], np.full((1, 3), 30, np.float16).view(np.uint8))}, producer="trainer", sequence=8)
+        client.update(LAST_UPDATE, producer="trainer", sequence=9)
+        (folder / "stream.json").write_text(json.dumps(read_stream(connection, "m"), indent=1) + "\n")
+    (root / ".state/lock").unlink()
+
+
+KINDS = {"snapshots": write_snapshots, "onnx": write_onnx, "live": write_live, "stream": write_stream}
+KINDS |= {"padded": write_padded}
+
 if __name__ == "__main__":
     target = Path(sys.argv[1])
-    target.mkdir()
-    found = write_tables(target) + write_heads(target)
-    (target / "answers.json").write_text(json.dumps(found) + "\n")
-    write_live(target)
+    target.mkdir(exist_ok=True)
+    for kind in sys.argv[2:]:
+        KINDS[kind](target)
