@@ -1,22 +1,28 @@
 """CSV, TSV and their relatives. Every column is read as text."""
 
+import copy
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cpu_tbe.arrays import Array, Ints
 from cpu_tbe.batch import spelling
 from cpu_tbe.batch import tokenizer as t
-from cpu_tbe.batch.layout import Layout, find_layout
+from cpu_tbe.batch.layout import HIVE_SEPARATOR, STAND_IN, Layout, find_layout
 from cpu_tbe.batch.lines import Text, cut, next_records
 from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Reject, Rows, Wanted
-from cpu_tbe.batch.sources import OpenFile
+from cpu_tbe.batch.sources import OpenFile, Stream
 from cpu_tbe.errors import shown
 
 _SENTENCE = re.compile(rb"[A-Za-z\x80-\xff:#] |^\"?(?i:total)")
 _NUMBER_OR_ID = re.compile(rb"\S*\d\S*")
+_ESCAPES = (
+    "if a backslash escapes quotes, as in Spark's files, pass --backslash-escapes, or else --no-backslash-escapes"
+)
 _PROBLEMS = {
     t.OPEN_QUOTE: "a quote opens a value and does not close it; if quotes are ordinary characters, pass --no-quoting",
     t.QUOTED_ROWS: "a quoted value holds what look like whole rows; pass --quoting if it does, or else --no-quoting",
@@ -43,12 +49,11 @@ class DelimitedPiece:
         rows, numeric = self.unchanged(), self.wanted.numeric
         columns = rows.columns
         if not self.text.content.isascii():
-            columns |= {name: spelling.plain_spaces(own) for name, own in columns.items()}
+            columns |= {name: spelling.plain_spaces(columns[name]) for name in columns.keys() - self.wanted.textual}
         columns |= {name: spelling.without_markers(own, self.options.missing) for name, own in columns.items()}
         numbers = {name: own for name, own in columns.items() if name in numeric and not spelling.only_digits(own)}
         decimal = self.decimal_mark(numbers)
         columns |= {name: spelling.plain_numbers(own, decimal, numeric[name]) for name, own in numbers.items()}
-        rows.columns = pa.table(rows.columns)
         return rows
 
     def decimal_mark(self, columns: dict[str, pa.Array]) -> str | None:
@@ -80,19 +85,21 @@ class DelimitedPiece:
         good = (status == t.DATA) & fits
 
         def reject(record: int, column: str | None, problem: str) -> Reject:
-            text = records.raw(record).decode(errors="backslashreplace")
-            return Reject(self.file, "line", int(lines[record]), column, problem, text)
+            return Reject(self.file, "line", int(lines[record]), column, problem, self._raw(records, record))
 
         malformed = np.flatnonzero(~good & (status != t.BLANK)).tolist()
         rejects = [reject(record, None, self._problem(records, record)) for record in malformed]
         chosen = np.flatnonzero(good)
         columns = records.columns(chosen)
-        if not self.text.content.isascii() and (spoiled := _not_utf8(columns, chosen)):
-            for record, (slot, value) in spoiled.items():
-                problem = f"{shown(value)} is not UTF-8; name the file's encoding, as in --encoding cp1252"
-                rejects.append(reject(record, layout.names[used[slot]].strip(), problem))
+        spoiled: dict[int, Reject] = {}
+        for slot, row, problem in (*self._not_utf8(columns), *self._quoted_in_doubt(columns, records, chosen)):
+            spoiled.setdefault(chosen[row], reject(chosen[row], layout.names[used[slot]].strip(), problem))
+        if spoiled:
+            rejects += spoiled.values()
             chosen = np.setdiff1d(chosen, list(spoiled))
             columns = records.columns(chosen)
+        if separator := _long_separator(self.options):
+            columns = [pc.replace_substring(column, STAND_IN, separator) for column in columns]
         by_position = dict(zip(used, columns, strict=True))
         named = {name: by_position[position] for name, position in layout.positions.items()}
         return Rows(
@@ -101,56 +108,104 @@ class DelimitedPiece:
             lines[chosen],
             {name: named[name] for name in self.wanted.inputs if name in named},
             {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named},
-            lambda row: records.raw(chosen[row]).decode(errors="backslashreplace"),
+            lambda row: self._raw(records, chosen[row]),
             rejects,
             self.title_lines + int((status == t.BLANK).sum()),
         )
+
+    def _raw(self, records: t.Records, record: int) -> str:
+        text = records.raw(record).decode(errors="backslashreplace")
+        return text.replace(STAND_IN, _long_separator(self.options) or STAND_IN)
+
+    def _not_utf8(self, columns: list[pa.Array]) -> Iterator[tuple[int, int, str]]:
+        """(slot, row, problem). Such a value would hash or match as another id, silently."""
+        for slot, column in enumerate(() if self.text.content.isascii() else columns):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid:
+                for row, value in enumerate(column.view(pa.binary()).to_pylist()):
+                    if value.decode(errors="ignore").encode() != value:
+                        yield (
+                            slot,
+                            row,
+                            f"{shown(value)} is not UTF-8; name the file's encoding, as in --encoding cp1252",
+                        )
+
+    def _quoted_in_doubt(
+        self, columns: list[pa.Array], records: t.Records, chosen: Ints
+    ) -> Iterator[tuple[int, int, str]]:
+        """(slot, row, problem) for values that Spark or Hive would have meant otherwise."""
+        content, dialect = self.text.content, self.layout.dialect
+        if not dialect.quoting or b'"' not in content:
+            return
+        for slot, column in enumerate(column.view(pa.binary()) for column in columns):
+            if self.options.backslash_escapes is None and b"\\" in content:
+                for row in pc.indices_nonzero(pc.match_substring(column, "\\")).to_pylist():
+                    value, raw = column[row].as_py(), records.raw(chosen[row])
+                    all_doubled = b"\\" not in value.replace(b"\\\\", b"") and b'"%s"' % value in raw
+                    if all_doubled or (re.match(rb' *".*\\"', value) and value in raw):
+                        yield slot, row, f"its quotes hold a backslash; {_ESCAPES}"
+            if dialect.separator == HIVE_SEPARATOR and self.options.quoting is None and not self.layout.header:
+                for row, value in enumerate(column.to_pylist()):
+                    if value and b'"%s"' % value in records.raw(chosen[row]).split(b"\x01"):
+                        yield slot, row, "it is in quotes; pass --no-quoting if Hive wrote it, or else --quoting"
 
     def _settle_empty_rows(self, records: t.Records, fits: Array) -> None:
         """Spreadsheets pad blank rows and titles with separators, so that they look like data that is all missing."""
         status, layout, asked = records.table[:, t.STATUS], self.layout, self.options.empty_rows
         inputs = {layout.positions.get(name) for name in self.wanted.inputs} - {None}
+        may_all_be_missing = self.wanted.may_all_be_missing(layout.positions)
+        if layout.widths == (1,) and may_all_be_missing:  # Spark and Polars write a lone null as an empty line
+            status[records.table[:, t.START] == records.table[:, t.STOP]] = t.EMPTY
         for record in np.flatnonzero(status == t.LONE).tolist():
             value = records.raw(record).rstrip(bytes([layout.dialect.separator])).strip()
             is_note = _SENTENCE.search(value) if layout.header else not _NUMBER_OR_ID.fullmatch(value)
-            if 0 in inputs or not is_note or not self.wanted.may_all_be_missing or not fits[record]:
+            if 0 in inputs or not is_note or not may_all_be_missing or not fits[record]:
                 status[record] = t.DATA
         status[(status == t.EMPTY) & ~fits] = t.BLANK
         if asked:
             status[(status == t.EMPTY) | (status == t.LONE)] = t.DATA if asked == "score" else t.BLANK
-        elif len(inputs) < len(layout.names) or not self.wanted.may_all_be_missing:
+        elif len(inputs) < len(layout.names) or not may_all_be_missing:
             status[status == t.EMPTY] = t.BLANK
 
     def _problem(self, records: t.Records, record: int) -> str:
         fields, status = records.table[record, [t.FIELDS, t.STATUS]].tolist()
+        if self.options.backslash_escapes is None and self.layout.dialect.quoting and b'\\"' in records.raw(record):
+            return f"its quotes do not pair up into {max(self.layout.widths)} fields; {_ESCAPES}"
         if status == t.OPEN_QUOTE or (fields in self.layout.widths and status in _PROBLEMS):
             return _PROBLEMS[status]
-        found = shown(records.raw(record)[:100].decode(errors="replace"), 60)
+        found = shown(self._raw(records, record)[:100], 60)
         advice = "; --skip-lines passes over a title" * (not self.layout.header and fields == 1)
         return f"{found} has {fields} field{'s' * (fields != 1)}, not {max(self.layout.widths)}{advice}"
 
 
-def _not_utf8(columns: list[pa.Array], records: Ints) -> dict[int, tuple[int, bytes]]:
-    """{record: (slot, value)}. Such a value would hash or match as another id, silently."""
-    spoiled: dict[int, tuple[int, bytes]] = {}
-    for slot, column in enumerate(columns):
-        try:
-            column.validate(full=True)
-        except pa.ArrowInvalid:
-            for record, value in zip(records.tolist(), column.view(pa.binary()).to_pylist(), strict=True):
-                if value.decode(errors="ignore").encode() != value:
-                    spoiled.setdefault(record, (slot, value))
-    return spoiled
+def _long_separator(options: ReadOptions) -> str | None:
+    return options.separator if options.separator and len(options.separator.encode()) > 1 else None
+
+
+def _shorten_separator(file: OpenFile, separator: str) -> None:
+    """The tokenizer takes a separator of one byte."""
+    original = copy.copy(file)
+
+    def read(size: int) -> bytes:
+        text = next_records(original, 1, None)
+        if STAND_IN.encode() in text:
+            raise BadFile(f"{file.source.name} holds the byte 0x1f, so its separator must be one ASCII character")
+        return original.stream.read(len(text)).replace(separator.encode(), STAND_IN.encode())
+
+    file.stream = Stream(read)
 
 
 def delimited_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOptions) -> Pieces:
-    name = file.source.name
+    name, splitting = file.source.name, options
+    if separator := _long_separator(options):
+        _shorten_separator(file, separator)
+        splitting = replace(options, separator=STAND_IN)
     head = next_records(file, line, None)
-    layout = find_layout(head, name, line, wanted, options)
+    layout = find_layout(head, name, line, wanted, splitting)
     file.stream.skip(layout.data_start)
     line += t.count_lines(head[: layout.data_start])
     first = DelimitedPiece(name, Text(head[layout.data_start :], line, 0), layout, wanted, options)
     options = replace(options, decimal=first.decimal_mark(first.unchanged().columns))
-    quoted_by = layout.dialect.separator if layout.dialect.quoting else None
-    for number, text in enumerate(cut(file, line, quoted_by, wanted.rows_per_piece)):
+    for number, text in enumerate(cut(file, line, layout.dialect, wanted.rows_per_piece)):
         yield DelimitedPiece(name, text, layout, wanted, options, 0 if number else layout.title_lines)

@@ -111,10 +111,11 @@ class Draft:
         for finished, _ in files:
             with finished.open("ab") as file:
                 os.fsync(file.fileno())
-        (self.folder / _RECORD).unlink(missing_ok=True)
         if sys.platform == "win32":  # which moves no open file
             self._close()
         for finished, target in files:
+            if target == files[-1][1]:  # until now a full disk has left the job resumable
+                (self.folder / _RECORD).unlink(missing_ok=True)
             if target.exists():
                 shutil.copymode(target, finished)
             try:
@@ -123,7 +124,10 @@ class Draft:
                 if error.errno != errno.EXDEV:
                     raise
                 beside = target.with_name(f".{target.name}.{os.getpid()}.partial")
-                Path(shutil.copy(finished, beside)).replace(target)
+                try:
+                    Path(shutil.copy(finished, beside)).replace(target)
+                finally:
+                    beside.unlink(missing_ok=True)
             sync_folder(target.parent)
 
     def __enter__(self) -> "Draft":
@@ -134,3 +138,5 @@ class Draft:
             self._close()
         if error is None or not (self.folder / _RECORD).exists():
             shutil.rmtree(self.folder, ignore_errors=True)
+        for unfinished in self.folder.glob("*.finished"):
+            unfinished.unlink()

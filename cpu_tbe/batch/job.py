@@ -1,6 +1,8 @@
 """One run of `cpu-tbe score`: checks, the engine's results into a draft, and the finished files."""
 
 import contextlib
+import errno
+import os
 import shutil
 import tempfile
 from collections import Counter
@@ -14,16 +16,18 @@ import xxhash
 
 import cpu_tbe
 from cpu_tbe.batch.draft import Draft, JobError
+from cpu_tbe.batch.folders import find_sources
 from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import Pin
+from cpu_tbe.batch.reading import data_files
 from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted
 from cpu_tbe.batch.scorer import REJECTS, Counts, Recipe
-from cpu_tbe.batch.sources import Source, find_sources
+from cpu_tbe.batch.sources import Source
 from cpu_tbe.batch.target import Target
 from cpu_tbe.batch.writing import flat_names, spooled, write_parquet
-from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.errors import InvalidInput, printable, shown
 from cpu_tbe.ssd import parse_storage
 
 Watcher = Callable[[float | None, int], None]  # takes the share done, if the input's size is known, and the rows
@@ -45,6 +49,7 @@ class Request:
     output_format: str | None = None
     escape_formulas: bool = False
     resume: bool = False
+    ignore_table_log: bool = False
     ssd: Sequence[str] = ()
     reading: ReadOptions = field(default_factory=ReadOptions)
 
@@ -57,12 +62,14 @@ class Summary:
     labelled: int
     auc: float | None
     log_loss: float | None
+    left_out: list[str]  # the files that are not data
 
 
 class Job:
     def __init__(self, request: Request) -> None:
         self._resume = request.resume
-        pin, sources = replace(Pin.of(request.model), storage=parse_storage(request.ssd)), find_sources(request.input)
+        pin = replace(Pin.of(request.model), storage=parse_storage(request.ssd))
+        sources = find_sources(request.input, request.ignore_table_log)
         outputs = Outputs.of(pin.manifest, request.emit, request.features, request.score_name)
         if request.label and not outputs.score:
             raise InvalidInput("--label measures scores, and this job emits only embeddings")
@@ -84,9 +91,24 @@ class Job:
             raise InvalidInput(f"the output would have two columns named {shown(twice[0])}{advice}")
         extra, optional = ((*keep, request.label), ()) if request.label else (keep, (USUAL_LABEL,))
         wanted = Wanted(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_piece)
-        self._work = Work(pin, recipe, sources, wanted, request.reading)
+        self._work = Work(pin, recipe, data_files(sources, wanted, request.reading), wanted, request.reading)
+        read = {source.name for source in self._work.sources}
+        self._left_out = [source.name for source in sources if source.name not in read]
 
     def run(self, engine: Callable[[Work], Results], watch: Watcher = lambda share, rows: None) -> Summary:
+        try:
+            return self._run(engine, watch)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            places = [str(target.path or "standard output") for target in (self._output, self._rejects) if target]
+            places += [f"the temporary folder {tempfile.gettempdir()}"] * self._output.is_stream
+            raise JobError(
+                f"cannot write {printable(' or '.join(places))}: {os.strerror(error.errno)}; make room, and run the "
+                f"command again{' with --resume' * self._resumable}"
+            ) from None
+
+    def _run(self, engine: Callable[[Work], Results], watch: Watcher) -> Summary:
         with contextlib.ExitStack() as cleanup:
             for target in (self._output, self._rejects):
                 if target and target.path:
@@ -108,7 +130,7 @@ class Job:
             pa.default_memory_pool().release_unused()
             metrics = _measure(draft)
             self._finish(draft, schema)
-        return Summary(self._work.pin.folder, progress.counts, resumed_rows, *metrics)
+        return Summary(self._work.pin.folder, progress.counts, resumed_rows, *metrics, self._left_out)
 
     def _identity(self) -> dict[str, str]:
         work = self._work

@@ -94,7 +94,7 @@ class JsonPiece:
             numbers, texts = list(itertools.compress(numbers, good)), list(itertools.compress(texts, good))
             objects = list(itertools.compress(objects, good))
         columns = {}
-        for name in wanted.inputs:
+        for name in (name for name in wanted.inputs if name in self.present or name not in wanted.partition):
             # An optional feature that is left out is an empty bag, which null is not.
             absent: Any = None if name in wanted.required or name in wanted.config.dense_columns else []
             columns[name] = [own.get(name, absent) for own in objects]

@@ -8,14 +8,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted, folded
-from cpu_tbe.batch.tokenizer import DATA, FIELDS, LINE, LONE, START, STATUS, Dialect, Records, fields_of
+from cpu_tbe.batch.tokenizer import (
+    DATA,
+    DOUBLED_QUOTES,
+    ESCAPED_QUOTES,
+    FIELDS,
+    LINE,
+    LONE,
+    NO_QUOTES,
+    START,
+    STATUS,
+    Dialect,
+    Records,
+    fields_of,
+)
 from cpu_tbe.errors import shown
 
-_SEPARATORS = b",\t;|\x01"  # the last is Hive's
+HIVE_SEPARATOR = 1
+STAND_IN = "\x1f"  # takes the place of a separator of several bytes
+_SEPARATORS = b",\t;|\x01"
+_GENERATED_NAMES = r"(_c0|f0|V1|X1|column_?[01])(,(_c|f|V|X|column_?)\d+)*"  # by Spark, Arrow, R and Polars
 _HEADER_WITHIN = 100  # records
 MAX_COLUMNS = 100_000
 _NO_SLOTS = np.empty(0, np.int64)
-_NAME_THEM = "--columns names the columns of a file in order, and --skip-lines passes over a header or a title."
+_NAME_THEM = (
+    "--columns names the columns of a file in order, and --skip-lines passes over a header or a title. "
+    "A file that is not CSV, TSV, JSON Lines or Parquet cannot be read."
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +52,10 @@ class _Sample:
     """The first records, as one separator would split them."""
 
     def __init__(self, text: bytes, separator: int, options: ReadOptions) -> None:
+        quoting = ESCAPED_QUOTES if options.backslash_escapes else DOUBLED_QUOTES
         # Most tab-separated files are written without quoting, so there a quote is often just a character.
-        self.dialect = Dialect(separator, options.quoting is not False, options.quoting is None and separator == 9)
+        in_doubt = options.quoting is None and separator in (ord("\t"), HIVE_SEPARATOR)
+        self.dialect = Dialect(separator, NO_QUOTES if options.quoting is False else quoting, in_doubt)
         self.text, self.records = text, Records(text, Dialect(separator, self.dialect.quoting), _NO_SLOTS, b"", 1000)
         self.filled = np.flatnonzero(np.isin(self.records.table[:, STATUS], (DATA, LONE))).tolist()
 
@@ -51,7 +72,7 @@ class _Sample:
         best, any_name = (0, 0), re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, known))})(?![a-z0-9])")
         for record in self.filled[:_HEADER_WITHIN]:
             if any_name.search(folded(self.records.raw(record).decode(errors="replace"))):  # else spare splitting it
-                names = set(map(folded, _uncommented(self.fields(record), known)))
+                names = set(map(folded, _names(self.fields(record), known)))
                 best = max(best, (len(names & known), record), key=lambda entry: entry[0])
                 # A title may be a lone word that is also the name of the model's only column.
                 if names & known and required <= names and (len(names) > 1 or self.usual_width(record + 1) <= 1):
@@ -67,11 +88,40 @@ class _Sample:
         return tuple(range(len(names), full + 1))
 
 
-def _uncommented(fields: list[str], known: set[str]) -> list[str]:
-    """NumPy and others write the header as a comment."""
-    if fields and fields[0].startswith("#") and folded(fields[0]) not in known and folded(fields[0][1:]) in known:
-        return [fields[0][1:], *fields[1:]]
-    return fields
+def _names(header: list[str], known: set[str]) -> list[str]:
+    """NumPy and others write the header as a comment, and RecBole puts a type after each name."""
+    bare = [re.sub(r"^#|:(token|float)(_seq)?$", "", name) for name in header]
+    return [
+        new if folded(name) not in known and folded(new) in known else name
+        for name, new in zip(header, bare, strict=True)
+    ]
+
+
+def _looks_like_a_header(sample: _Sample, wanted: Wanted) -> bool:
+    """Whether the first row may be a header with other names than the model's. Hashed, it would pass for data."""
+    first, *others = (sample.fields(record) for record in sample.filled[:20])
+    joined = ",".join(first)
+    if joined == ",".join(map(str, range(len(first)))):  # pandas numbers columns that have no names
+        return len(first) > 1 and any(re.search("[A-Za-z]", "".join(row)) for row in others)
+    if re.fullmatch(_GENERATED_NAMES, joined):
+        return not any(re.fullmatch(_GENERATED_NAMES, ",".join(row)) for row in others[:1])
+    any_name = re.compile(rf"(?<![a-z])({'|'.join(re.escape(folded(name)) for name in wanted.known)})(?![a-z])")
+
+    def words(text: str) -> str:
+        return folded(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text))
+
+    if (
+        not wanted.textual.issuperset(wanted.inputs)
+        or "" in first[1:]
+        or re.search(r"\d", any_name.sub("", words(joined)))
+    ):
+        return False
+    for name, *values in zip(first, *(row for row in others if len(row) == len(first)), strict=True):
+        if name and len(values) > 1 and all(re.search(r"\d", value) for value in values):
+            return True
+        if any_name.search(words(name)) and not any(any_name.search(words(value)) for value in values):
+            return True
+    return False
 
 
 def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options: ReadOptions) -> Layout:
@@ -80,21 +130,25 @@ def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options
     separators = (options.separator or "").encode() or (declared[1] if declared else _SEPARATORS)
     samples = [_Sample(text, mark, options) for mark in separators if mark in text or mark == separators[0]]
     if options.columns is not None:
-        return _without_header(samples, options.columns, file, first_line, wanted)
-    known = set(map(folded, [*wanted.names, *(wanted.config.columns or ())]))
+        return _without_header(samples, options.columns, file, first_line, wanted, False)
+    known = set(map(folded, wanted.known))
     headers = [(*sample.best_header(known, set(map(folded, wanted.required))), sample) for sample in samples]
     matches, record, sample = max(headers, key=lambda entry: (entry[0], entry[2].usual_width()))
     listed = wanted.config.columns
     # One value that happens to equal a column's name does not make a header of a later row.
     if listed and (not matches or (matches == 1 < len(wanted.required) and record != sample.filled[0])):
-        return _without_header(samples, listed, file, first_line, wanted)
+        return _without_header(samples, listed, file, first_line, wanted, not options.skip_lines)
     if not matches:
         opening = shown(text.lstrip()[:200].splitlines()[0].decode(errors="replace"))
         raise BadFile(
             f"{file} has no header that names the model's columns, such as {shown(wanted.inputs[0])}; it starts with "
             f"{opening}. --separator sets the separator; {_NAME_THEM}"
         )
-    fields = _uncommented(sample.fields(record), known)
+    fields = _names(sample.fields(record), known)
+    later = next((sample.records.raw(row) for row in sample.filled if row > record), b"")
+    is_numbered = re.match(rb'"\d+"', later) and later[-1] != sample.dialect.separator
+    if is_numbered and sample.usual_width(record + 1) == len(fields) + 1:
+        fields = ["", *fields]  # R's write.table gives the column of row numbers no name
     names = fields[: max(position for position, name in enumerate(fields) if name.strip()) + 1]
     positions = wanted.locate(names, file, "--columns and --skip-lines 1 replace a header.")
     table = sample.records.table
@@ -103,11 +157,20 @@ def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options
     return Layout(sample.dialect, names, widths, positions, sample.records.raw(record), start, int(table[record, LINE]))
 
 
-def _without_header(samples: list[_Sample], names: Sequence[str], file: str, first_line: int, wanted: Wanted) -> Layout:
+def _without_header(
+    samples: list[_Sample], names: Sequence[str], file: str, first_line: int, wanted: Wanted, may_have_one: bool
+) -> Layout:
     def fitting_rows(sample: _Sample) -> int:
         return int(np.isin(sample.records.table[:, FIELDS], sample.widths(names, len(names), 0)).sum())
 
-    sample = max(samples, key=lambda own: (fitting_rows(own), own.usual_width()))
+    # Hive and Spark leave a partition's columns out of its files; Polars does not.
+    rest = [name for name in names if name not in wanted.partition]
+    whole = (sample.fields(sample.filled[0]) for sample in samples if sample.usual_width() == len(names))
+    if any(0 < len(rest) == sample.usual_width() for sample in samples) and not any(
+        set(row) & set(wanted.partition.values()) for row in whole
+    ):
+        names = rest
+    sample = max(samples, key=lambda sample: (fitting_rows(sample), sample.usual_width()))
     if len(names) == 1:  # any separator that the rows lack would fit, and hide their other columns
         sample = max(samples, key=_Sample.usual_width)
     if sample.filled and not fitting_rows(sample):
@@ -120,5 +183,10 @@ def _without_header(samples: list[_Sample], names: Sequence[str], file: str, fir
     first = sample.filled[0] if sample.filled else None
     named = first is not None and list(map(folded, sample.fields(first))) == list(map(folded, names))
     header = sample.records.raw(first) if named and first is not None else b""
+    if may_have_one and first is not None and not named and _looks_like_a_header(sample, wanted):
+        raise BadFile(
+            f"{file}: {shown(sample.fields(first))} could be a row or a header with other names; pass "
+            f"--columns {shown(','.join(names), 60)} if it is a row, or else --skip-lines {first + 1}"
+        )
     positions = wanted.locate(names, file, "Without a header, the names come from the model's config or --columns.")
     return Layout(sample.dialect, names, sample.widths(names, len(names), 0), positions, header, 0, 0)

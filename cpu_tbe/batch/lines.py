@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cpu_tbe.batch.rows import BadFile
 from cpu_tbe.batch.sources import OpenFile
-from cpu_tbe.batch.tokenizer import count_lines, whole_records
+from cpu_tbe.batch.tokenizer import Dialect, count_lines, whole_records
 
 PIECE_BYTES = 2 << 20  # enough to dwarf the Python that runs for each piece, under the GIL
 MAX_ROW_BYTES = 64 << 20
@@ -20,23 +20,25 @@ class Text:
     share: float
 
 
-def next_records(file: OpenFile, line: int, quoted_by: int | None, size: int | None = None) -> bytes:
+def next_records(file: OpenFile, line: int, dialect: Dialect | None, size: int | None = None) -> bytes:
     """About `size` bytes of whole records, left in the stream. Empty only at its end."""
     size = size or PIECE_BYTES
     while len(text := file.stream.peek(size)) == size:
-        if whole := whole_records(text, quoted_by):
+        if whole := whole_records(text, dialect):
             return text[:whole]
         if size >= MAX_ROW_BYTES:
-            advice = "; if a quote there is an ordinary character, pass --no-quoting" * (quoted_by is not None)
+            advice = "; if a quote there is an ordinary character, pass --no-quoting" * bool(
+                dialect and dialect.quoting
+            )
             raise BadFile(f"{file.source.name}, line {line}: a row is longer than {MAX_ROW_BYTES >> 20} MiB{advice}")
         size = min(2 * size, MAX_ROW_BYTES)
     return text
 
 
-def cut(file: OpenFile, line: int, quoted_by: int | None, most_rows: int) -> Iterator[Text]:
+def cut(file: OpenFile, line: int, dialect: Dialect | None, most_rows: int) -> Iterator[Text]:
     """The rest of the file, in at least one piece. The same bytes are always cut the same way, as resuming needs."""
     size, first = PIECE_BYTES, True
-    while (text := next_records(file, line, quoted_by, size)) or first:
+    while (text := next_records(file, line, dialect, size)) or first:
         lines = count_lines(text)
         if lines > 2 * most_rows and (smaller := max(1, len(text) * most_rows // lines)) < size:
             size = smaller

@@ -58,7 +58,7 @@ class Outputs:
         return frozenset(f"{name}_embedding" for name in self.dims)
 
     def compute(
-        self, pinned: PinnedModel, columns: Any
+        self, pinned: PinnedModel, columns: dict[str, Any]
     ) -> tuple[dict[str, Floats], dict[int, tuple[str | None, str]], int]:
         """Each output column; {bad row: (column, problem)}; and how many values were outside a vocabulary."""
         model = pinned.model
@@ -79,11 +79,8 @@ class Outputs:
                     faults.setdefault(row, (None, f"its {name} overflows float32"))
         return values, faults, batch.unknown_values
 
-    def _with_empty_bags(self, columns: Any) -> Any:
+    def _with_empty_bags(self, named: dict[str, Any]) -> dict[str, Any]:
         """A lookup leaves out a feature that has no column, but every piece's output must have it."""
-        named = dict(
-            zip(columns.column_names, columns.columns, strict=True) if isinstance(columns, pa.Table) else columns
-        )
         for name, own in self.config.features.items():
             needed = self.config.columns_of(name)
             if own.optional and needed[0] not in named:

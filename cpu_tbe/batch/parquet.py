@@ -44,7 +44,7 @@ class ParquetPiece:
             columns = {name: _without_markers(own, self.options) for name, own in columns.items()}
         extra = {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named}
         lines = np.arange(self.first_row, self.first_row + len(self.batch))
-        return Rows(self.file, "row", lines, pa.table(columns), extra, self._text_of)
+        return Rows(self.file, "row", lines, columns, extra, self._text_of)
 
     def _text_of(self, row: int) -> str:
         values = {name: as_python(self.batch.column(name)[row]) for name in self.batch.schema.names}
@@ -92,7 +92,8 @@ def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads
     name, content = file.source.name, file.seekable()
     if file.source.filesystem is None and getattr(content, "name", None) == file.source.path:
         content = pa.OSFile(os.fsencode(file.source.path))  # so that reading needs no GIL
-    with content, pq.ParquetFile(content, buffer_size=_BUFFER_BYTES, pre_buffer=False) as reader:
+    settings = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+    with content, pq.ParquetFile(content, **settings) as reader:
         schema, total = reader.schema_arrow, reader.metadata.num_rows
         stored = {own: schema.names[position] for own, position in wanted.locate(schema.names, name).items()}
         columns = list(dict.fromkeys(stored.values()))

@@ -2,23 +2,40 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
-from cpu_tbe.batch.delimited import delimited_pieces
+from cpu_tbe.batch.delimited import DelimitedPiece, delimited_pieces
+from cpu_tbe.batch.folders import find_sources
 from cpu_tbe.batch.json_lines import json_pieces
 from cpu_tbe.batch.lines import PIECE_BYTES, skip_lines
 from cpu_tbe.batch.parquet import parquet_pieces
-from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Rows, Wanted
-from cpu_tbe.batch.sources import Source, find_sources, opened
+from cpu_tbe.batch.rows import BadFile, Piece, Pieces, ReadOptions, Rows, Wanted, folded
+from cpu_tbe.batch.sources import Source, opened
+from cpu_tbe.batch.typed_values import read_typed_values
+from cpu_tbe.datafiles.text import is_unicode
 from cpu_tbe.model.config import InputConfig
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+
+# Checksums, notes, backups and unfinished copies.
+_NEVER_DATA = re.compile(
+    r"(readme|license|success|\w+sums)(\.txt)?|thumbs\.db|desktop\.ini|~\$.*|.*(~|\._copying_|:zone\.identifier)"
+    r"|.*\.(crc|md5|sha\d+|md|pbtxt|metadata|dvc)|.*\.\w+\.(tmp|bak|inprogress|crdownload)"
+)
+_SELDOM_DATA = re.compile(
+    r"(.*(manifest|schema|metadata)|dataset_info|state|mltable)(\.json|\.txt)?|.*(\.ya?ml|\.avsc|-manifest\.csv)"
+)
 
 
 def pieces_of(source: Source, wanted: Wanted, options: ReadOptions, threads: int = 1) -> Pieces:
     """None for a blank file, and at least one for any other."""
     with opened(source) as file:
+        folders = {folded(name): value for name, value in file.partition.items()}
+        wanted = replace(wanted, partition={n: folders[folded(n)] for n in wanted.known if folded(n) in folders})
+        if not all(is_unicode(value or "") for value in wanted.partition.values()):
+            raise BadFile(f"{source.name}: a folder's name gives a column, but is not UTF-8; rename it")
         if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", file.stream.peek(5)):
             yield from parquet_pieces(file, wanted, options, threads)
             return
@@ -33,18 +50,55 @@ def pieces_of(source: Source, wanted: Wanted, options: ReadOptions, threads: int
             yield from delimited_pieces(file, line, wanted, options)
 
 
+def rows_of(piece: Piece, vocabularies: Mapping[str, Vocabulary]) -> Rows:
+    """A piece's rows, with the columns that its folders give, and the same values whatever its format."""
+    rows, wanted, options = piece.parse(), piece.wanted, piece.options
+    untyped = list(rows.columns) if isinstance(piece, DelimitedPiece) else []
+    for name, value in wanted.partition.items():
+        if name in wanted.inputs and name not in rows.columns:
+            rows.columns[name] = pa.repeat(pa.scalar(None if value in options.missing else value, "string"), rows.size)
+            untyped.append(name)
+        if name in (*wanted.extra, *wanted.optional) and name not in rows.extra:
+            rows.extra[name] = pa.repeat(pa.scalar(value, "string"), rows.size)
+    read_typed_values(rows, untyped, wanted.config, vocabularies, options)
+    return rows
+
+
+def data_files(sources: Sequence[Source], wanted: Wanted, options: ReadOptions) -> list[Source]:
+    """Without what tools leave beside their data. Any other stray file is refused now, not halfway through a job."""
+    named = [(source, os.path.basename(source.path).lower()) for source in sources]
+    named = [(source, name) for source, name in named if not _NEVER_DATA.fullmatch(name)] or named
+    if all(_SELDOM_DATA.fullmatch(name) for _, name in named):
+        return [source for source, _ in named]
+    found, tried = [], set[str]()
+    for source, name in named:
+        # The parts of one data set differ only in their numbers, so one stands for all.
+        pattern, seldom = re.sub(r"[0-9a-f]+", "", name), _SELDOM_DATA.fullmatch(name)
+        try:
+            if source.size and (seldom or (tried and pattern not in tried)):
+                next(pieces_of(source, wanted, options), None)
+        except BadFile as error:
+            if not seldom:
+                raise BadFile(f"{error} (if this file is not data, name the others with a glob)") from None
+        else:
+            found.append(source)
+            tried.add(pattern)
+    return found
+
+
 def read_batches(
     location: str | os.PathLike[str],
     config: InputConfig,
     extra: Sequence[str] = (),
     optional: Sequence[str] = (),
     limit: int | None = None,
+    vocabularies: Mapping[str, Vocabulary] | None = None,
 ) -> Iterator[Rows]:
     """The first `limit` rows, or all, with a model's columns and the `extra` ones. A malformed line raises."""
-    wanted = Wanted(config, tuple(extra), tuple(optional))
-    for source in find_sources(os.fspath(location)):
-        for piece in pieces_of(source, wanted, ReadOptions()):
-            rows = piece.parse()
+    wanted, options = Wanted(config, tuple(extra), tuple(optional)), ReadOptions()
+    for source in data_files(find_sources(os.fspath(location)), wanted, options):
+        for piece in pieces_of(source, wanted, options):
+            rows = rows_of(piece, vocabularies or {})
             last = limit is not None and rows.size >= limit
             if last:
                 rows = _first(rows, limit or 0)
@@ -58,10 +112,7 @@ def read_batches(
 
 
 def _first(rows: Rows, count: int) -> Rows:
-    if isinstance(rows.columns, pa.Table):
-        columns = rows.columns.slice(0, count)
-    else:
-        columns = {name: values[:count] for name, values in rows.columns.items()}
+    columns = {name: values[:count] for name, values in rows.columns.items()}
     extra = {name: values[:count] for name, values in rows.extra.items()}
     rejects = [reject for reject in rows.rejects if count and reject.line < rows.lines[count - 1]]
     return replace(rows, lines=rows.lines[:count], columns=columns, extra=extra, rejects=rejects)

@@ -5,7 +5,7 @@ import contextlib
 import difflib
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -45,12 +45,15 @@ class ReadOptions:
     decimal: str | None = None
     missing: tuple[str, ...] = ()
     quoting: bool | None = None
+    backslash_escapes: bool | None = None
     empty_rows: str | None = None  # "skip" or "score"
+    verbatim: tuple[str, ...] = ()
+    parse: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         mark = self.separator
-        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n'):
-            raise InvalidInput(f"--separator must be one ASCII character or the word tab, not {shown(mark)}")
+        if mark is not None and not re.fullmatch(r'[^"\r\n\ud800-\udfff]+', mark):
+            raise InvalidInput(f"--separator must be text with no quote or line break, or tab, not {shown(mark)}")
         if self.decimal not in (None, ".", ","):
             raise InvalidInput(f"--decimal must be . or , and not {shown(self.decimal)}")
         try:
@@ -82,6 +85,7 @@ class Wanted:
     extra: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()  # extra ones that a file need not have
     rows_per_piece: int = 8192
+    partition: Mapping[str, str | None] = field(default_factory=dict)  # from one file's folders, if it lacks them
 
     @cached_property
     def inputs(self) -> list[str]:
@@ -92,7 +96,7 @@ class Wanted:
         config = self.config
         dense = config.dense_columns if config.dense and not config.dense.optional else []
         sparse = [c for name, own in config.features.items() if not own.optional for c in config.columns_of(name)]
-        return list(dict.fromkeys([*dense, *sparse]))
+        return [name for name in dict.fromkeys([*dense, *sparse]) if name not in self.partition]
 
     @cached_property
     def numeric(self) -> dict[str, str | None]:
@@ -106,13 +110,23 @@ class Wanted:
         return {name: separator for name, (is_number, separator) in single.items() if is_number}
 
     @cached_property
-    def may_all_be_missing(self) -> bool:
-        dense, features = self.config.dense, self.config.features.values()
+    def textual(self) -> set[str]:
+        """The columns whose text may be an id, whatever it spells."""
+        return {f.column or name for name, f in self.config.features.items() if f.ids in ("hash", "vocab")}
+
+    def may_all_be_missing(self, columns: Collection[str]) -> bool:
+        dense = self.config.dense
+        features = [feature for name, feature in self.config.features.items() if (feature.column or name) in columns]
         return (not dense or dense.missing is not None) and all(f.missing is not None or f.separator for f in features)
 
     @cached_property
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.inputs, *self.extra, *self.optional]))
+
+    @cached_property
+    def known(self) -> list[str]:
+        """With the columns that the config lists but does not read."""
+        return list(dict.fromkeys([*self.names, *(self.config.columns or ())]))
 
     def locate(self, present: Sequence[str], file: str, advice: str = "") -> dict[str, int]:
         """Each wanted column's position among a file's. An exact name beats one that only looks alike."""
@@ -132,8 +146,9 @@ class Wanted:
             if places and len(places) == 1:
                 found[name] = places[0]
         # Even if each is optional, a file with none of the model's columns is the wrong file.
-        needed = self.required if found.keys() & self.inputs else self.required or self.inputs
-        if absent := [name for name in dict.fromkeys([*needed, *self.extra]) if name not in found]:
+        available = found.keys() | self.partition.keys()
+        needed = self.required if available & set(self.inputs) else self.required or self.inputs
+        if absent := [name for name in dict.fromkeys([*needed, *self.extra]) if name not in available]:
             spare = [name[:200] for position, name in enumerate(present) if position not in found.values()]
             close = difflib.get_close_matches(absent[0], spare[:1000], n=1)
             others = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""
@@ -165,8 +180,8 @@ class Rows:
     file: str
     unit: str
     lines: Array  # where each row starts, from 1
-    columns: Any  # the model's inputs under its own names: an Arrow table, or {name: list}
-    extra: Mapping[str, pa.Array]
+    columns: dict[str, Any]  # the model's inputs, as it names them: Arrow arrays or lists
+    extra: dict[str, pa.Array]
     text_of: Callable[[int], str]  # a row as it came
     rejects: list[Reject] = field(default_factory=list)  # malformed rows, which are not among these
     skipped: int = 0  # lines that hold no data: titles, blank rows, repeated headers
@@ -193,6 +208,12 @@ class Piece(Protocol):
     @property
     def share(self) -> float:
         """How much of its file lies before its end, from 0 to 1."""
+
+    @property
+    def wanted(self) -> Wanted: ...
+
+    @property
+    def options(self) -> ReadOptions: ...
 
     def parse(self) -> Rows: ...
 

@@ -14,6 +14,7 @@ from cpu_tbe.batch.json_lines import RAW_JSON
 from cpu_tbe.batch.metrics import NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.batch.reading import rows_of
 from cpu_tbe.batch.rows import BadFile, BadRow, Piece, Reject, Rows
 from cpu_tbe.batch.writing import Format, as_text, formulas
 from cpu_tbe.errors import InvalidInput
@@ -63,7 +64,7 @@ class Scorer:
         self._pinned, self._recipe = pinned, recipe
 
     def __call__(self, piece: Piece) -> Result:
-        recipe, rows = self._recipe, piece.parse()
+        recipe, rows = self._recipe, rows_of(piece, self._pinned.model._transforms.vocabularies)
         try:
             values, faults, unknown_values = recipe.outputs.compute(self._pinned, rows.columns)
         except InvalidInput as error:

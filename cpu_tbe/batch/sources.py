@@ -1,9 +1,8 @@
-"""Finding input files, and opening each as plain UTF-8 whatever it was packed or saved as."""
+"""An input file, opened as plain UTF-8 whatever it was packed or saved as."""
 
 import codecs
 import contextlib
-import fnmatch
-import glob
+import functools
 import io
 import lzma
 import os
@@ -24,16 +23,17 @@ import pyarrow as pa
 from cpu_tbe.batch.rows import BadFile
 from cpu_tbe.datafiles.text import open_text
 from cpu_tbe.errors import printable, shown
-from cpu_tbe.ordering import natural_order
 
 STANDARD_STREAM = "-"
 _ARROW_CODECS = {
-    rb"\x1f\x8b": "gzip",
+    rb"\x1f\x8b|x\x9c": "gzip",  # or zlib, as in Hadoop's .deflate
     rb"BZh[1-9](1AY|\x17rE)": "bz2",
     rb"\x28\xb5\x2f\xfd": "zstd",
     rb'\x04"M\x18': "lz4",
 }
-_READ_ERRORS = (OSError, EOFError, UnicodeError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_SKIPPABLE_FRAME = rb"(?s)[P-_]\*M\x18(....)"  # of zstd or lz4, with its length
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+READ_ERRORS = (OSError, EOFError, UnicodeError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,14 @@ class Source:
     filesystem: Any = None  # Arrow's; None for this machine's
     size: int | None = None  # None for a stream, which can be read only once
     modified: int | None = None
+
+    @functools.cached_property
+    def folders(self) -> list[str]:
+        """All that hold it, from the top down; and before them, those that its links lead through."""
+        if self.size is None:
+            return []
+        paths = [self.path] if self.filesystem is not None else [os.path.realpath(self.path), self.path]
+        return [folder.as_posix() for path in paths for folder in reversed(Path(path).parents) if folder.name]
 
     def open(self) -> Any:
         if self.filesystem is not None:
@@ -61,99 +69,9 @@ class Source:
         return (status.st_size, status.st_mtime_ns) != (self.size, self.modified)
 
 
-def is_url(location: str) -> bool:
-    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location))
-
-
-def local_path(location: str) -> str:
-    """A file:// URL as a path; anything else as it is."""
-    if not location.startswith("file://"):
-        return location
-    from urllib.request import url2pathname
-
-    return url2pathname(location.removeprefix("file://").removeprefix("localhost"))
-
-
-def _is_data(relative: str) -> bool:
-    """Spark and Hadoop leave _SUCCESS and .crc files beside the data."""
-    return not any(part.startswith((".", "_")) for part in Path(relative).parts)
-
-
-def _is_asked_for(match: str, pattern: str) -> bool:
-    """A wildcard alone does not reach into _temporary or _delta_log, whose files would repeat rows."""
-    spelled = [part for part in Path(pattern).parts if not _is_data(part)]
-    return all(_is_data(part) or any(fnmatch.fnmatchcase(part, own) for own in spelled) for part in Path(match).parts)
-
-
-def _local(path: str) -> Source:
-    status = os.stat(path)
-    size = status.st_size if os.path.isfile(path) else None
-    return Source(printable(path), os.path.abspath(path), None, size, status.st_mtime_ns)
-
-
-def _files_under(path: str) -> Iterator[str]:
-    if not os.path.isdir(path):
-        yield path
-        return
-    for name in filter(_is_data, os.listdir(path)):
-        yield from _files_under(os.path.join(path, name))
-
-
-def _find_local(location: str) -> list[Source]:
-    if os.path.exists(location):
-        found = set(_files_under(location))
-    elif glob.has_magic(location):
-        folders = "**" in location  # which has already descended
-        matches = [p for p in glob.glob(location, recursive=True) if not (folders and os.path.isdir(p))]
-        found = {file for path in matches if _is_asked_for(path, location) for file in _files_under(path)}
-    else:
-        raise BadFile(f"there is no file or folder {printable(location)}")
-    return [_local(path) for path in sorted(found, key=natural_order)]
-
-
-def _matches(path: str, pattern: str) -> bool:
-    parts, patterns = path.split("/"), pattern.split("/")
-    if "**" in patterns:
-        return fnmatch.fnmatchcase(path, pattern.replace("**/", "*"))
-    return len(parts) >= len(patterns) and all(map(fnmatch.fnmatchcase, parts, patterns))
-
-
-def _find_remote(url: str) -> list[Source]:
-    from pyarrow import fs
-
-    scheme = url.partition("://")[0]
-    try:
-        filesystem, path = fs.FileSystem.from_uri(url)
-        folder = path[: path.index("*")].rpartition("/")[0] if "*" in path else path
-        found = [filesystem.get_file_info(folder)]
-        if found[0].type == fs.FileType.Directory:
-            listed = filesystem.get_file_info(fs.FileSelector(folder, recursive=True))
-            found = [
-                i for i in listed if _is_data(i.path[len(folder) :]) and (folder == path or _matches(i.path, path))
-            ]
-    except (*_READ_ERRORS, ValueError) as error:
-        reason = str(error).replace(url, _without_secrets(url))
-        raise BadFile(f"cannot open {_without_secrets(url)}: {printable(reason)}") from None
-    files = sorted((info for info in found if info.is_file), key=lambda info: natural_order(info.path))
-    return [Source(printable(f"{scheme}://{i.path}"), i.path, filesystem, i.size, i.mtime_ns) for i in files]
-
-
-def _without_secrets(location: str) -> str:
-    if is_url(location):
-        scheme, _, rest = location.partition("://")
-        location = f"{scheme}://{urllib.parse.unquote(rest.rpartition('@')[2].partition('?')[0])}"
-    return printable(location)
-
-
-def find_sources(location: str) -> list[Source]:
-    """The files that a path, a folder, a glob, a URL or "-" stands for, in the order of their names."""
-    if location == STANDARD_STREAM:
-        return [Source("standard input", STANDARD_STREAM)]
-    location = local_path(location)
-    sources = _find_remote(location) if is_url(location) else _find_local(location)
-    if not sources:
-        raise BadFile(f"there is no file in or matching {_without_secrets(location)}")
-    return sources
+def is_visible(relative: str) -> bool:
+    """Spark and Hadoop leave _SUCCESS and .crc files beside the data. A folder such as _day=1 is a partition."""
+    return not any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in Path(relative).parts)
 
 
 class Stream(io.RawIOBase):
@@ -188,6 +106,28 @@ class Stream(io.RawIOBase):
         return data
 
 
+class _XzReader:
+    """Python's own takes a damaged second stream for the end of the file."""
+
+    def __init__(self, packed: Stream) -> None:
+        self._packed, self._stream = packed, lzma.LZMADecompressor()
+
+    def read(self, size: int) -> bytes:
+        while True:
+            data = b""
+            if self._stream.eof:
+                data = self._stream.unused_data.lstrip(b"\0")  # padding
+                while not data and (more := self._packed.read(1 << 16)):
+                    data = more.lstrip(b"\0")
+                if not data:
+                    return b""
+                self._stream = lzma.LZMADecompressor()
+            elif self._stream.needs_input and not (data := self._packed.read(1 << 16)):
+                raise EOFError("it is cut short")
+            if content := self._stream.decompress(data, size):
+                return content
+
+
 class OpenFile:
     """A source, decompressed."""
 
@@ -196,12 +136,13 @@ class OpenFile:
         self._file = cleanup.enter_context(source.open())
         self._stored = self.stream = Stream(self._file.read)
         self._member: Stream | None = None  # of a zip
-        self._member_size = 0
-        magic = self.stream.peek(8)
+        self._member_info = zipfile.ZipInfo("")
+        while frame := re.match(_SKIPPABLE_FRAME, magic := self.stream.peek(8)):
+            self.stream.read(8 + int.from_bytes(frame[1], "little"))
         if codec := next((codec for start, codec in _ARROW_CODECS.items() if re.match(start, magic)), None):
             self.stream = Stream(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), codec).read)
         elif magic.startswith(b"\xfd7zXZ"):
-            self.stream = Stream(lzma.LZMAFile(self._stored).read)  # type: ignore[arg-type]  # noqa: SIM115
+            self.stream = Stream(_XzReader(self._stored).read)
         elif magic.startswith(b"PK\x03\x04"):
             self.stream = self._member = Stream(self._only_member().read)
 
@@ -214,16 +155,25 @@ class OpenFile:
     def _open_member(self, archive: zipfile.ZipFile) -> Any:
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             raise BadFile(f"{self.source.name} is a spreadsheet workbook; save its sheet as CSV")
-        members = [m for m in archive.infolist() if not m.is_dir() and _is_data(m.filename)]
-        if len(members) != 1:
-            raise BadFile(f"{self.source.name} is a zip of {len(members)} files; unpack it and name the folder")
-        self._member_size = members[0].file_size
+        members = [m for m in archive.infolist() if not m.is_dir() and is_visible(m.filename)]
+        if len(members) != 1 or any("_delta_log/" in name or ".hoodie/" in name for name in archive.namelist()):
+            count = len(members) if len(members) != 1 else len(archive.namelist())
+            raise BadFile(f"{self.source.name} is a zip of {count} files; unpack it and name the folder")
+        self._member_info = members[0]
         return archive.open(members[0])
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        """{column: value} from folders such as land=DE, as Hive, Spark and Arrow name them."""
+        folders = [*map(os.path.basename, self.source.folders), *self._member_info.filename.split("/")[:-1]]
+        decode = functools.partial(urllib.parse.unquote, errors="surrogateescape")
+        pairs = (map(decode, folder.split("=", 1)) for folder in folders if "=" in folder)
+        return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
 
     @property
     def share(self) -> float:
         """How much has been read, and not only looked at."""
-        stream, size = (self._member, self._member_size) if self._member else (self._stored, self.source.size)
+        stream, size = (self._member, self._member_info.file_size) if self._member else (self._stored, self.source.size)
         return min(1.0, stream.taken / size * self.stream.used) if size else 0.0
 
     def seekable(self) -> Any:
@@ -231,7 +181,10 @@ class OpenFile:
         if self.stream is self._stored and self.source.size is not None:
             return self._file
         copy = self._cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(self.stream, copy, 1 << 20)
+        try:
+            shutil.copyfileobj(self.stream, copy, 1 << 20)
+        except OSError as error:
+            raise OSError(f"{error}, while copying it to {tempfile.gettempdir()}") from None
         return copy
 
     def as_text(self, encoding: str | None) -> None:
@@ -253,6 +206,6 @@ def opened(source: Source) -> Iterator[OpenFile]:
     try:
         with contextlib.ExitStack() as cleanup:
             yield OpenFile(source, cleanup)
-    except _READ_ERRORS as error:
+    except READ_ERRORS as error:
         advice = "; it is not CSV, TSV, JSON Lines or Parquet, or needs --encoding" * isinstance(error, UnicodeError)
         raise BadFile(f"cannot read {source.name}: {printable(str(error))}{advice}") from None

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_SPACES = " \t\r\n\u00a0\u202f\u2009"
+SPACES = " \t\r\n\u00a0\u202f\u2009\ufeff"
 _GROUPING = " \u00a0\u202f\u2009'\u2019"
 _MINUS_SIGN = "\u2212"
 _EXPONENT = r"([eE][-+]?\d+)?"
@@ -50,7 +50,7 @@ def decimal_marks(columns: Iterable[tuple[pa.Array, str | None]], by_commas: boo
     for column, separator in columns:
         if not any(mark in text_bytes(column) for mark in b".,"):
             continue
-        values = pc.utf8_trim(pc.split_pattern(column, separator).flatten() if separator else column, _SPACES)
+        values = pc.utf8_trim(pc.split_pattern(column, separator).flatten() if separator else column, SPACES)
         for mark, other in (".,", ",."):
             either = _matching(values, _pattern(_EITHER, mark))
             if len(_matching(values, _pattern(_FRACTION, mark, other))) > len(either):
@@ -72,7 +72,7 @@ def plain_numbers(column: pa.Array, decimal: str | None, separator: str | None) 
         return column
     if separator:
         return pc.replace_substring(column, ",", ".") if decimal == "," and separator not in ",." else column
-    column = pc.replace_substring(pc.utf8_trim(column, _SPACES), _MINUS_SIGN, "-")
+    column = pc.replace_substring(pc.utf8_trim(column, SPACES), _MINUS_SIGN, "-")
     grouping = _GROUPING + {".": ",", ",": ".", None: ""}[decimal]
     grouped = pc.match_substring_regex(column, _pattern(_GROUPED, decimal or ".", grouping))
     if pc.any(grouped).as_py():
@@ -84,7 +84,7 @@ def plain_numbers(column: pa.Array, decimal: str | None, separator: str | None) 
 
 def plain_spaces(column: pa.Array) -> pa.Array:
     """Without the no-break spaces that pasting leaves around a value; the transforms trim only ASCII ones."""
-    return column if text_bytes(column).isascii() else pc.utf8_trim(column, _SPACES)
+    return column if text_bytes(column).isascii() else pc.utf8_trim(column, SPACES)
 
 
 def without_markers(column: pa.Array, markers: Sequence[str]) -> pa.Array:

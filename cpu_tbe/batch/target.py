@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from cpu_tbe.batch.sources import STANDARD_STREAM, Source, is_url, local_path
+from cpu_tbe.batch.folders import is_url, local_path
+from cpu_tbe.batch.sources import STANDARD_STREAM, Source
 from cpu_tbe.batch.writing import Format
 from cpu_tbe.errors import InvalidInput, printable
 

@@ -1,6 +1,6 @@
 """Splitting delimited text into records and fields.
 
-Arrow's CSV reader is not used: it knows no line numbers, and lets a stray quote swallow the rows after it.
+Arrow's CSV reader is no faster, knows no line numbers, and lets a stray quote swallow the rows after it.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from cpu_tbe.arrays import Array, Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
 
-_LF, _CR, _SPACE, _TAB, _QUOTE = b'\n\r \t"'
+_LF, _CR, _SPACE, _TAB, _QUOTE, _BACKSLASH = b'\n\r \t"\\'
 _ONES, _HIGH_BITS = 0x0101010101010101, -0x7F7F7F7F7F7F7F80
 _SHORT = 16  # a field up to this long is copied whole, without a call
 
@@ -31,6 +31,14 @@ START, STOP, LINE, FIELDS, STATUS = range(5)
 ) = range(7)
 UNWANTED, UNNAMED = -1, -2  # in place of a field's slot
 _PLAIN, _QUOTED, _BROKEN, _UNFINISHED = range(4)
+NO_QUOTES, DOUBLED_QUOTES, ESCAPED_QUOTES = range(3)  # whether fields are quoted, and how they hold a quote
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: int
+    quoting: int = DOUBLED_QUOTES
+    flag_quoted_rows: bool = False
 
 
 @native(inline=True)
@@ -60,18 +68,27 @@ def _after_spaces(at: int, end: int, separator: int) -> int:
     return at
 
 
+@native(inline=True)
+def _is_escape(at: int, end: int, quoting: int) -> bool:
+    """Whether the byte at `at`, inside quotes, only says that the next is part of the value."""
+    if load_uint8(at) == _QUOTE:
+        return at + 1 < end and load_uint8(at + 1) == _QUOTE
+    is_backslash = quoting == ESCAPED_QUOTES and load_uint8(at) == _BACKSLASH
+    return is_backslash and at + 1 < end and load_uint8(at + 1) in (_QUOTE, _BACKSLASH)
+
+
 @native()
-def _quoted_field(at: int, plain_end: int, end: int, separator: int) -> tuple[int, int, int, int]:
+def _quoted_field(at: int, plain_end: int, end: int, separator: int, quoting: int) -> tuple[int, int, int, int]:
     """(kind, start, stop, terminator) of a field that may open with a quote."""
     opening = _after_spaces(at, end, separator)
     if opening == end or load_uint8(opening) != _QUOTE:
         return _PLAIN, at, plain_end, plain_end
     closing = opening + 1
     while closing < end:
-        if load_uint8(closing) != _QUOTE:
-            closing += 1
-        elif closing + 1 < end and load_uint8(closing + 1) == _QUOTE:
+        if _is_escape(closing, end, quoting):
             closing += 2
+        elif load_uint8(closing) != _QUOTE:
+            closing += 1
         else:
             after = _after_spaces(closing + 1, end, separator)
             if _field_end(after, end, separator) == after:
@@ -82,10 +99,10 @@ def _quoted_field(at: int, plain_end: int, end: int, separator: int) -> tuple[in
 
 
 @native(inline=True)
-def _field(at: int, end: int, separator: int, quoting: bool) -> tuple[int, int, int, int]:
+def _field(at: int, end: int, separator: int, quoting: int) -> tuple[int, int, int, int]:
     stop = _field_end(at, end, separator)
     if quoting and at < end and load_uint8(at) | 2 == _QUOTE:  # a quote or a space
-        return _quoted_field(at, stop, end, separator)
+        return _quoted_field(at, stop, end, separator, quoting)
     return _PLAIN, at, stop, stop
 
 
@@ -117,12 +134,12 @@ def count_lines(text: bytes) -> int:
     return _count_lines(np.frombuffer(text, np.uint8))
 
 
-@native(readonly("uint8"), numba.int64)
-def _last_record_end(data: Bytes, separator: int) -> int:
+@native(readonly("uint8"), numba.int64, numba.int64)
+def _last_record_end(data: Bytes, separator: int, quoting: int) -> int:
     base = at = whole = address(data)
     end = base + len(data)
     while at < end:
-        kind, _, _, at = _field(at, end, separator, True)
+        kind, _, _, at = _field(at, end, separator, quoting)
         if kind == _UNFINISHED or at == end:
             break
         if load_uint8(at) == separator:
@@ -132,11 +149,11 @@ def _last_record_end(data: Bytes, separator: int) -> int:
     return int(whole - base)
 
 
-def whole_records(text: bytes, quoted_by: int | None) -> int:
-    """The length of the records that are complete whatever follows. `quoted_by` is the separator, if quotes count."""
+def whole_records(text: bytes, dialect: Dialect | None) -> int:
+    """The length of the records that are complete whatever follows. Without a dialect, each line is one."""
     end = len(text) - text.endswith(b"\r")  # an LF may follow
-    if quoted_by is not None and b'"' in text:
-        return _last_record_end(np.frombuffer(text, np.uint8, end), quoted_by)
+    if dialect and dialect.quoting and b'"' in text:
+        return _last_record_end(np.frombuffer(text, np.uint8, end), dialect.separator, dialect.quoting)
     feed = text.rfind(b"\n", 0, end)
     return max(feed, text.rfind(b"\r", feed + 1, end)) + 1
 
@@ -165,9 +182,9 @@ def _count_byte(start: int, stop: int, byte: int) -> int:
     return count
 
 
-@native(readonly("uint8"), numba.int64, numba.boolean, numba.boolean, readonly("int64"), readonly("uint8"), numba.int64)
+@native(readonly("uint8"), numba.int64, numba.int64, numba.boolean, readonly("int64"), readonly("uint8"), numba.int64)
 def _split(
-    data: Bytes, separator: int, quoting: bool, wary: bool, slots: Ints, header: Bytes, most: int
+    data: Bytes, separator: int, quoting: int, flag_quoted_rows: bool, slots: Ints, header: Bytes, most: int
 ) -> tuple[Ints, Array]:
     """Records, and the span of each field that has a slot. A quoted field's start is stored inverted."""
     records = np.empty((most, 5), np.int64)
@@ -185,9 +202,9 @@ def _split(
             elif slot == UNNAMED and not _holds_nothing(start, stop, _SPACE, _SPACE):
                 status = SURPLUS
             if kind == _QUOTED:
-                own = _line_ends(start, stop)
-                inner_lines += own
-                if wary and own and _count_byte(start, stop, separator) >= len(slots) - 1:
+                breaks = _line_ends(start, stop)
+                inner_lines += breaks
+                if flag_quoted_rows and breaks and _count_byte(start, stop, separator) >= len(slots) - 1:
                     status = QUOTED_ROWS
             elif kind != _PLAIN:
                 status = OPEN_QUOTE
@@ -210,8 +227,8 @@ def _split(
     return records[:count], spans
 
 
-@native(readonly("uint8"), readonly("int32", 3), readonly("int64"))
-def _gather(data: Bytes, spans: Array, chosen: Ints) -> tuple[Array, Bytes]:
+@native(readonly("uint8"), readonly("int32", 3), readonly("int64"), numba.int64)
+def _gather(data: Bytes, spans: Array, chosen: Ints, quoting: int) -> tuple[Array, Bytes]:
     """The chosen records' fields as Arrow keeps text: each slot's offsets into one buffer."""
     offsets, text = np.empty((len(spans), len(chosen) + 1), np.int32), np.empty(len(data) + _SHORT, np.uint8)
     source, target, size = address(data), address(text), 0
@@ -222,8 +239,9 @@ def _gather(data: Bytes, spans: Array, chosen: Ints) -> tuple[Array, Bytes]:
             if start < 0:
                 at = ~np.int64(start)
                 while at < stop:
+                    at += int(_is_escape(source + at, source + stop, quoting))
                     text[size] = data[at]
-                    at, size = at + 1 + int(data[at] == _QUOTE), size + 1
+                    at, size = at + 1, size + 1
             else:
                 if stop - start <= _SHORT and start + _SHORT <= len(data):
                     copy_bytes(target + size, source + start, _SHORT)
@@ -234,24 +252,17 @@ def _gather(data: Bytes, spans: Array, chosen: Ints) -> tuple[Array, Bytes]:
     return offsets, text[:size]
 
 
-@dataclass(frozen=True)
-class Dialect:
-    separator: int
-    quoting: bool = True
-    wary: bool = False  # of quoted fields that hold whole rows
-
-
 class Records:
     """A text's records. `slots` says, for each position in a record, which column its field goes to."""
 
     def __init__(self, text: bytes, dialect: Dialect, slots: Ints, header: bytes = b"", most: int | None = None):
-        self._text, self._data = text, np.frombuffer(text, np.uint8)
-        settings = dialect.separator, dialect.quoting, dialect.wary, slots, np.frombuffer(header, np.uint8)
+        self._text, self._data, self._quoting = text, np.frombuffer(text, np.uint8), dialect.quoting
+        settings = dialect.separator, dialect.quoting, dialect.flag_quoted_rows, slots, np.frombuffer(header, np.uint8)
         self.table, self._spans = _split(self._data, *settings, most or count_lines(text) + 1)
 
     def columns(self, chosen: Ints) -> list[pa.Array]:
         """The chosen records' text for each slot. It is not checked to be UTF-8."""
-        offsets, text = _gather(self._data, self._spans, chosen)
+        offsets, text = _gather(self._data, self._spans, chosen, self._quoting)
         buffer, kind = pa.py_buffer(text), pa.string()
         return [pa.Array.from_buffers(kind, len(chosen), [None, pa.py_buffer(own), buffer]) for own in offsets]
 
@@ -263,6 +274,6 @@ def fields_of(record: bytes, dialect: Dialect) -> list[str]:
     """One record's fields, for looking at a header."""
     data, slots = np.frombuffer(record, np.uint8), np.arange(record.count(dialect.separator) + 1)
     table, spans = _split(data, dialect.separator, dialect.quoting, False, slots, data[:0], 1)
-    offsets, text = _gather(data, spans, np.arange(len(table)))
+    offsets, text = _gather(data, spans, np.arange(len(table)), dialect.quoting)
     content, count = text.tobytes(), table[0, FIELDS] if len(table) else 0
     return [content[start:stop].decode(errors="replace") for start, stop in offsets[:count].tolist()]

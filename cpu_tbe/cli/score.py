@@ -48,13 +48,25 @@ def score(
     escape_formulas: Annotated[
         bool, _output("Put ' before kept text that a spreadsheet would run.", "--escape-formulas")
     ] = False,
-    separator: Annotated[str | None, _reading("Between fields: one character, or tab.", metavar="CHAR")] = None,
+    separator: Annotated[str | None, _reading("Between fields, such as ; or :: or tab.", metavar="TEXT")] = None,
     columns: Annotated[str | None, _reading("The columns of a file with no header.", metavar="A,B,...")] = None,
     skip_lines: Annotated[int, _reading("Pass over the first lines of each file.", min=0, metavar="N")] = 0,
     encoding: Annotated[str | None, _reading("If not UTF-8 or UTF-16, such as cp1252.", metavar="NAME")] = None,
     decimal: Annotated[str | None, _reading("The decimal mark: . or ,", metavar="MARK")] = None,
     missing: Annotated[list[str] | None, _reading("Text for no value, such as NA. Repeatable.", metavar="TEXT")] = None,
     quoting: Annotated[bool | None, _reading('Whether " encloses fields.', "--quoting/--no-quoting")] = None,
+    backslash_escapes: Annotated[
+        bool | None, _reading('Whether \\" is a quote inside quotes.', "--backslash-escapes/--no-backslash-escapes")
+    ] = None,
+    verbatim: Annotated[
+        list[str] | None, _reading("Its 12.0, NA or [1, 2] is an id. Repeatable.", metavar="COLUMN")
+    ] = None,
+    parse: Annotated[
+        list[str] | None, _reading("Its 12.0 is 12, and [1, 2] a list. Repeatable.", metavar="COLUMN")
+    ] = None,
+    ignore_table_log: Annotated[
+        bool, _reading("Read every file of a Delta, Iceberg or Hudi table.", "--ignore-table-log")
+    ] = False,
     empty_rows: Annotated[EmptyRows | None, _reading("What to do with a row of bare separators.")] = None,
     resume: Annotated[bool, _running("Go on from where this job was stopped, if it was.", "--resume")] = False,
     workers: Annotated[
@@ -90,6 +102,9 @@ def score(
         decimal=decimal,
         missing=tuple(missing or ()),
         quoting=quoting,
+        backslash_escapes=backslash_escapes,
+        verbatim=tuple(verbatim or ()),
+        parse=tuple(parse or ()),
         empty_rows=empty_rows and empty_rows.value,
     )
     request = Request(
@@ -105,6 +120,7 @@ def score(
         output_format=output_format and output_format.value,
         escape_formulas=escape_formulas,
         resume=resume,
+        ignore_table_log=ignore_table_log,
         ssd=ssd or (),
         reading=reading,
     )
@@ -170,6 +186,8 @@ def _warnings(summary: "Summary", rejects: str | None, escaped: bool) -> Iterato
         yield "The input has no rows."
     if counts.rejected:
         yield f"Rejected {_count(counts.rejected, 'row')}; see {printable(rejects or '')}."
+    if summary.left_out:
+        yield f"Left out {_count(len(summary.left_out), 'file')} with no data, such as {summary.left_out[0]}."
     if counts.skipped:
         yield f"Skipped {_count(counts.skipped, 'line')} with no data: blank, above the header, or the header again."
     if counts.unknown_values:

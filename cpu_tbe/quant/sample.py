@@ -45,7 +45,7 @@ def outputs_of(model: Model, batch: Batch, pooled: Floats) -> Floats:
 def read_batches_for(source: str, transforms: Transforms, **options: Any) -> Iterator[tuple[Rows, Batch]]:
     """A file's rows, transformed. A bad one is named by its line."""
     try:
-        for rows in read_batches(source, transforms.config, **options):
+        for rows in read_batches(source, transforms.config, vocabularies=transforms.vocabularies, **options):
             batch = transforms.for_scores(rows.columns, keep_faults=True)
             rows.raise_first(batch.faults)
             yield rows, batch

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import xxhash
 
 import cpu_tbe
 from cpu_tbe.batch import lines
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state
 from cpu_tbe.cli import main
 from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.storage import Parts
 
 SHAPE = Shape("tiny", 97, (8, 4), (8, 1), sparse=2, dense=2)
@@ -66,6 +68,32 @@ def bags(tmp_path_factory):
     }
     cpu_tbe.Model([table], Parts(InputConfig(features=features))).save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """Makes a model with no head from {feature: its settings}. Row i of its one table is [i, 1]."""
+    table = cpu_tbe.Table.from_float("t", np.stack([np.arange(100_003), np.ones(100_003)], 1), "fp32")
+
+    def make(columns=None, **features):
+        words = {name: Vocabulary.of(f.pop("vocabulary")) for name, f in features.items() if "vocabulary" in f}
+        configs = {name: FeatureConfig(table="t", **settings) for name, settings in features.items()}
+        path = tmp_path_factory.mktemp("model") / "1"
+        cpu_tbe.Model([table], Parts(InputConfig(features=configs, columns=columns), vocabularies=words)).save(path)
+        return path
+
+    return make
+
+
+def hashed(text):
+    """The documented hash, for a model of `model_of`."""
+    return xxhash.xxh64_intdigest(text.encode()) % 100_003
+
+
+def rows_read(run, feature):
+    """For each scored row, the sum of the table rows that the feature read."""
+    assert run.status == 0, run.err
+    return [float(record[f"{feature}_embedding_0"]) for record in records(run.out)]
 
 
 @pytest.fixture

@@ -136,7 +136,7 @@ def test_an_overflow_is_a_bad_row(score_text, ctr, tmp_path, emit):
         (["in", "o.csv", "--feature", "C3"], "unknown feature 'C3'"),
         (["in", "o.csv", "--label", "I1"], "line 1, column 'I1': '260' is not a label"),
         (["in", "o.csv", "--encoding", "hex"], "not a text encoding"),
-        (["in", "o.csv", "--separator", "ab"], "one ASCII character"),
+        (["in", "o.csv", "--separator", 'a"'], "no quote or line break"),
     ],
 )
 def test_refusals_change_nothing(score, ctr, tmp_path, arguments, message):
@@ -240,6 +240,23 @@ def test_resume_past_a_bad_row_but_not_with_another_input(score, ctr, tmp_path, 
     assert "the input changed" in score(ctr, "in.csv", "o.csv", "--resume").err
     assert score(ctr, "in.csv", "o.csv").status == 0
     np.testing.assert_array_equal(scores((tmp_path / "o.csv").read_text()), predicted(ctr, many_rows(100)))
+
+
+@pytest.mark.parametrize("output", ["o.csv", "o.parquet"])
+def test_a_full_disk_names_the_output_and_resume(score, ctr, tmp_path, small_pieces, monkeypatch, output):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 0)
+    (tmp_path / "in.csv").write_text(text_of(many_rows(200)))
+    assert score(ctr, "in.csv", f"whole-{output}").status == 0
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        run = score(ctr, "in.csv", output)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert run.status == 1 and f"cannot write {tmp_path / output}: " in run.err and "--resume" in run.err
+    assert "before resuming" in score(ctr, "in.csv", output, "--resume").err
+    assert (tmp_path / output).read_bytes() == (tmp_path / f"whole-{output}").read_bytes()
 
 
 def test_two_jobs_cannot_share_an_output_and_progress_rises(score, ctr, tmp_path, small_pieces):

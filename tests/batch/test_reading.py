@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import zipfile
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,7 @@ def each(change):
     return [[change(value) for value in row] for row in TABLE]
 
 
+SKIPPABLE = b"\x5a\x2a\x4d\x18\x03\0\0\0a\nc"
 SAME = {
     "clean": CLEAN,
     "tabs": text_of(TABLE, "\t"),
@@ -89,6 +91,12 @@ SAME = {
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode("utf-16")),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zstd after a skippable frame": SKIPPABLE * 2 + pa.compress(CLEAN.encode(), "zstd", asbytes=True) + SKIPPABLE,
+    "lz4 after a skippable frame": SKIPPABLE + pa.compress(CLEAN.encode(), "lz4", asbytes=True),
+    "xz, joined and padded": (lzma.compress(CLEAN[:30].encode()) + bytes(4) + lzma.compress(CLEAN[30:].encode())),
+    "Hadoop's deflate": zlib.compress(CLEAN.encode()),
+    "RecBole's header": text_of([[f"{name}:token" for name in NAMES], *ROWS], "\t"),
+    "R's row numbers": text_of([NAMES, *([f'"{n}"', *row[:4], row[4] or '""'] for n, row in enumerate(ROWS, 1))]),
     "lz4": pa.compress(CLEAN.encode(), "lz4", asbytes=True),
     "zip": zipped(**{"rows.csv": CLEAN, "__MACOSX/rows.csv": ""}),
     "JSON Lines": JSON_LINES,
@@ -112,6 +120,8 @@ def test_scores_like_the_clean_file(score_text, ctr, name):
 
 SETTLED = {
     "separator": (text_of(TABLE, "~"), ["--separator", "~"]),
+    "a long separator": (text_of(TABLE, "::"), ["--separator", "::"]),
+    "a separator outside ASCII": (text_of(TABLE, "§"), ["--separator", "§"]),
     "fewer columns and no header": (text_of(row[1:] for row in ROWS), ["--columns", "I1,I2,C1,C2"]),
     "another header": (text_of([list("vwxyz"), *ROWS]).replace("x", "I1"), ["--skip-lines", "1"]),
     "title and no header": ("Clicks\n" + text_of(ROWS), ["--skip-lines", "1"]),
@@ -221,6 +231,26 @@ def test_refusals_name_the_cause(score_text, message):
     run = score_text(REFUSED[message])
     assert (run.status, run.out) == (1, "")
     assert message in run.err
+
+
+@pytest.mark.parametrize("name", ["Parquet", "gzip", "bzip2", "xz", "zip"])
+def test_a_flipped_bit_never_changes_a_score(score_text, ctr, name):
+    rows = many_rows(40)
+    text, table = text_of(rows).encode(), pa.table(dict(zip(NAMES, zip(*rows, strict=True), strict=True)))
+    halves = text[: len(text_of(rows[:20]))], text[len(text_of(rows[:20])) :]
+    clean = {
+        "Parquet": parquet(table, compression="none", write_page_checksum=True),
+        "gzip": b"".join(gzip.compress(half, 0) for half in halves),
+        "bzip2": b"".join(map(bz2.compress, halves)),
+        "xz": b"".join(map(lzma.compress, halves)),
+        "zip": zipped(rows=text),
+    }[name]
+    places = [clean.index(rows[7][3].encode()) + 7] if name == "Parquet" else range(60, len(clean) - 90, 97)
+    for place in places:
+        run = score_text(clean[:place] + bytes([clean[place] ^ 1]) + clean[place + 1 :], "--rejects", "bad.csv")
+        assert run.status == 1 and "cannot read input" in run.err, place
+    assert score_text(clean[:-5]).status == 1
+    np.testing.assert_array_equal(scores(score_text(clean).out), predicted(ctr, rows))
 
 
 def test_a_row_past_the_limit(score_text, small_pieces, monkeypatch):

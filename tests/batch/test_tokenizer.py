@@ -40,10 +40,17 @@ def test_values_and_line_numbers_match_the_csv_module(rows, separator, end):
     assert set(table[:, t.STATUS]) <= {t.DATA, t.LONE}
 
 
+@given(st.lists(st.text('a,"\\\n', max_size=12), min_size=3, max_size=3))
+def test_backslash_escapes_match_the_csv_module(row):
+    line = io.StringIO()
+    csv.writer(line, doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL).writerow(row)
+    assert t.fields_of(line.getvalue().encode(), t.Dialect(ord(","), t.ESCAPED_QUOTES)) == row
+
+
 @settings(max_examples=500)
 @given(st.text('a ,"\r\n', max_size=60).map(str.encode), st.integers(0, 60))
 def test_a_cut_changes_no_record_even_of_malformed_text(text, size):
-    end = t.whole_records(text[:size], ord(","))
+    end = t.whole_records(text[:size], t.Dialect(ord(",")))
     (whole, values), (first, before), (second, after) = (split(own, ",") for own in (text, text[:end], text[end:]))
     assert before + after == values
     assert [*first[:, t.STATUS], *second[:, t.STATUS]] == whole[:, t.STATUS].tolist()

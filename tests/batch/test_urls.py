@@ -18,11 +18,17 @@ OBJECTS = {"day/1.csv": text_of(ROWS[:2]).encode(), "day/_SUCCESS": b"x"}
 class Store(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         url = urllib.parse.urlsplit(self.path)
-        body, status = OBJECTS.get(url.path.removeprefix("/bucket/")), 200
+        body, status = OBJECTS.get(urllib.parse.unquote(url.path).removeprefix("/bucket/")), 200
         if "list-type" in url.query:
-            prefix = urllib.parse.parse_qs(url.query)["prefix"][0]
+            prefix = urllib.parse.parse_qs(url.query).get("prefix", [""])[0]
             keys = [key for key in OBJECTS if key.startswith(prefix)]
-            items = "".join(f"<Contents><Key>{key}</Key><Size>{len(OBJECTS[key])}</Size></Contents>" for key in keys)
+            folders = {prefix + key[len(prefix) :].split("/")[0] for key in keys} - set(keys)
+            shallow = "delimiter" in url.query
+            files = [key for key in keys if not (shallow and "/" in key[len(prefix) :])]
+            items = "".join(f"<Contents><Key>{key}</Key><Size>{len(OBJECTS[key])}</Size></Contents>" for key in files)
+            items += "".join(
+                f"<CommonPrefixes><Prefix>{name}/</Prefix></CommonPrefixes>" for name in folders if shallow
+            )
             body = f"<ListBucketResult><KeyCount>{len(keys)}</KeyCount>{items}</ListBucketResult>".encode()
         elif body is None:
             body, status = b"", 404
@@ -60,6 +66,16 @@ def test_a_file_a_folder_and_a_glob(score, ctr, url, path, rows):
     run = score(ctr, url(path), "-")
     assert run.status == 0, run.err
     np.testing.assert_array_equal(scores(run.out), predicted(ctr, rows))
+
+
+def test_partitions_and_table_logs(score, ctr, url, monkeypatch):
+    monkeypatch.setitem(OBJECTS, "lake/C2=00000123/1.csv", text_of([ROWS[0][:4]]).encode())
+    run = score(ctr, url("lake"), "-")
+    assert run.status == 0, run.err
+    assert scores(run.out) == predicted(ctr, ROWS[:1])
+    monkeypatch.setitem(OBJECTS, "lake/_delta_log/0.json", b"{}")
+    for path in ("lake", "lake/C2=00000123", "lake/*/*.csv"):
+        assert "bucket/lake is a Delta Lake table" in score(ctr, url(path), "-").err
 
 
 def test_messages_leave_out_credentials(score, ctr, url):

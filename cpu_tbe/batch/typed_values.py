@@ -1,0 +1,159 @@
+"""Text that spells a float, a boolean, a list or a null, read as the value that Parquet would hold.
+
+Where the text could as well be an id, as under a hash, the user must say which it is.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cpu_tbe.batch.rows import BadFile, ReadOptions, Rows, folded
+from cpu_tbe.batch.spelling import SPACES, text_bytes
+from cpu_tbe.errors import shown
+from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.model.inputs.transforms import Transforms
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+
+_NULL = r"NA|NaN|nan|NULL|null|<NA>|\\N"
+_BOOLEANS = {"true": True, "false": False}
+_FLOAT = r"-?(?:\d+[.,]0+|\d(?:[.,]\d+)?e\+\d\d|\d\.\d+E\+?\d\d?)"
+_LONG_FLOAT = r"-?(?:\d{16}\.0|\d(?:\.\d+)?[eE]\+?\d\d?)"  # which an integer's text must not hide
+_BRACKETS = r"\[[^\[\]]*\]|\([^()]*\)|\{[^{}:]*\}"
+# Lists from Python, JSON, NumPy and R, and Python's bytes. Brackets alone, as in [deleted], prove nothing.
+_SURELY_TYPED = (
+    r"""[\[(]\s*(?:np\.\w+\()?b?['"].*['"],?\)?[\])]|\{'[^:]*'\}|\[-?\d[\d.]*(?:, -?\d[\d.]*)+\]"""
+    r"|c\(.*\)|character\(0\)|b'.*'"
+)
+_ITEM = r"""(?:np\.\w+\()?('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?(?:e-\d+)?|None|null)\)?"""
+_LIST = re.compile(rf"\[\s*+(?:{_ITEM}(?:,\s*+|\s++|(?=\])))*+\]")
+_ASCII_SPACES = " \t\n\v\f\r"
+_WIDE_SPACES = SPACES.strip(_ASCII_SPACES)
+_PADDED = f"[{_WIDE_SPACES}].*|.*[{_WIDE_SPACES}]"
+_HIVE_LIST = ".*\x02.*"
+
+
+def _matching(column: pa.Array, patterns: Mapping[str, str]) -> list[str]:
+    """The distinct values that match any of {pattern: characters, one of which it needs}. Most columns have none."""
+    content = text_bytes(column)
+    possible = [pattern for pattern, needed in patterns.items() if any(mark.encode() in content for mark in needed)]
+    return list(pc.unique(column.filter(_matches(column, "|".join(possible)))).to_pylist()) if possible else []
+
+
+def _matches(column: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(column, rf"(?s)^\s*(?:{pattern})\s*$")
+
+
+def _all_match(column: pa.Array, pattern: str) -> bool:
+    return all(pc.all(_matches(part, f"{pattern}|{_NULL}|"), min_count=0).as_py() for part in (column[:16], column))
+
+
+def _item(text: str) -> Any:
+    if text.startswith("'"):
+        return text[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    return None if text == "None" else json.loads(text + "0" * text.endswith("."))
+
+
+def _is_rounded(text: str) -> bool:
+    """Excel's 1.23457E+11 and C's 1.234568e+07 have lost digits. R's 1e+05 and Java's 1.0E10 have not."""
+    found = re.fullmatch(r"-?\d[.,]?(\d*)(e|E(?=\+))\+?(\d+)", text)
+    return bool(found and len(found[1]) < int(found[3]) and (len(found[1]) >= 5 or found[2] == "E"))
+
+
+def _value(text: str) -> Any:
+    """The float or the list that the text spells in full, or else the text without stray spaces."""
+    text = text.strip(SPACES)
+    try:
+        if _LIST.fullmatch(text):
+            return list(map(_item, re.findall(_ITEM, text)))
+        if re.fullmatch(f"{_FLOAT}|{_LONG_FLOAT}", text) and not _is_rounded(text):
+            return float(text.replace(",", "."))
+    except ValueError:
+        pass
+    return text
+
+
+def _outside(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
+    config = InputConfig(features={"id": FeatureConfig(table="t", ids="vocab", unknown=-1)})
+    rows = Transforms(config, {"t": len(vocabulary)}, {"id": vocabulary}).for_lookup({"id": texts}).ids
+    return [text for text, row in zip(texts, rows.tolist(), strict=True) if row < 0]
+
+
+def _numbers(column: pa.Array, features: Sequence[FeatureConfig]) -> dict[str, Any]:
+    """{text: value} for a column that holds no text ids, where nothing is in doubt."""
+    patterns = {r"\[.*\]": "[", "(?i:true|false)": "rRlL"}
+    if any(feature.ids in ("row", "int", "vocab") for feature in features):
+        patterns |= {_LONG_FLOAT: ".eE", _PADDED: _WIDE_SPACES}
+    texts = _matching(column, patterns)
+    return {text: _BOOLEANS.get(text.strip().lower(), _value(text)) for text in texts}
+
+
+def _ids(
+    rows: Rows, name: str, features: Sequence[FeatureConfig], vocabularies: Sequence[Vocabulary], parse: bool
+) -> dict[str, Any]:
+    """{text: value} for a column that is hashed, or matched against vocabularies of texts."""
+    column, is_hashed = rows.columns[name], any(feature.ids == "hash" for feature in features)
+    patterns = {_NULL: "Nn", _FLOAT: ".,+", _BRACKETS: "[({", _SURELY_TYPED: "[('"}
+    texts = _matching(column, patterns | {_PADDED: _WIDE_SPACES, _HIVE_LIST: "\x02"})
+    for vocabulary in vocabularies if texts and not is_hashed else ():
+        texts = _outside(vocabulary, texts)
+    # Without a rule for unknown values, text that is left as it is makes a bad row.
+    takes_any_text = is_hashed or any(feature.unknown != "error" for feature in features)
+    may_be_floats = bool(texts) and (parse or not is_hashed or _all_match(column, rf"{_FLOAT}|-?\d+"))
+    may_be_lists = bool(texts) and (parse or _all_match(column, f"{_BRACKETS}|{_SURELY_TYPED}"))
+    values = {}
+
+    def doubt(row: int, meaning: str, way_out: str) -> BadFile:
+        return BadFile(
+            f"{rows.file}, {rows.unit} {rows.lines[row]}, column {name!r}: {shown(column[row].as_py())} could be an id "
+            f"or {meaning}; pass --verbatim {shown(name)} if it is an id, or else {way_out}"
+        )
+
+    for text in texts:
+        bare, value = text.strip(_ASCII_SPACES), _value(text)
+        if re.fullmatch(_NULL, bare):
+            if takes_any_text and any(feature.missing != feature.unknown for feature in features):
+                for row in pc.indices_nonzero(pc.equal(column, text)).to_pylist():
+                    # R writes the text NA in quotes, and partition folders have another name for null.
+                    if bare != "NA" or re.search(r'(?<![\w"])NA(?![\w"])', rows.text_of(row)):
+                        raise doubt(row, "no value", f"--missing '{bare}'")
+            continue
+        if re.fullmatch(_FLOAT, bare):
+            meaning, applies = "a float", may_be_floats and not any(f.separator in set(bare) for f in features)
+        elif bare != text.strip(SPACES):
+            meaning, applies = "one with a stray space", True
+        else:
+            in_brackets = may_be_lists and (bare.startswith("[") or "," in bare)
+            meaning, applies = (
+                "a list",
+                in_brackets or bool(re.fullmatch(f"{_SURELY_TYPED}|{_HIVE_LIST}", bare, re.DOTALL)),
+            )
+        if applies and value != bare and (parse or not takes_any_text or not (is_hashed or meaning == "a list")):
+            values[text] = value
+        elif applies and takes_any_text:
+            way_out = f"--parse {shown(name)}" if value != bare else "write the file as Parquet or JSON Lines"
+            raise doubt(pc.index(column, text).as_py(), meaning, way_out)
+    return values
+
+
+def read_typed_values(
+    rows: Rows, names: Sequence[str], config: InputConfig, vocabularies: Mapping[str, Vocabulary], options: ReadOptions
+) -> None:
+    """Changes the named columns of `rows`, which hold text from a file that declares no types."""
+    readers: dict[str, dict[str, FeatureConfig]] = {name: {} for name in names}
+    for name, feature in config.features.items():
+        readers.get(feature.column or name, {})[name] = feature
+    for name, by_name in readers.items():
+        column, features = rows.columns[name], list(by_name.values())
+        of_texts = [vocabularies[f] for f in by_name if f in vocabularies and "text" in vocabularies[f].tensors]
+        if not of_texts and all(feature.ids != "hash" for feature in features):
+            values = _numbers(column, features)
+        elif folded(name) in map(folded, options.verbatim):
+            continue
+        else:
+            values = _ids(rows, name, features, of_texts, folded(name) in map(folded, options.parse))
+        if values:
+            rows.columns[name] = [values.get(text, text) for text in column.to_pylist()]
