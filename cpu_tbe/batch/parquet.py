@@ -88,6 +88,16 @@ def _rows_per_piece(reader: pq.ParquetFile, columns: list[str], most: int) -> in
     return int(max(1, min(most, _PIECE_BYTES * len(sample) // max(1, size))))
 
 
+def _index_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas keeps an index of evenly spaced integers in the metadata alone, even one that was a column of ids."""
+    try:
+        (index,) = schema.pandas_metadata["index_columns"]
+        name, values = index["name"], range(index["start"], index["stop"], index["step"])
+        return {name: values} if isinstance(name, str) and name not in schema.names and len(values) == rows > 0 else {}
+    except (TypeError, KeyError, ValueError, OverflowError):  # no such index
+        return {}
+
+
 def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads: int) -> Pieces:
     name, content = file.source.name, file.seekable()
     if file.source.filesystem is None and getattr(content, "name", None) == file.source.path:
@@ -95,12 +105,16 @@ def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads
     settings = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
     with content, pq.ParquetFile(content, **settings) as reader:
         schema, total = reader.schema_arrow, reader.metadata.num_rows
-        stored = {own: schema.names[position] for own, position in wanted.locate(schema.names, name).items()}
-        columns = list(dict.fromkeys(stored.values()))
+        ranges = _index_ranges(schema, total)
+        names = [*schema.names, *ranges]
+        stored = {column: names[position] for column, position in wanted.locate(names, name).items()}
+        columns = [column for column in dict.fromkeys(stored.values()) if column not in ranges]
         size, done = _rows_per_piece(reader, columns, wanted.rows_per_piece), 0
         # Group by group: one reader over all of them keeps what it has read.
         for group in range(reader.num_row_groups):
             for batch in reader.iter_batches(size, [group], columns, use_threads=threads > 2):
+                for column in ranges.keys() & stored.values():
+                    batch = batch.append_column(column, pa.array(ranges[column][done : done + len(batch)]))
                 yield ParquetPiece(name, batch, done + 1, (done + len(batch)) / max(1, total), stored, wanted, options)
                 done += len(batch)
         if done != total:

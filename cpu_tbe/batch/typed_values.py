@@ -39,7 +39,7 @@ _HIVE_LIST = ".*\x02.*"
 def _matching(column: pa.Array, patterns: Mapping[str, str]) -> list[str]:
     """The distinct values that match any of {pattern: characters, one of which it needs}. Most columns have none."""
     content = text_bytes(column)
-    possible = [pattern for pattern, needed in patterns.items() if any(mark.encode() in content for mark in needed)]
+    possible = [pattern for pattern, needed in patterns.items() if any(mark.encode()[-1] in content for mark in needed)]
     return list(pc.unique(column.filter(_matches(column, "|".join(possible)))).to_pylist()) if possible else []
 
 

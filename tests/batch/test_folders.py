@@ -38,6 +38,7 @@ def test_partition_folders_give_columns(score, model, writer):
     run = score(model, "logs", "-", "--keep", "land")
     found = sorted(zip(rows_read(run, "item"), rows_read(run, "land"), records(run.out), strict=True))
     assert [(row, record["land"]) for _, row, record in found] == [(hashed(n) if n else 0, n or "") for n in LANDS]
+    assert rows_read(score(model, "logs", "-", "--feature", "land"), "land") == rows_read(run, "land")
     batches = read_batches("logs", read_manifest(model).inputs)
     assert {value for rows in batches for value in rows.columns["land"].to_pylist()} == set(LANDS)
 

@@ -115,6 +115,11 @@ def test_what_pandas_writes(score, models, model, values):
     assert rows_read(score(models[model], "rows.csv", "-", "--parse", "x"), "x") == expected
 
 
+def test_ids_that_pandas_keeps_as_a_range(score, models):
+    pd.DataFrame({"n": 1}, index=pd.RangeIndex(10, 16, 2, name="x")).to_parquet("rows.parquet", row_group_size=2)
+    assert rows_read(score(models["int"], "rows.parquet", "-"), "x") == [10, 12, 14]
+
+
 def test_booleans_are_numbers(score, ctr):
     frame = pl.DataFrame({"I1": [True, False], "I2": [None, True], "C1": "a", "C2": "b"})
     frame.write_parquet("rows.parquet")
