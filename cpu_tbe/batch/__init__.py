@@ -1,4 +1,4 @@
-"""Scoring files: readers, writers, metrics, and the engines for one machine and for Ray."""
+"""Scoring files: jobs that can resume, metrics, and the engines for one machine and for Ray."""
 
 from cpu_tbe.batch.mapper import BatchScorer
 

@@ -91,7 +91,7 @@ class Draft:
         return self.folder / name
 
     def checkpoint_if_due(self) -> None:
-        """Call between pieces. The record is replaced only once all that it vouches for is on disk."""
+        """Call between pieces. The files are synced before the record of their sizes is replaced."""
         self._checkpoint_due = self._checkpoint_due or time.monotonic() + CHECKPOINT_SECONDS
         if not self._resumable or time.monotonic() < self._checkpoint_due:
             return
@@ -134,7 +134,7 @@ class Draft:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        with contextlib.suppress(OSError):  # a full disk, which the job has met already
+        with contextlib.suppress(OSError):  # on a full disk, the job has already failed with the same error
             self._close()
         if error is None or not (self.folder / _RECORD).exists():
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -16,21 +16,21 @@ import xxhash
 
 import cpu_tbe
 from cpu_tbe.batch.draft import Draft, JobError
-from cpu_tbe.batch.folders import find_sources
 from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import Pin
-from cpu_tbe.batch.reading import data_files
-from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted
-from cpu_tbe.batch.scorer import REJECTS, Counts, Recipe
-from cpu_tbe.batch.sources import Source
-from cpu_tbe.batch.target import Target
-from cpu_tbe.batch.writing import flat_names, spooled, write_parquet
+from cpu_tbe.batch.scorer import REJECTS, Counts, OutputSettings
+from cpu_tbe.datafiles.folders import find_sources
+from cpu_tbe.datafiles.reading import data_files
+from cpu_tbe.datafiles.rows import BadFile, ReadOptions, WantedColumns
+from cpu_tbe.datafiles.sources import Source
+from cpu_tbe.datafiles.target import Target
+from cpu_tbe.datafiles.writing import flat_names, spooled, write_parquet
 from cpu_tbe.errors import InvalidInput, printable, shown
 from cpu_tbe.ssd import parse_storage
 
-Watcher = Callable[[float | None, int], None]  # takes the share done, if the input's size is known, and the rows
+Watcher = Callable[[float | None, int], None]  # takes the fraction done, if the input's size is known, and the rows
 
 
 @dataclass(frozen=True)
@@ -76,22 +76,22 @@ class Job:
         self._output = Target.of(request.output, request.output_format, request.escape_formulas)
         self._rejects = Target.of(request.rejects, None, True) if request.rejects else None
         for target in filter(None, (self._output, self._rejects)):
-            target.check_spares(sources, pin.folder)
+            target.refuse_overwrite(sources, pin.folder)
         if self._rejects and self._rejects.path == self._output.path:
             raise InvalidInput("the rejects and the output need a file each")
         self._resumable = not self._output.is_stream and all(source.size is not None for source in sources)
         if request.resume and not self._resumable:
             raise InvalidInput("--resume needs files to read and to write, not standard input or output or a pipe")
         keep = tuple(dict.fromkeys(request.keep))
-        recipe = Recipe(outputs, self._output.format, keep, request.label, self._rejects is not None)
-        schema = recipe.empty_schema()
-        names = Counter(flat_names(schema, outputs.vectors) if recipe.format.separator else schema.names)
+        settings = OutputSettings(outputs, self._output.format, keep, request.label, self._rejects is not None)
+        schema = settings.empty_schema()
+        names = Counter(flat_names(schema, outputs.vectors) if settings.format.separator else schema.names)
         if twice := [name for name, count in names.items() if count > 1]:
             advice = "; --score-name renames the scores" * (twice[0] == outputs.score)
             raise InvalidInput(f"the output would have two columns named {shown(twice[0])}{advice}")
         extra, optional = ((*keep, request.label), ()) if request.label else (keep, (USUAL_LABEL,))
-        wanted = Wanted(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_piece)
-        self._work = Work(pin, recipe, data_files(sources, wanted, request.reading), wanted, request.reading)
+        wanted = WantedColumns(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_piece)
+        self._work = Work(pin, settings, data_files(sources, wanted, request.reading), wanted, request.reading)
         read = {source.name for source in self._work.sources}
         self._left_out = [source.name for source in sources if source.name not in read]
 
@@ -138,19 +138,19 @@ class Job:
             "version of cpu-tbe": cpu_tbe.__version__ + pa.__version__,
             "snapshot": work.pin.manifest.digest,
             "input": [(source.path, source.size, source.modified) for source in work.sources],
-            "options": (replace(work.recipe, keep_going=False), work.options),
+            "options": (replace(work.settings, keep_going=False), work.options),
         }
         return {name: xxhash.xxh3_128_hexdigest(ascii(value).encode()) for name, value in parts.items()}
 
     def _collect(self, results: Results, draft: Draft, write: Callable[[bytes], object], watch: Watcher) -> pa.Schema:
-        progress, recipe, sources = draft.progress, self._work.recipe, self._work.sources
-        schema = pa.ipc.read_schema(pa.py_buffer(progress.schema)) if progress.schema else recipe.empty_schema()
+        progress, settings, sources = draft.progress, self._work.settings, self._work.sources
+        schema = pa.ipc.read_schema(pa.py_buffer(progress.schema)) if progress.schema else settings.empty_schema()
         starts = np.cumsum([0, *(source.size or 0 for source in sources)]).tolist()
-        header = b"" if progress.sizes else recipe.format.header(schema, recipe.outputs.vectors)
+        header = b"" if progress.sizes else settings.format.header(schema, settings.outputs.vectors)
         for number, result in results:
             if not progress.counts.scored:
                 schema, progress.schema = result.schema, result.schema.serialize().to_pybytes()
-            elif result.counts.scored and recipe.format.kind == "parquet" and result.schema != schema:
+            elif result.counts.scored and settings.format.kind == "parquet" and result.schema != schema:
                 schema = _common_schema(schema, result.schema, sources[number])
                 progress.schema = schema.serialize().to_pybytes()
             write(header + result.parts.pop("output"))
@@ -161,7 +161,7 @@ class Job:
             progress.source = number
             progress.counts.add(result.counts)
             draft.checkpoint_if_due()
-            position = starts[number] + result.share * (sources[number].size or 0)
+            position = starts[number] + result.fraction_read * (sources[number].size or 0)
             watch(position / starts[-1] if starts[-1] else None, progress.counts.scored + progress.counts.rejected)
         write(header)
         return schema
@@ -190,7 +190,7 @@ class Job:
                 "cpu_tbe.snapshot_digest": pin.manifest.digest,
             }
             finished = draft.folder / "output.finished"
-            floats = frozenset(own.name for own in self._work.recipe.outputs.fields)
+            floats = frozenset(column.name for column in self._work.settings.outputs.fields)
             write_parquet(spooled(draft.path("output")), schema.with_metadata(record), finished, floats)
             files.append((finished, self._output))
         elif not self._output.is_stream:
@@ -199,7 +199,7 @@ class Job:
             if target.is_stream:
                 with finished.open("rb") as content, target.stream() as stream:
                     shutil.copyfileobj(content, stream)
-        draft.publish([(finished, own.path) for finished, own in files if own.path and not own.is_stream])
+        draft.publish([(finished, target.path) for finished, target in files if target.path and not target.is_stream])
 
 
 def _common_schema(schema: pa.Schema, other: pa.Schema, source: Source) -> pa.Schema:

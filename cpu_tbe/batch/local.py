@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from cpu_tbe.batch.pinned import Pin, PinnedModel
-from cpu_tbe.batch.reading import pieces_of
-from cpu_tbe.batch.rows import Piece, ReadOptions, Wanted
-from cpu_tbe.batch.scorer import Recipe, Result, Scorer
-from cpu_tbe.batch.sources import Source
+from cpu_tbe.batch.scorer import OutputSettings, Result, Scorer
+from cpu_tbe.datafiles.reading import pieces_of
+from cpu_tbe.datafiles.rows import Piece, ReadOptions, WantedColumns
+from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.errors import Error
 
 Results = Generator[tuple[int, Result], None, None]  # in input order, each with the number of its file
@@ -22,9 +22,9 @@ class Work:
     """What an engine is to do."""
 
     pin: Pin
-    recipe: Recipe
+    settings: OutputSettings
     sources: Sequence[Source]
-    wanted: Wanted
+    wanted: WantedColumns
     options: ReadOptions
     done: tuple[int, int] = (0, 0)  # whole files, and pieces of the next
 
@@ -38,12 +38,14 @@ class Work:
         return range(self.done[0], len(self.sources))
 
 
-def _pieces_after(skipped: int, source: Source, wanted: Wanted, options: ReadOptions, threads: int) -> Iterator[Piece]:
+def _pieces_after(
+    skipped: int, source: Source, wanted: WantedColumns, options: ReadOptions, threads: int
+) -> Iterator[Piece]:
     return islice(pieces_of(source, wanted, options, threads), skipped, None)
 
 
 def run_locally(work: Work, threads: int, ray_shards: str | None = None) -> Results:
-    scorer = Scorer(PinnedModel(work.pin, work.pin.fits_in_memory, ray_shards), work.recipe)
+    scorer = Scorer(PinnedModel(work.pin, work.pin.fits_in_memory, ray_shards), work.settings)
     pieces = ((number, piece) for number in work.remaining for piece in work.reader(number, threads)())
     if threads == 1:
         yield from ((number, scorer(piece)) for number, piece in pieces)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import Pin, PinnedModel
-from cpu_tbe.batch.rows import BadRow, Wanted
+from cpu_tbe.datafiles.rows import BadRow, WantedColumns
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.inputs.columns import RawColumns, as_column
 from cpu_tbe.model.manifest import read_manifest
@@ -35,13 +35,13 @@ class BatchScorer:
         # Not the newest of a folder of snapshots: an actor that starts later could then choose another.
         pin = Pin(Path(snapshot).resolve(), read_manifest(Path(snapshot)))
         self._outputs = Outputs.of(pin.manifest, emit, features, score_name)
-        self._wanted, self._pinned = Wanted(self._outputs.config), PinnedModel(pin, copy=False)
+        self._wanted, self._pinned = WantedColumns(self._outputs.config), PinnedModel(pin, copy=False)
 
     def __call__(self, batch: Any) -> Any:
         if isinstance(batch, list | tuple):
             raise InvalidInput("a batch is a table of columns, not a list of records")
         names = list(RawColumns(batch, None).names)
-        if taken := [own.name for own in self._outputs.fields if own.name in names]:
+        if taken := [field.name for field in self._outputs.fields if field.name in names]:
             raise InvalidInput(f"the batch already has a column named {taken[0]!r}")
         positions = self._wanted.locate(list(map(str, names)), "the batch")
         columns = {name: _column(name, batch[names[position]]) for name, position in positions.items()}
@@ -54,9 +54,9 @@ class BatchScorer:
         if hasattr(batch, "with_columns"):  # Polars
             return batch.with_columns(**values)
         if not isinstance(batch, pa.Table | pa.RecordBatch):
-            return batch.assign(**{name: own if own.ndim == 1 else list(own) for name, own in values.items()})
-        for name, own in values.items():
-            batch = batch.append_column(name, as_arrow(own))
+            return batch.assign(**{name: array if array.ndim == 1 else list(array) for name, array in values.items()})
+        for name, array in values.items():
+            batch = batch.append_column(name, as_arrow(array))
         return batch
 
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 from cpu_tbe.batch.draft import JobError
 from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.pinned import Pin, PinnedModel
-from cpu_tbe.batch.rows import Piece
-from cpu_tbe.batch.scorer import Recipe, Scorer
+from cpu_tbe.batch.scorer import OutputSettings, Scorer
 from cpu_tbe.cluster import blocks_of, join_ray, private_ray
+from cpu_tbe.datafiles.rows import Piece
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.kernels.threads import usable_cpus
 
@@ -29,7 +29,7 @@ def _items(source: int, position: int, item: object) -> pa.Table:
 
 
 def _read(pieces: Callable[[], Iterator[Piece]], source: int) -> Iterator[pa.Table]:
-    """A file's pieces, then None. An error travels as an item, to be raised in its turn and in its own words."""
+    """A file's pieces, then None. An error is sent as an item, so that it is raised in order and unwrapped."""
     position, last = 0, None
     try:
         for piece in pieces():
@@ -41,10 +41,10 @@ def _read(pieces: Callable[[], Iterator[Piece]], source: int) -> Iterator[pa.Tab
 
 
 class ScoreActor:
-    def __init__(self, pin: Pin, recipe: Recipe) -> None:
+    def __init__(self, pin: Pin, settings: OutputSettings) -> None:
         self._scorer: Scorer | Error
         try:
-            self._scorer = Scorer(PinnedModel(pin, copy=False), recipe)
+            self._scorer = Scorer(PinnedModel(pin, copy=False), settings)
         except SnapshotError as error:
             self._scorer = SnapshotError(f"every Ray node needs the snapshot at the same path, but on one: {error}")
         except Error as error:
@@ -106,7 +106,7 @@ def _dataset(work: Work, actors: int | None) -> Any:
     actors = actors or max(1, int(ray.cluster_resources().get("CPU", 1)))
     return pieces.map_batches(
         ScoreActor,
-        fn_constructor_args=(work.pin, work.recipe),
+        fn_constructor_args=(work.pin, work.settings),
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
         batch_size=None,
         batch_format="pyarrow",

@@ -39,11 +39,11 @@ class Outputs:
         for name in features:
             if name not in config.features:
                 raise unknown("feature", name, config.features)
-        dims = {name: manifest.tables[own.table].dim for name, own in config.features.items()}
+        dims = {name: manifest.tables[feature.table].dim for name, feature in config.features.items()}
         chosen = {} if emit == "scores" else {name: dims[name] for name in features or dims}
         if emit == "embeddings":
-            own = {name: config.features[name] for name in chosen}
-            config = msgspec.structs.replace(config, features=own, dense=None)
+            selected = {name: config.features[name] for name in chosen}
+            config = msgspec.structs.replace(config, features=selected, dense=None)
         rows = _POOLED_BYTES // (4 * sum(dims[name] for name in config.features))
         rows = min(max(rows, _ROWS_PER_PIECE[0]), _ROWS_PER_PIECE[1])
         return cls(config, None if emit == "embeddings" else score, chosen, rows)
@@ -72,18 +72,18 @@ class Outputs:
             embeddings = model._by_feature(batch, pooled)
             values |= {f"{name}_embedding": embeddings[name] for name in self.dims}
         pinned.check_unchanged()
-        faults: dict[int, tuple[str | None, str]] = {own.row: (own.column, own.problem) for own in batch.faults}
-        for name, own in values.items():
-            if not np.isfinite(own).all():
-                for row in np.nonzero(~np.isfinite(own))[0].tolist():
+        faults: dict[int, tuple[str | None, str]] = {fault.row: (fault.column, fault.problem) for fault in batch.faults}
+        for name, array in values.items():
+            if not np.isfinite(array).all():
+                for row in np.nonzero(~np.isfinite(array))[0].tolist():
                     faults.setdefault(row, (None, f"its {name} overflows float32"))
         return values, faults, batch.unknown_values
 
     def _with_empty_bags(self, named: dict[str, Any]) -> dict[str, Any]:
         """A lookup leaves out a feature that has no column, but every piece's output must have it."""
-        for name, own in self.config.features.items():
+        for name, feature in self.config.features.items():
             needed = self.config.columns_of(name)
-            if own.optional and needed[0] not in named:
+            if feature.optional and needed[0] not in named:
                 named = dict.fromkeys(needed, [()] * len(next(iter(named.values())))) | named
         return named
 

@@ -31,12 +31,12 @@ class Pin:
 
     @property
     def fits_in_memory(self) -> bool:
-        """With as much again to spare."""
+        """Whether it takes at most half of the free memory."""
         return 2 * sum(record.bytes for record in self.manifest.files.values()) <= available_bytes()
 
 
 class PinnedModel:
-    """A model whose bytes are the pin's: a checked copy, or a checked mapping that all processes of a node share."""
+    """The pinned snapshot as a model: a checked copy, or a checked mapping that all processes of a node share."""
 
     def __init__(self, pin: Pin, copy: bool, ray_shards: str | None = None) -> None:
         manifest = pin.manifest

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cpu_tbe.arrays import Array
-from cpu_tbe.batch.json_lines import RAW_JSON
 from cpu_tbe.batch.metrics import NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
-from cpu_tbe.batch.reading import rows_of
-from cpu_tbe.batch.rows import BadFile, BadRow, Piece, Reject, Rows
-from cpu_tbe.batch.writing import Format, as_text, formulas
+from cpu_tbe.datafiles.json_lines import RAW_JSON
+from cpu_tbe.datafiles.reading import rows_of
+from cpu_tbe.datafiles.rows import BadFile, BadRow, Piece, Reject, Rows
+from cpu_tbe.datafiles.writing import Format, as_text, formulas
 from cpu_tbe.errors import InvalidInput
 
 REJECTS = pa.schema(
@@ -25,8 +25,8 @@ REJECTS = pa.schema(
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What to make of each row."""
+class OutputSettings:
+    """What to write for each row."""
 
     outputs: Outputs
     format: Format
@@ -55,65 +55,65 @@ class Counts(msgspec.Struct, forbid_unknown_fields=True):
 class Result:
     schema: pa.Schema
     counts: Counts
-    share: float
+    fraction_read: float
     parts: dict[str, bytes] = field(default_factory=dict)  # what to append to each file of the draft
 
 
 class Scorer:
-    def __init__(self, pinned: PinnedModel, recipe: Recipe) -> None:
-        self._pinned, self._recipe = pinned, recipe
+    def __init__(self, pinned: PinnedModel, settings: OutputSettings) -> None:
+        self._pinned, self._settings = pinned, settings
 
     def __call__(self, piece: Piece) -> Result:
-        recipe, rows = self._recipe, rows_of(piece, self._pinned.model._transforms.vocabularies)
+        settings, rows = self._settings, rows_of(piece, self._pinned.model._transforms.vocabularies)
         try:
-            values, faults, unknown_values = recipe.outputs.compute(self._pinned, rows.columns)
+            values, faults, unknown_values = settings.outputs.compute(self._pinned, rows.columns)
         except InvalidInput as error:
             raise BadFile(f"{rows.file}: {error}") from None
         labels = self._labels(rows, faults)
-        if not recipe.keep_going:  # describe only the first
+        if not settings.keep_going:  # describe only the first
             faults = dict(sorted(faults.items())[:1])
         rejects = rows.rejects + [rows.reject(row, *fault) for row, fault in faults.items()]
         rejects.sort(key=lambda reject: reject.line)
-        if rejects and not recipe.keep_going:
+        if rejects and not settings.keep_going:
             raise BadRow(f"{rejects[0].error()} (--rejects FILE sets bad rows aside)")
-        kept = {name: self._kept(rows.extra[name]) for name in recipe.keep}
-        batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(own) for name, own in values.items()})
+        kept = {name: self._kept(rows.extra[name]) for name in settings.keep}
+        batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(array) for name, array in values.items()})
         good: Any = slice(None)
         if faults:
             good = np.ones(rows.size, bool)
             good[list(faults)] = False
             batch = batch.filter(good)
         counts = Counts(len(batch), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values)
-        result = Result(batch.schema, counts, piece.share)
-        result.parts["output"] = recipe.format.encode(batch, recipe.outputs.vectors)
+        result = Result(batch.schema, counts, piece.fraction_read)
+        result.parts["output"] = settings.format.encode(batch, settings.outputs.vectors)
         if rejects:
             result.parts["rejects"] = Format("parquet").encode(_as_batch(rejects), frozenset())
-        if labels is not None and recipe.outputs.score:
-            scores, labels = values[recipe.outputs.score][good], labels[good]
+        if labels is not None and settings.outputs.score:
+            scores, labels = values[settings.outputs.score][good], labels[good]
             result.parts |= {"positives": scores[labels == 1].tobytes(), "negatives": scores[labels == 0].tobytes()}
             counts.not_labels = int((labels == NOT_A_LABEL).sum())
         return result
 
     def _labels(self, rows: Rows, faults: dict[int, tuple[str | None, str]]) -> Array | None:
-        name = self._recipe.label or USUAL_LABEL
+        name = self._settings.label or USUAL_LABEL
         if name not in rows.extra:
             return None
         labels = parse_labels(rows.extra[name])
-        for row in np.flatnonzero(labels == NOT_A_LABEL).tolist() if self._recipe.label else ():
+        for row in np.flatnonzero(labels == NOT_A_LABEL).tolist() if self._settings.label else ():
             faults.setdefault(row, (name, label_problem(rows.extra[name], row)))
         return labels
 
     def _kept(self, column: pa.Array) -> pa.Array:
-        return as_text(column) if column.type == RAW_JSON and self._recipe.format.kind != "jsonl" else column
+        return as_text(column) if column.type == RAW_JSON and self._settings.format.kind != "jsonl" else column
 
     def _count_formulas(self, batch: pa.RecordBatch) -> int:
-        if not self._recipe.format.separator:
+        if not self._settings.format.separator:
             return 0
-        columns = [batch.column(name) for name in self._recipe.keep]
-        texts = [as_text(own) for own in columns if not pa.types.is_primitive(own.type)]
+        columns = [batch.column(name) for name in self._settings.keep]
+        texts = [as_text(column) for column in columns if not pa.types.is_primitive(column.type)]
         return sum(pc.sum(risky).as_py() for risky in map(formulas, texts) if risky is not None)
 
 
 def _as_batch(rejects: Sequence[Reject]) -> pa.RecordBatch:
-    columns = zip(*((own.file, own.line, own.column, own.problem, own.text) for own in rejects), strict=True)
+    columns = zip(*((r.file, r.line, r.column, r.problem, r.text) for r in rejects), strict=True)
     return pa.RecordBatch.from_arrays(list(columns), schema=REJECTS)

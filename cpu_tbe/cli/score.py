@@ -87,7 +87,7 @@ def score(
     """Score a CSV, TSV, JSON Lines or Parquet file, row by row, in order."""
     from cpu_tbe.batch.job import Job, Request
     from cpu_tbe.batch.local import run_locally
-    from cpu_tbe.batch.rows import ReadOptions
+    from cpu_tbe.datafiles.rows import ReadOptions
     from cpu_tbe.kernels.threads import usable_cpus
 
     if ray_address and engine is not Engine.ray:

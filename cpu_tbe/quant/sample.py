@@ -11,8 +11,8 @@ import numpy as np
 
 from cpu_tbe.arrays import Array, Floats, Ints
 from cpu_tbe.batch.metrics import NO_LABEL, NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
-from cpu_tbe.batch.reading import read_batches
-from cpu_tbe.batch.rows import BadFile, BadRow, Rows
+from cpu_tbe.datafiles.reading import read_batches
+from cpu_tbe.datafiles.rows import BadFile, BadRow, Rows
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.formats import DEFAULT_METHOD
 from cpu_tbe.model.batch import Batch

@@ -20,7 +20,7 @@ from cpu_tbe.batch.local import run_locally
 from cpu_tbe.batch.metrics import auc, log_loss
 from cpu_tbe.batch.pinned import Pin, PinnedModel
 from cpu_tbe.bench.dlrm import our_model, random_state
-from tests.batch.conftest import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
+from tests.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
 
 
 @pytest.mark.parametrize(("format", "metrics"), [("int8", "0.709270, log-loss 0.498031"), ("fp32", "0.709255")])
@@ -75,7 +75,7 @@ def test_a_table_on_ssd_gives_the_same_bits(score_text, ctr):
     assert "'t_cat_9'; did you mean" in score_text(text_of(rows), "--ssd", "t_cat_9=2x4").err
 
 
-def spoiled(rows):
+def with_bad_rows(rows):
     rows = [list(row) for row in rows]
     rows[40][2], rows[41], rows[90][3] = "-4", ["=cut"], "xyz"
     return rows
@@ -83,7 +83,7 @@ def spoiled(rows):
 
 def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path, small_pieces, monkeypatch):
     monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 1e9)
-    (tmp_path / "in.csv").write_text("\n" + text_of([NAMES, *spoiled(many_rows(100))]))
+    (tmp_path / "in.csv").write_text("\n" + text_of([NAMES, *with_bad_rows(many_rows(100))]))
     (tmp_path / "o.csv").write_text("old")
     run = score(ctr, "in.csv", "o.csv", "--workers", 3)
     assert run.status == 1
@@ -93,13 +93,15 @@ def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path,
 
 
 def test_rejects_account_for_every_row(score, ctr, tmp_path, small_pieces):
-    rows = spoiled(many_rows(100))
+    rows = with_bad_rows(many_rows(100))
     (tmp_path / "in.csv").write_text(text_of(rows))
     run = score(ctr, "in.csv", "-", "--rejects", "bad.csv", "--keep", "C2")
     good = [row for number, row in enumerate(rows) if number not in (40, 41, 90)]
     np.testing.assert_array_equal(scores(run.out), predicted(ctr, good))
-    assert [own["C2"] for own in records(run.out)] == [row[4] for row in good]
-    found = [(own["line"], own["column"], own["row"]) for own in records((tmp_path / "bad.csv").read_text())]
+    assert [record["C2"] for record in records(run.out)] == [row[4] for row in good]
+    found = [
+        (record["line"], record["column"], record["row"]) for record in records((tmp_path / "bad.csv").read_text())
+    ]
     assert found == [("41", "I2", ",".join(rows[40])), ("42", "", "'=cut"), ("91", "C1", ",".join(rows[90]))]
     assert "Rejected 3 rows" in run.err
     assert "over 97 labelled rows" in run.err
@@ -144,7 +146,7 @@ def test_refusals_change_nothing(score, ctr, tmp_path, arguments, message):
     (tmp_path / "in/a.csv").write_text(text_of(ROWS))
     (tmp_path / "link.csv").symlink_to("in/a.csv")
     (tmp_path / "hard.csv").hardlink_to("in/a.csv")
-    run = score(ctr, *(own.format(ctr) for own in arguments))
+    run = score(ctr, *(argument.format(ctr) for argument in arguments))
     assert run.status == 1
     assert message in run.err
     assert (tmp_path / "in/a.csv").read_text() == text_of(ROWS)
@@ -188,7 +190,8 @@ def test_the_snapshot_is_pinned(ctr, tmp_path, small_pieces):
 
 KILLED = """
 import os, signal
-from cpu_tbe.batch import draft, lines
+from cpu_tbe.batch import draft
+from cpu_tbe.datafiles import lines
 from cpu_tbe.cli import main
 
 lines.PIECE_BYTES, checkpoint, calls = 256, draft.Draft.checkpoint_if_due, iter(range(1000))
@@ -208,7 +211,7 @@ main()
 
 @pytest.mark.parametrize("output", ["o.csv.gz", "o.parquet"])
 def test_resume_after_a_kill(score, ctr, tmp_path, small_pieces, output):
-    rows = spoiled(many_rows(200))
+    rows = with_bad_rows(many_rows(200))
     (tmp_path / "in").mkdir()
     (tmp_path / "in/1.csv").write_text(text_of([NAMES, *rows[:50]]))
     (tmp_path / "in/2.gz").write_bytes(gzip.compress(text_of(rows[50:]).encode()))
@@ -232,7 +235,7 @@ def test_resume_after_a_kill(score, ctr, tmp_path, small_pieces, output):
 
 def test_resume_past_a_bad_row_but_not_with_another_input(score, ctr, tmp_path, small_pieces, monkeypatch):
     monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 0)
-    (tmp_path / "in.csv").write_text(text_of(spoiled(many_rows(100))))
+    (tmp_path / "in.csv").write_text(text_of(with_bad_rows(many_rows(100))))
     assert score(ctr, "in.csv", "o.csv").status == 1
     assert "Scored 97 rows (" in score(ctr, "in.csv", "o.csv", "--resume", "--rejects", "bad.csv").err
     assert score(ctr, "in.csv", "o.csv").status == 1

@@ -17,8 +17,8 @@ import cpu_tbe
 from cpu_tbe.batch import BatchScorer, on_ray
 from cpu_tbe.batch.job import Job, Request
 from cpu_tbe.batch.local import run_locally
-from tests.batch.conftest import NAMES, ROWS, many_rows, predicted, scores, text_of
 from tests.ray_cluster import ray_cluster  # noqa: F401
+from tests.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
 
 TYPED = pa.table(
     {"id": [7, 8, 9], "i1": [260, 1.5, 17668], "I2": [None, -2, 0.25]}

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cpu_tbe.arrays import Array, Ints
-from cpu_tbe.batch import spelling
-from cpu_tbe.batch import tokenizer as t
-from cpu_tbe.batch.layout import HIVE_SEPARATOR, STAND_IN, Layout, find_layout
-from cpu_tbe.batch.lines import Text, cut, next_records
-from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Reject, Rows, Wanted
-from cpu_tbe.batch.sources import OpenFile, Stream
+from cpu_tbe.datafiles import spelling
+from cpu_tbe.datafiles import tokenizer as t
+from cpu_tbe.datafiles.layout import HIVE_SEPARATOR, STAND_IN, TextLayout, find_layout
+from cpu_tbe.datafiles.lines import Text, cut, next_records
+from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Reject, Rows, WantedColumns
+from cpu_tbe.datafiles.sources import OpenFile, Stream
 from cpu_tbe.errors import shown
 
 _SENTENCE = re.compile(rb"[A-Za-z\x80-\xff:#] |^\"?(?i:total)")
@@ -26,9 +26,9 @@ _ESCAPES = (
 _PROBLEMS = {
     t.OPEN_QUOTE: "a quote opens a value and does not close it; if quotes are ordinary characters, pass --no-quoting",
     t.QUOTED_ROWS: "a quoted value holds what look like whole rows; pass --quoting if it does, or else --no-quoting",
-    t.SURPLUS: "the row has a value beyond the last named column",
+    t.EXTRA_VALUE: "the row has a value beyond the last named column",
     t.EMPTY: "every value is empty; say whether such a row is data with --empty-rows score or --empty-rows skip",
-    t.LONE: "this looks like a title or a note; say whether it is data with --empty-rows score or --empty-rows skip",
+    t.FIRST_ONLY: "this looks like a title or a note; say if it is data with --empty-rows score or --empty-rows skip",
 }
 
 
@@ -36,24 +36,26 @@ _PROBLEMS = {
 class DelimitedPiece:
     file: str
     text: Text
-    layout: Layout
-    wanted: Wanted
+    layout: TextLayout
+    wanted: WantedColumns
     options: ReadOptions
     title_lines: int = 0
 
     @property
-    def share(self) -> float:
-        return self.text.share
+    def fraction_read(self) -> float:
+        return self.text.fraction_read
 
     def parse(self) -> Rows:
-        rows, numeric = self.unchanged(), self.wanted.numeric
+        rows, numeric = self.raw_rows(), self.wanted.numeric
         columns = rows.columns
         if not self.text.content.isascii():
             columns |= {name: spelling.plain_spaces(columns[name]) for name in columns.keys() - self.wanted.textual}
-        columns |= {name: spelling.without_markers(own, self.options.missing) for name, own in columns.items()}
-        numbers = {name: own for name, own in columns.items() if name in numeric and not spelling.only_digits(own)}
+        columns |= {name: spelling.without_markers(column, self.options.missing) for name, column in columns.items()}
+        numbers = {
+            name: column for name, column in columns.items() if name in numeric and not spelling.only_digits(column)
+        }
         decimal = self.decimal_mark(numbers)
-        columns |= {name: spelling.plain_numbers(own, decimal, numeric[name]) for name, own in numbers.items()}
+        columns |= {name: spelling.plain_numbers(column, decimal, numeric[name]) for name, column in numbers.items()}
         return rows
 
     def decimal_mark(self, columns: dict[str, pa.Array]) -> str | None:
@@ -72,7 +74,7 @@ class DelimitedPiece:
             )
         return None
 
-    def unchanged(self) -> Rows:
+    def raw_rows(self) -> Rows:
         """The rows with their text as it came, and the model's columns as {name: array}."""
         layout = self.layout
         used = sorted(set(layout.positions.values()))
@@ -81,7 +83,7 @@ class DelimitedPiece:
         records = t.Records(self.text.content, layout.dialect, slots, layout.header)
         status, lines = records.table[:, t.STATUS], records.table[:, t.LINE] + self.text.first_line
         fits = np.isin(records.table[:, t.FIELDS], layout.widths)
-        self._settle_empty_rows(records, fits)
+        self._classify_empty_rows(records, fits)
         good = (status == t.DATA) & fits
 
         def reject(record: int, column: str | None, problem: str) -> Reject:
@@ -91,12 +93,12 @@ class DelimitedPiece:
         rejects = [reject(record, None, self._problem(records, record)) for record in malformed]
         chosen = np.flatnonzero(good)
         columns = records.columns(chosen)
-        spoiled: dict[int, Reject] = {}
+        invalid: dict[int, Reject] = {}
         for slot, row, problem in (*self._not_utf8(columns), *self._quoted_in_doubt(columns, records, chosen)):
-            spoiled.setdefault(chosen[row], reject(chosen[row], layout.names[used[slot]].strip(), problem))
-        if spoiled:
-            rejects += spoiled.values()
-            chosen = np.setdiff1d(chosen, list(spoiled))
+            invalid.setdefault(chosen[row], reject(chosen[row], layout.names[used[slot]].strip(), problem))
+        if invalid:
+            rejects += invalid.values()
+            chosen = np.setdiff1d(chosen, list(invalid))
             columns = records.columns(chosen)
         if separator := _long_separator(self.options):
             columns = [pc.replace_substring(column, STAND_IN, separator) for column in columns]
@@ -150,21 +152,21 @@ class DelimitedPiece:
                     if value and b'"%s"' % value in records.raw(chosen[row]).split(b"\x01"):
                         yield slot, row, "it is in quotes; pass --no-quoting if Hive wrote it, or else --quoting"
 
-    def _settle_empty_rows(self, records: t.Records, fits: Array) -> None:
+    def _classify_empty_rows(self, records: t.Records, fits: Array) -> None:
         """Spreadsheets pad blank rows and titles with separators, so that they look like data that is all missing."""
         status, layout, asked = records.table[:, t.STATUS], self.layout, self.options.empty_rows
         inputs = {layout.positions.get(name) for name in self.wanted.inputs} - {None}
         may_all_be_missing = self.wanted.may_all_be_missing(layout.positions)
         if layout.widths == (1,) and may_all_be_missing:  # Spark and Polars write a lone null as an empty line
             status[records.table[:, t.START] == records.table[:, t.STOP]] = t.EMPTY
-        for record in np.flatnonzero(status == t.LONE).tolist():
+        for record in np.flatnonzero(status == t.FIRST_ONLY).tolist():
             value = records.raw(record).rstrip(bytes([layout.dialect.separator])).strip()
             is_note = _SENTENCE.search(value) if layout.header else not _NUMBER_OR_ID.fullmatch(value)
             if 0 in inputs or not is_note or not may_all_be_missing or not fits[record]:
                 status[record] = t.DATA
         status[(status == t.EMPTY) & ~fits] = t.BLANK
         if asked:
-            status[(status == t.EMPTY) | (status == t.LONE)] = t.DATA if asked == "score" else t.BLANK
+            status[(status == t.EMPTY) | (status == t.FIRST_ONLY)] = t.DATA if asked == "score" else t.BLANK
         elif len(inputs) < len(layout.names) or not may_all_be_missing:
             status[status == t.EMPTY] = t.BLANK
 
@@ -196,7 +198,7 @@ def _shorten_separator(file: OpenFile, separator: str) -> None:
     file.stream = Stream(read)
 
 
-def delimited_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOptions) -> Pieces:
+def delimited_pieces(file: OpenFile, line: int, wanted: WantedColumns, options: ReadOptions) -> Pieces:
     name, splitting = file.source.name, options
     if separator := _long_separator(options):
         _shorten_separator(file, separator)
@@ -206,6 +208,6 @@ def delimited_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOpt
     file.stream.skip(layout.data_start)
     line += t.count_lines(head[: layout.data_start])
     first = DelimitedPiece(name, Text(head[layout.data_start :], line, 0), layout, wanted, options)
-    options = replace(options, decimal=first.decimal_mark(first.unchanged().columns))
+    options = replace(options, decimal=first.decimal_mark(first.raw_rows().columns))
     for number, text in enumerate(cut(file, line, layout.dialect, wanted.rows_per_piece)):
         yield DelimitedPiece(name, text, layout, wanted, options, 0 if number else layout.title_lines)

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from cpu_tbe.batch.delimited import DelimitedPiece, delimited_pieces
-from cpu_tbe.batch.folders import find_sources
-from cpu_tbe.batch.json_lines import json_pieces
-from cpu_tbe.batch.lines import PIECE_BYTES, skip_lines
-from cpu_tbe.batch.parquet import parquet_pieces
-from cpu_tbe.batch.rows import BadFile, Piece, Pieces, ReadOptions, Rows, Wanted, folded
-from cpu_tbe.batch.sources import Source, opened
-from cpu_tbe.batch.typed_values import read_typed_values
+from cpu_tbe.datafiles.delimited import DelimitedPiece, delimited_pieces
+from cpu_tbe.datafiles.folders import find_sources
+from cpu_tbe.datafiles.json_lines import json_pieces
+from cpu_tbe.datafiles.lines import PIECE_BYTES, skip_lines
+from cpu_tbe.datafiles.parquet import parquet_pieces
+from cpu_tbe.datafiles.rows import BadFile, Piece, Pieces, ReadOptions, Rows, WantedColumns, normalized
+from cpu_tbe.datafiles.sources import Source, opened
 from cpu_tbe.datafiles.text import is_unicode
+from cpu_tbe.datafiles.typed_values import read_typed_values
 from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 
@@ -29,11 +29,13 @@ _SELDOM_DATA = re.compile(
 )
 
 
-def pieces_of(source: Source, wanted: Wanted, options: ReadOptions, threads: int = 1) -> Pieces:
+def pieces_of(source: Source, wanted: WantedColumns, options: ReadOptions, threads: int = 1) -> Pieces:
     """None for a blank file, and at least one for any other."""
     with opened(source) as file:
-        folders = {folded(name): value for name, value in file.partition.items()}
-        wanted = replace(wanted, partition={n: folders[folded(n)] for n in wanted.known if folded(n) in folders})
+        folders = {normalized(name): value for name, value in file.partition.items()}
+        wanted = replace(
+            wanted, partition={n: folders[normalized(n)] for n in wanted.known if normalized(n) in folders}
+        )
         if not all(is_unicode(value or "") for value in wanted.partition.values()):
             raise BadFile(f"{source.name}: a folder's name gives a column, but is not UTF-8; rename it")
         if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", file.stream.peek(5)):
@@ -64,7 +66,7 @@ def rows_of(piece: Piece, vocabularies: Mapping[str, Vocabulary]) -> Rows:
     return rows
 
 
-def data_files(sources: Sequence[Source], wanted: Wanted, options: ReadOptions) -> list[Source]:
+def data_files(sources: Sequence[Source], wanted: WantedColumns, options: ReadOptions) -> list[Source]:
     """Without what tools leave beside their data. Any other stray file is refused now, not halfway through a job."""
     named = [(source, os.path.basename(source.path).lower()) for source in sources]
     named = [(source, name) for source, name in named if not _NEVER_DATA.fullmatch(name)] or named
@@ -72,7 +74,7 @@ def data_files(sources: Sequence[Source], wanted: Wanted, options: ReadOptions) 
         return [source for source, _ in named]
     found, tried = [], set[str]()
     for source, name in named:
-        # The parts of one data set differ only in their numbers, so one stands for all.
+        # The parts of one data set differ only in the numbers in their names, so trying one is enough.
         pattern, seldom = re.sub(r"[0-9a-f]+", "", name), _SELDOM_DATA.fullmatch(name)
         try:
             if source.size and (seldom or (tried and pattern not in tried)):
@@ -95,7 +97,7 @@ def read_batches(
     vocabularies: Mapping[str, Vocabulary] | None = None,
 ) -> Iterator[Rows]:
     """The first `limit` rows, or all, with a model's columns and the `extra` ones. A malformed line raises."""
-    wanted, options = Wanted(config, tuple(extra), tuple(optional)), ReadOptions()
+    wanted, options = WantedColumns(config, tuple(extra), tuple(optional)), ReadOptions()
     for source in data_files(find_sources(os.fspath(location)), wanted, options):
         for piece in pieces_of(source, wanted, options):
             rows = rows_of(piece, vocabularies or {})

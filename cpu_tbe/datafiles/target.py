@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from cpu_tbe.batch.folders import is_url, local_path
-from cpu_tbe.batch.sources import STANDARD_STREAM, Source
-from cpu_tbe.batch.writing import Format
+from cpu_tbe.datafiles.folders import is_url, local_path
+from cpu_tbe.datafiles.sources import STANDARD_STREAM, Source
+from cpu_tbe.datafiles.writing import Format
 from cpu_tbe.errors import InvalidInput, printable
 
 
@@ -36,14 +36,14 @@ class Target:
             return cls(path, Format.of(location, kind or (None if path.suffix else "csv"), escape_formulas), True)
         return cls(path.resolve(), Format.of(location, kind, escape_formulas), False)
 
-    def check_spares(self, sources: Sequence[Source], snapshot: Path) -> None:
+    def refuse_overwrite(self, sources: Sequence[Source], snapshot: Path) -> None:
         """Refuse to write over an input, under whatever name, or into the snapshot."""
         if self.path is not None and self.path.is_relative_to(snapshot):
             raise InvalidInput(f"{printable(str(self.path))} is inside the snapshot, which is never modified")
-        own = _regular_file(self.path or sys.stdout)
-        for source in sources if own else ():
+        output = _regular_file(self.path or sys.stdout)
+        for source in sources if output else ():
             path = sys.stdin if source.path == STANDARD_STREAM else Path(source.path)
-            if source.filesystem is None and _regular_file(path) == own:
+            if source.filesystem is None and _regular_file(path) == output:
                 raise InvalidInput(f"the output would overwrite an input, {source.name}; choose another place")
 
     @contextlib.contextmanager

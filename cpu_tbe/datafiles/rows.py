@@ -1,4 +1,4 @@
-"""What every reader is asked for, and what it hands back."""
+"""The readers' options, the columns asked of them, and the rows that they return."""
 
 import codecs
 import contextlib
@@ -72,13 +72,13 @@ class ReadOptions:
         return numbers
 
 
-def folded(name: str) -> str:
+def normalized(name: str) -> str:
     """A column name without what people vary freely: case, width, and spaces, hyphens or underscores."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedColumns:
     """The columns to read: a model's, and others that pass through untouched."""
 
     config: InputConfig
@@ -95,18 +95,18 @@ class Wanted:
     def required(self) -> list[str]:
         config = self.config
         dense = config.dense_columns if config.dense and not config.dense.optional else []
-        sparse = [c for name, own in config.features.items() if not own.optional for c in config.columns_of(name)]
+        sparse = [c for name, f in config.features.items() if not f.optional for c in config.columns_of(name)]
         return [name for name in dict.fromkeys([*dense, *sparse]) if name not in self.partition]
 
     @cached_property
     def numeric(self) -> dict[str, str | None]:
         """The columns that the model reads only as numbers, each with the separator between its values."""
         uses: dict[str, set[tuple[bool, str | None]]] = {name: {(True, None)} for name in self.config.dense_columns}
-        for name, own in self.config.features.items():
-            uses.setdefault(own.column or name, set()).add((own.ids in _NUMERIC_IDS, own.separator))
-            if own.weights:
-                uses.setdefault(own.weights, set()).add((True, own.separator))
-        single = {name: own.pop() for name, own in uses.items() if len(own) == 1}
+        for name, feature in self.config.features.items():
+            uses.setdefault(feature.column or name, set()).add((feature.ids in _NUMERIC_IDS, feature.separator))
+            if feature.weights:
+                uses.setdefault(feature.weights, set()).add((True, feature.separator))
+        single = {name: ways.pop() for name, ways in uses.items() if len(ways) == 1}
         return {name: separator for name, (is_number, separator) in single.items() if is_number}
 
     @cached_property
@@ -135,12 +135,12 @@ class Wanted:
         for position, name in enumerate(present):
             exact.setdefault(name.strip(), []).append(position)
             if name.strip() not in self.inputs:
-                alike.setdefault(folded(name), []).append(position)
-        anything = {folded(name): [position] for position, name in enumerate(present)}
+                alike.setdefault(normalized(name), []).append(position)
+        anything = {normalized(name): [position] for position, name in enumerate(present)}
         found = {}
         for name in self.names:
-            places = exact.get(name.strip()) or alike.get(folded(name))
-            places = places or (None if name in self.inputs else anything.get(folded(name)))
+            places = exact.get(name.strip()) or alike.get(normalized(name))
+            places = places or (None if name in self.inputs else anything.get(normalized(name)))
             if places and len(places) > 1 and (name in self.inputs or name in self.extra):
                 raise BadFile(f"{file}: columns {places[0] + 1} and {places[1] + 1} are both named {shown(name)}")
             if places and len(places) == 1:
@@ -206,11 +206,11 @@ class Piece(Protocol):
     """A part of a file that any thread or process can parse by itself."""
 
     @property
-    def share(self) -> float:
+    def fraction_read(self) -> float:
         """How much of its file lies before its end, from 0 to 1."""
 
     @property
-    def wanted(self) -> Wanted: ...
+    def wanted(self) -> WantedColumns: ...
 
     @property
     def options(self) -> ReadOptions: ...

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cpu_tbe.batch.rows import BadFile
-from cpu_tbe.batch.sources import OpenFile
-from cpu_tbe.batch.tokenizer import Dialect, count_lines, whole_records
+from cpu_tbe.datafiles.rows import BadFile
+from cpu_tbe.datafiles.sources import OpenFile
+from cpu_tbe.datafiles.tokenizer import Dialect, count_lines, whole_records
 
-PIECE_BYTES = 2 << 20  # enough to dwarf the Python that runs for each piece, under the GIL
+PIECE_BYTES = 2 << 20  # large, so that the Python that holds the GIL for each piece costs little
 MAX_ROW_BYTES = 64 << 20
 
 
@@ -17,7 +17,7 @@ class Text:
 
     content: bytes
     first_line: int
-    share: float
+    fraction_read: float
 
 
 def next_records(file: OpenFile, line: int, dialect: Dialect | None, size: int | None = None) -> bytes:
@@ -44,7 +44,7 @@ def cut(file: OpenFile, line: int, dialect: Dialect | None, most_rows: int) -> I
             size = smaller
             continue
         file.stream.skip(len(text))
-        yield Text(text, line, file.share)
+        yield Text(text, line, file.fraction_read)
         size = max(1, min(PIECE_BYTES, len(text) * most_rows // max(1, lines)))
         line, first = line + lines, False
 

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cpu_tbe.batch.json_lines import RAW_JSON
-from cpu_tbe.batch.parquet import as_python
-from cpu_tbe.batch.spelling import text_bytes
+from cpu_tbe.datafiles.json_lines import RAW_JSON
+from cpu_tbe.datafiles.parquet import as_python
+from cpu_tbe.datafiles.spelling import text_bytes
 from cpu_tbe.errors import InvalidInput, shown
 
 _KINDS = {"csv": "csv", "tsv": "tsv", "jsonl": "jsonl", "ndjson": "jsonl", "parquet": "parquet", "pq": "parquet"}
@@ -105,8 +105,8 @@ class Format:
 
 def flat_names(schema: pa.Schema, vectors: frozenset[str]) -> Iterator[str]:
     """In delimited text an embedding takes a column for each of its values."""
-    for own in schema:
-        yield from (f"{own.name}_{n}" for n in range(own.type.list_size)) if own.name in vectors else [own.name]
+    for field in schema:
+        yield from (f"{field.name}_{n}" for n in range(field.type.list_size)) if field.name in vectors else [field.name]
 
 
 def formulas(text: pa.Array) -> pa.Array | None:
@@ -141,7 +141,7 @@ def as_text(column: pa.Array) -> pa.Array:
     if column.type == RAW_JSON:
         raw = column.storage
         if b"\\" in text_bytes(raw):
-            values = [msgspec.json.decode(own) if own and own[0] == '"' else own for own in raw.to_pylist()]
+            values = [msgspec.json.decode(item) if item and item[0] == '"' else item for item in raw.to_pylist()]
             text = pa.array(values, pa.string())
         else:
             text = pc.utf8_trim(raw, '"')

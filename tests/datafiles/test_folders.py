@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cpu_tbe.batch.reading import read_batches
+from cpu_tbe.datafiles.reading import read_batches
 from cpu_tbe.model.manifest import read_manifest
-from tests.batch.conftest import hashed, records, rows_read
+from tests.scoring import hashed, records, rows_read
 
 LANDS = ["DE", "007", "NA", "a/b c+é%", None]
 TABLE = pa.table({"item": range(len(LANDS)), "land": LANDS})

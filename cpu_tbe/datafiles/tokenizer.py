@@ -26,8 +26,8 @@ START, STOP, LINE, FIELDS, STATUS = range(5)
     EMPTY,  # separators with nothing between them
     OPEN_QUOTE,
     QUOTED_ROWS,  # a quoted field that holds what look like whole rows
-    SURPLUS,  # a value in a field that must be empty
-    LONE,  # only the first of several fields holds anything
+    EXTRA_VALUE,  # a value in a field that must be empty
+    FIRST_ONLY,  # only the first of several fields holds anything
 ) = range(7)
 UNWANTED, UNNAMED = -1, -2  # in place of a field's slot
 _PLAIN, _QUOTED, _BROKEN, _UNFINISHED = range(4)
@@ -200,7 +200,7 @@ def _split(
                 spans[slot, count, 0] = ~(start - base) if kind == _QUOTED else start - base
                 spans[slot, count, 1] = stop - base
             elif slot == UNNAMED and not _holds_nothing(start, stop, _SPACE, _SPACE):
-                status = SURPLUS
+                status = EXTRA_VALUE
             if kind == _QUOTED:
                 breaks = _line_ends(start, stop)
                 inner_lines += breaks
@@ -220,7 +220,7 @@ def _split(
         elif _is_header(first, at, header):
             status = BLANK
         elif status == DATA and 0 < fields - 1 == at - first_end:
-            status = LONE
+            status = FIRST_ONLY
         records[count, START], records[count, STOP], records[count, LINE] = first - base, at - base, line
         records[count, FIELDS], records[count, STATUS] = fields, status
         at, count, line = _next_line(at, end), count + 1, line + inner_lines + 1
@@ -264,7 +264,7 @@ class Records:
         """The chosen records' text for each slot. It is not checked to be UTF-8."""
         offsets, text = _gather(self._data, self._spans, chosen, self._quoting)
         buffer, kind = pa.py_buffer(text), pa.string()
-        return [pa.Array.from_buffers(kind, len(chosen), [None, pa.py_buffer(own), buffer]) for own in offsets]
+        return [pa.Array.from_buffers(kind, len(chosen), [None, pa.py_buffer(ends), buffer]) for ends in offsets]
 
     def raw(self, record: int) -> bytes:
         return self._text[self.table[record, START] : self.table[record, STOP]]

@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.batch.rows import BadFile, ReadOptions, Rows, folded
-from cpu_tbe.batch.spelling import SPACES, text_bytes
+from cpu_tbe.datafiles.rows import BadFile, ReadOptions, Rows, normalized
+from cpu_tbe.datafiles.spelling import SPACES, text_bytes
 from cpu_tbe.errors import shown
 from cpu_tbe.model.config import FeatureConfig, InputConfig
 from cpu_tbe.model.inputs.transforms import Transforms
@@ -21,7 +21,7 @@ from cpu_tbe.model.inputs.vocabulary import Vocabulary
 _NULL = r"NA|NaN|nan|NULL|null|<NA>|\\N"
 _BOOLEANS = {"true": True, "false": False}
 _FLOAT = r"-?(?:\d+[.,]0+|\d(?:[.,]\d+)?e\+\d\d|\d\.\d+E\+?\d\d?)"
-_LONG_FLOAT = r"-?(?:\d{16}\.0|\d(?:\.\d+)?[eE]\+?\d\d?)"  # which an integer's text must not hide
+_LONG_FLOAT = r"-?(?:\d{16}\.0|\d(?:\.\d+)?[eE]\+?\d\d?)"  # has an exponent, or may be past 2**53
 _BRACKETS = r"\[[^\[\]]*\]|\([^()]*\)|\{[^{}:]*\}"
 # Lists from Python, JSON, NumPy and R, and Python's bytes. Brackets alone, as in [deleted], prove nothing.
 _SURELY_TYPED = (
@@ -151,9 +151,9 @@ def read_typed_values(
         of_texts = [vocabularies[f] for f in by_name if f in vocabularies and "text" in vocabularies[f].tensors]
         if not of_texts and all(feature.ids != "hash" for feature in features):
             values = _numbers(column, features)
-        elif folded(name) in map(folded, options.verbatim):
+        elif normalized(name) in map(normalized, options.verbatim):
             continue
         else:
-            values = _ids(rows, name, features, of_texts, folded(name) in map(folded, options.parse))
+            values = _ids(rows, name, features, of_texts, normalized(name) in map(normalized, options.parse))
         if values:
             rows.columns[name] = [values.get(text, text) for text in column.to_pylist()]

@@ -20,7 +20,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from cpu_tbe.batch.rows import BadFile
+from cpu_tbe.datafiles.rows import BadFile
 from cpu_tbe.datafiles.text import open_text
 from cpu_tbe.errors import printable, shown
 
@@ -48,7 +48,7 @@ class Source:
 
     @functools.cached_property
     def folders(self) -> list[str]:
-        """All that hold it, from the top down; and before them, those that its links lead through."""
+        """The folders above the file, outermost first: those of its real path, then those of the path as given."""
         if self.size is None:
             return []
         paths = [self.path] if self.filesystem is not None else [os.path.realpath(self.path), self.path]
@@ -82,7 +82,7 @@ class Stream(io.RawIOBase):
         self.taken = 0  # from `read`
 
     @property
-    def used(self) -> float:
+    def fraction_consumed(self) -> float:
         return 1 - len(self._ahead) / max(1, self.taken)
 
     def readable(self) -> bool:
@@ -107,7 +107,7 @@ class Stream(io.RawIOBase):
 
 
 class _XzReader:
-    """Python's own takes a damaged second stream for the end of the file."""
+    """`lzma.LZMAFile` takes a damaged second stream for the end of the file."""
 
     def __init__(self, packed: Stream) -> None:
         self._packed, self._stream = packed, lzma.LZMADecompressor()
@@ -171,10 +171,10 @@ class OpenFile:
         return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
 
     @property
-    def share(self) -> float:
+    def fraction_read(self) -> float:
         """How much has been read, and not only looked at."""
         stream, size = (self._member, self._member_info.file_size) if self._member else (self._stored, self.source.size)
-        return min(1.0, stream.taken / size * self.stream.used) if size else 0.0
+        return min(1.0, stream.taken / size * self.stream.fraction_consumed) if size else 0.0
 
     def seekable(self) -> Any:
         """The whole content, from a temporary copy if it is packed or a stream."""

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import cpu_tbe
-from cpu_tbe.batch import lines
-from cpu_tbe.batch.reading import read_batches
-from tests.batch.conftest import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
+from cpu_tbe.datafiles import lines
+from cpu_tbe.datafiles.reading import read_batches
+from tests.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
 
 TABLE = [NAMES, *ROWS]
 CLEAN = text_of(TABLE)
@@ -25,7 +25,7 @@ OBJECTS = [
     {"label": 0, "I1": 1.5, "I2": -2, "C1": None, "C2": "68fd1e64"},
     {"label": 0, "I1": 17668, "I2": 0.25, "C1": "ffffffff", "C2": None},
 ]
-JSON_LINES = "".join(json.dumps(own) + "\n" for own in OBJECTS)
+JSON_LINES = "".join(json.dumps(record) + "\n" for record in OBJECTS)
 
 
 def parquet(table, **options):
@@ -199,8 +199,8 @@ def test_text_in_another_encoding_is_never_hashed_as_it_is(score_text, bags):
 )
 def test_lists_and_an_absent_optional_feature(score_text, bags, content):
     found = [json.loads(line) for line in score_text(content, "--output-format", "jsonl", model=bags).out.splitlines()]
-    assert [own["history_embedding"] for own in found] == [[7, 3], [0, 0]]
-    assert [own["extra_embedding"] for own in found] == [[0, 0], [0, 0]]
+    assert [record["history_embedding"] for record in found] == [[7, 3], [0, 0]]
+    assert [record["extra_embedding"] for record in found] == [[0, 0], [0, 0]]
 
 
 REFUSED = {
@@ -294,14 +294,14 @@ def test_read_batches_stops_at_its_limit(tmp_path, small_pieces, ctr):
     path.write_text(text_of(rows) + "cut short\n")
     batches = list(read_batches(path, SHAPE.inputs(), extra=["label"], limit=49))
     assert len(batches) > 3
-    assert [label for own in batches for label in own.extra["label"].to_pylist()] == [row[0] for row in rows[:49]]
+    assert [label for batch in batches for label in batch.extra["label"].to_pylist()] == [row[0] for row in rows[:49]]
     with pytest.raises(cpu_tbe.Error, match="line 51"):
         list(read_batches(path, SHAPE.inputs()))
 
 
 def test_markers_for_no_value_apply_to_every_type(score_text, ctr):
     columns = {"I1": [-999, 2], "I2": [float("nan"), -999.0], "C1": ["NA", "a"], "C2": ["b", "NA"]}
-    objects = "".join(json.dumps({name: own[row] for name, own in columns.items()}) + "\n" for row in (0, 1))
+    objects = "".join(json.dumps({name: values[row] for name, values in columns.items()}) + "\n" for row in (0, 1))
     for content in (objects, parquet(pa.table(columns | {"C1": pa.array(columns["C1"]).dictionary_encode()}))):
         run = score_text(content, "--missing", "NA", "--missing", "NaN", "--missing", "-999")
         np.testing.assert_array_equal(scores(run.out), predicted(ctr, [["", "", "", "", "b"], ["", "2", "", "a", ""]]))

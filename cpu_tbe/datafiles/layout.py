@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cpu_tbe.batch.rows import BadFile, ReadOptions, Wanted, folded
-from cpu_tbe.batch.tokenizer import (
+from cpu_tbe.datafiles.rows import BadFile, ReadOptions, WantedColumns, normalized
+from cpu_tbe.datafiles.tokenizer import (
     DATA,
     DOUBLED_QUOTES,
     ESCAPED_QUOTES,
     FIELDS,
+    FIRST_ONLY,
     LINE,
-    LONE,
     NO_QUOTES,
     START,
     STATUS,
@@ -31,14 +31,14 @@ _GENERATED_NAMES = r"(_c0|f0|V1|X1|column_?[01])(,(_c|f|V|X|column_?)\d+)*"  # b
 _HEADER_WITHIN = 100  # records
 MAX_COLUMNS = 100_000
 _NO_SLOTS = np.empty(0, np.int64)
-_NAME_THEM = (
+_LAYOUT_ADVICE = (
     "--columns names the columns of a file in order, and --skip-lines passes over a header or a title. "
     "A file that is not CSV, TSV, JSON Lines or Parquet cannot be read."
 )
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     dialect: Dialect
     names: Sequence[str]  # less any unnamed ones at the end
     widths: tuple[int, ...]  # how many fields a row may have
@@ -57,7 +57,7 @@ class _Sample:
         in_doubt = options.quoting is None and separator in (ord("\t"), HIVE_SEPARATOR)
         self.dialect = Dialect(separator, NO_QUOTES if options.quoting is False else quoting, in_doubt)
         self.text, self.records = text, Records(text, Dialect(separator, self.dialect.quoting), _NO_SLOTS, b"", 1000)
-        self.filled = np.flatnonzero(np.isin(self.records.table[:, STATUS], (DATA, LONE))).tolist()
+        self.filled = np.flatnonzero(np.isin(self.records.table[:, STATUS], (DATA, FIRST_ONLY))).tolist()
 
     def fields(self, record: int) -> list[str]:
         too_wide = self.records.table[record, FIELDS] > MAX_COLUMNS
@@ -71,8 +71,10 @@ class _Sample:
         """How many known names the likeliest header has, and its record: the first that has all it needs."""
         best, any_name = (0, 0), re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, known))})(?![a-z0-9])")
         for record in self.filled[:_HEADER_WITHIN]:
-            if any_name.search(folded(self.records.raw(record).decode(errors="replace"))):  # else spare splitting it
-                names = set(map(folded, _names(self.fields(record), known)))
+            if any_name.search(
+                normalized(self.records.raw(record).decode(errors="replace"))
+            ):  # cheaper than splitting it
+                names = set(map(normalized, _names(self.fields(record), known)))
                 best = max(best, (len(names & known), record), key=lambda entry: entry[0])
                 # A title may be a lone word that is also the name of the model's only column.
                 if names & known and required <= names and (len(names) > 1 or self.usual_width(record + 1) <= 1):
@@ -92,12 +94,12 @@ def _names(header: list[str], known: set[str]) -> list[str]:
     """NumPy and others write the header as a comment, and RecBole puts a type after each name."""
     bare = [re.sub(r"^#|:(token|float)(_seq)?$", "", name) for name in header]
     return [
-        new if folded(name) not in known and folded(new) in known else name
+        new if normalized(name) not in known and normalized(new) in known else name
         for name, new in zip(header, bare, strict=True)
     ]
 
 
-def _looks_like_a_header(sample: _Sample, wanted: Wanted) -> bool:
+def _looks_like_a_header(sample: _Sample, wanted: WantedColumns) -> bool:
     """Whether the first row may be a header with other names than the model's. Hashed, it would pass for data."""
     first, *others = (sample.fields(record) for record in sample.filled[:20])
     joined = ",".join(first)
@@ -105,10 +107,10 @@ def _looks_like_a_header(sample: _Sample, wanted: Wanted) -> bool:
         return len(first) > 1 and any(re.search("[A-Za-z]", "".join(row)) for row in others)
     if re.fullmatch(_GENERATED_NAMES, joined):
         return not any(re.fullmatch(_GENERATED_NAMES, ",".join(row)) for row in others[:1])
-    any_name = re.compile(rf"(?<![a-z])({'|'.join(re.escape(folded(name)) for name in wanted.known)})(?![a-z])")
+    any_name = re.compile(rf"(?<![a-z])({'|'.join(re.escape(normalized(name)) for name in wanted.known)})(?![a-z])")
 
     def words(text: str) -> str:
-        return folded(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text))
+        return normalized(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text))
 
     if (
         not wanted.textual.issuperset(wanted.inputs)
@@ -124,15 +126,15 @@ def _looks_like_a_header(sample: _Sample, wanted: Wanted) -> bool:
     return False
 
 
-def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options: ReadOptions) -> Layout:
+def find_layout(text: bytes, file: str, first_line: int, wanted: WantedColumns, options: ReadOptions) -> TextLayout:
     """`text` is the first whole records of a file, and is not blank."""
     declared = re.match(rb'"?sep=([^\r\n"])"?[ \t,;]*[\r\n]', text, re.IGNORECASE)  # Excel's hint
     separators = (options.separator or "").encode() or (declared[1] if declared else _SEPARATORS)
     samples = [_Sample(text, mark, options) for mark in separators if mark in text or mark == separators[0]]
     if options.columns is not None:
         return _without_header(samples, options.columns, file, first_line, wanted, False)
-    known = set(map(folded, wanted.known))
-    headers = [(*sample.best_header(known, set(map(folded, wanted.required))), sample) for sample in samples]
+    known = set(map(normalized, wanted.known))
+    headers = [(*sample.best_header(known, set(map(normalized, wanted.required))), sample) for sample in samples]
     matches, record, sample = max(headers, key=lambda entry: (entry[0], entry[2].usual_width()))
     listed = wanted.config.columns
     # One value that happens to equal a column's name does not make a header of a later row.
@@ -142,7 +144,7 @@ def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options
         opening = shown(text.lstrip()[:200].splitlines()[0].decode(errors="replace"))
         raise BadFile(
             f"{file} has no header that names the model's columns, such as {shown(wanted.inputs[0])}; it starts with "
-            f"{opening}. --separator sets the separator; {_NAME_THEM}"
+            f"{opening}. --separator sets the separator; {_LAYOUT_ADVICE}"
         )
     fields = _names(sample.fields(record), known)
     later = next((sample.records.raw(row) for row in sample.filled if row > record), b"")
@@ -154,12 +156,14 @@ def find_layout(text: bytes, file: str, first_line: int, wanted: Wanted, options
     table = sample.records.table
     start = int(table[record + 1, START]) if record + 1 < len(table) else len(text)
     widths = sample.widths(names, len(fields), record + 1)
-    return Layout(sample.dialect, names, widths, positions, sample.records.raw(record), start, int(table[record, LINE]))
+    return TextLayout(
+        sample.dialect, names, widths, positions, sample.records.raw(record), start, int(table[record, LINE])
+    )
 
 
 def _without_header(
-    samples: list[_Sample], names: Sequence[str], file: str, first_line: int, wanted: Wanted, may_have_one: bool
-) -> Layout:
+    samples: list[_Sample], names: Sequence[str], file: str, first_line: int, wanted: WantedColumns, may_have_one: bool
+) -> TextLayout:
     def fitting_rows(sample: _Sample) -> int:
         return int(np.isin(sample.records.table[:, FIELDS], sample.widths(names, len(names), 0)).sum())
 
@@ -178,10 +182,10 @@ def _without_header(
         raise BadFile(
             f"{file} has no header that names the model's columns, and from line {line} its rows have "
             f"{sample.usual_width()} fields, not the {len(names)} of {shown(list(names), 60)}. "
-            f"--separator sets the separator; {_NAME_THEM}"
+            f"--separator sets the separator; {_LAYOUT_ADVICE}"
         )
     first = sample.filled[0] if sample.filled else None
-    named = first is not None and list(map(folded, sample.fields(first))) == list(map(folded, names))
+    named = first is not None and list(map(normalized, sample.fields(first))) == list(map(normalized, names))
     header = sample.records.raw(first) if named and first is not None else b""
     if may_have_one and first is not None and not named and _looks_like_a_header(sample, wanted):
         raise BadFile(
@@ -189,4 +193,4 @@ def _without_header(
             f"--columns {shown(','.join(names), 60)} if it is a row, or else --skip-lines {first + 1}"
         )
     positions = wanted.locate(names, file, "Without a header, the names come from the model's config or --columns.")
-    return Layout(sample.dialect, names, sample.widths(names, len(names), 0), positions, header, 0, 0)
+    return TextLayout(sample.dialect, names, sample.widths(names, len(names), 0), positions, header, 0, 0)

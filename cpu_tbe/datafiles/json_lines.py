@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.batch.lines import Text, cut, next_records
-from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Reject, Rows, Wanted, folded
-from cpu_tbe.batch.sources import OpenFile
+from cpu_tbe.datafiles.lines import Text, cut, next_records
+from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Reject, Rows, WantedColumns, normalized
+from cpu_tbe.datafiles.sources import OpenFile
 from cpu_tbe.errors import shown
 
 # An extra column holds each value's own JSON text, so that 1.10 and 10000169349117863715 stay as they are.
@@ -39,7 +39,7 @@ def _decode_line(line: bytes) -> tuple[dict[str, Any], bytes]:
 
 
 def _storable(value: Any, depth: int = 0) -> Any:
-    """Integers beyond 64 bits as text, and deep nests cut short, so that each spoils at most its own row."""
+    """Integers beyond 64 bits as text, and deep nests cut short, so that each makes only one row bad."""
     if isinstance(value, list):
         return [_storable(item, depth + 1) for item in value] if depth < 2 else []
     if isinstance(value, dict):
@@ -51,13 +51,13 @@ def _storable(value: Any, depth: int = 0) -> Any:
 class JsonPiece:
     file: str
     text: Text
-    wanted: Wanted
+    wanted: WantedColumns
     options: ReadOptions
     present: frozenset[str]  # the wanted columns that the start of the file has
 
     @property
-    def share(self) -> float:
-        return self.text.share
+    def fraction_read(self) -> float:
+        return self.text.fraction_read
 
     def objects(self) -> tuple[list[int], list[bytes], list[dict[str, Any]], list[Reject]]:
         """The line numbers, texts and objects of the good lines, and the others but for blank ones."""
@@ -97,7 +97,7 @@ class JsonPiece:
         for name in (name for name in wanted.inputs if name in self.present or name not in wanted.partition):
             # An optional feature that is left out is an empty bag, which null is not.
             absent: Any = None if name in wanted.required or name in wanted.config.dense_columns else []
-            columns[name] = [own.get(name, absent) for own in objects]
+            columns[name] = [record.get(name, absent) for record in objects]
         if b"0" * 19 in content.translate(_DIGITS_AS_ZEROS) or any(map(_may_be_deep, texts)):
             columns = {name: list(map(_storable, values)) for name, values in columns.items()}
         if self.options.missing:
@@ -110,8 +110,8 @@ class JsonPiece:
         names = [name for name in (*self.wanted.extra, *self.wanted.optional) if name in self.present]
         objects = list(map(_decode_raw, texts)) if names else []
         _rename(objects, renames)
-        values = {name: [bytes(own.get(name, b"null")) for own in objects] for name in names}
-        return {name: pa.array(own, pa.string()).cast(RAW_JSON) for name, own in values.items()}
+        values = {name: [bytes(record.get(name, b"null")) for record in objects] for name in names}
+        return {name: pa.array(texts, pa.string()).cast(RAW_JSON) for name, texts in values.items()}
 
 
 def _without_markers(values: list[Any], options: ReadOptions) -> list[Any]:
@@ -130,15 +130,15 @@ def _may_be_deep(line: bytes) -> bool:
     return len(line) > 2 * MAX_DEPTH and line.count(b"[") + line.count(b"{") > MAX_DEPTH
 
 
-def _renames(objects: Iterable[dict[str, Any]], wanted: Wanted) -> dict[str, list[str]]:
+def _renames(objects: Iterable[dict[str, Any]], wanted: WantedColumns) -> dict[str, list[str]]:
     """The wanted columns that each key stands for under another spelling."""
     alike: dict[str, list[str]] = {}
     for name in wanted.names:
-        alike.setdefault(folded(name), []).append(name)
+        alike.setdefault(normalized(name), []).append(name)
     renames = {}
     for key in set[str]().union(*objects):
         names = [
-            n for n in alike.get(folded(key), ()) if n != key and not (n in wanted.inputs and key in wanted.inputs)
+            n for n in alike.get(normalized(key), ()) if n != key and not (n in wanted.inputs and key in wanted.inputs)
         ]
         if names:
             renames[key] = names
@@ -148,23 +148,23 @@ def _renames(objects: Iterable[dict[str, Any]], wanted: Wanted) -> dict[str, lis
 def _rename(objects: list[dict[str, Any]], renames: dict[str, list[str]]) -> dict[int, str]:
     """Add the wanted names to the objects. Returns the rows in which two keys claim one name."""
     clashes = {}
-    for row, own in enumerate(objects if renames else ()):
-        claims = [(name, value) for key, value in own.items() for name in renames.get(key, ()) if name not in own]
+    for row, record in enumerate(objects if renames else ()):
+        claims = [(name, value) for key, value in record.items() for name in renames.get(key, ()) if name not in record]
         for name, value in claims:
-            if name in own:
+            if name in record:
                 clashes[row] = name
-            own[name] = value
+            record[name] = value
     return clashes
 
 
-def json_pieces(file: OpenFile, line: int, wanted: Wanted, options: ReadOptions) -> Pieces:
+def json_pieces(file: OpenFile, line: int, wanted: WantedColumns, options: ReadOptions) -> Pieces:
     name = file.source.name
     head = JsonPiece(name, Text(next_records(file, line, None), line, 0), wanted, options, frozenset())
     _, _, objects, rejects = head.objects()
     if not objects:
         raise BadFile(f"{rejects[0].error()}; JSON Lines has one whole object on each line")
     keys = list(dict.fromkeys(itertools.chain(*objects, options.columns or ())))
-    spellings = {folded(key): key for key in keys if key not in wanted.names}
+    spellings = {normalized(key): key for key in keys if key not in wanted.names}
     keys = [*(key for key in keys if key in wanted.names), *spellings.values()]
     advice = "A key that the first 2 MiB never have must be declared with --columns."
     present = frozenset(wanted.locate(keys, name, advice))

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cpu_tbe.batch import spelling
-from cpu_tbe.batch.rows import BadFile, Pieces, ReadOptions, Rows, Wanted
-from cpu_tbe.batch.sources import OpenFile
+from cpu_tbe.datafiles import spelling
+from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Rows, WantedColumns
+from cpu_tbe.datafiles.sources import OpenFile
 from cpu_tbe.errors import printable
 
 _PIECE_BYTES, _SAMPLE_ROWS = 8 << 20, 256
@@ -24,9 +24,9 @@ class ParquetPiece:
     file: str
     batch: pa.RecordBatch
     first_row: int
-    share: float
+    fraction_read: float
     stored_names: dict[str, str]
-    wanted: Wanted
+    wanted: WantedColumns
     options: ReadOptions
 
     def parse(self) -> Rows:
@@ -41,7 +41,7 @@ class ParquetPiece:
         named = {name: self.batch.column(stored) for name, stored in self.stored_names.items()}
         columns = {name: named[name] for name in self.wanted.inputs if name in named}
         if self.options.missing:
-            columns = {name: _without_markers(own, self.options) for name, own in columns.items()}
+            columns = {name: _without_markers(column, self.options) for name, column in columns.items()}
         extra = {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named}
         lines = np.arange(self.first_row, self.first_row + len(self.batch))
         return Rows(self.file, "row", lines, columns, extra, self._text_of)
@@ -98,7 +98,7 @@ def _index_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
         return {}
 
 
-def parquet_pieces(file: OpenFile, wanted: Wanted, options: ReadOptions, threads: int) -> Pieces:
+def parquet_pieces(file: OpenFile, wanted: WantedColumns, options: ReadOptions, threads: int) -> Pieces:
     name, content = file.source.name, file.seekable()
     if file.source.filesystem is None and getattr(content, "name", None) == file.source.path:
         content = pa.OSFile(os.fsencode(file.source.path))  # so that reading needs no GIL

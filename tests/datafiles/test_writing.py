@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import cpu_tbe
-from cpu_tbe.batch.writing import Format
+from cpu_tbe.datafiles.writing import Format
 from cpu_tbe.model.manifest import read_manifest
-from tests.batch.conftest import NAMES, ROWS, many_rows, predicted, records, text_of
+from tests.scoring import NAMES, ROWS, many_rows, predicted, records, text_of
 
 AWKWARD = ["10000169349117863715", "007", " a ", "", "NA", "1e5", 'say "hi", ok', "two\r\nlines", "é\t\\", "[b]x\x1b"]
 
@@ -43,8 +43,8 @@ def test_kept_text_comes_back_as_it_came(score, ctr, tmp_path, small_pieces, nam
     assert score(ctr, "in.csv", name, "--keep", "note", "--keep", "C2").status == 0
     found = read_back(tmp_path / name)
     assert list(found[0]) == ["note", "C2", "score"]
-    assert [(own["note"], own["C2"]) for own in found] == [(note, "00000123") for note in AWKWARD * 3]
-    assert {np.float32(own["score"]) for own in found} == set(predicted(ctr, ROWS[:1]))
+    assert [(row["note"], row["C2"]) for row in found] == [(note, "00000123") for note in AWKWARD * 3]
+    assert {np.float32(row["score"]) for row in found} == set(predicted(ctr, ROWS[:1]))
 
 
 def test_kept_json_keeps_its_spelling(score_text):
@@ -52,7 +52,7 @@ def test_kept_json_keeps_its_spelling(score_text):
     content = "".join(f'{{"I1": 1, "I2": 2, "C1": "a", "C2": "b", "id": {value}}}\n' for value in values)
     lines = score_text(content, "--keep", "id", "--output-format", "jsonl").out.splitlines()
     assert [line[6 : line.index(',"score"')] for line in lines] == values
-    found = [own["id"] for own in records(score_text(content, "--keep", "id").out)]
+    found = [row["id"] for row in records(score_text(content, "--keep", "id").out)]
     assert found == ["1.10", "100001693491178637150", 'a"é', "", '{"a": [1.0]}', "null"]
 
 
@@ -71,7 +71,7 @@ def test_kept_parquet_columns_keep_their_types(score, ctr, tmp_path):
         assert score(ctr, "in.parquet", name, *(f"--keep={name}" for name in kept)).status == 0
     exact = [name for name in kept if name != "ratio"]  # NaN equals nothing
     assert pq.read_table("o.parquet").select(exact).equals(pq.read_table("in.parquet").select(exact))
-    first, second = ([own[name] for name in kept] for own in read_back(tmp_path / "o.jsonl"))
+    first, second = ([row[name] for name in kept] for row in read_back(tmp_path / "o.jsonl"))
     moment = "1970-01-01 00:00:00.000000001"
     assert first == [10000169349117863715, 1.1, "2024-01-02", ["a", 'b"'], "x,y", 0.1, moment]
     assert second == [None] * 7
@@ -96,7 +96,7 @@ def test_embeddings_have_the_librarys_bits(score, ctr, tmp_path):
         score(ctr, "in.csv", name, "--emit", "both")
         found = read_back(tmp_path / name)
         assert list(found[0]) == ["score", "C1_embedding", "C2_embedding"]
-        np.testing.assert_array_equal(np.float32([own["C2_embedding"] for own in found]), expected)
+        np.testing.assert_array_equal(np.float32([row["C2_embedding"] for row in found]), expected)
     (tmp_path / "in.csv").write_text(text_of([["C2"], *(row[4:] for row in rows)]))
     frame = pd.read_csv(io.StringIO(score(ctr, "in.csv", "-", "--feature", "C2").out), dtype=np.float32)
     assert list(frame) == [f"C2_embedding_{n}" for n in range(4)]
@@ -112,10 +112,10 @@ def test_parquet_records_the_snapshot(score_text, ctr):
 def test_formulas_are_reported_or_escaped(score_text):
     risky, harmless = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", " =A1", "\tx"], ["-1", "+1.5e3", "-", "a=b"]
     plain = score_text(with_notes(risky + harmless), "--keep", "Note")
-    assert [own["Note"] for own in records(plain.out)] == risky + harmless
+    assert [row["Note"] for row in records(plain.out)] == risky + harmless
     assert "would run 6 kept values" in plain.err
     escaped = score_text(with_notes(risky + harmless), "--keep", "Note", "--escape-formulas")
-    assert [own["Note"] for own in records(escaped.out)] == ["'" + note for note in risky] + harmless
+    assert [row["Note"] for row in records(escaped.out)] == ["'" + note for note in risky] + harmless
     assert "would run" not in escaped.err
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cpu_tbe.batch.rows import BadFile
-from cpu_tbe.batch.sources import READ_ERRORS, STANDARD_STREAM, Source, is_visible
+from cpu_tbe.datafiles.rows import BadFile
+from cpu_tbe.datafiles.sources import READ_ERRORS, STANDARD_STREAM, Source, is_visible
 from cpu_tbe.errors import printable
 from cpu_tbe.ordering import natural_order
 
