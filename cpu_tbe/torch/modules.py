@@ -9,7 +9,7 @@ import torch
 from cpu_tbe.arrays import UINT8, Array, as_array, as_count, as_integers
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.tbe import TBE
-from cpu_tbe.torch.sources import read_module, to_tbe
+from cpu_tbe.torch.sources import read_module, refuse_unsupported_parts, to_tbe
 
 _TORCHREC_ROW_ALIGNMENT = 16
 
@@ -97,6 +97,7 @@ class EmbeddingBagCollection(_Collection):
     """Stands in for TorchRec's, float or quantized, and is built from one. Variable strides work."""
 
     def __init__(self, collection: Any, format: str | None = None, **options: Any) -> None:
+        refuse_unsupported_parts(collection)
         if not hasattr(collection, "embedding_bag_configs"):
             raise InvalidInput(f"expected a TorchRec EmbeddingBagCollection, not a {type(collection).__name__}")
         super().__init__(collection, format, **options)
@@ -131,6 +132,7 @@ class EmbeddingCollection(_Collection):
     """Stands in for TorchRec's unpooled collection, float or quantized, and is built from one."""
 
     def __init__(self, collection: Any, format: str | None = None, **options: Any) -> None:
+        refuse_unsupported_parts(collection)
         if not hasattr(collection, "embedding_configs"):
             raise InvalidInput(f"expected a TorchRec EmbeddingCollection, not a {type(collection).__name__}")
         super().__init__(collection, format, **options)

@@ -1,5 +1,6 @@
 """Reading tables and features out of live modules. Neither FBGEMM nor TorchRec needs to be imported for that."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.feature import Feature
@@ -19,6 +23,16 @@ from cpu_tbe.tbe import TBE
 _FBGEMM_POOLINGS: tuple[Any, ...] = ("sum", "mean", "none")
 _FBGEMM_OUTPUTS = {0: "fp32", 1: "fp16", 5: "bf16"}
 _TORCH_OUTPUTS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
+_ID_MAP = "maps ids to rows, which is not supported; remap the ids first, and pass the collection inside it"
+_ID_WEIGHTS = "has feature processors, which are not supported; pass their weights as weights"
+# By the name of a part, in TorchRec's float and quantized modules.
+_UNSUPPORTED_PARTS = {
+    "_managed_collision_collection": _ID_MAP,
+    "_managed_collision_modules": _ID_MAP,
+    "_itep_module": _ID_MAP,
+    "feature_processor": _ID_WEIGHTS,
+    "_feature_processors": _ID_WEIGHTS,
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,7 @@ def to_tbe(module: Any, format: str | None = None, **options: Any) -> TBE:
 
 
 def read_module(module: Any, format: str | None) -> Source:
+    refuse_unsupported_parts(module := _uncompiled(module))
     if hasattr(module, "embedding_inplace_update") and hasattr(module, "embedding_specs"):
         return _from_fbgemm(module, format)
     if hasattr(module, "embedding_bag_configs") or hasattr(module, "embedding_configs"):
@@ -58,9 +73,46 @@ def read_module(module: Any, format: str | None) -> Source:
     raise InvalidInput(f"cannot read embedding tables from a {type(module).__name__}")
 
 
+def _uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def refuse_unsupported_parts(module: Any) -> None:
+    """What comes between an id and its pooled row. Reading just the tables would give other results."""
+    for path, _ in module.named_modules() if isinstance(module, torch.nn.Module) else ():
+        if problem := _UNSUPPORTED_PARTS.get(path.rpartition(".")[2]):
+            raise InvalidInput(f"this {type(module).__name__} {problem} (it holds {path!r})")
+
+
+def _weight(name: str, module: Any) -> Any:
+    """The rows that the module's next call would read."""
+    _refuse_other_state(name, module, r"weight(_(orig|mask|g|u|v))*|parametrizations\.weight\..*")
+    # These hooks leave `weight` as it was at the last call, before the last step of training.
+    for hook in sorted(module._forward_pre_hooks.values(), key=lambda hook: not isinstance(hook, BasePruningMethod)):
+        if isinstance(hook, SpectralNorm):
+            return hook.compute_weight(module, do_power_iteration=False).cpu()
+        if isinstance(hook, BasePruningMethod | WeightNorm):
+            hook(module, ())
+    return module.weight.cpu()
+
+
+def _refuse_other_state(name: str, module: Any, known: str) -> None:
+    """A subclass or a hook with tensors of its own, such as an id map, computes something that we cannot see."""
+    is_stock = type(module).forward.__module__.startswith(("torch.nn.modules.", "torchrec."))
+    if is_stock and not module._forward_pre_hooks and not module._forward_hooks:
+        return
+    for key, _ in (*module.named_parameters(), *module.named_buffers()):
+        if not re.fullmatch(known, key):
+            raise InvalidInput(
+                f"{name!r} has a forward or a hook of its own, and the tensor {key!r}, which would be left out; "
+                "apply that part outside, and pass a plain module"
+            )
+
+
 def _from_torch(named: Iterable[tuple[str, Any]], format: str | None) -> Source:
     tables, features = [], []
     for name, module in named:
+        refuse_unsupported_parts(module := _uncompiled(module))
         if not isinstance(module, torch.nn.EmbeddingBag | torch.nn.Embedding):
             raise InvalidInput(f"{name!r} is a {type(module).__name__}, not an nn.EmbeddingBag or nn.Embedding")
         pooling: Any = getattr(module, "mode", "none")
@@ -75,7 +127,7 @@ def _from_torch(named: Iterable[tuple[str, Any]], format: str | None) -> Source:
                 )
             rows = np.arange(module.num_embeddings)
             pruning = Pruning.from_array(np.where(rows == module.padding_idx, -1, rows))
-        tables.append(Table.from_float(name, module.weight.cpu(), format or "int8", pruning=pruning))
+        tables.append(Table.from_float(name, _weight(name, module), format or "int8", pruning=pruning))
         features.append(Feature(name, pooling=pooling))
     return Source(tables, features, "fp32", [feature.name for feature in features])
 
@@ -126,8 +178,7 @@ def _from_fbgemm(module: Any, format: str | None) -> Source:
 
 def _from_torchrec(module: Any, format: str | None) -> Source:
     pooled = hasattr(module, "embedding_bag_configs")
-    if any(hasattr(module, name) for name in ("feature_processor", "_feature_processors")):
-        raise InvalidInput("a collection with feature processors is not supported; pass their weights as weights")
+    _refuse_other_state(type(module).__name__, module, r"(embedding_bags|embeddings|tbes)\..*")
     configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
     output: str | None = "fp32"
     if hasattr(module, "_emb_modules"):  # quantized: FBGEMM modules, whose order is that of its output
@@ -139,7 +190,7 @@ def _from_torchrec(module: Any, format: str | None) -> Source:
         output = _TORCH_OUTPUTS.get(str(module.output_dtype()))
     else:
         parts = module.embedding_bags if pooled else module.embeddings
-        tables = [Table.from_float(own.name, parts[own.name].weight.cpu(), format or "int8") for own in configs]
+        tables = [Table.from_float(own.name, _weight(own.name, parts[own.name]), format or "int8") for own in configs]
     by_name, uses = {own.name: own for own in configs}, Counter(key for own in configs for key in own.feature_names)
     features, keys = [], []
     for table in tables:
