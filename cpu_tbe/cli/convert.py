@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cpu_tbe.cli import app
-from cpu_tbe.errors import InvalidInput, unknown
+from cpu_tbe.errors import InvalidInput, printable, unknown
 
 if TYPE_CHECKING:
     from cpu_tbe.quant.checkpoint import Checkpoint
@@ -78,14 +78,14 @@ def convert(
         _write_starter(open_checkpoint(checkpoint).select(tensor or []), write_config)
         return
     settings = read_config(config)
-    original = read_original(open_checkpoint(checkpoint).select(tensor or []), settings, format)
+    original = read_original(open_checkpoint(checkpoint).select(tensor or []), settings, format, verify is not None)
     require_new(model_dir)  # before the long search for a budget
     proof = None
     if verify is not None and expect is not None:
         from cpu_tbe.quant.verify import Verification, read_scores
 
         expected = read_scores(expect, expect_column or "score")
-        proof = Verification(verify, expected, _DEFAULT_TOLERANCE if tolerance is None else tolerance)
+        proof = Verification(verify, expected, _DEFAULT_TOLERANCE if tolerance is None else tolerance, original.doubts)
         proof.check_inputs(original)
     notes: list[str] = []
     if budget is None:
@@ -95,6 +95,9 @@ def convert(
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that the draft is removed
     with progress("Converting", sum(table.rows * table.dim for table in original.tables.values())) as advance:
         write_model(original, codecs, model_dir, advance, proof.approve if proof else lambda draft: None, producers)
+    for eps in sorted(set(original.norms.values())):
+        names = ", ".join(printable(name) for name, value in original.norms.items() if value == eps)
+        notes += [f"folded BatchNorm with eps {eps:g} (head.batch_norm_eps): {names}"]
     if proof:
         notes += [f"verified {len(proof.expected):,} scores: the largest difference is {proof.largest:.1e}"]
     description = summary.describe(model_dir)

@@ -13,13 +13,14 @@ from cpu_tbe.batch.metrics import auc, log_loss
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.model.manifest import read_manifest
 from cpu_tbe.model.model import Model
-from cpu_tbe.quant.checkpoint import FLOAT_TYPES, StoredTensor
+from cpu_tbe.quant.checkpoint import find_tensor
 from cpu_tbe.quant.config import TableConfig
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.quant.importers import open_checkpoint
 from cpu_tbe.quant.sample import read_sample, take_excerpt
+from cpu_tbe.quant.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe.quant.summary import describe
-from cpu_tbe.quant.tables import Advance, ErrorTally, OriginalTable, find_tensor
+from cpu_tbe.quant.tables import Advance, ErrorTally, OriginalTable
 from cpu_tbe.sharding.files import rows_of
 from cpu_tbe.store.snapshot import MANIFEST
 from cpu_tbe.table import Table, row_blocks
@@ -92,13 +93,16 @@ def _tallied(blocks: Iterator[Floats], table: Table, tally: ErrorTally) -> Itera
 def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor]:
     """From a checkpoint, or from another snapshot."""
     if (original / MANIFEST).is_file():
+        outside: dict[str, StoredTensor] = {}
         tensors = {name: _as_tensor(table) for name, table in Model.load(original).tbe.tables.items()}
     else:
-        tensors = open_checkpoint(original).tensors
+        checkpoint = open_checkpoint(original)
+        tensors, outside = checkpoint.tensors, checkpoint.outside
     found = {}
     for name, record in read_manifest(model_dir).tables.items():
         key = record.quantization.tensor if record.quantization else None
-        found[name] = find_tensor(key if key and key in tensors else name, tensors, f"{original}, table {shown(name)}")
+        recorded = (outside | tensors).get(key or "")
+        found[name] = recorded or find_tensor(name, tensors, f"{original}, table {shown(name)}")
     return found
 
 

@@ -1,5 +1,6 @@
 """model.toml: the input transforms, and what conversion needs to know about tables and the head."""
 
+import math
 import re
 import tomllib
 import typing
@@ -53,14 +54,17 @@ class HeadConfig(Settings, frozen=True, kw_only=True):
     scale: float | None = None
     file: str | None = None
     output: str | None = None
+    input_norms: dict[str, str] | None = None  # a feature, or "dense" -> the BatchNorm that it goes through
+    batch_norm_eps: float | dict[str, float] | None = None  # for all, or by layer
 
 
+_NORM_KEYS = ["input_norms", "batch_norm_eps"]
 # For each kind of head, the keys that it needs and those that it may have.
 _HEAD_KEYS = {
     "none": ([], []),
-    "dlrm": ([], ["interaction"]),
-    "mlp": (["activation", "layers"], ["inputs"]),
-    "two_tower": (["activation", "query", "item"], ["normalize", "scale"]),
+    "dlrm": ([], ["interaction", *_NORM_KEYS]),
+    "mlp": (["activation", "layers"], ["inputs", *_NORM_KEYS]),
+    "two_tower": (["activation", "query", "item"], ["normalize", "scale", *_NORM_KEYS]),
     "onnx": (["activation", "file"], ["output"]),
 }
 
@@ -76,6 +80,7 @@ class ModelConfig:
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     tables: dict[str, TableConfig] = field(default_factory=dict)  # by name or glob
     head: HeadConfig | None = None
+    ignore: list[str] = field(default_factory=list)  # tensors that the results do not need
 
     def table(self, name: str) -> TableConfig:
         """Every section that matches, a later one over an earlier, and the table's own over all."""
@@ -116,12 +121,12 @@ def _syntax_hint(text: str, message: str) -> str:
 
 
 def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
-    _check_keys(raw, "", ["columns", "dense", "features", "tables", "head"])
+    _check_keys(raw, "", ["columns", "ignore", "dense", "features", "tables", "head"])
     features, vocabularies = {}, {}
     for name, own in _value(raw.get("features", {}), dict, "features").items():
         key = f"features.{_value(name, str, 'features')}"
-        if name == "columns" and isinstance(own, list):
-            raise ConfigError("columns is under [features]; move it above the first section")
+        if name in ("columns", "ignore") and isinstance(own, list):
+            raise ConfigError(f"{name} is under [features]; move it above the first section")
         if not isinstance(own, dict):
             raise ConfigError(f'{key} must be a section, such as {{ table = "{name}" }}, not {shown(own)}')
         _check_keys(own, key, [*FeatureConfig.__struct_fields__, "vocabulary"])
@@ -138,6 +143,7 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
         vocabularies,
         {name: _table(own, f"tables.{name}") for name, own in tables.items()},
         _head(raw["head"]) if "head" in raw else None,
+        _value(raw.get("ignore", []), list[str], "ignore"),
     )
 
 
@@ -161,11 +167,17 @@ def _head(raw: Any) -> HeadConfig:
         if key not in raw:
             hint = ': "sigmoid" turns a logit into a probability, "none" leaves it' if key == "activation" else ""
             raise ConfigError(f'head.{key} is missing, and kind = "{head.kind}" needs it{hint}')
+    eps = head.batch_norm_eps
+    for value in eps.values() if isinstance(eps, dict) else [eps or 0]:
+        if not 0 <= value < math.inf:
+            raise ConfigError(f"head.batch_norm_eps must be finite, and 0 or more, not {value}")
     return head
 
 
 def _check_keys(raw: Mapping[str, Any], section: str, known: list[str]) -> None:
     for name in raw:
+        if name == "ignore" and name not in known:
+            raise ConfigError(f"ignore is under [{section}]; move it above the first section")
         if name not in known:
             problem = unknown("key", name, known)
             raise ConfigError(f"{section}: {problem}" if section else str(problem))

@@ -8,6 +8,8 @@ import numpy as np
 
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.model.heads import Head
+from cpu_tbe.quant.batch_norm import is_norm, with_relus
+from cpu_tbe.quant.checkpoint import plain_key
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.quant.layers import HeadWeights
 
@@ -48,7 +50,7 @@ def dlrm_widths(head: Head) -> tuple[int, int]:
 def check_feature_order(keys: Mapping[str, str]) -> None:
     """`keys` has each feature's tensor. The original DLRM numbers its tables, so there the order is known."""
     for position, (feature, key) in enumerate(keys.items()):
-        if (found := re.search(r"(?:\A|\.)emb_l\.(\d+)\.weight\Z", key)) and found[1] != str(position):
+        if (found := re.search(r"(?:\A|\.)emb_l\.(\d+)\.weight\Z", plain_key(key))) and found[1] != str(position):
             raise ConfigError(
                 f"features.{feature} reads {shown(key, 200)}, but in its place the head expects emb_l.{position}; "
                 "list the features in the order of their tables"
@@ -65,14 +67,29 @@ def _torchrec(weights: HeadWeights, prefix: str) -> Head:
         weights.take(f"cross.{number}.down", f"{cross}.V_kernels.{number}", 2)
         weights.take(f"cross.{number}.up", f"{cross}.W_kernels.{number}", 2)
         weights.take(f"cross.{number}.bias", f"{cross}.bias.{number}", 1)
-    weights.refuse_others(*(f"{prefix}{part}_arch." for part in ("dense", "inter", "over")))
+    weights.modules += [f"{prefix}{part}_arch." for part in ("dense", "inter", "over")]
     return Head("dcn" if crossed else "dlrm", weights.tensors)
 
 
+def _take_sequential(weights: HeadWeights, stack: str, module: str, relu_last: bool) -> None:
+    weights.modules.append(module)
+    layers = weights.layers_in(module)
+    if not any(is_norm(layer, weights.checkpoint) for layer in layers):
+        weights.take_stack(stack, weights.numbered(f"{module}#", step=2), need_bias=True)
+        return
+    try:
+        steps = with_relus(layers, weights.checkpoint, relu_last)
+    except ConfigError:
+        raise CheckpointError(
+            f"the numbers in {shown(module[:-1], 200)} do not tell whether each BatchNorm comes before or after its "
+            'ReLU; export the dense network to ONNX and use [head] kind = "onnx"'
+        ) from None
+    weights.take_stack(stack, steps, need_bias=False)
+
+
 def _original(weights: HeadWeights, prefix: str, interaction: str | None) -> Head:
-    weights.take_stack("bottom", weights.numbered(f"{prefix}bot_l.#", step=2), need_bias=True)
-    weights.take_stack("top", weights.numbered(f"{prefix}top_l.#", step=2), need_bias=True)
-    weights.refuse_others(*(f"{prefix}{part}." for part in ("bot_l", "top_l", "v_W_l")))
+    _take_sequential(weights, "bottom", f"{prefix}bot_l.", relu_last=True)
+    _take_sequential(weights, "top", f"{prefix}top_l.", relu_last=False)
     # Counted in the checkpoint: one feature too few in the config would look like a model with self-products.
     count, dim = 1 + len(weights.numbered(f"{prefix}emb_l.#")), dlrm_widths(Head("dlrm", weights.tensors))[1]
     first, pairs = weights.tensors["top.0.weight"], list(itertools.combinations(range(count), 2))

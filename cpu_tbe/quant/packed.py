@@ -9,9 +9,10 @@ import numpy as np
 from cpu_tbe.arrays import Bytes, Floats
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.formats import BY_NAME, Format
-from cpu_tbe.quant.checkpoint import StoredTensor
+from cpu_tbe.quant.checkpoint import plain_key
 from cpu_tbe.quant.config import TableConfig
 from cpu_tbe.quant.errors import CheckpointError
+from cpu_tbe.quant.stored_tensor import StoredTensor
 from cpu_tbe.table import RowCodec
 
 TORCHREC_KEY = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+)\.weight")
@@ -67,7 +68,9 @@ def describe_packed(
     header = tuple(tensors[key] for part in ("_qscale", "_qbias") if (key := tensor.key + part) in tensors)
     if header and (len(header) != 2 or any(part.nbytes != 2 * tensor.shape[0] for part in header)):
         raise CheckpointError(f"{tensor} needs both a _qscale and a _qbias tensor, with one fp16 value for each row")
-    layout = "split" if header else config.layout or ("torchrec" if TORCHREC_KEY.fullmatch(tensor.key) else None)
+    layout = (
+        "split" if header else config.layout or ("torchrec" if TORCHREC_KEY.fullmatch(plain_key(tensor.key)) else None)
+    )
     if layout is None:
         raise ConfigError(
             f'{tensor} holds quantized rows; under {section}, set their dim, and layout = "torchrec" (scale and bias '

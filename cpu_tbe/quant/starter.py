@@ -3,12 +3,15 @@
 import json
 import re
 
-from cpu_tbe.quant.checkpoint import Checkpoint, StoredTensor
+from cpu_tbe.quant.checkpoint import Checkpoint, plain_key
 from cpu_tbe.quant.dlrm import dlrm_widths, has_dlrm, read_dlrm
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.quant.layers import HeadWeights
 from cpu_tbe.quant.packed import TORCHREC_KEY
+from cpu_tbe.quant.starter_head import dense_layers, head_lines
+from cpu_tbe.quant.stored_tensor import StoredTensor
 from cpu_tbe.quant.tables import why_not_a_table
+from cpu_tbe.quant.unused import describe_doubts, head_doubts, lookup_doubts
 
 _TOP = """\
 # How raw columns become this model's inputs. docs/model-config.md explains every key.
@@ -28,10 +31,10 @@ _FEATURES = """\
 #   ids = "int"     integers, modulo the table's rows; "hex" and "hash" (of any text) likewise
 #   ids = "vocab"   with vocabulary = "values.txt", and unknown = "error", "skip" or a row
 #   ids = "bucket"  with boundaries = [18, 35, 65]
-# Also: pooling = "mean", missing = 0, separator = "|", weights = "a_column", optional = true."""
+# Also: pooling = "mean", missing = 0, separator = "|", padding = 0, weights = "a_column", optional = true."""
 _ORDER = """\
 # CHECK THE ORDER. The head sees the features in the order of these lines, which must be that of training.
-# A checkpoint does not record it, so they are only sorted by name. `convert --verify` proves it right."""
+# They follow the checkpoint's order if it keeps one, and their names if not. `convert --verify` proves it right."""
 
 
 def _quoted(text: str) -> str:
@@ -44,9 +47,14 @@ def _key(name: str) -> str:
 
 def starter_config(checkpoint: Checkpoint) -> str:
     weights = HeadWeights(checkpoint.tensors)
-    head = read_dlrm(weights) if has_dlrm(checkpoint.tensors) else None
-    rest = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in weights.origins.values()}
-    tables = _short_names([tensor for tensor in rest.values() if not why_not_a_table(tensor, rest)])
+    head = read_dlrm(weights) if has_dlrm(weights.checkpoint) else None
+    layers = [] if head else dense_layers(weights)
+    dense = weights.used | {tensor.key for layer in layers if (tensor := weights.checkpoint.get(f"{layer}.weight"))}
+    rest = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in dense}
+    matrices = [tensor for tensor in rest.values() if not why_not_a_table(tensor, rest)]
+    if head:  # a DLRM saves its tables in the order in which it pools them
+        matrices.sort(key=lambda tensor: tensor.position)
+    tables = _short_names(matrices)
     if not tables:
         raise CheckpointError("the checkpoint holds no table: no matrix of floats or of quantized rows")
     lines = [_TOP]
@@ -63,24 +71,22 @@ def starter_config(checkpoint: Checkpoint) -> str:
     if any(tensor.dtype == "uint8" for tensor in tables.values()):
         lines += ["# These rows are already quantized. Say how, as their shape does not.", '# [tables."*"]']
         lines += ['# packed = "int8"', "# dim = 64", '# layout = "torchrec"  # scale and bias first; or "prepack"', ""]
-    layers = [
-        key.removesuffix(".weight") for key, own in rest.items() if why_not_a_table(own, rest) == "a linear layer"
-    ]
+    doubts = lookup_doubts(checkpoint, tables.values())
     if head:
+        table_keys = {table.key + part for table in matrices for part in ("", "_qscale", "_qbias")} & rest.keys()
+        doubts += head_doubts(checkpoint, weights.used | table_keys, head, weights.modules)[0]
+    if doubts:
+        lines += [f"# Conversion will stop: {describe_doubts(doubts)}.", ""]
+    elif head:
         lines += [f"# The head needs no section: it is recognised as {head.kind.upper()}.", ""]
     else:
-        lines += ['# For scores, describe the head: "mlp", "two_tower" or "onnx". Without one, only lookups work.']
-        lines += ["# [head]", '# kind = "mlp"', '# activation = "sigmoid"']
-        lines += [
-            f"# layers = [{', '.join(map(_quoted, layers or ['fc1', 'fc2']))}]  # in order, with ReLU between",
-            "",
-        ]
+        lines += [*head_lines(checkpoint, layers, tables), ""]
     return "\n".join(lines)
 
 
 def _short_names(tensors: list[StoredTensor]) -> dict[str, StoredTensor]:
     """TorchRec's own names for its tables, if no two are alike."""
-    short = {
-        (found[1] if (found := TORCHREC_KEY.fullmatch(t.key)) else t.key.removesuffix(".weight")): t for t in tensors
-    }
+    keys = [plain_key(tensor.key) for tensor in tensors]
+    names = [found[1] if (found := TORCHREC_KEY.fullmatch(key)) else key.removesuffix(".weight") for key in keys]
+    short = dict(zip(names, tensors, strict=True))
     return short if len(short) == len(tensors) else {tensor.key: tensor for tensor in tensors}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from cpu_tbe.arrays import Array, Bytes, Floats
-from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
+from cpu_tbe.errors import BadValue, shown
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.model.manifest import QuantizationRecord
-from cpu_tbe.quant.checkpoint import FLOAT_TYPES, StoredTensor
 from cpu_tbe.quant.config import TableConfig
 from cpu_tbe.quant.errors import CheckpointError
 from cpu_tbe.quant.packed import PackedRows, describe_packed
+from cpu_tbe.quant.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe.table import RowCodec
 
 Advance = Callable[[int], None]  # told of each further number of values that are done
@@ -68,7 +68,7 @@ class OriginalTable:
 
     def record(self, tally: ErrorTally) -> QuantizationRecord:
         return QuantizationRecord(
-            tensor=self.tensor.key,
+            tensor=self.tensor.saved_as if self.tensor.is_outside else self.tensor.key,
             source_bytes=self.nbytes,
             rms_error=math.sqrt(tally.squared_error / tally.count),
             max_error=tally.max_error,
@@ -113,22 +113,6 @@ def why_not_a_table(tensor: StoredTensor, tensors: Mapping[str, StoredTensor]) -
         return "the scale or bias of another tensor"
     bias = tensors.get(tensor.key.removesuffix("weight") + "bias")
     return "a linear layer" if bias and bias.shape == tensor.shape[:1] else None
-
-
-def find_tensor(name: str, tensors: Mapping[str, StoredTensor], key: str) -> StoredTensor:
-    """The tensor with this key, or the only one whose key ends with it; `.weight` is optional. `key` is to blame."""
-    for exact in (name, f"{name}.weight"):
-        if exact in tensors:
-            return tensors[exact]
-    found = [own for own in tensors if own.endswith((f".{name}", f".{name}.weight"))]
-    if len(found) > 1:
-        raise ConfigError(
-            f"{key}: {shown(name)} could be {shown(found[0], 200)} or {shown(found[1], 200)}; spell it out"
-        )
-    if not found:
-        tails = (".".join(own.removesuffix(".weight").split(".")[-name.count(".") - 1 :]) for own in tensors)
-        raise ConfigError(f"{key}: {unknown('tensor', name, dict.fromkeys(tails))}")
-    return tensors[found[0]]
 
 
 def open_table(

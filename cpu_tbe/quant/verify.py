@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cpu_tbe.arrays import Array
-from cpu_tbe.batch.reading import read_batches
+from cpu_tbe.datafiles.reading import read_batches
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.model.config import DenseConfig, InputConfig
 from cpu_tbe.model.model import Model
@@ -14,6 +14,7 @@ from cpu_tbe.quant.errors import VerificationError
 from cpu_tbe.quant.importers.numpy_files import open_npy
 from cpu_tbe.quant.original import Original
 from cpu_tbe.quant.sample import read_batches_for
+from cpu_tbe.quant.unused import Doubts, describe_doubts
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Verification:
     rows: str
     expected: Array
     tolerance: float
+    doubts: Doubts
     largest: float = 0.0
 
     def check_inputs(self, original: Original) -> None:
@@ -48,9 +50,11 @@ class Verification:
     def _advice(self, scores: Array) -> str:
         if scores.min() >= 0 and scores.max() <= 1 and (self.expected.min() < 0 or self.expected.max() > 1):
             return "The expected scores are not probabilities; if they are logits, apply a sigmoid"
+        if self.doubts:
+            return f"The likely cause: {describe_doubts(self.doubts)}"
         return (
             "If --format fp32 passes, quantization is the cause: choose a wider format or --tolerance. "
-            "If not, check the order of [features] and the transforms"
+            "If not, check the order of [features], the transforms and the head"
         )
 
 

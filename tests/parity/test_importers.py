@@ -97,13 +97,13 @@ def test_a_truncated_file(tmp_path, zipped):
     assert "cut short" in refused(path)
 
 
-def test_a_truncated_file_names_the_tensor(tmp_path):
+def test_a_truncated_file_says_where_it_ends(tmp_path):
     model = torch.nn.ModuleDict({name: torch.nn.Embedding(1000, 8) for name in ("users", "films", "tags")})
     torch.save({"epoch": 3, "model": model.state_dict()}, path := tmp_path / "model.pt")
     whole = path.read_bytes()
-    for length, ending in ((50_000, "'model.films.weight'"), (9000, "'model.users.weight'"), (99, "is missing")):
+    for length in (50_000, 9000, 99):
         path.write_bytes(whole[:length])
-        assert refused(path).strip().endswith(ending)
+        assert f"cut short or damaged: after its {length:,} bytes" in refused(path)
 
 
 @pytest.mark.parametrize("split", [False, True])

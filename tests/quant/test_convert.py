@@ -122,7 +122,7 @@ def test_damaged_files_name_the_tensor_and_the_cause(tmp_path):
     for content, message in [
         (whole[:9000] + b"\0\1\2\3" + whole[9004:], "tensor 'users': Bad CRC"),
         (whole[:-40], "cut short"),
-        (whole[:5000], "as far as tensor 'users'"),
+        (whole[:5000], "cut short or damaged: after its 5,000 bytes"),
         (b"", "empty"),
         (b"a,b\n1,2\n", "not a checkpoint"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -14,8 +14,8 @@ import numpy as np
 
 from cpu_tbe.arrays import Array
 from cpu_tbe.errors import shown
-from cpu_tbe.quant.checkpoint import StoredTensor, read_rows
 from cpu_tbe.quant.errors import CheckpointError
+from cpu_tbe.quant.stored_tensor import StoredTensor, read_rows
 
 _DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 

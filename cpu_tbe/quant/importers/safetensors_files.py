@@ -1,7 +1,7 @@
 """Safetensors checkpoints: one file, or shards with or without an index."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from cpu_tbe.datafiles.text import read_text
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.quant.checkpoint import StoredTensor, read_rows
 from cpu_tbe.quant.errors import CheckpointError
+from cpu_tbe.quant.stored_tensor import StoredTensor, read_rows
 from cpu_tbe.store.tensor_file import read_header
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d{1,5})\.safetensors")
@@ -47,17 +47,18 @@ def open_shards(paths: Sequence[Path]) -> list[StoredTensor]:
     return [tensor for path in sorted(files) for tensor in open_safetensors(path)]
 
 
-def open_index(path: Path) -> list[StoredTensor]:
+def open_index(path: Path, open_shard: Callable[[Path], Iterable[StoredTensor]]) -> list[StoredTensor]:
+    """Shards as Hugging Face lists them, which may also be PyTorch's files."""
     try:
         homes = msgspec.json.decode(read_text(path), type=_Index).weight_map
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not a safetensors index: {error}") from None
+        raise CheckpointError(f"{path} is not an index of shards: {error}") from None
     shards: dict[str, dict[str, StoredTensor]] = {}
     for key, name in homes.items():
         if name not in shards:
             if Path(name).name != name or not name.isprintable() or not (path.parent / name).is_file():
                 raise CheckpointError(f"tensor {shown(key, 200)} is in {shown(name)}, which is not beside {path}")
-            shards[name] = {tensor.key: tensor for tensor in open_safetensors(path.parent / name)}
+            shards[name] = {tensor.saved_as or tensor.key: tensor for tensor in open_shard(path.parent / name)}
         if key not in shards[name]:
             raise CheckpointError(f"{path} puts tensor {shown(key, 200)} in {shown(name)}, which lacks it")
     return [shards[name][key] for key, name in homes.items()]

@@ -1,6 +1,5 @@
 """torch.distributed.checkpoint folders. PyTorch's own reader would unpickle their metadata without restriction."""
 
-import io
 import itertools
 import math
 from collections import defaultdict
@@ -14,16 +13,12 @@ import numpy as np
 
 from cpu_tbe.arrays import Array
 from cpu_tbe.errors import Error, shown
-from cpu_tbe.quant.checkpoint import Checkpoint, StoredTensor
+from cpu_tbe.quant.checkpoint import Checkpoint
 from cpu_tbe.quant.errors import CheckpointError
-from cpu_tbe.quant.importers.torch_files import (
-    PlaceholderReader,
-    import_torch,
-    load_weights,
-    to_numpy,
-    type_name,
-    unwrap,
-)
+from cpu_tbe.quant.importers.pickles import PlaceholderReader
+from cpu_tbe.quant.importers.torch_files import model_state
+from cpu_tbe.quant.importers.torch_tensors import import_torch, load_weights, to_numpy, type_name
+from cpu_tbe.quant.stored_tensor import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -45,13 +40,13 @@ def open_distributed(folder: Path) -> Checkpoint:
         entries = {key: own.state for key, own in metadata["state_dict_metadata"].items() if own.state}
         places = {(at.state["fqn"], at.state.get("offset")): own.state for at, own in metadata["storage_data"].items()}
         trails = {tuple(map(str, (metadata["planner_data"] or {}).get(key, [key]))): key for key in entries}
-        keys, left_out = unwrap(list(trails))
-        tensors = [_stored(torch, folder, key, trails[trail], entries, places) for trail, key in keys.items()]
+        return model_state(
+            list(trails), lambda trail, key: _stored(torch, folder, key, trails[trail], entries, places), in_order=False
+        )
     except (Error, OSError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise CheckpointError(f"{folder / '.metadata'} is cut short or damaged: {shown(error, 200)}") from None
-    return Checkpoint.of(tensors, left_out)
 
 
 def _stored(
@@ -80,11 +75,14 @@ def _read(torch: Any, key: str, dtype: Any, shape: tuple[int, ...], chunks: list
     def load(chunk: _Chunk) -> Array:
         with chunk.path.open("rb") as file:
             file.seek(chunk.offset)
-            tensor = load_weights(torch, io.BytesIO(file.read(chunk.length)), what)
+            tensor = load_weights(torch, file.read(chunk.length), what)
         if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tuple(tensor.shape)) != (dtype, chunk.shape):
             raise CheckpointError(f"a shard of {what} in {chunk.path} is not what .metadata says")
         return to_numpy(torch, tensor)
 
+    if not shape:
+        yield from map(load, chunks)
+        return
     bands, done = defaultdict(list), 0
     for chunk in sorted(chunks, key=lambda chunk: chunk.corner):
         bands[chunk.corner[0], chunk.shape[0]].append(chunk)
