@@ -106,7 +106,9 @@ def convert(
     print(*notes, f"wrote {model_dir}: {summary.headline(description)}", sep="\n")
 
 
-def _included(flag: str) -> tuple[str, int]:
+def _included(flag: str) -> tuple[str, int | str]:
+    if found := re.fullmatch(r"(stream)=([0-9]{1,18}:[0-9a-f]{16})", flag):
+        return found[1], found[2]
     if not (found := re.fullmatch(r"(.+)=([0-9]{1,18})", flag)):
         raise typer.BadParameter("--includes takes a producer's name and a sequence, such as trainer=41")
     return found[1], int(found[2])

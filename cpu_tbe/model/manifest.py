@@ -72,7 +72,7 @@ class Manifest(Settings, frozen=True, kw_only=True):
 
 def _lowest_version(manifest: Manifest) -> int:
     """A snapshot that uses nothing new keeps version 1, and so its digest, and older servers can open it."""
-    padded = any(getattr(feature, "padding", None) is not None for feature in manifest.inputs.features.values())
+    padded = any(feature.padding is not None for feature in manifest.inputs.features.values())
     return 2 if manifest.stream_token or padded else 1
 
 

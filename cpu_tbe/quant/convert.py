@@ -27,7 +27,7 @@ def write_model(
     path: Path,
     advance: Advance = lambda values: None,
     approve: Callable[[Path], None] = lambda draft: None,
-    producers: Mapping[str, int] | None = None,
+    producers: Mapping[str, int | str] | None = None,
 ) -> None:
     sources = [_source(table, codecs[name], advance) for name, table in original.tables.items()]
     write_snapshot(path, sources, original.parts, producers, approve)

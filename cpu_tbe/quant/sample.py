@@ -52,7 +52,7 @@ def read_batches_for(source: str, transforms: Transforms, **options: Any) -> Ite
     except (BadFile, BadRow) as error:
         if " --" not in str(error):
             raise
-        raise type(error)(f"{error} (only `cpu-tbe score` takes such flags; here, give a plain file)") from None
+        raise type(error)(f"{error} (only `cpu-tbe score` takes such flags; here, give Parquet or JSON Lines)") from None
 
 
 def read_sample(
