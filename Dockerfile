@@ -1,6 +1,8 @@
 FROM python:3.11-slim AS build
 COPY pyproject.toml README.md /src/
 COPY cpu_tbe /src/cpu_tbe
+COPY server /src/server
+COPY quant /src/quant
 RUN python3 -m venv /opt/venv \
  && /opt/venv/bin/pip install --no-cache-dir --quiet /src \
  && /opt/venv/bin/pip uninstall --yes --quiet pip setuptools

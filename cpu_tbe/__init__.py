@@ -14,16 +14,17 @@ from cpu_tbe.errors import (
     StorageError,
     UnknownName,
 )
+from cpu_tbe.system import old_paths as _old_paths
 
 if TYPE_CHECKING:
+    from cpu_tbe.backends.ssd import SSD
     from cpu_tbe.client import Client
-    from cpu_tbe.feature import Feature
+    from cpu_tbe.embedding.feature import Feature
+    from cpu_tbe.embedding.pruning import Pruning
+    from cpu_tbe.embedding.table import Table
+    from cpu_tbe.embedding.tbe import TBE
     from cpu_tbe.model.model import Model
-    from cpu_tbe.pruning import Pruning
-    from cpu_tbe.sharding.spec import weights_spec
-    from cpu_tbe.ssd import SSD
-    from cpu_tbe.table import Table
-    from cpu_tbe.tbe import TBE
+    from cpu_tbe.model.weights_spec import weights_spec
 
 __all__ = [
     "SSD",
@@ -48,19 +49,22 @@ __all__ = [
 # Imported on first use, so that `cpu-tbe --help` and HTTP clients do not wait for Numba.
 _HOMES = {
     "Client": "client",
-    "Feature": "feature",
+    "Feature": "embedding.feature",
     "Model": "model.model",
-    "Pruning": "pruning",
-    "SSD": "ssd",
-    "TBE": "tbe",
-    "Table": "table",
-    "weights_spec": "sharding.spec",
+    "Pruning": "embedding.pruning",
+    "SSD": "backends.ssd",
+    "TBE": "embedding.tbe",
+    "Table": "embedding.table",
+    "weights_spec": "model.weights_spec",
 }
+_old_paths.install()
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("cpu-tbe")
+    if f"{__name__}.{name}" in _old_paths.MOVED:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

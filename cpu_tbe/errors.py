@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+MAX_NAME_LENGTH = 256
+
 
 class Error(Exception):
     """Base of everything that cpu-tbe refuses."""
@@ -79,3 +81,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UnknownName:
         return UnknownName(f"unknown {kind} {shown(name)}; did you mean {shown(close[0])}?")
     listed = ", ".join(map(shown, names[:12])) + (", ..." if len(names) > 12 else "")
     return UnknownName(f"unknown {kind} {shown(name)}; the choices are {listed or 'none'}")
+
+
+def check_name(kind: str, name: object) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidInput(f"a {kind}'s name must be 1 to {MAX_NAME_LENGTH} printable characters, not {shown(name)}")
+    return name

@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, settings
 from safetensors.numpy import load_file
 
 import cpu_tbe
-from cpu_tbe.model.config import InputConfig
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
-from cpu_tbe.model.storage import Parts
+from cpu_tbe.snapshot.config import InputConfig
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything loads onnxruntime
 
@@ -58,5 +58,5 @@ def dlrm(data, tmp_path_factory):
     head = {f"{ours}.{part}": state[f"{key}.{part}"] for ours, key in layers.items() for part in ("weight", "bias")}
     for format in ("fp32", "int8"):
         tables = [cpu_tbe.Table.from_float(k.split(".")[-2], w, format) for k, w in state.items() if "t_cat" in k]
-        cpu_tbe.Model(tables, Parts(inputs, head=Head("dlrm", head))).save(root / format)
+        cpu_tbe.Model(tables, Definition(inputs, head=Head("dlrm", head))).save(root / format)
     return {format: root / format for format in ("fp32", "int8")}

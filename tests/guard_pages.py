@@ -28,16 +28,16 @@ def guarded(array, at_end):
 def check(format, dim, at_end):
     floats = guarded(np.random.default_rng(dim).standard_normal((3, dim), np.float32), at_end)
     plain = Table.from_float("t", floats, format)
-    plain._codec.encode(floats, guarded(plain.packed(), at_end))
-    tbe = TBE([Table(plain._codec, guarded(plain.packed(), at_end))], [Feature("t", pooling="mean")], threads=1)
-    tbe._plan.tuner.notice = lambda *_: None
+    plain.codec.encode(floats, guarded(plain.packed(), at_end))
+    tbe = TBE([Table(plain.codec, guarded(plain.packed(), at_end))], [Feature("t", pooling="mean")], threads=1)
+    tbe.plan.tuner.notice = lambda *_: None
     tbe.update({"t": ([0, 2], plain.packed()[[0, 2]])})
     ids = guarded(np.array([0, 2, 2, 0, 1, 2, 0, 2, 2], np.int32), at_end)
     weights = guarded(np.linspace(1, 2, 9, dtype=np.float32), at_end)
     for offsets, own_weights, streams in itertools.product(
         (np.arange(10), np.array([0, 0, 9])), (None, weights), (0, 1)
     ):
-        tbe._plan._rows[:, [driver.STREAMS, driver.EXPECT_ONE_ID]] = streams, 1
+        tbe.plan.descriptors[:, [driver.STREAMS, driver.EXPECT_ONE_ID]] = streams, 1
         out = guarded(np.zeros((len(offsets) - 1, dim), np.float32), at_end)
         tbe.lookup(ids, guarded(offsets, at_end), own_weights, out=out)
         assert_pooled(out, pool(values_of(plain), ids, offsets, own_weights, "mean"))

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import cpu_tbe
-from cpu_tbe.cluster import private_ray
+from cpu_tbe.system.cluster import private_ray
 
 
 @pytest.fixture(scope="module")

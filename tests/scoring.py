@@ -13,9 +13,9 @@ import cpu_tbe
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state
 from cpu_tbe.cli import main
 from cpu_tbe.datafiles import lines
-from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
-from cpu_tbe.model.storage import Parts
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 SHAPE = Shape("tiny", 97, (8, 4), (8, 1), sparse=2, dense=2)
 NAMES = ["label", "I1", "I2", "C1", "C2"]
@@ -66,7 +66,7 @@ def bags(tmp_path_factory):
         "city": FeatureConfig(table="t", ids="hash", missing=0),
         "extra": FeatureConfig(table="t", optional=True),
     }
-    cpu_tbe.Model([table], Parts(InputConfig(features=features))).save(path)
+    cpu_tbe.Model([table], Definition(InputConfig(features=features))).save(path)
     return path
 
 
@@ -79,7 +79,9 @@ def model_of(tmp_path_factory):
         words = {name: Vocabulary.of(f.pop("vocabulary")) for name, f in features.items() if "vocabulary" in f}
         configs = {name: FeatureConfig(table="t", **settings) for name, settings in features.items()}
         path = tmp_path_factory.mktemp("model") / "1"
-        cpu_tbe.Model([table], Parts(InputConfig(features=configs, columns=columns), vocabularies=words)).save(path)
+        cpu_tbe.Model([table], Definition(InputConfig(features=configs, columns=columns), vocabularies=words)).save(
+            path
+        )
         return path
 
     return make

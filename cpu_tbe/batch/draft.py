@@ -13,7 +13,7 @@ import msgspec
 
 from cpu_tbe.batch.scorer import Counts
 from cpu_tbe.errors import Error
-from cpu_tbe.store.snapshot import sync_folder, write_file
+from cpu_tbe.snapshot.folder import sync_folder, write_file
 
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 1.0

@@ -15,6 +15,7 @@ import pyarrow as pa
 import xxhash
 
 import cpu_tbe
+from cpu_tbe.backends.ssd import parse_storage
 from cpu_tbe.batch.draft import Draft, JobError
 from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
@@ -28,7 +29,6 @@ from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.datafiles.target import Target
 from cpu_tbe.datafiles.writing import flat_names, spooled, write_parquet
 from cpu_tbe.errors import InvalidInput, printable, shown
-from cpu_tbe.ssd import parse_storage
 
 Watcher = Callable[[float | None, int], None]  # takes the fraction done, if the input's size is known, and the rows
 

@@ -12,7 +12,7 @@ from cpu_tbe.batch.pinned import Pin, PinnedModel
 from cpu_tbe.datafiles.rows import BadRow, WantedColumns
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.inputs.columns import RawColumns, as_column
-from cpu_tbe.model.manifest import read_manifest
+from cpu_tbe.snapshot.manifest import read_manifest
 
 
 class BatchScorer:

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.errors import shown
+from cpu_tbe.system.arrays import Array
 
 USUAL_LABEL = "label"
 NO_LABEL, NOT_A_LABEL = -1, -2

@@ -14,10 +14,10 @@ from cpu_tbe.batch.draft import JobError
 from cpu_tbe.batch.local import Results, Work
 from cpu_tbe.batch.pinned import Pin, PinnedModel
 from cpu_tbe.batch.scorer import OutputSettings, Scorer
-from cpu_tbe.cluster import blocks_of, join_ray, private_ray
 from cpu_tbe.datafiles.rows import Piece
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
-from cpu_tbe.kernels.threads import usable_cpus
+from cpu_tbe.system.cgroups import usable_cpus
+from cpu_tbe.system.cluster import blocks_of, join_ray, private_ray
 
 _BLOCK_BYTES = 4 << 20  # what an actor gets at a time, and all that is redone if it dies
 _FILES_AT_ONCE = 4

@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.arrays import Floats
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.errors import InvalidInput, unknown
-from cpu_tbe.model.config import InputConfig
-from cpu_tbe.model.manifest import Manifest
+from cpu_tbe.model.model import SCORE
+from cpu_tbe.snapshot.config import InputConfig
+from cpu_tbe.snapshot.manifest import Manifest
+from cpu_tbe.system.arrays import Floats
 
 _EMITS = ("scores", "embeddings", "both")
 _POOLED_BYTES = 16 << 20  # of one piece
@@ -62,15 +63,11 @@ class Outputs:
     ) -> tuple[dict[str, Floats], dict[int, tuple[str | None, str]], int]:
         """Each output column; {bad row: (column, problem)}; and how many values were outside a vocabulary."""
         model = pinned.model
-        if self.score:
-            batch = model._transforms.for_scores(columns, keep_faults=True)
-        else:
-            batch = model._transforms.for_lookup(self._with_empty_bags(columns), keep_faults=True)
-        pooled = model._pool(batch)[0]
-        values = {self.score: model._score(batch, pooled)} if self.score else {}
-        if self.dims:
-            embeddings = model._by_feature(batch, pooled)
-            values |= {f"{name}_embedding": embeddings[name] for name in self.dims}
+        outputs = [SCORE] if self.score else []
+        batch = model.encode(columns if outputs else self._with_empty_bags(columns), None, outputs, keep_faults=True)
+        result = model.run(batch, outputs, embeddings=bool(self.dims), check=False)
+        values = {self.score: result.outputs[SCORE]} if self.score else {}
+        values |= {f"{name}_embedding": result.embeddings[name] for name in self.dims}
         pinned.check_unchanged()
         faults: dict[int, tuple[str | None, str]] = {fault.row: (fault.column, fault.problem) for fault in batch.faults}
         for name, array in values.items():

@@ -5,16 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cpu_tbe.backends.choose import StoreOptions, open_store
+from cpu_tbe.backends.ssd import SSD
 from cpu_tbe.errors import SnapshotError
-from cpu_tbe.model.manifest import Manifest
-from cpu_tbe.model.model import open_model
-from cpu_tbe.model.root import Root
-from cpu_tbe.sharding.actors import PatientShards, RayShards, without_shards
-from cpu_tbe.sharding.store import ShardedStore
-from cpu_tbe.ssd import SSD
-from cpu_tbe.store.headroom import available_bytes
-from cpu_tbe.store.row_store import RowStore
-from cpu_tbe.store.snapshot import FileLoader, map_verified, read_verified
+from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.folder import map_verified
+from cpu_tbe.snapshot.manifest import Manifest
+from cpu_tbe.snapshot.root import Root
+from cpu_tbe.system.cgroups import available_bytes
 
 
 @dataclass(frozen=True)
@@ -39,20 +37,12 @@ class PinnedModel:
     """The pinned snapshot as a model: a checked copy, or a checked mapping that all processes of a node share."""
 
     def __init__(self, pin: Pin, copy: bool, ray_shards: str | None = None) -> None:
-        manifest = pin.manifest
-        store: RowStore | None = None
-        load: FileLoader = read_verified if copy else map_verified
-        if pin.storage:
-            from cpu_tbe.ssd.store import SsdStore
-
-            store = ssd = SsdStore.open(pin.folder, manifest, pin.storage)
-            load = ssd.read_verified
-        if ray_shards:
-            store = ShardedStore(manifest, PatientShards(RayShards.start(pin.folder, manifest, ray_shards)))
-            manifest = without_shards(manifest)
-        in_use = [pin.folder / name for name in manifest.files] if pin.storage or not copy else []
+        store = open_store(
+            pin.folder, pin.manifest, StoreOptions(pin.storage, ray_address=ray_shards, await_restarts=True)
+        )
+        in_use = [pin.folder / name for name in store.files] if pin.storage or not copy else []
         self._mapped = {path: path.stat() for path in in_use if path.exists()}
-        self.model = open_model(pin.folder, load, 1, manifest=manifest, store=store)
+        self.model = Model.open(store, store.read_verified if copy or pin.storage else map_verified, threads=1)
 
     def check_unchanged(self) -> None:
         """A mapping outlives its file's removal or replacement, but shows any write into the file."""

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.batch.metrics import NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
@@ -18,6 +17,7 @@ from cpu_tbe.datafiles.reading import rows_of
 from cpu_tbe.datafiles.rows import BadFile, BadRow, Piece, Reject, Rows
 from cpu_tbe.datafiles.writing import Format, as_text, formulas
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.system.arrays import Array
 
 REJECTS = pa.schema(
     {"file": pa.string(), "line": pa.int64(), "column": pa.string(), "problem": pa.string(), "row": pa.string()}
@@ -64,7 +64,7 @@ class Scorer:
         self._pinned, self._settings = pinned, settings
 
     def __call__(self, piece: Piece) -> Result:
-        settings, rows = self._settings, rows_of(piece, self._pinned.model._transforms.vocabularies)
+        settings, rows = self._settings, rows_of(piece, self._pinned.model.encoder.vocabularies)
         try:
             values, faults, unknown_values = settings.outputs.compute(self._pinned, rows.columns)
         except InvalidInput as error:

@@ -6,11 +6,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.bench import SEED
+from cpu_tbe.embedding.codec import RowCodec
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.formats import format_named
-from cpu_tbe.store.memory import allocate
-from cpu_tbe.table import RowCodec, Table
+from cpu_tbe.system.arrays import Array
+from cpu_tbe.system.memory import allocate
 
 Distribution: TypeAlias = Literal["uniform", "zipf"]
 Batch: TypeAlias = tuple[Array, Array]  # int32 ids and offsets

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.bench import WrongResult
-from cpu_tbe.table import Table
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.system.arrays import Array
 
 
 def pooled_in_float64(tables: Sequence[Table], ids: Array, offsets: Array, sizes: Sequence[int]) -> list[Array]:
@@ -14,7 +14,7 @@ def pooled_in_float64(tables: Sequence[Table], ids: Array, offsets: Array, sizes
     pooled, first = [], 0
     for table, bags in zip(tables, sizes, strict=True):
         bounds = offsets[first : first + bags + 1]
-        rows = table._codec.format.decode(table._data[ids[bounds[0] : bounds[-1]]], table.dim)
+        rows = table.codec.format.decode(table.data[ids[bounds[0] : bounds[-1]]], table.dim)
         running = np.concatenate([np.zeros((1, table.dim)), rows.cumsum(axis=0, dtype=np.float64)])
         pooled.append(np.diff(running[bounds - bounds[0]], axis=0))
         first += bags

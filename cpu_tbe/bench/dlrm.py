@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.arrays import Floats
 from cpu_tbe.bench import SEED
-from cpu_tbe.model.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.model import Model
-from cpu_tbe.model.storage import Parts
-from cpu_tbe.table import Table
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.system.arrays import Floats
 
 TABLE_KEY = "sparse_arch.embedding_bag_collection.embedding_bags.{}.weight"
 
@@ -84,7 +84,7 @@ def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = N
         for layer, (key, _, _) in shape.layers().items()
         for part in ("weight", "bias")
     }
-    return Model(tables, Parts(shape.inputs(), head=Head("dlrm", head)), threads)
+    return Model(tables, Definition(shape.inputs(), head=Head("dlrm", head)), threads)
 
 
 def torchrec_model(shape: Shape, state: Mapping[str, Floats]) -> Any:

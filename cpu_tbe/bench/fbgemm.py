@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.bench import Run
 from cpu_tbe.bench.timing import Contender
-from cpu_tbe.store.memory import allocate
-from cpu_tbe.table import Table
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.system.arrays import Array
+from cpu_tbe.system.memory import allocate
 
 FORMATS = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
 
@@ -49,7 +49,7 @@ def inference_module(tables: Sequence[Table], **options: Any) -> Any:
     module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
     module.initialize_weights()
     for table, (rows, _) in zip(tables, module.split_embedding_weights(split_scale_shifts=False), strict=True):
-        rows[:, : table._data.shape[1]] = torch.from_numpy(table._data)
+        rows[:, : table.data.shape[1]] = torch.from_numpy(table.data)
     return module
 
 
@@ -138,7 +138,7 @@ def update_contenders(module: Any, tables: Sequence[Table], values: Array) -> di
 
     # The wheel ships this operator, but does not load it.
     torch.ops.load_library(Path(fbgemm_gpu.__file__).with_name("fbgemm_gpu_embedding_inplace_ops.so"))
-    ops, m, floats, codec = torch.ops.fbgemm, module, torch.from_numpy(values), tables[0]._codec
+    ops, m, floats, codec = torch.ops.fbgemm, module, torch.from_numpy(values), tables[0].codec
     target = (m.weights_host, m.weights_uvm, m.weights_placements, m.weights_offsets, m.weights_tys, m.D_offsets)
     owners = torch.arange(len(tables), dtype=torch.int32).repeat_interleave(len(values) // len(tables))
     starts = torch.arange(len(values) + 1) * codec.row_bytes

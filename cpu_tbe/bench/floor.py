@@ -6,12 +6,12 @@ from functools import cache, partial
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import Array, Ints, address_of
 from cpu_tbe.bench.timing import Contender
 from cpu_tbe.codegen.intrinsics import address, call
 from cpu_tbe.codegen.jit import compile_kernel, native, readonly, writable
 from cpu_tbe.codegen.vectors import I8, I32, I64, Emitter, Value, line_offsets
-from cpu_tbe.table import Table
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.system.arrays import Array, Ints, address_of
 
 _BYTES_AHEAD = (2048, 4096, 8192, 16384)
 
@@ -46,8 +46,8 @@ def _touch(kernel: int, tables: Ints, ahead: int, sink: Ints, ids: Array, offset
 
 def floor_contenders(tables: Sequence[Table]) -> dict[str, Contender]:
     """One for each prefetch distance, issued once or twice, over the very pages that we read. Ids are not checked."""
-    size = tables[0]._codec.row_bytes
-    addresses = np.array([address_of(table._data) for table in tables], np.int64)
+    size = tables[0].codec.row_bytes
+    addresses = np.array([address_of(table.data) for table in tables], np.int64)
     return {
         f"floor {ahead} bytes ahead, {prefetches}x": Contender(
             partial(_touch, _kernel(size, prefetches), addresses, max(1, ahead // size), np.zeros(1, np.int64))

@@ -33,10 +33,10 @@ from cpu_tbe.bench.serve_load import (
     wrk,
 )
 from cpu_tbe.client import Client
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.model.model import Model
-from cpu_tbe.store.delta import encode_delta, read_delta
-from cpu_tbe.table import Table
-from cpu_tbe.tbe import TBE
+from cpu_tbe.snapshot.delta import encode_delta, read_delta
 
 _NAME, _TABLES, _DIM, _ROW_BYTES = "live", [f"t{number}" for number in range(8)], 64, 68
 _BATCH, _BAG = 64, 20
@@ -169,7 +169,7 @@ class _Traffic:
 
 def _ready_to_compact(server: _Server, bulk: list[Request]) -> Callable[[], None]:
     """Fill an empty log to its brim, and return what tips it over and waits for the compaction."""
-    client, changes = server.client, [read_delta(np.frombuffer(request.body, np.uint8)).tables for request in bulk]
+    client, changes = server.client, [read_delta(np.frombuffer(request.body, np.uint8)) for request in bulk]
     while (status := client.status())["log_bytes"] + 1.5 * len(bulk[0].body) < _LOG_BYTES:
         client.update(changes[status["revision"] % len(changes)])
 

@@ -8,8 +8,8 @@ import numpy as np
 import uvicorn
 
 from cpu_tbe.kernels.scatter import scatter, scatter_jobs
-from cpu_tbe.store.memory import allocate
-from cpu_tbe.store.tensor_file import read_header
+from cpu_tbe.snapshot.tensor_file import read_header
+from cpu_tbe.system.memory import allocate
 
 
 def serve(port: int, log_path: str, table_rows: int, row_bytes: int) -> None:

@@ -15,8 +15,8 @@ from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.floor import floor_contenders
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, fastest, race
+from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.model.model import Model
-from cpu_tbe.tbe import TBE
 
 
 def measure(cases: Sequence[Case], run: Run, from_snapshot: bool) -> Report:

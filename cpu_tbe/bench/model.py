@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Floats
 from cpu_tbe.bench import Run
 from cpu_tbe.bench.cases import Distribution, make_ids
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state, torchrec_model
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race, versus
+from cpu_tbe.embedding.plan import checked_inputs
 from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.model import Model, finite
-from cpu_tbe.plan import checked_inputs
+from cpu_tbe.model.model import SCORE, Model
+from cpu_tbe.system.arrays import Array, Floats
 
 
 def measure(shapes: Sequence[Shape], batches: Sequence[int], distribution: Distribution, run: Run) -> Report:
@@ -26,7 +26,7 @@ def measure(shapes: Sequence[Shape], batches: Sequence[int], distribution: Distr
         state = random_state(shape, run.seed)
         start = time.perf_counter()
         model = our_model(shape, state, run.threads)
-        model._warm()
+        model.warm()
         seconds = time.perf_counter() - start
         contenders = {"us": _ours(model)} | (_theirs(shape, state, run.threads) if with_peer else {})
         for batch in batches:
@@ -42,9 +42,11 @@ def measure(shapes: Sequence[Shape], batches: Sequence[int], distribution: Distr
 
 
 def _ours(model: Model) -> Contender:
+    features = tuple(range(len(model.tbe.features)))
+
     def score(dense: Floats, ids: Array, offsets: Array) -> Floats:
-        batch = Batch(len(dense), model._all_features, None, *checked_inputs(ids, offsets, None), dense)
-        return finite(model._score(batch, model._pool(batch)[0]), "score")
+        batch = Batch(len(dense), features, None, *checked_inputs(ids, offsets, None), dense)
+        return model.run(batch, [SCORE]).outputs[SCORE]
 
     return Contender(score)
 

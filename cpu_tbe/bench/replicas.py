@@ -18,11 +18,12 @@ from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import HOST, CannotMeasure, free_port, running
 from cpu_tbe.bench.timing import Timing, no_collections
 from cpu_tbe.client import Client
-from cpu_tbe.model.manifest import read_manifest
+from cpu_tbe.embedding.change import Updates
+from cpu_tbe.embedding.tbe import TBE
+from cpu_tbe.live.stream import Stream, StreamError
 from cpu_tbe.model.model import Model
-from cpu_tbe.store.delta import encode_delta
-from cpu_tbe.stream import Stream, StreamError
-from cpu_tbe.tbe import TBE
+from cpu_tbe.snapshot.delta import encode_delta
+from cpu_tbe.snapshot.manifest import read_manifest
 
 _NAME, _TABLE, _DIM, _REPLICAS = "bench", "items", 64, 3
 _PATIENCE_SECONDS = 60.0
@@ -80,7 +81,7 @@ def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
         clients = [stack.enter_context(Client(f"http://{HOST}:{port}", _NAME, stream=url)) for port in ports]
         alone = stack.enter_context(contextlib.closing(Stream(url, "unfollowed", _PATIENCE_SECONDS)))
 
-        def update() -> dict[str, tuple[object, object]]:
+        def update() -> Updates:
             return {_TABLE: (rng.integers(0, rows, batch), rng.standard_normal((batch, _DIM), np.float32))}
 
         def on_schedule() -> Iterator[float]:

@@ -39,7 +39,7 @@ class Report:
 
 def machine() -> dict[str, Any]:
     from cpu_tbe.codegen.target import current_target
-    from cpu_tbe.kernels.threads import usable_cpus
+    from cpu_tbe.system.cgroups import usable_cpus
 
     target = current_target()
     facts = {"cpu": target.cpu, "isa": target.name, "cores": usable_cpus(), "python": platform.python_version()}

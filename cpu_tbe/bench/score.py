@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.batch.job import Job, Request
 from cpu_tbe.batch.local import run_locally
 from cpu_tbe.batch.pinned import Pin
@@ -27,8 +26,9 @@ from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, torchrec_model
 from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.kernels.threads import usable_cpus
 from cpu_tbe.model.model import Model
+from cpu_tbe.system.arrays import Array
+from cpu_tbe.system.cgroups import usable_cpus
 
 _SHAPE = SHAPES["small"]
 _COLUMNS = _SHAPE.inputs().columns or []

@@ -16,7 +16,6 @@ import uvloop
 from fastapi import FastAPI, Response
 
 import cpu_tbe
-from cpu_tbe.arrays import Array, Floats
 from cpu_tbe.bench import SEED
 from cpu_tbe.bench.cases import make_ids
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
@@ -36,6 +35,7 @@ from cpu_tbe.bench.serve_load import (
     separate_cores,
     wrk,
 )
+from cpu_tbe.system.arrays import Array, Floats
 
 _SHAPE, _NAME = SHAPES["small"], "dlrm"
 _JSON_LENGTH = "Inference-Header-Content-Length"

@@ -8,24 +8,26 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from cpu_tbe.backends.choose import StoreOptions, open_store
+from cpu_tbe.backends.sharding.actors import RayShards
+from cpu_tbe.backends.sharding.planner import plan_layout
+from cpu_tbe.backends.sharding.store import ShardedStore
 from cpu_tbe.batch.on_ray import connected
 from cpu_tbe.bench import Run, dlrm
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race
+from cpu_tbe.embedding.plan import NO_WEIGHTS
 from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.manifest import read_manifest
-from cpu_tbe.model.model import Model, open_model
-from cpu_tbe.plan import NO_WEIGHTS
-from cpu_tbe.sharding.actors import RayShards, without_shards
-from cpu_tbe.sharding.planner import plan_layout
-from cpu_tbe.sharding.reshard import reshard
-from cpu_tbe.sharding.store import ShardedStore
-from cpu_tbe.store.snapshot import read_verified
+from cpu_tbe.model.model import Model
+from cpu_tbe.model.reshard import reshard
+from cpu_tbe.snapshot.folder import read_verified
+from cpu_tbe.snapshot.manifest import read_manifest
+from cpu_tbe.system.arrays import Floats
 
 REQUESTS = ((1, 1), (100, 1), (100, 20))  # samples, and ids in each bag
 _CPU_CALLS = 100
@@ -51,16 +53,17 @@ def measure(
             models = {"whole": whole, "local": Model.load(root / by, threads=run.threads, verify=True)}
             actors = None
             if on_ray:
-                manifest = read_manifest(root / by)
-                actors = RayShards.start(root / by, manifest, address)
-                store = ShardedStore(manifest, actors)
-                models["Ray"] = open_model(root / by, read_verified, run.threads, None, without_shards(manifest), store)
+                store = open_store(root / by, read_manifest(root / by), StoreOptions(ray_address=address or "auto"))
+                actors, models["Ray"] = (
+                    cast(RayShards, cast(ShardedStore, store).shards),
+                    Model.open(store, read_verified, run.threads),
+                )
             for samples, bag in REQUESTS:
                 make = partial(_request, shape, samples, bag, np.random.default_rng(run.seed))
                 row = _measure_case(models, actors, make, run.seconds)
                 report.rows.append({"case": f"{by}, {samples} x {bag} ids", **row})
     report.notes += [
-        "A case is the way of sharding, then samples x uniform ids in each bag. The head is timed apart.",
+        "A case is the way of sharding, then samples x uniform ids in each bag.",
         "Front CPU is that of all threads of the calling process; shard CPU is the sum over the actors' processes.",
         ("Ray ran on the given cluster." if address else "Ray ran on this machine, over loopback.")
         if on_ray
@@ -75,21 +78,27 @@ def _request(shape: dlrm.Shape, samples: int, bag: int, rng: np.random.Generator
     return (Batch(samples, tuple(range(shape.sparse)), None, ids, offsets, NO_WEIGHTS, dense),)
 
 
+def _lookup(model: Model, batch: Batch) -> Floats:
+    return np.hstack([*model.run(batch, embeddings=True).embeddings.values()])
+
+
 def _measure_case(
     models: Mapping[str, Model], actors: RayShards | None, make: Callable[[], tuple[Batch]], seconds: float
 ) -> dict[str, Any]:
     whole, (batch,) = models["whole"], make()
-    expected = whole._pool(batch)[0]
+    expected = _lookup(whole, batch)
     for name, model in models.items():
-        require_close(name, model._pool(batch)[0], expected, 1e-4)
-    contenders = {name: Contender(model._pool) for name, model in reversed(list(models.items()))}  # slowest first
-    timings = race(contenders | {"head": Contender(lambda own: whole._score(own, expected))}, make, seconds)
-    row = {f"{name} p50 us": timings[name].p50 * 1e6 for name in ("head", *models)}
+        require_close(name, _lookup(model, batch), expected, 1e-4)
+    contenders = {
+        name: Contender(partial(_lookup, model)) for name, model in reversed(list(models.items()))
+    }  # slowest first
+    timings = race(contenders, make, seconds)
+    row = {f"{name} p50 us": timings[name].p50 * 1e6 for name in models}
     if actors:
         batches = [make()[0] for _ in range(_CPU_CALLS)]
         theirs, ours = actors.cpu_seconds(), time.process_time()
         for batch in batches:
-            models["Ray"]._pool(batch)
+            _lookup(models["Ray"], batch)
         ours, theirs = time.process_time() - ours, actors.cpu_seconds() - theirs
         row["Ray p99 us"] = timings["Ray"].p99 * 1e6
         row |= {"front CPU us": ours / _CPU_CALLS * 1e6, "shard CPU us": theirs / _CPU_CALLS * 1e6}

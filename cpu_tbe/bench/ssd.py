@@ -12,22 +12,25 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from cpu_tbe.arrays import Bytes
+from cpu_tbe.backends.ssd import SSD
+from cpu_tbe.backends.ssd.direct_io import DEPTH
+from cpu_tbe.backends.ssd.store import SsdStore
 from cpu_tbe.bench import Run
 from cpu_tbe.bench.cases import Batch, Case, make_batch, make_table
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race
-from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.embedding.tbe import TBE
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.files import WEIGHTS, TableSource, write_snapshot
 from cpu_tbe.model.model import Model
-from cpu_tbe.model.storage import WEIGHTS, Parts, TableSource, write_snapshot
-from cpu_tbe.ssd import SSD
-from cpu_tbe.ssd.direct_io import DEPTH
-from cpu_tbe.tbe import TBE
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
+from cpu_tbe.system.arrays import Bytes
 
 _TABLE = "items"
 _TABLE_OVER_CACHE = 20
@@ -64,10 +67,10 @@ def _write(case: Case, scratch: Path, run: Run) -> Path:
     block = make_table(_TABLE, _BLOCK_ROWS, case.dim, case.format, np.random.default_rng(run.seed))
 
     def blocks() -> Iterator[Bytes]:
-        return (block._data[: case.rows - start] for start in range(0, case.rows, _BLOCK_ROWS))
+        return (block.data[: case.rows - start] for start in range(0, case.rows, _BLOCK_ROWS))
 
-    parts = Parts(InputConfig(features={_TABLE: FeatureConfig(table=_TABLE)}))
-    write_snapshot(scratch / "1", [TableSource(block._codec, case.rows, blocks())], parts)
+    parts = Definition(InputConfig(features={_TABLE: FeatureConfig(table=_TABLE)}))
+    write_snapshot(scratch / "1", [TableSource(block.codec, case.rows, blocks())], parts)
     return scratch / "1"
 
 
@@ -81,7 +84,7 @@ def _serve(snapshot: Path, ssd: SSD, bag: int, threads: int) -> tuple[float, flo
             before, start = tbe.cache_stats()[_TABLE]["hits"], time.perf_counter()
         at = shape.offset + 4 * count * call  # read, as mapped pages would count as resident
         tbe.lookup(np.fromfile(snapshot.with_name("ids.npy"), np.int32, count, offset=at), offsets)
-    later, geometry = calls - calls // 2, tbe.tables[_TABLE]._store.placements[0].geometry  # type: ignore[union-attr]
+    later, geometry = calls - calls // 2, cast(SsdStore, tbe.tables[_TABLE].store).placements[0].geometry
     hit_rate = (tbe.cache_stats()[_TABLE]["hits"] - before) / (later * count)
     return peak_megabytes(), hit_rate, geometry.sets * geometry.ways, (time.perf_counter() - start) / later
 

@@ -13,8 +13,8 @@ from cpu_tbe.bench import SEED, fbgemm
 from cpu_tbe.bench.cases import Case, make_batch, make_tables
 from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
+from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.model.model import Model
-from cpu_tbe.tbe import TBE
 
 _CASE = Case("int8", 8, 2048, 64, 4, ragged=True)
 _FIRST_LOOKUP = "import sys, cpu_tbe; cpu_tbe.Model.load(sys.argv[1]).tbe.lookup([0] * 8, range(9))"

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.bench import Run, fbgemm
 from cpu_tbe.bench.cases import Case, make_ids, make_tables
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race, versus
-from cpu_tbe.table import Table
-from cpu_tbe.tbe import TBE
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.embedding.tbe import TBE
+from cpu_tbe.system.arrays import Array
 
 CASES = [
     Case("int8", 1, 2**22, 64, 1, batch=10_000),
@@ -49,10 +49,10 @@ def _measure_case(case: Case, run: Run) -> dict[str, Any]:
     for contender in reversed(contenders.values()):  # the last to write the peer's rows has TorchRec's recipe
         contender.call(*contender.convert(ids))
     last = Table.from_float("last", values[-1:], case.format).packed()[0]
-    require_close("our update", tables[-1]._data[ids[-1]], last, 0)
+    require_close("our update", tables[-1].data[ids[-1]], last, 0)
     if with_peer:
         theirs = module.split_embedding_weights(split_scale_shifts=False)[-1][0].numpy()
-        require_close("FBGEMM's update", theirs[ids[-case.batch :]], tables[-1]._data[ids[-case.batch :]], 0)
+        require_close("FBGEMM's update", theirs[ids[-case.batch :]], tables[-1].data[ids[-case.batch :]], 0)
     timings = race(contenders, make_input, run.seconds)
     return {
         "case": f"{case.format} {case.tables}x{case.rows}x{case.dim}, {case.batch} {case.distribution} rows each",

@@ -10,7 +10,7 @@ from cpu_tbe.bench.cases import Case, make_batch, make_tables
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race, versus
-from cpu_tbe.tbe import TBE
+from cpu_tbe.embedding.tbe import TBE
 
 CASES = [
     Case("fp16", 16, 2**18, 64, 20, "zipf", ragged=True),

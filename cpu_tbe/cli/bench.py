@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 
 bench = typer.Typer(help="Measure speed and memory, beside the peers where they are installed.", no_args_is_help=True)
 app.add_typer(bench, name="bench")

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput, printable, unknown
 
 if TYPE_CHECKING:
-    from cpu_tbe.quant.checkpoint import Checkpoint
-    from cpu_tbe.quant.original import Original
-    from cpu_tbe.table import RowCodec
+    from cpu_tbe.embedding.codec import RowCodec
+    from cpu_tbe_quant.checkpoint import Checkpoint
+    from cpu_tbe_quant.original import Original
 
 _DEFAULT_TOLERANCE = 1e-3
 
@@ -61,13 +61,13 @@ def convert(
     producers = dict(map(_included, includes or ()))
 
     from cpu_tbe.formats import format_named
-    from cpu_tbe.quant import summary
-    from cpu_tbe.quant.config import METHODS, read_config
-    from cpu_tbe.quant.convert import plain_codecs, write_model
-    from cpu_tbe.quant.importers import open_checkpoint
-    from cpu_tbe.quant.original import read_original
-    from cpu_tbe.quant.terminal import progress
-    from cpu_tbe.store.snapshot import require_new
+    from cpu_tbe.snapshot.folder import require_new
+    from cpu_tbe_quant import summary
+    from cpu_tbe_quant.config import METHODS, read_config
+    from cpu_tbe_quant.convert import plain_codecs, write_model
+    from cpu_tbe_quant.importers import open_checkpoint
+    from cpu_tbe_quant.original import read_original
+    from cpu_tbe_quant.terminal import progress
 
     if format is not None:
         format_named(format)
@@ -82,7 +82,7 @@ def convert(
     require_new(model_dir)  # before the long search for a budget
     proof = None
     if verify is not None and expect is not None:
-        from cpu_tbe.quant.verify import Verification, read_scores
+        from cpu_tbe_quant.verify import Verification, read_scores
 
         expected = read_scores(expect, expect_column or "score")
         proof = Verification(verify, expected, _DEFAULT_TOLERANCE if tolerance is None else tolerance, original.doubts)
@@ -115,7 +115,7 @@ def _included(flag: str) -> tuple[str, int | str]:
 
 
 def _write_starter(checkpoint: "Checkpoint", path: Path) -> None:
-    from cpu_tbe.quant.starter import starter_config
+    from cpu_tbe_quant.starter import starter_config
 
     text = starter_config(checkpoint)
     try:
@@ -129,15 +129,15 @@ def _write_starter(checkpoint: "Checkpoint", path: Path) -> None:
 def _fit(
     original: "Original", budget: str, format: str | None, method: str, rows: str | None
 ) -> "tuple[dict[str, RowCodec], list[str]]":
-    from cpu_tbe.quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
-    from cpu_tbe.quant.sample import read_sample
-    from cpu_tbe.quant.terminal import progress, size_text
-    from cpu_tbe.sizes import parse_size
+    from cpu_tbe.system.sizes import parse_size
+    from cpu_tbe_quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
+    from cpu_tbe_quant.sample import read_sample
+    from cpu_tbe_quant.terminal import progress, size_text
 
     if format and not any(table.packed for table in original.tables.values()):
         raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
     limit = parse_size(budget, "--budget")
-    sample = None if rows is None else read_sample(rows, original.transforms(), SAMPLE_ROWS)
+    sample = None if rows is None else read_sample(rows, original.encoder(), SAMPLE_ROWS)
     with progress("Choosing formats", values_to_read(original, sample is not None)) as advance:
         choice = fit_budget(original, limit, method, sample, advance)
     note = f"the tables take {size_text(choice.nbytes)} of {size_text(limit)}; RMS {choice.measure} {choice.error:.2e}"

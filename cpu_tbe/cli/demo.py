@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import Error, InvalidInput
 
 _CONFIG = """\

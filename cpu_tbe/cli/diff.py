@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput
 
 _DEFAULT_OUTPUT = Path("delta.safetensors")
@@ -24,7 +24,7 @@ def diff(
     """Write the rows that changed between two snapshots, for `cpu-tbe push`."""
     if output.is_file() and not overwrite:
         raise InvalidInput(f"{output} exists; name another file, or pass --overwrite")
-    from cpu_tbe.server.live.diffing import write_diff
+    from cpu_tbe.live.diffing import write_diff
 
     difference = write_diff(old, new, output, any_base)
     for table, rows in difference.rows.items():

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import cpu_tbe
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 
 
 @app.command()
@@ -19,7 +19,7 @@ def inspect(
     ] = False,
 ) -> None:
     """Show a model's tables, sizes, quantization error, features and head."""
-    from cpu_tbe.quant import summary
+    from cpu_tbe_quant import summary
 
     if weights_spec:
         print(json.dumps({key: vars(spec) for key, spec in cpu_tbe.weights_spec(model_dir).items()}, indent=1))

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.server.settings import WRITE_TOKEN_VARIABLE, Settings
+from cpu_tbe_server.settings import WRITE_TOKEN_VARIABLE, Settings
 
 
 @app.command()
@@ -35,8 +35,8 @@ def push(
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
     from cpu_tbe.client import Client
-    from cpu_tbe.store.delta import read_delta
-    from cpu_tbe.store.memory import map_copy_on_write
+    from cpu_tbe.snapshot.delta import read_delta
+    from cpu_tbe.system.memory import map_copy_on_write
 
     if (producer is None) != (sequence is None):
         raise InvalidInput("--producer and --sequence go together; give both or neither")

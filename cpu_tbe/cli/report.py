@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 
 
 def _writable_page(path: Path | None) -> Path | None:
@@ -28,10 +28,10 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Compare a model with its float original: size, error, score drift, AUC and log-loss."""
-    from cpu_tbe.quant.comparison import METRIC_COLUMNS, Pair, drift_line, metric_rows, rows_text
-    from cpu_tbe.quant.page import render_page
-    from cpu_tbe.quant.summary import print_tables
-    from cpu_tbe.quant.terminal import print_table, progress
+    from cpu_tbe_quant.comparison import METRIC_COLUMNS, Pair, drift_line, metric_rows, rows_text
+    from cpu_tbe_quant.page import render_page
+    from cpu_tbe_quant.summary import print_tables
+    from cpu_tbe_quant.terminal import print_table, progress
 
     pair = Pair(model_dir, original)
     with progress("Comparing", pair.values) as advance:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput, printable
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def score(
     from cpu_tbe.batch.job import Job, Request
     from cpu_tbe.batch.local import run_locally
     from cpu_tbe.datafiles.rows import ReadOptions
-    from cpu_tbe.kernels.threads import usable_cpus
+    from cpu_tbe.system.cgroups import usable_cpus
 
     if ray_address and engine is not Engine.ray:
         raise InvalidInput("--ray-address goes with --engine ray")

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput, unknown
-from cpu_tbe.server.settings import (
+from cpu_tbe.system.sizes import parse_size
+from cpu_tbe_server.settings import (
     READ_TOKEN_VARIABLE,
     WRITE_TOKEN_VARIABLE,
     Limits,
@@ -18,7 +19,6 @@ from cpu_tbe.server.settings import (
     Tls,
     check_model_name,
 )
-from cpu_tbe.sizes import parse_size
 
 _KEY_PASSWORD_VARIABLE = "CPU_TBE_SSL_KEYFILE_PASSWORD"
 _LIMITS = "Limits, for each worker"
@@ -167,8 +167,9 @@ def serve(
     # Another program's folder of metrics would be added to ours. The library reads these when it is imported.
     for variable in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
         os.environ.pop(variable, None)
-    from cpu_tbe.server import run
-    from cpu_tbe.server.live import LiveSettings, state_dirs
+    from cpu_tbe.live.interface import LiveSettings
+    from cpu_tbe.live.state_folder import state_dirs
+    from cpu_tbe_server import run
 
     folders, storages = state_dirs(state_dir, names), _storage_of_each(roots, ssd)
     models = [
@@ -190,8 +191,8 @@ def serve(
 
 def _storage_of_each(roots: list[Path], flags: list[str] | None) -> list[dict[str, Any]]:
     """Each model takes the names that its newest snapshot has."""
-    from cpu_tbe.model.root import Root
-    from cpu_tbe.ssd import parse_storage
+    from cpu_tbe.backends.ssd import parse_storage
+    from cpu_tbe.snapshot.root import Root
 
     storage = parse_storage(flags)
     if len(roots) == 1 or not storage:

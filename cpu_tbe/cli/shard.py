@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cpu_tbe.cli import app
+from cpu_tbe.cli.app import app
 from cpu_tbe.errors import printable
 
 Way = StrEnum("Way", ["auto", "table", "row", "column"])
@@ -24,11 +24,11 @@ def shard(
     ] = None,
 ) -> None:
     """Split a model's tables over shards, or merge them again. No row is quantized anew."""
-    from cpu_tbe.model.manifest import read_manifest
-    from cpu_tbe.quant.terminal import print_table, progress, size_text
-    from cpu_tbe.sharding.planner import plan_layout
-    from cpu_tbe.sharding.reshard import reshard
-    from cpu_tbe.sizes import parse_size
+    from cpu_tbe.backends.sharding.planner import plan_layout
+    from cpu_tbe.model.reshard import reshard
+    from cpu_tbe.snapshot.manifest import read_manifest
+    from cpu_tbe.system.sizes import parse_size
+    from cpu_tbe_quant.terminal import print_table, progress, size_text
 
     limit = None if max_shard_bytes is None else parse_size(max_shard_bytes, "--max-shard-bytes")
     tables = read_manifest(model_dir).tables

@@ -8,17 +8,19 @@ from typing import Any, Self
 from urllib.parse import quote
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from cpu_tbe.arrays import Floats, Ints, as_count
 from cpu_tbe.client import wire
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
+from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.columns import RawColumns
-from cpu_tbe.store.delta import encode_delta
-from cpu_tbe.stream import Stream, check_entry_size
+from cpu_tbe.live.stream import Stream, check_entry_size
+from cpu_tbe.model.inputs.columns import Column, Columns, Context, RawColumns
+from cpu_tbe.snapshot.delta import encode_delta
+from cpu_tbe.system.arrays import Floats, Ints, as_count
 
 _CHUNK_BYTES = 1 << 20
 _Standing = tuple[int, int | None, bool]  # revision, position, stale
@@ -76,11 +78,11 @@ class Client:
 
     def predict(
         self,
-        columns: Any = None,
-        context: Mapping[str, Any] | None = None,
+        columns: Columns | None = None,
+        context: Context | None = None,
         *,
-        ids: Mapping[str, Any] | None = None,
-        dense: Any = None,
+        ids: Mapping[str, ArrayLike | tuple[ArrayLike, ...]] | None = None,
+        dense: ArrayLike | None = None,
     ) -> Predictions:
         """Scores for raw `columns`, as `Model.predict` takes them; or, as binary tensors, for `ids` and `dense`.
 
@@ -95,7 +97,11 @@ class Client:
         return Predictions(outputs["score"], snapshot, *standing)
 
     def lookup(
-        self, columns: Any = None, context: Mapping[str, Any] | None = None, *, ids: Mapping[str, Any] | None = None
+        self,
+        columns: Columns | None = None,
+        context: Context | None = None,
+        *,
+        ids: Mapping[str, ArrayLike | tuple[ArrayLike, ...]] | None = None,
     ) -> Embeddings:
         """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
         if _is_raw(columns, context, ids, None):
@@ -108,7 +114,7 @@ class Client:
         outputs, snapshot, standing = self._infer_binary(ids or {}, None, list(ids or {}))
         return Embeddings(outputs, snapshot, *standing)
 
-    def rows_for(self, feature: str, raw_values: Any) -> Ints:
+    def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
         body = RawRequest(self.status).rows(feature, raw_values)
         while not self._id_rules.note_rows(reply := self._read("rows", body)):
@@ -123,14 +129,14 @@ class Client:
 
     def update(
         self,
-        updates: Mapping[str, tuple[Any, Any]],
+        updates: Updates | Change,
         *,
         producer: str | None = None,
         sequence: int | None = None,
         if_revision: int | None = None,
     ) -> dict[str, Any]:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed."""
-        delta = encode_delta(updates, self._id_rules.for_update(ask_server=self._stream is not None))
+        delta = encode_delta(Change.of(updates).under(self._id_rules.for_update(ask_server=self._stream is not None)))
         # A retry is known by its rows alone, as the first try may not have named its id rules.
         compared = encode_delta(updates) if self._stream and producer else None
         try:

@@ -9,8 +9,9 @@ import msgspec
 
 from cpu_tbe.client.wire import encode_json
 from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown
+from cpu_tbe.model.inputs.cells import rounded_value
 from cpu_tbe.model.inputs.columns import RawColumns, as_column, as_list
-from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, rounded_value, why_unpackable
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
 
 
 class RawRequest:

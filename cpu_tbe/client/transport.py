@@ -8,10 +8,10 @@ from typing import Any
 
 import httpx
 
-from cpu_tbe.arrays import as_count
 from cpu_tbe.client.errors import OutcomeUnknown, Unreachable
 from cpu_tbe.client.wire import refusal
 from cpu_tbe.errors import Error, InvalidInput, shown
+from cpu_tbe.system.arrays import as_count
 
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0

@@ -8,10 +8,10 @@ import httpx
 import msgspec
 import numpy as np
 
-from cpu_tbe.arrays import Array, Floats, as_floats, as_integers
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, UnknownName, shown
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
+from cpu_tbe.system.arrays import Array, Floats, as_floats, as_integers
 
 JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
 _JSON_LENGTH = "Inference-Header-Content-Length"

@@ -3,6 +3,8 @@
 import hashlib
 import inspect
 import os
+import re
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -19,7 +21,7 @@ from cpu_tbe.codegen.vectors import I64, Emitter
 Function = TypeVar("Function", bound=Callable[..., Any])
 KernelBody: TypeAlias = Callable[..., None]  # takes an Emitter, then the kernel's 64-bit integer arguments
 
-_LAYERS = ("codegen", "formats", "kernels", "model/inputs")  # whose native functions others call, lowest first
+_IMPORT = re.compile(rb"^from (cpu_tbe\S*) import (\([^)]*|.*)", re.MULTILINE)
 _engines: list[Any] = []  # each owns machine code that plans point to, so none is ever freed
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
@@ -52,7 +54,7 @@ def native(
 
     def decorate(function: Function) -> Function:
         # Numba names a cache file after this, and would not notice a change to a function that it inlined.
-        function.__qualname__ += "_" + _source_digest(Path(function.__code__.co_filename).parent)
+        function.__qualname__ += "_" + source_digest(function.__module__)
         options = {"nogil": not hold_gil, "error_model": "numpy", "parallel": parallel, "forceinline": inline}
         options["_nrt"] = not borrows
         try:
@@ -88,15 +90,22 @@ def _pin_signature(dispatcher: Any, argument_types: tuple[Any, ...]) -> None:
 
 
 @cache
-def _source_digest(folder: Path) -> str:
-    """Identifies the native code that a function in `folder` can reach: its neighbours', and the layers' below."""
-    layers = [Path(__file__).parents[1] / name for name in _LAYERS]
-    digest = hashlib.sha256()
-    for each in layers[: layers.index(folder) + 1] if folder in layers else [*layers, folder]:
-        for source in map(Path.read_bytes, sorted(each.glob("*.py"))):
-            if b"@native" in source or each in layers:  # a layer's other files hold constants that Numba freezes
-                digest.update(source)
-    return digest.hexdigest()[:10]
+def _source(module: str) -> tuple[bytes, list[str]]:
+    """A loaded module's digest, and those of our modules that it imports."""
+    source, imported = Path(sys.modules[module].__file__ or "").read_bytes(), []
+    for package, names in _IMPORT.findall(source):
+        submodules = [f"{package.decode()}.{name.decode()}" for name in re.findall(rb"\w+", names)]
+        imported += [name for name in submodules if name in sys.modules] or [package.decode()]
+    return hashlib.sha256(source).digest(), imported
+
+
+@cache
+def source_digest(module: str) -> str:
+    """Identifies all the code and the constants that a module can reach through its imports."""
+    reached = [module]
+    for name in reached:
+        reached += [other for other in dict.fromkeys(_source(name)[1]) if other not in reached]
+    return hashlib.sha256(b"".join(_source(name)[0] for name in reached)).hexdigest()[:10]
 
 
 def build_kernel(body: KernelBody, target: Target) -> Any:

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from cpu_tbe.arrays import CACHE_LINE
 from cpu_tbe.codegen.target import Target
+from cpu_tbe.system.arrays import CACHE_LINE
 
 Value: TypeAlias = Any  # llvmlite ships no types
 Type: TypeAlias = Any

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.arrays import Array, Ints
 from cpu_tbe.datafiles import spelling
 from cpu_tbe.datafiles import tokenizer as t
 from cpu_tbe.datafiles.layout import HIVE_SEPARATOR, STAND_IN, TextLayout, find_layout
@@ -17,6 +16,7 @@ from cpu_tbe.datafiles.lines import Text, cut, next_records
 from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Reject, Rows, WantedColumns
 from cpu_tbe.datafiles.sources import OpenFile, Stream
 from cpu_tbe.errors import shown
+from cpu_tbe.system.arrays import Array, Ints
 
 _SENTENCE = re.compile(rb"[A-Za-z\x80-\xff:#] |^\"?(?i:total)")
 _NUMBER_OR_ID = re.compile(rb"\S*\d\S*")

@@ -13,7 +13,7 @@ from typing import Any
 from cpu_tbe.datafiles.rows import BadFile
 from cpu_tbe.datafiles.sources import READ_ERRORS, STANDARD_STREAM, Source, is_visible
 from cpu_tbe.errors import printable
-from cpu_tbe.ordering import natural_order
+from cpu_tbe.system.ordering import natural_order
 
 # What shows that a folder is a table with a log: a name in it, or in one of its folders.
 _TABLE_LOGS = {

@@ -16,8 +16,8 @@ from cpu_tbe.datafiles.rows import BadFile, Piece, Pieces, ReadOptions, Rows, Wa
 from cpu_tbe.datafiles.sources import Source, opened
 from cpu_tbe.datafiles.text import is_unicode
 from cpu_tbe.datafiles.typed_values import read_typed_values
-from cpu_tbe.model.config import InputConfig
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.snapshot.config import InputConfig
 
 # Checksums, notes, backups and unfinished copies.
 _NEVER_DATA = re.compile(

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from cpu_tbe.arrays import Array
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.model.batch import Fault
-from cpu_tbe.model.config import InputConfig
+from cpu_tbe.snapshot.config import InputConfig
+from cpu_tbe.system.arrays import Array
 
 _NUMERIC_IDS = ("row", "int", "bucket")
 _NULL_MARKER = re.compile(r"('(na|n/a|#n/a|nan|null|none|\\\\n|\?|-)'|nan) is n", re.IGNORECASE)

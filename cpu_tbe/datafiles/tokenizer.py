@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from cpu_tbe.arrays import Array, Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
+from cpu_tbe.system.arrays import Array, Bytes, Ints
 
 _LF, _CR, _SPACE, _TAB, _QUOTE, _BACKSLASH = b'\n\r \t"\\'
 _ONES, _HIGH_BITS = 0x0101010101010101, -0x7F7F7F7F7F7F7F80

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from cpu_tbe.datafiles.rows import BadFile, ReadOptions, Rows, normalized
 from cpu_tbe.datafiles.spelling import SPACES, text_bytes
 from cpu_tbe.errors import shown
-from cpu_tbe.model.config import FeatureConfig, InputConfig
-from cpu_tbe.model.inputs.transforms import Transforms
+from cpu_tbe.model.inputs.encoder import Encoder
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 _NULL = r"NA|NaN|nan|NULL|null|<NA>|\\N"
 _BOOLEANS = {"true": True, "false": False}
@@ -78,7 +78,7 @@ def _value(text: str) -> Any:
 
 def _outside(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
     config = InputConfig(features={"id": FeatureConfig(table="t", ids="vocab", unknown=-1)})
-    rows = Transforms(config, {"t": len(vocabulary)}, {"id": vocabulary}).for_lookup({"id": texts}).ids
+    rows = Encoder(config, {"t": len(vocabulary)}, {"id": vocabulary}).for_lookup({"id": texts}).ids
     return [text for text, row in zip(texts, rows.tolist(), strict=True) if row < 0]
 
 

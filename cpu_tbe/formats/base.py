@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Bytes, Floats
 from cpu_tbe.codegen.jit import readonly, writable
 from cpu_tbe.codegen.vectors import Emitter, Value
+from cpu_tbe.system.arrays import Array, Bytes, Floats
 
 MAX_DIM = 8192
 HEADER_BYTES = 4  # of a scaled row: fp16 scale, then fp16 bias

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cpu_tbe.arrays import Bytes, Floats, from_bfloat16
 from cpu_tbe.codegen.intrinsics import float_bits
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I16, I32, Emitter, Value, constant_like, shaped_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
+from cpu_tbe.system.arrays import Bytes, Floats, from_bfloat16
 
 _ROUNDS_TO_INFINITY = 0x7F7F8000
 

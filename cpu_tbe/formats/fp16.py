@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cpu_tbe.arrays import Bytes, Floats
 from cpu_tbe.codegen.intrinsics import to_half
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import I16
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
+from cpu_tbe.system.arrays import Bytes, Floats
 
 EXPONENT = 0x7C00
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Bytes, Floats
 from cpu_tbe.codegen.intrinsics import float_bits
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import I8, I16, Emitter, Value, constant_like, shaped_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
+from cpu_tbe.system.arrays import Array, Bytes, Floats
 
 # Shifted left by 7, a code's magnitude is the fp16 of its value over 2^8, subnormals included.
 _FROM_HALF = 256.0

@@ -6,7 +6,6 @@ from functools import partial
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import Array, Bytes, Floats
 from cpu_tbe.codegen.intrinsics import address, call, from_half, to_half
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
@@ -14,6 +13,7 @@ from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
 from cpu_tbe.formats.fp16 import EXPONENT
 from cpu_tbe.formats.range_search import best_header, new_workspace
 from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, pass_kernels
+from cpu_tbe.system.arrays import Array, Bytes, Floats
 
 _HALF_ONE = 0x3C00
 _METHOD_TYPES = (*ENCODER_TYPES, numba.int64, numba.int64, numba.int64)

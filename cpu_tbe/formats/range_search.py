@@ -7,9 +7,9 @@ across the candidates, so it vectorises without reordering any sum, and every CP
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Floats
 from cpu_tbe.codegen.intrinsics import from_half, to_half
 from cpu_tbe.codegen.jit import native
+from cpu_tbe.system.arrays import Array, Floats
 
 _SIDE = 4  # of the grid: each end of the range is pulled in by one of this many amounts
 _CANDIDATES = _SIDE * _SIDE

@@ -6,10 +6,10 @@ from functools import cache
 
 from llvmlite import ir
 
-from cpu_tbe.arrays import CACHE_LINE
 from cpu_tbe.codegen.jit import compile_kernel
 from cpu_tbe.codegen.vectors import F32, I8, I16, I32, I64, Emitter, Value, constant_like, lanes_of, shaped_like
 from cpu_tbe.formats.base import HEADER_BYTES
+from cpu_tbe.system.arrays import CACHE_LINE
 
 _FLOAT = 4
 _UNROLLED = 128  # values of a row

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import CACHE_LINE, Array, Bytes, Floats, Ints
 from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, prefetch
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.formats.fp16 import EXPONENT as HALF_EXPONENT
 from cpu_tbe.formats.fp32 import EXPONENT
 from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
 from cpu_tbe.kernels.threads import Threaded, new_cursor
+from cpu_tbe.system.arrays import CACHE_LINE, Array, Bytes, Floats, Ints
 
 # The plan has a row for each feature: its table's columns, its kernels in the order of `Variant`, then the rest.
 CACHED, STREAMING, WEIGHTED, ONE_ID, MEAN, OUT_BYTES = range(TABLE_COLUMNS, TABLE_COLUMNS + 6)
@@ -24,7 +24,7 @@ STREAMS, AHEAD, EXPECT_ONE_ID, GUARD_MISSES, PLAN_COLUMNS = range(OUT_BYTES + 1,
 MAX_AHEAD = 128
 
 FEATURE, BAGS, OUT_AT, OUT_STRIDE = range(4)  # columns of a segment; the last two are in bytes
-OWN_BAGS = -1  # as `batch`: each segment says how many bags it has
+BAGS_PER_SEGMENT = -1  # as `batch`: each segment says how many bags it has
 
 SKIP_BAD_IDS, CHECK_FIRST = 1, 2  # flags
 REFUSED = -1
@@ -79,7 +79,7 @@ def _first_bags(segments: Ints, batch: int) -> Ints:
     firsts = np.empty(len(segments) + 1, np.int64)
     firsts[0] = 0
     for segment in range(len(segments)):
-        firsts[segment + 1] = firsts[segment] + (segments[segment, BAGS] if batch == OWN_BAGS else batch)
+        firsts[segment + 1] = firsts[segment] + (segments[segment, BAGS] if batch == BAGS_PER_SEGMENT else batch)
     return firsts
 
 

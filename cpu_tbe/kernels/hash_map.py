@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Ints
 from cpu_tbe.codegen.intrinsics import load_int64
 from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.system.arrays import Array, Ints
 
 ABSENT = -1  # as a value, it also marks an empty slot
 

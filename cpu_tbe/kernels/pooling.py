@@ -15,7 +15,6 @@ from enum import IntEnum
 from functools import cache
 from typing import TypeAlias
 
-from cpu_tbe.arrays import CACHE_LINE
 from cpu_tbe.codegen.jit import compile_kernel
 from cpu_tbe.codegen.target import Target
 from cpu_tbe.codegen.vectors import (
@@ -32,6 +31,7 @@ from cpu_tbe.codegen.vectors import (
     zeros,
 )
 from cpu_tbe.formats import Format
+from cpu_tbe.system.arrays import CACHE_LINE
 
 OUTPUT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _SPARE_REGISTERS = 4  # for the scale, the bias sum and the values in flight

@@ -10,11 +10,11 @@ import numba
 import numpy as np
 from llvmlite import ir
 
-from cpu_tbe.arrays import Ints
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.vectors import I32, I64, Emitter, Type, Value
 from cpu_tbe.kernels.hash_map import ABSENT, find
+from cpu_tbe.system.arrays import Ints
 
 # A table, as the columns of one int64 row.
 DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, MAP_SLOTS, ZERO_ROW = range(8)

@@ -7,10 +7,10 @@ from functools import cache
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import CACHE_LINE, Bytes, Ints, address_of
 from cpu_tbe.codegen.intrinsics import address, call, copy_bytes
 from cpu_tbe.codegen.jit import compile_kernel, native, readonly, warm, writable
 from cpu_tbe.codegen.vectors import I8, I64, Emitter, Value, cover
+from cpu_tbe.system.arrays import CACHE_LINE, Bytes, Ints, address_of
 
 _BYTES_AHEAD = 4096
 _UNROLLED_BYTES = 256

@@ -5,26 +5,18 @@ import threading
 import types
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import Ints
 from cpu_tbe.codegen.jit import native, warm
-from cpu_tbe.store.headroom import cpu_quota
+from cpu_tbe.system.arrays import Ints
 
 Result = TypeVar("Result")
 
 # Below this much work for each thread, waking the pool costs more than it saves.
 NANOSECONDS_PER_WORKER = 60_000
-
-
-def usable_cpus(system: Path = Path("/")) -> int:
-    """Cores allowed by both affinity and container quota. A part of a core is not worth a throttled thread."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, cpu_quota(system))))
 
 
 class _Pool:

@@ -9,13 +9,22 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import CACHE_LINE, Array, Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
-from cpu_tbe.kernels.driver import AHEAD, BAGS, EXPECT_ONE_ID, FEATURE, GUARD_MISSES, MAX_AHEAD, OWN_BAGS, STREAMS
+from cpu_tbe.kernels.driver import (
+    AHEAD,
+    BAGS,
+    BAGS_PER_SEGMENT,
+    EXPECT_ONE_ID,
+    FEATURE,
+    GUARD_MISSES,
+    MAX_AHEAD,
+    STREAMS,
+)
 from cpu_tbe.kernels.hash_map import first_slot
 from cpu_tbe.kernels.resolve import ROW_BYTES, STORED_ROWS, load_integer
 from cpu_tbe.kernels.threads import workers_for
+from cpu_tbe.system.arrays import CACHE_LINE, Array, Bytes, Ints
 
 # A feature's profile. The first four fade with each observed call, so that changed traffic is noticed.
 CALLS, ONE_ID_CALLS, SEEN_BAGS, SEEN_IDS, SAMPLED, WORKING_ROWS = range(6)
@@ -75,7 +84,7 @@ def _observe(
 ) -> None:
     first = 0
     for segment in segments:
-        feature, bags = segment[FEATURE], segment[BAGS] if batch == OWN_BAGS else batch
+        feature, bags = segment[FEATURE], segment[BAGS] if batch == BAGS_PER_SEGMENT else batch
         if not bags:
             continue
         # The driver accepted these offsets, but they are the caller's and may have changed since.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from cpu_tbe.arrays import Array, Floats, Ints
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.system.arrays import Array, Floats, Ints
 
 
 @dataclass(frozen=True)

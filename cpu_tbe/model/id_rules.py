@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from cpu_tbe.arrays import Ints
 from cpu_tbe.errors import Error, InvalidInput
-from cpu_tbe.model.config import FeatureConfig, InputConfig
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
+from cpu_tbe.system.arrays import Ints
 
 _MODULO_KINDS = ("int", "hex", "hash")
 
@@ -20,7 +20,7 @@ _MODULO_KINDS = ("int", "hex", "hash")
 class IdRuleChanged(Error):
     """Row numbers that now belong to other raw values."""
 
-    code, status = "id_rule_changed", 409
+    code = "id_rule_changed"
 
 
 class _FeatureRule(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,14 +1,14 @@
 """Inference-only `nn.Module`s over a TBE. Tensors cross in both directions without a copy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from cpu_tbe.arrays import UINT8, Array, as_array, as_count, as_integers
+from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.errors import InvalidInput, unknown
-from cpu_tbe.tbe import TBE
+from cpu_tbe.system.arrays import UINT8, Array, as_array, as_count, as_integers
 from cpu_tbe.torch.sources import read_module, refuse_unsupported_parts, to_tbe
 
 _TORCHREC_ROW_ALIGNMENT = 16
@@ -45,7 +45,7 @@ class TableBatchedEmbeddings(torch.nn.Module):  # type: ignore[misc]
         if batch_size_per_feature_per_rank is None:
             return _tensor(self.tbe.lookup(ids, bounds, per_sample_weights))
         sizes = as_integers(batch_size_per_feature_per_rank, "batch_size_per_feature_per_rank", 2)
-        return _tensor(self.tbe.lookup_variable(ids, bounds, sizes, per_sample_weights))
+        return _tensor(cast(Array, self.tbe.lookup_variable(ids, bounds, sizes, per_sample_weights)))
 
     def embedding_inplace_update(
         self, update_table_indices: Sequence[int], update_row_indices: Sequence[Any], update_weights: Sequence[Any]
@@ -59,7 +59,7 @@ class TableBatchedEmbeddings(torch.nn.Module):  # type: ignore[misc]
             table = tables[as_count(index, "a table index", 0, len(tables) - 1)]
             if not len(ids := as_integers(given_ids, f"table {table.name!r}: ids")):
                 continue
-            rows, size = as_array(given_rows, f"table {table.name!r}: rows", 2), table._codec.row_bytes
+            rows, size = as_array(given_rows, f"table {table.name!r}: rows", 2), table.codec.row_bytes
             if rows.dtype != UINT8 or rows.shape not in (
                 (len(ids), size),
                 (len(ids), size + -size % self._row_alignment),
@@ -102,7 +102,7 @@ class EmbeddingBagCollection(_Collection):
             raise InvalidInput(f"expected a TorchRec EmbeddingBagCollection, not a {type(collection).__name__}")
         super().__init__(collection, format, **options)
         self._configs, self._weighted = collection.embedding_bag_configs(), bool(collection.is_weighted())
-        self._dims = self.tbe._plan.dims.tolist()
+        self._dims = self.tbe.plan.dims.tolist()
 
     def embedding_bag_configs(self) -> Any:
         return self._configs
@@ -120,7 +120,7 @@ class EmbeddingBagCollection(_Collection):
         sizes = own.stride_per_key()
         if (inverse := features.inverse_indices_or_none()) is not None:
             picks = inverse[1][self._positions(list(inverse[0]))]
-            pooled = self.tbe.lookup_variable(ids, offsets, sizes, weights, inverse_indices=picks)
+            pooled = cast(Array, self.tbe.lookup_variable(ids, offsets, sizes, weights, inverse_indices=picks))
         elif len(set(sizes)) > 1:
             raise InvalidInput(f"features with the strides {sizes} need inverse_indices to line up in one batch")
         else:

@@ -12,13 +12,13 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from cpu_tbe.embedding.feature import Feature
+from cpu_tbe.embedding.pruning import Pruning
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.feature import Feature
 from cpu_tbe.formats import format_named
 from cpu_tbe.formats.base import HEADER_BYTES
-from cpu_tbe.pruning import Pruning
-from cpu_tbe.table import Table
-from cpu_tbe.tbe import TBE
 
 _FBGEMM_POOLINGS: tuple[Any, ...] = ("sum", "mean", "none")
 _FBGEMM_OUTPUTS = {0: "fp32", 1: "fp16", 5: "bf16"}

@@ -111,7 +111,7 @@ def test_rejects_account_for_every_row(score, ctr, tmp_path, small_pieces):
 def test_an_overflow_is_a_bad_row(score_text, ctr, tmp_path, emit):
     model = cpu_tbe.Model.load(ctr)
     tables = [cpu_tbe.Table.from_float(name, np.eye(97, 4) * 3e38, "fp32") for name in model.tbe.tables]
-    cpu_tbe.Model(tables, model._parts).save(tmp_path / "huge")
+    cpu_tbe.Model(tables, model.definition).save(tmp_path / "huge")
     content = '{"I1": 1, "I2": 1, "C1": "09", "C2": "09"}\n{"I1": 1, "I2": 1, "C1": ["01", "01"], "C2": "01"}\n'
     run = score_text(content, "--emit", emit, model=tmp_path / "huge")
     assert "line 2: its " in run.err

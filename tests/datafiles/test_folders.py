@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from cpu_tbe.datafiles.reading import read_batches
-from cpu_tbe.model.manifest import read_manifest
+from cpu_tbe.snapshot.manifest import read_manifest
 from tests.scoring import hashed, records, rows_read
 
 LANDS = ["DE", "007", "NA", "a/b c+é%", None]

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from cpu_tbe import Model
-from cpu_tbe.quant.sample import read_batches_for
+from cpu_tbe_quant.sample import read_batches_for
 from tests.scoring import hashed, rows_read, scores
 
 
@@ -43,7 +43,7 @@ READ.append(("hash", PLAIN, list(map(hashed, PLAIN))))
 def test_read_with_no_flag(score_text, models, tmp_path, model, cells, rows):
     assert rows_read(score_text(file_of(cells), model=models[model]), "x") == rows
     loaded = Model.load(models[model])
-    ((_, batch),) = read_batches_for(str(tmp_path / "input"), loaded._transforms)
+    ((_, batch),) = read_batches_for(str(tmp_path / "input"), loaded.encoder)
     assert batch.ids.sum() == sum(rows)
 
 

@@ -21,11 +21,11 @@ from pathlib import Path
 import httpx
 import psutil
 
-from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.snapshot.delta import encode_delta
+from tests.backends.sharding.models import WAYS, split
 from tests.live.models import DIM, ROWS, save
 from tests.live.oracle import Read, Write, judge
 from tests.serving import Server
-from tests.sharding.models import WAYS, split
 
 MODEL = "/v1/models/m"
 PATIENCE = 300

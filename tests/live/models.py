@@ -5,10 +5,11 @@ import contextlib
 import numpy as np
 
 import cpu_tbe
-from cpu_tbe.model.config import FeatureConfig, InputConfig
+from cpu_tbe.live.interface import LiveSettings
+from cpu_tbe.live.writer import open_live
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
-from cpu_tbe.model.storage import Parts
-from cpu_tbe.server.live import LiveSettings, open_live
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 ROWS, DIM = 16, 3
 SMALL_LOG = 1 << 16  # compaction comes after eight records
@@ -26,7 +27,7 @@ def save_words(folder, words=None, *, rows=4, producers=None, name="word", **fea
     values = [ord(word) - ord("A") + 1 for word in words or ""]
     table = cpu_tbe.Table.from_float("t", np.reshape((values + [0] * rows)[:rows], (-1, 1)), "fp32")
     inputs = InputConfig(features={name: FeatureConfig(table="t", **({"ids": "vocab"} | feature))})
-    parts = Parts(inputs, {name: Vocabulary.of(list(words))} if words else {})
+    parts = Definition(inputs, {name: Vocabulary.of(list(words))} if words else {})
     cpu_tbe.Model([table], parts, 1).save(folder, producers=producers)
     return folder
 

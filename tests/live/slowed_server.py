@@ -6,15 +6,15 @@ SABOTAGE=lock or SABOTAGE=log also takes that away, to show that the fault test 
 import os
 import time
 
-from cpu_tbe import updates
+from cpu_tbe.backends.sharding.shard import Shard
+from cpu_tbe.backends.ssd.disk_table import DiskTable
 from cpu_tbe.cli import main
 from cpu_tbe.codegen.jit import warm
-from cpu_tbe.sharding.shard import Shard
-from cpu_tbe.ssd.disk_table import DiskTable
-from cpu_tbe.store import update_log
-from cpu_tbe.store.sequence_lock import SequenceLock
+from cpu_tbe.embedding import row_store
+from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.live import update_log
 
-scatter = updates.scatter
+scatter = row_store.scatter
 
 
 def slow_scatter(jobs):
@@ -34,7 +34,7 @@ def and_pause(write):
 
 warm(scatter)
 slow_scatter.overloads = scatter.overloads  # so that it counts as compiled
-updates.scatter = slow_scatter
+row_store.scatter = slow_scatter
 DiskTable.write, Shard.write = and_pause(DiskTable.write), and_pause(Shard.write)
 
 if os.environ.get("SABOTAGE") == "lock":

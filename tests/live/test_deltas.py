@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cpu_tbe
-from cpu_tbe.server.live.diffing import write_diff
-from cpu_tbe.server.live.errors import WrongBase
-from cpu_tbe.store.delta import encode_delta, read_delta
+from cpu_tbe.live.diffing import write_diff
+from cpu_tbe.live.errors import WrongBase
+from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from tests.live.models import DIM, ROWS, column, fill, opened, save
 
 IDS, VALUES = np.array([1], np.int32), np.full((1, DIM), 2.5, np.float16)
@@ -117,7 +117,7 @@ def test_diff_refuses_more_than_rows(root, tmp_path, change):
 
 def test_diff_refuses_another_head(dlrm, tmp_path):
     model = cpu_tbe.Model.load(dlrm["int8"])
-    model._parts.head.tensors["top.2.bias"][0] += 1
+    model.definition.head.tensors["top.2.bias"][0] += 1
     model.save(tmp_path / "new")
     with pytest.raises(cpu_tbe.InvalidInput, match=r"head/top\.2\.bias"):
         write_diff(dlrm["int8"], tmp_path / "new", tmp_path / "delta")

@@ -8,7 +8,8 @@ import stat
 
 import pytest
 
-from cpu_tbe.server.live.errors import StorageFailed
+from cpu_tbe.live.errors import StorageFailed
+from cpu_tbe_server.errors import status_of
 from tests.live.models import SMALL_LOG, column, fill, opened, save
 
 STEPS = ("writev", "fdatasync", "fsync", "replace", "ftruncate", "unlink")
@@ -32,9 +33,9 @@ def seen(live):
 
 def script(live):
     """Each kind of write. Snapshot 2 stays pinned or newest throughout, so that a restart alone changes nothing."""
-    live._compactor.stop()  # it runs as a step instead
+    live.compactor.stop()  # it runs as a step instead
     steps = [lambda n=n: live.update(fill([n % 4], n), producer="p", sequence=n) for n in range(1, 11)]
-    steps += [live._compact, lambda: live.rollback(live.status().revision - 1), lambda: live.refresh(1)]
+    steps += [live.compact, lambda: live.rollback(live.status().revision - 1), lambda: live.refresh(1)]
     return [*steps, lambda: live.update(fill([5], 20))]
 
 
@@ -164,7 +165,7 @@ def test_no_update_is_acknowledged_that_a_restart_would_not_find(root, file, mis
                 path.write_bytes((root / "moved").read_bytes())
         with pytest.raises(StorageFailed, match="deleted, replaced or cut") as refused:
             live.update(fill([2], 6))
-        assert (refused.value.status, live.status().writable, column(live)[1:3]) == (507, False, [5, 1])
+        assert (status_of(refused.value), live.status().writable, column(live)[1:3]) == (507, False, [5, 1])
         exported = root / ".state" / live.export().path
     with opened(exported, root / "new-state") as live:
         assert column(live)[1:3] == [5, 1]

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server.live.diffing import write_diff
+from cpu_tbe.live.diffing import write_diff
+from cpu_tbe_server.errors import status_of
 from tests.live.models import opened, save_words, values_of
 from tests.serving import serving
 
@@ -49,7 +50,7 @@ def test_a_replay_keeps_each_row_with_its_id(tmp_path, change, restart):
         if not restart and refusal:
             with pytest.raises(cpu_tbe.Error, match=refusal) as refused:
                 live.refresh()
-            assert (refused.value.code, refused.value.status) == ("replay_conflict", 409)
+            assert (refused.value.code, status_of(refused.value)) == ("replay_conflict", 409)
         elif not restart:
             assert live.refresh().replayed_updates == 1
     with opened(tmp_path) as live:
@@ -84,7 +85,7 @@ def test_a_delta_for_any_base_names_its_rule(tmp_path, served, values):
         else:
             with pytest.raises(cpu_tbe.Error, match="another rule") as refused:
                 live.update((tmp_path / "delta").read_bytes())
-            assert (refused.value.code, refused.value.status) == ("id_rule_changed", 409)
+            assert (refused.value.code, status_of(refused.value)) == ("id_rule_changed", 409)
         assert values_of(live, "AC") == (values or [1, 3])
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server.live import errors, producers, state_dirs
-from cpu_tbe.store import update_log
-from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.live import errors, producers, update_log
+from cpu_tbe.live.state_folder import state_dirs
+from cpu_tbe.snapshot.delta import encode_delta
 from tests.live.faults import wait_until
 from tests.live.models import DIM, ROWS, SMALL_LOG, column, files_in, fill, opened, save
 
@@ -77,7 +77,7 @@ def test_waiting_updates_share_a_sync_and_are_judged_one_by_one(root, monkeypatc
         twice = {"producer": "p", "sequence": 1}
         for options in ({"if_revision": 2}, {"if_revision": 2}, {}, twice, twice):
             futures.append(pool.submit(live.update, fill([2], 2), **options))
-            wait_until(lambda: len(live._queue) == len(futures) - 1)
+            wait_until(lambda: len(live.commits.queue) == len(futures) - 1)
         assert live.status().revision == 1  # nothing is served before it is on disk
         go.set()
         assert isinstance(futures.pop(2).exception(), errors.RevisionMismatch)
@@ -190,7 +190,7 @@ def test_nothing_builds_on_an_update_that_was_logged_but_not_served(root, monkey
 
     with opened(root) as live:
         with monkeypatch.context() as patch, pytest.raises(errors.StorageFailed, match="restart"):
-            patch.setattr(live._weights.lock, "write", no_descriptors)
+            patch.setattr(live.state.loaded.lock, "write", no_descriptors)
             live.update(fill([0], 2))
         with pytest.raises(errors.StorageFailed, match="restart"):
             live.update(fill([1], 3))

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server.live import errors, headroom, history
+from cpu_tbe.live import errors, history
+from cpu_tbe.live import memory_check as headroom
 from tests.live.faults import wait_until
 from tests.live.models import ROWS, SMALL_LOG, column, fill, opened, save
 
@@ -116,7 +117,7 @@ def test_going_back_pins_until_the_next_request(root):
         done = live.refresh(2)
         assert (done.pinned, done.replayed_updates, column(live)) == (True, 0, [2] * ROWS)
     with opened(root, watch_seconds=0.01) as live:
-        live._take_watched(live._root.newest())
+        live.refresher.take_watched(live.root.newest())
         assert (live.status().snapshot, live.status().pinned, live.status().revision) == (2, True, 2)
         assert not live.refresh().pinned
         save(root / "4", 4)

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import xxhash
 
-from cpu_tbe.server.live.errors import StateError
-from cpu_tbe.store.update_log import Entry, LogError, LogFile, Record, Rows
+from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.live.errors import StateError
+from cpu_tbe.live.update_log import Entry, LogError, LogFile, Record
 from tests.live.models import SMALL_LOG, column, files_in, fill, opened
 
 
 def record(revision):
     packed = np.full((1, 5), revision, np.uint8)
-    return Record(Entry(kind="update", revision=revision), [Rows("t", "int8", 1, np.array([7]), packed)])
+    return Record(Entry(kind="update", revision=revision), Change({"t": TableChange(np.array([7]), packed, "int8", 1)}))
 
 
 def written(path, *groups):
@@ -45,18 +46,18 @@ def test_every_flipped_byte_is_noticed(tmp_path):
     log, data = written(path := tmp_path / "log", [1], [2], [3])
     for at in range(len(data)):
         path.write_bytes(flipped(data, at))
-        if at < log.places[-1].offset:
+        if at < log.locations[-1].offset:
             with pytest.raises(LogError, match="damaged"):
                 LogFile.scan(path, may_be_torn=True)
         else:
-            assert len(LogFile.scan(path, may_be_torn=True).places) == 2
+            assert len(LogFile.scan(path, may_be_torn=True).locations) == 2
 
 
 def test_an_unsynced_group_may_reach_the_disk_out_of_order(tmp_path):
     log, data = written(path := tmp_path / "log", [1], [2, 3])
-    lost = log.places[1]
+    lost = log.locations[1]
     path.write_bytes(data[: lost.offset] + bytes(lost.size) + data[lost.offset + lost.size :])
-    assert [place.entry.revision for place in LogFile.scan(path, may_be_torn=True).places] == [1]
+    assert [place.entry.revision for place in LogFile.scan(path, may_be_torn=True).locations] == [1]
 
 
 def test_a_sound_record_of_an_unknown_kind_is_not_taken_for_a_torn_one(tmp_path):

@@ -16,8 +16,10 @@ import psutil
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server import workers
-from cpu_tbe.server.live.shared_memory import SharedBlock, lock_in, new_lock_block
+from cpu_tbe.embedding.sequence_lock import COUNTERS
+from cpu_tbe.live.messages import lock_in
+from cpu_tbe.system.shared_memory import SharedBlock
+from cpu_tbe_server import workers
 from tests.live.faults import has_ended, wait_until, workers_of
 from tests.live.models import fill, save
 from tests.serving import serving
@@ -48,7 +50,7 @@ def die_while_writing(lock_block, rows_block):
 
 
 def test_readers_wait_for_the_replay_of_a_writer_that_died():
-    blocks = new_lock_block(), SharedBlock.new(2)
+    blocks = SharedBlock.new(8 * COUNTERS), SharedBlock.new(2)
     writer = multiprocessing.get_context("spawn").Process(target=die_while_writing, args=tuple(map(Passed, blocks)))
     writer.start()
     writer.join()

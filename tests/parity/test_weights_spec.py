@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 
 import cpu_tbe
-from tests.sharding.models import split
+from tests.backends.sharding.models import split
 
 SHAPES = {"a": (11, 64), "b": (5, 64)}
 QUANT = {"compute_kernel": "quant"}

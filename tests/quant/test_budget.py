@@ -8,7 +8,7 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.formats import BY_NAME
-from cpu_tbe.quant.budget import cheapest_within
+from cpu_tbe_quant.budget import cheapest_within
 from tests.quant.commands import (
     CONFIG,
     converted,

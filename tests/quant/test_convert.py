@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import cpu_tbe
-from cpu_tbe.store.tensor_file import Tensor, file_chunks
+from cpu_tbe.snapshot.tensor_file import Tensor, file_chunks
 from tests.quant.commands import (
     CONFIG,
     TABLES,

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server.layout import read_request
-from cpu_tbe.server.settings import Limits
-from cpu_tbe.server.signature import Signature
+from cpu_tbe_server.layout import read_request
+from cpu_tbe_server.settings import Limits
+from cpu_tbe_server.signature import Signature
 from tests.quant.commands import converted, normal, refused, run, saved
 
 TABLE, LAYER = normal(9, 4), normal(1, 8)
@@ -54,7 +54,7 @@ def test_tensors_of_row_numbers(folder):
     def pooled(columns):
         inputs = [{"name": n, "datatype": "INT64", "shape": np.shape(v), "data": v} for n, v in columns.items()]
         _, batch, _ = read_request(Signature(model), json.dumps({"inputs": inputs}).encode(), b"", Limits())
-        return model._pool(batch)[0]
+        return np.hstack([*model.run(batch, embeddings=True).embeddings.values()])
 
     np.testing.assert_allclose(pooled(COLUMNS)[:, :4], MEANS, atol=1e-6)
     for bad in (9, -2):

@@ -45,7 +45,7 @@ def test_it_refuses_what_min_and_max_do(bad):
 
 def test_updates_use_the_recorded_method(tmp_path):
     model = converted(saved(tmp_path, {"t": normal(20, 64)}), "--format", "int4", "--method", "search")
-    model._warm()
+    model.warm()
     model.update({"t": (range(20), rows := normal(20, 64, seed=1))})
     searched, plain = (cpu_tbe.Table.from_float("t", rows, "int4", method=m).packed() for m in ("search", "minmax"))
     assert (model.tbe.tables["t"].packed() == searched).all() and (searched != plain).any()

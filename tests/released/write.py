@@ -21,11 +21,11 @@ import numpy as np
 
 from cpu_tbe import TBE, Client, Model, Pruning, Table
 from cpu_tbe.formats import BY_NAME
-from cpu_tbe.model.config import InputConfig
+from cpu_tbe.live import refreshing
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
-from cpu_tbe.model.storage import Parts
-from cpu_tbe.server.live import refreshing
+from cpu_tbe.snapshot.config import InputConfig
 from tests.live.faults import wait_until
 from tests.live.models import SMALL_LOG, fill, opened, save
 from tests.released import models
@@ -106,7 +106,7 @@ def write_heads(folder):
     ]
     answers = []
     for head in heads:
-        model = Model([Table.from_float("t", normal(ROWS, DIM))], Parts(inputs, vocabularies, head))
+        model = Model([Table.from_float("t", normal(ROWS, DIM))], Definition(inputs, vocabularies, head))
         model.save(folder / head.kind)
         answers.append({"snapshots": [head.kind], "raw": RAW, "scores": model.predict(RAW).tolist()})
     return answers
@@ -127,7 +127,10 @@ def write_onnx(folder):
 def write_padded(folder):
     """What only a snapshot of version 2 has: a feature's padding row, and the token of a stream's entry."""
     inputs = msgspec.toml.decode(b'features.history = { table = "t", pooling = "mean", padding = 0 }', type=InputConfig)
-    model, raw = Model([Table.from_float("t", normal(ROWS, DIM), "fp32")], Parts(inputs)), {"history": [[0, 1, 5], [0]]}
+    model, raw = (
+        Model([Table.from_float("t", normal(ROWS, DIM), "fp32")], Definition(inputs)),
+        {"history": [[0, 1, 5], [0]]},
+    )
     model.save(folder / "padded", producers={"stream": "4:255d395d384d6fa1"})
     answer = {"snapshots": ["padded"], "raw": raw, "embeddings": {"history": model.lookup(raw)["history"].tolist()}}
     (folder / "padded_answers.json").write_text(json.dumps([answer]) + "\n")

@@ -7,10 +7,10 @@ import socket
 import numpy as np
 
 import cpu_tbe
-from cpu_tbe.model.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
-from cpu_tbe.model.storage import Parts
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 
 _rng = np.random.default_rng(5)
 USERS, ITEMS = (_rng.normal(0, 0.5, (rows, 4)).astype(np.float32) for rows in (20, 300))
@@ -28,7 +28,7 @@ def ranker():
     }
     inputs = InputConfig(features=features, dense=DenseConfig(columns=["age", "price"]))
     tables = [cpu_tbe.Table.from_float("users", USERS, "fp32"), cpu_tbe.Table.from_float("items", ITEMS, "fp32")]
-    parts = Parts(inputs, vocabularies={"user": Vocabulary.of(["ann", "bob", "cy"])}, head=Head("dlrm", HEAD))
+    parts = Definition(inputs, vocabularies={"user": Vocabulary.of(["ann", "bob", "cy"])}, head=Head("dlrm", HEAD))
     return cpu_tbe.Model(tables, parts)
 
 

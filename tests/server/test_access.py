@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 import cpu_tbe
-from cpu_tbe.server.access import Access
-from cpu_tbe.server.app import ROUTES
-from cpu_tbe.server.errors import Forbidden, Unauthorized
-from cpu_tbe.server.settings import Settings
+from cpu_tbe_server.access import Access
+from cpu_tbe_server.app import ROUTES
+from cpu_tbe_server.errors import Forbidden, Unauthorized
+from cpu_tbe_server.settings import Settings
 from tests.server.models import refused
 from tests.serving import serving
 

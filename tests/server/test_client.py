@@ -12,7 +12,7 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.client import OutcomeUnknown, ServerError, Unreachable
-from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.snapshot.delta import encode_delta
 from tests.server import models
 
 ROW = {"t": ([0], np.ones((1, 4), np.float32))}

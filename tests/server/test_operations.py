@@ -19,8 +19,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cpu_tbe.server.admission import Lane, Pacer
-from cpu_tbe.server.errors import Overloaded
+from cpu_tbe_server.admission import Lane, Pacer
+from cpu_tbe_server.errors import Overloaded
 from tests.server.models import INSTANCE, connect, infer_request, refused, sample, tensor, wire
 from tests.serving import serving
 
@@ -114,7 +114,7 @@ def test_overload_is_shed_while_health_and_writes_go_on(strict):
 )
 def test_the_queue_is_as_long_as_can_be_served_in_time(monkeypatch, seconds_each, max_wait, admitted):
     now, lane = 0, Lane("reads", 256, 1, 1, max_wait)
-    monkeypatch.setattr("cpu_tbe.server.admission.perf_counter", lambda: now)
+    monkeypatch.setattr("cpu_tbe_server.admission.perf_counter", lambda: now)
     for seconds in seconds_each:
         now += 5  # idle time does not count
         lane.enter()

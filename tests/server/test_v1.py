@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cpu_tbe.store.delta import encode_delta
+from cpu_tbe.snapshot.delta import encode_delta
 from tests.server import models
 from tests.server.models import INSTANCE, T, refused
 from tests.serving import serving

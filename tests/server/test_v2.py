@@ -7,9 +7,9 @@ import tritonclient.http as triton
 import tritonclient.http.aio as triton_asyncio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from cpu_tbe.server.layout import read_request
-from cpu_tbe.server.settings import Limits
-from cpu_tbe.server.signature import Signature
+from cpu_tbe_server.layout import read_request
+from cpu_tbe_server.settings import Limits
+from cpu_tbe_server.signature import Signature
 from tests.server.models import T, infer_request, ranker, refused, sample, tensor
 
 INFER, PLAIN = "/v2/models/ctr/infer", "/v2/models/plain/infer"

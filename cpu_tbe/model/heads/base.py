@@ -8,9 +8,9 @@ from typing import Any, Literal, Protocol, TypeVar
 import msgspec
 import numpy as np
 
-from cpu_tbe.arrays import Array, Floats
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.kernels.network import NetworkBuilder, Span
+from cpu_tbe.graph.network import NetworkBuilder, Span
+from cpu_tbe.system.arrays import Array, Floats
 
 Activation = Literal["sigmoid", "none"]
 Parsed = TypeVar("Parsed")

@@ -9,8 +9,8 @@ import itertools
 import numpy as np
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.kernels.network import NetworkBuilder
-from cpu_tbe.kernels.products import AddProduct
+from cpu_tbe.graph.network import NetworkBuilder
+from cpu_tbe.graph.products import AddProduct
 from cpu_tbe.model.heads.base import Head, HeadInputs, Scorer, add_layers
 from cpu_tbe.model.heads.dlrm import common_dim
 

@@ -4,10 +4,10 @@ With the setting `self_products`, each vector's product with itself comes before
 """
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.kernels.network import NetworkBuilder
-from cpu_tbe.kernels.products import Dot
-from cpu_tbe.model.config import Settings
+from cpu_tbe.graph.network import NetworkBuilder
+from cpu_tbe.graph.products import Dot
 from cpu_tbe.model.heads.base import Head, HeadInputs, Scorer, add_layers
+from cpu_tbe.snapshot.config import Settings
 
 
 class _Settings(Settings, frozen=True, kw_only=True):

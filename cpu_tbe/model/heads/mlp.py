@@ -1,8 +1,8 @@
 """An `mlp` stack over features and dense columns, joined in the order of the setting `inputs`."""
 
-from cpu_tbe.kernels.network import NetworkBuilder
-from cpu_tbe.model.config import Settings
+from cpu_tbe.graph.network import NetworkBuilder
 from cpu_tbe.model.heads.base import Activation, Head, HeadInputs, Scorer, add_layers, join_inputs
+from cpu_tbe.snapshot.config import Settings
 
 
 class _Settings(Settings, frozen=True, kw_only=True):

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.arrays import Floats
 from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
-from cpu_tbe.model.config import Settings
 from cpu_tbe.model.heads.base import Activation, Head, HeadInputs, Scorer
+from cpu_tbe.snapshot.config import Settings
+from cpu_tbe.system.arrays import Floats
 
 _FLOAT = "tensor(float)"
 _FATAL_ONLY = 4  # errors are raised, so they need not be logged too

@@ -3,10 +3,10 @@
 import numpy as np
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.kernels.network import NetworkBuilder, Span
-from cpu_tbe.kernels.products import Dot
-from cpu_tbe.model.config import Settings
+from cpu_tbe.graph.network import NetworkBuilder, Span
+from cpu_tbe.graph.products import Dot
 from cpu_tbe.model.heads.base import Activation, Head, HeadInputs, Scorer, add_layers, join_inputs
+from cpu_tbe.snapshot.config import Settings
 
 
 class _Tower(Settings, frozen=True, kw_only=True):

@@ -6,10 +6,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.arrays import Ints
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
-from cpu_tbe.model.inputs.python_values import FLOAT_PRECISION, mark_rounded
+from cpu_tbe.model.inputs.cells import (
+    BOOLEAN,
+    FLOAT,
+    FLOAT_PRECISION,
+    INTEGER,
+    TAG_BITS,
+    TAG_MASK,
+    TEXT,
+    UNSIGNED,
+    mark_rounded,
+)
+from cpu_tbe.system.arrays import Ints
 
 _types = pa.types
 

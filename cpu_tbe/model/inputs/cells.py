@@ -5,14 +5,16 @@ and holds a run of cells: one for a scalar, any number for a list.
 """
 
 import ctypes
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from cpu_tbe.arrays import Ints
+from cpu_tbe.system.arrays import Ints
 
 NULL = 0
 INTEGER = 1
@@ -23,6 +25,7 @@ BOOLEAN = 5
 OTHER = 6  # a mapping, a nested list, or anything else that no transform reads
 TAG_BITS = 8
 TAG_MASK = (1 << TAG_BITS) - 1
+FLOAT_PRECISION = {16: 11, 32: 24, 64: 53}  # in bits, by width
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,16 @@ def value_of(head: int, payload: int) -> object:
     if tag == FLOAT:
         return struct.unpack("d", struct.pack("q", payload))[0]
     return {INTEGER: payload, UNSIGNED: payload % 2**64, BOOLEAN: bool(payload)}.get(tag)
+
+
+def mark_rounded(values: Any, precision: int) -> Any:
+    """Wraps each float that is too large for its source type to tell neighbouring integers apart: it is no id."""
+    if isinstance(values, float) and 1 << precision <= abs(values) < math.inf:
+        return msgspec.msgpack.Ext(precision, struct.pack(">d", values))
+    if isinstance(values, list) and values and not isinstance(values[0], int):
+        return [mark_rounded(value, precision) for value in values]
+    return values
+
+
+def rounded_value(marked: msgspec.msgpack.Ext) -> float:
+    return float(struct.unpack(">d", marked.data)[0])

@@ -1,11 +1,25 @@
 """The shapes in which callers bring raw values. Clients use this without Numba."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence, Sized
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from cpu_tbe.errors import InvalidInput, shown
+
+
+class Frame(Protocol):
+    """An Arrow table, or a pandas or Polars frame."""
+
+    @property
+    def columns(self) -> object: ...
+
+    def __len__(self) -> int: ...
+
+
+Column: TypeAlias = Sized  # a list, or a NumPy, Arrow, pandas, Polars or PyTorch column
+Context: TypeAlias = Mapping[str, object]
+Columns: TypeAlias = Mapping[str, Column] | Sequence[Mapping[str, object]] | Frame
 
 
 class RawColumns:

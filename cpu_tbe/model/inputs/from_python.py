@@ -6,12 +6,23 @@ from typing import Any
 import numba
 import numpy as np
 
-from cpu_tbe.arrays import Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, NULL, OTHER, TAG_BITS, TEXT, UNSIGNED, Cells
-from cpu_tbe.model.inputs.python_values import FLOAT_PRECISION, PACKING_ERRORS, pack, why_unpackable
+from cpu_tbe.model.inputs.cells import (
+    BOOLEAN,
+    FLOAT,
+    FLOAT_PRECISION,
+    INTEGER,
+    NULL,
+    OTHER,
+    TAG_BITS,
+    TEXT,
+    UNSIGNED,
+    Cells,
+)
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
+from cpu_tbe.system.arrays import Bytes, Ints
 
 _LIST = 7  # a tag only while decoding
 _FLOAT64_PRECISION = FLOAT_PRECISION[64]

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpu_tbe.arrays import Floats, Ints
 from cpu_tbe.codegen.jit import native, readonly, warm
 from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.config import FeatureConfig
+from cpu_tbe.snapshot.config import FeatureConfig
+from cpu_tbe.system.arrays import Floats, Ints
 
 _NONE = -2  # -1 can be the padding id
 

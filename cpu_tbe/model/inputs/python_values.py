@@ -1,30 +1,15 @@
 """Python values of any library as MessagePack, which has only plain ones. Clients use this without Numba."""
 
-import math
-import struct
 from typing import Any
 
 import msgspec
 
 from cpu_tbe.errors import shown
+from cpu_tbe.model.inputs.cells import FLOAT_PRECISION, mark_rounded
 from cpu_tbe.model.inputs.columns import as_column, as_list
 
 PACKING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError, msgspec.EncodeError)
-FLOAT_PRECISION = {16: 11, 32: 24, 64: 53}  # in bits, by width
 _BFLOAT16_PRECISION = 8
-
-
-def mark_rounded(values: Any, precision: int) -> Any:
-    """Wraps each float that is too large for its source type to tell neighbouring integers apart: it is no id."""
-    if isinstance(values, float) and 1 << precision <= abs(values) < math.inf:
-        return msgspec.msgpack.Ext(precision, struct.pack(">d", values))
-    if isinstance(values, list) and values and not isinstance(values[0], int):
-        return [mark_rounded(value, precision) for value in values]
-    return values
-
-
-def rounded_value(marked: msgspec.msgpack.Ext) -> float:
-    return float(struct.unpack(">d", marked.data)[0])
 
 
 def _plain(value: Any) -> Any:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.arrays import Array, Bytes, Ints
 from cpu_tbe.codegen.intrinsics import address, bits_double, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.kernels.hash_map import ABSENT, find
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
 from cpu_tbe.model.inputs.text import parse_hex, parse_integer, parse_number, xxh64
+from cpu_tbe.system.arrays import Array, Bytes, Ints
 
 ROW, INT, HEX, HASH, VOCAB, BUCKET = range(6)  # in the order of `config.IdKind`
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import xxhash
 
-from cpu_tbe.arrays import Array, Ints, address_of
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.kernels.hash_map import build_hash_map
+from cpu_tbe.system.arrays import Array, Ints, address_of
 
 _SPACES = b" \t\n\v\f\r"  # what `text.trim` takes off a raw value
 _DIGESTS_KEPT = 64
@@ -69,7 +69,7 @@ class Vocabulary:
         """Pickles of format version 1 hold every attribute."""
         Vocabulary.__init__(self, state["tensors"])
 
-    def native_fields(self) -> tuple[int, int, int, int]:
+    def descriptor(self) -> tuple[int, int, int, int]:
         """The hash map's address and slots; then, for texts, the addresses of their bounds and their bytes."""
         text = (address_of(self._bounds), address_of(self.tensors["text"])) if len(self._bounds) else (0, 0)
         return address_of(self._slots), len(self._slots), *text

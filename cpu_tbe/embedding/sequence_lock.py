@@ -1,0 +1,106 @@
+"""The protocol that lets rows change under readers: one revision per answer, and nobody starves.
+
+A writer makes the sequence odd, writes, and makes it even again. A reader takes no lock: it runs, and runs
+again if the sequence moved. After two tries it queues at the readers-writer lock, which keeps writers out for one run.
+A reader may see torn rows before it retries, so only row bytes may ever change under this lock.
+
+A writer's process may die part-way. That frees its lock but leaves the sequence odd, so readers wait until a
+later write, which must be the replay of the same rows, makes it even.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+
+from cpu_tbe.codegen.intrinsics import address, fence_acquire, fence_full, load_acquire, store_release
+from cpu_tbe.codegen.jit import native, warm, writable
+from cpu_tbe.system.arrays import Ints
+from cpu_tbe.system.locks import ReadWriteLock, ThreadLock, fork_lock
+
+Result = TypeVar("Result")
+
+SEQUENCE, REVISION = range(2)
+COUNTERS = 4  # the last two are spare
+_TORN = -1
+_OPTIMISTIC_TRIES = 2
+_REPLAY_POLL_SECONDS = 0.002
+
+
+@native(writable("int64"), hold_gil=True)
+def _begin_read(counters: Ints) -> int:
+    return int(load_acquire(address(counters) + 8 * SEQUENCE))
+
+
+@native(writable("int64"), numba.int64, hold_gil=True)
+def _end_read(counters: Ints, sequence: int) -> int:
+    revision = load_acquire(address(counters) + 8 * REVISION)
+    fence_acquire()
+    return int(revision) if load_acquire(address(counters) + 8 * SEQUENCE) == sequence else _TORN
+
+
+@native(writable("int64"), hold_gil=True)
+def _begin_write(counters: Ints) -> None:
+    store_release(address(counters) + 8 * SEQUENCE, counters[SEQUENCE] | 1)
+    fence_full()
+
+
+@native(writable("int64"), numba.int64, hold_gil=True)
+def _end_write(counters: Ints, revision: int) -> None:
+    fence_full()  # large copies use streaming stores, which a release alone does not order
+    store_release(address(counters) + 8 * REVISION, revision)
+    store_release(address(counters) + 8 * SEQUENCE, (counters[SEQUENCE] | 1) + 1)
+
+
+class SequenceLock:
+    """Guards the rows of some tables. For several processes, give it shared `counters` and a lock that spans them."""
+
+    def __init__(self, counters: Ints | None = None, queue_lock: ReadWriteLock | None = None) -> None:
+        self._counters = np.zeros(COUNTERS, np.int64) if counters is None else counters
+        self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
+        self._queue_lock = queue_lock or ThreadLock()
+        warm(_begin_read, _end_read, _begin_write, _end_write)
+
+    @property
+    def revision(self) -> int:
+        return int(self._counters[REVISION])
+
+    def read(self, function: Callable[..., Result], *arguments: Any) -> tuple[Result, int]:
+        """`function`'s result over exactly one revision, and that revision.
+
+        It may run up to three times, and must neither fail on torn rows nor take this lock itself.
+        """
+        for _ in range(_OPTIMISTIC_TRIES):
+            sequence = _begin_read(self._counters)
+            if sequence & 1:
+                break
+            result = function(*arguments)
+            revision = _end_read(self._counters, sequence)
+            if revision != _TORN:
+                return result, revision
+        with self.without_writers():
+            return function(*arguments), self.revision
+
+    @contextmanager
+    def without_writers(self) -> Iterator[None]:
+        """For a read that is too long to repeat. Other reads go on, as the sequence stays still."""
+        while True:
+            with self._queue_lock.shared():
+                if not _begin_read(self._counters) & 1:
+                    yield
+                    return
+            time.sleep(_REPLAY_POLL_SECONDS)
+
+    def write(self, change: Callable[[], None], revision: int | None = None) -> int:
+        """Run `change`, which must not fail part-way, as the next revision or as the one given."""
+        with self._queue_lock.exclusive(), fork_lock.shared():
+            revision = self.revision + 1 if revision is None else revision
+            try:
+                _begin_write(self._counters)
+                change()
+            finally:
+                _end_write(self._counters, revision)
+        return revision

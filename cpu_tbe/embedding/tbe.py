@@ -1,0 +1,249 @@
+"""Table-batched embeddings: many features looked up in one call, beside updates."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cpu_tbe.embedding import variable
+from cpu_tbe.embedding.change import Change, Updates
+from cpu_tbe.embedding.feature import Feature
+from cpu_tbe.embedding.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
+from cpu_tbe.embedding.refusals import check_offsets
+from cpu_tbe.embedding.row_store import MEMORY
+from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.embedding.table import Table, common_lock
+from cpu_tbe.embedding.updates import prepare
+from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
+from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, OUT_AT, OUT_STRIDE
+from cpu_tbe.system.arrays import Array, Floats, as_count
+from cpu_tbe.system.cgroups import usable_cpus
+
+Named = TypeVar("Named", Table, Feature)
+MAX_THREADS = 4096
+
+
+def _by_name(items: Iterable[Named], kind: type[Named]) -> dict[str, Named]:
+    word = kind.__name__.lower()
+    if not isinstance(items, Iterable):
+        raise InvalidInput(f"{word}s must be a list of cpu_tbe.{kind.__name__}, not {shown(items)}")
+    found: dict[str, Named] = {}
+    for item in items:
+        if not isinstance(item, kind):
+            raise InvalidInput(f"{word}s must be cpu_tbe.{kind.__name__} objects, not {shown(item)}")
+        if item.name in found:
+            raise InvalidInput(f"two {word}s are named {item.name!r}")
+        found[item.name] = item
+    if not found:
+        raise InvalidInput(f"a TBE needs at least one {word}")
+    return found
+
+
+class TBE:
+    """Looks up many features in one native call. Every method is safe to call from any thread.
+
+    `features` defaults to one sum feature for each table, and `threads` to every core that this process may use.
+    `output` is the type of the results; "bf16" gives uint16 arrays of its bits. With `on_bad_id="skip"`, an id
+    outside its table is treated as padding and counted in `skipped_ids`. All kernels are compiled here.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        features: Iterable[Feature] | None = None,
+        threads: int | None = None,
+        *,
+        output: Literal["fp32", "fp16", "bf16"] = "fp32",
+        on_bad_id: Literal["raise", "skip"] = "raise",
+        _lock: SequenceLock | None = None,
+    ) -> None:
+        self._tables = _by_name(tables, Table)
+        listed = tuple(_by_name(map(Feature, self._tables) if features is None else features, Feature).values())
+        for feature in listed:
+            if feature.table not in self._tables:
+                raise unknown(f"table for feature {feature.name!r}:", feature.table, self._tables)
+        for option, value, choices in (
+            ("output", output, [*OUTPUT_DTYPES]),
+            ("on_bad_id", on_bad_id, ["raise", "skip"]),
+        ):
+            if value not in choices:
+                raise unknown(option, value, choices)
+        self._threads = usable_cpus() if threads is None else as_count(threads, "threads", 1, MAX_THREADS)
+        self._on_bad_id = on_bad_id
+        spec = PlanSpec(
+            listed,
+            [self._tables[feature.table] for feature in listed],
+            common_lock(self._tables.values(), _lock),
+            self._threads,
+            output,
+            skip_bad_ids=on_bad_id == "skip",
+        )
+        stores = {table.store for table in self._tables.values()} - {MEMORY}
+        if len(stores) > 1:
+            raise InvalidInput("a TBE cannot mix the sharded or SSD tables of different models")
+        self.plan = plan = next(iter(stores), MEMORY).plan(spec)
+        self._segments = plan.side_by_side(range(len(listed)))
+        self._total_dim = int(plan.dims.sum())
+        self._pools_all = not plan.unpooled.any()
+        self._skipped_rows = 0
+        self._counting = threading.Lock()
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        return MappingProxyType(self._tables)
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        return tuple(self.plan.features)
+
+    @property
+    def total_dim(self) -> int:
+        """The width of a pooled lookup: the sum of the features' dims."""
+        return self._total_dim
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def revision(self) -> int:
+        return self.plan.lock.revision
+
+    @property
+    def skipped_ids(self) -> int:
+        """How many bad ids `on_bad_id="skip"` has passed over."""
+        return self.plan.skipped_ids
+
+    @property
+    def skipped_rows(self) -> int:
+        """How many updated rows were left out because they are pruned."""
+        return self._skipped_rows
+
+    def lookup(
+        self, indices: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None, *, out: Array | None = None
+    ) -> Array:
+        """Pool bags into [batch, total dim], or with unpooled features, gather rows into [ids, dim].
+
+        `indices` are feature-major, and `offsets` has features * batch + 1 entries, from 0 to the number of ids.
+        Id -1 is padding. `weights` has one number for each id. `out` is filled and returned.
+        """
+        plan, segments = self.plan, self._segments
+        ids, offsets, weights = checked_inputs(indices, offsets, weights)
+        batch, extra = divmod(len(offsets) - 1, len(segments))
+        if extra:
+            raise BadOffsets(f"{len(segments)} features need {len(segments)} * batch + 1 offsets, not {len(offsets)}")
+        if not self._pools_all:
+            return self._lookup_sequences(ids, offsets, weights, batch, out)
+        if out is None:
+            out = plan.new_output(batch, self._total_dim)
+            plan.run(segments, batch, ids, offsets, weights, out)
+        else:
+            self._check_out(out, (batch, self._total_dim), ids, offsets, weights)
+            plan.run(segments, batch, ids, offsets, weights, out, check_first=True)
+        return out
+
+    def lookup_variable(
+        self,
+        indices: ArrayLike,
+        offsets: ArrayLike,
+        batch_sizes: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        inverse_indices: ArrayLike | None = None,
+    ) -> Array | list[Array]:
+        """Look up features that each have their own number of bags.
+
+        - `batch_sizes` [features]: returns a list with one [its batch, dim] array for each feature, or
+          [its ids, dim] for an unpooled one.
+        - `batch_sizes` [features][ranks], as in FBGEMM: bags are ordered feature, rank, sample; returns one flat
+          array ordered rank, feature, sample, dimension.
+        - With `inverse_indices` [features, batch], as in TorchRec: returns [batch, total dim], where sample b
+          has bag `inverse_indices[f][b]` of feature f, counted over all ranks.
+        """
+        plan = self.plan
+        ids, offsets, weights = checked_inputs(indices, offsets, weights)
+        per_rank = _is_nested(batch_sizes)
+        sizes = variable.checked_batch_sizes(plan, batch_sizes, 2 if per_rank else 1, offsets)
+        if inverse_indices is None:
+            flat, values = variable.pool_flat(plan, sizes, ids, offsets, weights)
+            return flat if per_rank else variable.split_by_feature(plan, flat, values)
+        if not self._pools_all:
+            raise InvalidInput('inverse_indices need one row for each bag, which pooling "none" does not give')
+        sizes = sizes.sum(axis=1, keepdims=True)
+        inverse = variable.checked_inverse(plan, inverse_indices, sizes)
+        pooled = variable.split_by_feature(plan, *variable.pool_flat(plan, sizes, ids, offsets, weights))
+        return variable.expand_features(plan, pooled, inverse)
+
+    def update(self, updates: Updates | Change) -> int:
+        """Overwrite rows, given as {table: (ids, rows)}, all or nothing. Returns the new revision.
+
+        Rows are numbers [n, dim], or packed uint8 [n, bytes]. Ids are row numbers before pruning; for a repeated
+        one the last row wins.
+        """
+        prepared = prepare(self._tables, Change.of(updates))
+        revision = prepared.apply(self.plan.lock)
+        with self._counting:
+            self._skipped_rows += prepared.pruned_rows
+        return revision
+
+    def cache_stats(self) -> dict[str, dict[str, int]]:
+        """For each table on SSD, this process's `hits`, `misses`, `evictions` and `bytes_read`."""
+        return self.plan.cache_stats()
+
+    def explain(self) -> str:
+        """What the engine has seen of each feature's traffic, what it chose for it, and why."""
+        return self.plan.tuner.explain(
+            [
+                f"{feature.name} ({table.name}: {table.format}, dim {table.dim}, {feature.pooling})"
+                for feature, table in zip(self.plan.features, self.plan.tables, strict=True)
+            ]
+        )
+
+    def _lookup_sequences(self, ids: Array, offsets: Array, weights: Floats, batch: int, out: Array | None) -> Array:
+        plan, dim = self.plan, int(self.plan.dims[0])
+        if not plan.unpooled.all() or (plan.dims != dim).any():
+            raise InvalidInput(
+                'features with pooling "none" share one output only if all are unpooled and of one dim; '
+                "lookup_variable returns an array for each"
+            )
+        segments, offsets = self._segments.copy(), offsets.copy()
+        check_offsets(plan.runs(segments, batch), offsets, len(ids))
+        bounds = offsets[np.arange(len(segments) + 1) * batch].astype(np.int64)
+        segments[:, BAGS] = np.diff(bounds)
+        segments[:, OUT_STRIDE] = dim * plan.dtype.itemsize
+        segments[:, OUT_AT] = bounds[:-1] * segments[:, OUT_STRIDE]
+        if out is not None:
+            self._check_out(out, (len(ids), dim), ids, weights)
+        result = plan.new_output(len(ids), dim) if out is None else out
+        plan.run(segments, BAGS_PER_SEGMENT, ids, np.arange(len(ids) + 1), weights, result, check_first=out is not None)
+        return result
+
+    def _check_out(self, out: Any, shape: tuple[int, int], *inputs: Array) -> None:
+        dtype = self.plan.dtype
+        if not isinstance(out, np.ndarray) or out.shape != shape or out.dtype != dtype:
+            found = f"{out.dtype} {out.shape}" if isinstance(out, np.ndarray) else type(out).__name__
+            raise InvalidInput(f"out must be a NumPy array of {dtype} {shape}, not {found}")
+        if not out.flags.carray:
+            raise InvalidInput("out must be writable, aligned and contiguous in row order")
+        if any(np.may_share_memory(out, array) for array in inputs):
+            raise InvalidInput("out overlaps the ids, offsets or weights")
+
+    def __repr__(self) -> str:
+        return f"TBE({len(self._tables)} tables, {len(self._segments)} features, revision {self.revision})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A plan holds addresses, so a copy is built afresh.
+        return _rebuild, (list(self._tables.values()), self.features, self._threads, self.plan.output, self._on_bad_id)
+
+
+def _rebuild(tables: list[Table], features: tuple[Feature, ...], threads: int, output: Any, on_bad_id: Any) -> TBE:
+    return TBE(tables, features, threads, output=output, on_bad_id=on_bad_id)
+
+
+def _is_nested(batch_sizes: Any) -> bool:
+    if isinstance(batch_sizes, list | tuple):
+        return bool(batch_sizes) and (isinstance(batch_sizes[0], list | tuple) or np.ndim(batch_sizes[0]) > 0)
+    return getattr(batch_sizes, "ndim", 1) == 2

@@ -1,0 +1,1 @@
+"""Dense computation: a graph of operations, traced for one sample, rewritten, and compiled to one native call."""

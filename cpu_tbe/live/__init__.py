@@ -1,0 +1,1 @@
+"""A model that changes while it is served: durable updates, refresh, roll-back, export and replication."""

@@ -1,0 +1,106 @@
+"""The delta that turns one snapshot into another, streamed in little memory."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cpu_tbe.backends.choose import open_store
+from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.embedding.codec import row_blocks
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.model.files import read_id_rules
+from cpu_tbe.snapshot.delta import delta_chunks
+from cpu_tbe.snapshot.folder import load_tensors, map_verified, write_file
+from cpu_tbe.snapshot.manifest import Manifest, read_manifest
+from cpu_tbe.snapshot.tensor_file import Tensor
+from cpu_tbe.system.arrays import INT64, UINT8, Array, Bytes, Ints
+
+_STREAMED = np.empty((0, 0), UINT8)  # in place of rows that are read only as they are written
+
+
+@dataclass(frozen=True)
+class Difference:
+    rows: dict[str, int]  # changed, for each table that has any
+    bytes: int
+
+
+@dataclass(frozen=True)
+class _Side:
+    manifest: Manifest
+    tables: dict[str, Table]
+    others: dict[str, Array]  # every tensor that is not a table's rows
+
+    @classmethod
+    def open(cls, folder: Path) -> "_Side":
+        manifest = read_manifest(folder)
+        tensors, store = load_tensors(folder, manifest.files, map_verified), open_store(folder, manifest)
+        tables = {table.name: table for table in store.open_tables(tensors)}
+        return cls(manifest, tables, {k: own for k, own in tensors.items() if not k.startswith(("tables/", "shards/"))})
+
+
+def _obstacles(old: _Side, new: _Side) -> Iterator[str]:
+    for name in sorted(old.tables.keys() ^ new.tables.keys()):
+        yield f"only one has table {name!r}"
+    for name in old.tables.keys() & new.tables.keys():
+        before, after = (f"{t.stored_rows:,} x {t.dim} {t.format}" for t in (old.tables[name], new.tables[name]))
+        if before != after or old.tables[name].rows != new.tables[name].rows:
+            yield f"table {name!r} went from {before} to {after}"
+    same_order = list(old.manifest.inputs.features) == list(new.manifest.inputs.features)
+    if old.manifest.inputs != new.manifest.inputs or not same_order:
+        yield "their inputs differ"
+    if old.manifest.head != new.manifest.head:
+        yield "their heads differ"
+    for key in sorted(old.others.keys() | new.others.keys()):
+        if key not in old.others or key not in new.others or not np.array_equal(old.others[key], new.others[key]):
+            yield f"tensor {key!r} differs"
+
+
+def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
+    """The ids of the rows that differ, and where they are stored."""
+    found = [np.empty(0, INT64)]
+    for block in row_blocks(new.stored_rows, new.dim):
+        found.append(
+            block.start + np.flatnonzero((old.store.read(old, block) != new.store.read(new, block)).any(axis=1))
+        )
+    stored = np.concatenate(found)
+    if (pruning := new.pruning) is None:
+        return stored, stored
+    if pruning.kind == "hash":
+        ids, rows = pruning.entries[np.isin(pruning.entries[:, 1], stored)].T
+        return ids, rows
+    ids = np.flatnonzero(np.isin(pruning.entries, stored))
+    return ids, pruning.entries[ids]
+
+
+def _blocks(table: Table, stored: Ints) -> Iterator[Bytes]:
+    return (table.store.read(table, stored[block]) for block in row_blocks(len(stored), table.dim))
+
+
+def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool = False) -> Difference:
+    """`output` appears whole or not at all. Unless `any_base`, only the old snapshot's weights will accept it."""
+    if output.resolve().parent in (old_folder.resolve(), new_folder.resolve()):
+        raise InvalidInput(f"{output} is inside a snapshot, which is never modified; choose another place")
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise InvalidInput(f"cannot write the delta to {output}; name a file in an existing folder")
+    old, new = _Side.open(old_folder), _Side.open(new_folder)
+    if obstacle := next(_obstacles(old, new), None):
+        raise InvalidInput(f"a delta holds only table rows, but {obstacle}; refresh to {new_folder} instead")
+    tensors, changed, rules = [], {}, read_id_rules(new.manifest, new.others)
+    for name, table in new.tables.items():
+        ids, stored = _changed(old.tables[name], table)
+        if len(ids):
+            changed[name] = TableChange(ids, _STREAMED, table.format, table.dim, rules.describe(name, ids))
+            packed = Tensor(f"{name}/packed", UINT8, (len(ids), table.codec.row_bytes), _blocks(table, stored))
+            tensors += [Tensor.of(f"{name}/ids", ids), packed]
+    digests = () if any_base else (old.manifest.digest, new.manifest.digest)
+    draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
+    try:
+        written = write_file(draft, delta_chunks(tensors, Change(changed, *digests)))
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
+    return Difference({name: len(rows.ids) for name, rows in changed.items()}, written.bytes)

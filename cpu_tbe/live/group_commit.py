@@ -1,0 +1,73 @@
+"""Group commit: updates that wait together share one sync of the log, and each becomes a revision."""
+
+import contextlib
+from collections import deque
+from collections.abc import Sequence
+
+from cpu_tbe.live.errors import OutOfTurn, StorageFailed
+from cpu_tbe.live.interface import Updated
+from cpu_tbe.live.pending import PendingUpdate
+from cpu_tbe.live.state import LiveState
+from cpu_tbe.live.stream import Published
+from cpu_tbe.live.update_log import Record
+
+
+class GroupCommit:
+    def __init__(self, state: LiveState) -> None:
+        self._state = state
+        self.queue: deque[PendingUpdate] = deque()
+
+    def commit(self, updates: list[PendingUpdate]) -> Updated:
+        """Returns the result of the last update, or raises the first error."""
+        for update in updates:  # quantize in the caller's thread, outside the lock
+            update.try_to_prepare(self._state.loaded)
+        self.queue.extend(updates)
+        with self._state.writes.exclusive():
+            while updates[-1].outcome is None:  # the thread that had the lock before may have committed ours
+                self._commit_group()
+        return [update.result() for update in updates][-1]
+
+    def commit_entries(self, entries: Sequence[Published]) -> None:
+        """A stream's entries, as far as the first that cannot be read."""
+        updates: list[PendingUpdate] = []
+        try:
+            for entry in entries:
+                updates.append(PendingUpdate(entry.delta, None, None, None))
+                updates[-1].position, updates[-1].after = entry.position, entry.after
+        finally:
+            with contextlib.suppress(OutOfTurn):
+                if updates:
+                    self.commit(updates)
+
+    def _next_group(self) -> list[tuple[PendingUpdate, Record]]:
+        state, group = self._state, []
+        loaded, tip, producers = state.loaded, state.history.tip, set()
+        # A group has one update from each producer, as telling a retry needs the one before to be on disk.
+        while self.queue and self.queue[0].producer not in producers:
+            update = self.queue.popleft()
+            try:
+                state.require_writable()
+                if record := update.to_record(state.history, tip, loaded):
+                    group.append((update, record))
+                    producers |= {update.producer} - {None}
+                    tip = record.entry
+                else:
+                    update.outcome = Updated(loaded.snapshot.number, loaded.model.revision, 0, 0, duplicate=True)
+            except Exception as error:  # it belongs to that update's caller
+                update.outcome = error
+        return group
+
+    def _commit_group(self) -> None:
+        state, group = self._state, self._next_group()
+        try:
+            if group:
+                state.log([record for _, record in group])
+            for update, record in group:
+                assert update.prepared is not None
+                revision = state.apply(update.prepared, record)
+                rows, skipped = update.prepared.rows, update.prepared.pruned_rows
+                update.outcome = Updated(state.loaded.snapshot.number, revision, rows, skipped, duplicate=False)
+                state.counts.update(updates=1, updated_rows=rows, skipped_rows=skipped)
+        except Exception as error:
+            for update, _ in group:
+                update.outcome = update.outcome or StorageFailed(f"the update was not applied: {error}")

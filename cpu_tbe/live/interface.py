@@ -1,0 +1,139 @@
+"""What the routes see of a live model, whether its state is kept in this process or in the supervisor."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeAlias
+
+import msgspec
+
+from cpu_tbe.backends.choose import StoreOptions
+from cpu_tbe.backends.ssd import SSD
+from cpu_tbe.embedding.change import Change, Updates
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.root import MAX_NUMBER
+from cpu_tbe.system.arrays import as_count
+
+MIN_LOG_BYTES = 1 << 16
+Update: TypeAlias = Updates | Change | bytes | bytearray | memoryview  # the last three hold a delta
+
+logger = logging.getLogger("cpu_tbe.live")
+
+
+@dataclass(frozen=True)
+class LiveSettings:
+    name: str
+    root: Path
+    state_dir: Path | None = None  # None: beside the snapshots, if that place is writable
+    threads: int | None = None
+    watch_seconds: float = 0.0  # 0: do not watch the root
+    log_bytes: int = 1 << 30  # past this, the log's older half is compacted
+    storage: Mapping[str, SSD] = field(default_factory=dict)  # the tables that stay on disk
+    follow: str | None = field(default=None, repr=False)  # the URL of a broker; it may hold a password
+    ray_shards: str | None = None  # the address of a Ray cluster for a sharded model's shards
+
+    def __post_init__(self) -> None:
+        as_count(self.log_bytes, "the log's size in bytes", MIN_LOG_BYTES, MAX_NUMBER)
+        StoreOptions(self.storage, ray_address=self.ray_shards)  # refuses what cannot be combined
+        if not 0 <= self.watch_seconds < math.inf:
+            raise InvalidInput(f"the seconds between looks at the root must be 0 or more, not {self.watch_seconds}")
+
+
+class Serving(NamedTuple):
+    model: Model
+    snapshot: int
+
+
+class _Result(msgspec.Struct, frozen=True):
+    snapshot: int
+    revision: int
+
+
+class Updated(_Result, frozen=True):
+    rows: int
+    skipped_rows: int  # pruned
+    duplicate: bool
+
+
+class Refreshed(_Result, frozen=True):
+    changed: bool
+    pinned: bool
+    superseded_updates: int
+    replayed_updates: int
+
+
+class RolledBack(_Result, frozen=True):
+    rows: int
+    undone_updates: int
+
+
+class Exported(_Result, frozen=True):
+    path: str  # inside the state folder
+    digest: str
+
+
+class StreamStatus(msgspec.Struct, frozen=True):
+    position: int
+    lag: int  # in entries, as of the last contact with the broker
+    stale: bool
+    problem: str | None
+
+
+class Status(_Result, frozen=True):
+    """The counts are for the whole server, since it started."""
+
+    oldest_revision: int
+    pinned: bool
+    snapshots: list[int]
+    digest: str | None
+    log_bytes: int
+    last_update_time: float | None
+    refresh_error: str | None
+    writable: bool
+    why_not_writable: str | None
+    state_dir: str | None
+    stream: StreamStatus | None = None
+    updates: int = 0
+    updated_rows: int = 0
+    skipped_rows: int = 0
+    refreshes: int = 0
+    failed_refreshes: int = 0
+    compactions: int = 0
+
+
+class LiveModel(Protocol):
+    """Every method is thread-safe. All but `current` may block, so they belong off the event loop."""
+
+    name: str
+
+    def current(self) -> Serving:
+        """What one request should use. Keeping it for longer keeps replaced weights in memory."""
+
+    def update(
+        self,
+        change: Update,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+    ) -> Updated:
+        """Returns once the rows are on disk and every worker serves them."""
+
+    def refresh(
+        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
+        """Serve the snapshot of that number, or the newest."""
+
+    def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
+        """Bring back the rows of an earlier revision, as a new one."""
+
+    def export(self, *, if_revision: int | None = None) -> Exported:
+        """Write the current revision as a snapshot in the state folder. Updates wait meanwhile."""
+
+    def status(self) -> Status:
+        """Never waits for a write."""
+
+    def close(self) -> None: ...

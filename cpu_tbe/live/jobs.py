@@ -1,0 +1,67 @@
+"""Background work: a thread that repeats a job, and the job of watching a root."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.live.errors import ReplayConflict
+from cpu_tbe.live.interface import logger
+from cpu_tbe.snapshot.root import Root, Snapshot
+
+_RETRY_SECONDS = 5.0
+
+
+class BackgroundJob:
+    """Runs `job` when woken, and every so many `seconds` if given. After a failure it pauses, then tries again."""
+
+    def __init__(self, name: str, job: Callable[[], None], seconds: float | None = None) -> None:
+        self._woken, self._stopping = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._repeat, args=(job, seconds), name=name, daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._woken.set()
+        self._thread.join()
+
+    def _repeat(self, job: Callable[[], None], seconds: float | None) -> None:
+        reported = None
+        while not self._stopping.is_set():
+            self._woken.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
+            self._woken.clear()
+            if self._stopping.is_set():
+                return
+            try:
+                job()
+                reported = None
+            except Exception as error:
+                if reported is not type(error):
+                    logger.error("%s: %s", self._thread.name, error, exc_info=not isinstance(error, Error))
+                reported = type(error)
+                self._woken.set()
+            if reported:
+                self._stopping.wait(_RETRY_SECONDS)
+
+
+class Watcher:
+    """Offers `take` the newest complete snapshot. One that was refused is offered again only if its files change."""
+
+    def __init__(self, root: Root, lowest: Callable[[], int], take: Callable[[Snapshot], None]) -> None:
+        self._root, self._lowest, self._take = root, lowest, take
+        self._refused: dict[int, object] = {}
+
+    def check(self) -> None:
+        for snapshot in self._root.complete(self._lowest()):
+            with contextlib.suppress(FileNotFoundError):  # deleted just now
+                stats = [(snapshot.folder / name).stat() for name in snapshot.manifest.files]
+                signature = snapshot.manifest.digest, [(stat.st_ino, stat.st_ctime_ns) for stat in stats]
+                if self._refused.get(snapshot.number) != signature:
+                    try:
+                        return self._take(snapshot)
+                    except (SnapshotError, ReplayConflict):  # logged, and shown in the status
+                        self._refused[snapshot.number] = signature
+        return None

@@ -1,0 +1,60 @@
+"""What a supervisor and its workers say to each other. Descriptors travel beside the messages."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cpu_tbe.backends.choose import StoreOptions
+from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.snapshot.root import Snapshot
+from cpu_tbe.system.shared_memory import ProcessLock, SharedBlock
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Get ready to serve a loaded snapshot. With it come its lock, `blocks` of memory, then its store's descriptors."""
+
+    generation: int
+    snapshot: Snapshot
+    options: StoreOptions
+    store_handle: object
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Release:
+    generation: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A new worker has now been sent every generation. With it comes the memory that names the one being served."""
+
+
+@dataclass(frozen=True)
+class Staged:
+    generation: int
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Connect:
+    """With it comes a socket on which the worker will send `MethodCall`s."""
+
+
+@dataclass(frozen=True)
+class MethodCall:
+    """Of a `LiveModel`. The answer is its result or its error."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+ToWorker: TypeAlias = Stage | Release | Joined
+ToSupervisor: TypeAlias = Staged | Connect
+
+
+def lock_in(block: SharedBlock) -> SequenceLock:
+    return SequenceLock(block.map().view(np.int64), ProcessLock(block))

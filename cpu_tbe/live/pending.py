@@ -1,0 +1,119 @@
+"""An update on its way to the log: checked and quantized by its caller's thread, then judged against the history."""
+
+import contextlib
+import time
+
+import numpy as np
+import xxhash
+
+from cpu_tbe.embedding.change import Change
+from cpu_tbe.embedding.updates import Prepared
+from cpu_tbe.errors import Error, InvalidInput, check_name, shown
+from cpu_tbe.live.errors import OutOfTurn, RevisionMismatch, WrongBase
+from cpu_tbe.live.exports import exported_digest
+from cpu_tbe.live.history import History
+from cpu_tbe.live.interface import Update, Updated
+from cpu_tbe.live.loading import LoadedSnapshot
+from cpu_tbe.live.positions import position_at
+from cpu_tbe.live.update_log import Entry, Record
+from cpu_tbe.snapshot.delta import read_delta
+from cpu_tbe.snapshot.position import STREAM, Position
+from cpu_tbe.snapshot.root import MAX_NUMBER
+from cpu_tbe.system.arrays import UINT8, as_count
+
+
+def check_revision(expected: int | None, revision: int) -> None:
+    if expected is not None and as_count(expected, "if_revision", 0, MAX_NUMBER) != revision:
+        raise RevisionMismatch(f"if_revision is {expected}, but the model is at revision {revision}")
+
+
+def _content_hash(change: Change) -> str:
+    """The same for the same rows, whether they come as JSON or binary and in whatever order of tables."""
+    digest = xxhash.xxh3_128()
+    for name in sorted(change.tables):
+        ids, rows = change.tables[name].ids, change.tables[name].wire_rows(name)
+        digest.update(ascii((name, len(ids), rows.shape, rows.dtype.name)).encode())
+        digest.update(ids.astype(np.int64, copy=False).data)
+        digest.update(rows.reshape(-1).data)
+    return digest.hexdigest()
+
+
+class PendingUpdate:
+    def __init__(self, change: Update, producer: str | None, sequence: int | None, if_revision: int | None) -> None:
+        if (producer is None) != (sequence is None):
+            raise InvalidInput("producer and sequence go together; give both or neither")
+        self.producer = None if producer is None else check_name("producer", producer)
+        self.sequence = as_count(0 if sequence is None else sequence, "sequence", 0, MAX_NUMBER)
+        self.if_revision = if_revision
+        self.change = (
+            read_delta(np.frombuffer(change, UINT8))
+            if isinstance(change, bytes | bytearray | memoryview)
+            else Change.of(change)
+        )
+        self.content = _content_hash(self.change) if producer else ""
+        self.position: Position | None = None  # of the entry that it is, in a stream
+        self.after = ""  # the token of the entry before it
+        self.outcome: Updated | BaseException | None = None
+        self.prepared: Prepared | None = None
+        self._prepared_for: LoadedSnapshot | None = None
+
+    def _prepare(self, loaded: LoadedSnapshot) -> Prepared:
+        """Fit the change to the model. It is done again only if a refresh has come between."""
+        if self._prepared_for is not loaded or self.prepared is None:
+            for name, rows in self.change.tables.items():
+                if rows.id_rule is not None:
+                    loaded.model.id_rules.check(name, rows.ids.astype(np.int64, copy=False), rows.id_rule)
+            self.prepared, self._prepared_for = loaded.prepare(self.change), loaded
+        return self.prepared
+
+    def try_to_prepare(self, loaded: LoadedSnapshot) -> None:
+        """Errors wait for `to_record`, since a retry must be answered as a duplicate even if it no longer fits."""
+        with contextlib.suppress(Error):
+            self._prepare(loaded)
+
+    def to_record(self, history: History, tip: Entry, loaded: LoadedSnapshot) -> Record | None:
+        """Its record as the update that follows `tip`, or None for a duplicate."""
+        if self.producer and history.producers.is_duplicate(self.producer, self.sequence, self.content):
+            return None
+        check_revision(self.if_revision, tip.revision)
+        if self.position:
+            at = position_at(tip, loaded.snapshot.manifest)
+            if self.position.number != at.number + 1 or at.token not in ("", self.after):
+                raise OutOfTurn(f"entry {self.position.number} does not follow entry {at.number}")
+        assert history.folder is not None
+        base = self.change.base
+        if base is not None and base != tip.digest and base != exported_digest(history.folder, tip.revision):
+            now = f"has digest {tip.digest}" if tip.digest else "has had other updates since it equalled a snapshot"
+            now = "already equals its result" if tip.digest and tip.digest == self.change.result else now
+            raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
+        return self._record_after(tip, self._prepare(loaded).change)
+
+    def _record_after(self, tip: Entry, packed: Change) -> Record:
+        if self.change.base and self.change.result:
+            digest: str | None = self.change.result
+        else:
+            digest = None if packed.tables else tip.digest
+        entry = Entry(
+            kind="update",
+            revision=tip.revision + 1,
+            updates=tip.updates + 1,
+            digest=digest,
+            position=self.position and str(self.position),
+            time=time.time(),
+            producer=STREAM if self.position else self.producer,
+            sequence=self.position.number if self.position else self.sequence,
+            content=self.content,
+        )
+        return Record(entry, packed)
+
+    def result(self) -> Updated:
+        outcome, self.outcome = self.outcome, None
+        # A traceback may keep this object, and these would keep the tables.
+        self.prepared = self._prepared_for = None
+        if isinstance(outcome, BaseException):
+            try:
+                raise outcome
+            finally:
+                del outcome
+        assert outcome is not None
+        return outcome

@@ -1,0 +1,58 @@
+"""Telling a retried update from a new one."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.live.errors import SequenceConflict
+
+MAX_PRODUCERS = 65_536
+REMEMBERED = 16_384  # of all producers' latest updates; each one's very last is remembered besides
+
+Sent: TypeAlias = tuple[str, int, str]  # producer, sequence, content hash
+
+
+class Producers:
+    def __init__(self, sent: Iterable[Sent] = ()) -> None:
+        self._last: dict[str, tuple[int, str]] = {}
+        self._earlier: OrderedDict[tuple[str, int], str] = OrderedDict()
+        for each in sent:
+            self.remember(*each)
+
+    def remember(self, producer: str, sequence: int, content: str) -> None:
+        """Sequences at or below the producer's highest are ignored, so the log may be replayed over a checkpoint."""
+        if last := self._last.get(producer):
+            if sequence <= last[0]:
+                return
+            self._earlier[producer, last[0]] = last[1]
+            if len(self._earlier) > REMEMBERED:
+                self._earlier.popitem(last=False)
+        self._last[producer] = sequence, content
+
+    def is_duplicate(self, producer: str, sequence: int, content: str) -> bool:
+        """False for a new update. Raises for one that is neither."""
+        if producer not in self._last:
+            if len(self._last) >= MAX_PRODUCERS:
+                raise InvalidInput(f"a model keeps track of {MAX_PRODUCERS:,} producers at most; reuse their names")
+            return False
+        highest, last_content = self._last[producer]
+        if sequence > highest:
+            return False
+        known = last_content if sequence == highest else self._earlier.get((producer, sequence))
+        if known == content:
+            return True
+        why = "was used for other rows" if known else "is not a remembered update"
+        raise SequenceConflict(
+            f"producer {shown(producer)}: sequence {sequence} {why}; a new one must exceed {highest}"
+        )
+
+    def highest(self) -> dict[str, int]:
+        return {producer: sequence for producer, (sequence, _) in self._last.items()}
+
+    def sent(self, included: Mapping[str, int]) -> list[Sent]:
+        """What rebuilds this, and also counts the sequences that a snapshot has `included` as used."""
+        earlier = [(*key, content) for key, content in self._earlier.items()]
+        last = [(producer, *own) for producer, own in self._last.items()]
+        highest = self.highest()
+        return earlier + last + [(name, own, "") for name, own in included.items() if own > highest.get(name, -1)]

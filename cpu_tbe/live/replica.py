@@ -1,0 +1,121 @@
+"""Following a stream: apply each entry in turn, and say so when the next one cannot be had or applied."""
+
+import threading
+from collections.abc import Sequence
+
+from cpu_tbe.errors import Error
+from cpu_tbe.live import positions
+from cpu_tbe.live.group_commit import GroupCommit
+from cpu_tbe.live.interface import StreamStatus, logger
+from cpu_tbe.live.state import LiveState
+from cpu_tbe.live.stream import FORMAT_VERSION, Published, Stream, StreamError
+from cpu_tbe.snapshot.position import Position
+
+_WAIT_SECONDS = 0.25  # for an entry, and after a broker's failure; it bounds how long stopping takes
+_HALTED_SECONDS = 1.0
+_TIMEOUT_SECONDS = 10.0
+_MOST_ENTRIES, _MOST_BYTES = 256, 8 << 20  # in one read, and so in one sync
+_REMEDY = "serving on, stale, until a snapshot that includes it is refreshed to"
+
+
+class Halted(Error):
+    code = "stream_halted"
+
+
+class Replica:
+    def __init__(self, url: str, state: LiveState, commits: GroupCommit) -> None:
+        self._name, self._state, self._commits = state.name, state, commits
+        self._stream = Stream(url, state.name, _TIMEOUT_SECONDS)
+        positions.mark(state.loaded.model, state.position(), stale=True)
+        self._head, self._count = 0, 1
+        self._disowned: Position | None = None  # a position that the stream was seen not to have reached
+        self._first_seen = Position(0)  # the stream's token for a position that a snapshot gave without one
+        self.problem: str | None = f"stream {self._stream.name} has not been read yet"
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name=f"{state.name}: stream", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        self._stream.close()
+
+    def status(self, position: int) -> StreamStatus:
+        problem = self.problem
+        return StreamStatus(position, max(0, self._head - position), stale=problem is not None, problem=problem)
+
+    def _follow(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self._step()
+                self._report(None)
+            except Exception as error:
+                self._report(str(error) if isinstance(error, Error) else repr(error))
+                self._stopping.wait(_WAIT_SECONDS if isinstance(error, StreamError) else _HALTED_SECONDS)
+
+    def _report(self, problem: str | None) -> None:
+        if problem != self.problem:
+            if problem:
+                logger.error("%s: %s", self._name, problem)
+            else:
+                logger.info(
+                    "%s: following %s from entry %d", self._name, self._stream.name, self._state.position().number
+                )
+        self.problem = problem
+        positions.mark(self._state.loaded.model, stale=problem is not None)
+
+    def _step(self) -> None:
+        at = self._state.position()
+        head, entries, cut_off = self._stream.read(at.number, self._count, 0 if self.problem else _WAIT_SECONDS)
+        self._head = max([head.number, *(entry.position.number for entry in entries)])
+        if cut_off and head.number <= at.number:  # a broker that is behind says nothing about later entries
+            raise StreamError(cut_off)
+        if not at.token and head.number == at.number != self._first_seen.number:
+            self._first_seen = head
+        if not at.token and self._first_seen.number == at.number and self._disowned != at:
+            at = self._first_seen
+        if head.number < at.number and not at.token:  # with no token, a stream that grew again would look sound
+            self._disowned = at
+        forked = head.number == at.number and at.token not in ("", head.token)
+        if head.number < at.number or forked or self._disowned == at:
+            raise Halted(_diverged(at))
+        if not entries and head.number > at.number:
+            raise Halted(_gap(at))
+        following, fault = _consecutive(at, entries)
+        size = sum(len(entry.delta) for entry in entries)
+        self._count = max(1, min(2 * self._count, _MOST_ENTRIES, len(entries) * _MOST_BYTES // size)) if size else 1
+        try:
+            self._commits.commit_entries(following)
+        except Error as error:
+            self._count = 1
+            raise Halted(f"entry {self._state.position().number + 1} cannot be applied: {error}; {_REMEDY}") from None
+        if fault:
+            raise Halted(fault)
+        if cut_off:
+            raise StreamError(cut_off)
+
+
+def _gap(at: Position) -> str:
+    return f"entry {at.number + 1} was trimmed from the stream; {_REMEDY}"
+
+
+def _diverged(at: Position) -> str:
+    return (
+        f"the stream no longer has the entry {at.number} that these weights include: the broker lost data, or this "
+        "is another stream; serving on, stale, until a refresh with discard_updates to a snapshot that matches it"
+    )
+
+
+def _consecutive(at: Position, entries: Sequence[Published]) -> tuple[Sequence[Published], str | None]:
+    """The entries that follow on from `at`, and why the next one does not."""
+    for count, entry in enumerate(entries):
+        if entry.position.number != at.number + 1:
+            return entries[:count], _gap(at)
+        if at.token and entry.after != at.token:
+            return entries[:count], _diverged(at)
+        if entry.version != FORMAT_VERSION:
+            return entries[:count], f"entry {entry.position.number} has a format that needs a newer cpu-tbe"
+        at = entry.position
+    return entries, None

@@ -1,0 +1,174 @@
+"""Working out rows from history: for a restart, a compaction, a roll-back, and a replay onto a new snapshot."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import msgspec
+import numba
+import numpy as np
+
+from cpu_tbe.codegen.jit import native, readonly, warm, writable
+from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import InvalidInput, SnapshotError, shown
+from cpu_tbe.live.errors import CannotRollBack, ReplayConflict
+from cpu_tbe.live.history import History, read
+from cpu_tbe.live.loading import LoadedSnapshot
+from cpu_tbe.live.producers import Sent
+from cpu_tbe.live.update_log import Entry, LogFile, Record, RecordLocation
+from cpu_tbe.model.id_rules import IdRuleChanged
+from cpu_tbe.system.arrays import Bytes, Ints
+
+RuleOf: TypeAlias = Callable[[str, Ints], str | None]  # a table and its updated rows -> their id rule, if known
+_Piece: TypeAlias = tuple[str, TableChange]
+
+_MERGED_RECORD_BYTES = 1 << 20
+_MERGED_RECORD_PIECES = 512  # joining them holds the GIL
+_OR_DISCARD = "refresh with discard_updates to serve the snapshot as it is"
+
+
+@native(writable("uint8"), readonly("int64"), numba.int64)
+def _flip_marks(marks: Bytes, rows: Ints, marked: int) -> Ints:
+    """The position of the last mention of each row whose mark is `marked`, whose mark is then flipped."""
+    positions, count = np.empty(len(rows), np.int64), 0
+    for at in range(len(rows) - 1, -1, -1):
+        row = rows[at]
+        if row >= 0 and (marks[row >> 3] >> (row & 7)) & 1 == marked:
+            marks[row >> 3] ^= 1 << (row & 7)
+            positions[count] = at
+            count += 1
+    return positions[:count]
+
+
+def warm_rewriting() -> None:
+    warm(_flip_marks)
+
+
+class _Marks:
+    """One bit for each stored row. Given records newest first, it picks out each row's last value."""
+
+    def __init__(self, tables: Mapping[str, Table]) -> None:
+        self._tables = tables
+        self._bits = {name: np.zeros(table.stored_rows // 8 + 1, np.uint8) for name, table in tables.items()}
+
+    def flip(self, table: str, ids: Ints, marked: bool) -> Ints:
+        return _flip_marks(self._bits[table], self._tables[table].stored_rows_for(ids), marked)
+
+    def newest(self, locations: Sequence[RecordLocation], marked: bool) -> Iterator[_Piece]:
+        for location in reversed(locations):
+            for table, rows in read(location).change.tables.items():
+                if len(picked := self.flip(table, rows.ids, marked)):
+                    yield table, rows._replace(ids=rows.ids[picked], rows=rows.rows.take(picked, axis=0))
+
+
+def _joined(pieces: Iterable[_Piece]) -> Change:
+    by_table: dict[str, list[TableChange]] = defaultdict(list)
+    for table, rows in pieces:
+        by_table[table].append(rows)
+    return Change(
+        {
+            table: parts[0]._replace(
+                ids=np.concatenate([p.ids for p in parts]), rows=np.concatenate([p.rows for p in parts])
+            )
+            for table, parts in by_table.items()
+        }
+    )
+
+
+def restore(history: History, loaded: LoadedSnapshot) -> None:
+    """Bring the history's own snapshot up to its last revision."""
+    for location in history.checkpointed() + history.logged():
+        loaded.prepare(read(location).change).apply(loaded.lock)
+    loaded.lock.write(lambda: None, history.tip.revision)
+
+
+def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, sent: list[Sent]) -> None:
+    """Merge the checkpoint and the oldest segments into one row for each that they change. No live row is read."""
+    logged, revision = history.logged(), due[-1].locations[-1].entry.revision
+    count, merged = revision - history.start.revision, dict(history.base.merged)
+    # A later roll-back may have revived updates that are not in effect at `revision`.
+    revived = {location.entry.target for location in logged[count:] if location.entry.kind == "rollback"}
+    for reachable in {revision, *(target for target in revived if target < revision)}:
+        for location in history.in_effect(reachable, logged):
+            if (producer := location.entry.producer) is not None:
+                merged[producer] = max(location.entry.sequence, merged.get(producer, 0))
+
+    def records() -> Iterator[Record]:
+        entry, pieces, size = Entry(kind="merged", revision=revision), [], 0
+        for table, rows in _Marks(loaded.model.tbe.tables).newest(
+            history.checkpointed() + logged[:count], marked=False
+        ):
+            pieces.append((table, rows))
+            size += rows.rows.size
+            if size >= _MERGED_RECORD_BYTES or len(pieces) >= _MERGED_RECORD_PIECES:
+                yield Record(entry, _joined(pieces))
+                pieces, size = [], 0
+        yield Record(entry, _joined(pieces))
+
+    history.compact(due, msgspec.structs.replace(history.base, merged=merged, sent=sent), records())
+
+
+def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record:
+    """The record that gives every row written since revision `target` the value that it had then."""
+    oldest, tip, logged = history.start.revision, history.tip, history.logged()
+    if not oldest <= target <= tip.revision:
+        raise CannotRollBack(
+            f"revision {target} is outside [{oldest}, {tip.revision}], the ones since the last refresh or compaction"
+        )
+    tables, marks = loaded.model.tbe.tables, _Marks(loaded.model.tbe.tables)
+    earlier, later = logged[: target - oldest], logged[target - oldest :]
+    written = _joined(marks.newest(later, marked=False)).tables
+    pieces = list(marks.newest(history.checkpointed() + earlier, marked=True)) if written else []
+    untouched, stored = {}, {}  # what is still marked was first written after `target`
+    for table, rows in written.items():
+        if len(ids := rows.ids[marks.flip(table, rows.ids, marked=True)]):
+            numbers = tables[table].stored_rows_for(ids)
+            order = numbers.argsort()
+            untouched[table], stored[table] = rows._replace(ids=ids[order]), numbers[order]
+    try:
+        originals = loaded.store.original_rows(stored)
+    except (OSError, SnapshotError) as error:
+        raise CannotRollBack(f"the earlier rows are in snapshot {loaded.snapshot.number}: {error}") from None
+    pieces += [(table, rows._replace(rows=originals[table])) for table, rows in untouched.items()]
+    then = earlier[-1].entry if earlier else history.start
+    entry = Entry(
+        kind="rollback",
+        revision=tip.revision + 1,
+        updates=then.updates,
+        digest=then.digest,
+        time=tip.time,
+        target=target,
+    )
+    return Record(entry, _joined(pieces))
+
+
+def missing_from(history: History, included: Mapping[str, int]) -> list[RecordLocation]:
+    """The updates in effect that are later than the sequences which a snapshot has `included`."""
+    for producer, sequence in included.items():
+        if (merged := history.base.merged.get(producer, sequence)) > sequence:
+            raise ReplayConflict(
+                f"the snapshot includes producer {shown(producer)} up to sequence {sequence}, but its updates up to "
+                f"{merged} are no longer in the log; export a later snapshot, or {_OR_DISCARD}"
+            )
+    return [
+        location
+        for location in history.in_effect(history.tip.revision, history.logged())
+        if location.entry.producer in included and location.entry.sequence > included[location.entry.producer or ""]
+    ]
+
+
+def replay(locations: Iterable[RecordLocation], loaded: LoadedSnapshot, made_under: RuleOf) -> Iterator[Record]:
+    """Apply each update to weights that are not yet served, within their revision, and pass it on."""
+    for location in locations:
+        record = read(location)
+        try:
+            for table, rows in record.change.tables.items():
+                loaded.model.id_rules.check(table, rows.ids, made_under(table, rows.ids))
+            loaded.prepare(record.change).apply(loaded.lock, loaded.lock.revision)
+        except (InvalidInput, IdRuleChanged) as error:
+            raise ReplayConflict(
+                f"update {record.entry.sequence} of producer {shown(record.entry.producer)} is later than the snapshot "
+                f"but does not fit it: {error}; {_OR_DISCARD}"
+            ) from None
+        yield record

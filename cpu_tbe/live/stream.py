@@ -1,0 +1,198 @@
+"""A model's stream of updates on Valkey or Redis. docs/replicas.md gives the format. Needs no Numba."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+import xxhash
+
+from cpu_tbe.errors import BadValue, Error, InvalidInput, shown
+from cpu_tbe.snapshot.delta import read_delta
+from cpu_tbe.snapshot.position import Position
+from cpu_tbe.system.arrays import UINT8, as_count
+
+FORMAT_VERSION = b"1"
+MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
+_SILENT_SECONDS = 25  # a primary pings its replicas every 10 by default, and a dead link takes 60 to count as down
+
+# Entries are numbered without gaps, so a missing one shows. Each names the one before it, so that a stream which
+# lost its tail and grew again shows too. Sequences are padded text, as Lua's numbers have only 53 bits.
+_PUBLISH = """
+local stream, state = KEYS[1], KEYS[2]
+local version, token, delta, producer, sequence, content = unpack(ARGV)
+if producer ~= '' then
+  local last = redis.call('HGET', state, 'producer:' .. producer)
+  if last and sequence <= string.sub(last, 1, 19) then
+    if sequence .. content ~= string.sub(last, 1, 51) then
+      return {'conflict', string.sub(last, 1, 19), ''}
+    end
+    -- A write, so that WAIT on this connection covers the entry too.
+    redis.call('HSET', state, 'producer:' .. producer, last)
+    local id = '0-' .. string.sub(last, 52)
+    local entry = redis.call('XRANGE', stream, id, id)[1]
+    return {'duplicate', string.sub(last, 52), entry and entry[2][4] or ''}
+  end
+end
+local number = string.format('%d', (redis.call('HGET', state, 'number') or 0) + 1)
+local after = redis.call('HGET', state, 'token') or ''
+redis.call('XADD', stream, '0-' .. number, 'version', version, 'token', token, 'after', after, 'delta', delta)
+redis.call('HSET', state, 'number', number, 'token', token)
+if producer ~= '' then
+  redis.call('HSET', state, 'producer:' .. producer, sequence .. content .. number)
+end
+return {'published', number, token}
+"""
+
+
+class StreamError(Error):
+    """The broker could not be reached, or refused."""
+
+    code = "stream_unavailable"
+
+
+class StreamConflict(Error):
+    code = "sequence_conflict"
+
+
+@dataclass(frozen=True)
+class Published:
+    position: Position
+    after: str
+    version: bytes
+    delta: bytes
+
+
+class Reading(NamedTuple):
+    head: Position  # where the stream ended just before
+    entries: list[Published]
+    cut_off: str | None  # why the broker itself may lack later entries
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
+class Stream:
+    """Safe to share between threads. It connects when it is first used, and again after a failure."""
+
+    def __init__(self, url: str, model: str, timeout: float | None) -> None:
+        try:
+            import redis
+            from redis.backoff import NoBackoff
+            from redis.retry import Retry
+        except ImportError:
+            raise InvalidInput("following or publishing to a stream needs the `stream` extra") from None
+        try:
+            # No retries: only the caller knows whether an entry may be sent twice.
+            self._broker: Any = redis.Redis.from_url(
+                "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url,
+                protocol=2,
+                socket_timeout=timeout,
+                socket_connect_timeout=timeout,
+                retry=Retry(NoBackoff(), 0),
+            )
+        except (ValueError, TypeError):  # the URL may hold a password, so it is not shown
+            raise InvalidInput("a stream's URL must look like redis://localhost:6379, or rediss:// for TLS") from None
+        self._timeout = timeout
+        self._failures = redis.RedisError, OSError
+        self._keys = f"cpu-tbe:{{{model}}}", f"cpu-tbe:{{{model}}}:state"
+        address = urlsplit(url)
+        self.name = f"{self._keys[0]} at {address.netloc.rpartition('@')[2] or address.path}"
+
+    @contextmanager
+    def _asking(self, consequence: str = "") -> Iterator[None]:
+        try:
+            yield
+        except self._failures as error:
+            raise StreamError(f"stream {self.name}: {error}{consequence}") from None
+
+    def publish(
+        self,
+        delta: bytes,
+        producer: str | None,
+        sequence: int | None,
+        broker_replicas: int = 0,
+        compared: bytes | None = None,
+    ) -> tuple[Position, bool]:
+        """Add one entry, and wait until so many of the broker's replicas have it. Also says if it is a duplicate.
+
+        Each producer's last sequence is remembered, so that one may be sent again. A repeat is recognised by
+        `compared`, which defaults to the delta.
+        """
+        if (producer is None) != (sequence is None) or producer == "":
+            raise InvalidInput("a producer's name and a sequence go together; give both or neither")
+        _check(delta)
+        retry = (
+            producer or "",
+            f"{as_count(sequence or 0, 'sequence', 0, 2**63 - 1):019}",
+            xxhash.xxh3_128_hexdigest(compared or delta),
+        )
+        with self._asking():
+            self._broker.ping()  # tells a broker that is down from an entry that is in doubt
+        with self._asking("; the entry may or may not have been added, and only one with a producer is safe to repeat"):
+            commands = self._broker.pipeline(transaction=False)  # WAIT counts only its own connection's writes
+            commands.eval(_PUBLISH, 2, *self._keys, FORMAT_VERSION, secrets.token_hex(8), delta, *retry)
+            if broker_replicas:  # half of the timeout, so that the broker answers before the socket gives up
+                commands.wait(broker_replicas, 0 if self._timeout is None else max(1, int(self._timeout * 500)))
+            (outcome, number, token), *copies = commands.execute()
+        if outcome == b"conflict":
+            raise StreamConflict(
+                f"producer {shown(producer)}: sequence {sequence} is not a repeat of its last update; a new one must "
+                f"exceed {int(number)}"
+            )
+        if copies and copies[0] < broker_replicas:
+            raise StreamError(
+                f"stream {self.name}: entry {int(number)} was added, but only {copies[0]} of the {broker_replicas} "
+                "broker replicas asked for have it, so a failover could lose it; with a producer, send it again"
+            )
+        return Position(int(number), _text(token)), outcome == b"duplicate"
+
+    def read(self, after: int, count: int, wait_seconds: float) -> Reading:
+        """The next entries that the stream still has."""
+        with self._asking():
+            commands = self._broker.pipeline(transaction=False).info("replication")
+            commands.hmget(self._keys[1], "number", "token")
+            commands.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
+            replication, *answers = commands.execute(raise_on_error=False)
+            for answer in answers:
+                if isinstance(answer, Exception):
+                    raise answer
+        (number, token), found = answers
+        entries = []
+        for name, fields in found[0][1] if found else ():
+            if not name.startswith(b"0-"):
+                raise StreamError(f"stream {self.name}: entry {_text(name)} was not published by cpu-tbe")
+            position = Position(int(name[2:]), _text(fields.get(b"token")))
+            entries.append(
+                Published(position, _text(fields.get(b"after")), fields.get(b"version"), fields.get(b"delta", b""))
+            )
+        return Reading(Position(int(number or 0), _text(token)), entries, self._cut_off(replication))
+
+    def _cut_off(self, replication: Any) -> str | None:
+        """From INFO, which a broker's access rules may deny; its state is then unknown."""
+        if isinstance(replication, Exception) or replication["role"] == "master":
+            return None
+        if replication["master_link_status"] == "up" and replication["master_last_io_seconds_ago"] <= _SILENT_SECONDS:
+            return None
+        return f"stream {self.name}: that broker is a replica whose link to its primary is down, so it may be behind"
+
+    def close(self) -> None:
+        self._broker.close()
+
+
+def check_entry_size(size: int) -> None:
+    if size > MAX_ENTRY_BYTES:
+        raise InvalidInput(f"the update has {size:,} bytes; a stream's entry holds {MAX_ENTRY_BYTES:,} at most")
+
+
+def _check(delta: bytes) -> None:
+    """An entry that cannot be applied halts every replica, so refuse here whatever needs no model to tell."""
+    for table, (ids, rows, *_) in read_delta(np.frombuffer(delta, UINT8)).tables.items():
+        if len(ids) != len(rows) or ids.min(initial=0) < 0:
+            raise InvalidInput(f"table {shown(table)}: an update needs one row for each id, and no negative id")
+        if rows.dtype != UINT8 and (bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))).size:
+            raise BadValue(f"table {shown(table)}: row {ids[bad[0]]} holds NaN or infinity")

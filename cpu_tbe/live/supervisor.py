@@ -1,0 +1,130 @@
+"""The supervisor's side of several workers: it lends them its weights, and makes the writes that they forward."""
+
+import contextlib
+import itertools
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.embedding.sequence_lock import COUNTERS
+from cpu_tbe.errors import Error
+from cpu_tbe.live.errors import NotEnoughMemory, Unavailable
+from cpu_tbe.live.interface import LiveModel, logger
+from cpu_tbe.live.loading import LoadedSnapshot, Loader
+from cpu_tbe.live.messages import Joined, MethodCall, Release, Stage, Staged, ToSupervisor, ToWorker, lock_in
+from cpu_tbe.snapshot.root import Snapshot
+from cpu_tbe.system.arrays import Bytes
+from cpu_tbe.system.channel import Channel
+from cpu_tbe.system.shared_memory import SharedBlock
+
+_STAGING_SECONDS = 300.0  # enough to compile every kernel on a busy machine
+
+
+class _Link:
+    """One worker, as the supervisor sees it."""
+
+    def __init__(self, channel: Channel[ToWorker, ToSupervisor], live: LiveModel, kill: Callable[[], None]) -> None:
+        self.alive, self._channel, self._live, self._kill = True, channel, live, kill
+        self._answered = threading.Condition()
+        self._answers: dict[int, str | None] = {}  # by generation: why staging failed
+        threading.Thread(target=self._listen, name="worker link", daemon=True).start()
+
+    def tell(self, message: ToWorker, blocks: Sequence[SharedBlock] = ()) -> None:
+        with contextlib.suppress(OSError):  # it has died, and its successor is told afresh
+            self._channel.send(message, [block.descriptor for block in blocks])
+
+    def wait_until_staged(self, generation: int) -> str | None:
+        with self._answered:
+            if not self._answered.wait_for(lambda: generation in self._answers or not self.alive, _STAGING_SECONDS):
+                logger.error("a worker has not taken the new snapshot in %d seconds; replacing it", _STAGING_SECONDS)
+                self._kill()
+                self._answered.wait_for(lambda: not self.alive)
+            return self._answers.pop(generation, None)
+
+    def _listen(self) -> None:
+        with contextlib.closing(self._channel), contextlib.suppress(OSError, EOFError):
+            while True:
+                message, descriptors = self._channel.receive()
+                if isinstance(message, Staged):
+                    with self._answered:
+                        self._answers[message.generation] = message.failure
+                        self._answered.notify_all()
+                for descriptor in descriptors:  # of a `Connect`
+                    calls = Channel[Any, MethodCall](socket.socket(fileno=descriptor))
+                    threading.Thread(target=self._answer_calls, args=(calls,), name="worker calls", daemon=True).start()
+        with self._answered:
+            self.alive = False
+            self._answered.notify_all()
+
+    def _answer_calls(self, calls: Channel[Any, MethodCall]) -> None:
+        with contextlib.closing(calls), contextlib.suppress(OSError, EOFError):
+            while True:
+                calls.send(self._answer(calls.receive()[0]))
+
+    def _answer(self, call: MethodCall) -> Any:
+        try:
+            return getattr(self._live, call.method)(*call.arguments, **call.keywords)
+        except Error as error:
+            return type(error)(*error.args)  # without the traceback, which would keep weights alive
+        except Exception as error:
+            logger.exception("%s: %s failed", self._live.name, call.method)
+            return RuntimeError(f"{call.method} failed in the supervisor: {error!r}")
+
+
+class SharedLoader(Loader):
+    """Each load is a generation. Every worker maps it first; then one shared number says which generation serves."""
+
+    def __init__(self, workers: int = 1) -> None:
+        super().__init__(1, workers)
+        self._generation_memory = SharedBlock.new(8)
+        self._active = self._generation_memory.map().view(np.int64)
+        self._numbers = itertools.count(1)
+        self._generations: dict[LoadedSnapshot, tuple[Stage, list[SharedBlock]]] = {}
+        self._links: list[_Link] = []
+        self._telling = threading.Lock()  # so that a worker that joins hears of each generation exactly once
+
+    def join(self, connection: socket.socket, live: LiveModel, kill: Callable[[], None]) -> None:
+        """Take on the worker whose `WorkerModel` has the other end of `connection`."""
+        link = _Link(Channel(connection), live, kill)
+        with self._telling:
+            self._links = [*(other for other in self._links if other.alive), link]
+            for stage, blocks in self._generations.values():
+                link.tell(stage, blocks)
+            link.tell(Joined(), [self._generation_memory])
+
+    def stage(self, snapshot: Snapshot) -> LoadedSnapshot:
+        def new_memory(size: int) -> Bytes:
+            blocks.append(SharedBlock.new(size))
+            return blocks[-1].map()
+
+        try:
+            blocks = [SharedBlock.new(8 * COUNTERS)]
+        except OSError as error:
+            raise NotEnoughMemory(f"cannot create shared memory: {error.strerror}") from None
+        loaded = self._load(snapshot, new_memory, lock_in(blocks[0]))
+        generation = next(self._numbers)
+        stage = Stage(generation, snapshot, self.options, loaded.store.handle, len(blocks) - 1)
+        blocks += [SharedBlock(os.dup(descriptor)) for descriptor in loaded.store.descriptors]
+        with self._telling:
+            self._generations[loaded], links = (stage, blocks), self._links
+            for link in links:
+                link.tell(stage, blocks)
+        # One that joins later serves nothing until it has staged all that it was offered.
+        if failures := list(filter(None, [link.wait_until_staged(generation) for link in links])):
+            self.release(loaded)
+            raise Unavailable(f"a worker could not take snapshot {snapshot.number}: {failures[0]}")
+        return loaded
+
+    def activate(self, loaded: LoadedSnapshot) -> None:
+        self._active[0] = self._generations[loaded][0].generation
+
+    def release(self, loaded: LoadedSnapshot) -> None:
+        with self._telling:
+            stage, _ = self._generations.pop(loaded)
+            for link in self._links:
+                link.tell(Release(stage.generation))
+        super().release(loaded)

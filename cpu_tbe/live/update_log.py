@@ -1,0 +1,290 @@
+"""Files of checksummed records, each some whole rows and what they are for. docs/live-updates.md gives the bytes."""
+
+import contextlib
+import errno
+import os
+import secrets
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.errors import Error
+from cpu_tbe.system.arrays import Bytes
+
+FORMAT_VERSION = 1
+DRAFT_SUFFIX = ".partial"
+_FILE_MAGIC, _RECORD_MAGIC = b"CPUTBLOG", b"TBER"
+_FILE = struct.Struct("<8sII")  # magic, version, salt
+_RECORD = struct.Struct("<4sIQQQ")  # magic, description bytes, row bytes, where its group starts, content checksum
+_CHECKSUM = struct.Struct("<Q")  # follows each of the two
+_FILE_BYTES, _RECORD_BYTES = _FILE.size + _CHECKSUM.size, _RECORD.size + _CHECKSUM.size
+_MAX_BUFFERS = 1024  # IOV_MAX
+_SYNC_EVERY = 16 << 20  # so that a long file's last sync does not hold up the log's
+_SEARCH_BYTES = 1 << 20
+
+
+class LogError(Error):
+    """A log file that is damaged or too new."""
+
+    code = "bad_log"
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """What a record is, and how the model stands once it is applied."""
+
+    kind: Literal["update", "rollback", "merged", "checkpoint"]
+    revision: int
+    updates: int = 0  # how many are in effect on top of the snapshot
+    digest: str | None = None  # of the snapshot that the weights are known to equal
+    position: str | None = None  # in the stream that the server follows
+    time: float | None = None  # of the last update
+    producer: str | None = None
+    sequence: int = 0
+    content: str = ""  # a hash of the request, by which a retry is recognised
+    target: int = 0  # the revision that a roll-back returns to
+
+
+_NO_CHANGE = Change({})
+
+
+class Record(NamedTuple):
+    entry: Entry
+    change: Change = _NO_CHANGE  # with int64 ids and contiguous packed rows
+    state: bytes = b"null"  # a checkpoint's JSON
+
+
+class _Description(msgspec.Struct):
+    entry: Entry
+    tables: list[tuple[str, str, int, int, int]]  # name, format, dim, rows, bytes a row
+    state: msgspec.Raw
+
+
+class RecordLocation(msgspec.Struct, frozen=True, gc=False):
+    """Where a record is."""
+
+    entry: Entry
+    file: "LogFile"
+    offset: int
+    size: int
+
+
+_decode = msgspec.json.Decoder(_Description).decode
+
+
+def _sealed(header: bytes, salt: int) -> bytes:
+    return header + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(header, salt))
+
+
+def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
+    tables = [
+        (name, rows.format or "", rows.dim or 0, len(rows.ids), rows.rows.shape[1])
+        for name, rows in record.change.tables.items()
+    ]
+    text = msgspec.json.encode(_Description(record.entry, tables, msgspec.Raw(record.state)))
+    parts = [memoryview(text + b" " * (-len(text) % 8))]
+    for ids, packed, *_ in record.change.tables.values():
+        parts += [ids.view(np.uint8).data, packed.reshape(-1).data, memoryview(bytes(-packed.size % 8))]
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    header = _RECORD.pack(_RECORD_MAGIC, len(parts[0]), sum(map(len, parts[1:])), group, digest.intdigest())
+    return [memoryview(_sealed(header, salt)), *filter(len, parts)]
+
+
+def _parse(content: Bytes, at: int) -> Record:
+    """`at` is where the description ends."""
+    description, tables = _decode(content[:at].data), {}
+    for table, format, dim, count, width in description.tables:
+        if count < 0 or width < 1 or at + count * (8 + width) > len(content):
+            raise ValueError("its rows do not fit in it")
+        ids, at = content[at : at + 8 * count].view(np.int64), at + 8 * count
+        tables[table] = TableChange(ids, content[at : at + count * width].reshape(count, width), format, dim)
+        at += count * width + -(count * width) % 8
+    return Record(description.entry, Change(tables), bytes(description.state))
+
+
+def _write(descriptor: int, parts: list[memoryview]) -> None:
+    at = 0
+    while at < len(parts):
+        written = os.writev(descriptor, parts[at : at + _MAX_BUFFERS])
+        while at < len(parts) and written >= len(parts[at]):
+            written -= len(parts[at])
+            at += 1
+        if written:
+            parts[at] = parts[at][written:]
+
+
+def _sync(descriptor: int) -> None:
+    if hasattr(os, "fdatasync"):
+        os.fdatasync(descriptor)
+    else:  # macOS, where fsync stops at the drive's cache
+        import fcntl
+
+        fcntl.fcntl(descriptor, getattr(fcntl, "F_FULLFSYNC"))  # noqa: B009 - absent from other systems' type stubs
+
+
+class LogFile:
+    """One file and the locations of its records. One thread appends; any may read."""
+
+    def __init__(self, path: Path, salt: int) -> None:
+        self.path, self.size = path, _FILE_BYTES
+        self.locations: list[RecordLocation] = []
+        self._salt = salt  # keeps a caller's rows from ever passing for a record
+        self._descriptor: int | None = None
+        self._inode = 0
+
+    @classmethod
+    def draft(cls, path: Path, records: Iterable[Record] = ()) -> "LogFile":
+        """Write and sync a file under another name, for `publish`."""
+        file = cls(path, secrets.randbits(32))
+        descriptor = os.open(file._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            file._inode = os.fstat(descriptor).st_ino
+            _write(descriptor, [memoryview(_sealed(_FILE.pack(_FILE_MAGIC, FORMAT_VERSION, file._salt), 0))])
+            synced = 0
+            for record in records:
+                file._note(file._write_group(descriptor, [record]))
+                if file.size - synced > _SYNC_EVERY:
+                    _sync(descriptor)
+                    synced = file.size
+            _sync(descriptor)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                file._draft.unlink()
+            raise
+        finally:
+            os.close(descriptor)
+        return file
+
+    def publish(self) -> "LogFile":
+        """Rename the draft, so that `path` is replaced whole or not at all. The caller syncs the folder."""
+        try:
+            os.replace(self._draft, self.path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._draft.unlink()
+            raise
+        return self
+
+    @property
+    def _draft(self) -> Path:
+        return self.path.with_name(self.path.name + DRAFT_SUFFIX)
+
+    def is_in_place(self) -> bool:
+        """False once the file has been deleted, replaced or cut. Writes to a deleted one succeed, and are lost."""
+        size = self.size  # first, as an append may be under way
+        try:
+            found = os.stat(self.path)
+        except FileNotFoundError:
+            return False
+        return found.st_ino == self._inode and found.st_size >= size
+
+    @classmethod
+    def scan(cls, path: Path, may_be_torn: bool = False) -> "LogFile":
+        """Check every record. If it `may_be_torn`, a last group that was never synced is left out of `size`."""
+        with path.open("rb") as stream:
+            header, end = stream.read(_FILE_BYTES), os.fstat(stream.fileno()).st_size
+            if len(header) < _FILE_BYTES or header != _sealed(_FILE_MAGIC + header[8 : _FILE.size], 0):
+                raise LogError(f"{path} is damaged at its start, or is not a cpu-tbe log")
+            _, version, salt = _FILE.unpack_from(header)
+            if version != FORMAT_VERSION:
+                raise LogError(f"{path} has format version {version}, and this cpu-tbe reads {FORMAT_VERSION}")
+            file = cls(path, salt)
+            file._inode = os.fstat(stream.fileno()).st_ino
+            while record := file._read_at(stream, file.size, end):
+                file._note([RecordLocation(record.entry, file, file.size, stream.tell() - file.size)])
+            if file.size < end and (not may_be_torn or file._has_later_group(stream)):
+                raise LogError(f"{path} is damaged at byte {file.size:,}")
+        return file
+
+    def read(self, location: RecordLocation) -> Record:
+        with self.path.open("rb") as stream:
+            record = self._read_at(stream, location.offset, location.offset + location.size)
+        if record is None:
+            raise LogError(f"{self.path} is damaged at byte {location.offset:,}")
+        return record
+
+    def append(self, records: Sequence[Record]) -> None:
+        """Make all of them durable with one sync. On OSError none counts, and a later append may still succeed."""
+        try:
+            descriptor = self.open_at_end()
+            locations = self._write_group(descriptor, records)
+            _sync(descriptor)
+        except OSError:
+            self.close()
+            with contextlib.suppress(OSError):  # else the next append tries again
+                self.open_at_end()
+            raise
+        self._note(locations)
+
+    def open_at_end(self) -> int:
+        """Cut off whatever follows the last good record, and make sure that the rest is on disk."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+            try:
+                if not self.is_in_place():  # cutting would pad it with zeros
+                    raise OSError(errno.ESTALE, f"{self.path.name} was replaced or cut")
+                os.ftruncate(self._descriptor, self.size)
+                _sync(self._descriptor)
+            except OSError:
+                self.close()
+                raise
+        return self._descriptor
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):  # all that counts was synced
+                os.close(descriptor)
+
+    def _write_group(self, descriptor: int, records: Sequence[Record]) -> list[RecordLocation]:
+        parts, locations, offset = [], [], self.size
+        for record in records:
+            own = _encode(record, self._salt, self.size)
+            locations.append(RecordLocation(record.entry, self, offset, sum(map(len, own))))
+            parts += own
+            offset += locations[-1].size
+        _write(descriptor, parts)
+        return locations
+
+    def _note(self, locations: list[RecordLocation]) -> None:
+        self.locations += locations
+        self.size += sum(location.size for location in locations)
+
+    def _header(self, header: bytes) -> tuple[int, ...] | None:
+        if len(header) == _RECORD_BYTES and header == _sealed(header[: _RECORD.size], self._salt):
+            return _RECORD.unpack_from(header)[1:]
+        return None
+
+    def _read_at(self, stream: BinaryIO, offset: int, end: int) -> Record | None:
+        stream.seek(offset)
+        if (header := self._header(stream.read(_RECORD_BYTES))) is None:
+            return None
+        at, row_bytes, _, checksum = header
+        if offset + _RECORD_BYTES + at + row_bytes > end:
+            return None
+        content = np.frombuffer(stream.read(at + row_bytes), np.uint8)
+        if xxhash.xxh3_64(content.data).intdigest() != checksum:
+            return None
+        try:
+            return _parse(content, at)
+        except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+            raise LogError(f"{self.path} has a record at byte {offset:,} that cannot be understood: {error}") from None
+
+    def _has_later_group(self, stream: BinaryIO) -> bool:
+        """A group is begun only once the one before is synced, so a later one proves that this is no torn write."""
+        return any(group > self.size for _, _, group, _ in self._headers_from(stream, self.size))
+
+    def _headers_from(self, stream: BinaryIO, start: int) -> Iterator[tuple[int, ...]]:
+        while stream.seek(start) and (block := stream.read(_SEARCH_BYTES + _RECORD_BYTES)):
+            at = -1
+            while (at := block.find(_RECORD_MAGIC, at + 1)) >= 0:
+                if header := self._header(block[at : at + _RECORD_BYTES]):
+                    yield header
+            start += _SEARCH_BYTES

@@ -1,0 +1,151 @@
+"""The live model in a worker: it reads the supervisor's memory, and forwards every write to the supervisor."""
+
+import contextlib
+import os
+import pickle
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from cpu_tbe.backends.choose import open_store
+from cpu_tbe.embedding.change import Change
+from cpu_tbe.live.errors import Unavailable
+from cpu_tbe.live.interface import Exported, LiveModel, Refreshed, RolledBack, Serving, Status, Update, Updated, logger
+from cpu_tbe.live.loading import LoadedSnapshot, retire
+from cpu_tbe.live.messages import Connect, Joined, MethodCall, Release, Stage, Staged, ToSupervisor, ToWorker, lock_in
+from cpu_tbe.model.files import read_contents
+from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.tensor_file import read_tensors
+from cpu_tbe.system.channel import Channel
+from cpu_tbe.system.shared_memory import SharedBlock
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _attach(message: Stage, blocks: list[SharedBlock], threads: int | None) -> LoadedSnapshot:
+    """A model over memory that is already verified. The snapshot's folder is not read, and may be gone."""
+    snapshot, memory = message.snapshot, iter(blocks[1 : 1 + message.blocks])
+    descriptors = [block.descriptor for block in blocks[1 + message.blocks :]]
+    store = open_store(
+        snapshot.folder,
+        snapshot.manifest,
+        message.options,
+        lambda _: next(memory).map(),
+        message.store_handle,
+        descriptors,
+    )
+    files = [block.map(populate=store.loads_whole_files) for block in memory]
+    tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+    model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), snapshot.manifest)
+    model.warm()
+    return LoadedSnapshot(snapshot, model, store, files)
+
+
+class WorkerModel:
+    """Implements `LiveModel`."""
+
+    def __init__(self, name: str, connection: socket.socket, threads: int | None) -> None:
+        """Returns once it can serve."""
+        self.name, self._threads = name, threads
+        self._control = Channel[ToSupervisor, ToWorker](connection)
+        self._staged: dict[int, LoadedSnapshot] = {}
+        self._idle_connections: list[Channel[MethodCall, Any]] = []
+        self._joined = False
+        while not self._joined:
+            self._handle_message()
+        threading.Thread(target=self._listen, name=f"{name}: supervisor's messages", daemon=True).start()
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._handle_message()
+        except (OSError, EOFError):  # the supervisor has gone
+            pass
+        except Exception:
+            logger.exception("%s: a worker lost track of the supervisor", self.name)
+        os._exit(1)  # serving on would give stale answers
+
+    def _handle_message(self) -> None:
+        message, descriptors = self._control.receive()
+        blocks = list(map(SharedBlock, descriptors))
+        match message:
+            case Stage():
+                self._control.send(Staged(message.generation, self._stage(message, blocks)))
+            case Release() if loaded := self._staged.pop(message.generation, None):
+                retire(loaded)
+            case Joined():
+                self._generation, self._joined = blocks[0].map().data.cast("q"), True
+
+    def _stage(self, message: Stage, blocks: list[SharedBlock]) -> str | None:
+        try:
+            self._staged[message.generation] = _attach(message, blocks, self._threads)
+        except Exception as error:
+            if not self._joined:  # nobody is waiting to hear of it
+                raise
+            return repr(error)
+        return None
+
+    def current(self) -> Serving:
+        while (loaded := self._staged.get(self._generation[0])) is None:  # released between the two reads
+            pass
+        return loaded.serving
+
+    def update(
+        self,
+        change: Update,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+    ) -> Updated:
+        # A delta's bytes go from their memory straight to the socket.
+        sent: Any = (
+            pickle.PickleBuffer(change) if isinstance(change, bytes | bytearray | memoryview) else Change.of(change)
+        )
+        return self._forward(LiveModel.update, sent, producer=producer, sequence=sequence, if_revision=if_revision)
+
+    def refresh(
+        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
+        return self._forward(LiveModel.refresh, snapshot, discard_updates=discard_updates, if_revision=if_revision)
+
+    def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
+        return self._forward(LiveModel.rollback, revision, if_revision=if_revision)
+
+    def export(self, *, if_revision: int | None = None) -> Exported:
+        return self._forward(LiveModel.export, if_revision=if_revision)
+
+    def status(self) -> Status:
+        return self._forward(LiveModel.status)
+
+    def close(self) -> None:
+        while self._idle_connections:
+            self._idle_connections.pop().close()
+
+    def _connection(self) -> Channel[MethodCall, Any]:
+        """One for each concurrent call, so that updates can share a sync and none waits behind a refresh."""
+        with contextlib.suppress(IndexError):
+            return self._idle_connections.pop()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._control.send(Connect(), [theirs.fileno()])
+        return Channel(ours)
+
+    def _forward(
+        self,
+        method: Callable[Concatenate[LiveModel, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        try:
+            connection = self._connection()
+            connection.send(MethodCall(method.__name__, arguments, keywords))
+            answer = [connection.receive()[0]]  # in a list, so that a raised error is not kept by its traceback
+        except (OSError, EOFError):
+            raise Unavailable("the server is stopping; a write may or may not have been kept") from None
+        self._idle_connections.append(connection)
+        if isinstance(answer[0], Exception):
+            raise answer.pop()
+        return cast(Result, answer[0])

@@ -1,0 +1,183 @@
+"""The live model in the one process that writes. It logs each change, and then lets readers see it."""
+
+import contextlib
+import dataclasses
+import functools
+
+from cpu_tbe.live import exports, positions, refreshing, rewriting
+from cpu_tbe.live.errors import IsReplica, ReadOnly
+from cpu_tbe.live.group_commit import GroupCommit
+from cpu_tbe.live.history import History, storage_errors
+from cpu_tbe.live.interface import (
+    Exported,
+    LiveModel,
+    LiveSettings,
+    Refreshed,
+    RolledBack,
+    Serving,
+    Status,
+    Update,
+    Updated,
+    logger,
+)
+from cpu_tbe.live.jobs import BackgroundJob, Watcher
+from cpu_tbe.live.loading import Loader
+from cpu_tbe.live.pending import PendingUpdate, check_revision
+from cpu_tbe.live.refresher import Refresher
+from cpu_tbe.live.replica import Replica
+from cpu_tbe.live.shard_recovery import CHECK_SECONDS, ShardRecovery
+from cpu_tbe.live.state import LiveState
+from cpu_tbe.live.state_folder import claim_state_folder
+from cpu_tbe.snapshot.position import STREAM
+from cpu_tbe.snapshot.root import MAX_NUMBER, Root
+from cpu_tbe.system.arrays import as_count
+from cpu_tbe.system.background import in_background
+
+_FOLLOWING = "this server follows a stream, so it takes no update or roll-back of its own; publish to the stream"
+
+
+def open_live(settings: LiveSettings) -> LiveModel:
+    """Verify, load, replay and warm a model that this process alone will serve."""
+    return Writer(settings, Loader(settings.threads))
+
+
+class Writer:
+    """Implements `LiveModel`."""
+
+    def __init__(self, settings: LiveSettings, loader: Loader) -> None:
+        self.name, self.root = name, root = settings.name, Root(settings.root)
+        root.newest()  # before a state folder is made for a mistyped path
+        with contextlib.ExitStack() as cleanup:
+            claimed = claim_state_folder(root, settings.state_dir)
+            read_only = claimed if isinstance(claimed, str) else None
+            folder = None if isinstance(claimed, str) else cleanup.enter_context(contextlib.closing(claimed))
+            history = cleanup.enter_context(contextlib.closing(History(folder, settings.log_bytes)))
+            if history.is_new and history.folder:
+                exports.set_aside(history.folder)
+            if settings.follow:
+                if read_only:
+                    raise ReadOnly(f"there is nowhere to keep writes: {read_only}")
+                positions.require_followable(history)
+                history.follows_stream = True
+            loader.options = dataclasses.replace(
+                loader.options, ssd=settings.storage, overlay_folder=history.folder, ray_address=settings.ray_shards
+            )
+            loaded, passed_over = refreshing.start_from(name, history, root, loader, settings.state_dir is None)
+            self.state = state = LiveState(name, history, loaded, read_only)
+            self.commits, self.refresher = GroupCommit(state), Refresher(state, root, loader, passed_over)
+            self._replica = Replica(settings.follow, state, self.commits) if settings.follow else None
+            loader.activate(loaded)
+            rewriting.warm_rewriting()
+            self._cleanup = cleanup.pop_all()
+        if read_only:
+            logger.warning("%s: updates will be refused: %s", name, read_only)
+        else:
+            count = history.tip.updates
+            logger.info("%s: updates are kept in %s, which holds %d for this snapshot", name, history.folder, count)
+        self._start_jobs(settings)
+
+    def _start_jobs(self, settings: LiveSettings) -> None:
+        state = self.state
+        self.compactor = BackgroundJob(f"{self.name}: compaction", self.compact)
+        state.start_compaction = self.compactor.wake
+        self.compactor.wake()
+        self._jobs: list[BackgroundJob | Replica] = [self.compactor]
+        if self._replica:
+            self._replica.start()
+            self._jobs.append(self._replica)
+        if settings.ray_shards:
+            self._jobs.append(BackgroundJob(f"{self.name}: shards", ShardRecovery(state).check, CHECK_SECONDS))
+        if settings.watch_seconds:
+            watcher = Watcher(self.root, lambda: state.history.base.snapshot, self.refresher.take_watched)
+            self._jobs.append(BackgroundJob(f"{self.name}: watching", watcher.check, settings.watch_seconds))
+
+    def current(self) -> Serving:
+        return self.state.loaded.serving
+
+    def update(
+        self,
+        change: Update,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+    ) -> Updated:
+        self._require_direct_writes()
+        return self.commits.commit([PendingUpdate(change, producer, sequence, if_revision)])
+
+    def refresh(
+        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
+        return self.refresher.refresh(snapshot, discard_updates, if_revision)
+
+    def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
+        state, target = self.state, as_count(revision, "revision", 0, MAX_NUMBER)
+        with state.paused():
+            self._require_direct_writes()
+            check_revision(if_revision, state.history.tip.revision)
+            with storage_errors("read the update log"):
+                record = rewriting.rolled_back(state.history, state.loaded, target)
+            undone = max(0, state.history.tip.updates - record.entry.updates)
+            prepared, snapshot = state.loaded.prepare(record.change), state.loaded.snapshot.number
+            state.log([record])
+            revision = state.apply(prepared, record)
+        logger.info("%s: revision %d rolls back to revision %d", self.name, revision, target)
+        return RolledBack(snapshot, revision, prepared.rows, undone)
+
+    def export(self, *, if_revision: int | None = None) -> Exported:
+        state, history = self.state, self.state.history
+        with state.writes.exclusive():  # a writer that waited for the sequence lock would hold up readers as well
+            state.require_writable()
+            check_revision(if_revision, history.tip.revision)
+            history.require_folder()  # with a broken log, an export is the way to save the updates
+            assert history.folder is not None
+            included: dict[str, int | str] = {**history.producers.highest()}
+            if self._replica:
+                included[STREAM] = str(state.position())
+            return exports.export(history.folder, state.loaded, included)
+
+    def compact(self) -> None:
+        state, history = self.state, self.state.history
+        with state.maintenance.exclusive():
+            if due := history.due_for_compaction():
+                with state.writes.exclusive():
+                    sent = history.producers.sent({})
+                compact = functools.partial(rewriting.compact, history, due, state.loaded, sent)
+                if history.compaction_is_behind:
+                    compact()
+                else:
+                    in_background(compact)
+                state.counts["compactions"] += 1
+
+    def status(self) -> Status:
+        history, (model, snapshot) = self.state.history, self.current()
+        revision, replica = model.revision, self._replica
+        why_not = self.state.read_only or history.broken or (_FOLLOWING if replica else None)
+        return Status(
+            snapshot=snapshot,
+            revision=revision,
+            oldest_revision=min(history.start.revision, revision),
+            pinned=history.base.pinned,
+            snapshots=self.root.complete_numbers(),
+            digest=history.tip.digest,
+            log_bytes=history.log_bytes,
+            last_update_time=history.tip.time,
+            refresh_error=self.refresher.last_error,
+            writable=why_not is None,
+            why_not_writable=why_not,
+            state_dir=str(history.folder) if history.folder else None,
+            stream=replica.status(positions.stream_fields(model, revision)["position"]) if replica else None,
+            **self.state.counts,
+        )
+
+    def close(self) -> None:
+        for job in self._jobs:
+            job.stop()
+        with self.state.paused():
+            self.state.closed = True
+            self._cleanup.close()
+
+    def _require_direct_writes(self) -> None:
+        if self._replica:
+            raise IsReplica(_FOLLOWING)
+        self.state.require_writable()

@@ -1,0 +1,134 @@
+"""A model, to and from a snapshot folder."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from cpu_tbe.backends.base import SnapshotStore
+from cpu_tbe.embedding.codec import RowCodec
+from cpu_tbe.embedding.pruning import Pruning
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.heads import Head
+from cpu_tbe.model.id_rules import IdRules
+from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.snapshot.folder import MANIFEST, FileLoader, load_tensors, new_folder, write_file
+from cpu_tbe.snapshot.manifest import FORMAT_VERSION, HeadRecord, Manifest, encode_manifest, table_key
+from cpu_tbe.snapshot.position import STREAM, Position
+from cpu_tbe.snapshot.shard_layout import ShardLayout
+from cpu_tbe.snapshot.table_record import PruningRecord, QuantizationRecord, TableRecord
+from cpu_tbe.snapshot.tensor_file import Tensor, file_chunks
+from cpu_tbe.system.arrays import UINT8, Array, Bytes
+
+WEIGHTS = "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """A table to write. Its packed `blocks` may be produced lazily; `quantization` is asked once they all are."""
+
+    codec: RowCodec
+    rows: int
+    blocks: Iterable[Bytes]
+    pruning: Pruning | None = None
+    quantization: Callable[[], QuantizationRecord | None] = lambda: None
+
+    def record(self) -> TableRecord:
+        codec, pruning = self.codec, self.pruning
+        return TableRecord(
+            format=codec.format.name,
+            rows=self.rows,
+            dim=codec.dim,
+            method=codec.method,
+            pruning=PruningRecord(kind=pruning.kind, rows=pruning.rows) if pruning else None,
+            quantization=self.quantization(),
+        )
+
+
+def write_snapshot(
+    path: Path,
+    tables: Sequence[TableSource],
+    definition: Definition,
+    producers: Mapping[str, int | str] | None = None,
+    approve: Callable[[Path], None] = lambda draft: None,
+    shards: tuple[ShardLayout, Mapping[str, Sequence[Tensor]]] | None = None,
+) -> None:
+    """Stream a snapshot to disk. `approve` sees the finished draft, and stops it from appearing by raising.
+
+    With `shards`, a layout and the contents of its files, the rows are taken from those.
+    """
+    layout, shard_files = shards or (None, {})
+    whole = [] if layout else tables
+    tensors = [Tensor(table_key(t.codec.table), UINT8, (t.rows, t.codec.row_bytes), t.blocks) for t in whole]
+    tensors += [Tensor.of(f"pruning/{t.codec.table}", t.pruning.entries) for t in tables if t.pruning]
+    for feature, vocabulary in definition.vocabularies.items():
+        tensors += [Tensor.of(f"vocabulary/{feature}/{name}", array) for name, array in vocabulary.tensors.items()]
+    if head := definition.head:
+        tensors += [Tensor.of(f"head/{name}", array) for name, array in head.tensors.items()]
+    sequences, token = _included(producers or {})
+    with new_folder(path) as draft:
+        contents = {WEIGHTS: tensors, **shard_files}
+        files = {name: write_file(draft / name, file_chunks(own)) for name, own in contents.items()}
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            tables={table.codec.table: table.record() for table in tables},
+            inputs=definition.inputs,
+            head=HeadRecord(kind=head.kind, settings=dict(head.settings)) if head else None,
+            producers=sequences,
+            stream_token=token,
+            sharding=layout,
+            files=files,
+            digest="",
+        )
+        write_file(draft / MANIFEST, [encode_manifest(manifest)])
+        approve(draft)
+
+
+def _included(producers: Mapping[str, int | str]) -> tuple[dict[str, int], str]:
+    """Each producer's sequence, and the token of the stream's entry."""
+    given, token = dict(producers), ""
+    try:
+        if isinstance(position := given.get(STREAM), str):
+            given[STREAM], token = Position.parse(position)
+        return msgspec.msgpack.decode(pack(given), type=dict[str, int]), token
+    except (ValueError, msgspec.ValidationError, *PACKING_ERRORS) as error:
+        raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None
+
+
+def load_contents(store: SnapshotStore, load: FileLoader) -> tuple[list[Table], Definition]:
+    """A snapshot's tables and the rest, in whatever memory `load` puts its files."""
+    return read_contents(store, load_tensors(store.folder, store.files, load))
+
+
+def read_contents(store: SnapshotStore, tensors: Mapping[str, Array]) -> tuple[list[Table], Definition]:
+    try:
+        return store.open_tables(tensors), _read_definition(store.manifest, tensors)
+    except Error as error:
+        raise SnapshotError(f"snapshot {store.folder} is unusable: {error}") from None
+
+
+def _read_vocabularies(manifest: Manifest, tensors: Mapping[str, Array]) -> dict[str, Vocabulary]:
+    vocabularies = {}
+    for feature, config in manifest.inputs.features.items():
+        if config.ids == "vocab":
+            keys = {name: f"vocabulary/{feature}/{name}" for name in ("values", "text", "ends")}
+            vocabularies[feature] = Vocabulary({name: tensors[key] for name, key in keys.items() if key in tensors})
+    return vocabularies
+
+
+def read_id_rules(manifest: Manifest, tensors: Mapping[str, Array]) -> IdRules:
+    rows = {name: table.pruning.rows if table.pruning else table.rows for name, table in manifest.tables.items()}
+    return IdRules(manifest.inputs, rows, _read_vocabularies(manifest, tensors))
+
+
+def _read_definition(manifest: Manifest, tensors: Mapping[str, Array]) -> Definition:
+    head = None
+    if manifest.head:
+        own = {key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")}
+        head = Head(manifest.head.kind, own, manifest.head.settings)
+    return Definition(manifest.inputs, _read_vocabularies(manifest, tensors), head)

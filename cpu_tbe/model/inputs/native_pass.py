@@ -1,0 +1,203 @@
+"""The native pass from cells to ids, offsets, weights and dense values, for all columns at once."""
+
+import math
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from cpu_tbe.codegen.intrinsics import load_uint8
+from cpu_tbe.codegen.jit import native, readonly
+from cpu_tbe.model.inputs.cells import NULL, TAG_BITS, TAG_MASK, TEXT
+from cpu_tbe.model.inputs.text import MAX_INTEGER_LENGTH, trim
+from cpu_tbe.model.inputs.values import (
+    IS_MISSING,
+    MISSING,
+    NO_LOGARITHM,
+    NOT_A_NUMBER,
+    NOT_IN_VOCABULARY,
+    NOT_ONE_VALUE,
+    NOT_SET,
+    OK,
+    SEPARATOR,
+    SKIP,
+    TOO_LARGE,
+    UNKNOWN,
+    WEIGHT_COUNT,
+    as_number,
+    as_row,
+)
+from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
+
+# A dense column's rule, as one float64 row, with NaN for what is not set.
+DENSE_SETTINGS = ("missing", "log_shift", "shift", "scale")
+# `places` has a row for each dense column, then two for each feature: its ids, and its weights.
+FIRST_SLOT, SLOT_STEP = range(2)
+# A row's first fault: why, which row of `places`, and the cell.
+FAULT, FAULT_PLACE, FAULT_HEAD, FAULT_PAYLOAD = range(4)
+
+
+class _Source(NamedTuple):
+    cells: Ints
+    bounds: Ints
+    places: Ints
+    faults: Ints
+
+
+@native(inline=True, borrows=True)
+def _slot(source: _Source, place: int, row: int) -> tuple[int, int]:
+    """The range of cells in one row of a column; empty if the column is absent."""
+    if source.places[place, FIRST_SLOT] < 0:
+        return 0, 0
+    slot = source.places[place, FIRST_SLOT] + row * source.places[place, SLOT_STEP]
+    return source.bounds[slot], source.bounds[slot + 1]
+
+
+@native(borrows=True)
+def _blame(faults: Ints, row: int, fault: int, place: int, head: int, payload: int) -> None:
+    if faults[row, FAULT] == OK:
+        faults[row, FAULT], faults[row, FAULT_PLACE] = fault, place
+        faults[row, FAULT_HEAD], faults[row, FAULT_PAYLOAD] = head, payload
+
+
+@native(inline=True, borrows=True)
+def _next_value(cells: Ints, cell: int, stop: int, skipped: int, separator: int) -> tuple[int, int, int, int]:
+    """(head, payload, cell, skipped): the next value, or head -1, and where to go on from.
+
+    Text is split and trimmed. Empty text is a NULL, but nothing between two separators is no value at all.
+    """
+    while cell < stop:
+        head, payload = cells[cell, 0], cells[cell, 1]
+        if head & TAG_MASK != TEXT:
+            return head, payload, cell + 1, 0
+        length = end = head >> TAG_BITS
+        if separator != NOT_SET:
+            end = skipped
+            while end < length and load_uint8(payload + end) != separator:
+                end += 1
+        text, size = trim(payload + skipped, end - skipped)
+        cell, skipped = (cell, end + 1) if end < length else (cell + 1, 0)
+        if size or separator == NOT_SET:
+            return TEXT | size << TAG_BITS if size else NULL, text, cell, skipped
+    return -1, 0, cell, 0
+
+
+@native(borrows=True)
+def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
+    for column in range(len(rules)):
+        missing, log_shift, shift, scale = rules[column, 0], rules[column, 1], rules[column, 2], rules[column, 3]
+        for row in range(len(dense)):
+            start, stop = _slot(source, column, row)
+            head, payload, _, _ = _next_value(source.cells, start, stop, 0, NOT_SET)
+            value, fault = (missing, IS_MISSING) if head <= NULL else (as_number(head, payload), NOT_A_NUMBER)
+            if math.isfinite(value):
+                fault = NO_LOGARITHM if value + log_shift <= 0 else TOO_LARGE
+                value = ((value if math.isnan(log_shift) else math.log(value + log_shift)) + shift) * scale
+            dense[row, column] = value
+            if stop - start > 1 or not math.isfinite(dense[row, column]):
+                dense[row, column] = 0
+                _blame(source.faults, row, NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
+
+
+@native(borrows=True)
+def _most_ids(source: _Source, place: int, separator: int, bags: int) -> int:
+    most = 0
+    for row in range(bags):
+        start, stop = _slot(source, place, row)
+        most += max(1, stop - start)
+        for cell in range(start, stop if separator != NOT_SET else start):
+            if source.cells[cell, 0] & TAG_MASK == TEXT:
+                most += source.cells[cell, 0] >> TAG_BITS + 1  # a value and its separator take two bytes or more
+    return most
+
+
+@native(inline=True, borrows=True)
+def _fill_bag(
+    source: _Source, rule: Ints, place: int, row: int, ids: Ints, weights: Floats, count: int, digits: Bytes
+) -> tuple[int, int]:
+    """Append one row's ids at `count`. Returns the new count, and how many values took the rule for unknown ones."""
+    cells, faults, separator = source.cells, source.faults, rule[SEPARATOR]
+    weighted = source.places[place + 1, FIRST_SLOT] >= 0
+    (cell, stop), (weight_cell, weight_stop) = _slot(source, place, row), _slot(source, place + 1, row)
+    alone, skipped, weight_skipped, values, unknown = stop - cell == 1, 0, 0, 0, 0
+    while True:
+        head, payload, cell, skipped = _next_value(cells, cell, stop, skipped, separator)
+        if head < 0 or (head == NULL and alone and separator != NOT_SET):
+            break
+        values += 1
+        if head == NULL:
+            fault, found = IS_MISSING if rule[MISSING] == NOT_SET else OK, rule[MISSING]
+        else:
+            fault, found = as_row(rule, head, payload, digits)
+        if fault == NOT_IN_VOCABULARY and rule[UNKNOWN] != NOT_SET:
+            fault, found, unknown = OK, rule[UNKNOWN], unknown + 1
+        if fault != OK:
+            _blame(faults, row, fault, place, head, payload)
+        weight = np.float32(1)
+        if weighted:
+            no_id = head == NULL
+            head, payload, weight_cell, weight_skipped = _next_value(
+                cells, weight_cell, weight_stop, weight_skipped, separator
+            )
+            weight = np.float32(1 if no_id and head <= NULL else as_number(head, payload))
+            if not math.isfinite(weight):
+                fault = WEIGHT_COUNT if head <= NULL else NOT_A_NUMBER
+                _blame(faults, row, fault, place + 1, head, payload)
+        if fault == OK and found != SKIP:
+            ids[count] = found
+            if len(weights):
+                weights[count] = weight
+            count += 1
+    if weighted:
+        head, payload, _, _ = _next_value(cells, weight_cell, weight_stop, weight_skipped, separator)
+        if head > NULL:
+            _blame(faults, row, WEIGHT_COUNT, place + 1, head, payload)
+    if not values and rule[MISSING] >= 0:
+        ids[count] = rule[MISSING]
+        if len(weights):
+            weights[count] = 1
+        count += 1
+    return count, unknown
+
+
+@native(borrows=True)
+def _fill_feature(
+    source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints, weights: Floats, digits: Bytes
+) -> int:
+    unknown = 0
+    for row in range(len(offsets) - 1):
+        offsets[row + 1], own = _fill_bag(source, rule, place, row, ids, weights, offsets[row], digits)
+        unknown += own
+    return unknown
+
+
+_MATRIX = readonly("int64", 2)
+
+
+@native(_MATRIX, readonly("int64"), _MATRIX, readonly("float64", 2), _MATRIX, numba.int64)
+def transform(
+    cells: Ints, bounds: Ints, places: Ints, dense_rules: Array, rules: Ints, rows: int
+) -> tuple[Ints, Ints, Ints, Floats, Floats, Ints, int]:
+    """(each feature's bags, ids, offsets, weights, dense, faults, unknown values).
+
+    A feature whose columns are the same for every row gets one bag. A faulty value is left out and recorded
+    against its row; `faults` is empty if there is none. `weights` is empty if no feature has any.
+    """
+    source = _Source(cells, bounds, places, np.zeros((rows, 4), np.int64))
+    dense = np.empty((rows, len(dense_rules)), np.float32)
+    _fill_dense(source, dense_rules, dense)
+    bags, most, weighted = np.empty(len(rules), np.int64), 0, False
+    for feature in range(len(rules)):
+        place = len(dense_rules) + 2 * feature
+        bags[feature] = rows if places[place, SLOT_STEP] or places[place + 1, SLOT_STEP] else min(rows, 1)
+        most += _most_ids(source, place, rules[feature, SEPARATOR], bags[feature])
+        weighted |= places[place + 1, FIRST_SLOT] >= 0
+    ids, weights = np.empty(most, np.int64), np.empty(most if weighted else 0, np.float32)
+    offsets, digits = np.zeros(bags.sum() + 1, np.int64), np.empty(MAX_INTEGER_LENGTH, np.uint8)
+    first = unknown = 0
+    for feature in range(len(rules)):
+        own = offsets[first : first + bags[feature] + 1]
+        unknown += _fill_feature(source, rules[feature], len(dense_rules) + 2 * feature, own, ids, weights, digits)
+        first += bags[feature]
+    faults = source.faults if source.faults[:, FAULT].any() else source.faults[:0]
+    return bags, ids[: offsets[-1]], offsets, weights[: offsets[-1]], dense, faults, unknown

@@ -1,0 +1,27 @@
+"""Copying a snapshot into another layout."""
+
+from functools import partial
+from pathlib import Path
+
+from cpu_tbe.backends.choose import open_store
+from cpu_tbe.backends.sharding.files import Progress, piece_blocks, shard_tensors
+from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
+from cpu_tbe.snapshot.folder import map_verified
+from cpu_tbe.snapshot.manifest import read_manifest
+from cpu_tbe.snapshot.shard_layout import ShardLayout, whole
+
+
+def reshard(source: Path, target: Path, layout: ShardLayout | None, progress: Progress = lambda _: None) -> None:
+    """Copy a snapshot, sharded or not, into another layout, or with None into an unsharded one."""
+    manifest = read_manifest(source)
+    listed, definition = load_contents(
+        open_store(source, manifest), map_verified
+    )  # or damage would get a new, sound checksum
+    tables = {table.name: table for table in listed}
+    sources = []
+    for name, table in tables.items():
+        blocks = piece_blocks(table, whole(table.stored_rows, table.dim, 0).pieces[0], progress)
+        quantization = partial(getattr, manifest.tables[name], "quantization")
+        sources.append(TableSource(table.codec, table.stored_rows, blocks, table.pruning, quantization))
+    shards = (layout, shard_tensors(tables, layout, progress)) if layout else None
+    write_snapshot(target, sources, definition, manifest.includes, shards=shards)

@@ -1,0 +1,64 @@
+"""Finding snapshots in the folder that a server or a job was given: one snapshot, or numbered ones."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from cpu_tbe.errors import SnapshotError
+from cpu_tbe.snapshot.folder import MANIFEST
+from cpu_tbe.snapshot.manifest import Manifest, numbered_snapshots, read_complete_manifest
+
+MAX_NUMBER = 2**63 - 1  # of a snapshot, a revision or a sequence
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One whose files are all there at their full size. Their checksums are checked as they load."""
+
+    number: int
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def at(cls, number: int, folder: Path) -> "Snapshot":
+        manifest = read_complete_manifest(folder)
+        return cls(number, folder.resolve(), manifest)  # a link may later point elsewhere
+
+
+class Root:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def is_snapshot(self) -> bool:
+        return os.path.exists(self.path / MANIFEST)
+
+    def folders(self) -> dict[int, Path]:
+        """Complete or not, in ascending order."""
+        try:
+            found = {1: self.path} if self.is_snapshot else numbered_snapshots(self.path)
+        except OSError:
+            return {}
+        return {number: folder for number, folder in found.items() if number <= MAX_NUMBER}
+
+    def complete(self, lowest: int = 0) -> Iterator[Snapshot]:
+        """Newest first."""
+        for number, folder in reversed(self.folders().items()):
+            try:
+                if number >= lowest:
+                    yield Snapshot.at(number, folder)
+            except SnapshotError:
+                continue
+
+    def complete_numbers(self) -> list[int]:
+        """Cheap enough for every status request: a manifest is written last, so having one stands for complete."""
+        return [number for number, folder in self.folders().items() if os.path.exists(folder / MANIFEST)]
+
+    def highest(self) -> Snapshot:
+        """The snapshot in the highest folder. If that is not complete, or there is none, the error says why."""
+        return Snapshot.at(*max(self.folders().items(), default=(1, self.path)))
+
+    def newest(self, served: int = -1) -> Snapshot:
+        """The highest complete snapshot above the one `served`, or else as `highest`."""
+        return next(self.complete(served + 1), None) or self.highest()

@@ -1,1 +1,0 @@
-"""Where rows live: memory, snapshot files, and the lock that guards them."""

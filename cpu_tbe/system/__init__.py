@@ -1,0 +1,1 @@
+"""What any part needs of the machine: arrays, memory, control groups, threads and locks."""

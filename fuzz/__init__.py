@@ -1,1 +1,0 @@
-"""Fuzz targets for every parser in cpu-tbe. `python -m fuzz --help` runs them under atheris."""

@@ -1,0 +1,96 @@
+"""BatchNorm in evaluation mode, where it only scales and shifts, and so can be folded into a linear layer."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cpu_tbe.errors import ConfigError, shown
+from cpu_tbe.system.arrays import Array
+from cpu_tbe_quant.errors import CheckpointError
+from cpu_tbe_quant.stored_tensor import StoredTensor
+
+DEFAULT_EPS = 1e-5  # PyTorch's; a checkpoint does not record it
+RELU = "relu"  # among the names of layers
+_PARTS = ("running_mean", "running_var", "weight", "bias")
+
+
+class Norm(NamedTuple):
+    """x * scale + shift, in float64."""
+
+    scale: Array
+    shift: Array
+
+    def after(self, weight: Array, bias: Array) -> tuple[Array, Array]:
+        """The linear layer that equals this one followed by the norm."""
+        return weight * self.scale[:, None], bias * self.scale + self.shift
+
+    def before(self, weight: Array, bias: Array) -> tuple[Array, Array]:
+        return weight * self.scale, bias + weight @ self.shift
+
+
+def is_norm(module: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    return f"{module}.running_mean" in tensors and f"{module}.running_var" in tensors
+
+
+def norms_in(tensors: Mapping[str, StoredTensor]) -> list[str]:
+    modules = (key.removesuffix(".running_mean") for key in tensors if key.endswith(".running_mean"))
+    return [module for module in modules if is_norm(module, tensors)]
+
+
+def norm_tensors(module: str, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """One without `affine` has no weight or bias."""
+    return {part: tensors[key] for part in _PARTS if (key := f"{module}.{part}") in tensors}
+
+
+def read_norm(module: str, tensors: Mapping[str, StoredTensor], eps: float) -> Norm:
+    stored = norm_tensors(module, tensors)
+    if len({tensor.shape for tensor in stored.values()}) > 1:
+        raise CheckpointError(f"the tensors of BatchNorm {shown(module, 200)} differ in shape")
+    parts = {part: tensor.floats(1).astype(np.float64) for part, tensor in stored.items()}
+    if (variance := parts["running_var"] + eps).min() <= 0:
+        raise CheckpointError(f"{stored['running_var']} plus an eps of {eps:g} must be above 0")
+    scale = parts.get("weight", 1.0) / np.sqrt(variance)
+    return Norm(scale, parts.get("bias", 0.0) - parts["running_mean"] * scale)
+
+
+def with_relus(layers: Sequence[str], tensors: Mapping[str, StoredTensor], relu_last: bool) -> list[str]:
+    """The layers with RELU wherever one runs: once between linear layers, and with `relu_last` after the last."""
+    linear = [at for at, name in enumerate(layers) if name != RELU and not is_norm(name, tensors)]
+    steps = list(layers[: linear[0]] if linear else layers)
+    if RELU in steps:
+        raise ConfigError(f'"{RELU}" can only follow a linear layer')
+    for at, end in zip(linear, [*linear[1:], len(layers)], strict=False):
+        gap, following = list(layers[at + 1 : end]), layers[end] if end < len(layers) else None
+        if RELU not in gap and (following or relu_last):
+            gap.insert(_relu_position(layers[at], gap, following), RELU)
+        elif RELU not in gap and gap and distance(layers[at], gap[0]) > 1:
+            raise _unclear(layers[at], gap[0])
+        if gap.count(RELU) > 1:
+            raise ConfigError(f'only one "{RELU}" can follow {shown(layers[at], 200)}')
+        steps += [layers[at], *gap]
+    return steps
+
+
+def _relu_position(linear: str, norms: list[str], following: str | None) -> int:
+    """An `nn.Sequential` numbers its ReLUs too, so a norm that touches one linear layer is on that side of it."""
+    sides = [(distance(linear, norm) == 1, distance(norm, following or "") == 1) for norm in norms]
+    for norm, (touches_previous, touches_next) in zip(norms, sides, strict=True):
+        if touches_previous == touches_next:
+            raise _unclear(linear, norm)
+    return sum(touches_previous for touches_previous, _ in sides)
+
+
+def distance(first: str, second: str) -> int:
+    """How far apart they are in one numbered container; 0 if they are not in one."""
+    one, other = (re.fullmatch(r"(.*\.)?([0-9]{1,9})", name) for name in (first, second))
+    return int(other[2]) - int(one[2]) if one and other and one[1] == other[1] else 0
+
+
+def _unclear(linear: str, norm: str) -> ConfigError:
+    return ConfigError(
+        f"a checkpoint does not say whether BatchNorm {shown(norm, 200)} comes before or after the ReLU; list the "
+        f'layers with "{RELU}" in its place, as in [..., "{linear}", "{norm}", "{RELU}", ...] '
+        f'or [..., "{linear}", "{RELU}", "{norm}", ...]'
+    )

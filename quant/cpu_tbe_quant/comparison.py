@@ -1,0 +1,138 @@
+"""What quantization cost: a model beside its float original, weight by weight and on the user's own rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from cpu_tbe.batch.metrics import auc, log_loss
+from cpu_tbe.embedding.codec import row_blocks
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.folder import MANIFEST
+from cpu_tbe.snapshot.manifest import read_manifest
+from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe_quant.checkpoint import find_tensor
+from cpu_tbe_quant.config import TableConfig
+from cpu_tbe_quant.errors import CheckpointError
+from cpu_tbe_quant.importers import open_checkpoint
+from cpu_tbe_quant.sample import read_sample, take_excerpt
+from cpu_tbe_quant.stored_tensor import FLOAT_TYPES, StoredTensor
+from cpu_tbe_quant.summary import describe
+from cpu_tbe_quant.tables import Advance, ErrorTally, OriginalTable
+
+METRIC_COLUMNS = ("metric", "original", "model", "change")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    facts: dict[str, Any]  # JSON values
+    original: Floats  # scores; without a head, the pooled embeddings' values
+    converted: Floats
+    labels: Array | None
+
+
+class Pair:
+    """A model and the tables that it was made from. Both are scored with the model's transforms and head."""
+
+    def __init__(self, model_dir: Path, original: Path) -> None:
+        self.model, self._names = Model.load(model_dir), {"model": str(model_dir), "original": str(original)}
+        self._tables = describe(model_dir)["tables"]
+        self._originals = {}
+        for name, tensor in _original_tensors(original, model_dir).items():
+            table = self.model.tbe.tables[name]
+            if table.pruning:
+                raise InvalidInput(f"table {shown(name)} is pruned, so its rows cannot be matched with the original's")
+            if tensor.dtype not in FLOAT_TYPES or tensor.shape != (table.rows, table.dim):
+                raise CheckpointError(
+                    f"{tensor} is not the float original of table {shown(name)}, which is [{table.rows}, {table.dim}]"
+                )
+            self._originals[name] = OriginalTable(name, tensor, TableConfig())
+
+    @property
+    def values(self) -> int:
+        return sum(table.rows * table.dim for table in self._originals.values())
+
+    def compare(self, data: str, limit: int, label: str | None, advance: Advance = lambda values: None) -> Comparison:
+        sample = read_sample(data, self.model.encoder, limit, labelled=True, label=label)
+        excerpts, tables = [], {}
+        for name, own in self._originals.items():
+            tally = ErrorTally()
+            blocks = _tallied(own.floats(advance), self.model.tbe.tables[name], tally)
+            excerpts.append(take_excerpt(name, own.rows, blocks, sample.ids.get(name, np.empty(0, np.int64))).table())
+            tables[name] = self._tables[name] | {"quantization": own.record(tally)}
+        before, after = (
+            sample.outputs(model).ravel() for model in (Model(excerpts, self.model.definition), self.model)
+        )
+        drift, has_head = np.abs(after - before), self.model.definition.head is not None
+        facts: dict[str, Any] = self._names | {"data": data, "rows": sample.size, "row_limit": limit}
+        facts |= {"outputs": "score" if has_head else "embedding", "tables": msgspec.to_builtins(tables)}
+        facts["drift"] = {
+            "mean": float(drift.mean(dtype=np.float64)),
+            "rms": float(np.sqrt(np.square(drift, dtype=np.float64).mean())),
+            "p99": float(np.percentile(drift, 99)),
+            "max": float(drift.max()),
+        }
+        labels = sample.labels if has_head else None
+        for key, metric in (("auc", auc), ("log_loss", log_loss)):
+            both = {"original": metric(labels, before), "model": metric(labels, after)} if labels is not None else {}
+            facts[key] = both if both and None not in both.values() else None
+        return Comparison(facts, before, after, labels)
+
+
+def _tallied(blocks: Iterator[Floats], table: Table, tally: ErrorTally) -> Iterator[Floats]:
+    start = 0
+    for block in blocks:
+        tally.add(
+            block, table.codec.format.decode(table.store.read(table, slice(start, start + len(block))), table.dim)
+        )
+        start += len(block)
+        yield block
+
+
+def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor]:
+    """From a checkpoint, or from another snapshot."""
+    if (original / MANIFEST).is_file():
+        outside: dict[str, StoredTensor] = {}
+        tensors = {name: _as_tensor(table) for name, table in Model.load(original).tbe.tables.items()}
+    else:
+        checkpoint = open_checkpoint(original)
+        tensors, outside = checkpoint.tensors, checkpoint.outside
+    found = {}
+    for name, record in read_manifest(model_dir).tables.items():
+        key = record.quantization.tensor if record.quantization else None
+        recorded = (outside | tensors).get(key or "")
+        found[name] = recorded or find_tensor(name, tensors, f"{original}, table {shown(name)}")
+    return found
+
+
+def _as_tensor(table: Table) -> StoredTensor:
+    def read() -> Iterator[Floats]:
+        for rows in row_blocks(table.stored_rows, table.dim):
+            yield table.codec.format.decode(table.store.read(table, rows), table.dim)
+
+    return StoredTensor(table.name, "float32", (table.stored_rows, table.dim), table.nbytes, read)
+
+
+def drift_line(facts: dict[str, Any]) -> str:
+    drift = facts["drift"]
+    return (
+        f"mean {drift['mean']:.1e}, RMS {drift['rms']:.1e}, 99th percentile {drift['p99']:.1e}, max {drift['max']:.1e}"
+    )
+
+
+def rows_text(facts: dict[str, Any]) -> str:
+    return f"{'the first ' if facts['rows'] == facts['row_limit'] else ''}{facts['rows']:,} rows"
+
+
+def metric_rows(facts: dict[str, Any]) -> list[list[str]]:
+    """Cells under METRIC_COLUMNS."""
+    known = [(name, facts[key]) for name, key in (("AUC", "auc"), ("log-loss", "log_loss")) if facts[key]]
+    return [
+        [name, f"{own['original']:.6f}", f"{own['model']:.6f}", f"{own['model'] - own['original']:+.6f}"]
+        for name, own in known
+    ]

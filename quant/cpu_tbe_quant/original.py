@@ -1,0 +1,123 @@
+"""A checkpoint read through its config: the model as it was trained, checked before any table is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from cpu_tbe.errors import ConfigError, check_name, shown, unknown
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.heads import HeadInputs, compile_head
+from cpu_tbe.model.inputs.encoder import Encoder
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
+from cpu_tbe_quant.checkpoint import Checkpoint, find_tensor, matches
+from cpu_tbe_quant.config import ModelConfig
+from cpu_tbe_quant.dlrm import check_feature_order, dlrm_widths
+from cpu_tbe_quant.errors import CheckpointError
+from cpu_tbe_quant.heads import fold_input_norms, read_head
+from cpu_tbe_quant.layers import HeadWeights
+from cpu_tbe_quant.packed import refuse_pruned
+from cpu_tbe_quant.stored_tensor import StoredTensor
+from cpu_tbe_quant.tables import OriginalTable, open_table, why_not_a_table
+from cpu_tbe_quant.unused import Doubts, describe_doubts, head_doubts, ignored_keys, lookup_doubts, refusal
+
+
+@dataclass(frozen=True)
+class Original:
+    tables: dict[str, OriginalTable]
+    definition: Definition
+    left_out: dict[str, str]  # key -> why
+    doubts: Doubts  # those that may matter, which only a verification excuses
+    norms: dict[str, float]  # the eps of each BatchNorm that was folded into the head
+
+    def encoder(self) -> Encoder:
+        rows = {name: table.rows for name, table in self.tables.items()}
+        return Encoder(self.definition.inputs, rows, self.definition.vocabularies)
+
+
+def read_original(
+    checkpoint: Checkpoint, config: ModelConfig, asked_format: str | None = None, will_verify: bool = False
+) -> Original:
+    """`asked_format` is also taken as the format of rows that are already quantized."""
+    refuse_pruned(checkpoint.tensors)
+    _refuse_other_entries(checkpoint, config)
+    weights = HeadWeights(checkpoint.tensors, config.head.batch_norm_eps if config.head else None)
+    head = read_head(weights, config)
+    head_dim = dlrm_widths(head)[1] if head and head.kind in ("dlrm", "dcn") else None
+    rest = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in weights.used}
+    chosen = _plain_tables(rest, config) if config.features is None else _feature_tables(rest, config)
+    for pattern in config.tables:
+        if not any(matches(name, pattern) for name in chosen):
+            raise ConfigError(f"tables.{pattern}: no feature uses it: {unknown('table', pattern, chosen)}")
+    ignored = ignored_keys(checkpoint, config.ignore)
+    doubts = [doubt for doubt in lookup_doubts(checkpoint, chosen.values()) if doubt[0].key not in ignored]
+    if doubts and not will_verify:
+        raise refusal(doubts, head is not None)
+    tables = {
+        name: open_table(name, tensor, rest, config.table(name), head_dim, asked_format)
+        for name, tensor in chosen.items()
+    }
+    features = {name: FeatureConfig(table=name) for name in tables} if config.features is None else config.features
+    inputs = InputConfig(features=features, dense=config.dense, columns=config.columns)
+    original = Original(tables, Definition(inputs, config.vocabularies, head), {}, doubts, weights.folded)
+    original.encoder()  # checks the config against the tables' sizes
+    dims = {check_name("feature", name): tables[own.table].dim for name, own in features.items()}
+    if head_dim:
+        check_feature_order({name: tables[own.table].tensor.key for name, own in features.items()})
+    if head:
+        fold_input_norms(weights, head, config, dims)
+    used = weights.used | {tensor.key for table in tables.values() for tensor in table.tensors}
+    unused = {key: why_not_a_table(own, rest) or "no feature uses it" for key, own in rest.items() if key not in used}
+    if head:
+        of_head, in_graph = head_doubts(checkpoint, used, head, weights.modules)
+        doubts = doubts + [doubt for doubt in of_head if doubt[0].key not in ignored]
+        unused = {key: why for key, why in unused.items() if key not in in_graph}
+        try:
+            compile_head(head, HeadInputs(len(inputs.dense_columns), dims))
+        except ConfigError as error:
+            spare = [key for key in unused if not why_not_a_table(rest[key], rest)]
+            hint = f"; no feature uses {shown(spare[0], 200)}" if spare else ""
+            hint += f". Besides, {describe_doubts(doubts)}" if any(t.key not in spare[:1] for t, _ in doubts) else ""
+            raise ConfigError(weights.in_their_words(str(error)) + hint) from None
+        if doubts and not will_verify:
+            raise refusal(doubts, has_head=True)
+    unused |= {key: "ignored by the config" for key in unused if key in ignored}
+    return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts)
+
+
+def _refuse_other_entries(checkpoint: Checkpoint, config: ModelConfig) -> None:
+    """A table from beside the model's state would otherwise be called unknown, though the file has it."""
+    names = [table.tensor for table in config.tables.values()] + [f.table for f in (config.features or {}).values()]
+    for name in filter(None, names):
+        is_outside = name in checkpoint.outside or f"{name}.weight" in checkpoint.outside
+        if is_outside and "." in name and not any(name in key for key in checkpoint.tensors):
+            entry = name.partition(".")[0]
+            raise ConfigError(f"{shown(name)} is outside the model's state; select it with --tensor {entry + '.*'!r}")
+
+
+def _feature_tables(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
+    chosen = {}
+    for feature, own in (config.features or {}).items():
+        key = config.table(own.table).tensor
+        blame = f"tables.{own.table}.tensor" if key else f"features.{feature}.table"
+        chosen[own.table] = find_tensor(key or own.table, tensors, blame)
+    return chosen
+
+
+def _plain_tables(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
+    """Every matrix, named after its key unless the config names it."""
+    chosen = {
+        name: find_tensor(own.tensor, tensors, f"tables.{name}.tensor")
+        for name, own in config.tables.items()
+        if own.tensor
+    }
+    named = {tensor.key for tensor in chosen.values()}
+    for key, tensor in tensors.items():
+        if key not in named and not why_not_a_table(tensor, tensors):
+            if (name := key.removesuffix(".weight")) in chosen:
+                raise CheckpointError(f"{tensor} and {chosen[name]} would both be table {shown(name)}; rename one")
+            chosen[name] = tensor
+    if not chosen:
+        first = next(iter(tensors.values()))
+        if flat := next((tensor for key, tensor in tensors.items() if "flat_param" in key), None):
+            raise CheckpointError(f"{flat} is FSDP's flat share of the weights; save a full or a sharded state dict")
+        raise CheckpointError(f"the checkpoint holds no table; {first} is not one: {why_not_a_table(first, tensors)}")
+    return chosen

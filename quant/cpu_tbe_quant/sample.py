@@ -1,0 +1,110 @@
+"""The user's own rows, and small models that hold only the table rows that they read.
+
+Such a model scores the sample exactly as the whole one would, so formats can be tried on a checkpoint of any size.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.batch.metrics import NO_LABEL, NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
+from cpu_tbe.datafiles.reading import read_batches
+from cpu_tbe.datafiles.rows import BadFile, BadRow, Rows
+from cpu_tbe.embedding.pruning import Pruning
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.formats import DEFAULT_METHOD
+from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.inputs.encoder import Encoder
+from cpu_tbe.model.model import SCORE, Model
+from cpu_tbe.system.arrays import Array, Floats, Ints
+from cpu_tbe_quant.tables import Advance, OriginalTable
+
+
+@dataclass(frozen=True)
+class Sample:
+    batches: list[Batch]
+    labels: Array | None
+    ids: dict[str, Ints]  # by table: the rows that are read, sorted
+
+    @property
+    def size(self) -> int:
+        return sum(batch.size for batch in self.batches)
+
+    def outputs(self, model: Model) -> Floats:
+        """The scores; or, of a model without a head, the pooled embeddings."""
+        if model.definition.head:
+            return np.concatenate([model.run(batch, [SCORE]).outputs[SCORE] for batch in self.batches])
+        return np.concatenate(
+            [np.hstack([*model.run(batch, embeddings=True).embeddings.values()]) for batch in self.batches]
+        )
+
+
+def read_batches_for(source: str, transforms: Encoder, **options: Any) -> Iterator[tuple[Rows, Batch]]:
+    """A file's rows, transformed. A bad one is named by its line."""
+    try:
+        for rows in read_batches(source, transforms.config, vocabularies=transforms.vocabularies, **options):
+            batch = transforms.for_scores(rows.columns, keep_faults=True)
+            rows.raise_first(batch.faults)
+            yield rows, batch
+    except (BadFile, BadRow) as error:
+        if " --" not in str(error):
+            raise
+        raise type(error)(
+            f"{error} (only `cpu-tbe score` takes such flags; here, give Parquet or JSON Lines)"
+        ) from None
+
+
+def read_sample(
+    source: str, transforms: Encoder, limit: int, labelled: bool = False, label: str | None = None
+) -> Sample:
+    """The first `limit` rows. If `labelled`, a `label` that is named must be there, and the default one may be."""
+    config, batches, labels = transforms.config, [], []
+    extra, optional = [label] if label else [], [USUAL_LABEL] if labelled and not label else []
+    for rows, batch in read_batches_for(source, transforms, extra=extra, optional=optional, limit=limit):
+        batches.append(batch)
+        column = rows.extra.get(label or USUAL_LABEL)
+        labels.append(np.full(rows.size, NO_LABEL, np.int8) if column is None else parse_labels(column))
+        for row in np.flatnonzero(labels[-1] == NOT_A_LABEL)[:1].tolist() if label else ():
+            raise rows.reject(row, label, label_problem(column, row)).error()
+    if not any(batch.size for batch in batches):
+        raise InvalidInput(f"{source} has no rows")
+    tables = [feature.table for feature in config.features.values()]
+    read: dict[str, list[Array]] = {table: [] for table in tables}
+    for batch in batches:
+        bags = np.full(len(tables), batch.size) if batch.bags is None else batch.bags
+        for table, ids in zip(tables, np.split(batch.ids, batch.offsets[bags.cumsum()[:-1]]), strict=True):
+            read[table].append(ids[ids >= 0])
+    known = np.concatenate(labels)
+    distinct = {table: np.unique(np.concatenate(ids)).astype(np.int64) for table, ids in read.items()}
+    are_labels = (known >= 0).any() and NOT_A_LABEL not in known  # the usual column may hold ratings
+    return Sample(batches, known if are_labels else None, distinct)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Some rows of a table, under their own ids."""
+
+    name: str
+    values: Floats
+    pruning: Pruning
+
+    def table(self, format: str = "fp32", method: str = DEFAULT_METHOD) -> Table:
+        return Table.from_float(self.name, self.values, format, method=method, pruning=self.pruning)
+
+
+def take_excerpt(name: str, rows: int, blocks: Iterable[Floats], ids: Ints) -> Excerpt:
+    """The rows `ids`. Each block's extreme rows follow, so that a format too narrow for the table is refused."""
+    wanted, extremes, start = [], [], 0
+    for block in blocks:
+        low, high = np.searchsorted(ids, [start, start + len(block)])
+        wanted.append(block[ids[low:high] - start])
+        extremes.append(block[np.array([block.argmin(), block.argmax()]) // block.shape[1]])
+        start += len(block)
+    return Excerpt(name, np.concatenate(wanted + extremes), Pruning.from_kept(ids, rows))
+
+
+def take_excerpts(tables: Mapping[str, OriginalTable], sample: Sample, advance: Advance) -> dict[str, Excerpt]:
+    return {name: take_excerpt(name, own.rows, own.floats(advance), sample.ids[name]) for name, own in tables.items()}

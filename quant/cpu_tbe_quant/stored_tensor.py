@@ -1,0 +1,80 @@
+"""A tensor in a checkpoint, which is read a block of rows at a time."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from cpu_tbe.embedding.codec import row_blocks
+from cpu_tbe.errors import shown
+from cpu_tbe.system.arrays import Array, Floats, from_bfloat16
+from cpu_tbe_quant.errors import CheckpointError
+
+FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    key: str
+    dtype: str  # NumPy's name, or "bfloat16", which `read` gives as uint16
+    shape: tuple[int, ...]
+    nbytes: int
+    read: Callable[[], Iterable[Array]]  # runs of whole rows, in order
+    packed_as: str | None = None  # the row format, where the checkpoint itself says
+    saved_as: str = ""  # its whole key in the file, with any wrappers and outer entries
+    position: int = 0  # in the model's state, where the file keeps that order
+    is_outside: bool = False  # it was selected in place of the model's state
+    parts: tuple["StoredTensor", ...] = ()  # that it is computed from
+
+    def blocks(self) -> Iterator[Array]:
+        """A few megabytes of rows at a time."""
+        for run in map(np.atleast_1d, self.read()):
+            for rows in row_blocks(len(run), max(1, math.prod(self.shape[1:]))):
+                yield from_bfloat16(run[rows]) if self.dtype == "bfloat16" else run[rows]
+
+    def values(self) -> Array:
+        """All of a small tensor, which may be a scalar."""
+        return np.concatenate(list(self.blocks())).reshape(self.shape)
+
+    def floats(self, ndim: int) -> Floats:
+        """All of a small tensor, checked to be finite."""
+        if self.dtype not in FLOAT_TYPES or len(self.shape) != ndim or not self.nbytes:
+            raise CheckpointError(
+                f"{self} must hold floating-point numbers, in {ndim} {'axes' if ndim > 1 else 'axis'}"
+            )
+        with np.errstate(over="ignore"):
+            values: Floats = np.concatenate(list(self.blocks()), dtype=np.float32)
+        if not np.isfinite(values).all():
+            at = np.argwhere(~np.isfinite(values))[0].tolist()
+            raise CheckpointError(f"{self} holds {values[tuple(at)]} at {at}; weights must be finite")
+        return values
+
+    def __str__(self) -> str:
+        return f"tensor {shown(self.key, 200)} ({self.dtype} {list(self.shape)})"
+
+
+def read_rows(
+    open_file: Callable[[], AbstractContextManager[IO[bytes]]],
+    offset: int,
+    key: str,
+    dtype: np.dtype[np.generic],
+    shape: tuple[int, ...],
+) -> Iterator[Array]:
+    """Blocks of a row-major tensor. They are read, not mapped, as mapped pages would stay resident."""
+    width = math.prod(shape[1:])
+    try:
+        with open_file() as file:
+            file.seek(offset)
+            for rows in row_blocks(shape[0] if shape else 1, max(1, width)):
+                count = rows.stop - rows.start
+                data = file.read(count * width * dtype.itemsize)
+                if len(data) < count * width * dtype.itemsize:
+                    raise EOFError("the file is cut short")
+                yield np.frombuffer(data, dtype).reshape(count, *shape[1:])
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise CheckpointError(f"cannot read tensor {shown(key, 200)}: {error}") from None

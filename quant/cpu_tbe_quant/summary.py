@@ -1,0 +1,103 @@
+"""What a snapshot holds, from its manifest alone: for `inspect`, and for the end of `convert`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cpu_tbe.errors import printable
+from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.snapshot.manifest import read_complete_manifest
+from cpu_tbe.snapshot.table_record import TableRecord
+from cpu_tbe_quant.terminal import print_table, size_text
+
+_MANY = 8  # keys, above which their common prefix is said once
+TABLE_COLUMNS = ("table", "format", "rows", "dim", "before", "after", "RMS error", "relative", "worst")
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    """As JSON values. Refuses a snapshot with a file missing or cut short."""
+    manifest = read_complete_manifest(folder)
+    inputs = manifest.inputs
+    return {
+        "format_version": manifest.format_version,
+        "digest": manifest.digest,
+        "bytes": sum(file.bytes for file in manifest.files.values()),
+        "shards": manifest.sharding.shards if manifest.sharding else 1,
+        "tables": {name: describe_table(record) for name, record in manifest.tables.items()},
+        "features": {
+            name: msgspec.structs.asdict(own) | {"column": own.column or name} for name, own in inputs.features.items()
+        },
+        "dense": msgspec.structs.asdict(inputs.dense) if inputs.dense else None,
+        "columns": inputs.columns,
+        "head": msgspec.structs.asdict(manifest.head) if manifest.head else None,
+        "producers": manifest.producers,
+    }
+
+
+def describe_table(record: TableRecord) -> dict[str, Any]:
+    return {
+        "format": record.format,
+        "method": record.method,
+        "rows": record.pruning.rows if record.pruning else record.rows,
+        "stored_rows": record.rows,
+        "dim": record.dim,
+        "bytes": record.rows * format_named(record.format).row_bytes(record.dim),
+        "quantization": msgspec.to_builtins(record.quantization),
+    }
+
+
+def relative_error(table: Mapping[str, Any]) -> float:
+    own = table["quantization"]
+    return float(own["rms_error"] / own["rms_value"]) if own["rms_value"] else 0.0
+
+
+def table_rows(tables: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    """Cells under TABLE_COLUMNS: a row for each table, then their total."""
+    rows = []
+    for name, table in tables.items():
+        format = table["format"] + ("" if table["method"] == DEFAULT_METHOD else f" ({table['method']})")
+        before, errors = "-", ["-"] * 3
+        if own := table["quantization"]:
+            before = size_text(own["source_bytes"])
+            errors = [f"{own['rms_error']:.1e}", f"{relative_error(table):.2%}", f"{own['max_error']:.1e}"]
+        rows.append([name, format, f"{table['rows']:,}", str(table["dim"]), before, size_text(table["bytes"]), *errors])
+    sources = [table["quantization"] for table in tables.values()]
+    before = size_text(sum(own["source_bytes"] for own in sources)) if all(sources) else "-"
+    count, after = (sum(table[key] for table in tables.values()) for key in ("rows", "bytes"))
+    return [*rows, ["total", "", f"{count:,}", "", before, size_text(after), "", "", ""]]
+
+
+def print_tables(tables: Mapping[str, Mapping[str, Any]]) -> None:
+    print_table(TABLE_COLUMNS, table_rows(tables), text_columns=2)
+
+
+def print_features(description: Mapping[str, Any]) -> None:
+    columns = ("table", "column", "ids", "pooling")
+    rows = [[name, *(own[key] for key in columns)] for name, own in description["features"].items()]
+    print_table(("feature", *columns), rows, text_columns=5)
+    if dense := description["dense"]:
+        print(f"\ndense columns: {', '.join(map(printable, dense['columns']))}")
+
+
+def headline(description: Mapping[str, Any]) -> str:
+    counts = [
+        f"{len(description[key])} {key[: -1 if len(description[key]) == 1 else None]}" for key in ("tables", "features")
+    ]
+    head = f"{printable(description['head']['kind'])} head" if description["head"] else "no head"
+    shards = f" in {description['shards']} shards" if description["shards"] > 1 else ""
+    return f"{', '.join(counts)}, {head}, {size_text(description['bytes'])}{shards}"
+
+
+def print_left_out(left_out: Mapping[str, str]) -> None:
+    by_reason = defaultdict(list)
+    for key, reason in left_out.items():
+        by_reason[reason].append(printable(key))
+    for reason, keys in by_reason.items():
+        shared = keys[0].rpartition(".")[0] if len(keys) > _MANY else ""
+        while shared and not all(key.startswith(f"{shared}.") for key in keys):
+            shared = shared.rpartition(".")[0]
+        listed = ", ".join(key.removeprefix(f"{shared}.") if shared else key for key in keys)
+        print(f"left out ({printable(reason)}){f', under {shared}' if shared else ''}: {listed}")

@@ -1,0 +1,98 @@
+"""That each benchmark option reaches the measurement. Nothing here asserts a speed."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from cpu_tbe.bench import Run, WrongResult, cases, lookup
+from cpu_tbe.bench.serve_load import Request, free_port, running
+from cpu_tbe.snapshot.delta import encode_delta
+
+SHAPE = ["--format", "int4", "--tables", "3", "--rows", "500", "--dim", "24", "--batch", "7", "--distribution", "zipf"]
+
+
+def bench(*arguments, status=0):
+    done = subprocess.run([sys.executable, "-m", "cpu_tbe", "bench", *arguments], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
+def quick(*arguments, peer=False):
+    return json.loads(bench(*arguments, "--seconds", "0.001", "--json", "--peer" if peer else "--no-peer"))
+
+
+def test_lookup_options(tmp_path):
+    plot = tmp_path / "plot.png"
+    report = quick("lookup", *SHAPE, "--bag", "5", "--ragged", "--threads", "2", "--snapshot", "--plot", str(plot))
+    (row,) = report["rows"]
+    assert row["case"] == "int4 3x500x24 bag ~5 zipf batch 7"
+    assert "2 thread(s), a freshly loaded snapshot" in report["title"]
+    assert row["GB/s"] == pytest.approx(3 * 7 * 5 * 16 / row["p50 us"] / 1e3)
+    assert row["p99 us"] >= row["p50 us"]
+    assert "speedup" not in row
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_drawn_shapes_follow_the_seed():
+    assert cases.drawn(3)[0] == cases.Case("fp16", 1, 222009, 24, 9, "zipf", 1024, ragged=True)
+    assert all(
+        8 <= case.dim <= 512 and case.dim & case.dim - 1 and 1 <= case.tables <= 100 for case in cases.drawn(200)
+    )
+    seed = min(range(50), key=lambda seed: (case := cases.drawn(1, seed)[0]).tables * case.rows * case.bag)
+    assert quick("lookup", "--drawn", "1", "--seed", str(seed))["rows"][0]["case"] == cases.drawn(1, seed)[0].label
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+def test_the_instruction_set_is_chosen_before_numba_starts():
+    assert quick("lookup", *SHAPE, "--isa", "generic")["machine"]["isa"] == "sse"
+
+
+def test_vbe_update_and_model_options():
+    assert quick("vbe", *SHAPE, "--bag", "2", "--no-ragged")["rows"][0]["case"] == "int4 3x500x24 bag 2 zipf batch 7"
+    assert quick("update", *SHAPE)["rows"][0]["case"] == "int4 3x500x24, 7 zipf rows each"
+    report = quick(
+        "model", "--size", "small", "--batch", "2", "--batch", "9", "--rows", "50", "--distribution", "uniform"
+    )
+    assert [row["case"] for row in report["rows"]] == [f"small, 50 rows a table, batch {batch}" for batch in (2, 9)]
+    assert "uniform ids" in report["title"]
+
+
+needs_load_tools = pytest.mark.skipif(
+    not (shutil.which("wrk") and shutil.which("taskset") and len(os.sched_getaffinity(0)) > 1),
+    reason="needs wrk, taskset and two cores",
+)
+
+
+@needs_load_tools
+def test_serve_options():
+    flags = ["--connections", "2", "--seconds", "1", "--rounds", "1", "--overload-seconds", "0", "--json"]
+    report = json.loads(bench("serve", *flags))
+    assert "2 connections" in report["title"]
+    assert [row["requests/s"] > 0 for row in report["rows"]] == [True] * 7
+    assert not report["summary"]
+
+
+@needs_load_tools
+def test_the_baseline_for_durable_updates_keeps_what_it_is_sent(tmp_path):
+    port, delta = free_port(), encode_delta({"t0": (np.array([9, 0]), np.ones((2, 68), np.uint8))})
+    command = [sys.executable, "-m", "cpu_tbe.bench.live_bare", port, tmp_path / "log", 10, 68]
+    with running(command, port, min(os.sched_getaffinity(0))):
+        assert Request("/", delta).send(port).status_code == 200
+    assert (tmp_path / "log").read_bytes() == delta
+
+
+def test_the_table_and_a_refusal():
+    assert "| int4 3x500x24 bag 20 zipf batch 7 |" in bench("lookup", *SHAPE, "--no-peer", "--seconds", "0.001")
+    assert bench("lookup", "--format", "int3", status=1).startswith("error: unknown format 'int3'")
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    monkeypatch.setattr("cpu_tbe.embedding.tbe.TBE.lookup", lambda *_: np.zeros((4, 16), np.float32))
+    with pytest.raises(WrongResult, match="us is off by"):
+        lookup.measure([cases.Case("int8", 2, 50, 8, 3, batch=4)], Run(1, False, 0.001, 0), from_snapshot=False)

@@ -1,0 +1,165 @@
+"""What can only be seen from a fresh process: other CPUs, threading layers, forks and stray memory accesses."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+
+from cpu_tbe.codegen.jit import build_kernel
+from cpu_tbe.codegen.target import describe_target
+from cpu_tbe.formats import BY_NAME
+from cpu_tbe.formats.row_passes import RowCodes, RowRanges
+from cpu_tbe.graph.dense import Linear, PairwiseDots
+from cpu_tbe.graph.sparse_layer import SparseLinear
+from cpu_tbe.kernels.pooling import Pooling, Variant
+from cpu_tbe.kernels.scatter import Scatter
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
+x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 CPU")
+
+
+def run(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@posix_only
+def test_no_kernel_touches_a_byte_outside_its_arrays():
+    assert "98 tables checked" in run("-m", "tests.guard_pages")
+
+
+KERNEL_CHECKS = """
+import dataclasses, runpy, sys
+from cpu_tbe.codegen import target
+found = target.current_target()
+print("isa", found.name, "half", found.has_half)
+if len(sys.argv) > 1:  # LLVM splits the wide vectors for the CPU at hand
+    target.current_target = lambda: dataclasses.replace(found, lanes=16, registers=32)
+from tests.embedding import test_lookup
+from tests.formats import test_formats
+from tests.graph import test_network
+test_formats.test_fp16_rounds_as_numpy_does()
+for bits in (8, 4, 2):
+    test_formats.test_integer_bytes_follow_the_recipe(bits, 43)
+test_lookup.test_narrow_outputs_are_the_rounded_fp32_result("int8")
+test_network.check_dlrm(features=9, dim=21, hidden=[140, 144, 33], batch=13)
+runpy.run_module("tests.guard_pages", run_name="__main__")
+"""
+
+
+@x86_only
+@posix_only
+@pytest.mark.parametrize(
+    ("cpu", "needs", "reports"),
+    [
+        ("generic", "sse2", "isa sse half False"),
+        ("haswell", "avx2", "isa avx2 half True"),
+        ("skylake-avx512", "avx512vl", "isa avx512 half True"),
+    ],
+)
+def test_other_instruction_sets(cpu, needs, reports):
+    if not llvm.get_host_cpu_features().get(needs):
+        pytest.skip(f"this CPU has no {needs}")
+    output = run("-c", KERNEL_CHECKS, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+    assert reports in output
+    assert "tables checked" in output
+
+
+@posix_only
+def test_the_layout_for_avx512_on_any_cpu():
+    assert "tables checked" in run("-c", KERNEL_CHECKS, "wide")
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "lanes", "instruction"),
+    [("x86_64-unknown-linux-gnu", "skylake-avx512", 16, "%zmm"), ("aarch64-unknown-linux-gnu", "generic", 4, "fmla")],
+)
+def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        target = describe_target(triple, cpu, "")
+    except RuntimeError:
+        pytest.skip(f"this build of LLVM has no {triple}")
+    assert (target.lanes, target.registers, target.has_fma, target.has_half) == (lanes, 32, True, True)
+    kernels = [Pooling(format, 133, "fp16", Variant.WEIGHTED) for format in BY_NAME.values()]
+    for kernel in (*kernels, Linear(13, 100, True), SparseLinear(200, 160, True)):
+        assembly = target.machine().emit_assembly(build_kernel(kernel.emit, target))
+        assert instruction in assembly
+        assert "call" not in assembly
+        assert "\tbl\t" not in assembly
+
+    for kernel in (PairwiseDots(27, 16), RowRanges(143), RowCodes(143, 4), Scatter(300)):
+        assembly = target.machine().emit_assembly(build_kernel(kernel.emit, target))
+        assert "call" not in assembly
+        assert "\tbl\t" not in assembly
+
+
+THREADS_AND_FORK = """
+import os, threading, time, numba, numpy as np, cpu_tbe
+tbe = cpu_tbe.TBE([cpu_tbe.Table.from_float("t", np.ones((1000, 64)))], threads=2)
+ids, offsets, right = np.arange(200_000) % 1000, np.arange(0, 200_001, 10), []
+
+def look():
+    for _ in range(20):
+        tbe.update({"t": (ids[:1000], np.ones((1000, 64)))})
+        right.append((tbe.lookup(ids, offsets) == 10).all())
+
+threads = [threading.Thread(target=look) for _ in range(4)]
+for thread in threads:
+    thread.start()
+for _ in range(3):
+    if (child := os.fork()) == 0:
+        right.clear()
+        look()
+        os._exit(0 if all(right) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+for thread in threads:
+    thread.join()
+assert len(right) == 80 and all(right) and "parallel" in tbe.explain()
+assert "OMP_WAIT_POLICY" not in os.environ
+print(numba.threading_layer())
+"""
+
+
+@posix_only
+@pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
+def test_concurrent_callers_and_forks_on_every_threading_layer(layer):
+    probe = [sys.executable, "-c", "import numba; numba.get_num_threads()"]
+    settings = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2"}
+    settings["LD_LIBRARY_PATH"] = f"{sys.prefix}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"  # where pip puts TBB
+    if subprocess.run(probe, env=os.environ | settings, capture_output=True).returncode:
+        pytest.skip(f"Numba's {layer} layer is not installed")
+    assert run("-c", THREADS_AND_FORK, **settings).split()[-1] == layer
+
+
+def test_it_works_where_no_cache_can_be_written():
+    program = """
+import numba.core.caching, cpu_tbe
+def refuse(self):
+    raise PermissionError
+numba.core.caching._CacheLocator.ensure_cache_path = refuse
+print(cpu_tbe.Table.from_float("t", [[1.5]], "fp16").to_float())
+"""
+    assert run("-c", program).strip() == "[[1.5]]"
+
+
+def test_the_library_imports_neither_its_applications_nor_torch():
+    program = """
+import sys, cpu_tbe
+assert "numba" not in sys.modules
+cpu_tbe.Model
+print(sorted({"cpu_tbe.server", "cpu_tbe.quant", "torch", "fastapi", "pyarrow"} & set(sys.modules)))
+"""
+    assert run("-c", program).strip() == "[]"

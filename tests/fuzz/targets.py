@@ -1,0 +1,222 @@
+"""Each target takes any bytes and may raise only cpu_tbe.Error. Where Python knows the answer, they must agree."""
+
+import contextlib
+import gzip
+import json
+import math
+import tempfile
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+import cpu_tbe
+from cpu_tbe.embedding import updates
+from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.live import update_log
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.snapshot.delta import encode_delta, read_delta
+from cpu_tbe.snapshot.manifest import _digest, read_manifest
+from cpu_tbe.snapshot.tensor_file import read_header
+from cpu_tbe_server import examples, v1, v2
+from cpu_tbe_server.access import Access
+from cpu_tbe_server.bodies import decompress, measure_json
+from cpu_tbe_server.merging import compute, merge
+from cpu_tbe_server.settings import Limits, Settings
+from cpu_tbe_server.signature import signature_of
+from tests.server import models
+
+LIMITS = Limits(max_batch=1000, max_ids=10_000)
+ranker = cache(models.ranker)
+TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], list[bytes]]]] = {}
+
+
+def target(seeds: Callable[[], list[Any]]) -> Callable[[Callable[[bytes], None]], None]:
+    def register(function: Callable[[bytes], None]) -> None:
+        def run(data: bytes) -> None:
+            with contextlib.suppress(cpu_tbe.Error):
+                function(data)
+
+        TARGETS[function.__name__] = run, lambda: [s if type(s) is bytes else json.dumps(s).encode() for s in seeds()]
+
+    return register
+
+
+@cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="cpu-tbe-fuzz-")
+
+
+@cache
+def every_transform() -> cpu_tbe.Model:
+    features = {kind: FeatureConfig(table="t", ids=kind, optional=True) for kind in ("row", "int", "hex", "hash")}
+    features["vocab"] = FeatureConfig(table="t", ids="vocab", unknown="skip", optional=True)
+    features["bucket"] = FeatureConfig(table="t", ids="bucket", boundaries=[0, 1.5], missing=0, optional=True)
+    features["bag"] = FeatureConfig(table="t", ids="int", separator="|", weights="w", optional=True)
+    inputs = InputConfig(features=features, dense=DenseConfig(columns=["x"], missing=0, log_shift=4, optional=True))
+    tables = [cpu_tbe.Table.from_float("t", np.ones((7, 3)), "int8")]
+    return cpu_tbe.Model(tables, Definition(inputs, vocabularies={"vocab": Vocabulary.of(["a", "é", "12"])}))
+
+
+def call_with(body: bytes, headers: Any = None, query: bytes = b"") -> Any:
+    return SimpleNamespace(
+        body=body, headers=headers or {}, query=query, limits=LIMITS, hosted=SimpleNamespace(name="m")
+    )
+
+
+def answer(parse: Any, call: Any, model: cpu_tbe.Model) -> Any:
+    query = parse(call, model, signature_of(model), 1)
+    result = compute(query, query.batch)
+    query.reply(result)
+    if query.batch.bags is None:
+        twice = compute(query, merge([query.batch] * 2))
+        assert (
+            twice.scores.tobytes() + pooled_of(twice).tobytes()
+            == 2 * result.scores.tobytes() + 2 * pooled_of(result).tobytes()
+        )
+    return query.batch
+
+
+def depth_of(value: Any) -> int:
+    return 1 + max(map(depth_of, value), default=0) if isinstance(value, list) else 0
+
+
+@target(lambda: [examples.predict(ranker()), {'a\\"[': [[1.5, 2, 3, 4, 5, 6, 7], {"b": None}]}])
+def json_shape(data: bytes) -> None:
+    depth, _ = measure_json(np.frombuffer(data, np.uint8))
+    if depth < 100:
+        with contextlib.suppress(ValueError):
+            assert depth == depth_of(json.loads(data.decode(), object_pairs_hook=lambda pairs: [v for _, v in pairs]))
+
+
+@target(lambda: [gzip.compress(b"a" * 99) * 2, zlib.compress(b"abc" * 9999)])
+def compression(data: bytes) -> None:
+    is_gzip = data.startswith(b"\x1f")
+    plain = decompress(data, b"gzip" if is_gzip else b"deflate", 50_000, "")
+    assert len(plain) <= 50_000 and (not is_gzip or plain == gzip.decompress(data))
+
+
+@target(lambda: [examples.infer(ranker()), models.infer_request(models.sample(1, 2)[0], outputs=[{"name": "tags"}])])
+def infer_json(data: bytes) -> None:
+    batch = answer(v2.parse_infer, call_with(data), ranker())
+    with contextlib.suppress(ValueError):  # Python is stricter about fields that we skip
+        given = {tensor["name"]: np.ravel(tensor.get("data") or []) for tensor in json.loads(data)["inputs"]}
+        if "dense" in given:
+            assert np.array_equal(batch.dense.ravel(), given["dense"].astype(np.float32))
+        names = [name + end for name in ("user", "history", "tags", "id_list_features") for end in ("", "__values")]
+        assert batch.ids.tolist() == [id for name in names for id in given.get(name, ())]
+
+
+def binary_request() -> bytes:
+    arrays = {"dense": np.ones((1, 2)), "id_list_features__values": np.arange(3, dtype="i2")}
+    arrays |= {"id_list_features__lengths": np.ones(3, "u4"), "id_list_features__weights": np.ones(3, "f4")}
+    inputs = [models.tensor(n, a, data=None, parameters={"binary_data_size": a.nbytes}) for n, a in arrays.items()]
+    head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    return b"".join([head, b"\n", *(array.tobytes() for array in arrays.values())])
+
+
+@target(lambda: [binary_request()])
+def infer_binary(data: bytes) -> None:
+    headers = {b"inference-header-content-length": b"%d" % (data.find(b"\n") + 1)}
+    answer(v2.parse_infer, call_with(data, headers), ranker())
+
+
+@target(
+    lambda: [
+        examples.lookup(every_transform()),
+        {"instances": [{"bag": "1|2", "w": [1, "2e1"]}], "context": {"hex": "0xF"}},
+    ]
+)
+def instances(data: bytes) -> None:
+    answer(v1.parse_lookup, call_with(data), every_transform())
+
+
+@target(lambda: [b"12", b"-1.25e1", b"0x68fd1e64", b"1| 2||3.0", "é".encode(), b"18446744073709551615"])
+def raw_values(data: bytes) -> None:
+    model, text = every_transform(), data.decode(errors="replace")
+    for columns in [*({name: [text]} for name in model.definition.inputs.features), {"bag": [text], "w": [text]}]:
+        with contextlib.suppress(cpu_tbe.Error):
+            model.lookup(columns)
+    dense = model.encoder.for_scores({"x": [text]}).dense
+    if len(text) < 4000:
+        assert math.isclose(dense[0, 0], math.log(float(text.strip() or 0) + 4), rel_tol=1e-6, abs_tol=1e-6)
+
+
+def deltas() -> list[bytes]:
+    return [encode_delta({"t": ([1, 2], rows)}) for rows in (np.ones((2, 3)), np.zeros((2, 7), np.uint8))]
+
+
+@target(deltas)
+def safetensors_header(data: bytes) -> None:
+    file = np.frombuffer(data, np.uint8)
+    header = read_header(file)
+    assert sum(header.tensor(file, name).nbytes for name in header.entries) <= len(data) - header.size
+
+
+@target(lambda: [*deltas(), examples.update(every_transform()) | {"producer": "p", "sequence": 1}])
+def update(data: bytes) -> None:
+    change, _ = v1.parse_update(call_with(data))
+    delta = change if isinstance(change, Change) else read_delta(np.frombuffer(change, np.uint8))
+    updates.prepare(every_transform().tbe.tables, delta)
+
+
+@target(lambda: [b"localhost:80\nhttp://localhost:80\nBearer a\nproducer=a%20b&sequence=1&if_revision=0"])
+def headers_and_query(data: bytes) -> None:
+    lines = data.split(b"\n")
+    for settings in (Settings(), Settings(write_token="a")):
+        with contextlib.suppress(cpu_tbe.Error):
+            Access(settings).check_write(dict(zip((b"host", b"origin", b"authorization"), lines, strict=False)))
+    v1.parse_update(call_with(bytes(8), query=lines[-1]))
+
+
+def log_file() -> bytes:
+    rows = Change({"t": TableChange(np.arange(2), np.ones((2, 7), np.uint8), "int8", 3)})
+    records = [update_log.Record(update_log.Entry(kind="update", revision=n), rows) for n in (1, 2)]
+    return update_log.LogFile.draft(Path(scratch().name, "seed"), records).publish().path.read_bytes()
+
+
+def read_log(data: bytes) -> None:
+    path = Path(scratch().name, "log")
+    path.write_bytes(data)
+    file = update_log.LogFile.scan(path, may_be_torn=True)
+    assert file.size <= len(data)
+    for place in file.locations:
+        file.read(place)
+
+
+target(lambda: [log_file()])(read_log)
+
+
+@target(lambda: [b'{"entry":{"kind":"update","revision":1},"tables":[["t","int8",3,2,7]],"state":null}'])
+def log_record(data: bytes) -> None:
+    """A fuzzer cannot guess checksums, so here its bytes get true ones."""
+    text, rows = data + b" " * (-len(data) % 8), bytes(32)
+    start = update_log._FILE.pack(update_log._FILE_MAGIC, update_log.FORMAT_VERSION, 0)
+    head = update_log._RECORD.pack(update_log._RECORD_MAGIC, len(text), 32, 0, xxhash.xxh3_64_intdigest(text + rows))
+    read_log(update_log._sealed(start, 0) + update_log._sealed(head, 0) + text + rows)
+
+
+@cache
+def snapshot() -> Path:
+    every_transform().save(Path(scratch().name, "snapshot"))
+    return Path(scratch().name, "snapshot")
+
+
+@target(lambda: [json.loads((snapshot() / "manifest.json").read_text())])
+def manifest(data: bytes) -> None:
+    with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):  # likewise, with a true digest
+        data = json.dumps(json.loads(data) | {"digest": _digest(json.loads(data))}).encode()
+    (snapshot() / "manifest.json").write_bytes(data)
+    read_manifest(snapshot())
+    cpu_tbe.Model.load(snapshot())
+
+
+def pooled_of(result):
+    return np.hstack([*result.embeddings.values()]) if result.embeddings else np.empty(0)
