@@ -13,10 +13,12 @@ from cpu_tbe.snapshot.manifest import Manifest, table_key
 from cpu_tbe.snapshot.stored_rows import read_rows
 from cpu_tbe.system.arrays import Array, Bytes, Ints
 
-NewZeros: TypeAlias = Callable[[int], Bytes]  # every process over one store must get the same memory from it
+Allocator: TypeAlias = Callable[[int], Bytes]  # gives zeroed memory, which all processes of one store share
 
 
 class SnapshotStore(MemoryStore):
+    loads_whole_files = True  # False if parts of a loaded file are never touched
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.files: Mapping[str, FileRecord] = manifest.files  # those that this process loads
@@ -26,12 +28,8 @@ class SnapshotStore(MemoryStore):
 
     @property
     def memory_bytes(self) -> int:
-        """That it will take on this machine, over all workers."""
+        """The memory that it will take on this machine, over all workers."""
         return sum(record.bytes for record in self.files.values())
-
-    @property
-    def loads_whole_files(self) -> bool:
-        return True
 
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads what belongs in memory."""

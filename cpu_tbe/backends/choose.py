@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cpu_tbe.backends.base import NewZeros, SnapshotStore
+from cpu_tbe.backends.base import Allocator, SnapshotStore
 from cpu_tbe.backends.ssd import SSD
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.snapshot.manifest import Manifest
@@ -17,7 +17,7 @@ class StoreOptions:
     overlay_folder: Path | None = None  # for their updated rows
     workers: int = 1  # each has its share of their caches
     ray_address: str | None = None  # of a cluster for the shards
-    await_restarts: bool = False  # of dead shards, as a job would; a server refuses at once
+    await_restarts: bool = False  # a job waits for a dead shard, where a server refuses at once
 
     def __post_init__(self) -> None:
         if self.ssd and self.ray_address:
@@ -28,7 +28,7 @@ def open_store(
     folder: Path,
     manifest: Manifest,
     options: StoreOptions | None = None,
-    new_zeros: NewZeros = allocate_zeros,
+    allocator: Allocator = allocate_zeros,
     handle: object = None,
     descriptors: Sequence[int] = (),
 ) -> SnapshotStore:
@@ -39,17 +39,17 @@ def open_store(
         from cpu_tbe.backends.ssd.store import SsdStore
 
         if isinstance(handle, list):
-            return SsdStore(folder, manifest, handle, descriptors, new_zeros)
-        return SsdStore.open(folder, manifest, options.ssd, options.overlay_folder, options.workers, new_zeros)
+            return SsdStore(folder, manifest, handle, descriptors, allocator)
+        return SsdStore.open(folder, manifest, options.ssd, options.overlay_folder, options.workers, allocator)
     if options.ray_address:
-        from cpu_tbe.backends.sharding.actors import PatientShards, RayShards
+        from cpu_tbe.backends.sharding.actors import RayShards
         from cpu_tbe.backends.sharding.shard import ActorNames
         from cpu_tbe.backends.sharding.store import ShardedStore
 
         if isinstance(handle, ActorNames):
-            return ShardedStore(folder, manifest, RayShards.find(handle), new_zeros)
-        actors = RayShards.start(folder, manifest, options.ray_address)
-        return ShardedStore(folder, manifest, PatientShards(actors) if options.await_restarts else actors, new_zeros)
+            return ShardedStore(folder, manifest, RayShards.find(handle), allocator)
+        actors = RayShards.start(folder, manifest, options.ray_address, options.await_restarts)
+        return ShardedStore(folder, manifest, actors, allocator)
     if manifest.sharding:
         from cpu_tbe.backends.sharding.store import ShardedStore
 

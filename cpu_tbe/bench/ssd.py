@@ -84,7 +84,7 @@ def _serve(snapshot: Path, ssd: SSD, bag: int, threads: int) -> tuple[float, flo
             before, start = tbe.cache_stats()[_TABLE]["hits"], time.perf_counter()
         at = shape.offset + 4 * count * call  # read, as mapped pages would count as resident
         tbe.lookup(np.fromfile(snapshot.with_name("ids.npy"), np.int32, count, offset=at), offsets)
-    later, geometry = calls - calls // 2, cast(SsdStore, tbe.tables[_TABLE].store).placements[0].geometry
+    later, geometry = calls - calls // 2, cast(SsdStore, tbe.tables[_TABLE].store).locations[0].geometry
     hit_rate = (tbe.cache_stats()[_TABLE]["hits"] - before) / (later * count)
     return peak_megabytes(), hit_rate, geometry.sets * geometry.ways, (time.perf_counter() - start) / later
 

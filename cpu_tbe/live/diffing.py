@@ -29,20 +29,21 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _Contents:
     manifest: Manifest
     tables: dict[str, Table]
     others: dict[str, Array]  # every tensor that is not a table's rows
 
     @classmethod
-    def open(cls, folder: Path) -> "_Side":
+    def open(cls, folder: Path) -> "_Contents":
         manifest = read_manifest(folder)
         tensors, store = load_tensors(folder, manifest.files, map_verified), open_store(folder, manifest)
         tables = {table.name: table for table in store.open_tables(tensors)}
-        return cls(manifest, tables, {k: own for k, own in tensors.items() if not k.startswith(("tables/", "shards/"))})
+        others = {key: tensor for key, tensor in tensors.items() if not key.startswith(("tables/", "shards/"))}
+        return cls(manifest, tables, others)
 
 
-def _obstacles(old: _Side, new: _Side) -> Iterator[str]:
+def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
     for name in sorted(old.tables.keys() ^ new.tables.keys()):
         yield f"only one has table {name!r}"
     for name in old.tables.keys() & new.tables.keys():
@@ -63,9 +64,8 @@ def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
     """The ids of the rows that differ, and where they are stored."""
     found = [np.empty(0, INT64)]
     for block in row_blocks(new.stored_rows, new.dim):
-        found.append(
-            block.start + np.flatnonzero((old.store.read(old, block) != new.store.read(new, block)).any(axis=1))
-        )
+        differs = old.store.read(old, block) != new.store.read(new, block)
+        found.append(block.start + np.flatnonzero(differs.any(axis=1)))
     stored = np.concatenate(found)
     if (pruning := new.pruning) is None:
         return stored, stored
@@ -86,9 +86,9 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
         raise InvalidInput(f"{output} is inside a snapshot, which is never modified; choose another place")
     if output.is_dir() or not output.absolute().parent.is_dir():
         raise InvalidInput(f"cannot write the delta to {output}; name a file in an existing folder")
-    old, new = _Side.open(old_folder), _Side.open(new_folder)
-    if obstacle := next(_obstacles(old, new), None):
-        raise InvalidInput(f"a delta holds only table rows, but {obstacle}; refresh to {new_folder} instead")
+    old, new = _Contents.open(old_folder), _Contents.open(new_folder)
+    if difference := next(_other_differences(old, new), None):
+        raise InvalidInput(f"a delta holds only table rows, but {difference}; refresh to {new_folder} instead")
     tensors, changed, rules = [], {}, read_id_rules(new.manifest, new.others)
     for name, table in new.tables.items():
         ids, stored = _changed(old.tables[name], table)

@@ -1,4 +1,4 @@
-"""What a live model refuses."""
+"""The errors of a live model."""
 
 from cpu_tbe.errors import Error
 
@@ -37,7 +37,7 @@ class IsReplica(LiveError):
     code = "replica"
 
 
-class OutOfTurn(LiveError):
+class OutOfOrder(LiveError):
     """A stream's entry that no longer comes next: the one before it failed, or a refresh has moved on."""
 
     code = "out_of_turn"

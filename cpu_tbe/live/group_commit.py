@@ -4,11 +4,11 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 
-from cpu_tbe.live.errors import OutOfTurn, StorageFailed
+from cpu_tbe.live.errors import OutOfOrder, StorageFailed
 from cpu_tbe.live.interface import Updated
 from cpu_tbe.live.pending import PendingUpdate
 from cpu_tbe.live.state import LiveState
-from cpu_tbe.live.stream import Published
+from cpu_tbe.live.stream import StreamEntry
 from cpu_tbe.live.update_log import Record
 
 
@@ -27,30 +27,30 @@ class GroupCommit:
                 self._commit_group()
         return [update.result() for update in updates][-1]
 
-    def commit_entries(self, entries: Sequence[Published]) -> None:
-        """A stream's entries, as far as the first that cannot be read."""
+    def commit_entries(self, entries: Sequence[StreamEntry]) -> None:
+        """Commit a stream's entries. If one cannot be parsed, commit those before it, and then raise."""
         updates: list[PendingUpdate] = []
         try:
             for entry in entries:
                 updates.append(PendingUpdate(entry.delta, None, None, None))
                 updates[-1].position, updates[-1].after = entry.position, entry.after
         finally:
-            with contextlib.suppress(OutOfTurn):
+            with contextlib.suppress(OutOfOrder):
                 if updates:
                     self.commit(updates)
 
     def _next_group(self) -> list[tuple[PendingUpdate, Record]]:
         state, group = self._state, []
-        loaded, tip, producers = state.loaded, state.history.tip, set()
-        # A group has one update from each producer, as telling a retry needs the one before to be on disk.
+        loaded, latest, producers = state.loaded, state.history.latest, set()
+        # A group has one update from each producer, since the check for retries knows only committed ones.
         while self.queue and self.queue[0].producer not in producers:
             update = self.queue.popleft()
             try:
                 state.require_writable()
-                if record := update.to_record(state.history, tip, loaded):
+                if record := update.to_record(state.history, latest, loaded):
                     group.append((update, record))
                     producers |= {update.producer} - {None}
-                    tip = record.entry
+                    latest = record.info
                 else:
                     update.outcome = Updated(loaded.snapshot.number, loaded.model.revision, 0, 0, duplicate=True)
             except Exception as error:  # it belongs to that update's caller

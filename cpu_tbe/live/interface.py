@@ -1,4 +1,4 @@
-"""What the routes see of a live model, whether its state is kept in this process or in the supervisor."""
+"""The interface of a live model. `Writer` implements it, and in a worker process `WorkerModel` does."""
 
 import logging
 import math
@@ -14,11 +14,11 @@ from cpu_tbe.backends.ssd import SSD
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.model import Model
-from cpu_tbe.snapshot.root import MAX_NUMBER
-from cpu_tbe.system.arrays import as_count
+from cpu_tbe.snapshot.delta import Delta
+from cpu_tbe.system.arrays import MAX_INT64, as_count
 
 MIN_LOG_BYTES = 1 << 16
-Update: TypeAlias = Updates | Change | bytes | bytearray | memoryview  # the last three hold a delta
+Update: TypeAlias = Updates | Change | Delta
 
 logger = logging.getLogger("cpu_tbe.live")
 
@@ -36,7 +36,7 @@ class LiveSettings:
     ray_shards: str | None = None  # the address of a Ray cluster for a sharded model's shards
 
     def __post_init__(self) -> None:
-        as_count(self.log_bytes, "the log's size in bytes", MIN_LOG_BYTES, MAX_NUMBER)
+        as_count(self.log_bytes, "the log's size in bytes", MIN_LOG_BYTES, MAX_INT64)
         StoreOptions(self.storage, ray_address=self.ray_shards)  # refuses what cannot be combined
         if not 0 <= self.watch_seconds < math.inf:
             raise InvalidInput(f"the seconds between looks at the root must be 0 or more, not {self.watch_seconds}")
@@ -44,7 +44,7 @@ class LiveSettings:
 
 class Serving(NamedTuple):
     model: Model
-    snapshot: int
+    snapshot: int  # its number
 
 
 class _Result(msgspec.Struct, frozen=True):

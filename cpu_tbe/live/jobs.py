@@ -13,9 +13,9 @@ _RETRY_SECONDS = 5.0
 
 
 class BackgroundJob:
-    """Runs `job` when woken, and every so many `seconds` if given. After a failure it pauses, then tries again."""
+    """Runs `job` when woken, and every so many `seconds` if given. The job may return a pause, in seconds."""
 
-    def __init__(self, name: str, job: Callable[[], None], seconds: float | None = None) -> None:
+    def __init__(self, name: str, job: Callable[[], float | None], seconds: float | None = None) -> None:
         self._woken, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._repeat, args=(job, seconds), name=name, daemon=True)
         self._thread.start()
@@ -28,7 +28,7 @@ class BackgroundJob:
         self._woken.set()
         self._thread.join()
 
-    def _repeat(self, job: Callable[[], None], seconds: float | None) -> None:
+    def _repeat(self, job: Callable[[], float | None], seconds: float | None) -> None:
         reported = None
         while not self._stopping.is_set():
             self._woken.wait(seconds and min(seconds, threading.TIMEOUT_MAX))
@@ -36,15 +36,13 @@ class BackgroundJob:
             if self._stopping.is_set():
                 return
             try:
-                job()
-                reported = None
+                pause, reported = job(), None
             except Exception as error:
                 if reported is not type(error):
                     logger.error("%s: %s", self._thread.name, error, exc_info=not isinstance(error, Error))
-                reported = type(error)
+                pause, reported = _RETRY_SECONDS, type(error)
                 self._woken.set()
-            if reported:
-                self._stopping.wait(_RETRY_SECONDS)
+            self._stopping.wait(pause or 0)
 
 
 class Watcher:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cpu_tbe.backends.base import NewZeros, SnapshotStore
+from cpu_tbe.backends.base import Allocator, SnapshotStore
 from cpu_tbe.backends.choose import StoreOptions, open_store
 from cpu_tbe.backends.sharding.actors import CALL_SECONDS
 from cpu_tbe.embedding.change import Change
@@ -18,15 +18,17 @@ from cpu_tbe.embedding.updates import Prepared, prepare
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
-from cpu_tbe.live.memory_check import require_room
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.folder import FileRecord
 from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Bytes
 from cpu_tbe.system.background import in_background, lower_priority
+from cpu_tbe.system.cgroups import available_bytes
 from cpu_tbe.system.memory import allocate_zeros
 
 _DRAIN_SECONDS = 2.0
+_SPARE_BYTES = 64 << 20  # for compiling, and for the requests that go on meanwhile
+_UNMAP_SECONDS = 1.0  # the snapshot that the last refresh replaced may still be in memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ def retire(loaded: LoadedSnapshot) -> None:
     model, memory = weakref.ref(loaded.model), list(loaded.files)
     with_actors = [loaded.store] if loaded.model.tbe.plan.waits and loaded.snapshot.manifest.sharding else []
 
-    def outlast_requests() -> None:
+    def unmap_after_requests() -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
         while model() is not None and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -61,10 +63,22 @@ def retire(loaded: LoadedSnapshot) -> None:
             gc.collect()
         lower_priority()
         memory.clear()
-        if with_actors:  # they end with this reference, and other workers may have requests in hand
+        if with_actors:  # they end with this reference, and other workers may still be calling them
             time.sleep(CALL_SECONDS)
 
-    threading.Thread(target=outlast_requests, name="retire", daemon=True).start()
+    threading.Thread(target=unmap_after_requests, name="retire", daemon=True).start()
+
+
+def _require_free_memory(size: int, what: str) -> None:
+    """Linux would grant the memory regardless, and then kill the process."""
+    deadline = time.monotonic() + _UNMAP_SECONDS
+    while (room := available_bytes()) < size + _SPARE_BYTES:
+        if time.monotonic() > deadline:
+            raise NotEnoughMemory(
+                f"{what} needs {(size + _SPARE_BYTES) / 1e6:,.0f} MB of memory, and {room / 1e6:,.0f} MB are free; "
+                "a running model can instead take a delta (`cpu-tbe diff`, `cpu-tbe push`), with no second copy"
+            )
+        time.sleep(0.1)
 
 
 class Loader:
@@ -73,26 +87,25 @@ class Loader:
     def __init__(self, threads: int | None, workers: int = 1) -> None:
         self._threads, self.options = threads, StoreOptions(workers=workers)
 
-    def stage(self, snapshot: Snapshot) -> LoadedSnapshot:
+    def load(self, snapshot: Snapshot) -> LoadedSnapshot:
         """Make it ready to serve, with no request yet seeing it."""
-        return self._load(snapshot, allocate_zeros, None)
+        return self._copy_and_warm(snapshot, allocate_zeros, None)
 
     def activate(self, loaded: LoadedSnapshot) -> None:
-        """Send other processes' requests to a staged snapshot, all at one instant. This cannot fail."""
+        """Send other processes' requests to a loaded snapshot, all at one instant. This cannot fail."""
 
     def release(self, loaded: LoadedSnapshot) -> None:
         retire(loaded)
 
-    def _load(self, snapshot: Snapshot, new_zeros: NewZeros, lock: SequenceLock | None) -> LoadedSnapshot:
-        """Copy, verify and warm."""
+    def _copy_and_warm(self, snapshot: Snapshot, allocator: Allocator, lock: SequenceLock | None) -> LoadedSnapshot:
         files: list[Bytes] = []
 
         def load(path: Path, record: FileRecord) -> Bytes:
-            files.append(in_background(store.read_verified, path, record, new_zeros(record.bytes)))
+            files.append(in_background(store.read_verified, path, record, allocator(record.bytes)))
             return files[-1]
 
-        store = open_store(snapshot.folder, snapshot.manifest, self.options, new_zeros)
-        require_room(store.memory_bytes, f"snapshot {snapshot.number}")
+        store = open_store(snapshot.folder, snapshot.manifest, self.options, allocator)
+        _require_free_memory(store.memory_bytes, f"snapshot {snapshot.number}")
         try:
             model = Model.open(store, load, self._threads, lock)
             model.warm()

@@ -12,13 +12,13 @@ from cpu_tbe.system.shared_memory import ProcessLock, SharedBlock
 
 
 @dataclass(frozen=True)
-class Stage:
+class Load:
     """Get ready to serve a loaded snapshot. With it come its lock, `blocks` of memory, then its store's descriptors."""
 
     generation: int
     snapshot: Snapshot
     options: StoreOptions
-    store_handle: object
+    handle: object  # of its store
     blocks: int
 
 
@@ -29,11 +29,11 @@ class Release:
 
 @dataclass(frozen=True)
 class Joined:
-    """A new worker has now been sent every generation. With it comes the memory that names the one being served."""
+    """A new worker has now been sent every generation. The memory with the active one's number comes with it."""
 
 
 @dataclass(frozen=True)
-class Staged:
+class Loaded:
     generation: int
     failure: str | None
 
@@ -52,8 +52,8 @@ class MethodCall:
     keywords: dict[str, Any]
 
 
-ToWorker: TypeAlias = Stage | Release | Joined
-ToSupervisor: TypeAlias = Staged | Connect
+ToWorker: TypeAlias = Load | Release | Joined
+ToSupervisor: TypeAlias = Loaded | Connect
 
 
 def lock_in(block: SharedBlock) -> SequenceLock:

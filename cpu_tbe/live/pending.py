@@ -1,4 +1,4 @@
-"""An update on its way to the log: checked and quantized by its caller's thread, then judged against the history."""
+"""An update on its way to the log: quantized in its caller's thread, then checked against the history."""
 
 import contextlib
 import time
@@ -9,21 +9,20 @@ import xxhash
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.embedding.updates import Prepared
 from cpu_tbe.errors import Error, InvalidInput, check_name, shown
-from cpu_tbe.live.errors import OutOfTurn, RevisionMismatch, WrongBase
+from cpu_tbe.live.errors import OutOfOrder, RevisionMismatch, WrongBase
 from cpu_tbe.live.exports import exported_digest
 from cpu_tbe.live.history import History
 from cpu_tbe.live.interface import Update, Updated
 from cpu_tbe.live.loading import LoadedSnapshot
 from cpu_tbe.live.positions import position_at
-from cpu_tbe.live.update_log import Entry, Record
-from cpu_tbe.snapshot.delta import read_delta
+from cpu_tbe.live.update_log import Record, RecordInfo
+from cpu_tbe.snapshot.delta import Delta, read_delta
 from cpu_tbe.snapshot.position import STREAM, Position
-from cpu_tbe.snapshot.root import MAX_NUMBER
-from cpu_tbe.system.arrays import UINT8, as_count
+from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 
 
 def check_revision(expected: int | None, revision: int) -> None:
-    if expected is not None and as_count(expected, "if_revision", 0, MAX_NUMBER) != revision:
+    if expected is not None and as_count(expected, "if_revision", 0, MAX_INT64) != revision:
         raise RevisionMismatch(f"if_revision is {expected}, but the model is at revision {revision}")
 
 
@@ -43,16 +42,12 @@ class PendingUpdate:
         if (producer is None) != (sequence is None):
             raise InvalidInput("producer and sequence go together; give both or neither")
         self.producer = None if producer is None else check_name("producer", producer)
-        self.sequence = as_count(0 if sequence is None else sequence, "sequence", 0, MAX_NUMBER)
+        self.sequence = as_count(0 if sequence is None else sequence, "sequence", 0, MAX_INT64)
         self.if_revision = if_revision
-        self.change = (
-            read_delta(np.frombuffer(change, UINT8))
-            if isinstance(change, bytes | bytearray | memoryview)
-            else Change.of(change)
-        )
-        self.content = _content_hash(self.change) if producer else ""
-        self.position: Position | None = None  # of the entry that it is, in a stream
-        self.after = ""  # the token of the entry before it
+        self.change = read_delta(np.frombuffer(change, UINT8)) if isinstance(change, Delta) else Change.of(change)
+        self.content_hash = _content_hash(self.change) if producer else ""
+        self.position: Position | None = None  # in a stream, if it came from one
+        self.after = ""  # the token of the stream's entry before it
         self.outcome: Updated | BaseException | None = None
         self.prepared: Prepared | None = None
         self._prepared_for: LoadedSnapshot | None = None
@@ -67,44 +62,46 @@ class PendingUpdate:
         return self.prepared
 
     def try_to_prepare(self, loaded: LoadedSnapshot) -> None:
-        """Errors wait for `to_record`, since a retry must be answered as a duplicate even if it no longer fits."""
+        """An error is left for `to_record` to raise, since a retry is a duplicate even if it no longer fits."""
         with contextlib.suppress(Error):
             self._prepare(loaded)
 
-    def to_record(self, history: History, tip: Entry, loaded: LoadedSnapshot) -> Record | None:
-        """Its record as the update that follows `tip`, or None for a duplicate."""
-        if self.producer and history.producers.is_duplicate(self.producer, self.sequence, self.content):
+    def to_record(self, history: History, latest: RecordInfo, loaded: LoadedSnapshot) -> Record | None:
+        """Its record as the update that follows `latest`, or None for a duplicate."""
+        if self.producer and history.producers.is_duplicate(self.producer, self.sequence, self.content_hash):
             return None
-        check_revision(self.if_revision, tip.revision)
+        check_revision(self.if_revision, latest.revision)
         if self.position:
-            at = position_at(tip, loaded.snapshot.manifest)
+            at = position_at(latest, loaded.snapshot.manifest)
             if self.position.number != at.number + 1 or at.token not in ("", self.after):
-                raise OutOfTurn(f"entry {self.position.number} does not follow entry {at.number}")
+                raise OutOfOrder(f"entry {self.position.number} does not follow entry {at.number}")
         assert history.folder is not None
         base = self.change.base
-        if base is not None and base != tip.digest and base != exported_digest(history.folder, tip.revision):
-            now = f"has digest {tip.digest}" if tip.digest else "has had other updates since it equalled a snapshot"
-            now = "already equals its result" if tip.digest and tip.digest == self.change.result else now
+        if base is not None and base != latest.digest and base != exported_digest(history.folder, latest.revision):
+            now = (
+                f"has digest {latest.digest}" if latest.digest else "has had other updates since it equalled a snapshot"
+            )
+            now = "already equals its result" if latest.digest and latest.digest == self.change.result else now
             raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
-        return self._record_after(tip, self._prepare(loaded).change)
+        return self._record_after(latest, self._prepare(loaded).change)
 
-    def _record_after(self, tip: Entry, packed: Change) -> Record:
+    def _record_after(self, latest: RecordInfo, packed: Change) -> Record:
         if self.change.base and self.change.result:
             digest: str | None = self.change.result
         else:
-            digest = None if packed.tables else tip.digest
-        entry = Entry(
+            digest = None if packed.tables else latest.digest
+        info = RecordInfo(
             kind="update",
-            revision=tip.revision + 1,
-            updates=tip.updates + 1,
+            revision=latest.revision + 1,
+            updates=latest.updates + 1,
             digest=digest,
             position=self.position and str(self.position),
             time=time.time(),
             producer=STREAM if self.position else self.producer,
             sequence=self.position.number if self.position else self.sequence,
-            content=self.content,
+            content_hash=self.content_hash,
         )
-        return Record(entry, packed)
+        return Record(info, packed)
 
     def result(self) -> Updated:
         outcome, self.outcome = self.outcome, None

@@ -8,25 +8,23 @@ from typing import Any
 
 from cpu_tbe.live.errors import ReplayConflict, StateError
 from cpu_tbe.live.history import History
-from cpu_tbe.live.update_log import Entry, RecordLocation
+from cpu_tbe.live.update_log import RecordInfo, RecordLocation
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.position import STREAM, Position
 
-# In the lock's spare words, which every worker sees. Each revision of one snapshot is one entry, so a reply's
-# position is its revision plus a constant.
+# Kept beside the sequence lock's counter, in memory that every worker sees. Each revision of one snapshot is one
+# entry, so a reply's position is its revision plus a constant.
 _STATE, _OFFSET = range(2)
 _NOT_A_REPLICA, _CURRENT, _STALE = range(3)
 
 
-def position_at(tip: Entry, served: Manifest) -> Position:
-    if tip.position is not None:
-        return Position.parse(tip.position)
-    return served.position
+def position_at(latest: RecordInfo, served: Manifest) -> Position:
+    return served.position if latest.position is None else Position.parse(latest.position)
 
 
 def require_followable(history: History) -> None:
-    if not history.is_new and history.tip.position is None and history.tip.updates:
+    if not history.is_new and history.latest.position is None and history.latest.updates:
         raise StateError(
             f"the state folder {history.folder} holds updates that came from no stream, so it cannot follow one; "
             "export them and start from that snapshot, or choose another --state-dir"
@@ -36,9 +34,9 @@ def require_followable(history: History) -> None:
 def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position, list[RecordLocation]]:
     """The position once `new` takes over, and the logged entries to replay on it for that."""
     recorded = new.position
-    if history.is_new or history.tip.position is None:
+    if history.is_new or history.latest.position is None:
         return recorded, []
-    applied = Position.parse(history.tip.position)
+    applied = Position.parse(history.latest.position)
     if STREAM not in new.producers and applied.number and keep:
         raise ReplayConflict(
             "a replica's new snapshot must record the last entry of the stream that it includes: convert it with "
@@ -46,14 +44,13 @@ def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position
         )
     if not keep or recorded.number > applied.number:
         return recorded, []
-    entries = [history.start, *(location.entry for location in history.checkpointed() + history.logged())]
-    for seen in (Position.parse(entry.position) for entry in entries if entry.position):
+    for seen in (Position.parse(info.position) for info in history.revisions() if info.position):
         if seen.number == recorded.number and seen.token and recorded.token not in ("", seen.token):
             raise ReplayConflict(
                 f"the snapshot includes another entry {seen.number} than this replica applied: the broker lost data, "
                 "or this is another stream; refresh with discard_updates to read on from the snapshot's"
             )
-    later = [p for p in history.in_effect(history.tip.revision, history.logged()) if p.entry.sequence > recorded.number]
+    later = [p for p in history.in_effect(history.latest.revision) if p.info.sequence > recorded.number]
     if len(later) != applied.number - recorded.number:
         raise ReplayConflict(
             f"the snapshot includes the stream up to entry {recorded.number}, but the entries from there to "
@@ -62,8 +59,8 @@ def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position
     return applied, later
 
 
-def mark(model: Model, position: Position | None = None, stale: bool = False) -> None:
-    """Give `position` only while no reader can see the model, at the revision that has that position."""
+def share(model: Model, position: Position | None = None, stale: bool = False) -> None:
+    """Set what `stream_fields` reports. Give `position`, that of the current revision, only before it is served."""
     words = model.tbe.plan.lock.spare
     if position is not None:
         words[_OFFSET] = position.number - model.revision

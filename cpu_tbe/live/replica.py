@@ -1,6 +1,5 @@
 """Following a stream: apply each entry in turn, and say so when the next one cannot be had or applied."""
 
-import threading
 from collections.abc import Sequence
 
 from cpu_tbe.errors import Error
@@ -8,7 +7,7 @@ from cpu_tbe.live import positions
 from cpu_tbe.live.group_commit import GroupCommit
 from cpu_tbe.live.interface import StreamStatus, logger
 from cpu_tbe.live.state import LiveState
-from cpu_tbe.live.stream import FORMAT_VERSION, Published, Stream, StreamError
+from cpu_tbe.live.stream import FORMAT_VERSION, Stream, StreamEntry, StreamError
 from cpu_tbe.snapshot.position import Position
 
 _WAIT_SECONDS = 0.25  # for an entry, and after a broker's failure; it bounds how long stopping takes
@@ -24,66 +23,56 @@ class Halted(Error):
 
 class Replica:
     def __init__(self, url: str, state: LiveState, commits: GroupCommit) -> None:
-        self._name, self._state, self._commits = state.name, state, commits
-        self._stream = Stream(url, state.name, _TIMEOUT_SECONDS)
-        positions.mark(state.loaded.model, state.position(), stale=True)
-        self._head, self._count = 0, 1
-        self._disowned: Position | None = None  # a position that the stream was seen not to have reached
+        self._state, self._commits = state, commits
+        self.stream = Stream(url, state.name, _TIMEOUT_SECONDS)
+        positions.share(state.loaded.model, state.position(), stale=True)
+        self._end, self._count = 0, 1  # the stream's last entry, and how many entries to read next
+        self._lost: Position | None = None  # a position that the stream was seen not to have reached
         self._first_seen = Position(0)  # the stream's token for a position that a snapshot gave without one
-        self.problem: str | None = f"stream {self._stream.name} has not been read yet"
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name=f"{state.name}: stream", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join()
-        self._stream.close()
+        self.problem: str | None = f"stream {self.stream.name} has not been read yet"
 
     def status(self, position: int) -> StreamStatus:
         problem = self.problem
-        return StreamStatus(position, max(0, self._head - position), stale=problem is not None, problem=problem)
+        return StreamStatus(position, max(0, self._end - position), stale=problem is not None, problem=problem)
 
-    def _follow(self) -> None:
-        while not self._stopping.is_set():
-            try:
-                self._step()
-                self._report(None)
-            except Exception as error:
-                self._report(str(error) if isinstance(error, Error) else repr(error))
-                self._stopping.wait(_WAIT_SECONDS if isinstance(error, StreamError) else _HALTED_SECONDS)
+    def poll(self) -> float:
+        """Apply the next entries. Returns how many seconds to pause before the next call."""
+        try:
+            self._step()
+        except Exception as error:
+            self._report(str(error) if isinstance(error, Error) else repr(error))
+            return _WAIT_SECONDS if isinstance(error, StreamError) else _HALTED_SECONDS
+        self._report(None)
+        return 0
 
     def _report(self, problem: str | None) -> None:
+        name = self._state.name
         if problem != self.problem:
             if problem:
-                logger.error("%s: %s", self._name, problem)
+                logger.error("%s: %s", name, problem)
             else:
-                logger.info(
-                    "%s: following %s from entry %d", self._name, self._stream.name, self._state.position().number
-                )
+                logger.info("%s: following %s from entry %d", name, self.stream.name, self._state.position().number)
         self.problem = problem
-        positions.mark(self._state.loaded.model, stale=problem is not None)
+        positions.share(self._state.loaded.model, stale=problem is not None)
 
     def _step(self) -> None:
         at = self._state.position()
-        head, entries, cut_off = self._stream.read(at.number, self._count, 0 if self.problem else _WAIT_SECONDS)
-        self._head = max([head.number, *(entry.position.number for entry in entries)])
-        if cut_off and head.number <= at.number:  # a broker that is behind says nothing about later entries
-            raise StreamError(cut_off)
-        if not at.token and head.number == at.number != self._first_seen.number:
-            self._first_seen = head
-        if not at.token and self._first_seen.number == at.number and self._disowned != at:
+        end, entries, lagging = self.stream.read(at.number, self._count, 0 if self.problem else _WAIT_SECONDS)
+        self._end = max([end.number, *(entry.position.number for entry in entries)])
+        if lagging and end.number <= at.number:  # a broker that is behind says nothing about later entries
+            raise StreamError(lagging)
+        if not at.token and end.number == at.number != self._first_seen.number:
+            self._first_seen = end
+        if not at.token and self._first_seen.number == at.number and self._lost != at:
             at = self._first_seen
-        if head.number < at.number and not at.token:  # with no token, a stream that grew again would look sound
-            self._disowned = at
-        forked = head.number == at.number and at.token not in ("", head.token)
-        if head.number < at.number or forked or self._disowned == at:
+        if end.number < at.number and not at.token:  # with no token, a stream that grew again would seem to match
+            self._lost = at
+        forked = end.number == at.number and at.token not in ("", end.token)
+        if end.number < at.number or forked or self._lost == at:
             raise Halted(_diverged(at))
-        if not entries and head.number > at.number:
+        if not entries and end.number > at.number:
             raise Halted(_gap(at))
-        following, fault = _consecutive(at, entries)
+        following, problem = _consecutive(at, entries)
         size = sum(len(entry.delta) for entry in entries)
         self._count = max(1, min(2 * self._count, _MOST_ENTRIES, len(entries) * _MOST_BYTES // size)) if size else 1
         try:
@@ -91,10 +80,10 @@ class Replica:
         except Error as error:
             self._count = 1
             raise Halted(f"entry {self._state.position().number + 1} cannot be applied: {error}; {_REMEDY}") from None
-        if fault:
-            raise Halted(fault)
-        if cut_off:
-            raise StreamError(cut_off)
+        if problem:
+            raise Halted(problem)
+        if lagging:
+            raise StreamError(lagging)
 
 
 def _gap(at: Position) -> str:
@@ -108,7 +97,7 @@ def _diverged(at: Position) -> str:
     )
 
 
-def _consecutive(at: Position, entries: Sequence[Published]) -> tuple[Sequence[Published], str | None]:
+def _consecutive(at: Position, entries: Sequence[StreamEntry]) -> tuple[Sequence[StreamEntry], str | None]:
     """The entries that follow on from `at`, and why the next one does not."""
     for count, entry in enumerate(entries):
         if entry.position.number != at.number + 1:

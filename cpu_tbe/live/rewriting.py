@@ -1,4 +1,4 @@
-"""Working out rows from history: for a restart, a compaction, a roll-back, and a replay onto a new snapshot."""
+"""Rows rebuilt from the history: for a restart, a compaction, a roll-back, and a replay onto a new snapshot."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,10 +13,10 @@ from cpu_tbe.embedding.change import Change, TableChange
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, SnapshotError, shown
 from cpu_tbe.live.errors import CannotRollBack, ReplayConflict
-from cpu_tbe.live.history import History, read
+from cpu_tbe.live.history import History
 from cpu_tbe.live.loading import LoadedSnapshot
-from cpu_tbe.live.producers import Sent
-from cpu_tbe.live.update_log import Entry, LogFile, Record, RecordLocation
+from cpu_tbe.live.producers import SeenUpdate
+from cpu_tbe.live.update_log import LogFile, Record, RecordInfo, RecordLocation
 from cpu_tbe.model.id_rules import IdRuleChanged
 from cpu_tbe.system.arrays import Bytes, Ints
 
@@ -57,7 +57,7 @@ class _Marks:
 
     def newest(self, locations: Sequence[RecordLocation], marked: bool) -> Iterator[_Piece]:
         for location in reversed(locations):
-            for table, rows in read(location).change.tables.items():
+            for table, rows in location.read().change.tables.items():
                 if len(picked := self.flip(table, rows.ids, marked)):
                     yield table, rows._replace(ids=rows.ids[picked], rows=rows.rows.take(picked, axis=0))
 
@@ -66,55 +66,51 @@ def _joined(pieces: Iterable[_Piece]) -> Change:
     by_table: dict[str, list[TableChange]] = defaultdict(list)
     for table, rows in pieces:
         by_table[table].append(rows)
-    return Change(
-        {
-            table: parts[0]._replace(
-                ids=np.concatenate([p.ids for p in parts]), rows=np.concatenate([p.rows for p in parts])
-            )
-            for table, parts in by_table.items()
-        }
-    )
+    joined = {}
+    for table, parts in by_table.items():
+        ids, packed = np.concatenate([part.ids for part in parts]), np.concatenate([part.rows for part in parts])
+        joined[table] = parts[0]._replace(ids=ids, rows=packed)
+    return Change(joined)
 
 
 def restore(history: History, loaded: LoadedSnapshot) -> None:
-    """Bring the history's own snapshot up to its last revision."""
-    for location in history.checkpointed() + history.logged():
-        loaded.prepare(read(location).change).apply(loaded.lock)
-    loaded.lock.write(lambda: None, history.tip.revision)
+    """Replay the whole history onto its snapshot."""
+    for location in history.records():
+        loaded.prepare(location.read().change).apply(loaded.lock)
+    loaded.lock.write(lambda: None, history.latest.revision)
 
 
-def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, sent: list[Sent]) -> None:
+def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, seen: list[SeenUpdate]) -> None:
     """Merge the checkpoint and the oldest segments into one row for each that they change. No live row is read."""
-    logged, revision = history.logged(), due[-1].locations[-1].entry.revision
-    count, merged = revision - history.start.revision, dict(history.base.merged)
+    logged, revision = history.logged(), due[-1].locations[-1].info.revision
+    count, merged = revision - history.oldest.revision, dict(history.base.merged)
     # A later roll-back may have revived updates that are not in effect at `revision`.
-    revived = {location.entry.target for location in logged[count:] if location.entry.kind == "rollback"}
+    revived = {location.info.target for location in logged[count:] if location.info.kind == "rollback"}
     for reachable in {revision, *(target for target in revived if target < revision)}:
-        for location in history.in_effect(reachable, logged):
-            if (producer := location.entry.producer) is not None:
-                merged[producer] = max(location.entry.sequence, merged.get(producer, 0))
+        for location in history.in_effect(reachable):
+            if (producer := location.info.producer) is not None:
+                merged[producer] = max(location.info.sequence, merged.get(producer, 0))
 
     def records() -> Iterator[Record]:
-        entry, pieces, size = Entry(kind="merged", revision=revision), [], 0
-        for table, rows in _Marks(loaded.model.tbe.tables).newest(
-            history.checkpointed() + logged[:count], marked=False
-        ):
+        info, pieces, size = RecordInfo(kind="merged", revision=revision), [], 0
+        marks = _Marks(loaded.model.tbe.tables)
+        for table, rows in marks.newest(history.checkpointed() + logged[:count], marked=False):
             pieces.append((table, rows))
             size += rows.rows.size
             if size >= _MERGED_RECORD_BYTES or len(pieces) >= _MERGED_RECORD_PIECES:
-                yield Record(entry, _joined(pieces))
+                yield Record(info, _joined(pieces))
                 pieces, size = [], 0
-        yield Record(entry, _joined(pieces))
+        yield Record(info, _joined(pieces))
 
-    history.compact(due, msgspec.structs.replace(history.base, merged=merged, sent=sent), records())
+    history.compact(due, msgspec.structs.replace(history.base, merged=merged, seen_updates=seen), records())
 
 
 def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record:
     """The record that gives every row written since revision `target` the value that it had then."""
-    oldest, tip, logged = history.start.revision, history.tip, history.logged()
-    if not oldest <= target <= tip.revision:
+    oldest, latest, logged = history.oldest.revision, history.latest, history.logged()
+    if not oldest <= target <= latest.revision:
         raise CannotRollBack(
-            f"revision {target} is outside [{oldest}, {tip.revision}], the ones since the last refresh or compaction"
+            f"revision {target} is outside [{oldest}, {latest.revision}], the ones since the last refresh or compaction"
         )
     tables, marks = loaded.model.tbe.tables, _Marks(loaded.model.tbe.tables)
     earlier, later = logged[: target - oldest], logged[target - oldest :]
@@ -131,16 +127,16 @@ def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record
     except (OSError, SnapshotError) as error:
         raise CannotRollBack(f"the earlier rows are in snapshot {loaded.snapshot.number}: {error}") from None
     pieces += [(table, rows._replace(rows=originals[table])) for table, rows in untouched.items()]
-    then = earlier[-1].entry if earlier else history.start
-    entry = Entry(
+    then = earlier[-1].info if earlier else history.oldest
+    info = RecordInfo(
         kind="rollback",
-        revision=tip.revision + 1,
+        revision=latest.revision + 1,
         updates=then.updates,
         digest=then.digest,
-        time=tip.time,
+        time=latest.time,
         target=target,
     )
-    return Record(entry, _joined(pieces))
+    return Record(info, _joined(pieces))
 
 
 def missing_from(history: History, included: Mapping[str, int]) -> list[RecordLocation]:
@@ -153,22 +149,22 @@ def missing_from(history: History, included: Mapping[str, int]) -> list[RecordLo
             )
     return [
         location
-        for location in history.in_effect(history.tip.revision, history.logged())
-        if location.entry.producer in included and location.entry.sequence > included[location.entry.producer or ""]
+        for location in history.in_effect(history.latest.revision)
+        if location.info.producer in included and location.info.sequence > included[location.info.producer or ""]
     ]
 
 
 def replay(locations: Iterable[RecordLocation], loaded: LoadedSnapshot, made_under: RuleOf) -> Iterator[Record]:
     """Apply each update to weights that are not yet served, within their revision, and pass it on."""
     for location in locations:
-        record = read(location)
+        record = location.read()
         try:
             for table, rows in record.change.tables.items():
                 loaded.model.id_rules.check(table, rows.ids, made_under(table, rows.ids))
             loaded.prepare(record.change).apply(loaded.lock, loaded.lock.revision)
         except (InvalidInput, IdRuleChanged) as error:
             raise ReplayConflict(
-                f"update {record.entry.sequence} of producer {shown(record.entry.producer)} is later than the snapshot "
+                f"update {record.info.sequence} of producer {shown(record.info.producer)} is later than the snapshot "
                 f"but does not fit it: {error}; {_OR_DISCARD}"
             ) from None
         yield record

@@ -1,7 +1,7 @@
 """Bringing back shards in Ray actors. Ray restarts a dead one from its file; its updates come from the log."""
 
 from cpu_tbe.backends.sharding.store import ShardedStore
-from cpu_tbe.live.history import read, storage_errors
+from cpu_tbe.live.history import storage_errors
 from cpu_tbe.live.interface import logger
 from cpu_tbe.live.state import LiveState
 
@@ -16,7 +16,7 @@ class ShardRecovery:
     def check(self) -> None:
         state, loaded = self._state, self._state.loaded
         assert isinstance(loaded.store, ShardedStore)
-        behind, failures = loaded.store.survey()
+        behind, failures = loaded.store.health_check()
         for shard, error in failures.items():
             if self._reported.get(shard) != str(error):
                 logger.error("%s: %s", state.name, error)
@@ -25,8 +25,8 @@ class ShardRecovery:
             with state.paused(), storage_errors("replay the update log"):
                 if state.loaded is not loaded:  # a refresh came between
                     return
-                records = map(read, state.history.checkpointed() + state.history.logged())
-                back = loaded.store.catch_up(behind, (loaded.prepare(record.change).writes for record in records))
+                changes = (location.read().change for location in state.history.records())
+                back = loaded.store.catch_up(behind, (loaded.prepare(change).writes for change in changes))
             for shard in back:
                 if self._reported.pop(shard, None):
                     logger.info("%s: shard %d is back, with its updates", state.name, shard)

@@ -39,7 +39,7 @@ class LiveState:
             yield
 
     def position(self) -> Position:
-        return positions.position_at(self.history.tip, self.loaded.snapshot.manifest)
+        return positions.position_at(self.history.latest, self.loaded.snapshot.manifest)
 
     def require_open(self) -> None:
         if self.closed:
@@ -63,7 +63,7 @@ class LiveState:
     def apply(self, prepared: Prepared, record: Record) -> int:
         """Serve a logged record. With several workers the lock is a file lock, which needs a free descriptor."""
         try:
-            return prepared.apply(self.loaded.lock, record.entry.revision)
+            return prepared.apply(self.loaded.lock, record.info.revision)
         except OSError as error:
-            self.history.broken = f"a logged write could not be served ({error.strerror}); a restart will apply it"
-            raise StorageFailed(self.history.broken) from None
+            self.history.failure = f"a logged write could not be served ({error.strerror}); a restart will apply it"
+            raise StorageFailed(self.history.failure) from None

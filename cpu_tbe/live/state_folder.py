@@ -67,7 +67,7 @@ class StateFolder:
 
 
 def claim_state_folder(root: Root, chosen: Path | None) -> StateFolder | str:
-    """The folder, or why there is none. Only a default one that holds nothing may be done without."""
+    """The folder, or why there is none. A server starts without one only if it is the default and holds no state."""
     path = chosen or default_state_dir(root)
     try:
         return StateFolder(path)

@@ -1,4 +1,4 @@
-"""A model's stream of updates on Valkey or Redis. docs/replicas.md gives the format. Needs no Numba."""
+"""A model's stream of updates on Valkey or Redis. docs/formats.md gives the format. Needs no Numba."""
 
 import secrets
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ import xxhash
 from cpu_tbe.errors import BadValue, Error, InvalidInput, shown
 from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
-from cpu_tbe.system.arrays import UINT8, as_count
+from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 
 FORMAT_VERSION = b"1"
 MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
 _SILENT_SECONDS = 25  # a primary pings its replicas every 10 by default, and a dead link takes 60 to count as down
+_IN_DOUBT = "; the entry may or may not have been added, and only one with a producer is safe to repeat"
 
 # Entries are numbered without gaps, so a missing one shows. Each names the one before it, so that a stream which
 # lost its tail and grew again shows too. Sequences are padded text, as Lua's numbers have only 53 bits.
@@ -59,17 +60,17 @@ class StreamConflict(Error):
 
 
 @dataclass(frozen=True)
-class Published:
+class StreamEntry:
     position: Position
-    after: str
+    after: str  # the token of the entry before it
     version: bytes
     delta: bytes
 
 
-class Reading(NamedTuple):
-    head: Position  # where the stream ended just before
-    entries: list[Published]
-    cut_off: str | None  # why the broker itself may lack later entries
+class StreamRead(NamedTuple):
+    end: Position  # where the stream ended just before
+    entries: list[StreamEntry]
+    lagging: str | None  # why the broker itself may lack later entries
 
 
 def _text(raw: bytes | None) -> str:
@@ -104,7 +105,7 @@ class Stream:
         self.name = f"{self._keys[0]} at {address.netloc.rpartition('@')[2] or address.path}"
 
     @contextmanager
-    def _asking(self, consequence: str = "") -> Iterator[None]:
+    def _broker_errors(self, consequence: str = "") -> Iterator[None]:
         try:
             yield
         except self._failures as error:
@@ -126,14 +127,11 @@ class Stream:
         if (producer is None) != (sequence is None) or producer == "":
             raise InvalidInput("a producer's name and a sequence go together; give both or neither")
         _check(delta)
-        retry = (
-            producer or "",
-            f"{as_count(sequence or 0, 'sequence', 0, 2**63 - 1):019}",
-            xxhash.xxh3_128_hexdigest(compared or delta),
-        )
-        with self._asking():
+        sequence_text = f"{as_count(sequence or 0, 'sequence', 0, MAX_INT64):019}"
+        retry = producer or "", sequence_text, xxhash.xxh3_128_hexdigest(compared or delta)
+        with self._broker_errors():
             self._broker.ping()  # tells a broker that is down from an entry that is in doubt
-        with self._asking("; the entry may or may not have been added, and only one with a producer is safe to repeat"):
+        with self._broker_errors(_IN_DOUBT):
             commands = self._broker.pipeline(transaction=False)  # WAIT counts only its own connection's writes
             commands.eval(_PUBLISH, 2, *self._keys, FORMAT_VERSION, secrets.token_hex(8), delta, *retry)
             if broker_replicas:  # half of the timeout, so that the broker answers before the socket gives up
@@ -151,9 +149,9 @@ class Stream:
             )
         return Position(int(number), _text(token)), outcome == b"duplicate"
 
-    def read(self, after: int, count: int, wait_seconds: float) -> Reading:
+    def read(self, after: int, count: int, wait_seconds: float) -> StreamRead:
         """The next entries that the stream still has."""
-        with self._asking():
+        with self._broker_errors():
             commands = self._broker.pipeline(transaction=False).info("replication")
             commands.hmget(self._keys[1], "number", "token")
             commands.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
@@ -166,13 +164,11 @@ class Stream:
         for name, fields in found[0][1] if found else ():
             if not name.startswith(b"0-"):
                 raise StreamError(f"stream {self.name}: entry {_text(name)} was not published by cpu-tbe")
-            position = Position(int(name[2:]), _text(fields.get(b"token")))
-            entries.append(
-                Published(position, _text(fields.get(b"after")), fields.get(b"version"), fields.get(b"delta", b""))
-            )
-        return Reading(Position(int(number or 0), _text(token)), entries, self._cut_off(replication))
+            position, previous = Position(int(name[2:]), _text(fields.get(b"token"))), _text(fields.get(b"after"))
+            entries.append(StreamEntry(position, previous, fields.get(b"version"), fields.get(b"delta", b"")))
+        return StreamRead(Position(int(number or 0), _text(token)), entries, self._why_lagging(replication))
 
-    def _cut_off(self, replication: Any) -> str | None:
+    def _why_lagging(self, replication: Any) -> str | None:
         """From INFO, which a broker's access rules may deny; its state is then unknown."""
         if isinstance(replication, Exception) or replication["role"] == "master":
             return None

@@ -1,4 +1,4 @@
-"""The supervisor's side of several workers: it lends them its weights, and makes the writes that they forward."""
+"""The supervisor's side of several workers: it shares its tables with them, and makes the writes that they forward."""
 
 import contextlib
 import itertools
@@ -15,32 +15,32 @@ from cpu_tbe.errors import Error
 from cpu_tbe.live.errors import NotEnoughMemory, Unavailable
 from cpu_tbe.live.interface import LiveModel, logger
 from cpu_tbe.live.loading import LoadedSnapshot, Loader
-from cpu_tbe.live.messages import Joined, MethodCall, Release, Stage, Staged, ToSupervisor, ToWorker, lock_in
+from cpu_tbe.live.messages import Joined, Load, Loaded, MethodCall, Release, ToSupervisor, ToWorker, lock_in
 from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Bytes
 from cpu_tbe.system.channel import Channel
 from cpu_tbe.system.shared_memory import SharedBlock
 
-_STAGING_SECONDS = 300.0  # enough to compile every kernel on a busy machine
+_LOADING_SECONDS = 300.0  # enough to compile every kernel on a busy machine
 
 
-class _Link:
+class _Worker:
     """One worker, as the supervisor sees it."""
 
     def __init__(self, channel: Channel[ToWorker, ToSupervisor], live: LiveModel, kill: Callable[[], None]) -> None:
         self.alive, self._channel, self._live, self._kill = True, channel, live, kill
         self._answered = threading.Condition()
-        self._answers: dict[int, str | None] = {}  # by generation: why staging failed
+        self._answers: dict[int, str | None] = {}  # by generation: why loading failed
         threading.Thread(target=self._listen, name="worker link", daemon=True).start()
 
-    def tell(self, message: ToWorker, blocks: Sequence[SharedBlock] = ()) -> None:
-        with contextlib.suppress(OSError):  # it has died, and its successor is told afresh
+    def send(self, message: ToWorker, blocks: Sequence[SharedBlock] = ()) -> None:
+        with contextlib.suppress(OSError):  # it has died, and its successor is sent everything again
             self._channel.send(message, [block.descriptor for block in blocks])
 
-    def wait_until_staged(self, generation: int) -> str | None:
+    def wait_until_loaded(self, generation: int) -> str | None:
         with self._answered:
-            if not self._answered.wait_for(lambda: generation in self._answers or not self.alive, _STAGING_SECONDS):
-                logger.error("a worker has not taken the new snapshot in %d seconds; replacing it", _STAGING_SECONDS)
+            if not self._answered.wait_for(lambda: generation in self._answers or not self.alive, _LOADING_SECONDS):
+                logger.error("a worker has not taken the new snapshot in %d seconds; replacing it", _LOADING_SECONDS)
                 self._kill()
                 self._answered.wait_for(lambda: not self.alive)
             return self._answers.pop(generation, None)
@@ -49,7 +49,7 @@ class _Link:
         with contextlib.closing(self._channel), contextlib.suppress(OSError, EOFError):
             while True:
                 message, descriptors = self._channel.receive()
-                if isinstance(message, Staged):
+                if isinstance(message, Loaded):
                     with self._answered:
                         self._answers[message.generation] = message.failure
                         self._answered.notify_all()
@@ -83,20 +83,20 @@ class SharedLoader(Loader):
         self._generation_memory = SharedBlock.new(8)
         self._active = self._generation_memory.map().view(np.int64)
         self._numbers = itertools.count(1)
-        self._generations: dict[LoadedSnapshot, tuple[Stage, list[SharedBlock]]] = {}
-        self._links: list[_Link] = []
-        self._telling = threading.Lock()  # so that a worker that joins hears of each generation exactly once
+        self._generations: dict[LoadedSnapshot, tuple[Load, list[SharedBlock]]] = {}
+        self._workers: list[_Worker] = []
+        self._sending = threading.Lock()  # so that a worker that joins hears of each generation exactly once
 
     def join(self, connection: socket.socket, live: LiveModel, kill: Callable[[], None]) -> None:
         """Take on the worker whose `WorkerModel` has the other end of `connection`."""
-        link = _Link(Channel(connection), live, kill)
-        with self._telling:
-            self._links = [*(other for other in self._links if other.alive), link]
-            for stage, blocks in self._generations.values():
-                link.tell(stage, blocks)
-            link.tell(Joined(), [self._generation_memory])
+        worker = _Worker(Channel(connection), live, kill)
+        with self._sending:
+            self._workers = [*(other for other in self._workers if other.alive), worker]
+            for message, blocks in self._generations.values():
+                worker.send(message, blocks)
+            worker.send(Joined(), [self._generation_memory])
 
-    def stage(self, snapshot: Snapshot) -> LoadedSnapshot:
+    def load(self, snapshot: Snapshot) -> LoadedSnapshot:
         def new_memory(size: int) -> Bytes:
             blocks.append(SharedBlock.new(size))
             return blocks[-1].map()
@@ -105,16 +105,16 @@ class SharedLoader(Loader):
             blocks = [SharedBlock.new(8 * COUNTERS)]
         except OSError as error:
             raise NotEnoughMemory(f"cannot create shared memory: {error.strerror}") from None
-        loaded = self._load(snapshot, new_memory, lock_in(blocks[0]))
+        loaded = self._copy_and_warm(snapshot, new_memory, lock_in(blocks[0]))
         generation = next(self._numbers)
-        stage = Stage(generation, snapshot, self.options, loaded.store.handle, len(blocks) - 1)
+        message = Load(generation, snapshot, self.options, loaded.store.handle, len(blocks) - 1)
         blocks += [SharedBlock(os.dup(descriptor)) for descriptor in loaded.store.descriptors]
-        with self._telling:
-            self._generations[loaded], links = (stage, blocks), self._links
-            for link in links:
-                link.tell(stage, blocks)
-        # One that joins later serves nothing until it has staged all that it was offered.
-        if failures := list(filter(None, [link.wait_until_staged(generation) for link in links])):
+        with self._sending:
+            self._generations[loaded], workers = (message, blocks), self._workers
+            for worker in workers:
+                worker.send(message, blocks)
+        # One that joins later serves nothing until it has loaded all that it was offered.
+        if failures := list(filter(None, [worker.wait_until_loaded(generation) for worker in workers])):
             self.release(loaded)
             raise Unavailable(f"a worker could not take snapshot {snapshot.number}: {failures[0]}")
         return loaded
@@ -123,8 +123,8 @@ class SharedLoader(Loader):
         self._active[0] = self._generations[loaded][0].generation
 
     def release(self, loaded: LoadedSnapshot) -> None:
-        with self._telling:
-            stage, _ = self._generations.pop(loaded)
-            for link in self._links:
-                link.tell(Release(stage.generation))
+        with self._sending:
+            message, _ = self._generations.pop(loaded)
+            for worker in self._workers:
+                worker.send(Release(message.generation))
         super().release(loaded)

@@ -1,7 +1,8 @@
-"""Files of checksummed records, each some whole rows and what they are for. docs/live-updates.md gives the bytes."""
+"""Files of checksummed records, each a change and the revision that it makes. docs/formats.md gives the bytes."""
 
 import contextlib
 import errno
+import fcntl
 import os
 import secrets
 import struct
@@ -22,7 +23,7 @@ DRAFT_SUFFIX = ".partial"
 _FILE_MAGIC, _RECORD_MAGIC = b"CPUTBLOG", b"TBER"
 _FILE = struct.Struct("<8sII")  # magic, version, salt
 _RECORD = struct.Struct("<4sIQQQ")  # magic, description bytes, row bytes, where its group starts, content checksum
-_CHECKSUM = struct.Struct("<Q")  # follows each of the two
+_CHECKSUM = struct.Struct("<Q")  # follows a file's header, and a record's
 _FILE_BYTES, _RECORD_BYTES = _FILE.size + _CHECKSUM.size, _RECORD.size + _CHECKSUM.size
 _MAX_BUFFERS = 1024  # IOV_MAX
 _SYNC_EVERY = 16 << 20  # so that a long file's last sync does not hold up the log's
@@ -35,7 +36,7 @@ class LogError(Error):
     code = "bad_log"
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+class RecordInfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """What a record is, and how the model stands once it is applied."""
 
     kind: Literal["update", "rollback", "merged", "checkpoint"]
@@ -46,7 +47,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fa
     time: float | None = None  # of the last update
     producer: str | None = None
     sequence: int = 0
-    content: str = ""  # a hash of the request, by which a retry is recognised
+    content_hash: str = msgspec.field(default="", name="content")  # of the request, by which a retry is recognised
     target: int = 0  # the revision that a roll-back returns to
 
 
@@ -54,30 +55,31 @@ _NO_CHANGE = Change({})
 
 
 class Record(NamedTuple):
-    entry: Entry
+    info: RecordInfo
     change: Change = _NO_CHANGE  # with int64 ids and contiguous packed rows
     state: bytes = b"null"  # a checkpoint's JSON
 
 
-class _Description(msgspec.Struct):
-    entry: Entry
+class _Description(msgspec.Struct, rename={"info": "entry"}):
+    info: RecordInfo
     tables: list[tuple[str, str, int, int, int]]  # name, format, dim, rows, bytes a row
     state: msgspec.Raw
 
 
 class RecordLocation(msgspec.Struct, frozen=True, gc=False):
-    """Where a record is."""
-
-    entry: Entry
+    info: RecordInfo
     file: "LogFile"
     offset: int
     size: int
+
+    def read(self) -> Record:
+        return self.file.read(self)
 
 
 _decode = msgspec.json.Decoder(_Description).decode
 
 
-def _sealed(header: bytes, salt: int) -> bytes:
+def _with_checksum(header: bytes, salt: int) -> bytes:
     return header + _CHECKSUM.pack(xxhash.xxh3_64_intdigest(header, salt))
 
 
@@ -86,7 +88,7 @@ def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
         (name, rows.format or "", rows.dim or 0, len(rows.ids), rows.rows.shape[1])
         for name, rows in record.change.tables.items()
     ]
-    text = msgspec.json.encode(_Description(record.entry, tables, msgspec.Raw(record.state)))
+    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state)))
     parts = [memoryview(text + b" " * (-len(text) % 8))]
     for ids, packed, *_ in record.change.tables.values():
         parts += [ids.view(np.uint8).data, packed.reshape(-1).data, memoryview(bytes(-packed.size % 8))]
@@ -94,7 +96,7 @@ def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
     for part in parts:
         digest.update(part)
     header = _RECORD.pack(_RECORD_MAGIC, len(parts[0]), sum(map(len, parts[1:])), group, digest.intdigest())
-    return [memoryview(_sealed(header, salt)), *filter(len, parts)]
+    return [memoryview(_with_checksum(header, salt)), *filter(len, parts)]
 
 
 def _parse(content: Bytes, at: int) -> Record:
@@ -106,7 +108,7 @@ def _parse(content: Bytes, at: int) -> Record:
         ids, at = content[at : at + 8 * count].view(np.int64), at + 8 * count
         tables[table] = TableChange(ids, content[at : at + count * width].reshape(count, width), format, dim)
         at += count * width + -(count * width) % 8
-    return Record(description.entry, Change(tables), bytes(description.state))
+    return Record(description.info, Change(tables), bytes(description.state))
 
 
 def _write(descriptor: int, parts: list[memoryview]) -> None:
@@ -124,8 +126,6 @@ def _sync(descriptor: int) -> None:
     if hasattr(os, "fdatasync"):
         os.fdatasync(descriptor)
     else:  # macOS, where fsync stops at the drive's cache
-        import fcntl
-
         fcntl.fcntl(descriptor, getattr(fcntl, "F_FULLFSYNC"))  # noqa: B009 - absent from other systems' type stubs
 
 
@@ -146,10 +146,10 @@ class LogFile:
         descriptor = os.open(file._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             file._inode = os.fstat(descriptor).st_ino
-            _write(descriptor, [memoryview(_sealed(_FILE.pack(_FILE_MAGIC, FORMAT_VERSION, file._salt), 0))])
+            _write(descriptor, [memoryview(_with_checksum(_FILE.pack(_FILE_MAGIC, FORMAT_VERSION, file._salt), 0))])
             synced = 0
             for record in records:
-                file._note(file._write_group(descriptor, [record]))
+                file._add(file._write_group(descriptor, [record]))
                 if file.size - synced > _SYNC_EVERY:
                     _sync(descriptor)
                     synced = file.size
@@ -190,7 +190,7 @@ class LogFile:
         """Check every record. If it `may_be_torn`, a last group that was never synced is left out of `size`."""
         with path.open("rb") as stream:
             header, end = stream.read(_FILE_BYTES), os.fstat(stream.fileno()).st_size
-            if len(header) < _FILE_BYTES or header != _sealed(_FILE_MAGIC + header[8 : _FILE.size], 0):
+            if len(header) < _FILE_BYTES or header != _with_checksum(_FILE_MAGIC + header[8 : _FILE.size], 0):
                 raise LogError(f"{path} is damaged at its start, or is not a cpu-tbe log")
             _, version, salt = _FILE.unpack_from(header)
             if version != FORMAT_VERSION:
@@ -198,7 +198,7 @@ class LogFile:
             file = cls(path, salt)
             file._inode = os.fstat(stream.fileno()).st_ino
             while record := file._read_at(stream, file.size, end):
-                file._note([RecordLocation(record.entry, file, file.size, stream.tell() - file.size)])
+                file._add([RecordLocation(record.info, file, file.size, stream.tell() - file.size)])
             if file.size < end and (not may_be_torn or file._has_later_group(stream)):
                 raise LogError(f"{path} is damaged at byte {file.size:,}")
         return file
@@ -221,7 +221,7 @@ class LogFile:
             with contextlib.suppress(OSError):  # else the next append tries again
                 self.open_at_end()
             raise
-        self._note(locations)
+        self._add(locations)
 
     def open_at_end(self) -> int:
         """Cut off whatever follows the last good record, and make sure that the rest is on disk."""
@@ -246,19 +246,19 @@ class LogFile:
     def _write_group(self, descriptor: int, records: Sequence[Record]) -> list[RecordLocation]:
         parts, locations, offset = [], [], self.size
         for record in records:
-            own = _encode(record, self._salt, self.size)
-            locations.append(RecordLocation(record.entry, self, offset, sum(map(len, own))))
-            parts += own
+            encoded = _encode(record, self._salt, self.size)
+            locations.append(RecordLocation(record.info, self, offset, sum(map(len, encoded))))
+            parts += encoded
             offset += locations[-1].size
         _write(descriptor, parts)
         return locations
 
-    def _note(self, locations: list[RecordLocation]) -> None:
+    def _add(self, locations: list[RecordLocation]) -> None:
         self.locations += locations
         self.size += sum(location.size for location in locations)
 
     def _header(self, header: bytes) -> tuple[int, ...] | None:
-        if len(header) == _RECORD_BYTES and header == _sealed(header[: _RECORD.size], self._salt):
+        if len(header) == _RECORD_BYTES and header == _with_checksum(header[: _RECORD.size], self._salt):
             return _RECORD.unpack_from(header)[1:]
         return None
 

@@ -13,9 +13,10 @@ from cpu_tbe.embedding.change import Change
 from cpu_tbe.live.errors import Unavailable
 from cpu_tbe.live.interface import Exported, LiveModel, Refreshed, RolledBack, Serving, Status, Update, Updated, logger
 from cpu_tbe.live.loading import LoadedSnapshot, retire
-from cpu_tbe.live.messages import Connect, Joined, MethodCall, Release, Stage, Staged, ToSupervisor, ToWorker, lock_in
+from cpu_tbe.live.messages import Connect, Joined, Load, Loaded, MethodCall, Release, ToSupervisor, ToWorker, lock_in
 from cpu_tbe.model.files import read_contents
 from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.delta import Delta
 from cpu_tbe.snapshot.tensor_file import read_tensors
 from cpu_tbe.system.channel import Channel
 from cpu_tbe.system.shared_memory import SharedBlock
@@ -24,33 +25,27 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _attach(message: Stage, blocks: list[SharedBlock], threads: int | None) -> LoadedSnapshot:
+def _attach(message: Load, blocks: list[SharedBlock], threads: int | None) -> LoadedSnapshot:
     """A model over memory that is already verified. The snapshot's folder is not read, and may be gone."""
     snapshot, memory = message.snapshot, iter(blocks[1 : 1 + message.blocks])
     descriptors = [block.descriptor for block in blocks[1 + message.blocks :]]
-    store = open_store(
-        snapshot.folder,
-        snapshot.manifest,
-        message.options,
-        lambda _: next(memory).map(),
-        message.store_handle,
-        descriptors,
-    )
+    folder, manifest = snapshot.folder, snapshot.manifest
+    store = open_store(folder, manifest, message.options, lambda _: next(memory).map(), message.handle, descriptors)
     files = [block.map(populate=store.loads_whole_files) for block in memory]
     tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
-    model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), snapshot.manifest)
+    model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), manifest)
     model.warm()
     return LoadedSnapshot(snapshot, model, store, files)
 
 
 class WorkerModel:
-    """Implements `LiveModel`."""
+    """Implements `LiveModel`. `_Worker._answer` in supervisor.py makes the same calls on the `Writer`."""
 
     def __init__(self, name: str, connection: socket.socket, threads: int | None) -> None:
         """Returns once it can serve."""
         self.name, self._threads = name, threads
         self._control = Channel[ToSupervisor, ToWorker](connection)
-        self._staged: dict[int, LoadedSnapshot] = {}
+        self._loaded: dict[int, LoadedSnapshot] = {}
         self._idle_connections: list[Channel[MethodCall, Any]] = []
         self._joined = False
         while not self._joined:
@@ -71,16 +66,16 @@ class WorkerModel:
         message, descriptors = self._control.receive()
         blocks = list(map(SharedBlock, descriptors))
         match message:
-            case Stage():
-                self._control.send(Staged(message.generation, self._stage(message, blocks)))
-            case Release() if loaded := self._staged.pop(message.generation, None):
+            case Load():
+                self._control.send(Loaded(message.generation, self._load(message, blocks)))
+            case Release() if loaded := self._loaded.pop(message.generation, None):
                 retire(loaded)
             case Joined():
                 self._generation, self._joined = blocks[0].map().data.cast("q"), True
 
-    def _stage(self, message: Stage, blocks: list[SharedBlock]) -> str | None:
+    def _load(self, message: Load, blocks: list[SharedBlock]) -> str | None:
         try:
-            self._staged[message.generation] = _attach(message, blocks, self._threads)
+            self._loaded[message.generation] = _attach(message, blocks, self._threads)
         except Exception as error:
             if not self._joined:  # nobody is waiting to hear of it
                 raise
@@ -88,7 +83,7 @@ class WorkerModel:
         return None
 
     def current(self) -> Serving:
-        while (loaded := self._staged.get(self._generation[0])) is None:  # released between the two reads
+        while (loaded := self._loaded.get(self._generation[0])) is None:  # released between the two reads
             pass
         return loaded.serving
 
@@ -101,9 +96,7 @@ class WorkerModel:
         if_revision: int | None = None,
     ) -> Updated:
         # A delta's bytes go from their memory straight to the socket.
-        sent: Any = (
-            pickle.PickleBuffer(change) if isinstance(change, bytes | bytearray | memoryview) else Change.of(change)
-        )
+        sent: Any = pickle.PickleBuffer(change) if isinstance(change, Delta) else Change.of(change)
         return self._forward(LiveModel.update, sent, producer=producer, sequence=sequence, if_revision=if_revision)
 
     def refresh(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 
-from cpu_tbe.live import exports, positions, refreshing, rewriting
+from cpu_tbe.live import exports, positions, rewriting
 from cpu_tbe.live.errors import IsReplica, ReadOnly
 from cpu_tbe.live.group_commit import GroupCommit
 from cpu_tbe.live.history import History, storage_errors
@@ -23,14 +23,15 @@ from cpu_tbe.live.interface import (
 from cpu_tbe.live.jobs import BackgroundJob, Watcher
 from cpu_tbe.live.loading import Loader
 from cpu_tbe.live.pending import PendingUpdate, check_revision
-from cpu_tbe.live.refresher import Refresher
+from cpu_tbe.live.refreshing import Refresher
 from cpu_tbe.live.replica import Replica
 from cpu_tbe.live.shard_recovery import CHECK_SECONDS, ShardRecovery
+from cpu_tbe.live.startup import start_from
 from cpu_tbe.live.state import LiveState
 from cpu_tbe.live.state_folder import claim_state_folder
 from cpu_tbe.snapshot.position import STREAM
-from cpu_tbe.snapshot.root import MAX_NUMBER, Root
-from cpu_tbe.system.arrays import as_count
+from cpu_tbe.snapshot.root import Root
+from cpu_tbe.system.arrays import MAX_INT64, as_count
 from cpu_tbe.system.background import in_background
 
 _FOLLOWING = "this server follows a stream, so it takes no update or roll-back of its own; publish to the stream"
@@ -62,7 +63,7 @@ class Writer:
             loader.options = dataclasses.replace(
                 loader.options, ssd=settings.storage, overlay_folder=history.folder, ray_address=settings.ray_shards
             )
-            loaded, passed_over = refreshing.start_from(name, history, root, loader, settings.state_dir is None)
+            loaded, passed_over = start_from(name, history, root, loader, settings.state_dir is None)
             self.state = state = LiveState(name, history, loaded, read_only)
             self.commits, self.refresher = GroupCommit(state), Refresher(state, root, loader, passed_over)
             self._replica = Replica(settings.follow, state, self.commits) if settings.follow else None
@@ -72,7 +73,7 @@ class Writer:
         if read_only:
             logger.warning("%s: updates will be refused: %s", name, read_only)
         else:
-            count = history.tip.updates
+            count = history.latest.updates
             logger.info("%s: updates are kept in %s, which holds %d for this snapshot", name, history.folder, count)
         self._start_jobs(settings)
 
@@ -81,10 +82,10 @@ class Writer:
         self.compactor = BackgroundJob(f"{self.name}: compaction", self.compact)
         state.start_compaction = self.compactor.wake
         self.compactor.wake()
-        self._jobs: list[BackgroundJob | Replica] = [self.compactor]
+        self._jobs = [self.compactor]
         if self._replica:
-            self._replica.start()
-            self._jobs.append(self._replica)
+            self._cleanup.callback(self._replica.stream.close)
+            self._jobs.append(BackgroundJob(f"{self.name}: stream", self._replica.poll, 0))
         if settings.ray_shards:
             self._jobs.append(BackgroundJob(f"{self.name}: shards", ShardRecovery(state).check, CHECK_SECONDS))
         if settings.watch_seconds:
@@ -111,13 +112,13 @@ class Writer:
         return self.refresher.refresh(snapshot, discard_updates, if_revision)
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
-        state, target = self.state, as_count(revision, "revision", 0, MAX_NUMBER)
+        state, target = self.state, as_count(revision, "revision", 0, MAX_INT64)
         with state.paused():
             self._require_direct_writes()
-            check_revision(if_revision, state.history.tip.revision)
+            check_revision(if_revision, state.history.latest.revision)
             with storage_errors("read the update log"):
                 record = rewriting.rolled_back(state.history, state.loaded, target)
-            undone = max(0, state.history.tip.updates - record.entry.updates)
+            undone = max(0, state.history.latest.updates - record.info.updates)
             prepared, snapshot = state.loaded.prepare(record.change), state.loaded.snapshot.number
             state.log([record])
             revision = state.apply(prepared, record)
@@ -128,8 +129,8 @@ class Writer:
         state, history = self.state, self.state.history
         with state.writes.exclusive():  # a writer that waited for the sequence lock would hold up readers as well
             state.require_writable()
-            check_revision(if_revision, history.tip.revision)
-            history.require_folder()  # with a broken log, an export is the way to save the updates
+            check_revision(if_revision, history.latest.revision)
+            history.require_folder()  # with a failed log, an export is the way to save the updates
             assert history.folder is not None
             included: dict[str, int | str] = {**history.producers.highest()}
             if self._replica:
@@ -141,8 +142,8 @@ class Writer:
         with state.maintenance.exclusive():
             if due := history.due_for_compaction():
                 with state.writes.exclusive():
-                    sent = history.producers.sent({})
-                compact = functools.partial(rewriting.compact, history, due, state.loaded, sent)
+                    seen = history.producers.seen_updates({})
+                compact = functools.partial(rewriting.compact, history, due, state.loaded, seen)
                 if history.compaction_is_behind:
                     compact()
                 else:
@@ -152,16 +153,16 @@ class Writer:
     def status(self) -> Status:
         history, (model, snapshot) = self.state.history, self.current()
         revision, replica = model.revision, self._replica
-        why_not = self.state.read_only or history.broken or (_FOLLOWING if replica else None)
+        why_not = self.state.read_only or history.failure or (_FOLLOWING if replica else None)
         return Status(
             snapshot=snapshot,
             revision=revision,
-            oldest_revision=min(history.start.revision, revision),
+            oldest_revision=min(history.oldest.revision, revision),
             pinned=history.base.pinned,
             snapshots=self.root.complete_numbers(),
-            digest=history.tip.digest,
+            digest=history.latest.digest,
             log_bytes=history.log_bytes,
-            last_update_time=history.tip.time,
+            last_update_time=history.latest.time,
             refresh_error=self.refresher.last_error,
             writable=why_not is None,
             why_not_writable=why_not,

@@ -1,4 +1,4 @@
-"""Deltas: an update as a safetensors file. docs/live-updates.md gives the format. Clients use this without Numba."""
+"""Deltas: an update as a safetensors file. docs/formats.md gives the format. Clients use this without Numba."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +8,7 @@ from cpu_tbe.snapshot.tensor_file import Header, Tensor, file_chunks, read_heade
 from cpu_tbe.system.arrays import UINT8, Array, Bytes, as_array, as_integers, from_bfloat16
 
 FORMAT_VERSION = 1
+Delta = bytes | bytearray | memoryview  # a file's contents
 _TYPES = {
     "ids": ("I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8"),
     "rows": ("F32", "F16", "BF16", "F64"),
@@ -51,18 +52,14 @@ def _parse(file: Bytes, header: Header) -> Change:
         if entry.dtype not in _TYPES[part]:
             raise InvalidInput(f"tensor {shown(key)} is {entry.dtype}; it must be one of {', '.join(_TYPES[part])}")
         array = header.tensor(file, key)
-        if entry.dtype == "BF16":
-            array = from_bfloat16(array)
-        found.setdefault(table, {})[part] = array
+        found.setdefault(table, {})[part] = from_bfloat16(array) if entry.dtype == "BF16" else array
     tables = {}
     for table, parts in found.items():
         if "ids" not in parts or len(parts) != 2:
             raise InvalidInput(f"table {shown(table)} needs ids, and either rows or packed; it has {', '.join(parts)}")
         packed, where = "packed" in parts, f"table {shown(table)}"
-        ids, rows = (
-            as_integers(parts["ids"], f"{where}: ids"),
-            as_array(parts["packed" if packed else "rows"], f"{where}: rows", 2),
-        )
+        ids = as_integers(parts["ids"], f"{where}: ids")
+        rows = as_array(parts["packed" if packed else "rows"], f"{where}: rows", 2)
         format = metadata.get(f"{table}/format") if packed else None
         tables[table] = TableChange(ids, rows, format, id_rule=metadata.get(f"{table}/id_rule"))
     return Change(tables, metadata.get("base"), metadata.get("result"))

@@ -1,6 +1,7 @@
 """Snapshot folders: safetensors files and a manifest with their checksums. A folder appears whole or not at all."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import shutil
@@ -51,16 +52,15 @@ def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None, h
     if memory is None:
         memory = allocate_zeros(record.bytes) if holes else allocate(record.bytes)
     digest, done, scratch = xxhash.xxh3_128(), 0, aligned_empty(_READ_BYTES if holes else 0)
+    edges = sorted(edge for hole in holes for edge in (hole.start, hole.stop))
     with path.open("rb", buffering=0) as file:
-        for number, stop in enumerate(
-            [*sorted(edge for hole in holes for edge in (hole.start, hole.stop)), record.bytes]
-        ):
+        for stop, in_hole in zip([*edges, record.bytes], itertools.cycle([False, True])):
             while done < stop:
-                part = (scratch if number % 2 else memory[done:])[: min(_READ_BYTES, stop - done)]
+                part = (scratch if in_hole else memory[done:])[: min(_READ_BYTES, stop - done)]
                 if not (count := file.readinto(part.data)):
                     break
                 digest.update(part[:count].data)
-                if number % 2 and hasattr(os, "posix_fadvise"):
+                if in_hole and hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(file.fileno(), done, count, os.POSIX_FADV_DONTNEED)
                 done += count
     if done != record.bytes or digest.hexdigest() != record.xxh3_128:

@@ -57,7 +57,7 @@ def _lowest_version(manifest: Manifest) -> int:
 
 
 def _digest(content: dict[str, Any]) -> str:
-    """Of the JSON as written, less its spacing, so that it does not depend on the fields that a reader knows."""
+    """Hash the JSON as written, less its spacing, so that the fields that a reader knows do not matter."""
     rest = {key: value for key, value in content.items() if key != "digest"}
     return xxhash.xxh3_128_hexdigest(json.dumps(rest, separators=(",", ":")).encode())
 
@@ -95,7 +95,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_complete_manifest(folder: Path) -> Manifest:
-    """Of a snapshot whose files are all there at their full size. Their checksums are not checked."""
+    """Also checks that each file is there at its full size, but not its checksum."""
     manifest = read_manifest(folder)
     check_present(folder, manifest.files)
     return manifest

@@ -1,4 +1,4 @@
-"""A place in a stream of updates, as snapshots and logs record it."""
+"""A position in a stream of updates, as snapshots and logs record it."""
 
 from typing import NamedTuple
 

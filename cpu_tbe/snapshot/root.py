@@ -1,5 +1,6 @@
 """Finding snapshots in the folder that a server or a job was given: one snapshot, or numbered ones."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +9,12 @@ from pathlib import Path
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.snapshot.folder import MANIFEST
 from cpu_tbe.snapshot.manifest import Manifest, numbered_snapshots, read_complete_manifest
-
-MAX_NUMBER = 2**63 - 1  # of a snapshot, a revision or a sequence
+from cpu_tbe.system.arrays import MAX_INT64
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One whose files are all there at their full size. Their checksums are checked as they load."""
+    """A snapshot whose files are all there at their full size. Their checksums are checked as they load."""
 
     number: int
     folder: Path
@@ -27,6 +27,8 @@ class Snapshot:
 
 
 class Root:
+    """A model's folder. If it is itself a snapshot, that has the number 1."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -35,21 +37,19 @@ class Root:
         return os.path.exists(self.path / MANIFEST)
 
     def folders(self) -> dict[int, Path]:
-        """Complete or not, in ascending order."""
+        """Every snapshot's folder, complete or not, by ascending number."""
         try:
             found = {1: self.path} if self.is_snapshot else numbered_snapshots(self.path)
         except OSError:
             return {}
-        return {number: folder for number, folder in found.items() if number <= MAX_NUMBER}
+        return {number: folder for number, folder in found.items() if number <= MAX_INT64}
 
     def complete(self, lowest: int = 0) -> Iterator[Snapshot]:
-        """Newest first."""
+        """The complete snapshots numbered `lowest` or above, newest first."""
         for number, folder in reversed(self.folders().items()):
-            try:
-                if number >= lowest:
+            if number >= lowest:
+                with contextlib.suppress(SnapshotError):
                     yield Snapshot.at(number, folder)
-            except SnapshotError:
-                continue
 
     def complete_numbers(self) -> list[int]:
         """Cheap enough for every status request: a manifest is written last, so having one stands for complete."""

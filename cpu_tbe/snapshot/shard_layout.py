@@ -43,7 +43,7 @@ class ShardLayout(Settings, frozen=True, kw_only=True):
     tables: dict[str, Split]
 
     def on(self, shard: int) -> dict[str, Piece]:
-        """By table."""
+        """The shard's piece of each table that it has."""
         return {name: piece for name, split in self.tables.items() for piece in split.pieces if piece.shard == shard}
 
     def loads(self, tables: Mapping[str, TableRecord]) -> list[int]:

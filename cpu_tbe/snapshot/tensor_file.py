@@ -26,7 +26,7 @@ _CODES = {np.dtype(dtype): code for code, dtype in _NUMPY.items()}
 _NUMPY |= {"BF16": "u2", "F8_E4M3": "u1", "F8_E5M2": "u1", "F8_E8M0": "u1"}  # NumPy sees only their bits
 
 
-class Entry(msgspec.Struct, frozen=True):
+class TensorInfo(msgspec.Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]  # from the end of the header
@@ -34,7 +34,7 @@ class Entry(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Header:
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
     metadata: dict[str, str]
     size: int
 
@@ -56,7 +56,7 @@ def read_header(file: Bytes) -> Header:
     try:
         raw = msgspec.json.decode(file[_LENGTH.size : size].tobytes(), type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(raw.pop(_METADATA, b"null"), type=dict[str, str] | None) or {}
-        entries = {name: msgspec.json.decode(entry, type=Entry) for name, entry in raw.items()}
+        entries = {name: msgspec.json.decode(entry, type=TensorInfo) for name, entry in raw.items()}
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidInput(f"its safetensors header is malformed: {error}") from None
     end = 0
@@ -73,7 +73,7 @@ def read_tensors(file: Bytes) -> dict[str, Array]:
     return {name: header.tensor(file, name) for name in header.entries}
 
 
-def _check_entry(name: str, entry: Entry, expected_start: int, available: int) -> int:
+def _check_entry(name: str, entry: TensorInfo, expected_start: int, available: int) -> int:
     start, stop = entry.data_offsets
     if entry.dtype not in _NUMPY:
         raise InvalidInput(f"tensor {shown(name, 200)} has the unsupported type {shown(entry.dtype)}")
@@ -112,8 +112,8 @@ def file_chunks(tensors: Sequence[Tensor], metadata: Mapping[str, str] | None = 
     for number, tensor in enumerate(tensors):
         gaps.append(gap := -end % CACHE_LINE)
         if gap:
-            entries[f"{_PADDING}{number}"] = Entry("U8", (gap,), (end, end + gap))
-        entries[tensor.name] = Entry(_CODES[tensor.dtype], tensor.shape, (end + gap, end + gap + tensor.nbytes))
+            entries[f"{_PADDING}{number}"] = TensorInfo("U8", (gap,), (end, end + gap))
+        entries[tensor.name] = TensorInfo(_CODES[tensor.dtype], tensor.shape, (end + gap, end + gap + tensor.nbytes))
         end += gap + tensor.nbytes
     header = msgspec.json.encode(entries)
     header += b" " * (-(_LENGTH.size + len(header)) % CACHE_LINE)

@@ -16,17 +16,16 @@ Ints: TypeAlias = NDArray[np.int64]
 CACHE_LINE = 64
 INT32, INT64, FLOAT32, UINT8 = (np.dtype(name) for name in ("int32", "int64", "float32", "uint8"))
 _CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
-_INT64_LIMIT = 2**63
+MAX_INT64 = 2**63 - 1
 
 
-def as_array(value: Any, what: str, ndim: int) -> Array:
+def as_array(value: object, what: str, ndim: int) -> Array:
     """`value` as an array with `ndim` axes, without a copy where it already is one."""
     if type(value) is np.ndarray and value.ndim == ndim:
         return value
     if hasattr(value, "detach"):  # a PyTorch tensor; NumPy refuses gradients and has no bfloat16
-        value = value.detach()
-        if str(value.dtype) == "torch.bfloat16":
-            value = value.float()
+        tensor = value.detach()
+        value = tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
     if np.ma.is_masked(value):
         raise InvalidInput(f"{what} has masked entries; fill them first")
     try:
@@ -38,7 +37,7 @@ def as_array(value: Any, what: str, ndim: int) -> Array:
     return array
 
 
-def as_integers(value: Any, what: str, ndim: int = 1, too_large: type[InvalidInput] = BadId) -> Array:
+def as_integers(value: object, what: str, ndim: int = 1, too_large: type[InvalidInput] = BadId) -> Array:
     """A contiguous int32 or int64 array. Nothing is wrapped, rounded or truncated on the way."""
     if (
         type(value) is np.ndarray
@@ -54,7 +53,7 @@ def as_integers(value: Any, what: str, ndim: int = 1, too_large: type[InvalidInp
         if array.dtype.kind != "u" and not all(isinstance(item, int | np.integer) for item in exact.flat):
             raise InvalidInput(f"{what} must be integers, not {array.dtype}")
         for extreme in (int(exact.max()), int(exact.min())):
-            if not -_INT64_LIMIT <= extreme < _INT64_LIMIT:
+            if not -MAX_INT64 - 1 <= extreme <= MAX_INT64:
                 raise too_large(f"{what}: {shown(extreme)} does not fit a signed 64-bit integer")
         array = exact
     elif array.size and array.dtype.kind == "b":
@@ -62,7 +61,7 @@ def as_integers(value: Any, what: str, ndim: int = 1, too_large: type[InvalidInp
     return np.require(array, INT32 if array.dtype == INT32 else INT64, ["C", "A", "E"])
 
 
-def as_floats(value: Any, what: str, ndim: int) -> Floats:
+def as_floats(value: object, what: str, ndim: int) -> Floats:
     """A contiguous float32 array. What overflows becomes infinite, for the caller's finiteness check to name."""
     array = as_array(value, what, ndim)
     if array.dtype is FLOAT32 and array.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED:
@@ -78,7 +77,7 @@ def from_bfloat16(bits: Array) -> Floats:
     return (bits.astype(np.uint32) << 16).view(FLOAT32)
 
 
-def as_count(value: Any, what: str, low: int, high: int) -> int:
+def as_count(value: object, what: str, low: int, high: int) -> int:
     """A whole number from `low` to `high`, inclusive."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not low <= value <= high:
         raise InvalidInput(f"{what} must be a whole number from {low:,} to {high:,}, not {shown(value)}")

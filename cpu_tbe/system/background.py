@@ -13,7 +13,7 @@ _NICENESS = 10  # a tenth of a contested core; with less, it could hold the GIL 
 
 
 def lower_priority() -> None:
-    """Of this thread, for good."""
+    """Lower this thread's priority for the rest of its life."""
     if sys.platform == "linux":  # elsewhere the whole process would be lowered
         with contextlib.suppress(OSError):
             os.nice(_NICENESS)
@@ -21,7 +21,7 @@ def lower_priority() -> None:
 
 def in_background(function: Callable[..., Result], *arguments: Any) -> Result:
     """Wait for `function`. It gets a thread of its own, as only root may raise a priority again."""
-    if threading.current_thread() is threading.main_thread():  # starting: no requests yet, and a signal must end it
+    if threading.current_thread() is threading.main_thread():  # at start-up, where a signal must interrupt it
         return function(*arguments)
     with ThreadPoolExecutor(1, "background", lower_priority) as pool:
         return pool.submit(function, *arguments).result()

@@ -1,4 +1,4 @@
-"""What the machine and its control groups leave this process. Linux grants memory regardless, and then kills."""
+"""How much memory and CPU the machine and its control groups allow this process."""
 
 import contextlib
 import math

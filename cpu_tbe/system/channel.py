@@ -13,7 +13,6 @@ _HEADER = struct.Struct("<Q")  # how many parts follow, after as many lengths
 _MAX_DESCRIPTORS = 250
 _BUFFER_BYTES = 4 << 20  # asked for; the system may grant less
 
-
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 

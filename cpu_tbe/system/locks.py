@@ -9,8 +9,6 @@ from typing import Protocol
 
 
 class ReadWriteLock(Protocol):
-    """A fair readers-writer lock."""
-
     def shared(self) -> AbstractContextManager[None]: ...
 
     def exclusive(self) -> AbstractContextManager[None]: ...
@@ -34,7 +32,7 @@ class ThreadLock:
     def exclusive(self) -> AbstractContextManager[None]:
         return self._hold(exclusive=True)
 
-    def _admits(self, ticket: list[bool]) -> bool:
+    def _may_enter(self, ticket: list[bool]) -> bool:
         for earlier in self._queue:
             if earlier is ticket:
                 break
@@ -48,7 +46,7 @@ class ThreadLock:
         try:
             with self._mutex:
                 self._queue.append(ticket)
-                while not self._admits(ticket):
+                while not self._may_enter(ticket):
                     self._changed.wait()
             yield
         finally:

@@ -12,7 +12,7 @@ import numpy as np
 
 from cpu_tbe.system.arrays import Bytes
 
-_TURNSTILE, _ROOM = range(2)  # the bytes that are locked
+_QUEUE, _LOCK = range(2)  # the two bytes of the file that are locked
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -43,7 +43,7 @@ class SharedBlock:
 class ProcessLock:
     """A readers-writer lock that the kernel frees when its holder dies.
 
-    Whoever waits for the room holds the turnstile meanwhile, so neither side can keep the other out.
+    A waiter holds the queue byte until it has the lock byte, so neither readers nor writers starve.
     """
 
     def __init__(self, block: SharedBlock) -> None:
@@ -58,12 +58,12 @@ class ProcessLock:
     @contextmanager
     def _hold(self, mode: int) -> Iterator[None]:
         # These locks belong to an open file, so each holder opens its own, and threads exclude each other too.
-        own = os.open(f"/proc/self/fd/{self._block.descriptor}", os.O_RDWR)
+        descriptor = os.open(f"/proc/self/fd/{self._block.descriptor}", os.O_RDWR)
         try:
-            for kind, byte in ((fcntl.F_WRLCK, _TURNSTILE), (mode, _ROOM), (fcntl.F_UNLCK, _TURNSTILE)):
-                fcntl.fcntl(own, fcntl.F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+            for kind, byte in ((fcntl.F_WRLCK, _QUEUE), (mode, _LOCK), (fcntl.F_UNLCK, _QUEUE)):
+                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
             yield
         finally:
             with suppress(OSError):  # closing is not enough while a worker that is being started has a copy
-                fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
-            os.close(own)
+                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+            os.close(descriptor)

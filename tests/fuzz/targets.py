@@ -178,7 +178,7 @@ def headers_and_query(data: bytes) -> None:
 
 def log_file() -> bytes:
     rows = Change({"t": TableChange(np.arange(2), np.ones((2, 7), np.uint8), "int8", 3)})
-    records = [update_log.Record(update_log.Entry(kind="update", revision=n), rows) for n in (1, 2)]
+    records = [update_log.Record(update_log.RecordInfo(kind="update", revision=n), rows) for n in (1, 2)]
     return update_log.LogFile.draft(Path(scratch().name, "seed"), records).publish().path.read_bytes()
 
 
@@ -200,7 +200,7 @@ def log_record(data: bytes) -> None:
     text, rows = data + b" " * (-len(data) % 8), bytes(32)
     start = update_log._FILE.pack(update_log._FILE_MAGIC, update_log.FORMAT_VERSION, 0)
     head = update_log._RECORD.pack(update_log._RECORD_MAGIC, len(text), 32, 0, xxhash.xxh3_64_intdigest(text + rows))
-    read_log(update_log._sealed(start, 0) + update_log._sealed(head, 0) + text + rows)
+    read_log(update_log._with_checksum(start, 0) + update_log._with_checksum(head, 0) + text + rows)
 
 
 @cache

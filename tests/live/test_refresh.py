@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import cpu_tbe
-from cpu_tbe.live import errors, history
-from cpu_tbe.live import memory_check as headroom
+from cpu_tbe.live import errors, history, loading
+from cpu_tbe.system.cgroups import available_bytes
 from tests.live.faults import wait_until
 from tests.live.models import ROWS, SMALL_LOG, column, fill, opened, save
 
@@ -134,7 +134,7 @@ def test_going_back_pins_until_the_next_request(root):
 def test_too_little_memory_is_a_refusal(root, monkeypatch):
     with opened(root) as live:
         save(root / "2", 2)
-        monkeypatch.setattr(headroom, "available_bytes", lambda: 1 << 20)
+        monkeypatch.setattr(loading, "available_bytes", lambda: 1 << 20)
         with pytest.raises(errors.NotEnoughMemory, match="delta"):
             live.refresh()
         assert column(live) == [1] * ROWS
@@ -155,7 +155,7 @@ def test_a_restart_passes_over_a_newer_snapshot_that_is_too_large(root, monkeypa
     with opened(root) as live:
         send(live, 0)
     save(root / "2", 2, rows=100_000)
-    monkeypatch.setattr(headroom, "available_bytes", lambda: 65 << 20)
+    monkeypatch.setattr(loading, "available_bytes", lambda: 65 << 20)
     with opened(root) as live:
         assert (live.status().snapshot, column(live)[0]) == (1, 100)
 
@@ -179,9 +179,9 @@ def test_the_tightest_memory_limit_counts(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert headroom.available_bytes(tmp_path) == 1300
+    assert available_bytes(tmp_path) == 1300
     (tmp_path / "proc/self/cgroup").unlink()
-    assert headroom.available_bytes(tmp_path) == 9000 * 1024
+    assert available_bytes(tmp_path) == 9000 * 1024
 
 
 def test_fifty_swaps_under_traffic_never_mix(root):

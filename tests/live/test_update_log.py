@@ -9,13 +9,15 @@ import xxhash
 
 from cpu_tbe.embedding.change import Change, TableChange
 from cpu_tbe.live.errors import StateError
-from cpu_tbe.live.update_log import Entry, LogError, LogFile, Record
+from cpu_tbe.live.update_log import LogError, LogFile, Record, RecordInfo
 from tests.live.models import SMALL_LOG, column, files_in, fill, opened
 
 
 def record(revision):
     packed = np.full((1, 5), revision, np.uint8)
-    return Record(Entry(kind="update", revision=revision), Change({"t": TableChange(np.array([7]), packed, "int8", 1)}))
+    return Record(
+        RecordInfo(kind="update", revision=revision), Change({"t": TableChange(np.array([7]), packed, "int8", 1)})
+    )
 
 
 def written(path, *groups):
@@ -57,11 +59,11 @@ def test_an_unsynced_group_may_reach_the_disk_out_of_order(tmp_path):
     log, data = written(path := tmp_path / "log", [1], [2, 3])
     lost = log.locations[1]
     path.write_bytes(data[: lost.offset] + bytes(lost.size) + data[lost.offset + lost.size :])
-    assert [place.entry.revision for place in LogFile.scan(path, may_be_torn=True).locations] == [1]
+    assert [location.info.revision for location in LogFile.scan(path, may_be_torn=True).locations] == [1]
 
 
 def test_a_sound_record_of_an_unknown_kind_is_not_taken_for_a_torn_one(tmp_path):
-    LogFile.draft(tmp_path / "log", [Record(Entry(kind="unheard of", revision=1))]).publish()
+    LogFile.draft(tmp_path / "log", [Record(RecordInfo(kind="unheard of", revision=1))]).publish()
     with pytest.raises(LogError, match="cannot be understood"):
         LogFile.scan(tmp_path / "log", may_be_torn=True)
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from cpu_tbe.backends.sharding.errors import ShardLoading, ShardSilent, ShardUnavailable
 from cpu_tbe.backends.sharding.shard import ActorNames, Answer, Arguments, Shard
@@ -15,6 +15,9 @@ from cpu_tbe.snapshot.folder import load_tensors, read_verified
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.shard_layout import shard_file
 from cpu_tbe.system.cluster import join_ray
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
 
 CALL_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 20e6  # or a large update could never be delivered in time
@@ -59,13 +62,14 @@ class ShardActor:
 
 
 class RayShards:
-    """`Shards` that are all asked at once."""
+    """`Shards` in actors, which are called in parallel."""
 
-    def __init__(self, actor_names: ActorNames, actors: Sequence[Any]) -> None:
-        self.actor_names, self._actors = actor_names, actors
+    def __init__(self, actor_names: ActorNames, actors: Sequence["ActorHandle"], await_restarts: bool = False) -> None:
+        """`await_restarts` is only for a caller that makes no updates, as a restarted shard has lost them."""
+        self.actor_names, self._actors, self._await_restarts = actor_names, actors, await_restarts
 
     @classmethod
-    def start(cls, folder: Path, manifest: Manifest, address: str | None) -> "RayShards":
+    def start(cls, folder: Path, manifest: Manifest, address: str | None, await_restarts: bool) -> "RayShards":
         """Returns once every shard has verified and loaded its file, which its node must have at the same path."""
         if not manifest.sharding:
             raise SnapshotError(f"{folder} is not sharded, so it has no shards for Ray; see `cpu-tbe shard`")
@@ -82,10 +86,10 @@ class RayShards:
             ).remote(folder.absolute(), manifest, number)
             for number, name in enumerate(names)
         ]
-        shards = cls(ActorNames(ray.get_runtime_context().gcs_address, names), actors)
+        shards = cls(ActorNames(ray.get_runtime_context().gcs_address, names), actors, await_restarts)
         if failure := shards.wait_until_loaded():
-            for own in actors:
-                ray.kill(own)
+            for handle in actors:
+                ray.kill(handle)
             raise SnapshotError(f"cannot put {folder} on Ray: {failure}")
         return shards
 
@@ -95,10 +99,10 @@ class RayShards:
         return cls(actor_names, [ray.get_actor(name, _NAMESPACE) for name in actor_names.names])
 
     def wait_until_loaded(self) -> str | None:
-        """Returns why they will not, if so."""
+        """Returns None once all are loaded, or else why one cannot be."""
         deadline = time.monotonic() + _PLACING_SECONDS
         while True:
-            answers = self.ask(Shard.revision, dict.fromkeys(range(len(self._actors)), ())).values()
+            answers = self._ask_once(Shard.revision, dict.fromkeys(range(len(self._actors)), ())).values()
             if not (failures := [answer for answer in answers if isinstance(answer, Error)]):
                 return None
             for failure in failures:
@@ -111,15 +115,22 @@ class RayShards:
     def ask(
         self, method: Callable[[Shard, *Arguments], Answer], calls: Mapping[int, tuple[*Arguments]]
     ) -> dict[int, Answer | Error]:
+        answers = self._ask_once(method, calls)
+        for _ in range(_RESTARTS_AWAITED if self._await_restarts else 0):
+            failed = {shard: calls[shard] for shard, answer in answers.items() if isinstance(answer, ShardUnavailable)}
+            if not failed or self.wait_until_loaded():
+                break
+            answers |= self._ask_once(method, failed)
+        return answers
+
+    def _ask_once(self, method: Callable[..., Answer], calls: Mapping[int, Any]) -> dict[int, Answer | Error]:
         import ray
 
         seconds, replies, answers = CALL_SECONDS, {}, dict[int, Answer | Error]()
         for shard, arguments in calls.items():
             message = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
-            read = (
-                cast(Any, arguments)[1].bytes if method.__name__ == "original_rows" else 0
-            )  # it verifies all of its file
-            seconds += (len(message) + read) / _SLOWEST_BYTES_PER_SECOND
+            verified = arguments[1].bytes if method is Shard.original_rows else 0  # it reads all of its file
+            seconds += (len(message) + verified) / _SLOWEST_BYTES_PER_SECOND
             try:
                 replies[shard] = self._actors[shard].call.remote(method.__name__, message)
             except Exception as error:  # as when Ray's object store is full; a write must not raise
@@ -139,21 +150,3 @@ class RayShards:
         import ray
 
         return float(sum(ray.get([actor.cpu_seconds.remote() for actor in self._actors])))
-
-
-class PatientShards:
-    """For a job, which would sooner wait for Ray to restart a shard than fail. It makes no updates to lose."""
-
-    def __init__(self, shards: RayShards) -> None:
-        self.actor_names, self._shards = shards.actor_names, shards
-
-    def ask(
-        self, method: Callable[[Shard, *Arguments], Answer], calls: Mapping[int, tuple[*Arguments]]
-    ) -> dict[int, Answer | Error]:
-        answers = self._shards.ask(method, calls)
-        for _ in range(_RESTARTS_AWAITED):
-            again = {shard: calls[shard] for shard, own in answers.items() if isinstance(own, ShardUnavailable)}
-            if not again or self._shards.wait_until_loaded():
-                break
-            answers |= self._shards.ask(method, again)
-        return answers

@@ -11,7 +11,7 @@ def _bytes_of(format: Format, columns: range) -> slice:
 
 
 def cut(format: Format, packed: Bytes, columns: range) -> Bytes:
-    """These columns of wider rows, as rows of their own."""
+    """These columns of wider rows, as packed rows."""
     if packed.shape[1] == format.row_bytes(len(columns)):
         return packed
     return np.hstack([packed[:, : format.header_bytes], packed[:, _bytes_of(format, columns)]])
@@ -21,12 +21,3 @@ def paste(format: Format, part: Bytes, columns: range, packed: Bytes, rows: slic
     """Undo `cut`, into some `rows` of `packed`."""
     packed[rows, : format.header_bytes] = part[:, : format.header_bytes]
     packed[rows, _bytes_of(format, columns)] = part[:, format.header_bytes :]
-
-
-def overlap(one: range, other: range) -> range:
-    return range(max(one.start, other.start), min(one.stop, other.stop))
-
-
-def within(part: range, outer: range) -> slice:
-    """`part`, counted from the start of `outer`."""
-    return slice(part.start - outer.start, part.stop - outer.start)

@@ -1,4 +1,4 @@
-"""What sharding refuses."""
+"""The errors of sharding."""
 
 from cpu_tbe.errors import InvalidInput, StorageError
 

@@ -15,7 +15,7 @@ from cpu_tbe.kernels.driver import REFUSED, SKIP_BAD_IDS
 from cpu_tbe.snapshot.shard_layout import Piece, ShardLayout, whole
 from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, Floats, Ints
 
-_HERE = -1  # stands for a shard of the ordinary tables that a TBE may have beside sharded ones
+_HERE = -1  # in place of a shard's number, for the unsharded tables that a TBE may also have
 
 
 class ShardedPlan(Plan):
@@ -25,11 +25,11 @@ class ShardedPlan(Plan):
         super().__init__(spec)
         self._answers, self.waits, numbers = answers, shards.actor_names is not None, range(layout.shards)
         self._threads = 1 if self.waits else spec.threads  # an actor runs several calls at once instead
-        ordinary = {table.name: table for table in self.tables if table.in_memory and table.stored_rows}
-        self._here = Shard([StoredTable(table.codec, table.data) for table in ordinary.values()])  # ids come unpruned
+        unsharded = {table.name: table for table in self.tables if table.in_memory and table.stored_rows}
+        self._here = Shard([StoredTable(t.codec, t.data) for t in unsharded.values()])  # it takes stored rows as ids
         self._routes = {shard: self._routes_to(held_by(layout, shard), True) for shard in numbers}
-        if ordinary:
-            pieces = {name: whole(table.stored_rows, table.dim, _HERE).pieces[0] for name, table in ordinary.items()}
+        if unsharded:
+            pieces = {name: whole(table.stored_rows, table.dim, _HERE).pieces[0] for name, table in unsharded.items()}
             self._routes[_HERE] = self._routes_to(pieces, False)
         self._here.compile(self._threads)
         if not self.waits:  # an actor compiles as it loads
@@ -53,18 +53,18 @@ class ShardedPlan(Plan):
         bad, rows, offsets, firsts = routing.check_call(self.descriptors, segments, batch, *raw, weights)
         if bad == REFUSED or (bad and not flags & SKIP_BAD_IDS):
             return REFUSED, self.lock.revision
-        segments, calls, places = routing.in_values(segments, out), {}, {}
+        segments, calls, targets = routing.in_values(segments, out), {}, {}
         for shard, routes in self._routes.items():
-            own, *call, features, where = routing.share_of(routes, segments, rows, offsets, firsts, weights)
-            if len(own):
-                calls[shard], places[shard] = (self._threads, own, *call), (routes, own, features, where)
+            share, *inputs, features, starts = routing.share_of(routes, segments, rows, offsets, firsts, weights)
+            if len(share):
+                calls[shard], targets[shard] = (self._threads, share, *inputs), (routes, share, features, starts)
         sums, revision = self.lock.read(self._ask, calls)
         if isinstance(sums, Error):
             raise type(sums)(*sums.args)  # a new one, as this frame would be in a cycle with its traceback
         pooled = out.reshape(-1) if out.dtype == FLOAT32 else np.empty(out.size, FLOAT32)
         pooled.fill(0)
         for shard in calls:  # in a fixed order, whichever answered first
-            routing.add_share(*places[shard], sums[shard], pooled)
+            routing.add_share(*targets[shard], sums[shard], pooled)
         routing.take_means(self.descriptors, self.dims, segments, offsets, firsts, pooled)
         if out.dtype != FLOAT32:
             out.reshape(-1)[:] = _narrowed(pooled, self.output)

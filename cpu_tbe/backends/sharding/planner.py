@@ -10,7 +10,7 @@ from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.formats import format_named
 from cpu_tbe.snapshot.shard_layout import MAX_SHARDS, Piece, ShardLayout, Split, whole
 from cpu_tbe.snapshot.table_record import TableRecord
-from cpu_tbe.system.arrays import as_count
+from cpu_tbe.system.arrays import MAX_INT64, as_count
 
 Tables: TypeAlias = Mapping[str, TableRecord]
 Splitter: TypeAlias = Callable[[TableRecord, list[int]], Split]  # takes the shards, least loaded first
@@ -56,7 +56,7 @@ def _by_columns_if_wide(table: TableRecord, shards: list[int]) -> Split:
 
 
 def _arrange(tables: Tables, shards: int, to_split: int, splitter: Splitter) -> ShardLayout:
-    """Split so many of the largest tables, then give each other one, largest first, to the emptiest shard."""
+    """Split the `to_split` largest tables, then give each other one, largest first, to the emptiest shard."""
     names, splits, loads = sorted(tables, key=lambda name: -_nbytes(tables[name])), {}, [0] * shards
     for name in names[:to_split]:
         splits[name] = splitter(tables[name], sorted(range(shards), key=loads.__getitem__))
@@ -101,7 +101,7 @@ def plan_layout(tables: Tables, shards: int | None, by: str = "auto", limit: int
         raise unknown("way to shard", by, WAYS)
     total = sum(map(_nbytes, tables.values()))
     if limit is not None:
-        as_count(limit, "the limit for a shard's bytes", 1, 2**63 - 1)
+        as_count(limit, "the limit for a shard's bytes", 1, MAX_INT64)
     if shards is not None:
         count = most = as_count(shards, "the number of shards", 1, MAX_SHARDS)
     elif limit is not None:

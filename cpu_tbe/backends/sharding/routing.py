@@ -19,7 +19,7 @@ from cpu_tbe.kernels.driver import (
 from cpu_tbe.kernels.resolve import DATA, PADDING, ROW_BYTES, TABLE_COLUMNS, ZERO_ROW, resolve
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 
-# A shard's routes have a row for each feature. SLOT is its piece's place in the shard, or NOWHERE.
+# A shard's routes have a row for each feature. SLOT is its piece's index in the shard, or NOWHERE.
 SLOT, FIRST_ROW, STOP_ROW, COLUMN, WIDTH, BY_ROWS = range(6)
 ROUTE_COLUMNS = 6
 NOWHERE = -1
@@ -29,17 +29,17 @@ _MATRIX, _INTS = readonly("int64", 2), readonly("int64")
 
 @native(_MATRIX, _MATRIX, numba.int64, *[readonly("uint8"), numba.int64] * 2, readonly("float32"))
 def check_call(
-    plan: Ints, segments: Ints, batch: int, ids: Bytes, id_bytes: int, raw_offsets: Bytes, width: int, weights: Floats
+    features: Ints, segments: Ints, batch: int, ids: Bytes, id_bytes: int, bounds: Bytes, width: int, weights: Floats
 ) -> tuple[int, Ints, Ints, Ints]:
     """The number of bad ids, or REFUSED; each id's stored row, or PADDING; the offsets; each segment's first bag."""
     rows, firsts = np.empty(len(ids) // id_bytes, np.int64), _first_bags(segments, batch)
-    offsets, sound = _checked_offsets(raw_offsets, width, len(rows))
-    if not sound or firsts[-1] != len(offsets) - 1 or not _all_finite(weights):
+    offsets, valid = _checked_offsets(bounds, width, len(rows))
+    if not valid or firsts[-1] != len(offsets) - 1 or not _all_finite(weights):
         return REFUSED, rows, offsets, firsts
     bad, table = 0, np.empty(TABLE_COLUMNS, np.int64)
     for segment in range(len(segments)):
         for column in range(TABLE_COLUMNS):
-            table[column] = plan[segments[segment, FEATURE], column]
+            table[column] = features[segments[segment, FEATURE], column]
         table[DATA], table[ROW_BYTES], table[ZERO_ROW] = 0, 1, PADDING  # so that a row's address is its number
         start, stop = offsets[firsts[segment]], offsets[firsts[segment + 1]]
         bad += resolve(table, address(ids) + start * id_bytes, id_bytes, rows[start:stop])
@@ -55,41 +55,41 @@ def share_of(
     A piece of rows is given only its own ids, and only the bags that have some. Any other gets the bags as they
     are, padding included, so that it does the same arithmetic as the whole table would.
     """
-    own, features = np.empty((len(segments), 4), np.int64), np.empty(len(segments), np.int64)
-    ids, own_weights = np.empty(len(rows), np.int64), np.empty(len(weights), np.float32)
-    ends, places = np.empty(len(offsets), np.int64), np.empty(len(offsets), np.int64)
+    share, features = np.empty((len(segments), 4), np.int64), np.empty(len(segments), np.int64)
+    ids, kept_weights = np.empty(len(rows), np.int64), np.empty(len(weights), np.float32)
+    ends, targets = np.empty(len(offsets), np.int64), np.empty(len(offsets), np.int64)
     ends[0] = used = bags = count = size = 0
     for segment in range(len(segments)):
         route, bags_before = routes[segments[segment, FEATURE]], bags
         if route[SLOT] == NOWHERE:
             continue
-        first_row, stop_row, everything = route[FIRST_ROW], route[STOP_ROW], not route[BY_ROWS]
-        place = segments[segment, OUT_AT] + route[COLUMN]
+        first_row, stop_row, whole_bags = route[FIRST_ROW], route[STOP_ROW], not route[BY_ROWS]
+        target = segments[segment, OUT_AT] + route[COLUMN]
         for bag in range(firsts[segment], firsts[segment + 1]):
             for at in range(offsets[bag], offsets[bag + 1]):  # branch-free: which shard has a row is a coin toss
                 ids[count] = rows[at] - first_row
                 if len(weights):
-                    own_weights[count] = weights[at]
-                count += int(everything | ((rows[at] >= first_row) & (rows[at] < stop_row)))
-            ends[bags + 1], places[bags] = count, place
-            bags += int(everything | (count > ends[bags]))
-            place += segments[segment, OUT_STRIDE]
+                    kept_weights[count] = weights[at]
+                count += int(whole_bags | ((rows[at] >= first_row) & (rows[at] < stop_row)))
+            ends[bags + 1], targets[bags] = count, target
+            bags += int(whole_bags | (count > ends[bags]))
+            target += segments[segment, OUT_STRIDE]
         features[used] = segments[segment, FEATURE]
-        own[used, FEATURE], own[used, BAGS] = route[SLOT], bags - bags_before
-        own[used, OUT_AT], own[used, OUT_STRIDE] = size * _FLOAT_BYTES, route[WIDTH] * _FLOAT_BYTES
+        share[used, FEATURE], share[used, BAGS] = route[SLOT], bags - bags_before
+        share[used, OUT_AT], share[used, OUT_STRIDE] = size * _FLOAT_BYTES, route[WIDTH] * _FLOAT_BYTES
         size += (bags - bags_before) * route[WIDTH]
         used += 1
-    return own[:used], ids[:count], ends[: bags + 1], own_weights[:count], size, features[:used], places[:bags]
+    return share[:used], ids[:count], ends[: bags + 1], kept_weights[:count], size, features[:used], targets[:bags]
 
 
 @native(_MATRIX, _MATRIX, _INTS, _INTS, readonly("float32"), writable("float32"))
-def add_share(routes: Ints, own: Ints, features: Ints, places: Ints, sums: Floats, out: Floats) -> None:
+def add_share(routes: Ints, share: Ints, features: Ints, targets: Ints, sums: Floats, out: Floats) -> None:
     """Bring one shard's sums into `out`, which starts as zeros. Copying, where it is enough, keeps a zero's sign."""
     bag = done = 0
-    for segment in range(len(own)):
+    for segment in range(len(share)):
         width, adds = routes[features[segment], WIDTH], routes[features[segment], BY_ROWS]
-        for _ in range(own[segment, BAGS]):
-            source, target = np.uint64(done), np.uint64(places[bag])  # unsigned, or the loops would not vectorise
+        for _ in range(share[segment, BAGS]):
+            source, target = np.uint64(done), np.uint64(targets[bag])  # unsigned, or the loops would not vectorise
             if adds:
                 for column in range(np.uint64(width)):
                     out[target + column] += sums[source + column]
@@ -100,19 +100,19 @@ def add_share(routes: Ints, own: Ints, features: Ints, places: Ints, sums: Float
 
 
 @native(_MATRIX, _INTS, _MATRIX, _INTS, _INTS, writable("float32"))
-def take_means(plan: Ints, dims: Ints, segments: Ints, offsets: Ints, firsts: Ints, out: Floats) -> None:
+def take_means(descriptors: Ints, dims: Ints, segments: Ints, offsets: Ints, firsts: Ints, out: Floats) -> None:
     """Only here is a bag's whole length known. The factor is rounded as the pooling kernels round it."""
     for segment in range(len(segments)):
-        feature, place = segments[segment, FEATURE], segments[segment, OUT_AT]
-        for bag in range(firsts[segment], firsts[segment + 1] if plan[feature, MEAN] else 0):
+        feature, target = segments[segment, FEATURE], segments[segment, OUT_AT]
+        for bag in range(firsts[segment], firsts[segment + 1] if descriptors[feature, MEAN] else 0):
             factor = np.float32(1) / np.float32(max(offsets[bag + 1] - offsets[bag], 1))
             for column in range(np.uint64(dims[feature])):
-                out[np.uint64(place) + column] *= factor
-            place += segments[segment, OUT_STRIDE]
+                out[np.uint64(target) + column] *= factor
+            target += segments[segment, OUT_STRIDE]
 
 
 def in_values(segments: Ints, out: Array) -> Ints:
-    """These functions count places in the output in values, where the driver counts bytes."""
+    """These functions count output offsets in values, where the driver counts bytes."""
     counted = segments.copy()
     counted[:, OUT_AT:] //= out.itemsize
     return counted

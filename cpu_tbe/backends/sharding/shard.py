@@ -1,4 +1,4 @@
-"""One shard: pieces of tables that it pools, reads and overwrites. A Ray actor holds the very same object."""
+"""One shard: pieces of tables that it pools, reads and overwrites. It is the same in a Ray actor."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 
 Arguments = TypeVarTuple("Arguments")
 Answer = TypeVar("Answer")
-Rows: TypeAlias = list[tuple[str, Ints, Bytes]]  # a table, row numbers within its piece, and the piece's part of each
+PieceWrites: TypeAlias = list[tuple[str, Ints, Bytes]]  # a table, row numbers in its piece, and their packed columns
 
 
 def held_by(layout: ShardLayout, shard: int) -> dict[str, Piece]:
@@ -30,7 +30,7 @@ def held_by(layout: ShardLayout, shard: int) -> dict[str, Piece]:
 
 
 class Shard:
-    """Its revision counts the updates that it has applied, and every answer names it. None names a torn answer."""
+    """Its revision counts its updates. Every answer comes with it, or with None if an update overlapped the call."""
 
     def __init__(self, tables: list[StoredTable]) -> None:
         self._tables = {table.name: table for table in tables}
@@ -75,9 +75,9 @@ class Shard:
         """The caller keeps writers out."""
         return self._revision, self._tables[table].data[rows]
 
-    def write(self, rows: Rows, after: int, revision: int) -> bool:
+    def write(self, writes: PieceWrites, after: int, revision: int) -> bool:
         """Refused unless the shard is at revision `after`, so that no update is skipped or applied late."""
-        jobs = scatter_jobs((self._tables[table].data, ids, packed) for table, ids, packed in rows)
+        jobs = scatter_jobs((self._tables[table].data, ids, packed) for table, ids, packed in writes)
         with self._writing:
             if self._revision != after:
                 return False

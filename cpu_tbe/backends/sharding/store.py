@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cpu_tbe.backends.base import NewZeros, SnapshotStore
-from cpu_tbe.backends.sharding.columns import cut, overlap, paste, within
+from cpu_tbe.backends.base import Allocator, SnapshotStore
+from cpu_tbe.backends.sharding.columns import cut, paste
 from cpu_tbe.backends.sharding.errors import ShardUnavailable
 from cpu_tbe.backends.sharding.plan import ShardedPlan
-from cpu_tbe.backends.sharding.shard import Answer, Arguments, LocalShards, Rows, Shard, Shards
+from cpu_tbe.backends.sharding.shard import Answer, Arguments, LocalShards, PieceWrites, Shard, Shards
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.plan import Plan, PlanSpec
 from cpu_tbe.embedding.pruning import Pruning
@@ -34,7 +34,7 @@ _REPLAYED_BYTES, _REPLAYED_UPDATES = 4 << 20, 1024  # in one call
 
 class ShardedStore(SnapshotStore):
     def __init__(
-        self, folder: Path, manifest: Manifest, actors: Shards | None = None, new_zeros: NewZeros = allocate_zeros
+        self, folder: Path, manifest: Manifest, actors: Shards | None = None, allocator: Allocator = allocate_zeros
     ) -> None:
         """Without `actors`, the shards are in this process. Of several processes, only one writes."""
         super().__init__(folder, manifest)
@@ -42,12 +42,12 @@ class ShardedStore(SnapshotStore):
         self.layout, self.numbers = manifest.sharding, range(manifest.sharding.shards)
         self.shards: Shards = actors or LocalShards([])
         if actors:
-            self.handle, theirs = actors.actor_names, set(map(shard_file, self.numbers))
-            self.files = {name: record for name, record in manifest.files.items() if name not in theirs}
-        shared = (new_zeros if actors else allocate_zeros)(8 + len(self.numbers))
+            self.handle, remote = actors.actor_names, set(map(shard_file, self.numbers))
+            self.files = {name: record for name, record in manifest.files.items() if name not in remote}
+        shared = (allocator if actors else allocate_zeros)(8 + len(self.numbers))
         self._revision = shared[:8].view(np.int64)  # the count of updates
-        self._out = shared[8:].data  # 1 for each shard that is not asked, so that no call waits for it
-        self._why: dict[int, str] = {}  # known only to the writer
+        self._offline = shared[8:].data  # 1 for each shard that is not asked, so that no call waits for it
+        self._reasons: dict[int, str] = {}  # why each is offline; known only to the writer
         self._replays = itertools.count(-1, -1)
 
     def open_tables(self, tensors: Mapping[str, Array]) -> list[Table]:
@@ -66,7 +66,7 @@ class ShardedStore(SnapshotStore):
     ) -> dict[int, Answer] | Error:
         """What the shards say at the store's revision, or the first failure."""
         revision, answers = self._revision[0], {}
-        if failure := self._any_out(calls):
+        if failure := self._first_offline(calls):
             return failure
         for shard, answer in self.shards.ask(method, calls).items():
             if isinstance(answer, Error):
@@ -76,118 +76,109 @@ class ShardedStore(SnapshotStore):
             answers[shard] = answer[1]
         return answers
 
-    def _any_out(self, shards: Iterable[int]) -> ShardUnavailable | None:
+    def _first_offline(self, shards: Iterable[int]) -> ShardUnavailable | None:
         for shard in shards:
-            if self._out[shard]:
-                return ShardUnavailable(self._why.get(shard, f"shard {shard} is away; the server's log says why"))
+            if self._offline[shard]:
+                return ShardUnavailable(self._reasons.get(shard, f"shard {shard} is away; the server's log says why"))
         return None
 
-    def _leave_out(self, shard: int, why: str) -> None:
-        self._why[shard], self._out[shard] = why, 1
+    def _mark_offline(self, shard: int, reason: str) -> None:
+        self._reasons[shard], self._offline[shard] = reason, 1
 
     def read(self, table: StoredTable, rows: slice | Ints) -> Bytes:
-        if isinstance(rows, slice):
-            return self._read_block(table, range(table.stored_rows)[rows])
-        pieces = [piece for piece in self.layout.tables[table.name].pieces if piece.rows]
-        calls = {piece.shard: (table.name, rows[_inside(rows, piece)] - piece.rows.start) for piece in pieces}
+        wanted = range(table.stored_rows)[rows] if isinstance(rows, slice) else rows
+        calls = {piece.shard: (table.name, numbers) for piece, _, numbers in self._locate(table.name, wanted)}
         if isinstance(parts := self.answers(Shard.take, calls), Error):
             raise parts
-        return self._joined(table.name, rows, parts)
-
-    def _read_block(self, table: StoredTable, rows: range) -> Bytes:
-        pieces = [piece for piece in self.layout.tables[table.name].pieces if overlap(rows, piece.rows)]
-        calls = {piece.shard: (table.name, within(overlap(rows, piece.rows), piece.rows)) for piece in pieces}
-        if isinstance(parts := self.answers(Shard.take, calls), Error):
-            raise parts
-        packed = np.empty((len(rows), table.codec.row_bytes), UINT8)
-        for piece in pieces:
-            paste(
-                table.codec.format, parts[piece.shard], piece.columns, packed, within(overlap(rows, piece.rows), rows)
-            )
-        return packed
+        return self._joined(table.name, wanted, {piece_key(n, table.name): part for n, part in parts.items()})
 
     def original_rows(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
         """The given stored rows, in ascending order, as the snapshot has them. Each shard reads its own file."""
         asked: dict[int, dict[str, Ints]] = {}
-        for name, rows in wanted.items():
-            for piece in self.layout.tables[name].pieces:
-                if len(own := rows[_inside(rows, piece)]):
-                    asked.setdefault(piece.shard, {})[piece_key(piece.shard, name)] = own - piece.rows.start
-        if failure := self._any_out(asked):
+        for table, rows in wanted.items():
+            for piece, _, numbers in self._locate(table, rows):
+                asked.setdefault(piece.shard, {})[piece_key(piece.shard, table)] = np.asarray(numbers)
+        if failure := self._first_offline(asked):
             raise failure
-        calls = {n: (self.folder / shard_file(n), self.manifest.files[shard_file(n)], own) for n, own in asked.items()}
+        calls = {n: (self.folder / shard_file(n), self.manifest.files[shard_file(n)], asked[n]) for n in asked}
         parts: dict[str, Bytes] = {}
         for answer in self.shards.ask(Shard.original_rows, calls).values():
             if isinstance(answer, Error):
                 raise answer
             parts |= answer
-        return {
-            name: self._joined(name, rows, {n: parts[key] for n in asked if (key := piece_key(n, name)) in parts})
-            for name, rows in wanted.items()
-        }
+        return {table: self._joined(table, wanted[table], parts) for table in wanted}
 
-    def _joined(self, table: str, rows: Ints, parts: Mapping[int, Bytes]) -> Bytes:
-        """Whole rows, from each shard's part of those that it has."""
+    def _locate(self, table: str, rows: range | Ints) -> Iterator[tuple[Piece, slice | Array, slice | Ints]]:
+        """Each piece that has some of `rows`, with their positions in `rows` and their numbers in the piece."""
+        for piece in self.layout.tables[table].pieces:
+            first, stop = piece.rows.start, piece.rows.stop
+            if isinstance(rows, range):
+                if (low := max(first, rows.start)) < (high := min(stop, rows.stop)):
+                    yield piece, slice(low - rows.start, high - rows.start), slice(low - first, high - first)
+                continue
+            has_all = stop - first == self.manifest.tables[table].rows
+            positions = slice(None) if has_all else (rows >= first) & (rows < stop)
+            if len(numbers := rows[positions] - first):
+                yield piece, positions, numbers
+
+    def _joined(self, table: str, rows: range | Ints, parts: Mapping[str, Bytes]) -> Bytes:
+        """Whole rows, from each piece's part of them, which is under the piece's key."""
         record = self.manifest.tables[table]
         format = format_named(record.format)
         packed = np.empty((len(rows), format.row_bytes(record.dim)), UINT8)
-        for piece in self.layout.tables[table].pieces:
-            if piece.shard in parts:
-                paste(format, parts[piece.shard], piece.columns, packed, _inside(rows, piece))
+        for piece, positions, _ in self._locate(table, rows):
+            paste(format, parts[piece_key(piece.shard, table)], piece.columns, packed, positions)
         return packed
 
     def stage(self, writes: Sequence[RowWrite]) -> Callable[[], None]:
         """Nothing can fail: rows are overwritten in place, and a shard that is away gets them when it is back."""
         return partial(self._write, writes)
 
-    def _write(self, updates: Sequence[RowWrite]) -> None:
+    def _write(self, writes: Sequence[RowWrite]) -> None:
         after = int(self._revision[0])
-        calls = {n: (rows, after, after + 1) for n, rows in self._divided(updates).items() if not self._out[n]}
+        calls = {n: (rows, after, after + 1) for n, rows in self._by_shard(writes).items() if not self._offline[n]}
         self._revision[0] = after + 1
         for shard, done in self.shards.ask(Shard.write, calls).items():
             if done is not True:
-                self._leave_out(shard, str(done) if done else _behind(shard))
+                self._mark_offline(shard, str(done) if done else _behind(shard))
 
-    def _divided(self, updates: Sequence[RowWrite]) -> dict[int, Rows]:
-        divided: dict[int, Rows] = {shard: [] for shard in self.numbers}
-        for update in updates:
-            table = update.table
-            for piece in self.layout.tables[table.name].pieces:
-                own = _inside(update.rows, piece) if piece.sizes[0] < table.stored_rows else slice(None)
-                if len(rows := update.rows[own] - piece.rows.start):
-                    packed = np.ascontiguousarray(cut(table.codec.format, update.packed[own], piece.columns))
-                    divided[piece.shard].append((table.name, rows, packed))
-        return divided
+    def _by_shard(self, writes: Sequence[RowWrite]) -> dict[int, PieceWrites]:
+        by_shard: dict[int, PieceWrites] = {shard: [] for shard in self.numbers}
+        for table, rows, packed in writes:
+            for piece, positions, numbers in self._locate(table.name, rows):
+                part = np.ascontiguousarray(cut(table.codec.format, packed[positions], piece.columns))
+                by_shard[piece.shard].append((table.name, np.asarray(numbers), part))
+        return by_shard
 
-    def survey(self) -> tuple[list[int], dict[int, Error]]:
+    def health_check(self) -> tuple[list[int], dict[int, Error]]:
         """The shards that answer but may need `catch_up`, and why others do not answer."""
         answers = self.shards.ask(Shard.revision, dict.fromkeys(self.numbers, ()))
         failures = {shard: answer for shard, answer in answers.items() if isinstance(answer, Error)}
         for shard, error in failures.items():
-            self._leave_out(shard, str(error))
+            self._mark_offline(shard, str(error))
         answering = [shard for shard in self.numbers if shard not in failures]
-        return [shard for shard in answering if self._out[shard] or answers[shard] != self._revision[0]], failures
+        return [shard for shard in answering if self._offline[shard] or answers[shard] != self._revision[0]], failures
 
     def catch_up(self, shards: Sequence[int], history: Iterable[Sequence[RowWrite]]) -> list[int]:
-        """Replay every update since the snapshot, in order, and say who is back. The caller keeps writers out."""
+        """Replay every update since the snapshot, and return the shards now online. The caller keeps writers out."""
         revision, replaying = int(self._revision[0]), next(self._replays)
         answers = self.shards.ask(Shard.revision, dict.fromkeys(shards, ()))
-        seen = {shard: answer for shard, answer in answers.items() if not isinstance(answer, Error)}
+        revisions = {shard: answer for shard, answer in answers.items() if not isinstance(answer, Error)}
 
-        def written(calls: Mapping[int, tuple[Rows, int, int]]) -> list[int]:
+        def written(calls: Mapping[int, tuple[PieceWrites, int, int]]) -> list[int]:
             return [shard for shard, done in self.shards.ask(Shard.write, calls).items() if done is True]
 
-        # No reader takes a negative revision for the store's, and no late call from before can follow it.
-        behind = written({shard: ([], own, replaying) for shard, own in seen.items() if own != revision})
-        for updates in _in_batches(history) if behind else ():
-            divided = self._divided(updates)
-            calls = {shard: (divided[shard], replaying, replaying) for shard in behind if divided[shard]}
+        # During the replay a shard has a negative revision, so readers refuse its answers and late writes fail.
+        behind = written({shard: ([], last, replaying) for shard, last in revisions.items() if last != revision})
+        for writes in _in_batches(history) if behind else ():
+            by_shard = self._by_shard(writes)
+            calls = {shard: (by_shard[shard], replaying, replaying) for shard in behind if by_shard[shard]}
             if not (behind := [shard for shard in behind if shard not in calls] + written(calls)):
                 break
-        back = [shard for shard, own in seen.items() if own == revision]
+        back = [shard for shard, last in revisions.items() if last == revision]
         back += written(dict.fromkeys(behind, ([], replaying, revision)))
         for shard in back:
-            self._out[shard] = 0
+            self._offline[shard] = 0
         return back
 
 
@@ -195,17 +186,13 @@ def _in_batches(history: Iterable[Sequence[RowWrite]]) -> Iterator[list[RowWrite
     """A round trip for each small update would take most of a replay's time."""
     batch: list[RowWrite] = []
     size = 0
-    for updates in history:
-        batch += updates
-        size += sum(update.packed.size for update in updates)
+    for writes in history:
+        batch += writes
+        size += sum(write.packed.size for write in writes)
         if size >= _REPLAYED_BYTES or len(batch) >= _REPLAYED_UPDATES:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _inside(rows: Ints, piece: Piece) -> Array:
-    return (rows >= piece.rows.start) & (rows < piece.rows.stop)
 
 
 def _behind(shard: int) -> str:

@@ -36,9 +36,9 @@ def _set_of(row: int, sets: int) -> int:
 
 
 @native(inline=True, borrows=True)
-def _way_of(sets: Array, own: int, row: int) -> int:
-    """Or -1. It does not branch on where the tag is, which no CPU could predict."""
-    tags, width = address(sets) + own * sets.strides[0], sets.shape[2]
+def _way_of(sets: Array, index: int, row: int) -> int:
+    """The way of set `index` that holds the row, or -1. It does not branch on the way, which is unpredictable."""
+    tags, width = address(sets) + index * sets.strides[0], sets.shape[2]
     for first in range(0, width, 64):
         found = 0
         for way in range(0, min(64, width - first), TAGS_AT_ONCE):
@@ -58,14 +58,14 @@ def _probe(sets: Array, ways: int, data: int, size: int, zero_row: int, now: int
         if rows[at] < 0:
             found[at] = zero_row
             continue
-        own = _set_of(rows[at], len(sets))
-        way = _way_of(sets, own, rows[at])
+        index = _set_of(rows[at], len(sets))
+        way = _way_of(sets, index, rows[at])
         if way < 0:
             found[at] = 0
             missed += 1
         else:
-            found[at] = data + (own * ways + way) * size
-            sets[own, _USED, way] = now
+            found[at] = data + (index * ways + way) * size
+            sets[index, _USED, way] = now
     return missed
 
 
@@ -73,28 +73,28 @@ def _probe(sets: Array, ways: int, data: int, size: int, zero_row: int, now: int
 def _insert(sets: Array, ways: int, data: int, now: int, rows: Ints, packed: Bytes) -> int:
     evicted, size = 0, packed.shape[1]
     for at in range(len(rows)):
-        own = _set_of(rows[at], len(sets))
-        if _way_of(sets, own, rows[at]) >= 0:
+        index = _set_of(rows[at], len(sets))
+        if _way_of(sets, index, rows[at]) >= 0:
             continue
         victim, oldest = -1, 0  # a way that this batch used has age 0, and is spared
         for way in range(ways):
-            age = (now - np.int64(sets[own, _USED, way])) & 0xFFFFFFFF if sets[own, _TAGS, way] else 1 << 32
+            age = (now - np.int64(sets[index, _USED, way])) & 0xFFFFFFFF if sets[index, _TAGS, way] else 1 << 32
             if age > oldest:
                 victim, oldest = way, int(age)
         if victim >= 0:
-            evicted += int(sets[own, _TAGS, victim] != 0)
-            sets[own, _TAGS, victim], sets[own, _USED, victim] = rows[at] + 1, now
-            copy_bytes(data + (own * ways + victim) * size, address(packed) + at * size, size)
+            evicted += int(sets[index, _TAGS, victim] != 0)
+            sets[index, _TAGS, victim], sets[index, _USED, victim] = rows[at] + 1, now
+            copy_bytes(data + (index * ways + victim) * size, address(packed) + at * size, size)
     return evicted
 
 
 @native(_SETS, readonly("int64"), borrows=True)
 def _drop(sets: Array, rows: Ints) -> None:
     for row in rows:
-        own = _set_of(row, len(sets))
-        way = _way_of(sets, own, row)
+        index = _set_of(row, len(sets))
+        way = _way_of(sets, index, row)
         if way >= 0:
-            sets[own, _TAGS, way] = 0
+            sets[index, _TAGS, way] = 0
 
 
 class RowCache:
@@ -114,11 +114,11 @@ class RowCache:
         return _probe(self._sets, self._ways, self._data, self._size, self._zero_row, self._now, rows, found)
 
     def insert(self, rows: Ints, packed: Bytes) -> int:
-        """Keep those for which there is room beside this batch's own, and count the evictions."""
+        """Cache the rows, but evict none that this batch uses. Returns the number of evictions."""
         return _insert(self._sets, self._ways, self._data, self._now, rows, packed)
 
     def drop(self, rows: Ints | None) -> None:
-        """None stands for all."""
+        """Invalidate these rows, or with None all."""
         if rows is None:
             self._sets[:, _TAGS] = 0
         elif len(rows):

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import numba
 import numpy as np
 
-from cpu_tbe.backends.ssd.cached_table import CachedTable, WantedRows
+from cpu_tbe.backends.ssd.disk_table import DiskTable
 from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.embedding.plan import Plan, PlanSpec
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, REFUSED, SKIP_BAD_IDS, drive
 from cpu_tbe.kernels.resolve import ADDRESSES, DATA, MAP_KIND, ROW_BYTES, ZERO_ROW, resolve
-from cpu_tbe.system.arrays import UINT8, Array, Floats, Ints
+from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats, Ints, address_of
 
 # Other lookups may evict a row that was found, and updates may outdate one that was read. After this many
 # rounds a lookup stops relying on the cache; after this many, it also keeps writers out for its last few rows.
@@ -26,22 +26,85 @@ def _stored_rows(numbering: Ints, ids: Array, id_bytes: int, rows: Ints) -> int:
     return resolve(numbering, address(ids), id_bytes, rows)
 
 
+class RowFetch:
+    """The rows that one lookup needs of one table. It keeps a private copy of those that it reads from disk.
+
+    So a batch that overflows a set, or the whole cache, needs no special care.
+    """
+
+    def __init__(self, table: DiskTable, spans: list[slice], rows: Ints, addresses: Ints) -> None:
+        """`rows` and `addresses` have an entry for each of the call's ids; this table's are in `spans`."""
+        self._table, self._spans, self._rows, self._addresses = table, spans, rows, addresses
+        self._held: Ints = np.empty(0, np.int64)  # the rows that were read, ascending
+        self._packed: Bytes = np.empty((0, table.location.geometry.row_bytes), np.uint8)
+        self._position = 0  # the held rows were read after this position in the ring of updated rows
+        self._missing = self._held
+        self._rows_read = self._bytes_read = 0
+
+    def locate(self) -> bool:
+        """With the mutex: find an address for every row, or note which are missing."""
+        table = self._table
+        table.invalidate_updated()
+        if len(self._held):  # a read that raced an update is discarded
+            _, updated = table.updated.since(self._position)
+            fresh = np.zeros(len(self._held), bool) if updated is None else ~np.isin(self._held, updated)
+            if not fresh.all():
+                self._held, self._packed = self._held[fresh], self._packed[fresh]
+        self._position, self._missing = table.cache_position, self._held[:0]
+        table.cache.next_batch()
+        missed = [span for span in self._spans if table.cache.probe(self._rows[span], self._addresses[span])]
+        if missed:
+            misses = np.concatenate([span.start + np.flatnonzero(self._addresses[span] == 0) for span in missed])
+            rows = self._rows[misses]
+            slots = np.searchsorted(self._held, rows)
+            self._addresses[misses] = address_of(self._packed) + slots * self._packed.shape[1]
+            self._missing = rows[np.append(self._held, -1)[slots] != rows]
+        return not len(self._missing)
+
+    def read(self, everything: bool) -> None:
+        """Without any lock: read what is missing, or `everything` not yet held, which no eviction can then undo."""
+        if everything:
+            rows = np.concatenate([self._rows[span] for span in self._spans])
+            self._missing = np.setdiff1d(rows[rows >= 0], self._held)
+        if len(self._missing):
+            rows = np.sort(self._missing)
+            rows = rows[np.r_[True, rows[1:] != rows[:-1]]]
+            packed, size = self._table.read(rows)
+            self._rows_read, self._bytes_read = self._rows_read + len(rows), self._bytes_read + size
+            if len(self._held):
+                order = np.argsort(rows := np.concatenate([self._held, rows]))
+                rows, packed = rows[order], np.concatenate([self._packed, packed])[order]
+            self._held, self._packed = rows, packed
+
+    def fill_cache(self) -> None:
+        """With the mutex, held since `locate`: let the cache keep what was read."""
+        if len(self._held):
+            self._table.counts["evictions"] += self._table.cache.insert(self._held, self._packed)
+
+    def record_stats(self) -> None:
+        """With the mutex. A miss is a row read from disk; its repeats in the batch are hits."""
+        wanted = sum(int(np.count_nonzero(self._rows[span] >= 0)) for span in self._spans)
+        self._table.counts.update(
+            hits=max(0, wanted - self._rows_read), misses=self._rows_read, bytes_read=self._bytes_read
+        )
+
+
 class SsdPlan(Plan):
     waits = True
 
-    def __init__(self, spec: PlanSpec, tables: Mapping[str, CachedTable], mutex: threading.Lock) -> None:
+    def __init__(self, spec: PlanSpec, tables: Mapping[str, DiskTable], mutex: threading.Lock) -> None:
         super().__init__(spec)
-        self._cached, self._mutex = tables, mutex
+        self._disk_tables, self._mutex = tables, mutex
         self._numbering = {}  # tables whose "addresses" are their stored rows, with -1 for no row
         for row, table in zip(self.descriptors, spec.tables, strict=True):
             if not table.in_memory:
                 row[MAP_KIND] = ADDRESSES
-                self._numbering[table.name] = own = table.descriptor.copy()
-                own[[DATA, ROW_BYTES, ZERO_ROW]] = 0, 1, -1
+                self._numbering[table.name] = descriptor = table.descriptor.copy()
+                descriptor[[DATA, ROW_BYTES, ZERO_ROW]] = 0, 1, -1
         warm(_stored_rows)
 
     def cache_stats(self) -> dict[str, dict[str, int]]:
-        return {name: dict(table.counts) for name, table in self._cached.items()}
+        return {name: dict(table.counts) for name, table in self._disk_tables.items()}
 
     def _pool(
         self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int
@@ -62,17 +125,17 @@ class SsdPlan(Plan):
                 addresses[span] = ids[span]
         if bad and not flags & SKIP_BAD_IDS:
             return REFUSED, 0
-        needs = [WantedRows(self._cached[name], own, rows, addresses) for name, own in spans.items()]
-        disks, workers = [self._cached[name].disk for name in spans], self.tuner.workers(len(ids), out.nbytes)
+        fetches = [RowFetch(self._disk_tables[name], spans[name], rows, addresses) for name in spans]
+        disks, threads = [self._disk_tables[name] for name in spans], self.tuner.workers(len(ids), out.nbytes)
         inputs = addresses.view(UINT8), 8, offsets.view(UINT8), 8, weights
 
         def attempt() -> int | None:
-            with self._mutex if needs else contextlib.nullcontext():
-                if not all([need.locate() for need in needs]):  # noqa: C419 - each must learn what it lacks
+            with self._mutex if fetches else contextlib.nullcontext():
+                if not all([fetch.locate() for fetch in fetches]):  # noqa: C419 - each must learn what it misses
                     return None
-                skipped = drive(workers, self.descriptors, segments, batch, *inputs, out.view(UINT8), flags)
-                for need in needs:
-                    need.offer()
+                skipped = drive(threads, self.descriptors, segments, batch, *inputs, out.view(UINT8), flags)
+                for fetch in fetches:
+                    fetch.fill_cache()
                 return skipped
 
         for disk in disks:
@@ -82,13 +145,13 @@ class SsdPlan(Plan):
             while (result := self.lock.read(attempt))[0] is None:
                 if rounds == _ROUNDS_BESIDE_WRITERS:
                     writers_out.enter_context(self.lock.without_writers())
-                for need in needs:
-                    need.fetch(everything=rounds >= _ROUNDS_TRUSTING_THE_CACHE)
+                for fetch in fetches:
+                    fetch.read(everything=rounds >= _ROUNDS_TRUSTING_THE_CACHE)
                 rounds += 1
         for disk in disks:  # an update may have failed since
             disk.require_usable()
         with self._mutex:
-            for need in needs:
-                need.count()
+            for fetch in fetches:
+                fetch.record_stats()
         skipped, revision = result
         return REFUSED if skipped is None or skipped == REFUSED else skipped + bad, revision

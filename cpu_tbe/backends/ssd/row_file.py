@@ -1,4 +1,4 @@
-"""Reading and writing many equal pieces of a file at once. Every failure is an OSError."""
+"""Reading and writing many equal-sized pieces of a file at once. Every failure is an OSError."""
 
 import contextlib
 import ctypes

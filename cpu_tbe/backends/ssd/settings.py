@@ -57,7 +57,7 @@ def geometries(storage: Mapping[str, SSD], row_bytes: Mapping[str, int], workers
                 f"{workers} worker(s)"
             )
         found[table] = Geometry(sets // workers, ssd.ways, row_bytes[table])
-    if (needed := workers * sum(own.nbytes for own in found.values())) > (free := available_bytes()):
+    if (needed := workers * sum(geometry.nbytes for geometry in found.values())) > (free := available_bytes()):
         raise InvalidInput(
             f"the SSD caches of {', '.join(map(repr, found))} need {needed / 1e6:,.0f} MB of memory, and "
             f"{free / 1e6:,.0f} MB are free; lower cache_sets, ways or cache_bytes"

@@ -7,13 +7,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from cpu_tbe.backends.base import NewZeros, SnapshotStore
-from cpu_tbe.backends.ssd.cached_table import CachedTable
-from cpu_tbe.backends.ssd.changes import Changes
-from cpu_tbe.backends.ssd.disk_table import DiskTable, Placement, identity_of
+from cpu_tbe.backends.base import Allocator, SnapshotStore
+from cpu_tbe.backends.ssd.disk_table import DiskTable, TableLocation, identity_of
 from cpu_tbe.backends.ssd.plan import SsdPlan
 from cpu_tbe.backends.ssd.row_file import PAGE, RowFile
 from cpu_tbe.backends.ssd.settings import SSD, geometries
+from cpu_tbe.backends.ssd.updated_rows import UpdatedRows
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.plan import Plan, PlanSpec
 from cpu_tbe.embedding.pruning import Pruning
@@ -32,30 +31,32 @@ logger = logging.getLogger("cpu_tbe.ssd")
 
 
 class SsdStore(SnapshotStore):
-    """Another process joins it with the same placements, descriptors and zeros."""
+    """Another process joins it with the same locations, descriptors and shared memory."""
+
+    loads_whole_files = False
 
     def __init__(
         self,
         folder: Path,
         manifest: Manifest,
-        placements: list[Placement],
+        locations: list[TableLocation],
         descriptors: Sequence[int],
-        new_zeros: NewZeros,
+        allocator: Allocator,
     ) -> None:
         """Takes copies of the descriptors: the overlay's, then each file's."""
         super().__init__(folder, manifest)
-        self.handle = self.placements = placements
-        self._workers, changes = 1, new_zeros(placements[-1].changes_start + Changes.size(placements[-1].rows))
+        self.handle = self.locations = locations
+        self._workers, shared = 1, allocator(locations[-1].shared_start + UpdatedRows.size(locations[-1].rows))
         overlay = RowFile(os.dup(descriptors[0]))
-        paths = dict.fromkeys(own.path for own in placements)
-        files = {path: RowFile(os.dup(own), direct=True) for path, own in zip(paths, descriptors[1:], strict=True)}
+        paths = dict.fromkeys(table.path for table in locations)
+        files = {path: RowFile(os.dup(file), direct=True) for path, file in zip(paths, descriptors[1:], strict=True)}
         self.descriptors = [overlay.descriptor, *(file.descriptor for file in files.values())]
         self.direct = all(file.block for file in files.values())
         self._mutex = threading.Lock()
         self._tables = {}
-        for own in placements:
-            memory = changes[own.changes_start : own.changes_start + Changes.size(own.rows)]
-            self._tables[own.table] = CachedTable(DiskTable(own, files[own.path], overlay, Changes(memory)))
+        for table in locations:
+            memory = shared[table.shared_start : table.shared_start + UpdatedRows.size(table.rows)]
+            self._tables[table.name] = DiskTable(table, files[table.path], overlay, UpdatedRows(memory))
 
     @classmethod
     def open(
@@ -65,47 +66,43 @@ class SsdStore(SnapshotStore):
         storage: Mapping[str, SSD],
         overlay_folder: Path | None = None,
         workers: int = 1,
-        new_zeros: NewZeros = allocate_zeros,
+        allocator: Allocator = allocate_zeros,
     ) -> "SsdStore":
         """The overlay is a file without a name, so it vanishes with its last process; a server's log rebuilds it."""
-        placements = _place(folder, manifest, storage, workers)
-        last = placements[-1]
+        locations = _locate(folder, manifest, storage, workers)
+        last, paths = locations[-1], dict.fromkeys(table.path for table in locations)
         try:
             with tempfile.TemporaryFile(dir=overlay_folder) as overlay:
                 overlay.truncate(last.overlay_start + last.nbytes + PAGE)
-                files = [RowFile(os.open(path, os.O_RDONLY)) for path in dict.fromkeys(own.path for own in placements)]
+                files = [RowFile(os.open(path, os.O_RDONLY)) for path in paths]
                 descriptors = [overlay.fileno(), *(file.descriptor for file in files)]
-                store = cls(folder, manifest, placements, descriptors, new_zeros)
+                store = cls(folder, manifest, locations, descriptors, allocator)
                 store._workers = workers
         except OSError as error:
             raise StorageError(
                 f"cannot open the SSD tables of {folder}, or a file for their updates: {error}"
             ) from None
-        for own in placements:
+        for table in locations:
             logger.info(
                 "table %r on SSD: %d sets, %d ways, cache %d bytes, table %d bytes, %s reads from %s",
-                *(own.table, own.geometry.sets * workers, own.geometry.ways, own.geometry.nbytes * workers),
-                *(own.nbytes, "direct" if store.direct else "buffered", own.path),
+                *(table.name, table.geometry.sets * workers, table.geometry.ways, table.geometry.nbytes * workers),
+                *(table.nbytes, "direct" if store.direct else "buffered", table.path),
             )
         return store
 
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads all but these tables."""
-        inside = [own for own in self.placements if own.path == path]
-        memory = read_verified(path, record, memory, [range(own.start, own.start + own.nbytes) for own in inside])
+        inside = [table for table in self.locations if table.path == path]
+        holes = [range(table.start, table.start + table.nbytes) for table in inside]
+        memory = read_verified(path, record, memory, holes)
         if inside and identity_of(path) != inside[0].identity:  # it was checked by name, and is held by descriptor
             raise SnapshotError(f"{path} changed while it was being loaded")
         return memory
 
     @property
     def memory_bytes(self) -> int:
-        return super().memory_bytes + sum(
-            self._workers * place.geometry.nbytes - place.nbytes for place in self.placements
-        )
-
-    @property
-    def loads_whole_files(self) -> bool:
-        return False
+        caches = self._workers * sum(table.geometry.nbytes for table in self.locations)
+        return super().memory_bytes + caches - sum(table.nbytes for table in self.locations)
 
     def _open_table(self, codec: RowCodec, rows: int, pruning: Pruning | None, tensors: Mapping[str, Array]) -> Table:
         table = super()._open_table(codec, rows, pruning, tensors)  # checks its shape, and touches no row
@@ -115,25 +112,25 @@ class SsdStore(SnapshotStore):
         return SsdPlan(spec, self._tables, self._mutex)
 
     def read(self, table: StoredTable, rows: slice | Ints) -> Bytes:
-        disk = self._tables[table.name].disk
+        disk = self._tables[table.name]
         return disk.read_block(range(table.stored_rows)[rows]) if isinstance(rows, slice) else disk.read(rows)[0]
 
     def original_rows(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
         found = super().original_rows({table: rows for table, rows in wanted.items() if table not in self._tables})
-        return found | {table: self._tables[table].disk.original(wanted[table]) for table in wanted.keys() - found}
+        return found | {table: self._tables[table].original(wanted[table]) for table in wanted.keys() - found}
 
     def stage(self, writes: Sequence[RowWrite]) -> Callable[[], None]:
         for table, rows, _ in writes:
-            self._tables[table.name].disk.reserve(rows)
+            self._tables[table.name].reserve(rows)
 
         def write() -> None:
             for table, rows, packed in writes:
-                self._tables[table.name].disk.write(rows, packed)
+                self._tables[table.name].write(rows, packed)
 
         return write
 
 
-def _place(folder: Path, manifest: Manifest, storage: Mapping[str, SSD], workers: int) -> list[Placement]:
+def _locate(folder: Path, manifest: Manifest, storage: Mapping[str, SSD], workers: int) -> list[TableLocation]:
     if not isinstance(storage, Mapping) or not all(isinstance(ssd, SSD) for ssd in storage.values()):
         raise InvalidInput(f"storage must map table names to cpu_tbe.SSD, not {shown(storage)}")
     if manifest.sharding:
@@ -143,8 +140,8 @@ def _place(folder: Path, manifest: Manifest, storage: Mapping[str, SSD], workers
     for table in storage:
         if table not in manifest.tables:
             raise unknown("table for the SSD tier", table, manifest.tables)
-    row_bytes = {name: format_named(own.format).row_bytes(own.dim) for name, own in manifest.tables.items()}
-    shapes, placements, overlay_start, changes_start = geometries(storage, row_bytes, workers), [], 0, 0
+    row_bytes = {name: format_named(table.format).row_bytes(table.dim) for name, table in manifest.tables.items()}
+    shapes, locations, overlay_start, shared_start = geometries(storage, row_bytes, workers), [], 0, 0
     check_present(folder, manifest.files)
     for path in (folder / name for name in manifest.files):
         try:
@@ -154,11 +151,10 @@ def _place(folder: Path, manifest: Manifest, storage: Mapping[str, SSD], workers
         for table in storage:
             if entry := header.entries.get(table_key(table)):
                 rows, start = manifest.tables[table].rows, header.size + entry.data_offsets[0]
-                placements.append(
-                    Placement(table, rows, shapes[table], path, identity, start, overlay_start, changes_start)
-                )
-                overlay_start += placements[-1].nbytes + -placements[-1].nbytes % PAGE
-                changes_start += Changes.size(rows)
-    if len(placements) != len(storage):
+                found = TableLocation(table, rows, shapes[table], path, identity, start, overlay_start, shared_start)
+                locations.append(found)
+                overlay_start += found.nbytes + -found.nbytes % PAGE
+                shared_start += UpdatedRows.size(rows)
+    if len(locations) != len(storage):
         raise SnapshotError(f"snapshot {folder} does not hold each of {shown(list(storage), 300)} in one piece")
-    return placements
+    return locations

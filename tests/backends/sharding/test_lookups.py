@@ -166,7 +166,7 @@ def test_no_process_waits_for_a_shard_that_the_writer_found_silent(folders):
         ShardedStore(folders["row"], read_manifest(folders["row"]), shards, lambda _: shared) for _ in range(2)
     )
     shards.ask.return_value = {0: 0, 1: ShardSilent("no answer"), 2: 0}
-    writer.survey()
+    writer.health_check()
     assert "shard 1 is away" in str(worker.answers(Shard.pool, {1: ()}))
     with pytest.raises(ShardUnavailable, match="no answer"):
         writer.original_rows({"large": np.array([450])})

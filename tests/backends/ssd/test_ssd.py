@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import cpu_tbe
 from cpu_tbe import SSD, TBE, Feature, Model, Pruning, Table
-from cpu_tbe.backends.ssd import changes, direct_io, disk_table, parse_storage, row_file
+from cpu_tbe.backends.ssd import direct_io, disk_table, parse_storage, row_file, updated_rows
 from cpu_tbe.bench.cases import make_ids
 from tests.reference import random_bags
 
@@ -137,7 +137,7 @@ def test_a_read_that_races_an_update_is_discarded(two_tables, monkeypatch):
 def test_a_cache_that_falls_a_whole_ring_behind_starts_again(two_tables):
     assert not two_tables.lookup({"a": [5]})["a"].any()
     two_tables.update({"a": ([5], np.ones((1, 8)))})
-    two_tables.tbe.tables["a"].store._tables["a"].disk.changes.record(np.zeros(changes.RING_ROWS, np.int64))
+    two_tables.tbe.tables["a"].store._tables["a"].updated.record(np.zeros(updated_rows.RING_ROWS, np.int64))
     assert two_tables.lookup({"a": [5]})["a"].all()
 
 
@@ -209,7 +209,7 @@ def test_a_forked_child_is_refused(two_tables):
 
 
 def test_verifying_covers_the_rows_that_stay_on_disk(two_tables, tmp_path):
-    start = two_tables.tbe.tables["a"].store.placements[0].start
+    start = two_tables.tbe.tables["a"].store.locations[0].start
     with (tmp_path / "weights.safetensors").open("r+b") as file:
         os.pwrite(file.fileno(), b"x", start + 100)
     with pytest.raises(cpu_tbe.SnapshotError, match="checksum"):

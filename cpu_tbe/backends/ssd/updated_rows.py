@@ -1,4 +1,4 @@
-"""Which of a table's rows have been updated: ever, and lately. One writer; readers may be other processes.
+"""A table's updated rows: a bitmap of all, and a ring of the latest. One process writes, and any may read.
 
 The writer never touches a cache. It lists each row in a ring once the row is in the overlay, and every cache
 drops the rows listed since it last looked. One that has fallen a whole ring behind drops everything.
@@ -36,9 +36,9 @@ def _since(counters: Ints, ring: Array, position: int) -> tuple[int, Ints, bool]
     return listed, rows, load_acquire(address(counters) + 8 * _CLAIMED) - position <= len(ring)
 
 
-class Changes:
+class UpdatedRows:
     def __init__(self, zeros: Bytes) -> None:
-        """`zeros` has `size(rows)` bytes, and starts out as its name says."""
+        """`zeros` is `size(rows)` bytes of zeroed memory."""
         self._counters = zeros[:CACHE_LINE].view(np.int64)
         self._ring = zeros[CACHE_LINE : CACHE_LINE + 4 * RING_ROWS].view(np.uint32)
         self._updated = zeros[CACHE_LINE + 4 * RING_ROWS :]
