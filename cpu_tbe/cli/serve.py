@@ -11,7 +11,7 @@ import typer
 from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.system.sizes import parse_size
-from cpu_tbe_server.settings import (
+from cpu_tbe_server.service.settings import (
     READ_TOKEN_VARIABLE,
     WRITE_TOKEN_VARIABLE,
     Limits,
@@ -96,7 +96,7 @@ def serve(
         str | None, _option("follow", "Be a replica: take updates only from this Valkey or Redis.", metavar="URL")
     ] = None,
     drain_timeout: Annotated[
-        int, _option("drain-timeout", "How long SIGTERM waits for requests in hand.", min=0, metavar="SECONDS")
+        int, _option("drain-timeout", "How long SIGTERM waits for requests in progress.", min=0, metavar="SECONDS")
     ] = Settings.drain_timeout,
     max_body_bytes: Annotated[int, _size("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
     max_delta_bytes: Annotated[int, _size("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,
@@ -105,20 +105,14 @@ def serve(
     max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values,
     max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
     max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids,
-    max_queue: Annotated[int, _limit("max-queue", "Reads in hand, and as many writes.")] = Limits.max_queue,
+    max_queue: Annotated[int, _limit("max-queue", "Reads in progress, and as many writes.")] = Limits.max_queue,
     max_wait: Annotated[
         float,
         _option("max-wait", "That a new read may expect to queue; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
     ] = Limits.max_wait,
     transfer_timeout: Annotated[
         float,
-        _option(
-            "transfer-timeout",
-            "To send a request, plus a second for each MiB.",
-            _LIMITS,
-            min=0.1,
-            metavar="SECONDS",
-        ),
+        _option("transfer-timeout", "To send a request, plus a second a MiB.", _LIMITS, min=0.1, metavar="SECONDS"),
     ] = Limits.transfer_timeout,
     ssl_certfile: Annotated[Path | None, _file("ssl-certfile", "Serve HTTPS with this certificate chain.")] = None,
     ssl_keyfile: Annotated[Path | None, _file("ssl-keyfile", f"Its key. Password: {_KEY_PASSWORD_VARIABLE}.")] = None,
@@ -132,10 +126,10 @@ def serve(
     Every option is also an environment variable: --max-batch is CPU_TBE_MAX_BATCH. Writes need the token in
     CPU_TBE_WRITE_TOKEN if it is set, and are off beyond loopback if it is not. CPU_TBE_READ_TOKEN guards reads.
     """
-    names = [check_model_name(own) for own in name or [Path(os.path.abspath(root)).name for root in roots]]
+    names = [check_model_name(given) for given in name or [Path(os.path.abspath(root)).name for root in roots]]
     if len(names) != len(roots):
         raise InvalidInput(f"give --name once for each of the {len(roots)} roots, or not at all")
-    if twice := [own for own in names if names.count(own) > 1]:
+    if twice := [model for model in names if names.count(model) > 1]:
         raise InvalidInput(f"two models are named {twice[0]!r}; give each its own --name")
     if not ssl_certfile and (ssl_keyfile or ssl_ca_certs):
         raise InvalidInput("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
@@ -169,14 +163,14 @@ def serve(
         os.environ.pop(variable, None)
     from cpu_tbe.live.interface import LiveSettings
     from cpu_tbe.live.state_folder import state_dirs
-    from cpu_tbe_server import run
+    from cpu_tbe_server.supervisor import run
 
     folders, storages = state_dirs(state_dir, names), _storage_of_each(roots, ssd)
     models = [
         LiveSettings(
-            own,
+            model,
             root,
-            folders[own],
+            folders[model],
             threads,
             watch_seconds=watch,
             log_bytes=log_bytes,
@@ -184,7 +178,7 @@ def serve(
             follow=follow,
             ray_shards=ray_shards,
         )
-        for own, root, storage in zip(names, roots, storages, strict=True)
+        for model, root, storage in zip(names, roots, storages, strict=True)
     ]
     run.serve(models, settings)
 
@@ -197,10 +191,11 @@ def _storage_of_each(roots: list[Path], flags: list[str] | None) -> list[dict[st
     storage = parse_storage(flags)
     if len(roots) == 1 or not storage:
         return [storage] * len(roots)
-    tables = [Root(root).newest().manifest.tables for root in roots]
-    if strangers := set(storage).difference(*tables):
-        raise unknown("table for --ssd:", min(strangers), {name: None for own in tables for name in own})
-    return [{name: ssd for name, ssd in storage.items() if name in own} for own in tables]
+    tables_of_each = [Root(root).newest().manifest.tables for root in roots]
+    known = dict.fromkeys(name for tables in tables_of_each for name in tables)
+    if absent := storage.keys() - known:
+        raise unknown("table for --ssd:", min(absent), known)
+    return [{name: ssd for name, ssd in storage.items() if name in tables} for tables in tables_of_each]
 
 
 def _secret(variable: str) -> str | None:

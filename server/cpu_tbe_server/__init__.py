@@ -1,1 +1,1 @@
-"""The HTTP server, and the live models that it holds."""
+"""The server: a `service` that knows no transport, the `protocols` over it, and the `supervisor` that runs both."""

@@ -6,18 +6,20 @@ A failing input is written to ./crash-* or ./timeout-*.
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 # Compiled with bounds checks, so kept apart from the ordinary cache, whose key does not include them.
 os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(Path(__file__).parent / "__pycache__"))
 
-# Instrumented bytecode would not compile, so modules with native code are left out.
-GUIDED = ["server.v1", "server.v2", "server.layout", "server.access", "store.delta", "store.tensor_file"]
-GUIDED += ["store.update_log", "updates", "model.manifest", "model.config", "model.storage"]
-GUIDED += ["model.inputs.transforms", "model.inputs.columns"]
+
+def is_python(module: ModuleType) -> bool:
+    """Instrumented bytecode would not compile, so modules with native code are left out."""
+    return not re.search(r"numba|codegen", Path(module.__file__).read_text("utf-8"))
 
 
 def fuzz(name: str, seconds: int) -> None:
@@ -25,11 +27,11 @@ def fuzz(name: str, seconds: int) -> None:
 
     from tests.fuzz.targets import TARGETS
 
-    for module in GUIDED:
-        members = list(vars(sys.modules[f"cpu_tbe.{module}"]).values())
+    for module in [module for key, module in sys.modules.items() if key.startswith("cpu_tbe") and is_python(module)]:
+        members = list(vars(module).values())
         members += [inner for member in members if isinstance(member, type) for inner in vars(member).values()]
         for member in members:
-            if type(member) is type(fuzz) and member.__module__ == f"cpu_tbe.{module}":
+            if type(member) is type(fuzz) and member.__module__ == module.__name__:
                 atheris.instrument_func(member)
     run, seeds = TARGETS[name]
     corpus = Path(__file__).parent / "__pycache__" / name
@@ -55,7 +57,7 @@ def main() -> None:
     failed = []
     for name in arguments.targets or TARGETS:  # libFuzzer ends its process without cleaning up, so each gets its own
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "fuzz", name, f"--seconds={arguments.seconds}"]
+            command = [sys.executable, "-m", "tests.fuzz", name, f"--seconds={arguments.seconds}"]
             print(f"== {name}", flush=True)
             if subprocess.run(command, env=os.environ | {"TMPDIR": folder}).returncode:
                 failed.append(name)

@@ -25,12 +25,16 @@ from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.manifest import _digest, read_manifest
 from cpu_tbe.snapshot.tensor_file import read_header
-from cpu_tbe_server import examples, v1, v2
-from cpu_tbe_server.access import Access
-from cpu_tbe_server.bodies import decompress, measure_json
-from cpu_tbe_server.merging import compute, merge
-from cpu_tbe_server.settings import Limits, Settings
-from cpu_tbe_server.signature import signature_of
+from cpu_tbe_server.protocols.http.compression import decompress
+from cpu_tbe_server.protocols.http.endpoint import is_local
+from cpu_tbe_server.protocols.json_codec import measure_json
+from cpu_tbe_server.protocols.v1 import examples
+from cpu_tbe_server.protocols.v1 import routes as v1
+from cpu_tbe_server.protocols.v2 import routes as v2
+from cpu_tbe_server.protocols.v2.signature import example_request
+from cpu_tbe_server.service.access import Access
+from cpu_tbe_server.service.merging import merge
+from cpu_tbe_server.service.settings import Limits, Settings
 from tests.server import models
 
 LIMITS = Limits(max_batch=1000, max_ids=10_000)
@@ -65,22 +69,22 @@ def every_transform() -> cpu_tbe.Model:
     return cpu_tbe.Model(tables, Definition(inputs, vocabularies={"vocab": Vocabulary.of(["a", "é", "12"])}))
 
 
-def call_with(body: bytes, headers: Any = None, query: bytes = b"") -> Any:
-    return SimpleNamespace(
-        body=body, headers=headers or {}, query=query, limits=LIMITS, hosted=SimpleNamespace(name="m")
-    )
+def request_with(body: bytes, headers: Any = None, query: bytes = b"") -> Any:
+    return SimpleNamespace(body=body, headers=headers or {}, query_string=query, limits=LIMITS)
 
 
-def answer(parse: Any, call: Any, model: cpu_tbe.Model) -> Any:
-    query = parse(call, model, signature_of(model), 1)
-    result = compute(query, query.batch)
-    query.reply(result)
+def run_and_encode(query: Any, encode: Any, *arguments: Any) -> None:
+    result, _ = query.run()
+    encode(SimpleNamespace(snapshot=1, revision_fields=lambda _: {"revision": 0}), result, *arguments)
     if query.batch.bags is None:
-        twice = compute(query, merge([query.batch] * 2))
-        assert (
-            twice.scores.tobytes() + pooled_of(twice).tobytes()
-            == 2 * result.scores.tobytes() + 2 * pooled_of(result).tobytes()
-        )
+        twice, _ = query.run(merge([query.batch] * 2))
+        for single, double in ((result.outputs, twice.outputs), (result.embeddings, twice.embeddings)):
+            assert {n: 2 * a.tobytes() for n, a in single.items()} == {n: a.tobytes() for n, a in double.items()}
+
+
+def infer(request: Any) -> Any:
+    query, layout, request_id = v2.parse_infer(request, ranker())
+    run_and_encode(query, v2.encode_infer, layout, "m", request_id)
     return query.batch
 
 
@@ -103,9 +107,9 @@ def compression(data: bytes) -> None:
     assert len(plain) <= 50_000 and (not is_gzip or plain == gzip.decompress(data))
 
 
-@target(lambda: [examples.infer(ranker()), models.infer_request(models.sample(1, 2)[0], outputs=[{"name": "tags"}])])
+@target(lambda: [example_request(ranker()), models.infer_request(models.sample(1, 2)[0], outputs=[{"name": "tags"}])])
 def infer_json(data: bytes) -> None:
-    batch = answer(v2.parse_infer, call_with(data), ranker())
+    batch = infer(request_with(data))
     with contextlib.suppress(ValueError):  # Python is stricter about fields that we skip
         given = {tensor["name"]: np.ravel(tensor.get("data") or []) for tensor in json.loads(data)["inputs"]}
         if "dense" in given:
@@ -125,7 +129,7 @@ def binary_request() -> bytes:
 @target(lambda: [binary_request()])
 def infer_binary(data: bytes) -> None:
     headers = {b"inference-header-content-length": b"%d" % (data.find(b"\n") + 1)}
-    answer(v2.parse_infer, call_with(data, headers), ranker())
+    infer(request_with(data, headers))
 
 
 @target(
@@ -135,7 +139,7 @@ def infer_binary(data: bytes) -> None:
     ]
 )
 def instances(data: bytes) -> None:
-    answer(v1.parse_lookup, call_with(data), every_transform())
+    run_and_encode(v1.parse_instances(request_with(data), every_transform(), ()), v1.encode_embeddings)
 
 
 @target(lambda: [b"12", b"-1.25e1", b"0x68fd1e64", b"1| 2||3.0", "é".encode(), b"18446744073709551615"])
@@ -162,7 +166,7 @@ def safetensors_header(data: bytes) -> None:
 
 @target(lambda: [*deltas(), examples.update(every_transform()) | {"producer": "p", "sequence": 1}])
 def update(data: bytes) -> None:
-    change, _ = v1.parse_update(call_with(data))
+    change, _ = v1.parse_update(request_with(data))
     delta = change if isinstance(change, Change) else read_delta(np.frombuffer(change, np.uint8))
     updates.prepare(every_transform().tbe.tables, delta)
 
@@ -170,10 +174,11 @@ def update(data: bytes) -> None:
 @target(lambda: [b"localhost:80\nhttp://localhost:80\nBearer a\nproducer=a%20b&sequence=1&if_revision=0"])
 def headers_and_query(data: bytes) -> None:
     lines = data.split(b"\n")
+    headers = dict(zip((b"host", b"origin", b"authorization"), lines, strict=False))
     for settings in (Settings(), Settings(write_token="a")):
         with contextlib.suppress(cpu_tbe.Error):
-            Access(settings).check_write(dict(zip((b"host", b"origin", b"authorization"), lines, strict=False)))
-    v1.parse_update(call_with(bytes(8), query=lines[-1]))
+            Access(settings).check_write(headers.get(b"authorization", b""), is_local(headers))
+    v1.parse_update(request_with(bytes(8), query=lines[-1]))
 
 
 def log_file() -> bytes:
@@ -216,7 +221,3 @@ def manifest(data: bytes) -> None:
     (snapshot() / "manifest.json").write_bytes(data)
     read_manifest(snapshot())
     cpu_tbe.Model.load(snapshot())
-
-
-def pooled_of(result):
-    return np.hstack([*result.embeddings.values()]) if result.embeddings else np.empty(0)

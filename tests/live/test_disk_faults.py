@@ -9,7 +9,7 @@ import stat
 import pytest
 
 from cpu_tbe.live.errors import StorageFailed
-from cpu_tbe_server.errors import status_of
+from cpu_tbe_server.protocols.http.errors import status_of
 from tests.live.models import SMALL_LOG, column, fill, opened, save
 
 STEPS = ("writev", "fdatasync", "fsync", "replace", "ftruncate", "unlink")

@@ -6,7 +6,7 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.live.diffing import write_diff
-from cpu_tbe_server.errors import status_of
+from cpu_tbe_server.protocols.http.errors import status_of
 from tests.live.models import opened, save_words, values_of
 from tests.serving import serving
 

@@ -19,7 +19,7 @@ import cpu_tbe
 from cpu_tbe.embedding.sequence_lock import COUNTERS
 from cpu_tbe.live.messages import lock_in
 from cpu_tbe.system.shared_memory import SharedBlock
-from cpu_tbe_server import workers
+from cpu_tbe_server.supervisor import workers
 from tests.live.faults import has_ended, wait_until, workers_of
 from tests.live.models import fill, save
 from tests.serving import serving
@@ -69,7 +69,7 @@ def report_and_stop(report):
 
 
 def test_a_worker_that_stays_stopped_is_replaced(monkeypatch):
-    monkeypatch.setattr(workers, "_LOOK_SECONDS", 0.001)
+    monkeypatch.setattr(workers, "_CHECK_SECONDS", 0.001)
     (stop, stopping), spawned = socket.socketpair(), []
 
     def spawn():

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from cpu_tbe_server.settings import Settings
+from cpu_tbe_server.service.settings import Settings
 from tests.quant.commands import run
 from tests.serving import serving
 

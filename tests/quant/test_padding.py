@@ -9,10 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import cpu_tbe
-from cpu_tbe_server.layout import read_request
-from cpu_tbe_server.settings import Limits
-from cpu_tbe_server.signature import Signature
 from tests.quant.commands import converted, normal, refused, run, saved
+from tests.server.models import infer_batch
 
 TABLE, LAYER = normal(9, 4), normal(1, 8)
 CONFIG = """
@@ -53,7 +51,7 @@ def test_tensors_of_row_numbers(folder):
 
     def pooled(columns):
         inputs = [{"name": n, "datatype": "INT64", "shape": np.shape(v), "data": v} for n, v in columns.items()]
-        _, batch, _ = read_request(Signature(model), json.dumps({"inputs": inputs}).encode(), b"", Limits())
+        batch = infer_batch(model, json.dumps({"inputs": inputs}))
         return np.hstack([*model.run(batch, embeddings=True).embeddings.values()])
 
     np.testing.assert_allclose(pooled(COLUMNS)[:, :4], MEANS, atol=1e-6)

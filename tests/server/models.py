@@ -4,6 +4,7 @@ import itertools
 import json
 import socket
 
+import msgspec
 import numpy as np
 
 import cpu_tbe
@@ -11,6 +12,9 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe_server.protocols.v2.layout import layout_for
+from cpu_tbe_server.protocols.v2.messages import InferRequest
+from cpu_tbe_server.service.settings import Limits
 
 _rng = np.random.default_rng(5)
 USERS, ITEMS = (_rng.normal(0, 0.5, (rows, 4)).astype(np.float32) for rows in (20, 300))
@@ -28,14 +32,16 @@ def ranker():
     }
     inputs = InputConfig(features=features, dense=DenseConfig(columns=["age", "price"]))
     tables = [cpu_tbe.Table.from_float("users", USERS, "fp32"), cpu_tbe.Table.from_float("items", ITEMS, "fp32")]
-    parts = Definition(inputs, vocabularies={"user": Vocabulary.of(["ann", "bob", "cy"])}, head=Head("dlrm", HEAD))
-    return cpu_tbe.Model(tables, parts)
+    definition = Definition(inputs, vocabularies={"user": Vocabulary.of(["ann", "bob", "cy"])}, head=Head("dlrm", HEAD))
+    return cpu_tbe.Model(tables, definition)
 
 
 def plain(fill=None):
     rows = {"t": T, "u": np.arange(40, dtype=np.float32)[:, None].repeat(64, axis=1)}
-    rows = rows if fill is None else {name: np.full_like(own, fill) for name, own in rows.items()}
-    return cpu_tbe.Model.from_tbe(cpu_tbe.TBE([cpu_tbe.Table.from_float(n, own, "fp32") for n, own in rows.items()]))
+    rows = rows if fill is None else {name: np.full_like(array, fill) for name, array in rows.items()}
+    return cpu_tbe.Model.from_tbe(
+        cpu_tbe.TBE([cpu_tbe.Table.from_float(n, array, "fp32") for n, array in rows.items()])
+    )
 
 
 def pool(table, values, offsets, weights=None, mean=False):
@@ -73,6 +79,12 @@ def tensor(name, array, **overrides):
 
 def infer_request(inputs, **more):
     return {"inputs": [tensor(name, array) for name, array in inputs.items()], **more}
+
+
+def infer_batch(model, text):
+    """The batch that the server reads from this JSON."""
+    message = msgspec.json.decode(text, type=InferRequest)
+    return layout_for(model, message, Limits()).read(model, message.inputs, b"").batch
 
 
 def refused(response, status, code):

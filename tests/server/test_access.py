@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 import cpu_tbe
-from cpu_tbe_server.access import Access
-from cpu_tbe_server.app import ROUTES
 from cpu_tbe_server.errors import Forbidden, Unauthorized
-from cpu_tbe_server.settings import Settings
+from cpu_tbe_server.protocols.app import ROUTES
+from cpu_tbe_server.service.access import Access
+from cpu_tbe_server.service.settings import Settings
 from tests.server.models import refused
 from tests.serving import serving
 
@@ -85,13 +85,12 @@ def test_the_servers_own_docs_page_can_write(server):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
 def test_writes_beyond_loopback_need_the_write_token(host):
-    local = {b"host": b"localhost", b"authorization": b"Bearer a"}
     for tokens in ({}, {"read_token": "a"}):
         with pytest.raises(Forbidden, match="CPU_TBE_WRITE_TOKEN"):
-            Access(Settings(host=host, **tokens)).check_write(local)
-    Access(Settings(host=host, write_token="a")).check_write(local)
+            Access(Settings(host=host, **tokens)).check_write(b"Bearer a", is_local=True)
+    Access(Settings(host=host, write_token="a")).check_write(b"Bearer a", is_local=True)
 
 
 def test_a_read_token_alone_leaves_no_write_open():
     with pytest.raises(Unauthorized):
-        Access(Settings(read_token="a")).check_write({b"host": b"localhost"})
+        Access(Settings(read_token="a")).check_write(b"", is_local=True)

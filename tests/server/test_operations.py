@@ -1,6 +1,5 @@
 """Merging, limits, overload, metrics, logs, and starting and stopping."""
 
-import asyncio
 import contextlib
 import gzip
 import http.client
@@ -19,8 +18,6 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cpu_tbe_server.admission import Lane, Pacer
-from cpu_tbe_server.errors import Overloaded
 from tests.server.models import INSTANCE, connect, infer_request, refused, sample, tensor, wire
 from tests.serving import serving
 
@@ -100,49 +97,6 @@ def test_overload_is_shed_while_health_and_writes_go_on(strict):
     assert health.is_success and write.is_success
     assert strict.http.post(LOOKUP, json={"instances": [{"t": 0}]}).is_success
     assert metric(strict, "errors_total", code="overloaded") == len(shed)
-
-
-@pytest.mark.parametrize(
-    ("seconds_each", "max_wait", "admitted"),
-    [
-        ([0.0001] * 300, 0.5, 256),
-        ([0.0099] * 300, 0.5, 51),
-        ([1] * 300, 0.5, 32),
-        ([60], 0.5, 256),
-        ([1] * 300, 0, 256),
-    ],
-)
-def test_the_queue_is_as_long_as_can_be_served_in_time(monkeypatch, seconds_each, max_wait, admitted):
-    now, lane = 0, Lane("reads", 256, 1, 1, max_wait)
-    monkeypatch.setattr("cpu_tbe_server.admission.perf_counter", lambda: now)
-    for seconds in seconds_each:
-        now += 5  # idle time does not count
-        lane.enter()
-        now += seconds
-        lane.leave()
-    for _ in range(admitted):
-        lane.enter()
-    with pytest.raises(Overloaded, match="--max-queue" if admitted == 256 else "--max-wait"):
-        lane.enter()
-
-
-def test_each_turn_of_the_loop_does_a_bounded_share_in_order():
-    async def events():
-        pacer, seen = Pacer(), []
-
-        async def work(number):
-            await pacer.wait_for(4_000_000)
-            seen.append(number)
-
-        everything = asyncio.gather(*map(work, range(50)))
-        while not everything.done():
-            seen.append("turn")
-            await asyncio.sleep(0)
-        return seen
-
-    seen = asyncio.run(events())
-    assert [event for event in seen if event != "turn"] == list(range(50))
-    assert all("turn" in seen[at : at + 4] for at in range(len(seen) - 4))
 
 
 def test_each_limit(strict):
@@ -277,7 +231,7 @@ def test_an_ssd_table_answers_alike_and_is_counted(server, roots, tmp_path):
         assert [metric(on_disk, f"ssd_{name}_total", model="plain", table="u") for name in ("misses", "hits")] == [2, 2]
 
 
-def test_sigterm_lets_a_request_in_hand_finish(roots, tmp_path):
+def test_sigterm_lets_a_request_in_progress_finish(roots, tmp_path):
     request = wire(LOOKUP, {"instances": [{"t": 1}]}, "Expect: 100-continue\r\n")
     with serving(roots["plain"], "--state-dir", tmp_path) as server, connect(server) as connection:
         connection.sendall(request[:-1])

@@ -7,10 +7,7 @@ import tritonclient.http as triton
 import tritonclient.http.aio as triton_asyncio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from cpu_tbe_server.layout import read_request
-from cpu_tbe_server.settings import Limits
-from cpu_tbe_server.signature import Signature
-from tests.server.models import T, infer_request, ranker, refused, sample, tensor
+from tests.server.models import T, infer_batch, infer_request, ranker, refused, sample, tensor
 
 INFER, PLAIN = "/v2/models/ctr/infer", "/v2/models/plain/infer"
 
@@ -69,7 +66,7 @@ def test_json_floats_are_read_exactly():
             infer_request({"user": [0] * 10_000, "dense": np.zeros((10_000, 2))}, outputs=[{"name": "user"}])
         )
         text = text.replace(json.dumps([[0.0, 0.0]] * 10_000), f"[{','.join(map(spell, values))}]")
-        _, batch, _ = read_request(Signature(ranker()), text.encode(), b"", Limits())
+        batch = infer_batch(ranker(), text)
         assert batch.dense.tobytes() == values.tobytes()
 
 

@@ -1,0 +1,79 @@
+"""The ASGI application: every route, over one service.
+
+A request for a served model is dispatched ahead of FastAPI's router, by one dictionary lookup. The router takes the
+rest: paths with a version or an unknown model, /docs, and 404s and 405s.
+"""
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from starlette import convertors, routing
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cpu_tbe.codegen.jit import warm
+from cpu_tbe_server.protocols.http.endpoint import Endpoint
+from cpu_tbe_server.protocols.http.errors import HttpError
+from cpu_tbe_server.protocols.http.openapi import describe_api
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
+from cpu_tbe_server.protocols.json_codec import measure_json
+from cpu_tbe_server.protocols.v1 import routes as v1
+from cpu_tbe_server.protocols.v2 import routes as v2
+from cpu_tbe_server.protocols.v2.tensors import read_tensors
+from cpu_tbe_server.service.access import Permission
+from cpu_tbe_server.service.merging import interleave
+from cpu_tbe_server.service.service import Service
+
+
+def metrics(request: HttpRequest) -> Reply:
+    """Prometheus metrics, summed over all workers."""
+    text = prometheus.generate_latest(request.service.metrics.registry)
+    return Reply(text, ((b"content-type", b"text/plain; version=0.0.4; charset=utf-8"),))
+
+
+def openapi(request: HttpRequest) -> Reply:
+    """Open to all, for /docs. Its examples name the models, so they are only for those who may read."""
+    may_read = request.service.access.may_read(request.headers.get(b"authorization", b""))
+    return json_reply(describe_api(ROUTES, request.service.models if may_read else {}))
+
+
+ROUTES = [*v1.ROUTES, *v2.ROUTES, Route("GET", "/metrics", Permission.READ, metrics, None)]
+
+
+class _ModelName(convertors.StringConvertor):
+    regex = "[^/:]+"
+
+
+async def _docs(_request: Request) -> Response:
+    return get_swagger_ui_html(openapi_url="openapi.json", title="cpu-tbe")
+
+
+async def _no_route(_request: Request, cause: Exception) -> Response:
+    if headers := getattr(cause, "headers", None):
+        reply = error_reply(HttpError(405, "wrong_method", f"this route takes {headers['Allow']}"))
+    else:
+        reply = error_reply(HttpError(404, "unknown_route", "there is no such route; /docs lists them"))
+    return Response(reply.body, reply.status, headers, "application/json")
+
+
+def create_app(service: Service) -> ASGIApp:
+    warm(measure_json, read_tensors, interleave)
+    convertors.register_url_convertor("model_name", _ModelName())
+    fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
+    fastapi.add_route("/docs", _docs)
+    hot_routes: dict[tuple[str, str], tuple[Endpoint, dict[str, str]]] = {}  # by method and path
+    for route in [*ROUTES, Route("GET", "/openapi.json", Permission.NONE, openapi, None)]:
+        endpoint, path = Endpoint(service, route), route.path.replace("{name}", "{name:model_name}")
+        fastapi.router.routes.append(routing.Route(path, endpoint, methods=[route.method]))
+        if "{version}" not in route.path:
+            for parameters in [{"name": name} for name in service.models] if "{name}" in route.path else [{}]:
+                hot_routes[route.method, route.path.format(**parameters)] = endpoint, parameters
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if found := hot_routes.get((scope["method"], scope["path"])):
+            endpoint, parameters = found
+            scope["path_params"] = parameters  # as the router would set them
+            await endpoint(scope, receive, send)
+        else:
+            await fastapi(scope, receive, send)
+
+    return app

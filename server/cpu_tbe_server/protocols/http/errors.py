@@ -1,0 +1,31 @@
+"""The errors that only HTTP has, and the status of every error."""
+
+from cpu_tbe.errors import Error, SnapshotError, StorageError
+from cpu_tbe.live import errors as live
+from cpu_tbe.model.id_rules import IdRuleChanged
+from cpu_tbe_server import errors as server
+
+
+class HttpError(Error):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+# The first match wins, so 409 comes last: it takes every `LiveError` not named above it.
+_STATUSES: dict[int, tuple[type[Error], ...]] = {
+    401: (server.Unauthorized,),
+    403: (server.Forbidden, live.ReadOnly),
+    404: (server.UnknownModel, server.UnknownVersion, live.UnknownSnapshot),
+    413: (server.TooLarge,),
+    500: (server.Internal,),
+    503: (server.Overloaded, live.Unavailable, StorageError),
+    507: (live.StorageFailed, live.NotEnoughMemory),
+    409: (live.LiveError, IdRuleChanged, SnapshotError),
+}
+
+
+def status_of(error: Error) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    return next((status for status, kinds in _STATUSES.items() if isinstance(error, kinds)), 400)

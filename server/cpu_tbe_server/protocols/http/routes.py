@@ -1,0 +1,60 @@
+"""How a route is declared, what its handler is given, and what it returns."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from cpu_tbe.errors import Error
+from cpu_tbe.model.model import Model
+from cpu_tbe_server.protocols.http.errors import status_of
+from cpu_tbe_server.protocols.json_codec import encode_json
+from cpu_tbe_server.service.access import Permission
+from cpu_tbe_server.service.request import Request
+
+_JSON = ((b"content-type", b"application/json"),)  # KServe's client wants no charset
+_ERROR_HEADERS = {401: ((b"www-authenticate", b"Bearer"),), 503: ((b"retry-after", b"1"),)}
+_MAX_ERROR_LENGTH = 2000  # a parser's message can quote a field name of any length
+
+
+class HttpRequest(Request):
+    headers: dict[bytes, bytes]
+    query_string: bytes
+
+
+@dataclass(slots=True)
+class Reply:
+    body: bytes
+    headers: tuple[tuple[bytes, bytes], ...] = _JSON
+    status: int = 200
+
+
+@dataclass(frozen=True)
+class Route:
+    """An `async def` handler runs on the event loop and must not block. A plain `def` runs in a thread."""
+
+    method: str
+    path: str
+    permission: Permission
+    handler: Callable[[HttpRequest], Reply | Awaitable[Reply]]  # its name labels metrics; its docstring goes into /docs
+    reply_type: Any  # of the JSON; None for text
+    request_type: Any = None
+    example: Callable[[Model], Any] = lambda _: {}  # a body that works on this model
+    takes_deltas: bool = False
+
+
+class ErrorReply(msgspec.Struct):
+    """Why a request was refused. `code` is stable; the text may change."""
+
+    error: str
+    code: str
+
+
+def json_reply(content: object) -> Reply:
+    return Reply(encode_json(content))
+
+
+def error_reply(error: Error) -> Reply:
+    status, text = status_of(error), str(error)[:_MAX_ERROR_LENGTH].encode(errors="backslashreplace").decode()
+    return Reply(encode_json(ErrorReply(text, error.code)), _JSON + _ERROR_HEADERS.get(status, ()), status)

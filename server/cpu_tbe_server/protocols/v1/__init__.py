@@ -1,0 +1,1 @@
+"""The API under /v1: raw values in, and everything that changes a model."""

@@ -1,0 +1,51 @@
+"""Request bodies for /docs, made from the model so that they work as they stand."""
+
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.model.model import Model
+
+
+def _raw_id(model: Model, feature: str) -> Any:
+    kind = model.definition.inputs.features[feature].ids
+    if kind == "vocab":
+        stored = model.definition.vocabularies[feature].tensors
+        if "values" in stored:
+            return stored["values"][:1].tolist()
+        return stored["text"][: stored["ends"][:1].sum()].tobytes().decode(errors="replace")
+    return {"hex": "68fd1e64", "hash": "example"}.get(kind, 0)
+
+
+def _features(model: Model) -> dict[str, Any]:
+    inputs = model.definition.inputs
+    instance: dict[str, Any] = {}
+    for feature in inputs.features:
+        ids, *weights = inputs.columns_of(feature)
+        instance |= {ids: _raw_id(model, feature)} | dict.fromkeys(weights, 1.0)
+    return instance
+
+
+def predict(model: Model) -> Any:
+    instance, dense = _features(model), model.definition.inputs.dense
+    if dense:
+        instance |= {column: max(1.0, 1 - dense.of("log_shift", n)) for n, column in enumerate(dense.columns)}
+    return {"instances": [instance]}
+
+
+def lookup(model: Model) -> Any:
+    return {"instances": [_features(model)]}
+
+
+def rows(model: Model) -> Any:
+    feature = model.tbe.features[0].name
+    return {"feature": feature, "values": [_raw_id(model, feature)]}
+
+
+def update(model: Model) -> Any:
+    table = min(model.tbe.tables.values(), key=lambda table: table.dim)
+    return {"tables": {table.name: {"ids": [0], "rows": np.zeros((1, table.dim)).tolist()}}}
+
+
+def rollback(model: Model) -> Any:
+    return {"revision": model.revision}

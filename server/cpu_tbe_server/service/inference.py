@@ -1,0 +1,80 @@
+"""The steps of a request for outputs or embeddings: parse, run, encode. Quick ones run on the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Self
+
+from cpu_tbe.live.positions import stream_fields
+from cpu_tbe.model.model import Result
+from cpu_tbe_server.errors import TooLarge
+from cpu_tbe_server.service.per_model import run_nanoseconds
+from cpu_tbe_server.service.query import Query
+from cpu_tbe_server.service.request import Arguments, Request, T
+
+# A hand-over to a thread costs about 0.1 ms, so a step is quick up to about ten times that.
+_QUICK_BYTES, _QUICK_NANOSECONDS = 128 * 1024, 1_000_000
+_NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
+_BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
+
+
+class Inference:
+    """Get one from `start`, and await each step once, in order. All of them use `model`, whatever a refresh does."""
+
+    def __init__(self, request: Request, arrived: float) -> None:
+        self._request, self._arrived, self._started = request, arrived, perf_counter()
+        self.model, self.snapshot = request.current()
+
+    @classmethod
+    async def start(cls, request: Request) -> Self:
+        arrived, size = perf_counter(), len(request.body)
+        if size <= _QUICK_BYTES:
+            await request.service.loop_budget.wait_to_spend(_NANOSECONDS_PER_REQUEST + _NANOSECONDS_PER_BYTE * size)
+        return cls(request, arrived)
+
+    async def parse(self, parser: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        if len(self._request.body) <= _QUICK_BYTES:
+            return parser(*arguments)
+        return await self._request.in_thread(parser, *arguments)
+
+    async def run(self, query: Query) -> Result:
+        request, served, batch = self._request, self._request.served, query.batch
+        self._parsed, self._samples = perf_counter(), batch.size
+        if batch.unknown_values:
+            served.metrics.count_unknown_values(batch.unknown_values)
+        self._prepare_reply(query)
+
+        cost = run_nanoseconds(self.model, batch)
+        if cost <= _QUICK_NANOSECONDS and not self.model.tbe.plan.waits:
+            request.service.loop_budget.spend(cost)
+            result, self._run_seconds = await served.merger.submit(query)
+            return result
+        threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.service.read_threads
+        result, self._run_seconds = await asyncio.get_running_loop().run_in_executor(threads, query.run)
+        served.metrics.count_run(batch.size)
+        served.metrics.count_ssd_caches(self.model)
+        return result
+
+    async def encode(self, encoder: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        request, ran = self._request, perf_counter()
+        reply = encoder(*arguments) if self._encoding_is_quick else await request.in_thread(encoder, *arguments)
+        parsing, encoding = self._parsed - self._started, perf_counter() - ran
+        waiting = ran - self._arrived - parsing - self._run_seconds
+        request.served.metrics.count_inference(self._samples, parsing, waiting, self._run_seconds, encoding)
+        return reply
+
+    def revision_fields(self, result: Result) -> dict[str, Any]:
+        """For a reply: `revision`, and from a replica `position` and `stale`."""
+        return {"revision": result.revision, **stream_fields(self.model, result.revision)}
+
+    def _prepare_reply(self, query: Query) -> None:
+        """Refuse a reply that is too large before it is computed, and set aside memory and time for any other."""
+        request, batch = self._request, query.batch
+        size = _BYTES_PER_JSON_FLOAT * query.json_floats + 4 * query.binary_floats
+        if size > (limit := request.limits.max_reply_bytes):
+            raise TooLarge.beyond(f"the reply could take {size:,} bytes", limit, "max-reply-bytes")
+        request.reserve(size + batch.ids.nbytes + batch.offsets.nbytes + batch.weights.nbytes + batch.dense.nbytes)
+        cost = _NANOSECONDS_PER_JSON_FLOAT * query.json_floats + query.binary_floats  # a copy takes about 1 ns
+        self._encoding_is_quick = cost <= _QUICK_NANOSECONDS
+        if self._encoding_is_quick:
+            request.service.loop_budget.spend(cost)

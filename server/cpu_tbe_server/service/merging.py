@@ -1,0 +1,120 @@
+"""Dynamic batching: queries that are waiting at the same moment share one `Model.run`."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+
+import numba
+import numpy as np
+
+from cpu_tbe.codegen.jit import native, readonly
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.model import Result
+from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe_server.service.query import Query
+
+Waiting = tuple[Query, asyncio.Future[tuple[Result, float]]]
+_MAX_MERGED_SAMPLES = 128  # beyond this a run's overhead is already small, and the pooled rows leave the cache
+
+
+class Merger:
+    """Runs small queries on the event loop, as soon as it has read the other requests that have already arrived."""
+
+    def __init__(self, count_run: Callable[[int], None]) -> None:
+        self._count_run = count_run  # takes the number of samples
+        self._waiting: list[Waiting] = []
+
+    def submit(self, query: Query) -> asyncio.Future[tuple[Result, float]]:
+        """As `Query.run`. The seconds are those of the whole merged batch."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._run_all)
+        future = loop.create_future()
+        self._waiting.append((query, future))
+        return future
+
+    def _run_all(self) -> None:
+        waiting, self._waiting = [entry for entry in self._waiting if not entry[1].cancelled()], []
+        for group in _mergeable_groups(waiting):
+            self._run(group)
+
+    def _run(self, group: list[Waiting]) -> None:
+        first = group[0][0]
+        try:
+            batch = merge([query.batch for query, _ in group]) if len(group) > 1 else first.batch
+            result, seconds = first.run(batch)
+        except Exception as error:
+            if isinstance(error, InvalidInput) and len(group) > 1:
+                for entry in group:  # so that the bad one fails alone, with positions in its own batch
+                    self._run([entry])
+            else:
+                for _, future in group:
+                    future.set_exception(error.with_traceback(None) if isinstance(error, InvalidInput) else error)
+            return
+        self._count_run(batch.size)
+        stop = 0
+        for query, future in group:
+            start, stop = stop, stop + query.batch.size
+            outputs = {name: array[start:stop] for name, array in result.outputs.items()}
+            embeddings = {name: array[start:stop] for name, array in result.embeddings.items()}
+            future.set_result((Result(outputs, embeddings, result.revision), seconds))
+
+
+def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
+    filling: dict[object, tuple[list[Waiting], int]] = {}
+    for entry in waiting:
+        query, batch = entry[0], entry[0].batch
+        if batch.bags is not None:  # it has a context
+            yield [entry]
+            continue
+        kind = (
+            query.model,
+            batch.features,
+            query.outputs,
+            query.embeddings,
+            len(batch.weights) > 0,
+            batch.dense.shape[1],
+        )
+        group, samples = filling.get(kind) or ([], 0)
+        if group and samples + batch.size > _MAX_MERGED_SAMPLES:
+            yield group
+            group, samples = [], 0
+        group.append(entry)
+        filling[kind] = group, samples + batch.size
+    yield from (group for group, _ in filling.values())
+
+
+def merge(batches: Sequence[Batch]) -> Batch:
+    """One batch from several that have the same features, no shared bags, and weights in all or in none."""
+    first, sizes = batches[0], [batch.size for batch in batches]
+    ids, offsets, weights = interleave(
+        np.array(sizes, np.int64),
+        len(first.features),
+        np.concatenate([batch.ids for batch in batches], dtype=np.int64),
+        np.concatenate([batch.offsets for batch in batches], dtype=np.int64),
+        np.concatenate([batch.weights for batch in batches]) if len(first.weights) else first.weights,
+    )
+    dense = np.concatenate([batch.dense for batch in batches])
+    return Batch(sum(sizes), first.features, None, ids, offsets, weights, dense)
+
+
+@native(readonly("int64"), numba.int64, readonly("int64"), readonly("int64"), readonly("float32"), hold_gil=True)
+def interleave(sizes: Ints, features: int, ids: Ints, offsets: Ints, weights: Floats) -> tuple[Ints, Ints, Floats]:
+    """From batches laid end to end, each feature-major with offsets from 0, to one feature-major batch."""
+    new_ids, new_weights = np.empty(len(ids), np.int64), np.empty(len(weights), np.float32)
+    new_offsets = np.zeros(features * sizes.sum() + 1, np.int64)
+    bags = count = 0
+    for feature in range(features):
+        first_offset = first_id = 0
+        for size in sizes:
+            for bag in range(first_offset + feature * size, first_offset + (feature + 1) * size):
+                for at in range(first_id + offsets[bag], first_id + offsets[bag + 1]):
+                    new_ids[count] = ids[at]
+                    if len(weights):
+                        new_weights[count] = weights[at]
+                    count += 1
+                bags += 1
+                new_offsets[bags] = count
+            first_id += offsets[first_offset + features * size]
+            first_offset += features * size + 1
+    return new_ids, new_offsets, new_weights

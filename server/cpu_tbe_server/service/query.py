@@ -1,0 +1,24 @@
+"""A parsed request for outputs or embeddings."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.model import Model, Result
+
+
+@dataclass(slots=True)
+class Query:
+    """The arguments of `Model.run`, and the size of the reply. Offsets have been checked; ids have not."""
+
+    model: Model
+    batch: Batch
+    outputs: tuple[str, ...] = ()
+    embeddings: bool = False
+    json_floats: int = 0  # that the reply will hold as text
+    binary_floats: int = 0  # and as bytes
+
+    def run(self, merged: Batch | None = None) -> tuple[Result, float]:
+        """The result for its batch, or for a `merged` one that includes it, and the seconds that the model took."""
+        start = perf_counter()
+        return self.model.run(merged or self.batch, self.outputs, self.embeddings), perf_counter() - start

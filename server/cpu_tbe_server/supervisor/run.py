@@ -1,0 +1,125 @@
+"""Starting and stopping: bind, load the models, serve them on uvicorn, drain."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import logging
+import resource
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import uvicorn
+
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.live.interface import LiveModel, LiveSettings
+from cpu_tbe.live.writer import open_live
+from cpu_tbe_server.protocols.app import create_app
+from cpu_tbe_server.protocols.http.accepting import HttpServer
+from cpu_tbe_server.service.access import Access
+from cpu_tbe_server.service.service import Service
+from cpu_tbe_server.service.settings import Settings, Tls
+from cpu_tbe_server.supervisor.logs import configure_logs
+from cpu_tbe_server.supervisor.workers import OnReady, run_workers
+
+_log = logging.getLogger("cpu_tbe.server")
+_BACKLOG = 4096
+_OPEN_FILES = 16_384  # the usual 1,024 would leave a crowd of callers no room for their 503s
+_IDLE_SECONDS = 75  # above the 60 of most load balancers, which must be the side that closes
+_ALLOCATIONS_PER_COLLECTION = 100_000  # requests make no cycles, and a full collection walks all of Numba
+_SWITCH_SECONDS = 0.001  # how long a thread that parses a large body can keep the GIL from the event loop
+
+
+def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT, then finish the requests in progress."""
+    configure_logs(settings)
+    _check_tls(settings.tls)
+    _raise_open_file_limit()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading; as PID 1 it would otherwise be ignored
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_bind(settings.host, settings.port))
+        host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
+        settings = dataclasses.replace(settings, host=host, port=port)
+        listen = functools.partial(_listen, listener, [model.name for model in models], settings)
+        if settings.workers == 1:
+            live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
+            _run_worker(settings, live, listener, on_ready=listen)
+        else:
+            run_workers(models, settings, listener, functools.partial(_run_worker, settings), on_ready=listen)
+
+
+def _run_worker(
+    settings: Settings, models: Mapping[str, LiveModel], listener: socket.socket, on_ready: OnReady = lambda: None
+) -> None:
+    """Serve in this process: one service, and the protocols over it."""
+    configure_logs(settings)
+    config = uvicorn.Config(
+        create_app(Service(models, settings)),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_graceful_shutdown=settings.drain_timeout,
+        **_tls_options(settings.tls),
+    )
+    config.load()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    server = HttpServer(config, listener, settings.limits.transfer_timeout)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    on_ready()
+    server.run()
+    _log.info("stopped")
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Bound at once, so that a taken port is reported before a long load; `_listen` comes once all is ready."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InvalidInput(f"cannot listen on {host!r}, port {port}: {error}; see --host and --port") from None
+    return listener
+
+
+def _tls_options(tls: Tls | None) -> dict[str, Any]:
+    if tls is None:
+        return {}
+    options = {"ssl_certfile": tls.certfile, "ssl_keyfile": tls.keyfile, "ssl_keyfile_password": tls.keyfile_password}
+    return options | ({"ssl_ca_certs": str(tls.ca_certs), "ssl_cert_reqs": ssl.CERT_REQUIRED} if tls.ca_certs else {})
+
+
+def _check_tls(tls: Tls | None) -> None:
+    if tls is not None:
+        try:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.ca_certs)
+            context.load_cert_chain(tls.certfile, tls.keyfile, tls.keyfile_password or "")
+        except OSError as error:
+            raise InvalidInput(f"cannot use the TLS certificate, key or key password: {error}") from None
+
+
+def _listen(listener: socket.socket, names: list[str], settings: Settings) -> None:
+    listener.listen(_BACKLOG)
+    if why := Access(settings).why_no_writes:
+        _log.warning(why)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"{'https' if settings.tls else 'http'}://{host}:{settings.port}"
+    _log.info("ready", extra={"fields": {"url": url, "models": names, "workers": settings.workers}})
