@@ -125,5 +125,5 @@ def score_text(score, ctr, tmp_path):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(lines, "PIECE_BYTES", 256)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 256)

@@ -27,11 +27,11 @@ class JobError(Error):
     code = "job_failed"
 
 
-class Progress(msgspec.Struct, forbid_unknown_fields=True):
+class JobProgress(msgspec.Struct, forbid_unknown_fields=True):
     format_version: int
     job: dict[str, str]  # digests of what decides the output
     source: int = 0  # the file being read
-    pieces: int = 0  # of it that are done
+    chunks: int = msgspec.field(default=0, name="pieces")  # of it that are done
     schema: bytes = b""  # Arrow's, once a row has been written
     counts: Counts = msgspec.field(default_factory=Counts)
     sizes: dict[str, int] = msgspec.field(default_factory=dict)
@@ -47,7 +47,7 @@ class Draft:
             folder.mkdir(exist_ok=True)
             self._files = {name: cleanup.enter_context((folder / name).open("ab")) for name in _FILES}
             self._lock()
-            self.progress = (self._recorded(job) if resume else None) or Progress(FORMAT_VERSION, job)
+            self.progress = (self._recorded(job) if resume else None) or JobProgress(FORMAT_VERSION, job)
             if not self.progress.sizes:
                 (folder / _RECORD).unlink(missing_ok=True)
             for name, file in self._files.items():
@@ -65,13 +65,13 @@ class Draft:
             except OSError:  # a file system without locks
                 return
 
-    def _recorded(self, job: dict[str, str]) -> Progress | None:
+    def _recorded(self, job: dict[str, str]) -> JobProgress | None:
         try:
-            progress = msgspec.json.decode((self.folder / _RECORD).read_bytes(), type=Progress)
+            progress = msgspec.json.decode((self.folder / _RECORD).read_bytes(), type=JobProgress)
         except FileNotFoundError:
             return None
         except msgspec.DecodeError:
-            progress = Progress(0, {})
+            progress = JobProgress(0, {})
         if progress.format_version != FORMAT_VERSION:
             reason = f"{self.folder} is damaged or from another version"
         elif changed := [part for part, digest in job.items() if progress.job.get(part) != digest]:
@@ -91,7 +91,7 @@ class Draft:
         return self.folder / name
 
     def checkpoint_if_due(self) -> None:
-        """Call between pieces. The files are synced before the record of their sizes is replaced."""
+        """Call between chunks. The files are synced before the record of their sizes is replaced."""
         self._checkpoint_due = self._checkpoint_due or time.monotonic() + CHECKPOINT_SECONDS
         if not self._resumable or time.monotonic() < self._checkpoint_due:
             return

@@ -15,26 +15,27 @@ import pyarrow as pa
 import xxhash
 
 import cpu_tbe
+from cpu_tbe.backends.choose import StoreOptions
 from cpu_tbe.backends.ssd import parse_storage
 from cpu_tbe.batch.draft import Draft, JobError
-from cpu_tbe.batch.local import Results, Work
+from cpu_tbe.batch.local import ScoredChunks, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
 from cpu_tbe.batch.outputs import Outputs
-from cpu_tbe.batch.pinned import Pin
 from cpu_tbe.batch.scorer import REJECTS, Counts, OutputSettings
+from cpu_tbe.datafiles.destination import Destination
 from cpu_tbe.datafiles.folders import find_sources
 from cpu_tbe.datafiles.reading import data_files
 from cpu_tbe.datafiles.rows import BadFile, ReadOptions, WantedColumns
 from cpu_tbe.datafiles.sources import Source
-from cpu_tbe.datafiles.target import Target
 from cpu_tbe.datafiles.writing import flat_names, spooled, write_parquet
 from cpu_tbe.errors import InvalidInput, printable, shown
+from cpu_tbe.snapshot.root import Root
 
 Watcher = Callable[[float | None, int], None]  # takes the fraction done, if the input's size is known, and the rows
 
 
 @dataclass(frozen=True)
-class Request:
+class JobOptions:
     """The arguments of `cpu-tbe score` that do not depend on the engine."""
 
     model: Path
@@ -51,6 +52,7 @@ class Request:
     resume: bool = False
     ignore_table_log: bool = False
     ssd: Sequence[str] = ()
+    ray_shards: str | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)
 
 
@@ -66,36 +68,37 @@ class Summary:
 
 
 class Job:
-    def __init__(self, request: Request) -> None:
-        self._resume = request.resume
-        pin = replace(Pin.of(request.model), storage=parse_storage(request.ssd))
-        sources = find_sources(request.input, request.ignore_table_log)
-        outputs = Outputs.of(pin.manifest, request.emit, request.features, request.score_name)
-        if request.label and not outputs.score:
+    def __init__(self, options: JobOptions) -> None:
+        self._resume = options.resume
+        snapshot = Root(options.model).newest()
+        store = StoreOptions(parse_storage(options.ssd), ray_address=options.ray_shards, await_restarts=True)
+        sources = find_sources(options.input, options.ignore_table_log)
+        outputs = Outputs.of(snapshot.manifest, options.emit, options.features, options.score_name)
+        if options.label and not outputs.score:
             raise InvalidInput("--label measures scores, and this job emits only embeddings")
-        self._output = Target.of(request.output, request.output_format, request.escape_formulas)
-        self._rejects = Target.of(request.rejects, None, True) if request.rejects else None
+        self._output = Destination.of(options.output, options.output_format, options.escape_formulas)
+        self._rejects = Destination.of(options.rejects, None, True) if options.rejects else None
         for target in filter(None, (self._output, self._rejects)):
-            target.refuse_overwrite(sources, pin.folder)
+            target.refuse_overwrite(sources, snapshot.folder)
         if self._rejects and self._rejects.path == self._output.path:
             raise InvalidInput("the rejects and the output need a file each")
         self._resumable = not self._output.is_stream and all(source.size is not None for source in sources)
-        if request.resume and not self._resumable:
+        if options.resume and not self._resumable:
             raise InvalidInput("--resume needs files to read and to write, not standard input or output or a pipe")
-        keep = tuple(dict.fromkeys(request.keep))
-        settings = OutputSettings(outputs, self._output.format, keep, request.label, self._rejects is not None)
+        keep = tuple(dict.fromkeys(options.keep))
+        settings = OutputSettings(outputs, self._output.format, keep, options.label, self._rejects is not None)
         schema = settings.empty_schema()
         names = Counter(flat_names(schema, outputs.vectors) if settings.format.separator else schema.names)
         if twice := [name for name, count in names.items() if count > 1]:
             advice = "; --score-name renames the scores" * (twice[0] == outputs.score)
             raise InvalidInput(f"the output would have two columns named {shown(twice[0])}{advice}")
-        extra, optional = ((*keep, request.label), ()) if request.label else (keep, (USUAL_LABEL,))
-        wanted = WantedColumns(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_piece)
-        self._work = Work(pin, settings, data_files(sources, wanted, request.reading), wanted, request.reading)
-        read = {source.name for source in self._work.sources}
+        extra, optional = ((*keep, options.label), ()) if options.label else (keep, (USUAL_LABEL,))
+        wanted = WantedColumns(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_chunk)
+        files = data_files(sources, wanted, options.reading)
+        self._work, read = Work(snapshot, store, settings, files, wanted, options.reading), {f.name for f in files}
         self._left_out = [source.name for source in sources if source.name not in read]
 
-    def run(self, engine: Callable[[Work], Results], watch: Watcher = lambda share, rows: None) -> Summary:
+    def run(self, engine: Callable[[Work], ScoredChunks], watch: Watcher = lambda share, rows: None) -> Summary:
         try:
             return self._run(engine, watch)
         except OSError as error:
@@ -108,7 +111,7 @@ class Job:
                 f"command again{' with --resume' * self._resumable}"
             ) from None
 
-    def _run(self, engine: Callable[[Work], Results], watch: Watcher) -> Summary:
+    def _run(self, engine: Callable[[Work], ScoredChunks], watch: Watcher) -> Summary:
         with contextlib.ExitStack() as cleanup:
             for target in (self._output, self._rejects):
                 if target and target.path:
@@ -124,25 +127,27 @@ class Job:
             write: Callable[[bytes], object] = lambda data: draft.append("output", data)  # noqa: E731
             if self._output.is_stream and self._output.format.kind != "parquet":
                 write = cleanup.enter_context(self._output.stream()).write
-            work = replace(self._work, done=(progress.source, progress.pieces))
+            work = replace(self._work, done=(progress.source, progress.chunks))
             schema = self._collect(cleanup.enter_context(contextlib.closing(engine(work))), draft, write, watch)
             self._check_inputs_unchanged()
             pa.default_memory_pool().release_unused()
             metrics = _measure(draft)
             self._finish(draft, schema)
-        return Summary(self._work.pin.folder, progress.counts, resumed_rows, *metrics, self._left_out)
+        return Summary(self._work.snapshot.folder, progress.counts, resumed_rows, *metrics, self._left_out)
 
     def _identity(self) -> dict[str, str]:
         work = self._work
         parts = {
             "version of cpu-tbe": cpu_tbe.__version__ + pa.__version__,
-            "snapshot": work.pin.manifest.digest,
+            "snapshot": work.snapshot.manifest.digest,
             "input": [(source.path, source.size, source.modified) for source in work.sources],
             "options": (replace(work.settings, keep_going=False), work.options),
         }
         return {name: xxhash.xxh3_128_hexdigest(ascii(value).encode()) for name, value in parts.items()}
 
-    def _collect(self, results: Results, draft: Draft, write: Callable[[bytes], object], watch: Watcher) -> pa.Schema:
+    def _collect(
+        self, results: ScoredChunks, draft: Draft, write: Callable[[bytes], object], watch: Watcher
+    ) -> pa.Schema:
         progress, settings, sources = draft.progress, self._work.settings, self._work.sources
         schema = pa.ipc.read_schema(pa.py_buffer(progress.schema)) if progress.schema else settings.empty_schema()
         starts = np.cumsum([0, *(source.size or 0 for source in sources)]).tolist()
@@ -157,7 +162,7 @@ class Job:
             header = b""
             for name, data in result.parts.items():
                 draft.append(name, data)
-            progress.pieces = progress.pieces + 1 if number == progress.source else 1
+            progress.chunks = progress.chunks + 1 if number == progress.source else 1
             progress.source = number
             progress.counts.add(result.counts)
             draft.checkpoint_if_due()
@@ -172,7 +177,7 @@ class Job:
                 raise BadFile(f"{source.name} changed while it was being read")
 
     def _finish(self, draft: Draft, schema: pa.Schema) -> None:
-        pin, files = self._work.pin, []
+        snapshot, files = self._work.snapshot, []
         if self._rejects:
             format, finished = self._rejects.format, draft.folder / "rejects.finished"
             if format.kind == "parquet":
@@ -186,8 +191,8 @@ class Job:
             record = {
                 "cpu_tbe.format_version": "1",
                 "cpu_tbe.version": cpu_tbe.__version__,
-                "cpu_tbe.snapshot": str(pin.folder).encode(errors="backslashreplace"),
-                "cpu_tbe.snapshot_digest": pin.manifest.digest,
+                "cpu_tbe.snapshot": str(snapshot.folder).encode(errors="backslashreplace"),
+                "cpu_tbe.snapshot_digest": snapshot.manifest.digest,
             }
             finished = draft.folder / "output.finished"
             floats = frozenset(column.name for column in self._work.settings.outputs.fields)

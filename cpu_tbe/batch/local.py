@@ -7,55 +7,58 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
-from cpu_tbe.batch.pinned import Pin, PinnedModel
-from cpu_tbe.batch.scorer import OutputSettings, Result, Scorer
-from cpu_tbe.datafiles.reading import pieces_of
-from cpu_tbe.datafiles.rows import Piece, ReadOptions, WantedColumns
+from cpu_tbe.backends.choose import StoreOptions
+from cpu_tbe.batch.pinned import PinnedModel, fits_in_memory
+from cpu_tbe.batch.scorer import ChunkScorer, OutputSettings, ScoredChunk
+from cpu_tbe.datafiles.reading import chunks_of
+from cpu_tbe.datafiles.rows import Chunk, ReadOptions, WantedColumns
 from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.errors import Error
+from cpu_tbe.snapshot.root import Snapshot
 
-Results = Generator[tuple[int, Result], None, None]  # in input order, each with the number of its file
+ScoredChunks = Generator[tuple[int, ScoredChunk], None, None]  # in input order, each with the number of its file
 
 
 @dataclass(frozen=True)
 class Work:
     """What an engine is to do."""
 
-    pin: Pin
+    snapshot: Snapshot
+    store: StoreOptions
     settings: OutputSettings
     sources: Sequence[Source]
     wanted: WantedColumns
     options: ReadOptions
-    done: tuple[int, int] = (0, 0)  # whole files, and pieces of the next
+    done: tuple[int, int] = (0, 0)  # whole files, and chunks of the next
 
-    def reader(self, number: int, threads: int = 1) -> Callable[[], Iterator[Piece]]:
-        """Gives one file's remaining pieces, in any process."""
+    def reader(self, number: int, threads: int = 1) -> Callable[[], Iterator[Chunk]]:
+        """Gives one file's remaining chunks, in any process."""
         skipped = self.done[1] if number == self.done[0] else 0
-        return functools.partial(_pieces_after, skipped, self.sources[number], self.wanted, self.options, threads)
+        return functools.partial(_chunks_after, skipped, self.sources[number], self.wanted, self.options, threads)
 
     @property
     def remaining(self) -> range:
         return range(self.done[0], len(self.sources))
 
 
-def _pieces_after(
+def _chunks_after(
     skipped: int, source: Source, wanted: WantedColumns, options: ReadOptions, threads: int
-) -> Iterator[Piece]:
-    return islice(pieces_of(source, wanted, options, threads), skipped, None)
+) -> Iterator[Chunk]:
+    return islice(chunks_of(source, wanted, options, threads), skipped, None)
 
 
-def run_locally(work: Work, threads: int, ray_shards: str | None = None) -> Results:
-    scorer = Scorer(PinnedModel(work.pin, work.pin.fits_in_memory, ray_shards), work.settings)
-    pieces = ((number, piece) for number in work.remaining for piece in work.reader(number, threads)())
+def run_locally(work: Work, threads: int) -> ScoredChunks:
+    scorer = ChunkScorer(PinnedModel(work.snapshot, fits_in_memory(work.snapshot), work.store), work.settings)
+    chunks = ((number, chunk) for number in work.remaining for chunk in work.reader(number, threads)())
     if threads == 1:
-        yield from ((number, scorer(piece)) for number, piece in pieces)
+        yield from ((number, scorer(chunk)) for number, chunk in chunks)
         return
-    pending: deque[tuple[int, Future[Result]]] = deque()
+    pending: deque[tuple[int, Future[ScoredChunk]]] = deque()
     pool, unreadable = ThreadPoolExecutor(threads, "cpu-tbe-score"), None
     try:
         while True:
             try:
-                entry = next(pieces, None)
+                entry = next(chunks, None)
             except Error as error:  # a bad row before it comes first, however many threads there are
                 entry, unreadable = None, error
             if entry:

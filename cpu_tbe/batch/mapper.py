@@ -3,16 +3,19 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 
 from cpu_tbe.batch.outputs import Outputs, as_arrow
-from cpu_tbe.batch.pinned import Pin, PinnedModel
+from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.datafiles.rows import BadRow, WantedColumns
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.columns import RawColumns, as_column
+from cpu_tbe.model.inputs.columns import Column, Frame, RawColumns, as_column
 from cpu_tbe.snapshot.manifest import read_manifest
+from cpu_tbe.snapshot.root import Snapshot
+
+Data = TypeVar("Data", bound=Frame | Mapping[str, Column])
 
 
 class BatchScorer:
@@ -33,11 +36,14 @@ class BatchScorer:
         score_name: str = "score",
     ) -> None:
         # Not the newest of a folder of snapshots: an actor that starts later could then choose another.
-        pin = Pin(Path(snapshot).resolve(), read_manifest(Path(snapshot)))
-        self._outputs = Outputs.of(pin.manifest, emit, features, score_name)
-        self._wanted, self._pinned = WantedColumns(self._outputs.config), PinnedModel(pin, copy=False)
+        pinned = Snapshot(1, Path(snapshot).resolve(), read_manifest(Path(snapshot)))
+        self._outputs = Outputs.of(pinned.manifest, emit, features, score_name)
+        self._wanted, self._pinned = WantedColumns(self._outputs.config), PinnedModel(pinned, copy=False)
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Data) -> Data:
+        return cast(Data, self._with_outputs(batch))
+
+    def _with_outputs(self, batch: Any) -> object:
         if isinstance(batch, list | tuple):
             raise InvalidInput("a batch is a table of columns, not a list of records")
         names = list(RawColumns(batch, None).names)

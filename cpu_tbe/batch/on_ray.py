@@ -1,4 +1,4 @@
-"""The Ray Data engine: tasks cut the files into pieces, and a pool of actors runs the local engine's scorer on them."""
+"""The Ray Data engine: tasks cut the files into chunks, and a pool of actors runs the local engine's scorer on them."""
 
 import contextlib
 import functools
@@ -10,12 +10,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from cpu_tbe.backends.choose import StoreOptions
 from cpu_tbe.batch.draft import JobError
-from cpu_tbe.batch.local import Results, Work
-from cpu_tbe.batch.pinned import Pin, PinnedModel
-from cpu_tbe.batch.scorer import OutputSettings, Scorer
-from cpu_tbe.datafiles.rows import Piece
+from cpu_tbe.batch.local import ScoredChunks, Work
+from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.batch.scorer import ChunkScorer, OutputSettings
+from cpu_tbe.datafiles.rows import Chunk
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
+from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.cgroups import usable_cpus
 from cpu_tbe.system.cluster import blocks_of, join_ray, private_ray
 
@@ -28,12 +30,12 @@ def _items(source: int, position: int, item: object) -> pa.Table:
     return pa.table([[source], [position], [pickle.dumps(item, pickle.HIGHEST_PROTOCOL)]], schema=_ITEMS)
 
 
-def _read(pieces: Callable[[], Iterator[Piece]], source: int) -> Iterator[pa.Table]:
-    """A file's pieces, then None. An error is sent as an item, so that it is raised in order and unwrapped."""
+def _read(chunks: Callable[[], Iterator[Chunk]], source: int) -> Iterator[pa.Table]:
+    """A file's chunks, then None. An error is sent as an item, so that it is raised in order and unwrapped."""
     position, last = 0, None
     try:
-        for piece in pieces():
-            yield _items(source, position, piece)
+        for chunk in chunks():
+            yield _items(source, position, chunk)
             position += 1
     except Error as error:
         last = error
@@ -41,10 +43,10 @@ def _read(pieces: Callable[[], Iterator[Piece]], source: int) -> Iterator[pa.Tab
 
 
 class ScoreActor:
-    def __init__(self, pin: Pin, settings: OutputSettings) -> None:
-        self._scorer: Scorer | Error
+    def __init__(self, snapshot: Snapshot, store: StoreOptions, settings: OutputSettings) -> None:
+        self._scorer: ChunkScorer | Error
         try:
-            self._scorer = Scorer(PinnedModel(pin, copy=False), settings)
+            self._scorer = ChunkScorer(PinnedModel(snapshot, copy=False, options=store), settings)
         except SnapshotError as error:
             self._scorer = SnapshotError(f"every Ray node needs the snapshot at the same path, but on one: {error}")
         except Error as error:
@@ -54,11 +56,11 @@ class ScoreActor:
         results = [pickle.dumps(self._result(pickle.loads(item.as_buffer()))) for item in block["item"]]
         return pa.table([block["source"], block["position"], results], schema=_ITEMS)
 
-    def _result(self, piece: Any) -> object:
-        if piece is None or isinstance(piece, Error):
-            return piece
+    def _result(self, chunk: Any) -> object:
+        if chunk is None or isinstance(chunk, Error):
+            return chunk
         try:
-            return self._scorer if isinstance(self._scorer, Error) else self._scorer(piece)
+            return self._scorer if isinstance(self._scorer, Error) else self._scorer(chunk)
         except Error as error:
             return error
 
@@ -96,7 +98,7 @@ def _dataset(work: Work, actors: int | None) -> Any:
     # Files of this machine are read on it, so other nodes need only the snapshot.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()} if work.sources[0].filesystem is None else None
     # Reading takes no CPU from the pool, which could otherwise hold them all and wait for it for ever.
-    pieces = ray.data.read_datasource(
+    chunks = ray.data.read_datasource(
         Files(),
         override_num_blocks=len(work.remaining),
         compute=ray.data.TaskPoolStrategy(size=min(_FILES_AT_ONCE, len(work.remaining))),
@@ -104,9 +106,9 @@ def _dataset(work: Work, actors: int | None) -> Any:
         label_selector=here,
     )
     actors = actors or max(1, int(ray.cluster_resources().get("CPU", 1)))
-    return pieces.map_batches(
+    return chunks.map_batches(
         ScoreActor,
-        fn_constructor_args=(work.pin, work.settings),
+        fn_constructor_args=(work.snapshot, work.store, work.settings),
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
         batch_size=None,
         batch_format="pyarrow",
@@ -114,7 +116,7 @@ def _dataset(work: Work, actors: int | None) -> Any:
     )
 
 
-def run_on_ray(work: Work, address: str | None, actors: int | None) -> Results:
+def run_on_ray(work: Work, address: str | None, actors: int | None) -> ScoredChunks:
     if not importlib.util.find_spec("ray"):
         raise InvalidInput("--engine ray needs Ray: pip install 'cpu-tbe[ray]'")
     if any(source.size is None for source in work.sources):
@@ -124,7 +126,7 @@ def run_on_ray(work: Work, address: str | None, actors: int | None) -> Results:
         for block in blocks:
             for row in block.to_pylist():
                 if (row["source"], row["position"]) != due:
-                    raise JobError(f"Ray lost or repeated a piece of {work.sources[row['source']].name}")
+                    raise JobError(f"Ray lost or repeated a chunk of {work.sources[row['source']].name}")
                 result = pickle.loads(row["item"])
                 if isinstance(result, Error):
                     raise result
@@ -132,4 +134,4 @@ def run_on_ray(work: Work, address: str | None, actors: int | None) -> Results:
                 if result is not None:
                     yield row["source"], result
         if due != (len(work.sources), 0):
-            raise JobError("Ray ended the job before its last piece")
+            raise JobError("Ray ended the job before its last chunk")

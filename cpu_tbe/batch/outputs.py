@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,14 +9,15 @@ import pyarrow as pa
 
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.errors import InvalidInput, unknown
+from cpu_tbe.model.inputs.columns import Column
 from cpu_tbe.model.model import SCORE
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.system.arrays import Floats
 
 _EMITS = ("scores", "embeddings", "both")
-_POOLED_BYTES = 16 << 20  # of one piece
-_ROWS_PER_PIECE = (16, 16384)  # least and most
+_POOLED_BYTES = 16 << 20  # of one chunk
+_ROWS_PER_CHUNK = (16, 16384)  # least and most
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Outputs:
     config: InputConfig  # what must be read for them
     score: str | None  # the name of its column
     dims: dict[str, int]  # of the features whose embeddings are emitted
-    rows_per_piece: int
+    rows_per_chunk: int
 
     @classmethod
     def of(cls, manifest: Manifest, emit: str | None, features: Sequence[str] = (), score: str = "score") -> "Outputs":
@@ -46,7 +46,7 @@ class Outputs:
             selected = {name: config.features[name] for name in chosen}
             config = msgspec.structs.replace(config, features=selected, dense=None)
         rows = _POOLED_BYTES // (4 * sum(dims[name] for name in config.features))
-        rows = min(max(rows, _ROWS_PER_PIECE[0]), _ROWS_PER_PIECE[1])
+        rows = min(max(rows, _ROWS_PER_CHUNK[0]), _ROWS_PER_CHUNK[1])
         return cls(config, None if emit == "embeddings" else score, chosen, rows)
 
     @property
@@ -59,7 +59,7 @@ class Outputs:
         return frozenset(f"{name}_embedding" for name in self.dims)
 
     def compute(
-        self, pinned: PinnedModel, columns: dict[str, Any]
+        self, pinned: PinnedModel, columns: dict[str, Column]
     ) -> tuple[dict[str, Floats], dict[int, tuple[str | None, str]], int]:
         """Each output column; {bad row: (column, problem)}; and how many values were outside a vocabulary."""
         model = pinned.model
@@ -76,8 +76,8 @@ class Outputs:
                     faults.setdefault(row, (None, f"its {name} overflows float32"))
         return values, faults, batch.unknown_values
 
-    def _with_empty_bags(self, named: dict[str, Any]) -> dict[str, Any]:
-        """A lookup leaves out a feature that has no column, but every piece's output must have it."""
+    def _with_empty_bags(self, named: dict[str, Column]) -> dict[str, Column]:
+        """A lookup leaves out a feature that has no column, but every chunk's output must have it."""
         for name, feature in self.config.features.items():
             needed = self.config.columns_of(name)
             if feature.optional and needed[0] not in named:

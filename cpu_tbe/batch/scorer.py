@@ -1,4 +1,4 @@
-"""From a piece of a file to the bytes of its output. Both engines run this, so their files are equal."""
+"""From a chunk of a file to the bytes of its output. Both engines run this, so their files are equal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.datafiles.json_lines import RAW_JSON
 from cpu_tbe.datafiles.reading import rows_of
-from cpu_tbe.datafiles.rows import BadFile, BadRow, Piece, Reject, Rows
-from cpu_tbe.datafiles.writing import Format, as_text, formulas
+from cpu_tbe.datafiles.rows import BadFile, BadRow, Chunk, Reject, Rows
+from cpu_tbe.datafiles.writing import OutputFormat, as_text, formulas
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.system.arrays import Array
 
@@ -29,7 +29,7 @@ class OutputSettings:
     """What to write for each row."""
 
     outputs: Outputs
-    format: Format
+    format: OutputFormat
     keep: tuple[str, ...] = ()
     label: str | None = None  # None: the usual column, where a file has it and as far as it holds labels
     keep_going: bool = False  # past bad rows
@@ -52,19 +52,19 @@ class Counts(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass
-class Result:
+class ScoredChunk:
     schema: pa.Schema
     counts: Counts
     fraction_read: float
     parts: dict[str, bytes] = field(default_factory=dict)  # what to append to each file of the draft
 
 
-class Scorer:
+class ChunkScorer:
     def __init__(self, pinned: PinnedModel, settings: OutputSettings) -> None:
         self._pinned, self._settings = pinned, settings
 
-    def __call__(self, piece: Piece) -> Result:
-        settings, rows = self._settings, rows_of(piece, self._pinned.model.encoder.vocabularies)
+    def __call__(self, chunk: Chunk) -> ScoredChunk:
+        settings, rows = self._settings, rows_of(chunk, self._pinned.model.encoder.vocabularies)
         try:
             values, faults, unknown_values = settings.outputs.compute(self._pinned, rows.columns)
         except InvalidInput as error:
@@ -84,10 +84,10 @@ class Scorer:
             good[list(faults)] = False
             batch = batch.filter(good)
         counts = Counts(len(batch), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values)
-        result = Result(batch.schema, counts, piece.fraction_read)
+        result = ScoredChunk(batch.schema, counts, chunk.fraction_read)
         result.parts["output"] = settings.format.encode(batch, settings.outputs.vectors)
         if rejects:
-            result.parts["rejects"] = Format("parquet").encode(_as_batch(rejects), frozenset())
+            result.parts["rejects"] = OutputFormat("parquet").encode(_as_batch(rejects), frozenset())
         if labels is not None and settings.outputs.score:
             scores, labels = values[settings.outputs.score][good], labels[good]
             result.parts |= {"positives": scores[labels == 1].tobytes(), "negatives": scores[labels == 0].tobytes()}

@@ -14,7 +14,7 @@ from cpu_tbe.system.arrays import Array
 from cpu_tbe.system.memory import allocate
 
 Distribution: TypeAlias = Literal["uniform", "zipf"]
-Batch: TypeAlias = tuple[Array, Array]  # int32 ids and offsets
+Bags: TypeAlias = tuple[Array, Array]  # int32 ids and offsets
 
 ZIPF_EXPONENT = 1.15
 _DISTINCT_ROWS = 8191  # a table repeats this many random rows; a prime, so that a misplaced read shows
@@ -42,7 +42,7 @@ class Case:
         return format_named(self.format).row_bytes(self.dim)
 
 
-STANDARD = (
+LOOKUPS = [
     Case("int8", 8, 2**20, 128, 20),
     Case("int8", 8, 2**20, 64, 20, "zipf"),
     Case("int8", 8, 2048, 64, 20),
@@ -51,7 +51,20 @@ STANDARD = (
     Case("fp16", 8, 2**19, 128, 20),
     Case("fp16", 8, 2048, 64, 20),
     Case("int4", 8, 2**20, 128, 20),
-)
+]
+VARIABLE_LOOKUPS = [
+    Case("fp16", 16, 2**18, 64, 20, "zipf", ragged=True),
+    Case("fp32", 16, 2**18, 64, 20, "zipf", ragged=True),
+    Case("int8", 16, 2**18, 64, 20, "zipf", ragged=True),
+    Case("fp16", 16, 2**18, 64, 20, "uniform", ragged=True),
+    Case("fp16", 26, 2**18, 64, 1, "zipf", batch=200),
+]
+UPDATES = [
+    Case("int8", 1, 2**22, 64, 1, batch=10_000),
+    Case("int8", 1, 2**22, 64, 1, batch=100),
+    Case("int8", 8, 2**19, 64, 1, batch=1000),
+    Case("int4", 1, 2**22, 64, 1, batch=10_000),
+]
 
 
 def drawn(count: int, seed: int = SEED) -> list[Case]:
@@ -102,7 +115,7 @@ def make_ids(rows: int, distribution: Distribution, count: int, rng: np.random.G
     return np.take(ids, np.searchsorted(shares, rng.random(count)))
 
 
-def make_batch(case: Case, rng: np.random.Generator, bags: int | None = None) -> Batch:
+def make_batch(case: Case, rng: np.random.Generator, bags: int | None = None) -> Bags:
     """Fresh ids for one call. Ragged lengths are uniform from 0 to twice the mean."""
     bags = case.tables * case.batch if bags is None else bags
     lengths = rng.integers(0, 2 * case.bag + 1, bags) if case.ragged else np.full(bags, case.bag)

@@ -31,7 +31,7 @@ def read_matrix(checkpoint: Path | None, tensor: str | None, seed: int) -> tuple
     if checkpoint is None:
         return "synthetic Student's t", np.random.default_rng(seed).standard_t(8, (20_000, _DIM)).astype(np.float32)
     tensors = open_checkpoint(checkpoint).select([tensor] if tensor else []).tensors.values()
-    largest = max(tensors, key=lambda own: (len(own.shape) == 2, own.nbytes))
+    largest = max(tensors, key=lambda found: (len(found.shape) == 2, found.nbytes))
     return largest.key, largest.floats(2)
 
 
@@ -45,17 +45,15 @@ def measure_error(name: str, matrix: Floats) -> Report:
             table = Table.from_float("table", matrix, format, method=method)
             seconds[method] = time.perf_counter() - start
             errors[method] = np.square(np.subtract(table.to_float(), matrix, dtype=np.float64)).mean(axis=1)
-        plain, searched = (float(np.sqrt(own.mean())) for own in errors.values())
-        report.rows.append(
-            {
-                "format": format,
-                "minmax RMS error": f"{plain:.3e}",
-                "search RMS error": f"{searched:.3e}",
-                "% lower": 100 * (1 - searched / plain) if plain else 0.0,
-                "rows worse": int((errors["search"] > errors[DEFAULT_METHOD]).sum()),
-            }
-            | {f"{method}, M values/s": matrix.size / own / 1e6 for method, own in seconds.items()}
-        )
+        plain, searched = (float(np.sqrt(by_row.mean())) for by_row in errors.values())
+        row = {
+            "format": format,
+            "minmax RMS error": f"{plain:.3e}",
+            "search RMS error": f"{searched:.3e}",
+            "% lower": 100 * (1 - searched / plain) if plain else 0.0,
+            "rows worse": int((errors["search"] > errors[DEFAULT_METHOD]).sum()),
+        }
+        report.rows.append(row | {f"{method}, M values/s": matrix.size / seconds[method] / 1e6 for method in seconds})
     return report
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
-from cpu_tbe.system.arrays import Floats
+from cpu_tbe.system.arrays import Array, Floats
+
+if TYPE_CHECKING:
+    import torch
 
 TABLE_KEY = "sparse_arch.embedding_bag_collection.embedding_bags.{}.weight"
 
@@ -87,7 +90,18 @@ def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = N
     return Model(tables, Definition(shape.inputs(), head=Head("dlrm", head)), threads)
 
 
-def torchrec_model(shape: Shape, state: Mapping[str, Floats]) -> Any:
+def scores_in_float64(shape: Shape, state: Mapping[str, Floats], dense: Floats, pooled: list[Array]) -> Array:
+    x: Array = dense.astype(np.float64)
+    for name, (key, _, outputs) in shape.layers().items():
+        if name == "top.0":
+            vectors = np.stack([x, *pooled], axis=1)
+            x = np.hstack([x, (vectors @ vectors.transpose(0, 2, 1))[:, *np.triu_indices(shape.sparse + 1, 1)]])
+        x = x @ state[f"{key}.weight"].T + state[f"{key}.bias"]
+        x = np.maximum(x, 0) if outputs > 1 else 1 / (1 + np.exp(-x))
+    return x.ravel()
+
+
+def torchrec_model(shape: Shape, state: Mapping[str, Floats]) -> "torch.nn.Module":
     """TorchRec's DLRM with int8 tables: model(dense, KeyedJaggedTensor) gives logits. Row counts follow `state`."""
     import torch
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig

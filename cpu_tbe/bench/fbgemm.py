@@ -1,13 +1,16 @@
-"""FBGEMM's CPU modules over the same rows as ours, in each way that they can be called."""
+"""FBGEMM's CPU modules over the same rows as ours, in each way that they can be called. Needs FBGEMM."""
 
 import copy
-import importlib.metadata
-import importlib.util
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from cpu_tbe.bench import Run
+import fbgemm_gpu
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
+
 from cpu_tbe.bench.timing import Contender
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.system.arrays import Array
@@ -16,33 +19,17 @@ from cpu_tbe.system.memory import allocate
 FORMATS = ("fp32", "fp16", "fp8", "int8", "int4", "int2")
 
 
-def installed() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("torch", "fbgemm_gpu"))
-
-
-def note(run: Run, how: str) -> str:
-    if not run.peer or not installed():
-        return "FBGEMM was not run."
-    packages = importlib.metadata.packages_distributions()["fbgemm_gpu"]
-    return f"FBGEMM {importlib.metadata.version(packages[0])}: {how}."
-
-
 def supports(format: str, dim: int) -> bool:
     return format in FORMATS and dim % {"int4": 2, "int2": 4}.get(format, 1) == 0
 
 
-def as_tensors(*arrays: Array) -> list[Any]:
-    import torch
+def as_tensors(*arrays: Array) -> list[torch.Tensor]:
 
     return [torch.from_numpy(array) for array in arrays]
 
 
-def inference_module(tables: Sequence[Table], **options: Any) -> Any:
+def inference_module(tables: Sequence[Table], **options: object) -> torch.nn.Module:
     """Holds a copy of the tables' rows. Output is fp32 and bounds checks are off, unless `options` differ."""
-    import torch
-    from fbgemm_gpu.split_embedding_configs import SparseType
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
-    from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
 
     specs = [(t.name, t.stored_rows, t.dim, SparseType(t.format), EmbeddingLocation.HOST) for t in tables]
     options = {"output_dtype": SparseType.FP32, "bounds_check_mode": BoundsCheckMode.NONE, **options}
@@ -53,9 +40,8 @@ def inference_module(tables: Sequence[Table], **options: Any) -> Any:
     return module
 
 
-def on_huge_pages(module: Any) -> Any:
+def on_huge_pages(module: torch.nn.Module) -> torch.nn.Module:
     """A twin whose rows are in the kind of memory that ours are in."""
-    import torch
 
     twin = copy.copy(module)
     twin._buffers = dict(module._buffers)
@@ -63,9 +49,8 @@ def on_huge_pages(module: Any) -> Any:
     return twin
 
 
-def bare_operator(module: Any) -> Any:
+def bare_operator(module: torch.nn.Module) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     """The lookup without the module's Python wrapper."""
-    import torch
 
     operator = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
     m = module
@@ -78,8 +63,6 @@ def bare_operator(module: Any) -> Any:
 
 def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Contender]:
     """Every "peer" entry has its bounds checks off; the fastest is the one that we compare with."""
-    import torch
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 
     module = inference_module(tables)
     huge = on_huge_pages(module)
@@ -100,18 +83,11 @@ def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Conten
     return contenders
 
 
-def training_module(tables: Sequence[Table], **options: Any) -> Any:
+def training_module(tables: Sequence[Table], **options: object) -> torch.nn.Module:
     """Holds the tables' values, as fp32 where ours are and as fp16 otherwise."""
-    import torch
-    from fbgemm_gpu.split_embedding_configs import SparseType
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
-    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-        ComputeDevice,
-        SplitTableBatchedEmbeddingBagsCodegen,
-    )
 
-    module = SplitTableBatchedEmbeddingBagsCodegen(
-        [(table.rows, table.dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for table in tables],
+    module = training.SplitTableBatchedEmbeddingBagsCodegen(
+        [(table.rows, table.dim, EmbeddingLocation.HOST, training.ComputeDevice.CPU) for table in tables],
         weights_precision=SparseType.FP32 if tables[0].format == "fp32" else SparseType.FP16,
         bounds_check_mode=BoundsCheckMode.NONE,
         device="cpu",
@@ -123,7 +99,6 @@ def training_module(tables: Sequence[Table], **options: Any) -> Any:
 
 
 def variable_contender(tables: Sequence[Table], per_rank: list[list[int]], threads: int) -> Contender:
-    import torch
 
     torch.set_num_threads(threads)
     module = training_module(tables)
@@ -131,10 +106,8 @@ def variable_contender(tables: Sequence[Table], per_rank: list[list[int]], threa
     return Contender(call, lambda *arrays: [tensor.long() for tensor in as_tensors(*arrays)])
 
 
-def update_contenders(module: Any, tables: Sequence[Table], values: Array) -> dict[str, Contender]:
+def update_contenders(module: torch.nn.Module, tables: Sequence[Table], values: Array) -> dict[str, Contender]:
     """Quantize `values`, an equal share for each table, and scatter them to the given ids. Nothing is checked."""
-    import fbgemm_gpu
-    import torch
 
     # The wheel ships this operator, but does not load it.
     torch.ops.load_library(Path(fbgemm_gpu.__file__).with_name("fbgemm_gpu_embedding_inplace_ops.so"))
@@ -143,16 +116,16 @@ def update_contenders(module: Any, tables: Sequence[Table], values: Array) -> di
     owners = torch.arange(len(tables), dtype=torch.int32).repeat_interleave(len(values) // len(tables))
     starts = torch.arange(len(values) + 1) * codec.row_bytes
 
-    def as_torchrec_does() -> list[Any]:
+    def as_torchrec_does() -> list[torch.Tensor]:
         rows = ops.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(floats, codec.format.bits)
         return [rows[:, -4:], rows[:, :-4]]
 
-    def as_its_converter_does() -> list[Any]:
+    def as_its_converter_does() -> list[torch.Tensor]:
         rows = ops.FloatToFused8BitRowwiseQuantized(floats)
         return [rows[:, -8:].view(torch.float32).half().view(torch.uint8), rows[:, :-8]]
 
-    def contender(quantize: Callable[[], list[Any]]) -> Contender:
-        def update(ids: Any) -> None:  # both quantizers put the header last, and the module wants it first
+    def contender(quantize: Callable[[], list[torch.Tensor]]) -> Contender:
+        def update(ids: torch.Tensor) -> None:  # both quantizers put the header last, and the module wants it first
             ops.emb_inplace_update(*target, torch.cat(quantize(), dim=1).ravel(), owners, ids, starts, m.row_alignment)
 
         return Contender(update, as_tensors)

@@ -17,21 +17,12 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.bench import SEED, WrongResult
+from cpu_tbe.bench import serve_load as load
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.memory import proportional_megabytes
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import (
-    HOST,
-    CannotMeasure,
-    Outcome,
-    Request,
-    free_port,
-    open_loop,
-    running,
-    separate_cores,
-    wrk,
-)
+from cpu_tbe.bench.serve_load import CannotMeasure, Outcome, Request
 from cpu_tbe.client import Client
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
@@ -54,11 +45,11 @@ class _Server:
 
 @contextlib.contextmanager
 def _serving(root: Path, core: int, workers: int) -> Iterator[_Server]:
-    port = free_port()
+    port = load.free_port()
     flags = ["--port", port, "--workers", workers, "--log-bytes", _LOG_BYTES]
     with (
-        running([sys.executable, "-m", "cpu_tbe", "serve", root, *flags], port, core) as process,
-        Client(f"http://{HOST}:{port}", _NAME, timeout=600) as client,
+        load.running([sys.executable, "-m", "cpu_tbe", "serve", root, *flags], port, core) as process,
+        Client(f"http://{load.HOST}:{port}", _NAME, timeout=600) as client,
     ):
         yield _Server(port, process.pid, client)
         process.terminate()
@@ -74,18 +65,17 @@ def _write_model(root: Path, rows: int, rng: np.random.Generator) -> None:
 def _updates(rows: int, count: int, rng: np.random.Generator) -> list[Request]:
     packed = make_table("t0", count, _DIM, "int8", rng).packed()
     bodies = (encode_delta({"t0": (rng.integers(0, rows, count), packed)}) for _ in range(_DISTINCT_REQUESTS))
-    return [
-        Request(f"/v1/models/{_NAME}:update", body, (("Content-Type", "application/octet-stream"),)) for body in bodies
-    ]
+    headers = (("Content-Type", "application/octet-stream"),)
+    return [Request(f"/v1/models/{_NAME}:update", body, headers) for body in bodies]
 
 
 def _lookup(rows: int, rng: np.random.Generator) -> Request:
     ids = rng.integers(0, rows, (len(_TABLES), _BATCH, _BAG), np.int32)
     tensor = {"datatype": "INT32", "shape": [_BATCH, _BAG], "parameters": {"binary_data_size": ids[0].nbytes}}
     inputs = [{"name": name} | tensor for name in _TABLES]
-    head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-    length = ("Inference-Header-Content-Length", str(len(head)))
-    return Request(f"/v2/models/{_NAME}/infer", head + ids.tobytes(), (length,))
+    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    length = ("Inference-Header-Content-Length", str(len(header)))
+    return Request(f"/v2/models/{_NAME}/infer", header + ids.tobytes(), (length,))
 
 
 def _check(client: Client, rng: np.random.Generator) -> None:
@@ -107,10 +97,10 @@ def _row(work: str, measured: float, baseline: float, against: str, target: str)
 
 
 def _update_rate(server: _Server, bulk: list[Request], bare: list[Any], core: int, seconds: int) -> dict[str, Any]:
-    port = free_port()
-    with running([sys.executable, "-m", "cpu_tbe.bench.live_bare", port, *bare], port, core):
+    port = load.free_port()
+    with load.running([sys.executable, "-m", "cpu_tbe.bench.live_bare", port, *bare], port, core):
         bulk[0].send(port).raise_for_status()
-        rates = [[wrk(own, bulk, 1, seconds).per_second for own in (server.port, port)] for _ in range(_ROUNDS)]
+        rates = [[load.wrk(each, bulk, 1, seconds).per_second for each in (server.port, port)] for _ in range(_ROUNDS)]
     ours, theirs = _BULK_ROWS * np.median(rates, axis=0)
     return _row("durable updates, rows/s", ours, theirs, "a bare upload, append, sync and scatter", ">= 0.5")
 
@@ -124,15 +114,15 @@ class _Traffic:
         self._quiet = _p99(self._scheduled(_ROUNDS * seconds))
 
     def _throughput(self) -> float:
-        return wrk(self._server.port, self._lookups, 8, self._seconds).per_second
+        return load.wrk(self._server.port, self._lookups, 8, self._seconds).per_second
 
     def _scheduled(self, seconds: float) -> list[Outcome]:
-        return asyncio.run(open_loop(self._server.port, self._lookups, self.rate, seconds))
+        return asyncio.run(load.open_loop(self._server.port, self._lookups, self.rate, seconds))
 
     def beside_updates(self, stream: list[Request]) -> list[dict[str, Any]]:
         def beside(measure: Callable[[], float], seconds: int) -> float:
             with ThreadPoolExecutor(1) as pool:
-                updates = pool.submit(asyncio.run, open_loop(self._server.port, stream, _STREAM_RATE, seconds))
+                updates = pool.submit(asyncio.run, load.open_loop(self._server.port, stream, _STREAM_RATE, seconds))
                 result = measure()
             _p99(updates.result())
             return result
@@ -168,7 +158,7 @@ class _Traffic:
 
 
 def _ready_to_compact(server: _Server, bulk: list[Request]) -> Callable[[], None]:
-    """Fill an empty log to its brim, and return what tips it over and waits for the compaction."""
+    """Fill the log almost to its limit. The returned function passes the limit, and waits for the compaction."""
     client, changes = server.client, [read_delta(np.frombuffer(request.body, np.uint8)) for request in bulk]
     while (status := client.status())["log_bytes"] + 1.5 * len(bulk[0].body) < _LOG_BYTES:
         client.update(changes[status["revision"] % len(changes)])
@@ -186,7 +176,7 @@ def _swap(client: Client) -> None:
     client.refresh(3 - client.status()["snapshot"])
 
 
-def _holdings(pid: int) -> dict[str, float]:
+def _resources(pid: int) -> dict[str, float]:
     time.sleep(1)  # replaced weights are unmapped in the background
     return {
         "memory, MB": proportional_megabytes(pid),
@@ -196,27 +186,25 @@ def _holdings(pid: int) -> dict[str, float]:
 
 
 def _after_refreshes(server: _Server, count: int) -> list[dict[str, Any]]:
-    before = _holdings(server.pid)
+    before = _resources(server.pid)
     for _ in range(count):
         _swap(server.client)
-    after = _holdings(server.pid)
+    after = _resources(server.pid)
     return [_row(f"after {count} refreshes: {name}", after[name], before[name], "before", "<= 1.1") for name in before]
 
 
 def _file_system(folder: Path) -> str:
     mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
-    return max(
-        (len(point), at, kind) for at, (_, point, kind, *_) in enumerate(mounts) if folder.is_relative_to(point)
-    )[2]
+    kinds = {point: kind for _, point, kind, *_ in mounts if folder.is_relative_to(point)}
+    return kinds[max(kinds, key=len)]
 
 
 def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None) -> Report:
     rng, rows = np.random.default_rng(SEED), int(gigabytes * 1e9 / len(_TABLES) / _ROW_BYTES)
     table_megabytes = len(_TABLES) * rows * _ROW_BYTES / 1e6
-    report = Report(
-        f"Live weights: {len(_TABLES)} synthetic int8 tables, dim {_DIM}, {gigabytes:g} GB", plotted="ratio"
-    )
-    with separate_cores() as core, tempfile.TemporaryDirectory(dir=folder) as temporary:
+    title = f"Live weights: {len(_TABLES)} synthetic int8 tables, dim {_DIM}, {gigabytes:g} GB"
+    report = Report(title, plotted="ratio")
+    with load.separate_cores() as core, tempfile.TemporaryDirectory(dir=folder) as temporary:
         root = Path(temporary, _NAME).resolve()
         _write_model(root, rows, rng)
         bulk, lookups = _updates(rows, _BULK_ROWS, rng), [_lookup(rows, rng) for _ in range(16 * _DISTINCT_REQUESTS)]
@@ -231,7 +219,7 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
             _swap(server.client)
             report.rows += _after_refreshes(server, refreshes)
         with _serving(root, core, _WORKERS) as server:
-            wrk(server.port, lookups, 4 * _WORKERS, seconds)
+            load.wrk(server.port, lookups, 4 * _WORKERS, seconds)
             total, allowed = proportional_megabytes(server.pid), table_megabytes + 250 * _WORKERS
             work = f"{_WORKERS} workers and their supervisor, PSS in MB"
             report.rows.append(_row(work, total, allowed, "the tables, and 250 MB a worker", "<= 1"))
@@ -239,6 +227,6 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
     report.notes.append(
         f"The server has one core, and the load another. A lookup is {_BATCH} samples of {_BAG} uniform ids in each "
         f"table, in binary. Latency is of {traffic.rate:,.0f} lookups a second on a fixed schedule; none failed. "
-        f"Durable updates are {_BULK_ROWS:,} packed rows each, one at a time, with compaction running."
+        f"Durable updates are {_BULK_ROWS:,} packed rows each, one at a time, with compaction load.running."
     )
     return report

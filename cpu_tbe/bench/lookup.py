@@ -1,4 +1,4 @@
-"""Pooled lookups beside FBGEMM and the floor."""
+"""Pooled lookups beside FBGEMM and the floor, with one batch size and with variable ones."""
 
 import tempfile
 import time
@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.bench import Run, fbgemm
+from cpu_tbe.bench import RunOptions, has_fbgemm
 from cpu_tbe.bench.cases import Case, make_batch, make_tables
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.floor import floor_contenders
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.timing import Contender, fastest, race
+from cpu_tbe.bench.timing import Contender, fastest, race, versus
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.model.model import Model
 
 
-def measure(cases: Sequence[Case], run: Run, from_snapshot: bool) -> Report:
+def measure(cases: Sequence[Case], run: RunOptions, from_snapshot: bool) -> Report:
     source = "a freshly loaded snapshot" if from_snapshot else "tables in memory"
     report = Report(f"Lookup, {run.threads} thread(s), {source}, our checks on")
     for case in cases:
@@ -30,13 +30,13 @@ def measure(cases: Sequence[Case], run: Run, from_snapshot: bool) -> Report:
         report.summarize(column)
     report.notes += [
         "Floor: one thread that only touches the rows, prefetching at its best; '% of floor' is its time over ours.",
-        fbgemm.note(run, "bounds checks off, the fastest of module, TorchScript and bare operator, on any pages"),
-        "Its module: checks off, the faster of eager and TorchScript, in its own memory. Its defaults: checks on.",
+        run.fbgemm_note("bounds checks off, the fastest of module, TorchScript and bare operator, on any pages"),
+        "Its module: checks off, the faster of eager and TorchScript, on its default pages. Its defaults: checks on.",
     ]
     return report
 
 
-def _measure_case(case: Case, run: Run, folder: Path | None) -> dict[str, Any]:
+def _measure_case(case: Case, run: RunOptions, folder: Path | None) -> dict[str, Any]:
     rng = np.random.default_rng(run.seed)
     tables = make_tables(case, rng)
     start = time.perf_counter()
@@ -48,12 +48,14 @@ def _measure_case(case: Case, run: Run, folder: Path | None) -> dict[str, Any]:
         tables = list(tbe.tables.values())
 
     contenders = {"us": Contender(tbe.lookup)}
-    if run.peer and fbgemm.installed() and fbgemm.supports(case.format, case.dim):
-        contenders |= fbgemm.lookup_contenders(tables, callers=run.threads)
+    if run.peer and has_fbgemm():
+        from cpu_tbe.bench import fbgemm
+
+        contenders |= fbgemm.lookup_contenders(tables, run.threads) if fbgemm.supports(case.format, case.dim) else {}
     ids, offsets = make_batch(case, rng)
     expected = np.hstack(pooled_in_float64(tables, ids, offsets, [case.batch] * case.tables))
     for name, contender in contenders.items():
-        require_close(name, np.asarray(contender.call(*contender.convert(ids, offsets))), expected, 1e-4 * case.bag)
+        require_close(name, contender.result(ids, offsets), expected, 1e-4 * case.bag)
 
     timings = race(contenders | floor_contenders(tables), lambda: make_batch(case, rng), run.seconds)
     rows, us = case.tables * case.batch * case.bag, timings["us"]
@@ -75,3 +77,33 @@ def _measure_case(case: Case, run: Run, folder: Path | None) -> dict[str, Any]:
     if concurrent := fastest(timings, "concurrent"):
         row[f"vs {run.threads} callers"] = concurrent.p50 / us.p50
     return row
+
+
+def measure_variable(cases: Sequence[Case], run: RunOptions) -> Report:
+    """FBGEMM's training module is the only one of its CPU modules with variable batch sizes."""
+    report = Report(f"Variable batch sizes, {run.threads} thread(s)", [_variable_case(case, run) for case in cases])
+    report.summarize("speedup")
+    report.notes += [
+        "Every second feature has one bag, as a user's would; the others have the whole batch, as candidates' would.",
+        run.fbgemm_note("on as many threads, bounds checks off, holding fp32 rows for our fp32 and fp16 for the rest"),
+    ]
+    return report
+
+
+def _variable_case(case: Case, run: RunOptions) -> dict[str, Any]:
+    rng = np.random.default_rng(run.seed)
+    tables = make_tables(case, rng)
+    sizes = [1 if feature % 2 else case.batch for feature in range(case.tables)]
+    per_rank, tbe = [[size] for size in sizes], TBE(tables, threads=run.threads)
+    contenders = {"us": Contender(lambda ids, offsets: tbe.lookup_variable(ids, offsets, per_rank))}
+    if run.peer and has_fbgemm() and case.dim % 4 == 0:
+        from cpu_tbe.bench import fbgemm
+
+        contenders["peer"] = fbgemm.variable_contender(tables, per_rank, run.threads)
+    ids, offsets = make_batch(case, rng, sum(sizes))
+    expected = np.concatenate([bags.ravel() for bags in pooled_in_float64(tables, ids, offsets, sizes)])
+    for name, contender in contenders.items():  # the peer's fp16 copy of a quantized row is rounded again
+        require_close(name, contender.result(ids, offsets), expected, (1e-4 if name == "us" else 4e-3) * case.bag)
+    timings = race(contenders, lambda: make_batch(case, rng, sum(sizes)), run.seconds)
+    moved = sum(sizes) * case.bag * case.row_bytes
+    return {"case": case.label, **versus(timings, "FBGEMM"), "GB/s": moved / timings["us"].p50 / 1e9}

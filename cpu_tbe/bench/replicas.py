@@ -16,7 +16,7 @@ from cpu_tbe.bench import SEED, WrongResult
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import HOST, CannotMeasure, free_port, running
-from cpu_tbe.bench.timing import Timing, no_collections
+from cpu_tbe.bench.timing import no_collections
 from cpu_tbe.client import Client
 from cpu_tbe.embedding.change import Updates
 from cpu_tbe.embedding.tbe import TBE
@@ -109,14 +109,10 @@ def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
     if len(digests) > 1:
         raise WrongResult("the replicas ended with different bytes")
     report = Report(f"{_REPLICAS} replicas, {rate:,} rows a second in updates of {batch:,}", plotted="p99 ms")
-    for work, times in (
-        ("publish until a replica's answer shows it", visible),
-        ("the broker alone: publish, read", round_trips),
-    ):
-        timing = Timing.of(times)
-        report.rows.append(
-            {"work": work, "p50 ms": timing.p50 * 1e3, "p99 ms": timing.p99 * 1e3, "updates": timing.calls}
-        )
+    timings = {"publish until a replica's answer shows it": visible, "the broker alone: publish, read": round_trips}
+    for work, times in timings.items():
+        p50, p99 = np.percentile(times, [50, 99]) * 1e3
+        report.rows.append({"work": work, "p50 ms": p50, "p99 ms": p99, "updates": len(times)})
     report.summary["byte-identical after one was killed and restarted"] = "yes"
     report.notes.append(
         "Replicas are asked in turn. The broker and each replica sync every entry, on this one machine."

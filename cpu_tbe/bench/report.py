@@ -1,5 +1,6 @@
 """A benchmark's results, as a table, JSON or a plot, always with the machine they came from."""
 
+import contextlib
 import importlib.metadata
 import json
 import platform
@@ -44,10 +45,8 @@ def machine() -> dict[str, Any]:
     target = current_target()
     facts = {"cpu": target.cpu, "isa": target.name, "cores": usable_cpus(), "python": platform.python_version()}
     for package in _PACKAGES:
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return facts
 
 
@@ -61,7 +60,7 @@ def _pairs(pairs: Iterable[tuple[str, Any]], separator: str) -> Text:
     return Text(separator.join(f"{name}: {_cell(value)}" for name, value in pairs))
 
 
-def show(report: Report, as_json: bool = False, plot: Path | None = None) -> None:
+def print_report(report: Report, as_json: bool = False, plot: Path | None = None) -> None:
     if as_json:
         content = {key: value for key, value in asdict(report).items() if key != "plotted"}
         print(json.dumps(content | {"machine": machine()}, indent=1))

@@ -17,9 +17,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from cpu_tbe.batch.job import Job, Request
+from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
-from cpu_tbe.batch.pinned import Pin
 from cpu_tbe.bench import SEED
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, torchrec_model
@@ -27,6 +26,7 @@ from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.root import Root
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.system.cgroups import usable_cpus
 
@@ -83,7 +83,7 @@ def _as_parquet(path: Path) -> Path:
 # Each contender gets ready, and returns the work to time: a function of the input file.
 def _job(model: Path, cores: int) -> Callable[[Path], object]:
     engine = functools.partial(run_locally, threads=cores)
-    return lambda path: Job(Request(model, str(path), f"{path}.out.csv")).run(engine)
+    return lambda path: Job(JobOptions(model, str(path), f"{path}.out.csv")).run(engine)
 
 
 def _arrow_alone() -> Callable[[Path], object]:
@@ -150,7 +150,7 @@ def measure(data: Path | None, model: Path | None, rows: int, long_rows: int, ru
         folder = Path(name)
         if model is None:
             our_model(_SHAPE, random_state(_SHAPE)).save(model := folder / "model")
-        model = Pin.of(model).folder
+        model = Root(model).newest().folder
         small = _repeated(lines, len(lines), folder / "small.tsv")
         tsv = _repeated(lines, rows, folder / "rows.tsv")
         expected = Model.load(model).predict(_arrow_batches(small).read_all())

@@ -19,9 +19,8 @@ import cpu_tbe
 from cpu_tbe.bench import SEED
 from cpu_tbe.bench.cases import make_ids
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
-from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
+from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, scores_in_float64
 from cpu_tbe.bench.memory import resident_megabytes
-from cpu_tbe.bench.model import _in_float64
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import (
     HOST,
@@ -140,7 +139,7 @@ def measure(mlserver: Path | None, connections: int, seconds: int, rounds: int, 
                 for packed in (False, True):
                     requests = [_infer_request(*sample, encoding == "binary", packed) for sample in samples]
                     found = _scores(requests[0], ports[server])
-                    require_close(server, found, _in_float64(_SHAPE, state, dense, pooled), 1e-5)
+                    require_close(server, found, scores_in_float64(_SHAPE, state, dense, pooled), 1e-5)
                     cases.append(_Case(server, encoding, batch, packed, requests))
         for _ in range(rounds):  # in turns, so that a drifting machine affects all alike
             for case in cases:

@@ -8,7 +8,7 @@ from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
 
 from cpu_tbe.bench.dlrm import SHAPES, random_state
-from cpu_tbe.bench.model import _theirs
+from cpu_tbe.bench.model import torchrec_contenders
 from cpu_tbe.bench.timing import race
 
 _SHAPE = SHAPES["small"]
@@ -21,7 +21,7 @@ def _offsets(bags: int) -> Any:
 class TorchRecDlrm(MLModel):  # type: ignore[misc]
     async def load(self) -> bool:
         """Keeps the faster of eager and TorchScript."""
-        contenders, bags = _theirs(_SHAPE, random_state(_SHAPE), threads=1), 32 * _SHAPE.sparse
+        contenders, bags = torchrec_contenders(_SHAPE, random_state(_SHAPE), threads=1), 32 * _SHAPE.sparse
         sample = np.ones((32, _SHAPE.dense), np.float32), np.zeros(bags, np.int32), _offsets(bags)
         timings = race(contenders, lambda: sample, seconds=0.3)
         self._scorer = contenders[min(timings, key=lambda name: timings[name].p50)]

@@ -17,7 +17,7 @@ from cpu_tbe.backends.sharding.actors import RayShards
 from cpu_tbe.backends.sharding.planner import plan_layout
 from cpu_tbe.backends.sharding.store import ShardedStore
 from cpu_tbe.batch.on_ray import connected
-from cpu_tbe.bench import Run, dlrm
+from cpu_tbe.bench import RunOptions, dlrm
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race
@@ -34,14 +34,12 @@ _CPU_CALLS = 100
 
 
 def measure(
-    ways: Sequence[str], shards: int, rows: int, on_ray: bool, address: str | None, folder: Path | None, run: Run
+    ways: Sequence[str], shards: int, rows: int, on_ray: bool, address: str | None, folder: Path | None, run: RunOptions
 ) -> Report:
     shape = dataclasses.replace(dlrm.SHAPES["large"], rows=rows)
     on_ray = on_ray and importlib.util.find_spec("ray") is not None
-    report = Report(
-        f"A request's lookup in {shards} shards: {shape.sparse} synthetic int8 tables, {rows:,} x {shape.dim}"
-    )
-    report.plotted = "local p50 us"
+    title = f"A request's lookup in {shards} shards: {shape.sparse} synthetic int8 tables, {rows:,} x {shape.dim}"
+    report = Report(title, plotted="local p50 us")
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
         dlrm.our_model(shape, dlrm.random_state(shape, run.seed)).save(root / "whole")
@@ -54,20 +52,17 @@ def measure(
             actors = None
             if on_ray:
                 store = open_store(root / by, read_manifest(root / by), StoreOptions(ray_address=address or "auto"))
-                actors, models["Ray"] = (
-                    cast(RayShards, cast(ShardedStore, store).shards),
-                    Model.open(store, read_verified, run.threads),
-                )
+                actors = cast(RayShards, cast(ShardedStore, store).shards)
+                models["Ray"] = Model.open(store, read_verified, run.threads)
             for samples, bag in REQUESTS:
                 make = partial(_request, shape, samples, bag, np.random.default_rng(run.seed))
                 row = _measure_case(models, actors, make, run.seconds)
                 report.rows.append({"case": f"{by}, {samples} x {bag} ids", **row})
+    where = "on the given cluster" if address else "on this machine, over loopback"
     report.notes += [
         "A case is the way of sharding, then samples x uniform ids in each bag.",
         "Front CPU is that of all threads of the calling process; shard CPU is the sum over the actors' processes.",
-        ("Ray ran on the given cluster." if address else "Ray ran on this machine, over loopback.")
-        if on_ray
-        else "Ray was not measured.",
+        f"Ray ran {where}." if on_ray else "Ray was not measured.",
     ]
     return report
 
@@ -89,9 +84,7 @@ def _measure_case(
     expected = _lookup(whole, batch)
     for name, model in models.items():
         require_close(name, _lookup(model, batch), expected, 1e-4)
-    contenders = {
-        name: Contender(partial(_lookup, model)) for name, model in reversed(list(models.items()))
-    }  # slowest first
+    contenders = {name: Contender(partial(_lookup, models[name])) for name in reversed(list(models))}  # slowest first
     timings = race(contenders, make, seconds)
     row = {f"{name} p50 us": timings[name].p50 * 1e6 for name in models}
     if actors:

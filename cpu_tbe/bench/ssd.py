@@ -1,5 +1,6 @@
 """The SSD tier: memory, hit rate beside an exact LRU, hits beside memory, and misses beside fio."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -7,8 +8,6 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections import OrderedDict
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +18,8 @@ import numpy as np
 from cpu_tbe.backends.ssd import SSD
 from cpu_tbe.backends.ssd.direct_io import DEPTH
 from cpu_tbe.backends.ssd.store import SsdStore
-from cpu_tbe.bench import Run
-from cpu_tbe.bench.cases import Batch, Case, make_batch, make_table
+from cpu_tbe.bench import RunOptions
+from cpu_tbe.bench.cases import Bags, Case, make_batch, make_table
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
@@ -30,7 +29,6 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.files import WEIGHTS, TableSource, write_snapshot
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
-from cpu_tbe.system.arrays import Bytes
 
 _TABLE = "items"
 _TABLE_OVER_CACHE = 20
@@ -38,7 +36,7 @@ _BLOCK_ROWS = 8191 * 8
 _FIO_ROUNDS = 3
 
 
-def measure(case: Case, folder: Path | None, calls: int, run: Run) -> Report:
+def measure(case: Case, folder: Path | None, calls: int, run: RunOptions) -> Report:
     ssd = SSD(cache_bytes=case.rows * case.row_bytes // _TABLE_OVER_CACHE)
     report = Report(f"SSD tier: {case.label}, a cache of {(ssd.cache_bytes or 0) / 1e6:,.0f} MB", plotted="ratio")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -57,20 +55,15 @@ def measure(case: Case, folder: Path | None, calls: int, run: Run) -> Report:
     for name, (ours, other) in figures.items():
         report.rows.append({"measure": name, "ours": ours, "yardstick": other, "ratio": other and ours / other})
     report.summary["million ids/s on this traffic"] = case.batch * case.bag / seconds / 1e6
-    report.notes.append(
-        f"Hit rates are of the second half of {calls:,} calls. fio: direct random reads, depth {DEPTH}."
-    )
+    report.notes += [f"Hit rates are of the second half of {calls:,} calls. fio: direct random reads, depth {DEPTH}."]
     return report
 
 
-def _write(case: Case, scratch: Path, run: Run) -> Path:
+def _write(case: Case, scratch: Path, run: RunOptions) -> Path:
     block = make_table(_TABLE, _BLOCK_ROWS, case.dim, case.format, np.random.default_rng(run.seed))
-
-    def blocks() -> Iterator[Bytes]:
-        return (block.data[: case.rows - start] for start in range(0, case.rows, _BLOCK_ROWS))
-
-    parts = Definition(InputConfig(features={_TABLE: FeatureConfig(table=_TABLE)}))
-    write_snapshot(scratch / "1", [TableSource(block.codec, case.rows, blocks())], parts)
+    blocks = (block.data[: case.rows - start] for start in range(0, case.rows, _BLOCK_ROWS))
+    definition = Definition(InputConfig(features={_TABLE: FeatureConfig(table=_TABLE)}))
+    write_snapshot(scratch / "1", [TableSource(block.codec, case.rows, blocks)], definition)
     return scratch / "1"
 
 
@@ -89,23 +82,19 @@ def _serve(snapshot: Path, ssd: SSD, bag: int, threads: int) -> tuple[float, flo
     return peak_megabytes(), hit_rate, geometry.sets * geometry.ways, (time.perf_counter() - start) / later
 
 
-def _exact_hit_rate(traffic: list[Batch], capacity: int) -> float:
-    cached: OrderedDict[int, int] = OrderedDict()
-    hits = []
+def _exact_hit_rate(traffic: list[Bags], capacity: int) -> float:
+    lru, hits = functools.lru_cache(capacity)(int), []
     for ids, _ in traffic:
-        hits.append(0)
-        for row in ids.tolist():
-            hits[-1] += cached.pop(row, 0)
-            cached[row] = 1
-            if len(cached) > capacity:
-                cached.popitem(last=False)
+        before = lru.cache_info().hits
+        list(map(lru, ids.tolist()))
+        hits.append(lru.cache_info().hits - before)
     return float(np.mean(hits[len(hits) // 2 :])) / len(traffic[0][0])
 
 
-def _all_hits(snapshot: Path, ssd: SSD, case: Case, traffic: list[Batch], run: Run) -> tuple[float, float]:
+def _all_hits(snapshot: Path, ssd: SSD, case: Case, traffic: list[Bags], run: RunOptions) -> tuple[float, float]:
     cached = Model.load(snapshot, storage={_TABLE: ssd}, threads=run.threads).tbe
     memory = Model.load(snapshot, threads=run.threads, verify=True).tbe
-    fitting: list[Batch] = []  # as much of the traffic as the cache holds without an eviction
+    fitting: list[Bags] = []  # as much of the traffic as the cache holds without an eviction
     for batch in traffic:
         require_close("the SSD tier", cached.lookup(*batch), memory.lookup(*batch), 0)
         if fitting and cached.cache_stats()[_TABLE]["evictions"]:
@@ -119,13 +108,11 @@ def _all_hits(snapshot: Path, ssd: SSD, case: Case, traffic: list[Batch], run: R
     return case.batch * case.bag / timings["us"].p50 / 1e6, case.batch * case.bag / timings["memory"].p50 / 1e6
 
 
-def _all_misses(snapshot: Path, case: Case, run: Run) -> tuple[float, float | None]:
+def _all_misses(snapshot: Path, case: Case, run: RunOptions) -> tuple[float, float | None]:
     tbe = Model.load(snapshot, storage={_TABLE: SSD(1)}, threads=run.threads).tbe
-    ours, theirs = [], []
+    uniform, ours, theirs = replace(case, distribution="uniform"), [], []
     for round_number in range(_FIO_ROUNDS):
-        ours.append(
-            _misses_per_second(tbe, replace(case, distribution="uniform"), run.seed + round_number, run.seconds)
-        )
+        ours.append(_misses_per_second(tbe, uniform, run.seed + round_number, run.seconds))
         if run.peer and shutil.which("fio"):
             stats = tbe.cache_stats()[_TABLE]
             block = 512 if stats["bytes_read"] < 2048 * stats["misses"] else 4096

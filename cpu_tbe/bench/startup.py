@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cpu_tbe.bench import SEED, fbgemm
+from cpu_tbe.bench import SEED, has_fbgemm
 from cpu_tbe.bench.cases import Case, make_batch, make_tables
 from cpu_tbe.bench.memory import peak_megabytes
 from cpu_tbe.bench.report import Report
@@ -38,9 +38,9 @@ def measure(calls: int, peer: bool) -> Report:
             "start to first lookup, first run": _best_seconds(1, _FIRST_LOOKUP, snapshot, NUMBA_CACHE_DIR=cache),
             "start to first lookup, later runs": _best_seconds(3, _FIRST_LOOKUP, snapshot, NUMBA_CACHE_DIR=cache),
         }
-    if peer and fbgemm.installed():
+    if peer and has_fbgemm():
         times["import torch and FBGEMM"] = _best_seconds(4, "import torch, fbgemm_gpu")
-    report = Report("Start-up and memory", [{"case": name, "seconds": own} for name, own in times.items()])
+    report = Report("Start-up and memory", [{"case": name, "seconds": times[name]} for name in times])
     for call in range(calls):
         if call == calls // 10:
             report.summary[f"peak MB after {call:,} lookups"] = peak_megabytes()

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from cpu_tbe.system.arrays import Array
+
 _ROUNDS = 6
 _CALLS_PER_ROUND = (6, 400)  # least and most
 _WARM_UP_SHARE = 4  # the first quarter of a turn refills the caches that the last contender emptied
@@ -18,19 +20,17 @@ _WARM_UP_SHARE = 4  # the first quarter of a turn refills the caches that the la
 @dataclass(frozen=True)
 class Contender:
     call: Callable[..., Any]
-    convert: Callable[..., Sequence[Any]] = lambda *arguments: arguments  # into its own types; not timed
+    convert: Callable[..., Sequence[Any]] = lambda *arguments: arguments  # into the types that it takes; not timed
     callers: int = 1  # above 1, a time is the wall clock per call with this many threads calling at once
+
+    def result(self, *arguments: object) -> Array:
+        return np.asarray(self.call(*self.convert(*arguments)))
 
 
 @dataclass(frozen=True)
 class Timing:
     p50: float  # seconds
     p99: float
-    calls: int
-
-    @classmethod
-    def of(cls, seconds: Sequence[float]) -> "Timing":
-        return cls(float(np.percentile(seconds, 50)), float(np.percentile(seconds, 99)), len(seconds))
 
 
 @contextlib.contextmanager
@@ -54,12 +54,12 @@ def _time_each(call: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> lis
 
 
 def _take_turn(contender: Contender, inputs: Sequence[Sequence[Any]]) -> list[float]:
-    own = [contender.convert(*arguments) for arguments in inputs]
-    warm_up = len(own) // _WARM_UP_SHARE + 1
+    converted = [contender.convert(*arguments) for arguments in inputs]
+    warm_up = len(converted) // _WARM_UP_SHARE + 1
     if contender.callers == 1:
-        return _time_each(contender.call, own)[warm_up:]
+        return _time_each(contender.call, converted)[warm_up:]
     with ThreadPoolExecutor(contender.callers) as pool:
-        shares = [own[caller :: contender.callers] for caller in range(contender.callers)]
+        shares = [converted[caller :: contender.callers] for caller in range(contender.callers)]
         times = pool.map(lambda share: _time_each(contender.call, share)[warm_up // contender.callers :], shares)
         return [seconds / contender.callers for share in times for seconds in share]
 
@@ -69,22 +69,22 @@ def race(
 ) -> dict[str, Timing]:
     """Time each for roughly `seconds`. No contender sees an input twice."""
     first = next(iter(contenders.values()))
-    pace = min(_take_turn(first, [make_input() for _ in range(4)]))
+    call_seconds = min(_take_turn(first, [make_input() for _ in range(4)]))
     least = _CALLS_PER_ROUND[0] * max(contender.callers for contender in contenders.values())
-    calls = max(least, min(int(seconds / _ROUNDS / pace), _CALLS_PER_ROUND[1]))
+    calls = max(least, min(int(seconds / _ROUNDS / call_seconds), _CALLS_PER_ROUND[1]))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     with no_collections():
         for _ in range(_ROUNDS):
             inputs = [make_input() for _ in range(calls)]
             for name, contender in contenders.items():
                 times[name] += _take_turn(contender, inputs)
-    return {name: Timing.of(own) for name, own in times.items()}
+    return {name: Timing(*np.percentile(times[name], [50, 99]).tolist()) for name in times}
 
 
 def fastest(timings: Mapping[str, Timing], prefix: str) -> Timing | None:
     """The best of the contenders whose names start with `prefix`."""
-    own = [timing for name, timing in timings.items() if name.startswith(prefix)]
-    return min(own, key=lambda timing: timing.p50, default=None)
+    matching = [timing for name, timing in timings.items() if name.startswith(prefix)]
+    return min(matching, key=lambda timing: timing.p50, default=None)
 
 
 def versus(timings: Mapping[str, Timing], peer_name: str) -> dict[str, float]:

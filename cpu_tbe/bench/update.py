@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.bench import Run, fbgemm
+from cpu_tbe.bench import RunOptions, has_fbgemm
 from cpu_tbe.bench.cases import Case, make_ids, make_tables
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.report import Report
@@ -14,22 +14,15 @@ from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.system.arrays import Array
 
-CASES = [
-    Case("int8", 1, 2**22, 64, 1, batch=10_000),
-    Case("int8", 1, 2**22, 64, 1, batch=100),
-    Case("int8", 8, 2**19, 64, 1, batch=1000),
-    Case("int4", 1, 2**22, 64, 1, batch=10_000),
-]
 
-
-def measure(cases: Sequence[Case], run: Run) -> Report:
+def measure(cases: Sequence[Case], run: RunOptions) -> Report:
     report = Report(f"Update from floats, {run.threads} thread(s)", [_measure_case(case, run) for case in cases])
     report.summarize("speedup")
-    report.notes.append(fbgemm.note(run, "with the faster of its two quantizers and its scatter operator, unchecked"))
+    report.notes.append(run.fbgemm_note("with the faster of its two quantizers and its scatter operator, unchecked"))
     return report
 
 
-def _measure_case(case: Case, run: Run) -> dict[str, Any]:
+def _measure_case(case: Case, run: RunOptions) -> dict[str, Any]:
     rng = np.random.default_rng(run.seed)
     tables = make_tables(case, rng)
     tbe, count = TBE(tables, threads=run.threads), case.tables * case.batch
@@ -43,11 +36,13 @@ def _measure_case(case: Case, run: Run) -> dict[str, Any]:
         return [make_ids(case.rows, case.distribution, count, rng).astype(np.int64)]
 
     contenders, (ids,) = {"us": Contender(tbe.update, by_table)}, make_input()
-    if with_peer := run.peer and fbgemm.installed() and case.format.startswith("int") and case.dim % 8 == 0:
+    if with_peer := run.peer and has_fbgemm() and case.format.startswith("int") and case.dim % 8 == 0:
+        from cpu_tbe.bench import fbgemm
+
         module = fbgemm.on_huge_pages(fbgemm.inference_module(tables))
         contenders |= fbgemm.update_contenders(module, tables, values)
     for contender in reversed(contenders.values()):  # the last to write the peer's rows has TorchRec's recipe
-        contender.call(*contender.convert(ids))
+        contender.result(ids)
     last = Table.from_float("last", values[-1:], case.format).packed()[0]
     require_close("our update", tables[-1].data[ids[-1]], last, 0)
     if with_peer:

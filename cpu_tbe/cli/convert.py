@@ -61,10 +61,10 @@ def convert(
     producers = dict(map(_included, includes or ()))
 
     from cpu_tbe.formats import format_named
+    from cpu_tbe.model.files import write_snapshot
     from cpu_tbe.snapshot.folder import require_new
     from cpu_tbe_quant import summary
     from cpu_tbe_quant.config import METHODS, read_config
-    from cpu_tbe_quant.convert import plain_codecs, write_model
     from cpu_tbe_quant.importers import open_checkpoint
     from cpu_tbe_quant.original import read_original
     from cpu_tbe_quant.terminal import progress
@@ -89,12 +89,13 @@ def convert(
         proof.check_inputs(original)
     notes: list[str] = []
     if budget is None:
-        codecs = plain_codecs(original, format, method)
+        codecs = {name: table.codec(format, method) for name, table in original.tables.items()}
     else:
         codecs, notes = _fit(original, budget, format, method, sample)
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that the draft is removed
     with progress("Converting", sum(table.rows * table.dim for table in original.tables.values())) as advance:
-        write_model(original, codecs, model_dir, advance, proof.approve if proof else lambda draft: None, producers)
+        sources = [table.source(codecs[name], advance) for name, table in original.tables.items()]
+        write_snapshot(model_dir, sources, original.definition, producers, proof.approve if proof else lambda _: None)
     for eps in sorted(set(original.norms.values())):
         names = ", ".join(printable(name) for name, value in original.norms.items() if value == eps)
         notes += [f"folded BatchNorm with eps {eps:g} (head.batch_norm_eps): {names}"]

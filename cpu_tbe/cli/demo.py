@@ -56,9 +56,9 @@ class _Session:
         if done.returncode:
             raise DemoFailed(f"`cpu-tbe {arguments}` failed:\n{done.stderr}")
         if not quiet:
-            self.show(done.stdout)
+            self.print_output(done.stdout)
 
-    def show(self, text: str) -> None:
+    def print_output(self, text: str) -> None:
         print("".join(f"     {line.rstrip()}\n" for line in text.splitlines()), end="", flush=True)
 
     @contextlib.contextmanager
@@ -76,7 +76,7 @@ class _Session:
                 else:
                     raise DemoFailed(f"the server did not start:\n{log}")
                 self._url = ready[1]
-                self.show(f"ready at {self._url}, a free port; by hand it is 8000")
+                self.print_output(f"ready at {self._url}, a free port; by hand it is 8000")
                 yield
             finally:
                 server.terminate()
@@ -89,7 +89,7 @@ class _Session:
         reply = httpx.post(self._url + path, content=body, timeout=120, trust_env=False)
         if reply.is_error:
             raise DemoFailed(f":{verb} failed: {reply.text}")
-        self.show(reply.text)
+        self.print_output(reply.text)
         return dict(reply.json())
 
     def predict(self) -> float:
@@ -124,14 +124,14 @@ def _walk_through(folder: Path) -> None:
         session.step("Overwrite item 7's row in place")
         session.post("update", {"tables": {"t_cat_1": {"ids": [7], "rows": [[1] * dim]}}})
         updated = session.predict()
-        session.show(f"the score went from {first:.6f} to {updated:.6f}")
+        session.print_output(f"the score went from {first:.6f} to {updated:.6f}")
         session.step("Swap in new weights, with no downtime")
         session.run("convert tuesday.safetensors ctr/2 --format int8 --config model.toml", quiet=True)
         session.post("refresh", {})
-        session.show(f"the score went from {updated:.6f} to {session.predict():.6f}")
+        session.print_output(f"the score went from {updated:.6f} to {session.predict():.6f}")
     session.step("Score a file; its first row is the request above")
     session.run("score ctr/2 visits.csv scores.csv --keep user", quiet=True)
-    session.show((folder / "scores.csv").read_text())
+    session.print_output((folder / "scores.csv").read_text())
 
 
 @app.command()

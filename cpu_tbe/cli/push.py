@@ -9,7 +9,7 @@ import typer
 
 from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe_server.settings import WRITE_TOKEN_VARIABLE, Settings
+from cpu_tbe_server.service.settings import WRITE_TOKEN_VARIABLE, Settings
 
 
 @app.command()
@@ -31,12 +31,12 @@ def push(
     as_json: Annotated[bool, typer.Option("--json", help="Print the server's reply.")] = False,
 ) -> None:
     """Send a delta to a running server, as one revision. The token, if any, comes from CPU_TBE_WRITE_TOKEN."""
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+    from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 
     from cpu_tbe.client import Client
     from cpu_tbe.snapshot.delta import read_delta
     from cpu_tbe.system.memory import map_copy_on_write
+    from cpu_tbe_quant.terminal import progress
 
     if (producer is None) != (sequence is None):
         raise InvalidInput("--producer and --sequence go together; give both or neither")
@@ -44,20 +44,12 @@ def push(
         raise InvalidInput(f"{delta} is missing, empty or not a file; `cpu-tbe diff` writes a delta")
     read_delta(map_copy_on_write(delta))  # refuse a wrong file before the upload
 
-    console, token = Console(stderr=True), os.environ.get(WRITE_TOKEN_VARIABLE)
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    token = os.environ.get(WRITE_TOKEN_VARIABLE)
     with (
         Client(url, model, token=token, timeout=timeout, stream=stream, broker_replicas=broker_replicas) as client,
-        Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar,
+        progress("", delta.stat().st_size, BarColumn(), DownloadColumn(), TransferSpeedColumn()) as advance,
     ):
-        task = bar.add_task("", total=delta.stat().st_size)
-        reply = client.push(
-            delta,
-            producer=producer,
-            sequence=sequence,
-            if_revision=if_revision,
-            progress=lambda sent: bar.advance(task, sent),
-        )
+        reply = client.push(delta, producer=producer, sequence=sequence, if_revision=if_revision, progress=advance)
     if as_json:
         print(json.dumps(reply | ({"includes": f"stream={client.last_published}"} if stream else {})))
     elif stream:

@@ -85,7 +85,7 @@ def score(
     quiet: Annotated[bool, _running("Print no progress and no summary, only warnings.", "--quiet")] = False,
 ) -> None:
     """Score a CSV, TSV, JSON Lines or Parquet file, row by row, in order."""
-    from cpu_tbe.batch.job import Job, Request
+    from cpu_tbe.batch.job import Job, JobOptions
     from cpu_tbe.batch.local import run_locally
     from cpu_tbe.datafiles.rows import ReadOptions
     from cpu_tbe.system.cgroups import usable_cpus
@@ -107,7 +107,7 @@ def score(
         parse=tuple(parse or ()),
         empty_rows=empty_rows and empty_rows.value,
     )
-    request = Request(
+    options = JobOptions(
         model_dir,
         input,
         output,
@@ -122,10 +122,11 @@ def score(
         resume=resume,
         ignore_table_log=ignore_table_log,
         ssd=ssd or (),
+        ray_shards=ray_shards,
         reading=reading,
     )
-    job, start = Job(request), time.perf_counter()
-    run = functools.partial(run_locally, threads=workers or usable_cpus(), ray_shards=ray_shards)
+    job, start = Job(options), time.perf_counter()
+    run = functools.partial(run_locally, threads=workers or usable_cpus())
     if engine is Engine.ray:
         from cpu_tbe.batch.on_ray import run_on_ray
 
@@ -153,7 +154,7 @@ def _progress(hidden: bool) -> Iterator[Callable[[float | None, int], None]]:
     def watch(share: float | None, rows: int) -> None:
         nonlocal first, logged
         now = time.monotonic()
-        first, logged = first or (now, rows), logged or now  # one piece gives no rate, however long it took to start
+        first, logged = first or (now, rows), logged or now  # one chunk gives no rate, however long it took to start
         text = f"{rows:,} rows, {(rows - first[1]) / max(now - first[0], 1e-3):,.0f} a second"
         bar.update(task, total=None if share is None else 1, completed=share, description=text)
         if not hidden and not console.is_terminal and now - logged > _LOG_SECONDS:

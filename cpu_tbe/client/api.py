@@ -14,7 +14,7 @@ from cpu_tbe.client import wire
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.raw_values import RawRequest
-from cpu_tbe.client.transport import Transport
+from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live.stream import Stream, check_entry_size
@@ -23,7 +23,6 @@ from cpu_tbe.snapshot.delta import encode_delta
 from cpu_tbe.system.arrays import Floats, Ints, as_count
 
 _CHUNK_BYTES = 1 << 20
-_Standing = tuple[int, int | None, bool]  # revision, position, stale
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Client:
         columns: Columns | None = None,
         context: Context | None = None,
         *,
-        ids: Mapping[str, ArrayLike | tuple[ArrayLike, ...]] | None = None,
+        ids: wire.Ids | None = None,
         dense: ArrayLike | None = None,
     ) -> Predictions:
         """Scores for raw `columns`, as `Model.predict` takes them; or, as binary tensors, for `ids` and `dense`.
@@ -92,16 +91,12 @@ class Client:
         if _is_raw(columns, context, ids, dense):
             body = RawRequest(self.status).instances(RawColumns(columns, context), with_dense=True)
             reply = self._read("predict", body)
-            return Predictions(np.array(reply["predictions"], np.float32), reply["snapshot"], *_standing(reply))
-        outputs, snapshot, standing = self._infer_binary(ids or {}, dense, ["score"])
-        return Predictions(outputs["score"], snapshot, *standing)
+            return Predictions(np.array(reply["predictions"], np.float32), *_version(reply))
+        outputs, reply = self._infer_binary(ids or {}, dense, ["score"])
+        return Predictions(outputs["score"], *_version(reply))
 
     def lookup(
-        self,
-        columns: Columns | None = None,
-        context: Context | None = None,
-        *,
-        ids: Mapping[str, ArrayLike | tuple[ArrayLike, ...]] | None = None,
+        self, columns: Columns | None = None, context: Context | None = None, *, ids: wire.Ids | None = None
     ) -> Embeddings:
         """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
         if _is_raw(columns, context, ids, None):
@@ -109,23 +104,21 @@ class Client:
             reply = self._read("lookup", request.instances(raw, with_dense=False))
             arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
             if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
-                arrays = {name: np.empty((0, own["dim"]), np.float32) for name, own in request.named(raw).items()}
-            return Embeddings(arrays, reply["snapshot"], *_standing(reply))
-        outputs, snapshot, standing = self._infer_binary(ids or {}, None, list(ids or {}))
-        return Embeddings(outputs, snapshot, *standing)
+                arrays = {name: np.empty((0, f["dim"]), np.float32) for name, f in request.named(raw).items()}
+            return Embeddings(arrays, *_version(reply))
+        outputs, reply = self._infer_binary(ids or {}, None, list(ids or {}))
+        return Embeddings(outputs, *_version(reply))
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
         body = RawRequest(self.status).rows(feature, raw_values)
-        while not self._id_rules.note_rows(reply := self._read("rows", body)):
+        while not self._id_rules.remember(reply := self._read("rows", body)):
             pass  # a refresh came between
         return np.array(reply["rows"], np.int64)
 
     def status(self) -> dict[str, Any]:
         """The model's tables, features and live state."""
-        return wire.decode_json(
-            self._http.send("GET", self._v1, lambda: None, {}, {}, repeatable=True, writes=False).content
-        )
+        return wire.decode_json(self._http.send(self._v1).content)
 
     def update(
         self,
@@ -173,16 +166,15 @@ class Client:
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
     ) -> dict[str, Any]:
         """Serve the newest snapshot, or the one named."""
-        options = {"snapshot": snapshot, "discard_updates": discard_updates, "if_revision": if_revision}
-        return self._write("refresh", options)
+        return self._write("refresh", snapshot=snapshot, discard_updates=discard_updates, if_revision=if_revision)
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> dict[str, Any]:
         """Undo the updates after `revision`, as a new revision."""
-        return self._write("rollback", {"revision": revision, "if_revision": if_revision})
+        return self._write("rollback", revision=revision, if_revision=if_revision)
 
     def export(self, *, if_revision: int | None = None) -> dict[str, Any]:
         """Have the server write its live weights as a snapshot under its state folder."""
-        return self._write("export", {"if_revision": if_revision})
+        return self._write("export", if_revision=if_revision)
 
     def close(self) -> None:
         self._http.close()
@@ -196,18 +188,16 @@ class Client:
         self.close()
 
     def _read(self, verb: str, body: bytes) -> dict[str, Any]:
-        return self._post(verb, body, writes=False)
+        return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, wire.JSON).content)
 
-    def _write(self, verb: str, options: Mapping[str, Any]) -> dict[str, Any]:
-        return self._post(verb, wire.encode_json(options), writes=True)
-
-    def _post(self, verb: str, body: bytes, writes: bool) -> dict[str, Any]:
-        reply = self._http.send("POST", f"{self._v1}:{verb}", lambda: body, wire.JSON, {}, not writes, writes=writes)
+    def _write(self, verb: str, **options: object) -> dict[str, Any]:
+        body = wire.encode_json(options)
+        reply = self._http.send(f"{self._v1}:{verb}", lambda: body, wire.JSON, writes=True, repeatable=False)
         return wire.decode_json(reply.content)
 
     def _send_delta(
         self,
-        body: Callable[[], Any],
+        body: Body,
         size: int,
         producer: str | None,
         sequence: int | None,
@@ -226,24 +216,23 @@ class Client:
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
         query = {name: str(value) for name, value in options.items() if value is not None}
         headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None
-        return wire.decode_json(
-            self._http.send("POST", f"{self._v1}:update", body, headers, query, repeatable, writes=True).content
-        )
+        reply = self._http.send(f"{self._v1}:update", body, headers, query, writes=True, repeatable=repeatable)
+        return wire.decode_json(reply.content)
 
     def _infer_binary(
-        self, ids: Mapping[str, Any], dense: Any, outputs: list[str]
-    ) -> tuple[dict[str, Floats], int, _Standing]:
+        self, ids: wire.Ids, dense: ArrayLike | None, outputs: list[str]
+    ) -> tuple[dict[str, Floats], dict[str, Any]]:
         body, headers = wire.encode_tensors(ids, dense, outputs)
-        response = self._http.send("POST", self._infer, lambda: body, headers, {}, repeatable=True, writes=False)
-        results, reply = wire.decode_tensors(response)
-        return results, int(reply["model_version"]), _standing(reply["parameters"])
+        results, reply = wire.decode_tensors(self._http.send(self._infer, lambda: body, headers))
+        return results, reply["parameters"] | {"snapshot": int(reply["model_version"])}
 
 
-def _standing(fields: Mapping[str, Any]) -> _Standing:
-    return fields["revision"], fields.get("position"), fields.get("stale", False)
+def _version(reply: Mapping[str, Any]) -> tuple[int, int, int | None, bool]:
+    """Which weights answered."""
+    return reply["snapshot"], reply["revision"], reply.get("position"), reply.get("stale", False)
 
 
-def _is_raw(columns: Any, context: Any, ids: Any, dense: Any) -> bool:
+def _is_raw(columns: object, context: object, ids: object, dense: object) -> bool:
     if (columns is None) == (ids is None) or (dense if ids is None else context) is not None:
         raise InvalidInput("give either raw columns, with any context, or `ids`, with any `dense`")
     return ids is None

@@ -18,10 +18,10 @@ class KnownIdRules:
         self._translated: dict[str, str] = {}  # the rule under which `rows_for` last gave each table's rows
         self._next_try = 0.0
 
-    def note_rows(self, reply: Mapping[str, Any]) -> bool:
+    def remember(self, reply: Mapping[str, Any]) -> bool:
         """Remember the rule behind a reply to `:rows`. False if its snapshot is no longer being served."""
         if self._served[0] != reply["snapshot"] or reply["table"] not in self._served[1]:
-            self._learn(self._http.send("GET", self._path, lambda: None, {}, {}, repeatable=True, writes=False).content)
+            self._learn(self._http.send(self._path).content)
         snapshot, rules = self._served
         if snapshot == reply["snapshot"] and reply["table"] in rules:
             self._translated[reply["table"]] = rules[reply["table"]]

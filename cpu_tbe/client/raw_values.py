@@ -10,7 +10,7 @@ import msgspec
 from cpu_tbe.client.wire import encode_json
 from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown
 from cpu_tbe.model.inputs.cells import rounded_value
-from cpu_tbe.model.inputs.columns import RawColumns, as_column, as_list
+from cpu_tbe.model.inputs.columns import Column, RawColumns, as_column, as_list
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
 
 
@@ -23,7 +23,7 @@ class RawRequest:
     def named(self, raw: RawColumns) -> dict[str, dict[str, Any]]:
         """The features whose columns are given."""
         given = (*raw.names, *raw.context)
-        return {name: own for name, own in self._status()["features"].items() if own["column"] in given}
+        return {name: feature for name, feature in self._status()["features"].items() if feature["column"] in given}
 
     def instances(self, raw: RawColumns, with_dense: bool) -> bytes:
         records = self._records(raw, with_dense) if raw.records is None else raw.records
@@ -33,7 +33,7 @@ class RawRequest:
             records = [self._record(record, f"row {row}") for row, record in enumerate(records)]
             return encode_json({"instances": records, "context": self._record(raw.context, "in the context")})
 
-    def rows(self, feature: str, raw_values: Any) -> bytes:
+    def rows(self, feature: str, raw_values: Column) -> bytes:
         values = as_list(feature, as_column(feature, raw_values))
         try:
             return encode_json({"feature": feature, "values": values})
@@ -45,7 +45,7 @@ class RawRequest:
     def _records(self, raw: RawColumns, with_dense: bool) -> Sequence[Mapping[str, Any]]:
         names = list(raw.names)
         if raw.is_frame:  # it may have further columns, which the server would refuse
-            used = {own[part] for own in self.named(raw).values() for part in ("column", "weights")} - {None}
+            used = {feature[part] for feature in self.named(raw).values() for part in ("column", "weights")} - {None}
             used.update(self._status()["dense_columns"] if with_dense else ())
             names = [name for name in names if name in used]
         rows, columns = raw.columns(names)
@@ -61,9 +61,8 @@ class RawRequest:
         def sendable(value: Any) -> Any:
             if isinstance(value, msgspec.msgpack.Ext):
                 value = rounded_value(value)
-                if any(
-                    own["column"] == column and own["ids"] != "bucket" for own in self._status()["features"].values()
-                ):
+                features = self._status()["features"].values()
+                if any(feature["column"] == column and feature["ids"] != "bucket" for feature in features):
                     raise BadId(f"{where}: {value} is not an exact integer, as its float type rounds at this size")
             if isinstance(value, float) and not math.isfinite(value):
                 raise BadValue(f"{where}: {value} is not finite; None stands for a missing value")

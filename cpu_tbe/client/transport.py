@@ -3,15 +3,16 @@
 import random
 import ssl
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import httpx
 
 from cpu_tbe.client.errors import OutcomeUnknown, Unreachable
-from cpu_tbe.client.wire import refusal
+from cpu_tbe.client.wire import error_from
 from cpu_tbe.errors import Error, InvalidInput, shown
 from cpu_tbe.system.arrays import as_count
+
+Body = Callable[[], bytes | Iterator[bytes]]  # called again for each attempt
 
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
@@ -46,26 +47,27 @@ class Transport:
 
     def send(
         self,
-        method: str,
         path: str,
-        body: Callable[[], Any],
-        headers: Mapping[str, str],
-        query: Mapping[str, str],
-        repeatable: bool,
-        writes: bool,
+        body: Body | None = None,
+        headers: Mapping[str, str] | None = None,
+        query: Mapping[str, str] | None = None,
+        writes: bool = False,
+        repeatable: bool = True,
     ) -> httpx.Response:
+        """POST the body, or without one GET."""
+        method = "POST" if body else "GET"
         in_doubt, attempt = False, 0  # whether any attempt so far may have taken effect
         while True:
             pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE)
             try:
-                response = self._http.request(method, path, content=body(), headers=headers, params=query)
+                response = self._http.request(method, path, content=body and body(), headers=headers, params=query)
             except httpx.RequestError as cause:
                 error: Error = Unreachable(f"no answer from {self._server}: {type(cause).__name__}: {cause}")
                 in_doubt |= not isinstance(cause, _NEVER_SENT)
             else:
                 if response.status_code == httpx.codes.OK:
                     return response
-                error = refusal(response)
+                error = error_from(response)
                 if response.status_code not in (500, 502, 503, 504):
                     raise error
                 in_doubt |= error.code != "overloaded"

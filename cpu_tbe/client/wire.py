@@ -7,11 +7,14 @@ from typing import Any
 import httpx
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, UnknownName, shown
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.system.arrays import Array, Floats, as_floats, as_integers
+
+Ids = Mapping[str, ArrayLike | tuple[ArrayLike, ...]]  # by feature; `Client.predict` gives the shapes
 
 JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -19,7 +22,7 @@ _DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32"}
 _LIBRARY_ERRORS = {kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName)}
 
 
-def encode_json(content: Any) -> bytes:
+def encode_json(content: object) -> bytes:
     """Reads values as the library does. msgspec's JSON would turn NaN into null, and bytes into base64."""
     try:
         plain = msgspec.msgpack.decode(pack(content))
@@ -28,13 +31,13 @@ def encode_json(content: Any) -> bytes:
         raise InvalidInput(f"cannot send this as JSON: {error}") from None
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, bytes):
         raise TypeError(f"{type(value).__name__} is not a number, text or a list of them")
     return value.decode()
 
 
-def encode_tensors(ids: Mapping[str, Any], dense: Any, outputs: list[str]) -> tuple[bytes, dict[str, str]]:
+def encode_tensors(ids: Ids, dense: ArrayLike | None, outputs: list[str]) -> tuple[bytes, dict[str, str]]:
     """A request for `/infer`, and its headers."""
     arrays = dict(_tensors(ids, dense))
     inputs = [
@@ -43,9 +46,9 @@ def encode_tensors(ids: Mapping[str, Any], dense: Any, outputs: list[str]) -> tu
         for name, array in arrays.items()
     ]
     wanted = [{"name": name} for name in outputs]
-    head = msgspec.json.encode({"inputs": inputs, "outputs": wanted, "parameters": {"binary_data_output": True}})
-    body = b"".join([head, *(array.ravel().data for array in arrays.values())])
-    return body, BINARY | {_JSON_LENGTH: str(len(head))}
+    header = msgspec.json.encode({"inputs": inputs, "outputs": wanted, "parameters": {"binary_data_output": True}})
+    body = b"".join([header, *(array.ravel().data for array in arrays.values())])
+    return body, BINARY | {_JSON_LENGTH: str(len(header))}
 
 
 def decode_tensors(response: httpx.Response) -> tuple[dict[str, Floats], dict[str, Any]]:
@@ -59,7 +62,7 @@ def decode_tensors(response: httpx.Response) -> tuple[dict[str, Floats], dict[st
     return results, reply
 
 
-def refusal(response: httpx.Response) -> Error:
+def error_from(response: httpx.Response) -> Error:
     try:
         problem = msgspec.json.decode(response.content, type=dict[str, str])
         message, code = problem["error"], problem["code"]
@@ -77,7 +80,7 @@ def decode_json(text: bytes) -> dict[str, Any]:
         raise ServerError(f"the reply is not from a cpu-tbe server: {shown(text)}") from None
 
 
-def _tensors(ids: Mapping[str, Any], dense: Any) -> Iterator[tuple[str, Array]]:
+def _tensors(ids: Ids, dense: ArrayLike | None) -> Iterator[tuple[str, Array]]:
     if dense is not None:
         yield "dense", as_floats(dense, "dense", 2)
     for feature, bags in ids.items():

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from cpu_tbe.datafiles import spelling
 from cpu_tbe.datafiles import tokenizer as t
 from cpu_tbe.datafiles.layout import HIVE_SEPARATOR, STAND_IN, TextLayout, find_layout
-from cpu_tbe.datafiles.lines import Text, cut, next_records
-from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Reject, Rows, WantedColumns
-from cpu_tbe.datafiles.sources import OpenFile, Stream
+from cpu_tbe.datafiles.lines import TextChunk, cut, next_records
+from cpu_tbe.datafiles.rows import BadFile, Chunks, ReadOptions, Reject, Rows, WantedColumns
+from cpu_tbe.datafiles.sources import OpenFile, Peekable
 from cpu_tbe.errors import shown
 from cpu_tbe.system.arrays import Array, Ints
 
@@ -23,7 +23,8 @@ _NUMBER_OR_ID = re.compile(rb"\S*\d\S*")
 _ESCAPES = (
     "if a backslash escapes quotes, as in Spark's files, pass --backslash-escapes, or else --no-backslash-escapes"
 )
-_PROBLEMS = {
+_NAME_ENCODING = "name the file's encoding, as in --encoding cp1252"
+_STATUS_MESSAGES = {
     t.OPEN_QUOTE: "a quote opens a value and does not close it; if quotes are ordinary characters, pass --no-quoting",
     t.QUOTED_ROWS: "a quoted value holds what look like whole rows; pass --quoting if it does, or else --no-quoting",
     t.EXTRA_VALUE: "the row has a value beyond the last named column",
@@ -33,33 +34,23 @@ _PROBLEMS = {
 
 
 @dataclass(frozen=True)
-class DelimitedPiece:
-    file: str
-    text: Text
+class DelimitedChunk(TextChunk):
     layout: TextLayout
-    wanted: WantedColumns
-    options: ReadOptions
     title_lines: int = 0
-
-    @property
-    def fraction_read(self) -> float:
-        return self.text.fraction_read
 
     def parse(self) -> Rows:
         rows, numeric = self.raw_rows(), self.wanted.numeric
         columns = rows.columns
-        if not self.text.content.isascii():
+        if not self.content.isascii():
             columns |= {name: spelling.plain_spaces(columns[name]) for name in columns.keys() - self.wanted.textual}
         columns |= {name: spelling.without_markers(column, self.options.missing) for name, column in columns.items()}
-        numbers = {
-            name: column for name, column in columns.items() if name in numeric and not spelling.only_digits(column)
-        }
+        numbers = {name: text for name, text in columns.items() if name in numeric and not spelling.only_digits(text)}
         decimal = self.decimal_mark(numbers)
         columns |= {name: spelling.plain_numbers(column, decimal, numeric[name]) for name, column in numbers.items()}
         return rows
 
     def decimal_mark(self, columns: dict[str, pa.Array]) -> str | None:
-        """The one that was given, or that these numbers prove it to be."""
+        """The decimal mark that the user gave, or that these numbers prove."""
         if self.options.decimal:
             return self.options.decimal
         numeric = self.wanted.numeric
@@ -80,8 +71,8 @@ class DelimitedPiece:
         used = sorted(set(layout.positions.values()))
         slots = np.full(max(layout.widths), t.UNNAMED)
         slots[: len(layout.names)], slots[used] = t.UNWANTED, np.arange(len(used))
-        records = t.Records(self.text.content, layout.dialect, slots, layout.header)
-        status, lines = records.table[:, t.STATUS], records.table[:, t.LINE] + self.text.first_line
+        records = t.Records(self.content, layout.dialect, slots, layout.header)
+        status, lines = records.table[:, t.STATUS], records.table[:, t.LINE] + self.first_line
         fits = np.isin(records.table[:, t.FIELDS], layout.widths)
         self._classify_empty_rows(records, fits)
         good = (status == t.DATA) & fits
@@ -104,16 +95,13 @@ class DelimitedPiece:
             columns = [pc.replace_substring(column, STAND_IN, separator) for column in columns]
         by_position = dict(zip(used, columns, strict=True))
         named = {name: by_position[position] for name, position in layout.positions.items()}
-        return Rows(
-            self.file,
-            "line",
-            lines[chosen],
-            {name: named[name] for name in self.wanted.inputs if name in named},
-            {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named},
-            lambda row: self._raw(records, chosen[row]),
-            rejects,
-            self.title_lines + int((status == t.BLANK).sum()),
-        )
+        inputs, extra = self.wanted.split(named)
+        skipped = self.title_lines + int((status == t.BLANK).sum())
+
+        def text_of(row: int) -> str:
+            return self._raw(records, chosen[row])
+
+        return Rows(self.file, "line", lines[chosen], inputs, extra, text_of, rejects, skipped)
 
     def _raw(self, records: t.Records, record: int) -> str:
         text = records.raw(record).decode(errors="backslashreplace")
@@ -121,23 +109,19 @@ class DelimitedPiece:
 
     def _not_utf8(self, columns: list[pa.Array]) -> Iterator[tuple[int, int, str]]:
         """(slot, row, problem). Such a value would hash or match as another id, silently."""
-        for slot, column in enumerate(() if self.text.content.isascii() else columns):
+        for slot, column in enumerate(() if self.content.isascii() else columns):
             try:
                 column.validate(full=True)
             except pa.ArrowInvalid:
                 for row, value in enumerate(column.view(pa.binary()).to_pylist()):
                     if value.decode(errors="ignore").encode() != value:
-                        yield (
-                            slot,
-                            row,
-                            f"{shown(value)} is not UTF-8; name the file's encoding, as in --encoding cp1252",
-                        )
+                        yield slot, row, f"{shown(value)} is not UTF-8; {_NAME_ENCODING}"
 
     def _quoted_in_doubt(
         self, columns: list[pa.Array], records: t.Records, chosen: Ints
     ) -> Iterator[tuple[int, int, str]]:
         """(slot, row, problem) for values that Spark or Hive would have meant otherwise."""
-        content, dialect = self.text.content, self.layout.dialect
+        content, dialect = self.content, self.layout.dialect
         if not dialect.quoting or b'"' not in content:
             return
         for slot, column in enumerate(column.view(pa.binary()) for column in columns):
@@ -174,8 +158,8 @@ class DelimitedPiece:
         fields, status = records.table[record, [t.FIELDS, t.STATUS]].tolist()
         if self.options.backslash_escapes is None and self.layout.dialect.quoting and b'\\"' in records.raw(record):
             return f"its quotes do not pair up into {max(self.layout.widths)} fields; {_ESCAPES}"
-        if status == t.OPEN_QUOTE or (fields in self.layout.widths and status in _PROBLEMS):
-            return _PROBLEMS[status]
+        if status == t.OPEN_QUOTE or (fields in self.layout.widths and status in _STATUS_MESSAGES):
+            return _STATUS_MESSAGES[status]
         found = shown(self._raw(records, record)[:100], 60)
         advice = "; --skip-lines passes over a title" * (not self.layout.header and fields == 1)
         return f"{found} has {fields} field{'s' * (fields != 1)}, not {max(self.layout.widths)}{advice}"
@@ -195,19 +179,19 @@ def _shorten_separator(file: OpenFile, separator: str) -> None:
             raise BadFile(f"{file.source.name} holds the byte 0x1f, so its separator must be one ASCII character")
         return original.stream.read(len(text)).replace(separator.encode(), STAND_IN.encode())
 
-    file.stream = Stream(read)
+    file.stream = Peekable(read)
 
 
-def delimited_pieces(file: OpenFile, line: int, wanted: WantedColumns, options: ReadOptions) -> Pieces:
+def delimited_chunks(file: OpenFile, line: int, wanted: WantedColumns, options: ReadOptions) -> Chunks:
     name, splitting = file.source.name, options
     if separator := _long_separator(options):
         _shorten_separator(file, separator)
         splitting = replace(options, separator=STAND_IN)
-    head = next_records(file, line, None)
-    layout = find_layout(head, name, line, wanted, splitting)
+    beginning = next_records(file, line, None)
+    layout = find_layout(beginning, name, line, wanted, splitting)
     file.stream.skip(layout.data_start)
-    line += t.count_lines(head[: layout.data_start])
-    first = DelimitedPiece(name, Text(head[layout.data_start :], line, 0), layout, wanted, options)
+    line += t.count_lines(beginning[: layout.data_start])
+    first = DelimitedChunk(name, wanted, options, 0, beginning[layout.data_start :], line, layout)
     options = replace(options, decimal=first.decimal_mark(first.raw_rows().columns))
-    for number, text in enumerate(cut(file, line, layout.dialect, wanted.rows_per_piece)):
-        yield DelimitedPiece(name, text, layout, wanted, options, 0 if number else layout.title_lines)
+    for number, chunk in enumerate(cut(file, replace(first, options=options), layout.dialect)):
+        yield chunk if number else replace(chunk, title_lines=layout.title_lines)

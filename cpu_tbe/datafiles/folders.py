@@ -8,7 +8,8 @@ import re
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+import pyarrow as pa
 
 from cpu_tbe.datafiles.rows import BadFile
 from cpu_tbe.datafiles.sources import READ_ERRORS, STANDARD_STREAM, Source, is_visible
@@ -89,16 +90,14 @@ def _find_remote(url: str) -> tuple[list[Source], bool]:
         found = [top := filesystem.get_file_info(folder)]
         if top.type == fs.FileType.Directory:
             listed = filesystem.get_file_info(fs.FileSelector(folder, recursive=True))
-            found = [
-                i for i in listed if is_visible(i.path[len(folder) :]) and (folder == path or _matches(i.path, path))
-            ]
+            visible = (info for info in listed if is_visible(info.path[len(folder) :]))
+            found = [info for info in visible if folder == path or _matches(info.path, path)]
     except (*READ_ERRORS, ValueError) as error:
         reason = str(error).replace(url, _without_secrets(url))
         raise BadFile(f"cannot open {_without_secrets(url)}: {printable(reason)}") from None
     files = sorted((info for info in found if info.is_file), key=lambda info: natural_order(info.path))
-    return [
-        Source(printable(f"{scheme}://{i.path}"), i.path, filesystem, i.size, i.mtime_ns) for i in files
-    ], top.is_file
+    sources = [Source(printable(f"{scheme}://{f.path}"), f.path, filesystem, f.size, f.mtime_ns) for f in files]
+    return sources, top.is_file
 
 
 def _without_secrets(location: str) -> str:
@@ -108,7 +107,7 @@ def _without_secrets(location: str) -> str:
     return printable(location)
 
 
-def _names_in(folder: str, filesystem: Any) -> list[str]:
+def _names_in(folder: str, filesystem: "pa.fs.FileSystem | None") -> list[str]:
     from pyarrow import fs
 
     with contextlib.suppress(*READ_ERRORS):  # the folders above the input may be closed to this user

@@ -1,23 +1,23 @@
-"""JSON Lines: one object on each line. Values keep JSON's own types, as they do in a request."""
+"""JSON Lines: one object on each line. Values keep their JSON types, as they do in a request."""
 
 import codecs
 import itertools
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.datafiles.lines import Text, cut, next_records
-from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Reject, Rows, WantedColumns, normalized
+from cpu_tbe.datafiles.lines import TextChunk, cut, next_records
+from cpu_tbe.datafiles.rows import BadFile, Chunks, ReadOptions, Reject, Rows, WantedColumns, normalized
 from cpu_tbe.datafiles.sources import OpenFile
 from cpu_tbe.errors import shown
 
-# An extra column holds each value's own JSON text, so that 1.10 and 10000169349117863715 stay as they are.
+# An extra column holds each value's JSON text, so that 1.10 and 10000169349117863715 stay as they are.
 RAW_JSON = pa.json_()
 MAX_DEPTH = 64
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -48,21 +48,13 @@ def _storable(value: Any, depth: int = 0) -> Any:
 
 
 @dataclass(frozen=True)
-class JsonPiece:
-    file: str
-    text: Text
-    wanted: WantedColumns
-    options: ReadOptions
-    present: frozenset[str]  # the wanted columns that the start of the file has
-
-    @property
-    def fraction_read(self) -> float:
-        return self.text.fraction_read
+class JsonChunk(TextChunk):
+    present: frozenset[str] = frozenset()  # the wanted columns that the start of the file has
 
     def objects(self) -> tuple[list[int], list[bytes], list[dict[str, Any]], list[Reject]]:
-        """The line numbers, texts and objects of the good lines, and the others but for blank ones."""
+        """The line numbers, texts and objects of the good lines, and a reject for each bad one."""
         numbers, texts, objects, rejects = [], [], [], []
-        for number, line in enumerate(self.text.content.splitlines(), self.text.first_line):
+        for number, line in enumerate(self.content.splitlines(), self.first_line):
             if not line.strip():
                 continue
             try:
@@ -83,7 +75,7 @@ class JsonPiece:
         return Reject(self.file, "line", line, None, problem, text)
 
     def parse(self) -> Rows:
-        wanted, content = self.wanted, self.text.content
+        wanted, content = self.wanted, self.content
         numbers, texts, objects, rejects = self.objects()
         blank = len(content.splitlines()) - len(numbers) - len(rejects)
         renames = _renames(objects, wanted)
@@ -137,10 +129,8 @@ def _renames(objects: Iterable[dict[str, Any]], wanted: WantedColumns) -> dict[s
         alike.setdefault(normalized(name), []).append(name)
     renames = {}
     for key in set[str]().union(*objects):
-        names = [
-            n for n in alike.get(normalized(key), ()) if n != key and not (n in wanted.inputs and key in wanted.inputs)
-        ]
-        if names:
+        others = (name for name in alike.get(normalized(key), ()) if name != key)
+        if names := [name for name in others if not (name in wanted.inputs and key in wanted.inputs)]:
             renames[key] = names
     return renames
 
@@ -157,10 +147,10 @@ def _rename(objects: list[dict[str, Any]], renames: dict[str, list[str]]) -> dic
     return clashes
 
 
-def json_pieces(file: OpenFile, line: int, wanted: WantedColumns, options: ReadOptions) -> Pieces:
+def json_chunks(file: OpenFile, line: int, wanted: WantedColumns, options: ReadOptions) -> Chunks:
     name = file.source.name
-    head = JsonPiece(name, Text(next_records(file, line, None), line, 0), wanted, options, frozenset())
-    _, _, objects, rejects = head.objects()
+    beginning = JsonChunk(name, wanted, options, 0, next_records(file, line, None), line)
+    _, _, objects, rejects = beginning.objects()
     if not objects:
         raise BadFile(f"{rejects[0].error()}; JSON Lines has one whole object on each line")
     keys = list(dict.fromkeys(itertools.chain(*objects, options.columns or ())))
@@ -168,5 +158,4 @@ def json_pieces(file: OpenFile, line: int, wanted: WantedColumns, options: ReadO
     keys = [*(key for key in keys if key in wanted.names), *spellings.values()]
     advice = "A key that the first 2 MiB never have must be declared with --columns."
     present = frozenset(wanted.locate(keys, name, advice))
-    for text in cut(file, line, None, wanted.rows_per_piece):
-        yield JsonPiece(name, text, wanted, options, present)
+    yield from cut(file, replace(beginning, present=present), None)

@@ -7,21 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cpu_tbe.datafiles import tokenizer as t
 from cpu_tbe.datafiles.rows import BadFile, ReadOptions, WantedColumns, normalized
-from cpu_tbe.datafiles.tokenizer import (
-    DATA,
-    DOUBLED_QUOTES,
-    ESCAPED_QUOTES,
-    FIELDS,
-    FIRST_ONLY,
-    LINE,
-    NO_QUOTES,
-    START,
-    STATUS,
-    Dialect,
-    Records,
-    fields_of,
-)
+from cpu_tbe.datafiles.tokenizer import Dialect, Records, fields_of
 from cpu_tbe.errors import shown
 
 HIVE_SEPARATOR = 1
@@ -52,28 +40,27 @@ class _Sample:
     """The first records, as one separator would split them."""
 
     def __init__(self, text: bytes, separator: int, options: ReadOptions) -> None:
-        quoting = ESCAPED_QUOTES if options.backslash_escapes else DOUBLED_QUOTES
+        quoting = t.ESCAPED_QUOTES if options.backslash_escapes else t.DOUBLED_QUOTES
         # Most tab-separated files are written without quoting, so there a quote is often just a character.
         in_doubt = options.quoting is None and separator in (ord("\t"), HIVE_SEPARATOR)
-        self.dialect = Dialect(separator, NO_QUOTES if options.quoting is False else quoting, in_doubt)
+        self.dialect = Dialect(separator, t.NO_QUOTES if options.quoting is False else quoting, in_doubt)
         self.text, self.records = text, Records(text, Dialect(separator, self.dialect.quoting), _NO_SLOTS, b"", 1000)
-        self.filled = np.flatnonzero(np.isin(self.records.table[:, STATUS], (DATA, FIRST_ONLY))).tolist()
+        self.filled = np.flatnonzero(np.isin(self.records.table[:, t.STATUS], (t.DATA, t.FIRST_ONLY))).tolist()
 
     def fields(self, record: int) -> list[str]:
-        too_wide = self.records.table[record, FIELDS] > MAX_COLUMNS
+        too_wide = self.records.table[record, t.FIELDS] > MAX_COLUMNS
         return [] if too_wide else fields_of(self.records.raw(record), self.dialect)
 
     def usual_width(self, first: int = 0) -> int:
-        widths = Counter(int(self.records.table[record, FIELDS]) for record in self.filled if record >= first)
+        widths = Counter(int(self.records.table[record, t.FIELDS]) for record in self.filled if record >= first)
         return widths.most_common(1)[0][0] if widths else 0
 
     def best_header(self, known: set[str], required: set[str]) -> tuple[int, int]:
         """How many known names the likeliest header has, and its record: the first that has all it needs."""
         best, any_name = (0, 0), re.compile(rf"(?<![a-z0-9])({'|'.join(map(re.escape, known))})(?![a-z0-9])")
         for record in self.filled[:_HEADER_WITHIN]:
-            if any_name.search(
-                normalized(self.records.raw(record).decode(errors="replace"))
-            ):  # cheaper than splitting it
+            text = normalized(self.records.raw(record).decode(errors="replace"))
+            if any_name.search(text):  # cheaper than splitting it
                 names = set(map(normalized, _names(self.fields(record), known)))
                 best = max(best, (len(names & known), record), key=lambda entry: entry[0])
                 # A title may be a lone word that is also the name of the model's only column.
@@ -112,11 +99,8 @@ def _looks_like_a_header(sample: _Sample, wanted: WantedColumns) -> bool:
     def words(text: str) -> str:
         return normalized(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", text))
 
-    if (
-        not wanted.textual.issuperset(wanted.inputs)
-        or "" in first[1:]
-        or re.search(r"\d", any_name.sub("", words(joined)))
-    ):
+    has_digits = re.search(r"\d", any_name.sub("", words(joined)))
+    if has_digits or "" in first[1:] or not wanted.textual.issuperset(wanted.inputs):
         return False
     for name, *values in zip(first, *(row for row in others if len(row) == len(first)), strict=True):
         if name and len(values) > 1 and all(re.search(r"\d", value) for value in values):
@@ -154,18 +138,16 @@ def find_layout(text: bytes, file: str, first_line: int, wanted: WantedColumns, 
     names = fields[: max(position for position, name in enumerate(fields) if name.strip()) + 1]
     positions = wanted.locate(names, file, "--columns and --skip-lines 1 replace a header.")
     table = sample.records.table
-    start = int(table[record + 1, START]) if record + 1 < len(table) else len(text)
-    widths = sample.widths(names, len(fields), record + 1)
-    return TextLayout(
-        sample.dialect, names, widths, positions, sample.records.raw(record), start, int(table[record, LINE])
-    )
+    start = int(table[record + 1, t.START]) if record + 1 < len(table) else len(text)
+    widths, header = sample.widths(names, len(fields), record + 1), sample.records.raw(record)
+    return TextLayout(sample.dialect, names, widths, positions, header, start, int(table[record, t.LINE]))
 
 
 def _without_header(
     samples: list[_Sample], names: Sequence[str], file: str, first_line: int, wanted: WantedColumns, may_have_one: bool
 ) -> TextLayout:
     def fitting_rows(sample: _Sample) -> int:
-        return int(np.isin(sample.records.table[:, FIELDS], sample.widths(names, len(names), 0)).sum())
+        return int(np.isin(sample.records.table[:, t.FIELDS], sample.widths(names, len(names), 0)).sum())
 
     # Hive and Spark leave a partition's columns out of its files; Polars does not.
     rest = [name for name in names if name not in wanted.partition]
@@ -178,7 +160,7 @@ def _without_header(
     if len(names) == 1:  # any separator that the rows lack would fit, and hide their other columns
         sample = max(samples, key=_Sample.usual_width)
     if sample.filled and not fitting_rows(sample):
-        line = first_line + int(sample.records.table[sample.filled[0], LINE])
+        line = first_line + int(sample.records.table[sample.filled[0], t.LINE])
         raise BadFile(
             f"{file} has no header that names the model's columns, and from line {line} its rows have "
             f"{sample.usual_width()} fields, not the {len(names)} of {shown(list(names), 60)}. "

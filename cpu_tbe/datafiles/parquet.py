@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,23 +10,19 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cpu_tbe.datafiles import spelling
-from cpu_tbe.datafiles.rows import BadFile, Pieces, ReadOptions, Rows, WantedColumns
+from cpu_tbe.datafiles.rows import BadFile, Chunk, Chunks, ReadOptions, Rows, WantedColumns
 from cpu_tbe.datafiles.sources import OpenFile
 from cpu_tbe.errors import printable
 
-_PIECE_BYTES, _SAMPLE_ROWS = 8 << 20, 256
+_CHUNK_BYTES, _SAMPLE_ROWS = 8 << 20, 256
 _BUFFER_BYTES = 64 << 10  # for each column; without one, Arrow holds a whole row group
 
 
 @dataclass(frozen=True)
-class ParquetPiece:
-    file: str
+class ParquetChunk(Chunk):
     batch: pa.RecordBatch
     first_row: int
-    fraction_read: float
     stored_names: dict[str, str]
-    wanted: WantedColumns
-    options: ReadOptions
 
     def parse(self) -> Rows:
         try:
@@ -35,14 +30,12 @@ class ParquetPiece:
                 if column.type not in (pa.string(), pa.large_string()) or not spelling.text_bytes(column).isascii():
                     column.validate(full=True)
         except pa.ArrowInvalid as error:
-            raise BadFile(
-                f"{self.file} is damaged at or after row {self.first_row:,}: {printable(str(error))}"
-            ) from None
+            cause = printable(str(error))
+            raise BadFile(f"{self.file} is damaged at or after row {self.first_row:,}: {cause}") from None
         named = {name: self.batch.column(stored) for name, stored in self.stored_names.items()}
-        columns = {name: named[name] for name in self.wanted.inputs if name in named}
+        columns, extra = self.wanted.split(named)
         if self.options.missing:
             columns = {name: _without_markers(column, self.options) for name, column in columns.items()}
-        extra = {name: named[name] for name in (*self.wanted.extra, *self.wanted.optional) if name in named}
         lines = np.arange(self.first_row, self.first_row + len(self.batch))
         return Rows(self.file, "row", lines, columns, extra, self._text_of)
 
@@ -66,14 +59,14 @@ def _without_markers(column: pa.Array, options: ReadOptions) -> pa.Array:
     return pa.array(values, mask=marked)
 
 
-def as_python(value: pa.Scalar) -> Any:
+def as_python(value: pa.Scalar) -> object:
     try:
         return value.as_py()
     except (ValueError, OverflowError):  # nanoseconds, or a year that Python lacks
         return value.cast(pa.string()).as_py()
 
 
-def _rows_per_piece(reader: pq.ParquetFile, columns: list[str], most: int) -> int:
+def _rows_per_chunk(reader: pq.ParquetFile, columns: list[str], most: int) -> int:
     """Fewer where rows are long, as with histories of thousands of ids.
 
     It measures some rows, as Arrow aborts the process when asked for a damaged column's metadata.
@@ -85,7 +78,7 @@ def _rows_per_piece(reader: pq.ParquetFile, columns: list[str], most: int) -> in
     if sample is None:
         return most
     size = sum(column.nbytes for column in sample.columns if not pa.types.is_dictionary(column.type))
-    return int(max(1, min(most, _PIECE_BYTES * len(sample) // max(1, size))))
+    return int(max(1, min(most, _CHUNK_BYTES * len(sample) // max(1, size))))
 
 
 def _index_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
@@ -98,7 +91,7 @@ def _index_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
         return {}
 
 
-def parquet_pieces(file: OpenFile, wanted: WantedColumns, options: ReadOptions, threads: int) -> Pieces:
+def parquet_chunks(file: OpenFile, wanted: WantedColumns, options: ReadOptions, threads: int) -> Chunks:
     name, content = file.source.name, file.seekable()
     if file.source.filesystem is None and getattr(content, "name", None) == file.source.path:
         content = pa.OSFile(os.fsencode(file.source.path))  # so that reading needs no GIL
@@ -109,15 +102,15 @@ def parquet_pieces(file: OpenFile, wanted: WantedColumns, options: ReadOptions, 
         names = [*schema.names, *ranges]
         stored = {column: names[position] for column, position in wanted.locate(names, name).items()}
         columns = [column for column in dict.fromkeys(stored.values()) if column not in ranges]
-        size, done = _rows_per_piece(reader, columns, wanted.rows_per_piece), 0
+        size, done = _rows_per_chunk(reader, columns, wanted.rows_per_chunk), 0
         # Group by group: one reader over all of them keeps what it has read.
         for group in range(reader.num_row_groups):
             for batch in reader.iter_batches(size, [group], columns, use_threads=threads > 2):
                 for column in ranges.keys() & stored.values():
                     batch = batch.append_column(column, pa.array(ranges[column][done : done + len(batch)]))
-                yield ParquetPiece(name, batch, done + 1, (done + len(batch)) / max(1, total), stored, wanted, options)
+                yield ParquetChunk(name, wanted, options, (done + len(batch)) / max(1, total), batch, done + 1, stored)
                 done += len(batch)
         if done != total:
             raise BadFile(f"{name} is damaged: it has {done:,} rows, but its footer says {total:,}")
         if not done:
-            yield ParquetPiece(name, pa.RecordBatch.from_pylist([], schema), 1, 1.0, stored, wanted, options)
+            yield ParquetChunk(name, wanted, options, 1.0, pa.RecordBatch.from_pylist([], schema), 1, stored)

@@ -1,4 +1,4 @@
-"""Any input file as pieces or as rows. Its content, not its name, says what it is."""
+"""Any input file as chunks or as rows. Its content, not its name, says what it is."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from cpu_tbe.datafiles.delimited import DelimitedPiece, delimited_pieces
+from cpu_tbe.datafiles.delimited import DelimitedChunk, delimited_chunks
 from cpu_tbe.datafiles.folders import find_sources
-from cpu_tbe.datafiles.json_lines import json_pieces
-from cpu_tbe.datafiles.lines import PIECE_BYTES, skip_lines
-from cpu_tbe.datafiles.parquet import parquet_pieces
-from cpu_tbe.datafiles.rows import BadFile, Piece, Pieces, ReadOptions, Rows, WantedColumns, normalized
+from cpu_tbe.datafiles.json_lines import json_chunks
+from cpu_tbe.datafiles.lines import CHUNK_BYTES, skip_lines
+from cpu_tbe.datafiles.parquet import parquet_chunks
+from cpu_tbe.datafiles.rows import BadFile, Chunk, Chunks, ReadOptions, Rows, WantedColumns, normalized
 from cpu_tbe.datafiles.sources import Source, opened
 from cpu_tbe.datafiles.text import is_unicode
 from cpu_tbe.datafiles.typed_values import read_typed_values
@@ -29,33 +29,32 @@ _SELDOM_DATA = re.compile(
 )
 
 
-def pieces_of(source: Source, wanted: WantedColumns, options: ReadOptions, threads: int = 1) -> Pieces:
-    """None for a blank file, and at least one for any other."""
+def chunks_of(source: Source, wanted: WantedColumns, options: ReadOptions, threads: int = 1) -> Chunks:
+    """A blank file has no chunks, and any other has at least one."""
     with opened(source) as file:
         folders = {normalized(name): value for name, value in file.partition.items()}
-        wanted = replace(
-            wanted, partition={n: folders[normalized(n)] for n in wanted.known if normalized(n) in folders}
-        )
+        partition = {name: folders[normalized(name)] for name in wanted.known if normalized(name) in folders}
+        wanted = replace(wanted, partition=partition)
         if not all(is_unicode(value or "") for value in wanted.partition.values()):
             raise BadFile(f"{source.name}: a folder's name gives a column, but is not UTF-8; rename it")
         if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", file.stream.peek(5)):
-            yield from parquet_pieces(file, wanted, options, threads)
+            yield from parquet_chunks(file, wanted, options, threads)
             return
         file.as_text(options.encoding)
         skip_lines(file, options.skip_lines)
-        head, line = file.stream.peek(PIECE_BYTES), options.skip_lines + 1
-        if re.match(rb"\s*\[\s*\{", head):
+        beginning, line = file.stream.peek(CHUNK_BYTES), options.skip_lines + 1
+        if re.match(rb"\s*\[\s*\{", beginning):
             raise BadFile(f"{source.name} is one JSON array; write one object on each line, as `jq -c '.[]'` does")
-        if re.match(rb'\s*((//|#|```).*\s*)?\{\s*["}]', head):
-            yield from json_pieces(file, line, wanted, options)
-        elif head.strip() or len(head) == PIECE_BYTES:
-            yield from delimited_pieces(file, line, wanted, options)
+        if re.match(rb'\s*((//|#|```).*\s*)?\{\s*["}]', beginning):
+            yield from json_chunks(file, line, wanted, options)
+        elif beginning.strip() or len(beginning) == CHUNK_BYTES:
+            yield from delimited_chunks(file, line, wanted, options)
 
 
-def rows_of(piece: Piece, vocabularies: Mapping[str, Vocabulary]) -> Rows:
-    """A piece's rows, with the columns that its folders give, and the same values whatever its format."""
-    rows, wanted, options = piece.parse(), piece.wanted, piece.options
-    untyped = list(rows.columns) if isinstance(piece, DelimitedPiece) else []
+def rows_of(chunk: Chunk, vocabularies: Mapping[str, Vocabulary]) -> Rows:
+    """A chunk's rows, with the columns that its folders give, and the same values whatever its format."""
+    rows, wanted, options = chunk.parse(), chunk.wanted, chunk.options
+    untyped = list(rows.columns) if isinstance(chunk, DelimitedChunk) else []
     for name, value in wanted.partition.items():
         if name in wanted.inputs and name not in rows.columns:
             rows.columns[name] = pa.repeat(pa.scalar(None if value in options.missing else value, "string"), rows.size)
@@ -78,7 +77,7 @@ def data_files(sources: Sequence[Source], wanted: WantedColumns, options: ReadOp
         pattern, seldom = re.sub(r"[0-9a-f]+", "", name), _SELDOM_DATA.fullmatch(name)
         try:
             if source.size and (seldom or (tried and pattern not in tried)):
-                next(pieces_of(source, wanted, options), None)
+                next(chunks_of(source, wanted, options), None)
         except BadFile as error:
             if not seldom:
                 raise BadFile(f"{error} (if this file is not data, name the others with a glob)") from None
@@ -99,8 +98,8 @@ def read_batches(
     """The first `limit` rows, or all, with a model's columns and the `extra` ones. A malformed line raises."""
     wanted, options = WantedColumns(config, tuple(extra), tuple(optional)), ReadOptions()
     for source in data_files(find_sources(os.fspath(location)), wanted, options):
-        for piece in pieces_of(source, wanted, options):
-            rows = rows_of(piece, vocabularies or {})
+        for chunk in chunks_of(source, wanted, options):
+            rows = rows_of(chunk, vocabularies or {})
             last = limit is not None and rows.size >= limit
             if last:
                 rows = _first(rows, limit or 0)

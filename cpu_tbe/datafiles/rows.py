@@ -1,5 +1,6 @@
 """The readers' options, the columns asked of them, and the rows that they return."""
 
+import abc
 import codecs
 import contextlib
 import difflib
@@ -8,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
@@ -84,7 +85,7 @@ class WantedColumns:
     config: InputConfig
     extra: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()  # extra ones that a file need not have
-    rows_per_piece: int = 8192
+    rows_per_chunk: int = 8192
     partition: Mapping[str, str | None] = field(default_factory=dict)  # from one file's folders, if it lacks them
 
     @cached_property
@@ -127,6 +128,11 @@ class WantedColumns:
     def known(self) -> list[str]:
         """With the columns that the config lists but does not read."""
         return list(dict.fromkeys([*self.names, *(self.config.columns or ())]))
+
+    def split(self, named: Mapping[str, pa.Array]) -> tuple[dict[str, pa.Array], dict[str, pa.Array]]:
+        """The model's inputs among these columns, and the extra ones."""
+        inputs = {name: named[name] for name in self.inputs if name in named}
+        return inputs, {name: named[name] for name in (*self.extra, *self.optional) if name in named}
 
     def locate(self, present: Sequence[str], file: str, advice: str = "") -> dict[str, int]:
         """Each wanted column's position among a file's. An exact name beats one that only looks alike."""
@@ -202,20 +208,17 @@ class Rows:
             raise self.reject(fault.row, fault.column, fault.problem).error()
 
 
-class Piece(Protocol):
+@dataclass(frozen=True)
+class Chunk(abc.ABC):
     """A part of a file that any thread or process can parse by itself."""
 
-    @property
-    def fraction_read(self) -> float:
-        """How much of its file lies before its end, from 0 to 1."""
+    file: str
+    wanted: WantedColumns
+    options: ReadOptions
+    fraction_read: float  # how much of its file lies before its end, from 0 to 1
 
-    @property
-    def wanted(self) -> WantedColumns: ...
-
-    @property
-    def options(self) -> ReadOptions: ...
-
+    @abc.abstractmethod
     def parse(self) -> Rows: ...
 
 
-Pieces = Iterator[Piece]
+Chunks = Iterator[Chunk]

@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, cast
 
 import pyarrow as pa
 
@@ -42,7 +42,7 @@ class Source:
 
     name: str  # for messages: printable, and without a URL's credentials
     path: str
-    filesystem: Any = None  # Arrow's; None for this machine's
+    filesystem: "pa.fs.FileSystem | None" = None  # None for this machine's
     size: int | None = None  # None for a stream, which can be read only once
     modified: int | None = None
 
@@ -54,9 +54,9 @@ class Source:
         paths = [self.path] if self.filesystem is not None else [os.path.realpath(self.path), self.path]
         return [folder.as_posix() for path in paths for folder in reversed(Path(path).parents) if folder.name]
 
-    def open(self) -> Any:
+    def open(self) -> IO[bytes]:
         if self.filesystem is not None:
-            return self.filesystem.open_input_file(self.path)
+            return cast(IO[bytes], self.filesystem.open_input_file(self.path))
         if self.path == STANDARD_STREAM:
             return open(sys.stdin.fileno(), "rb", closefd=False)
         return open(self.path, "rb")
@@ -74,7 +74,7 @@ def is_visible(relative: str) -> bool:
     return not any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in Path(relative).parts)
 
 
-class Stream(io.RawIOBase):
+class Peekable(io.RawIOBase):
     """Bytes that can be looked at before they are read. A read is short only at the end."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
@@ -109,7 +109,7 @@ class Stream(io.RawIOBase):
 class _XzReader:
     """`lzma.LZMAFile` takes a damaged second stream for the end of the file."""
 
-    def __init__(self, packed: Stream) -> None:
+    def __init__(self, packed: Peekable) -> None:
         self._packed, self._stream = packed, lzma.LZMADecompressor()
 
     def read(self, size: int) -> bytes:
@@ -134,25 +134,22 @@ class OpenFile:
     def __init__(self, source: Source, cleanup: contextlib.ExitStack) -> None:
         self.source, self._cleanup = source, cleanup
         self._file = cleanup.enter_context(source.open())
-        self._stored = self.stream = Stream(self._file.read)
-        self._member: Stream | None = None  # of a zip
+        self._stored = self.stream = Peekable(self._file.read)
+        self._member: Peekable | None = None  # of a zip
         self._member_info = zipfile.ZipInfo("")
         while frame := re.match(_SKIPPABLE_FRAME, magic := self.stream.peek(8)):
             self.stream.read(8 + int.from_bytes(frame[1], "little"))
         if codec := next((codec for start, codec in _ARROW_CODECS.items() if re.match(start, magic)), None):
-            self.stream = Stream(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), codec).read)
+            self.stream = Peekable(pa.CompressedInputStream(pa.PythonFile(self._stored, "r"), codec).read)
         elif magic.startswith(b"\xfd7zXZ"):
-            self.stream = Stream(_XzReader(self._stored).read)
+            self.stream = Peekable(_XzReader(self._stored).read)
         elif magic.startswith(b"PK\x03\x04"):
-            self.stream = self._member = Stream(self._only_member().read)
+            try:
+                self.stream = self._member = Peekable(self._only_member(zipfile.ZipFile(self.seekable())).read)
+            except RuntimeError as error:  # a password, or a method or a version that Python lacks
+                raise BadFile(f"cannot unpack {source.name}: {shown(str(error), 200)}") from None
 
-    def _only_member(self) -> Any:
-        try:
-            return self._cleanup.enter_context(self._open_member(zipfile.ZipFile(self.seekable())))
-        except RuntimeError as error:  # a password, or a method or a version that Python lacks
-            raise BadFile(f"cannot unpack {self.source.name}: {shown(str(error), 200)}") from None
-
-    def _open_member(self, archive: zipfile.ZipFile) -> Any:
+    def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             raise BadFile(f"{self.source.name} is a spreadsheet workbook; save its sheet as CSV")
         members = [m for m in archive.infolist() if not m.is_dir() and is_visible(m.filename)]
@@ -160,7 +157,7 @@ class OpenFile:
             count = len(members) if len(members) != 1 else len(archive.namelist())
             raise BadFile(f"{self.source.name} is a zip of {count} files; unpack it and name the folder")
         self._member_info = members[0]
-        return archive.open(members[0])
+        return self._cleanup.enter_context(archive.open(members[0]))
 
     @property
     def partition(self) -> dict[str, str | None]:
@@ -176,7 +173,7 @@ class OpenFile:
         stream, size = (self._member, self._member_info.file_size) if self._member else (self._stored, self.source.size)
         return min(1.0, stream.taken / size * self.stream.fraction_consumed) if size else 0.0
 
-    def seekable(self) -> Any:
+    def seekable(self) -> IO[bytes]:
         """The whole content, from a temporary copy if it is packed or a stream."""
         if self.stream is self._stored and self.source.size is not None:
             return self._file
@@ -189,11 +186,11 @@ class OpenFile:
 
     def as_text(self, encoding: str | None) -> None:
         """From here on `stream` is UTF-8 without a byte order mark."""
-        text = open_text(self.stream, encoding, newline="\n")
+        text = open_text(cast(io.BufferedReader, self.stream), encoding, newline="\n")
         if text.encoding in ("utf-8", "utf-8-sig"):
             text.detach()  # decoding and encoding again would only take time
         else:
-            self.stream = Stream(lambda size: text.read(size).encode(errors="surrogateescape"))
+            self.stream = Peekable(lambda size: text.read(size).encode(errors="surrogateescape"))
         while self.stream.peek(3) == codecs.BOM_UTF8:
             self.stream.skip(3)
         if re.match(rb"[^\n]*\n?\0", self.stream.peek(256)):

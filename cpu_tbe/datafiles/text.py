@@ -2,16 +2,17 @@
 
 import io
 import json
+import re
 from pathlib import Path
-from typing import Any
 
 from cpu_tbe.errors import ConfigError
 
 MAX_BYTES = 1 << 30
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def open_text(file: Any, encoding: str | None = None, newline: str | None = None) -> io.TextIOWrapper:
+def open_text(file: io.BufferedReader, encoding: str | None = None, newline: str | None = None) -> io.TextIOWrapper:
     """A binary file that can `peek`, as UTF-8, UTF-16 or UTF-32. A byte order mark beats `encoding`.
 
     Other bytes become surrogates, so a comment or a column that is not read may hold them.
@@ -36,8 +37,4 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 def is_unicode(text: str) -> bool:
     """False if `read_text` met bytes in it that were not UTF-8."""
-    try:
-        text.encode()
-    except UnicodeError:
-        return False
-    return True
+    return text.isascii() or not _SURROGATE.search(text)

@@ -106,7 +106,7 @@ def _ids(
     may_be_lists = bool(texts) and (parse or _all_match(column, f"{_BRACKETS}|{_SURELY_TYPED}"))
     values = {}
 
-    def doubt(row: int, meaning: str, way_out: str) -> BadFile:
+    def ambiguous(row: int, meaning: str, way_out: str) -> BadFile:
         return BadFile(
             f"{rows.file}, {rows.unit} {rows.lines[row]}, column {name!r}: {shown(column[row].as_py())} could be an id "
             f"or {meaning}; pass --verbatim {shown(name)} if it is an id, or else {way_out}"
@@ -119,7 +119,7 @@ def _ids(
                 for row in pc.indices_nonzero(pc.equal(column, text)).to_pylist():
                     # R writes the text NA in quotes, and partition folders have another name for null.
                     if bare != "NA" or re.search(r'(?<![\w"])NA(?![\w"])', rows.text_of(row)):
-                        raise doubt(row, "no value", f"--missing '{bare}'")
+                        raise ambiguous(row, "no value", f"--missing '{bare}'")
             continue
         if re.fullmatch(_FLOAT, bare):
             meaning, applies = "a float", may_be_floats and not any(f.separator in set(bare) for f in features)
@@ -127,15 +127,13 @@ def _ids(
             meaning, applies = "one with a stray space", True
         else:
             in_brackets = may_be_lists and (bare.startswith("[") or "," in bare)
-            meaning, applies = (
-                "a list",
-                in_brackets or bool(re.fullmatch(f"{_SURELY_TYPED}|{_HIVE_LIST}", bare, re.DOTALL)),
-            )
+            is_typed = bool(re.fullmatch(f"{_SURELY_TYPED}|{_HIVE_LIST}", bare, re.DOTALL))
+            meaning, applies = "a list", in_brackets or is_typed
         if applies and value != bare and (parse or not takes_any_text or not (is_hashed or meaning == "a list")):
             values[text] = value
         elif applies and takes_any_text:
             way_out = f"--parse {shown(name)}" if value != bare else "write the file as Parquet or JSON Lines"
-            raise doubt(pc.index(column, text).as_py(), meaning, way_out)
+            raise ambiguous(pc.index(column, text).as_py(), meaning, way_out)
     return values
 
 

@@ -36,14 +36,14 @@ _to_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 @dataclass(frozen=True)
-class Format:
+class OutputFormat:
     kind: str
     compression: str | None = None
     escape_formulas: bool = False
     for_terminal: bool = False
 
     @classmethod
-    def of(cls, path: str, kind: str | None = None, escape_formulas: bool = False) -> "Format":
+    def of(cls, path: str, kind: str | None = None, escape_formulas: bool = False) -> "OutputFormat":
         """By the file's extension, unless `kind` says."""
         suffixes = [suffix[1:].lower() for suffix in Path(path).suffixes]
         compression = suffixes.pop() if suffixes and suffixes[-1] in _COMPRESSORS else None
@@ -177,7 +177,7 @@ _PLAIN_IN_JSON = bytes(byte for byte in range(32, 256) if byte not in b'"\\')
 
 
 def spooled(path: Path) -> Iterator[pa.RecordBatch]:
-    """The batches that `Format("parquet")` encoded into a file."""
+    """The batches that `OutputFormat("parquet")` encoded into a file."""
     with pa.OSFile(os.fsencode(path)) as file:
         while file.tell() < file.size():
             yield from pa.ipc.open_stream(file)

@@ -1,14 +1,18 @@
-"""Background work: a thread that repeats a job, and the job of watching a root."""
+"""A thread that repeats a job, and the jobs that watch a root and bring back dead shards."""
 
 import contextlib
 import threading
 from collections.abc import Callable
 
+from cpu_tbe.backends.sharding.store import ShardedStore
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.live.errors import ReplayConflict
+from cpu_tbe.live.history import storage_errors
 from cpu_tbe.live.interface import logger
+from cpu_tbe.live.state import LiveState
 from cpu_tbe.snapshot.root import Root, Snapshot
 
+SHARD_CHECK_SECONDS = 0.25
 _RETRY_SECONDS = 5.0
 
 
@@ -63,3 +67,29 @@ class Watcher:
                     except (SnapshotError, ReplayConflict):  # logged, and shown in the status
                         self._refused[snapshot.number] = signature
         return None
+
+
+class ShardRecovery:
+    """Ray restarts a dead shard from its file. This replays its updates from the log."""
+
+    def __init__(self, state: LiveState) -> None:
+        self._state = state
+        self._reported: dict[int, str] = {}
+
+    def check(self) -> None:
+        state, loaded = self._state, self._state.loaded
+        assert isinstance(loaded.store, ShardedStore)
+        behind, failures = loaded.store.health_check()
+        for shard, error in failures.items():
+            if self._reported.get(shard) != str(error):
+                logger.error("%s: %s", state.name, error)
+            self._reported[shard] = str(error)
+        if behind:
+            with state.paused(), storage_errors("replay the update log"):
+                if state.loaded is not loaded:  # a refresh came between
+                    return
+                changes = (location.read().change for location in state.history.records())
+                back = loaded.store.catch_up(behind, (loaded.prepare(change).writes for change in changes))
+            for shard in back:
+                if self._reported.pop(shard, None):
+                    logger.info("%s: shard %d is back, with its updates", state.name, shard)

@@ -78,10 +78,8 @@ class PendingUpdate:
         assert history.folder is not None
         base = self.change.base
         if base is not None and base != latest.digest and base != exported_digest(history.folder, latest.revision):
-            now = (
-                f"has digest {latest.digest}" if latest.digest else "has had other updates since it equalled a snapshot"
-            )
-            now = "already equals its result" if latest.digest and latest.digest == self.change.result else now
+            now = "already equals its result" if latest.digest == self.change.result else f"has digest {latest.digest}"
+            now = now if latest.digest else "has had other updates since it equalled a snapshot"
             raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
         return self._record_after(latest, self._prepare(loaded).change)
 

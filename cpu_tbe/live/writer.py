@@ -20,12 +20,11 @@ from cpu_tbe.live.interface import (
     Updated,
     logger,
 )
-from cpu_tbe.live.jobs import BackgroundJob, Watcher
+from cpu_tbe.live.jobs import SHARD_CHECK_SECONDS, BackgroundJob, ShardRecovery, Watcher
 from cpu_tbe.live.loading import Loader
 from cpu_tbe.live.pending import PendingUpdate, check_revision
 from cpu_tbe.live.refreshing import Refresher
 from cpu_tbe.live.replica import Replica
-from cpu_tbe.live.shard_recovery import CHECK_SECONDS, ShardRecovery
 from cpu_tbe.live.startup import start_from
 from cpu_tbe.live.state import LiveState
 from cpu_tbe.live.state_folder import claim_state_folder
@@ -87,7 +86,7 @@ class Writer:
             self._cleanup.callback(self._replica.stream.close)
             self._jobs.append(BackgroundJob(f"{self.name}: stream", self._replica.poll, 0))
         if settings.ray_shards:
-            self._jobs.append(BackgroundJob(f"{self.name}: shards", ShardRecovery(state).check, CHECK_SECONDS))
+            self._jobs.append(BackgroundJob(f"{self.name}: shards", ShardRecovery(state).check, SHARD_CHECK_SECONDS))
         if settings.watch_seconds:
             watcher = Watcher(self.root, lambda: state.history.base.snapshot, self.refresher.take_watched)
             self._jobs.append(BackgroundJob(f"{self.name}: watching", watcher.check, settings.watch_seconds))

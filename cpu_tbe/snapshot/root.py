@@ -55,10 +55,7 @@ class Root:
         """Cheap enough for every status request: a manifest is written last, so having one stands for complete."""
         return [number for number, folder in self.folders().items() if os.path.exists(folder / MANIFEST)]
 
-    def highest(self) -> Snapshot:
-        """The snapshot in the highest folder. If that is not complete, or there is none, the error says why."""
-        return Snapshot.at(*max(self.folders().items(), default=(1, self.path)))
-
     def newest(self, served: int = -1) -> Snapshot:
-        """The highest complete snapshot above the one `served`, or else as `highest`."""
-        return next(self.complete(served + 1), None) or self.highest()
+        """The highest complete snapshot above the one `served`, else the highest folder's, which may raise why not."""
+        found = next(self.complete(served + 1), None)
+        return found or Snapshot.at(*max(self.folders().items(), default=(1, self.path)))

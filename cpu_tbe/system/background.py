@@ -6,8 +6,9 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
+Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 _NICENESS = 10  # a tenth of a contested core; with less, it could hold the GIL for long without running
 
@@ -19,7 +20,7 @@ def lower_priority() -> None:
             os.nice(_NICENESS)
 
 
-def in_background(function: Callable[..., Result], *arguments: Any) -> Result:
+def in_background(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
     """Wait for `function`. It gets a thread of its own, as only root may raise a priority again."""
     if threading.current_thread() is threading.main_thread():  # at start-up, where a signal must interrupt it
         return function(*arguments)

@@ -4,17 +4,23 @@ import contextlib
 import importlib.util
 import logging
 import os
+import sys
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from cpu_tbe.errors import Error, InvalidInput
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from ray.data import Dataset
 
 
 class ClusterError(Error):
     code = "cluster_unavailable"
 
 
-def join_ray(address: str | None, **options: Any) -> Any:
+def join_ray(address: str | None, **options: object) -> ModuleType:
     """The `ray` module, connected. Without an address it starts one, for which see `private_ray`."""
     if not importlib.util.find_spec("ray"):
         raise InvalidInput("this needs Ray: pip install 'cpu-tbe[ray]'")
@@ -27,7 +33,7 @@ def join_ray(address: str | None, **options: Any) -> Any:
             ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
-    return ray
+    return sys.modules["ray"]
 
 
 @contextlib.contextmanager
@@ -49,7 +55,7 @@ def private_ray() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blocks_of(dataset: Any) -> Iterator[Iterator[Any]]:
+def blocks_of(dataset: "Dataset") -> "Iterator[Iterator[pa.Table]]":
     """A Ray dataset's Arrow tables, fetched on this thread. It leaves no other thread running.
 
     The threads of `iter_batches` outlive a loop that ends early, and one that calls Ray after it has been shut down

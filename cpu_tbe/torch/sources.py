@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 import torch
@@ -33,14 +33,21 @@ _UNSUPPORTED_PARTS = {
     "feature_processor": _ID_WEIGHTS,
     "_feature_processors": _ID_WEIGHTS,
 }
+Embeddings: TypeAlias = torch.nn.Module | Iterable[torch.nn.Module] | Mapping[str, torch.nn.Module]
+
+
+class TbeOptions(TypedDict, total=False):
+    threads: int | None
+    output: Literal["fp32", "fp16", "bf16"]
+    on_bad_id: Literal["raise", "skip"]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleTables:
     tables: list[Table]
     features: list[Feature]
     output: str | None  # None: one that we do not have
-    keys: list[str]  # for each feature, its name in a KeyedJaggedTensor
+    keys: Sequence[str] = ()  # of a TorchRec collection: each feature's name in a KeyedJaggedTensor
 
     def tbe(self, options: Mapping[str, Any]) -> TBE:
         if self.output is None and "output" not in options:
@@ -48,7 +55,7 @@ class Source:
         return TBE(self.tables, self.features, **{"output": self.output, **options})
 
 
-def to_tbe(module: Any, format: str | None = None, **options: Any) -> TBE:
+def to_tbe(module: Embeddings, format: str | None = None, **options: Unpack[TbeOptions]) -> TBE:
     """A TBE with a copy of the module's tables, and its features, pooling, pruning and output type.
 
     `module` is FBGEMM's inference module, a TorchRec collection, or one or more `nn.EmbeddingBag` or `nn.Embedding`
@@ -58,7 +65,7 @@ def to_tbe(module: Any, format: str | None = None, **options: Any) -> TBE:
     return read_module(module, format).tbe(options)
 
 
-def read_module(module: Any, format: str | None) -> Source:
+def read_module(module: Embeddings, format: str | None) -> ModuleTables:
     refuse_unsupported_parts(module := _uncompiled(module))
     if hasattr(module, "embedding_inplace_update") and hasattr(module, "embedding_specs"):
         return _from_fbgemm(module, format)
@@ -73,18 +80,18 @@ def read_module(module: Any, format: str | None) -> Source:
     raise InvalidInput(f"cannot read embedding tables from a {type(module).__name__}")
 
 
-def _uncompiled(module: Any) -> Any:
+def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def refuse_unsupported_parts(module: Any) -> None:
+def refuse_unsupported_parts(module: torch.nn.Module) -> None:
     """What comes between an id and its pooled row. Reading just the tables would give other results."""
     for path, _ in module.named_modules() if isinstance(module, torch.nn.Module) else ():
         if problem := _UNSUPPORTED_PARTS.get(path.rpartition(".")[2]):
             raise InvalidInput(f"this {type(module).__name__} {problem} (it holds {path!r})")
 
 
-def _weight(name: str, module: Any) -> Any:
+def _weight(name: str, module: torch.nn.Module) -> torch.Tensor:
     """The rows that the module's next call would read."""
     _refuse_other_state(name, module, r"weight(_(orig|mask|g|u|v))*|parametrizations\.weight\..*")
     # These hooks leave `weight` as it was at the last call, before the last step of training.
@@ -96,7 +103,7 @@ def _weight(name: str, module: Any) -> Any:
     return module.weight.cpu()
 
 
-def _refuse_other_state(name: str, module: Any, known: str) -> None:
+def _refuse_other_state(name: str, module: torch.nn.Module, known: str) -> None:
     """A subclass or a hook with tensors of its own, such as an id map, computes something that we cannot see."""
     is_stock = type(module).forward.__module__.startswith(("torch.nn.modules.", "torchrec."))
     if is_stock and not module._forward_pre_hooks and not module._forward_hooks:
@@ -109,7 +116,7 @@ def _refuse_other_state(name: str, module: Any, known: str) -> None:
             )
 
 
-def _from_torch(named: Iterable[tuple[str, Any]], format: str | None) -> Source:
+def _from_torch(named: Iterable[tuple[str, torch.nn.Module]], format: str | None) -> ModuleTables:
     tables, features = [], []
     for name, module in named:
         refuse_unsupported_parts(module := _uncompiled(module))
@@ -129,19 +136,17 @@ def _from_torch(named: Iterable[tuple[str, Any]], format: str | None) -> Source:
             pruning = Pruning.from_array(np.where(rows == module.padding_idx, -1, rows))
         tables.append(Table.from_float(name, _weight(name, module), format or "int8", pruning=pruning))
         features.append(Feature(name, pooling=pooling))
-    return Source(tables, features, "fp32", [feature.name for feature in features])
+    return ModuleTables(tables, features, "fp32")
 
 
-def _quantized_tables(module: Any, names: Sequence[str], format: str | None) -> list[Table]:
+def _quantized_tables(module: torch.nn.Module, names: Sequence[str], format: str | None) -> list[Table]:
     if module.reverse_qparam or module.scale_bias_size_in_bytes != HEADER_BYTES:
         raise InvalidInput("only rows that start with an fp16 scale and bias are supported")
     if (module.fp8_exponent_bits, module.fp8_exponent_bias) not in ((-1, -1), (4, 7)):
         raise InvalidInput("only fp8 with 4 exponent bits and bias 7 is supported")
     tables = []
-    stored = module.split_embedding_weights(split_scale_shifts=False)
-    for number, (name, (_, _, dim, kind, _), (rows, _)) in enumerate(
-        zip(names, module.embedding_specs, stored, strict=True)
-    ):
+    for number, (rows, _) in enumerate(module.split_embedding_weights(split_scale_shifts=False)):
+        name, (_, _, dim, kind, _) = names[number], module.embedding_specs[number]
         if format not in (None, kind.value):
             raise InvalidInput(f"table {name!r} is already {kind.value}; its bytes are kept, so it cannot be {format}")
         unpadded = rows.cpu()[:, : format_named(kind.value).row_bytes(dim)]
@@ -149,7 +154,7 @@ def _quantized_tables(module: Any, names: Sequence[str], format: str | None) -> 
     return tables
 
 
-def _pruning(module: Any, table: int) -> Pruning | None:
+def _pruning(module: torch.nn.Module, table: int) -> Pruning | None:
     if module.index_remapping_hash_table.numel():
         raise InvalidInput("a GPU module's hash pruning cannot be read; build the module on the CPU")
     if module.index_remapping_hash_table_cpu is not None:  # it lists no entries, so ask it about every id
@@ -163,7 +168,7 @@ def _pruning(module: Any, table: int) -> Pruning | None:
     return Pruning.from_array(module.index_remappings_array[start:stop].cpu()) if stop > start else None
 
 
-def _from_fbgemm(module: Any, format: str | None) -> Source:
+def _from_fbgemm(module: torch.nn.Module, format: str | None) -> ModuleTables:
     names = [spec[0] for spec in module.embedding_specs]
     if not all(names) or len(set(names)) < len(names):  # FBGEMM does not need them
         names = [f"table_{number}" for number in range(len(names))]
@@ -173,29 +178,27 @@ def _from_fbgemm(module: Any, format: str | None) -> Source:
         for number, table in enumerate(module.feature_table_map)
     ]
     output = _FBGEMM_OUTPUTS.get(module.output_dtype)
-    return Source(_quantized_tables(module, names, format), features, output, [feature.name for feature in features])
+    return ModuleTables(_quantized_tables(module, names, format), features, output)
 
 
-def _from_torchrec(module: Any, format: str | None) -> Source:
+def _from_torchrec(module: torch.nn.Module, format: str | None) -> ModuleTables:
     pooled = hasattr(module, "embedding_bag_configs")
     _refuse_other_state(type(module).__name__, module, r"(embedding_bags|embeddings|tbes)\..*")
     configs = module.embedding_bag_configs() if pooled else module.embedding_configs()
     output: str | None = "fp32"
     if hasattr(module, "_emb_modules"):  # quantized: FBGEMM modules, whose order is that of its output
-        tables = [
-            table
-            for inner in module._emb_modules
-            for table in _quantized_tables(inner, [spec[0] for spec in inner.embedding_specs], format)
-        ]
+        tables = []
+        for inner in module._emb_modules:
+            tables += _quantized_tables(inner, [spec[0] for spec in inner.embedding_specs], format)
         output = _TORCH_OUTPUTS.get(str(module.output_dtype()))
     else:
         parts = module.embedding_bags if pooled else module.embeddings
-        tables = [Table.from_float(own.name, _weight(own.name, parts[own.name]), format or "int8") for own in configs]
-    by_name, uses = {own.name: own for own in configs}, Counter(key for own in configs for key in own.feature_names)
+        tables = [Table.from_float(c.name, _weight(c.name, parts[c.name]), format or "int8") for c in configs]
+    by_name, uses = {c.name: c for c in configs}, Counter(key for c in configs for key in c.feature_names)
     features, keys = [], []
     for table in tables:
         pooling: Any = by_name[table.name].pooling.value.lower() if pooled else "none"
         for key in by_name[table.name].feature_names:
             features.append(Feature(key if uses[key] == 1 else f"{key}@{table.name}", table.name, pooling))
             keys.append(key)
-    return Source(tables, features, output, keys)
+    return ModuleTables(tables, features, output, keys)

@@ -44,22 +44,22 @@ def fit_budget(
 ) -> Choice:
     """The budget covers the tables' rows. A table whose config gives a format keeps it."""
     tables = original.tables
-    codecs = {name: {format: own.codec(format, method) for format in _candidates(own)} for name, own in tables.items()}
-    sizes = {name: {f: tables[name].rows * codec.row_bytes for f, codec in own.items()} for name, own in codecs.items()}
+    codecs = {name: {f: table.codec(f, method) for f in _candidates(table)} for name, table in tables.items()}
+    sizes = {name: {f: tables[name].rows * codec.row_bytes for f, codec in codecs[name].items()} for name in tables}
     _check_reachable(sizes, budget)
     costs, together = _drift(original, codecs, sample, advance) if sample else _weight_error(original, codecs, advance)
-    sizes = {name: {format: sizes[name][format] for format in own} for name, own in costs.items()}
+    sizes = {name: {format: sizes[name][format] for format in costs[name]} for name in costs}
     _check_reachable(sizes, budget)
 
     def nbytes(formats: Formats) -> int:
         return sum(sizes[name][format] for name, format in formats.items())
 
     # Tables' drifts add up only roughly, so each plan is measured whole before one is preferred.
-    singles = {format: {name: own.config.format or format for name, own in tables.items()} for format in BY_NAME}
+    singles = {format: {name: tables[name].config.format or format for name in tables} for format in BY_NAME}
     errors = {
         format: together(plan)
         for format, plan in singles.items()
-        if all(own in costs[name] for name, own in plan.items()) and nbytes(plan) <= budget
+        if all(plan[name] in costs[name] for name in plan) and nbytes(plan) <= budget
     }
     best, single = cheapest_within(sizes, costs, budget), min(errors, key=errors.__getitem__, default=None)
     error = together(best)
@@ -67,9 +67,8 @@ def fit_budget(
         best, error = singles[single], errors[single]
     measure = "weight error" if not sample else "score drift" if original.definition.head else "embedding drift"
     chosen = {name: codecs[name][format] for name, format in best.items()}
-    return Choice(
-        chosen, nbytes(best), measure, math.sqrt(error), (single, math.sqrt(errors[single])) if single else None
-    )
+    best_single = (single, math.sqrt(errors[single])) if single else None
+    return Choice(chosen, nbytes(best), measure, math.sqrt(error), best_single)
 
 
 def _candidates(table: OriginalTable) -> list[str]:
@@ -77,7 +76,7 @@ def _candidates(table: OriginalTable) -> list[str]:
 
 
 def _check_reachable(sizes: Mapping[str, Mapping[str, int]], budget: int) -> None:
-    if (least := sum(min(own.values()) for own in sizes.values())) > budget:
+    if (least := sum(min(by_format.values()) for by_format in sizes.values())) > budget:
         raise BudgetError(
             f"the tables cannot fit {size_text(budget)}: in their smallest formats they take {least:,} bytes"
         )
@@ -86,19 +85,19 @@ def _check_reachable(sizes: Mapping[str, Mapping[str, int]], budget: int) -> Non
 def cheapest_within(sizes: Mapping[str, Mapping[str, int]], costs: Costs, budget: int) -> Formats:
     """A multiple-choice knapsack. Table by table, keep the plans that no other beats on both size and cost."""
     size, cost, trail = np.zeros(1, np.int64), np.zeros(1), []
-    budget = min(budget, sum(max(own.values()) for own in sizes.values()))  # within int64
-    reserved = sum(min(own.values()) for own in sizes.values())
-    for name, own in costs.items():
+    budget = min(budget, sum(max(by_format.values()) for by_format in sizes.values()))  # within int64
+    reserved = sum(min(by_format.values()) for by_format in sizes.values())
+    for name, by_format in costs.items():
         reserved -= min(sizes[name].values())
-        size = np.add.outer(size, [sizes[name][format] for format in own]).ravel()
-        cost = np.add.outer(cost, list(own.values())).ravel()
+        size = np.add.outer(size, [sizes[name][format] for format in by_format]).ravel()
+        cost = np.add.outer(cost, list(by_format.values())).ravel()
         kept = np.lexsort((cost, size))
         kept = kept[size[kept] <= budget - reserved]
         kept = kept[np.diff(np.minimum.accumulate(cost[kept]), prepend=np.inf) < 0]
         if len(kept) > _MAX_FRONTIER:
             kept = kept[np.linspace(0, len(kept) - 1, _MAX_FRONTIER).round().astype(np.int64)]
         size, cost = size[kept], cost[kept]
-        trail.append((name, list(own), kept))
+        trail.append((name, list(by_format), kept))
     plan, at = {}, len(size) - 1
     for name, formats, kept in reversed(trail):
         at, option = divmod(int(kept[at]), len(formats))
@@ -111,15 +110,15 @@ def _weight_error(
 ) -> tuple[Costs, Callable[[Formats], float]]:
     values = sum(table.rows * table.dim for table in original.tables.values())
     costs: Costs = {name: {} for name in codecs}
-    for name, own in codecs.items():
-        for format, codec in own.items():
+    for name, by_format in codecs.items():
+        for format, codec in by_format.items():
             tally = ErrorTally()
             try:
                 for block in original.tables[name].encoded(codec, tally):
                     advance(len(block) * codec.dim)
                 costs[name][format] = tally.squared_error / values
             except BadValue:
-                if format == "fp32" or len(own) == 1:  # otherwise only this format is too narrow
+                if format == "fp32" or len(by_format) == 1:  # otherwise only this format is too narrow
                     raise
     return costs, lambda formats: sum(costs[name][format] for name, format in formats.items())
 
@@ -130,15 +129,13 @@ def _drift(
     excerpts = take_excerpts(original.tables, sample, advance)
     exact = {name: excerpt.table() for name, excerpt in excerpts.items()}
     variants: dict[str, dict[str, Table]] = {name: {} for name in codecs}
-    for name, own in codecs.items():
-        table = original.tables[name]
-        for format, codec in own.items():
+    for name, by_format in codecs.items():
+        table, excerpt = original.tables[name], excerpts[name]
+        for format, codec in by_format.items():
             try:
-                variants[name][format] = (
-                    exact[name] if table.keeps(codec) else excerpts[name].table(format, codec.method)
-                )
+                variants[name][format] = exact[name] if table.keeps(codec) else excerpt.table(format, codec.method)
             except BadValue:
-                if len(own) == 1:
+                if len(by_format) == 1:
                     for _ in table.encoded(codec):  # raises the same, with the row's true number
                         pass
 

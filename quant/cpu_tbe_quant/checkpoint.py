@@ -53,10 +53,10 @@ class Checkpoint:
             else:
                 raise unknown("tensor", _OUTER_WRAPPERS.sub("", pattern), [*self.tensors, *self.outside])
         if outside and not inside and (entry := self._entry_of(outside)):
-            return entry._keeping({key for key, tensor in entry.tensors.items() if tensor.saved_as in outside}, set())
-        return self._keeping(inside, outside) if patterns else self
+            return entry.keeping({key for key, tensor in entry.tensors.items() if tensor.saved_as in outside}, set())
+        return self.keeping(inside, outside) if patterns else self
 
-    def _keeping(self, inside: set[str], outside: set[str]) -> "Checkpoint":
+    def keeping(self, inside: set[str], outside: set[str]) -> "Checkpoint":
         dropped = {key: tensor for key, tensor in self.tensors.items() if key not in inside}
         kept = {key: tensor for key, tensor in self.tensors.items() if key not in dropped}
         kept |= {key: tensor for key, tensor in self.outside.items() if key in outside}

@@ -1,4 +1,4 @@
-"""What quantization cost: a model beside its float original, weight by weight and on the user's own rows."""
+"""What quantization cost: a model beside its float original, weight by weight and on the user's rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,14 +60,14 @@ class Pair:
     def compare(self, data: str, limit: int, label: str | None, advance: Advance = lambda values: None) -> Comparison:
         sample = read_sample(data, self.model.encoder, limit, labelled=True, label=label)
         excerpts, tables = [], {}
-        for name, own in self._originals.items():
+        for name, original in self._originals.items():
             tally = ErrorTally()
-            blocks = _tallied(own.floats(advance), self.model.tbe.tables[name], tally)
-            excerpts.append(take_excerpt(name, own.rows, blocks, sample.ids.get(name, np.empty(0, np.int64))).table())
-            tables[name] = self._tables[name] | {"quantization": own.record(tally)}
-        before, after = (
-            sample.outputs(model).ravel() for model in (Model(excerpts, self.model.definition), self.model)
-        )
+            blocks = _tallied(original.floats(advance), self.model.tbe.tables[name], tally)
+            ids = sample.ids.get(name, np.empty(0, np.int64))
+            excerpts.append(take_excerpt(name, original.rows, blocks, ids).table())
+            tables[name] = self._tables[name] | {"quantization": original.record(tally)}
+        before = sample.outputs(Model(excerpts, self.model.definition)).ravel()
+        after = sample.outputs(self.model).ravel()
         drift, has_head = np.abs(after - before), self.model.definition.head is not None
         facts: dict[str, Any] = self._names | {"data": data, "rows": sample.size, "row_limit": limit}
         facts |= {"outputs": "score" if has_head else "embedding", "tables": msgspec.to_builtins(tables)}
@@ -84,12 +84,14 @@ class Pair:
         return Comparison(facts, before, after, labels)
 
 
+def _decoded(table: Table, rows: slice) -> Floats:
+    return table.codec.format.decode(table.store.read(table, rows), table.dim)
+
+
 def _tallied(blocks: Iterator[Floats], table: Table, tally: ErrorTally) -> Iterator[Floats]:
     start = 0
     for block in blocks:
-        tally.add(
-            block, table.codec.format.decode(table.store.read(table, slice(start, start + len(block))), table.dim)
-        )
+        tally.add(block, _decoded(table, slice(start, start + len(block))))
         start += len(block)
         yield block
 
@@ -112,17 +114,13 @@ def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor
 
 def _as_tensor(table: Table) -> StoredTensor:
     def read() -> Iterator[Floats]:
-        for rows in row_blocks(table.stored_rows, table.dim):
-            yield table.codec.format.decode(table.store.read(table, rows), table.dim)
+        return (_decoded(table, rows) for rows in row_blocks(table.stored_rows, table.dim))
 
     return StoredTensor(table.name, "float32", (table.stored_rows, table.dim), table.nbytes, read)
 
 
 def drift_line(facts: dict[str, Any]) -> str:
-    drift = facts["drift"]
-    return (
-        f"mean {drift['mean']:.1e}, RMS {drift['rms']:.1e}, 99th percentile {drift['p99']:.1e}, max {drift['max']:.1e}"
-    )
+    return "mean {mean:.1e}, RMS {rms:.1e}, 99th percentile {p99:.1e}, max {max:.1e}".format(**facts["drift"])
 
 
 def rows_text(facts: dict[str, Any]) -> str:
@@ -133,6 +131,6 @@ def metric_rows(facts: dict[str, Any]) -> list[list[str]]:
     """Cells under METRIC_COLUMNS."""
     known = [(name, facts[key]) for name, key in (("AUC", "auc"), ("log-loss", "log_loss")) if facts[key]]
     return [
-        [name, f"{own['original']:.6f}", f"{own['model']:.6f}", f"{own['model'] - own['original']:+.6f}"]
-        for name, own in known
+        [name, f"{pair['original']:.6f}", f"{pair['model']:.6f}", f"{pair['model'] - pair['original']:+.6f}"]
+        for name, pair in known
     ]

@@ -83,7 +83,7 @@ class ModelConfig:
     ignore: list[str] = field(default_factory=list)  # tensors that the results do not need
 
     def table(self, name: str) -> TableConfig:
-        """Every section that matches, a later one over an earlier, and the table's own over all."""
+        """Every section that matches, a later one over an earlier, and the one with its exact name over all."""
         merged: dict[str, Any] = {}
         for pattern in sorted(self.tables, key=lambda pattern: pattern == name):
             merged |= msgspec.to_builtins(self.tables[pattern]) if matches(name, pattern) else {}
@@ -123,17 +123,17 @@ def _syntax_hint(text: str, message: str) -> str:
 def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
     _check_keys(raw, "", ["columns", "ignore", "dense", "features", "tables", "head"])
     features, vocabularies = {}, {}
-    for name, own in _value(raw.get("features", {}), dict, "features").items():
+    for name, section in _value(raw.get("features", {}), dict, "features").items():
         key = f"features.{_value(name, str, 'features')}"
-        if name in ("columns", "ignore") and isinstance(own, list):
+        if name in ("columns", "ignore") and isinstance(section, list):
             raise ConfigError(f"{name} is under [features]; move it above the first section")
-        if not isinstance(own, dict):
-            raise ConfigError(f'{key} must be a section, such as {{ table = "{name}" }}, not {shown(own)}')
-        _check_keys(own, key, [*FeatureConfig.__struct_fields__, "vocabulary"])
-        if "vocabulary" in own:
-            vocabularies[name] = read_vocabulary(own.pop("vocabulary"), folder, f"{key}.vocabulary")
-            own.setdefault("ids", "vocab")
-        features[name] = _section(FeatureConfig, own, key)
+        if not isinstance(section, dict):
+            raise ConfigError(f'{key} must be a section, such as {{ table = "{name}" }}, not {shown(section)}')
+        _check_keys(section, key, [*FeatureConfig.__struct_fields__, "vocabulary"])
+        if "vocabulary" in section:
+            vocabularies[name] = read_vocabulary(section.pop("vocabulary"), folder, f"{key}.vocabulary")
+            section.setdefault("ids", "vocab")
+        features[name] = _section(FeatureConfig, section, key)
     tables = _value(raw.get("tables", {}), dict, "tables")
     return ModelConfig(
         folder,
@@ -141,7 +141,7 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
         _section(DenseConfig, raw["dense"], "dense") if "dense" in raw else None,
         features if "features" in raw else None,
         vocabularies,
-        {name: _table(own, f"tables.{name}") for name, own in tables.items()},
+        {name: _table(section, f"tables.{name}") for name, section in tables.items()},
         _head(raw["head"]) if "head" in raw else None,
         _value(raw.get("ignore", []), list[str], "ignore"),
     )
@@ -184,10 +184,10 @@ def _check_keys(raw: Mapping[str, Any], section: str, known: list[str]) -> None:
 
 
 def _section(kind: type[Section], raw: Any, key: str) -> Section:
-    """Field by field, as msgspec's own errors leave out the names of a mapping's keys."""
-    fields = {own.name: own for own in msgspec.structs.fields(kind)}
+    """Field by field, as msgspec's errors leave out the names of a mapping's keys."""
+    fields = {spec.name: spec for spec in msgspec.structs.fields(kind)}
     _check_keys(_value(raw, dict, key), key, list(fields))
-    if absent := [name for name, own in fields.items() if own.required and name not in raw]:
+    if absent := [name for name, spec in fields.items() if spec.required and name not in raw]:
         raise ConfigError(f"{key}.{absent[0]} is missing; add it")
     return kind(**{name: _value(value, fields[name].type, f"{key}.{name}") for name, value in raw.items()})
 
@@ -202,7 +202,7 @@ def _value(value: Any, kind: Any, key: str) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        choices = [word for own in options if typing.get_origin(own) is Literal for word in typing.get_args(own)]
+        choices = [word for each in options if typing.get_origin(each) is Literal for word in typing.get_args(each)]
         if choices:
             raise ConfigError(f"{key}: {unknown('value', value, choices)}") from None
         types = re.findall(r"\w+", str(error).split("`")[1]) if "Expected `" in str(error) else []

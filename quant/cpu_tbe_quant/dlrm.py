@@ -94,7 +94,7 @@ def _original(weights: HeadWeights, prefix: str, interaction: str | None) -> Hea
     count, dim = 1 + len(weights.numbered(f"{prefix}emb_l.#")), dlrm_widths(Head("dlrm", weights.tensors))[1]
     first, pairs = weights.tensors["top.0.weight"], list(itertools.combinations(range(count), 2))
     widths = {"dot": (dim + len(pairs), dim + len(pairs) + count), "cat": (count * dim,)}
-    fitting = [kind for kind, own in widths.items() if first.shape[1] in own and interaction in (None, kind)]
+    fitting = [kind for kind in widths if first.shape[1] in widths[kind] and interaction in (None, kind)]
     if len(fitting) > 1:
         raise ConfigError('two interactions fit these shapes; set [head] kind = "dlrm", interaction = "dot" or "cat"')
     if not fitting:

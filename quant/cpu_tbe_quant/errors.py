@@ -1,4 +1,4 @@
-"""What conversion refuses, beyond the library's own errors."""
+"""The errors of conversion."""
 
 from cpu_tbe.errors import Error
 

@@ -16,8 +16,8 @@ from cpu_tbe_quant.layers import HeadWeights, is_numbered
 
 
 def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
-    own = config.head
-    if own.kind == "none" if own else not has_dlrm(weights.checkpoint):
+    head = config.head
+    if head.kind == "none" if head else not has_dlrm(weights.checkpoint):
         return None
     if config.features is None:
         raise ConfigError(
@@ -26,24 +26,24 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
             "writes one to start from. For tables alone, select them with --tensor"
         )
     packed = next((key for key in weights.checkpoint if key.endswith("._packed_params._packed_params.0")), None)
-    if packed and not (own and own.kind == "onnx"):
+    if packed and not (head and head.kind == "onnx"):
         raise CheckpointError(
             f"{weights.checkpoint[packed]} is a linear layer that torch.ao has quantized, and the built-in heads "
             "compute in float32; save the model before its dense layers are quantized"
         )
-    if own is None or own.kind == "dlrm":
-        return read_dlrm(weights, own.interaction if own else None)
-    settings: dict[str, Any] = {"activation": own.activation}
-    if own.kind == "onnx":
-        graph = {"graph": np.frombuffer(_onnx_graph(config, str(own.file)), np.uint8)}
-        return Head("onnx", graph, settings | ({"output": own.output} if own.output else {}))
-    if own.kind == "mlp":
+    if head is None or head.kind == "dlrm":
+        return read_dlrm(weights, head.interaction if head else None)
+    settings: dict[str, Any] = {"activation": head.activation}
+    if head.kind == "onnx":
+        graph = {"graph": np.frombuffer(_onnx_graph(config, str(head.file)), np.uint8)}
+        return Head("onnx", graph, settings | ({"output": head.output} if head.output else {}))
+    if head.kind == "mlp":
         everything = [*(["dense"] if config.dense else []), *config.features]
-        settings["inputs"] = _inputs(everything if own.inputs is None else own.inputs, config, "head.inputs")
-        if _take_layers(weights, "mlp", own.layers or [], "head.layers", relu_last=False):
+        settings["inputs"] = _inputs(everything if head.inputs is None else head.inputs, config, "head.inputs")
+        if _take_layers(weights, "mlp", head.layers or [], "head.layers", relu_last=False):
             raise ConfigError(f'head.layers cannot end in "{RELU}"; only head.activation follows the last layer')
         return Head("mlp", weights.tensors, settings)
-    for name, tower in (("query", own.query), ("item", own.item)):
+    for name, tower in (("query", head.query), ("item", head.item)):
         assert tower is not None  # `read_config` has checked
         settings[name] = {"inputs": _inputs(tower.inputs, config, f"head.{name}.inputs"), "relu_last": tower.relu_last}
         if tower.relu_last and not tower.layers:
@@ -51,8 +51,8 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
         if tower.layers:
             key = f"head.{name}.layers"
             settings[name]["relu_last"] = _take_layers(weights, name, tower.layers, key, tower.relu_last)
-    scale = 1.0 if own.scale is None else own.scale
-    return Head("two_tower", weights.tensors, settings | {"normalize": bool(own.normalize), "scale": scale})
+    scale = 1.0 if head.scale is None else head.scale
+    return Head("two_tower", weights.tensors, settings | {"normalize": bool(head.normalize), "scale": scale})
 
 
 def _inputs(names: list[str], config: ModelConfig, key: str) -> list[str | int]:
@@ -66,8 +66,8 @@ def _inputs(names: list[str], config: ModelConfig, key: str) -> list[str | int]:
         known[feature] = [feature]
     if not names:
         raise ConfigError(f"{key} is empty; list the features that it joins")
-    if strangers := [name for name in names if name not in known]:
-        raise ConfigError(f"{key}: {unknown('input', strangers[0], known)}")
+    if absent := [name for name in names if name not in known]:
+        raise ConfigError(f"{key}: {unknown('input', absent[0], known)}")
     return [part for name in names for part in known[name]]
 
 
@@ -100,7 +100,7 @@ def _layers_of_module(weights: HeadWeights, name: str, key: str) -> list[str]:
 
 
 def fold_input_norms(weights: HeadWeights, head: Head, config: ModelConfig, dims: Mapping[str, int]) -> None:
-    """BatchNorms on the dense columns or on one feature. It is a step of its own, as it needs the tables' dims."""
+    """BatchNorms on the dense columns or on one feature. It is a separate step, as it needs the tables' dims."""
     names = config.head.input_norms if config.head else None
     if not names:
         return

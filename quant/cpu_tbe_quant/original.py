@@ -17,7 +17,7 @@ from cpu_tbe_quant.layers import HeadWeights
 from cpu_tbe_quant.packed import refuse_pruned
 from cpu_tbe_quant.stored_tensor import StoredTensor
 from cpu_tbe_quant.tables import OriginalTable, open_table, why_not_a_table
-from cpu_tbe_quant.unused import Doubts, describe_doubts, head_doubts, ignored_keys, lookup_doubts, refusal
+from cpu_tbe_quant.unused import Doubts, describe_doubts, doubts_error, head_doubts, ignored_keys, lookup_doubts
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Original:
     tables: dict[str, OriginalTable]
     definition: Definition
     left_out: dict[str, str]  # key -> why
-    doubts: Doubts  # those that may matter, which only a verification excuses
+    doubts: Doubts  # left-out tensors that may matter, which only a verification excuses
     norms: dict[str, float]  # the eps of each BatchNorm that was folded into the head
 
     def encoder(self) -> Encoder:
@@ -50,22 +50,19 @@ def read_original(
     ignored = ignored_keys(checkpoint, config.ignore)
     doubts = [doubt for doubt in lookup_doubts(checkpoint, chosen.values()) if doubt[0].key not in ignored]
     if doubts and not will_verify:
-        raise refusal(doubts, head is not None)
-    tables = {
-        name: open_table(name, tensor, rest, config.table(name), head_dim, asked_format)
-        for name, tensor in chosen.items()
-    }
+        raise doubts_error(doubts, head is not None)
+    tables = {name: open_table(name, chosen[name], rest, config.table(name), head_dim, asked_format) for name in chosen}
     features = {name: FeatureConfig(table=name) for name in tables} if config.features is None else config.features
     inputs = InputConfig(features=features, dense=config.dense, columns=config.columns)
     original = Original(tables, Definition(inputs, config.vocabularies, head), {}, doubts, weights.folded)
     original.encoder()  # checks the config against the tables' sizes
-    dims = {check_name("feature", name): tables[own.table].dim for name, own in features.items()}
+    dims = {check_name("feature", name): tables[feature.table].dim for name, feature in features.items()}
     if head_dim:
-        check_feature_order({name: tables[own.table].tensor.key for name, own in features.items()})
+        check_feature_order({name: tables[feature.table].tensor.key for name, feature in features.items()})
     if head:
         fold_input_norms(weights, head, config, dims)
     used = weights.used | {tensor.key for table in tables.values() for tensor in table.tensors}
-    unused = {key: why_not_a_table(own, rest) or "no feature uses it" for key, own in rest.items() if key not in used}
+    unused = {key: why_not_a_table(rest[key], rest) or "no feature uses it" for key in rest if key not in used}
     if head:
         of_head, in_graph = head_doubts(checkpoint, used, head, weights.modules)
         doubts = doubts + [doubt for doubt in of_head if doubt[0].key not in ignored]
@@ -78,7 +75,7 @@ def read_original(
             hint += f". Besides, {describe_doubts(doubts)}" if any(t.key not in spare[:1] for t, _ in doubts) else ""
             raise ConfigError(weights.in_their_words(str(error)) + hint) from None
         if doubts and not will_verify:
-            raise refusal(doubts, has_head=True)
+            raise doubts_error(doubts, has_head=True)
     unused |= {key: "ignored by the config" for key in unused if key in ignored}
     return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts)
 
@@ -95,20 +92,17 @@ def _refuse_other_entries(checkpoint: Checkpoint, config: ModelConfig) -> None:
 
 def _feature_tables(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
     chosen = {}
-    for feature, own in (config.features or {}).items():
-        key = config.table(own.table).tensor
-        blame = f"tables.{own.table}.tensor" if key else f"features.{feature}.table"
-        chosen[own.table] = find_tensor(key or own.table, tensors, blame)
+    for feature, settings in (config.features or {}).items():
+        key = config.table(settings.table).tensor
+        blame = f"tables.{settings.table}.tensor" if key else f"features.{feature}.table"
+        chosen[settings.table] = find_tensor(key or settings.table, tensors, blame)
     return chosen
 
 
 def _plain_tables(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
     """Every matrix, named after its key unless the config names it."""
-    chosen = {
-        name: find_tensor(own.tensor, tensors, f"tables.{name}.tensor")
-        for name, own in config.tables.items()
-        if own.tensor
-    }
+    keys = {name: table.tensor for name, table in config.tables.items() if table.tensor}
+    chosen = {name: find_tensor(key, tensors, f"tables.{name}.tensor") for name, key in keys.items()}
     named = {tensor.key for tensor in chosen.values()}
     for key, tensor in tensors.items():
         if key not in named and not why_not_a_table(tensor, tensors):

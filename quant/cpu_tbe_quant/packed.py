@@ -68,9 +68,8 @@ def describe_packed(
     header = tuple(tensors[key] for part in ("_qscale", "_qbias") if (key := tensor.key + part) in tensors)
     if header and (len(header) != 2 or any(part.nbytes != 2 * tensor.shape[0] for part in header)):
         raise CheckpointError(f"{tensor} needs both a _qscale and a _qbias tensor, with one fp16 value for each row")
-    layout = (
-        "split" if header else config.layout or ("torchrec" if TORCHREC_KEY.fullmatch(plain_key(tensor.key)) else None)
-    )
+    by_key = "torchrec" if TORCHREC_KEY.fullmatch(plain_key(tensor.key)) else None
+    layout = "split" if header else config.layout or by_key
     if layout is None:
         raise ConfigError(
             f'{tensor} holds quantized rows; under {section}, set their dim, and layout = "torchrec" (scale and bias '

@@ -62,16 +62,15 @@ def _cards(facts: dict[str, Any]) -> str:
         (f"Mean {facts['outputs']} drift", f"{facts['drift']['mean']:.1e}", f"at most {facts['drift']['max']:.1e}"),
         *((name[0].upper() + name[1:], value, f"change {change}") for name, _, value, change in metric_rows(facts)),
     ]
-    return (
-        f'<div class="cards">{"".join(f"<div>{name}<b>{value}</b>{note}</div>" for name, value, note in cards)}</div>'
-    )
+    inner = "".join(f"<div>{name}<b>{value}</b>{note}</div>" for name, value, note in cards)
+    return f'<div class="cards">{inner}</div>'
 
 
 def _roc(labels: Array, scores: Array) -> list[Array]:
     """The share of negatives, then of positives, that score at or above falling thresholds."""
     thresholds = np.concatenate([[np.inf], np.quantile(scores, np.linspace(1, 0, _CURVE_POINTS))])
     classes = [np.sort(scores[labels == label]) for label in (0, 1)]
-    return [1 - own.searchsorted(thresholds) / len(own) for own in classes]
+    return [1 - ranked.searchsorted(thresholds) / len(ranked) for ranked in classes]
 
 
 def _drift_plots(comparison: Comparison) -> Iterator[tuple[str, str]]:
@@ -99,10 +98,9 @@ def _drift_plots(comparison: Comparison) -> Iterator[tuple[str, str]]:
 
 
 def _table_plots(tables: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    sizes = [
-        (printable(n), t["quantization"]["source_bytes"], t["bytes"], size_text(t["bytes"])) for n, t in tables.items()
-    ]
-    errors = [(printable(n), 0.0, relative_error(t), f"{relative_error(t):.2%}") for n, t in tables.items()]
+    named = [(printable(name), table) for name, table in tables.items()]
+    sizes = [(name, t["quantization"]["source_bytes"], t["bytes"], size_text(t["bytes"])) for name, t in named]
+    errors = [(name, 0.0, relative_error(t), f"{relative_error(t):.2%}") for name, t in named]
     cut = f" (top {_MOST_BARS})" if len(tables) > _MOST_BARS else ""
     for caption, rows in (("Size: original in grey, model in blue", sizes), ("RMS error over RMS weight", errors)):
         yield caption + cut, bars(caption, sorted(rows, key=lambda row: -max(row[1:3]))[:_MOST_BARS])

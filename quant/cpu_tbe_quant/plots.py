@@ -76,8 +76,7 @@ def bars(label: str, rows: Sequence[tuple[str, float, float, str]]) -> str:
         short = name if len(name) <= _NAME_LENGTH else "\u2026" + name[1 - _NAME_LENGTH :]
         marks.append(f"<g><title>{escape(name)}</title>{_text(_NAME_WIDTH - 6, top + 13, short, 'end')}")
         for style, length in (("original", behind), ("model", front)):
-            marks.append(
-                f'<rect class="{style}" x="{_NAME_WIDTH}" y="{top + 2}" width="{length * scale:.1f}" height="14"/>'
-            )
+            width = length * scale
+            marks.append(f'<rect class="{style}" x="{_NAME_WIDTH}" y="{top + 2}" width="{width:.1f}" height="14"/>')
         marks.append(_text(_NAME_WIDTH + max(behind, front) * scale + 6, top + 13, caption, "start") + "</g>")
     return _svg(label, len(rows) * _BAR_PITCH + 2, marks)

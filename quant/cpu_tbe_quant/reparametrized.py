@@ -27,9 +27,8 @@ def with_computed_weights(tensors: Mapping[str, StoredTensor]) -> dict[str, Stor
         parts = tuple(result.pop(part) for part in keys)
         saved_as = parts[0].saved_as.removesuffix(parts[0].key) + name
         read, nbytes = partial(compute, *parts), sum(part.nbytes for part in parts)
-        result[name] = replace(
-            parts[0], key=name, dtype="float32", nbytes=nbytes, read=read, saved_as=saved_as, parts=parts
-        )
+        renamed = replace(parts[0], key=name, saved_as=saved_as)
+        result[name] = replace(renamed, dtype="float32", nbytes=nbytes, read=read, parts=parts)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The user's own rows, and small models that hold only the table rows that they read.
+"""The user's rows, and small models that hold only the table rows that they read.
 
 Such a model scores the sample exactly as the whole one would, so formats can be tried on a checkpoint of any size.
 """
@@ -37,33 +37,29 @@ class Sample:
         """The scores; or, of a model without a head, the pooled embeddings."""
         if model.definition.head:
             return np.concatenate([model.run(batch, [SCORE]).outputs[SCORE] for batch in self.batches])
-        return np.concatenate(
-            [np.hstack([*model.run(batch, embeddings=True).embeddings.values()]) for batch in self.batches]
-        )
+        results = (model.run(batch, embeddings=True) for batch in self.batches)
+        return np.concatenate([np.hstack([*result.embeddings.values()]) for result in results])
 
 
-def read_batches_for(source: str, transforms: Encoder, **options: Any) -> Iterator[tuple[Rows, Batch]]:
-    """A file's rows, transformed. A bad one is named by its line."""
+def read_batches_for(source: str, encoder: Encoder, **options: Any) -> Iterator[tuple[Rows, Batch]]:
+    """A file's rows, encoded. A bad one is named by its line."""
     try:
-        for rows in read_batches(source, transforms.config, vocabularies=transforms.vocabularies, **options):
-            batch = transforms.for_scores(rows.columns, keep_faults=True)
+        for rows in read_batches(source, encoder.config, vocabularies=encoder.vocabularies, **options):
+            batch = encoder.for_scores(rows.columns, keep_faults=True)
             rows.raise_first(batch.faults)
             yield rows, batch
     except (BadFile, BadRow) as error:
         if " --" not in str(error):
             raise
-        raise type(error)(
-            f"{error} (only `cpu-tbe score` takes such flags; here, give Parquet or JSON Lines)"
-        ) from None
+        advice = "only `cpu-tbe score` takes such flags; here, give Parquet or JSON Lines"
+        raise type(error)(f"{error} ({advice})") from None
 
 
-def read_sample(
-    source: str, transforms: Encoder, limit: int, labelled: bool = False, label: str | None = None
-) -> Sample:
+def read_sample(source: str, encoder: Encoder, limit: int, labelled: bool = False, label: str | None = None) -> Sample:
     """The first `limit` rows. If `labelled`, a `label` that is named must be there, and the default one may be."""
-    config, batches, labels = transforms.config, [], []
+    config, batches, labels = encoder.config, [], []
     extra, optional = [label] if label else [], [USUAL_LABEL] if labelled and not label else []
-    for rows, batch in read_batches_for(source, transforms, extra=extra, optional=optional, limit=limit):
+    for rows, batch in read_batches_for(source, encoder, extra=extra, optional=optional, limit=limit):
         batches.append(batch)
         column = rows.extra.get(label or USUAL_LABEL)
         labels.append(np.full(rows.size, NO_LABEL, np.int8) if column is None else parse_labels(column))
@@ -85,7 +81,7 @@ def read_sample(
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Some rows of a table, under their own ids."""
+    """Some rows of a table, under their original ids."""
 
     name: str
     values: Floats
@@ -107,4 +103,4 @@ def take_excerpt(name: str, rows: int, blocks: Iterable[Floats], ids: Ints) -> E
 
 
 def take_excerpts(tables: Mapping[str, OriginalTable], sample: Sample, advance: Advance) -> dict[str, Excerpt]:
-    return {name: take_excerpt(name, own.rows, own.floats(advance), sample.ids[name]) for name, own in tables.items()}
+    return {name: take_excerpt(name, t.rows, t.floats(advance), sample.ids[name]) for name, t in tables.items()}

@@ -85,7 +85,7 @@ def starter_config(checkpoint: Checkpoint) -> str:
 
 
 def _short_names(tensors: list[StoredTensor]) -> dict[str, StoredTensor]:
-    """TorchRec's own names for its tables, if no two are alike."""
+    """TorchRec's names for its tables, if no two are alike."""
     keys = [plain_key(tensor.key) for tensor in tensors]
     names = [found[1] if (found := TORCHREC_KEY.fullmatch(key)) else key.removesuffix(".weight") for key in keys]
     short = dict(zip(names, tensors, strict=True))

@@ -4,7 +4,6 @@ import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO
 
@@ -44,9 +43,8 @@ class StoredTensor:
     def floats(self, ndim: int) -> Floats:
         """All of a small tensor, checked to be finite."""
         if self.dtype not in FLOAT_TYPES or len(self.shape) != ndim or not self.nbytes:
-            raise CheckpointError(
-                f"{self} must hold floating-point numbers, in {ndim} {'axes' if ndim > 1 else 'axis'}"
-            )
+            axes = "axes" if ndim > 1 else "axis"
+            raise CheckpointError(f"{self} must hold floating-point numbers, in {ndim} {axes}")
         with np.errstate(over="ignore"):
             values: Floats = np.concatenate(list(self.blocks()), dtype=np.float32)
         if not np.isfinite(values).all():
@@ -59,11 +57,7 @@ class StoredTensor:
 
 
 def read_rows(
-    open_file: Callable[[], AbstractContextManager[IO[bytes]]],
-    offset: int,
-    key: str,
-    dtype: np.dtype[np.generic],
-    shape: tuple[int, ...],
+    open_file: Callable[[], IO[bytes]], offset: int, key: str, dtype: np.dtype[np.generic], shape: tuple[int, ...]
 ) -> Iterator[Array]:
     """Blocks of a row-major tensor. They are read, not mapped, as mapped pages would stay resident."""
     width = math.prod(shape[1:])

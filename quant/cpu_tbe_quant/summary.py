@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
@@ -26,18 +27,16 @@ def describe(folder: Path) -> dict[str, Any]:
         "digest": manifest.digest,
         "bytes": sum(file.bytes for file in manifest.files.values()),
         "shards": manifest.sharding.shards if manifest.sharding else 1,
-        "tables": {name: describe_table(record) for name, record in manifest.tables.items()},
-        "features": {
-            name: msgspec.structs.asdict(own) | {"column": own.column or name} for name, own in inputs.features.items()
-        },
-        "dense": msgspec.structs.asdict(inputs.dense) if inputs.dense else None,
+        "tables": {name: _describe_table(record) for name, record in manifest.tables.items()},
+        "features": {name: asdict(f) | {"column": f.column or name} for name, f in inputs.features.items()},
+        "dense": asdict(inputs.dense) if inputs.dense else None,
         "columns": inputs.columns,
-        "head": msgspec.structs.asdict(manifest.head) if manifest.head else None,
+        "head": asdict(manifest.head) if manifest.head else None,
         "producers": manifest.producers,
     }
 
 
-def describe_table(record: TableRecord) -> dict[str, Any]:
+def _describe_table(record: TableRecord) -> dict[str, Any]:
     return {
         "format": record.format,
         "method": record.method,
@@ -50,8 +49,8 @@ def describe_table(record: TableRecord) -> dict[str, Any]:
 
 
 def relative_error(table: Mapping[str, Any]) -> float:
-    own = table["quantization"]
-    return float(own["rms_error"] / own["rms_value"]) if own["rms_value"] else 0.0
+    record = table["quantization"]
+    return float(record["rms_error"] / record["rms_value"]) if record["rms_value"] else 0.0
 
 
 def table_rows(tables: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
@@ -60,12 +59,12 @@ def table_rows(tables: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
     for name, table in tables.items():
         format = table["format"] + ("" if table["method"] == DEFAULT_METHOD else f" ({table['method']})")
         before, errors = "-", ["-"] * 3
-        if own := table["quantization"]:
-            before = size_text(own["source_bytes"])
-            errors = [f"{own['rms_error']:.1e}", f"{relative_error(table):.2%}", f"{own['max_error']:.1e}"]
+        if record := table["quantization"]:
+            before = size_text(record["source_bytes"])
+            errors = [f"{record['rms_error']:.1e}", f"{relative_error(table):.2%}", f"{record['max_error']:.1e}"]
         rows.append([name, format, f"{table['rows']:,}", str(table["dim"]), before, size_text(table["bytes"]), *errors])
     sources = [table["quantization"] for table in tables.values()]
-    before = size_text(sum(own["source_bytes"] for own in sources)) if all(sources) else "-"
+    before = size_text(sum(source["source_bytes"] for source in sources)) if all(sources) else "-"
     count, after = (sum(table[key] for table in tables.values()) for key in ("rows", "bytes"))
     return [*rows, ["total", "", f"{count:,}", "", before, size_text(after), "", "", ""]]
 
@@ -76,16 +75,15 @@ def print_tables(tables: Mapping[str, Mapping[str, Any]]) -> None:
 
 def print_features(description: Mapping[str, Any]) -> None:
     columns = ("table", "column", "ids", "pooling")
-    rows = [[name, *(own[key] for key in columns)] for name, own in description["features"].items()]
+    rows = [[name, *(feature[key] for key in columns)] for name, feature in description["features"].items()]
     print_table(("feature", *columns), rows, text_columns=5)
     if dense := description["dense"]:
         print(f"\ndense columns: {', '.join(map(printable, dense['columns']))}")
 
 
 def headline(description: Mapping[str, Any]) -> str:
-    counts = [
-        f"{len(description[key])} {key[: -1 if len(description[key]) == 1 else None]}" for key in ("tables", "features")
-    ]
+    sizes = {"table": len(description["tables"]), "feature": len(description["features"])}
+    counts = [f"{count} {noun}{'s' * (count != 1)}" for noun, count in sizes.items()]
     head = f"{printable(description['head']['kind'])} head" if description["head"] else "no head"
     shards = f" in {description['shards']} shards" if description["shards"] > 1 else ""
     return f"{', '.join(counts)}, {head}, {size_text(description['bytes'])}{shards}"

@@ -9,6 +9,7 @@ import numpy as np
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.errors import BadValue, shown
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.model.files import TableSource
 from cpu_tbe.snapshot.table_record import QuantizationRecord
 from cpu_tbe.system.arrays import Array, Bytes, Floats
 from cpu_tbe_quant.config import TableConfig
@@ -16,6 +17,7 @@ from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.packed import PackedRows, describe_packed
 from cpu_tbe_quant.stored_tensor import FLOAT_TYPES, StoredTensor
 
+DEFAULT_FORMAT = "int8"
 Advance = Callable[[int], None]  # told of each further number of values that are done
 
 
@@ -59,12 +61,12 @@ class OriginalTable:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
-    def codec(self, format: str, method: str) -> RowCodec:
-        """The table's own method comes first. A format with no range to search just rounds."""
-        method = self.config.method or method
-        return RowCodec(
-            self.name, self.dim, format, method if method in format_named(format).encoders else DEFAULT_METHOD
-        )
+    def codec(self, format: str | None, method: str) -> RowCodec:
+        """The table's config comes first, and its present format last. One with no range to search just rounds."""
+        present = self.packed.codec.format.name if self.packed else DEFAULT_FORMAT
+        format, method = self.config.format or format or present, self.config.method or method
+        applies = method in format_named(format).encoders
+        return RowCodec(self.name, self.dim, format, method if applies else DEFAULT_METHOD)
 
     def record(self, tally: ErrorTally) -> QuantizationRecord:
         return QuantizationRecord(
@@ -74,6 +76,16 @@ class OriginalTable:
             max_error=tally.max_error,
             rms_value=math.sqrt(tally.squared_value / tally.count),
         )
+
+    def source(self, codec: RowCodec, advance: Advance) -> TableSource:
+        tally = ErrorTally()
+
+        def blocks() -> Iterator[Bytes]:
+            for block in self.encoded(codec, tally):
+                yield block
+                advance(len(block) * codec.dim)
+
+        return TableSource(codec, self.rows, blocks(), quantization=lambda: self.record(tally))
 
     def keeps(self, codec: RowCodec) -> bool:
         """Whether the rows already have that format, so that their codes stay as they are."""
@@ -126,9 +138,8 @@ def open_table(
     if problem := why_not_a_table(tensor, {}):
         raise CheckpointError(f"{tensor} cannot be table {shown(name)}: {problem}")
     if tensor.dtype == "uint8":
-        return OriginalTable(
-            name, tensor, config, describe_packed(name, tensor, tensors, config, head_dim, asked_format)
-        )
+        packed = describe_packed(name, tensor, tensors, config, head_dim, asked_format)
+        return OriginalTable(name, tensor, config, packed)
     for dim, source in ((config.dim, f"tables.{name}.dim is"), (head_dim, "the head takes dim")):
         if dim not in (None, tensor.shape[1]):
             raise CheckpointError(f"{tensor} has dim {tensor.shape[1]}, but {source} {dim}")

@@ -30,7 +30,7 @@ _LOOKUP_PARTS = {
     r"(.*\.)?position_weights?(\.(?!weight\Z)[^.]+)?": _ID_WEIGHTS,
     r"(?P<owner>.*?)lora_(embedding_)?[AB](\..*)?": _ADAPTER,
 }
-# What people call such parts of their own.
+# What people call such parts when they write them themselves.
 _NAMED_ID_MAP = re.compile(
     r"remap|mapping|lookup|(id|ind\w+|row|hash)_?map|(id|key)s?_?(to|2)_?(row|idx|index|slot)|-keys\Z"
 )
@@ -181,7 +181,7 @@ def describe_doubts(doubts: Doubts) -> str:
     return f"{tensor} {why}" + (f". Also left out: {listed}" if others else "")
 
 
-def refusal(doubts: Doubts, has_head: bool) -> CheckpointError:
+def doubts_error(doubts: Doubts, has_head: bool) -> CheckpointError:
     key = doubts[0][0].key
     return CheckpointError(
         f"{describe_doubts(doubts)}. If the results are right without, put ignore = [{shown(key, 400)}] at the top of "

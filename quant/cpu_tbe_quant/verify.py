@@ -63,11 +63,9 @@ def read_scores(source: str, column: str) -> Array:
     if source.lower().endswith(".npy"):
         tensor = open_npy(Path(source))
         return tensor.floats(2 if tensor.shape[1:] == (1,) else 1).ravel().astype(np.float64)
-    scores = []
+    scores, config = [], InputConfig(features={}, dense=DenseConfig(columns=[column]), columns=[column])
     try:
-        for rows in read_batches(
-            source, InputConfig(features={}, dense=DenseConfig(columns=[column]), columns=[column])
-        ):
+        for rows in read_batches(source, config):
             values = rows.columns[column]
             for row, value in enumerate(values if isinstance(values, list) else values.to_pylist()):
                 scores.append(number := _number(value))

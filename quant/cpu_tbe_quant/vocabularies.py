@@ -12,7 +12,7 @@ from cpu_tbe.model.inputs.vocabulary import Vocabulary
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
-def read_vocabulary(setting: Any, folder: Path, key: str) -> Vocabulary:
+def read_vocabulary(setting: object, folder: Path, key: str) -> Vocabulary:
     try:
         if isinstance(setting, str):
             path = folder / setting

@@ -15,11 +15,12 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.batch import draft
-from cpu_tbe.batch.job import Job, Request
+from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
 from cpu_tbe.batch.metrics import auc, log_loss
-from cpu_tbe.batch.pinned import Pin, PinnedModel
+from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.bench.dlrm import our_model, random_state
+from cpu_tbe.snapshot.root import Root
 from tests.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
 
 
@@ -40,7 +41,7 @@ def test_every_criteo_file_scores_with_no_flags(score, dlrm, data, holdout, name
 
 @pytest.mark.parametrize("location", ["in", "in/**/*.*", "file://{}/in"])
 @pytest.mark.parametrize("workers", [1, 3])
-def test_many_files_in_the_order_of_their_names(score, ctr, tmp_path, small_pieces, location, workers):
+def test_many_files_in_the_order_of_their_names(score, ctr, tmp_path, small_chunks, location, workers):
     rows = many_rows(300)
     (tmp_path / "in/z").mkdir(parents=True)
     (tmp_path / "in/part-2.csv").write_text(text_of([NAMES, *rows[:100]]))
@@ -81,7 +82,7 @@ def with_bad_rows(rows):
     return rows
 
 
-def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path, small_pieces, monkeypatch):
+def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path, small_chunks, monkeypatch):
     monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 1e9)
     (tmp_path / "in.csv").write_text("\n" + text_of([NAMES, *with_bad_rows(many_rows(100))]))
     (tmp_path / "o.csv").write_text("old")
@@ -92,7 +93,7 @@ def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path,
     assert (tmp_path / "o.csv").read_text() == "old"
 
 
-def test_rejects_account_for_every_row(score, ctr, tmp_path, small_pieces):
+def test_rejects_account_for_every_row(score, ctr, tmp_path, small_chunks):
     rows = with_bad_rows(many_rows(100))
     (tmp_path / "in.csv").write_text(text_of(rows))
     run = score(ctr, "in.csv", "-", "--rejects", "bad.csv", "--keep", "C2")
@@ -169,19 +170,19 @@ def test_a_usual_label_column_of_other_values_stops_nothing(score_text):
     assert "leave out 1 row" in run.err
 
 
-def test_the_snapshot_is_pinned(ctr, tmp_path, small_pieces):
+def test_the_snapshot_is_pinned(ctr, tmp_path, small_chunks):
     rows, other = many_rows(100), tmp_path / "other"
     our_model(SHAPE, random_state(SHAPE, seed=9)).save(other)
     shutil.copytree(ctr, tmp_path / "root/1")
     (tmp_path / "root/2").mkdir()  # still being copied
     (tmp_path / "in.csv").write_text(text_of(rows))
-    mapped = PinnedModel(Pin.of(tmp_path / "root"), copy=False)
+    mapped = PinnedModel(Root(tmp_path / "root").newest(), copy=False)
 
     def overwrite(*_):
         for number in "12":
             shutil.copytree(other, tmp_path / "root" / number, dirs_exist_ok=True)
 
-    job = Job(Request(tmp_path / "root", str(tmp_path / "in.csv"), str(tmp_path / "o.csv")))
+    job = Job(JobOptions(tmp_path / "root", str(tmp_path / "in.csv"), str(tmp_path / "o.csv")))
     job.run(partial(run_locally, threads=1), overwrite)
     np.testing.assert_array_equal(scores((tmp_path / "o.csv").read_text()), predicted(ctr, rows))
     with pytest.raises(cpu_tbe.SnapshotError, match="overwritten during the job"):
@@ -194,7 +195,7 @@ from cpu_tbe.batch import draft
 from cpu_tbe.datafiles import lines
 from cpu_tbe.cli import main
 
-lines.PIECE_BYTES, checkpoint, calls = 256, draft.Draft.checkpoint_if_due, iter(range(1000))
+lines.CHUNK_BYTES, checkpoint, calls = 256, draft.Draft.checkpoint_if_due, iter(range(1000))
 draft.CHECKPOINT_SECONDS = 0
 
 def checkpoint_or_die(self):
@@ -210,7 +211,7 @@ main()
 
 
 @pytest.mark.parametrize("output", ["o.csv.gz", "o.parquet"])
-def test_resume_after_a_kill(score, ctr, tmp_path, small_pieces, output):
+def test_resume_after_a_kill(score, ctr, tmp_path, small_chunks, output):
     rows = with_bad_rows(many_rows(200))
     (tmp_path / "in").mkdir()
     (tmp_path / "in/1.csv").write_text(text_of([NAMES, *rows[:50]]))
@@ -233,7 +234,7 @@ def test_resume_after_a_kill(score, ctr, tmp_path, small_pieces, output):
         assert pq.read_metadata(output).num_rows == 197
 
 
-def test_resume_past_a_bad_row_but_not_with_another_input(score, ctr, tmp_path, small_pieces, monkeypatch):
+def test_resume_past_a_bad_row_but_not_with_another_input(score, ctr, tmp_path, small_chunks, monkeypatch):
     monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 0)
     (tmp_path / "in.csv").write_text(text_of(with_bad_rows(many_rows(100))))
     assert score(ctr, "in.csv", "o.csv").status == 1
@@ -246,7 +247,7 @@ def test_resume_past_a_bad_row_but_not_with_another_input(score, ctr, tmp_path, 
 
 
 @pytest.mark.parametrize("output", ["o.csv", "o.parquet"])
-def test_a_full_disk_names_the_output_and_resume(score, ctr, tmp_path, small_pieces, monkeypatch, output):
+def test_a_full_disk_names_the_output_and_resume(score, ctr, tmp_path, small_chunks, monkeypatch, output):
     resource = pytest.importorskip("resource")
     monkeypatch.setattr(draft, "CHECKPOINT_SECONDS", 0)
     (tmp_path / "in.csv").write_text(text_of(many_rows(200)))
@@ -262,7 +263,7 @@ def test_a_full_disk_names_the_output_and_resume(score, ctr, tmp_path, small_pie
     assert (tmp_path / output).read_bytes() == (tmp_path / f"whole-{output}").read_bytes()
 
 
-def test_two_jobs_cannot_share_an_output_and_progress_rises(score, ctr, tmp_path, small_pieces):
+def test_two_jobs_cannot_share_an_output_and_progress_rises(score, ctr, tmp_path, small_chunks):
     (tmp_path / "in.csv").write_text(text_of(many_rows(30)))
     seen = []
 
@@ -270,7 +271,7 @@ def test_two_jobs_cannot_share_an_output_and_progress_rises(score, ctr, tmp_path
         seen.append((share, rows))
         assert "another job" in score(ctr, "in.csv", "o.csv").err
 
-    Job(Request(ctr, "in.csv", "o.csv")).run(partial(run_locally, threads=1), watch)
+    Job(JobOptions(ctr, "in.csv", "o.csv")).run(partial(run_locally, threads=1), watch)
     assert all(before <= after for before, after in itertools.pairwise(seen))
     assert seen[0][0] < 0.5
     assert seen[-1] == (1, 30)

@@ -15,7 +15,7 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.batch import BatchScorer, on_ray
-from cpu_tbe.batch.job import Job, Request
+from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
 from tests.ray_cluster import ray_cluster  # noqa: F401
 from tests.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
@@ -58,7 +58,7 @@ def test_killing_an_actor_changes_nothing(ray_cluster, ctr, tmp_path, monkeypatc
     (tmp_path / "in/3.csv").write_text(text_of([NAMES, *ROWS]))
 
     class Mortal(on_ray.ScoreActor):
-        """The real actor, killed once with a scored piece in hand, after both nodes have joined in."""
+        """The real actor, killed once with a scored chunk in hand, after both nodes have joined in."""
 
         def __init__(self, *arguments):
             import ray
@@ -77,7 +77,7 @@ def test_killing_an_actor_changes_nothing(ray_cluster, ctr, tmp_path, monkeypatc
 
     def run(name, engine):
         places = str(tmp_path / "in"), str(tmp_path / f"{name}.csv")
-        return Job(Request(ctr, *places, keep=["C1"], rejects=str(tmp_path / f"{name}.jsonl"))).run(engine)
+        return Job(JobOptions(ctr, *places, keep=["C1"], rejects=str(tmp_path / f"{name}.jsonl"))).run(engine)
 
     monkeypatch.setattr(on_ray, "ScoreActor", Mortal)
     monkeypatch.setattr(on_ray, "_BLOCK_BYTES", 1 << 18)

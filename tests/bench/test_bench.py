@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from cpu_tbe.bench import Run, WrongResult, cases, lookup
+from cpu_tbe.bench import RunOptions, WrongResult, cases, lookup
 from cpu_tbe.bench.serve_load import Request, free_port, running
 from cpu_tbe.snapshot.delta import encode_delta
 
@@ -95,4 +95,4 @@ def test_the_table_and_a_refusal():
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr("cpu_tbe.embedding.tbe.TBE.lookup", lambda *_: np.zeros((4, 16), np.float32))
     with pytest.raises(WrongResult, match="us is off by"):
-        lookup.measure([cases.Case("int8", 2, 50, 8, 3, batch=4)], Run(1, False, 0.001, 0), from_snapshot=False)
+        lookup.measure([cases.Case("int8", 2, 50, 8, 3, batch=4)], RunOptions(1, False, 0.001, 0), from_snapshot=False)

@@ -157,7 +157,7 @@ def test_three_digits_after_a_mark_are_not_guessed(score_text, ctr, value, point
 
 @pytest.mark.parametrize("separator", ",\t")
 @pytest.mark.parametrize("before", [1, 100])
-def test_points_among_whole_numbers_may_group_thousands(score_text, ctr, small_pieces, separator, before):
+def test_points_among_whole_numbers_may_group_thousands(score_text, ctr, small_chunks, separator, before):
     rows = [["0", value, "1", "a", "b"] for value in ["17"] * before + ["4.301", "17"]]
     assert "'4.301' could have a decimal point or a thousands separator" in score_text(text_of(rows, separator)).err
     rows[0][2] = "0.125"
@@ -253,7 +253,7 @@ def test_a_flipped_bit_never_changes_a_score(score_text, ctr, name):
     np.testing.assert_array_equal(scores(score_text(clean).out), predicted(ctr, rows))
 
 
-def test_a_row_past_the_limit(score_text, small_pieces, monkeypatch):
+def test_a_row_past_the_limit(score_text, small_chunks, monkeypatch):
     monkeypatch.setattr(lines, "MAX_ROW_BYTES", 1 << 20)
     assert "line 5: a row is longer than 1 MiB" in score_text(CLEAN + "x" * (1 << 21)).err
 
@@ -289,7 +289,7 @@ def test_a_parquet_footer_that_contradicts_itself(score_text, rows):
     assert run.err.startswith("error: ")
 
 
-def test_read_batches_stops_at_its_limit(tmp_path, small_pieces, ctr):
+def test_read_batches_stops_at_its_limit(tmp_path, small_chunks, ctr):
     rows, path = many_rows(50), tmp_path / "rows.csv"
     path.write_text(text_of(rows) + "cut short\n")
     batches = list(read_batches(path, SHAPE.inputs(), extra=["label"], limit=49))

@@ -143,7 +143,7 @@ def test_hive_does_not_quote(score_text, models):
     assert rows_read(score_text(content, "--no-quoting", model=models["no header"]), "title") == [hashed('"Heroes"')]
 
 
-def test_a_long_separator(score_text, models, small_pieces):
+def test_a_long_separator(score_text, models, small_chunks):
     titles = ["Harbour: The Return (1995)", '"Pier" Nine:', "a::b"] * 20
     content = "".join(f"1::{title}\n" for title in titles).replace("a::b", '"a::b"')
     run = score_text(content, "--separator", "::", model=models["no header"])

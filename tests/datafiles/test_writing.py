@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import cpu_tbe
-from cpu_tbe.datafiles.writing import Format
+from cpu_tbe.datafiles.writing import OutputFormat
 from cpu_tbe.snapshot.manifest import read_manifest
 from tests.scoring import NAMES, ROWS, many_rows, predicted, records, text_of
 
@@ -38,7 +38,7 @@ def read_back(path):
 
 
 @pytest.mark.parametrize("name", ["o.csv", "o.tsv.gz", "o.jsonl", "o.jsonl.zst", "o.csv.bz2", "o.csv.xz", "o.parquet"])
-def test_kept_text_comes_back_as_it_came(score, ctr, tmp_path, small_pieces, name):
+def test_kept_text_comes_back_as_it_came(score, ctr, tmp_path, small_chunks, name):
     (tmp_path / "in.csv").write_bytes(with_notes(AWKWARD * 3))
     assert score(ctr, "in.csv", name, "--keep", "note", "--keep", "C2").status == 0
     found = read_back(tmp_path / name)
@@ -121,4 +121,4 @@ def test_formulas_are_reported_or_escaped(score_text):
 
 def test_a_terminal_gets_no_control_characters():
     batch = pa.record_batch({"note": ["a\x1b[2J\x9bb"]})
-    assert Format("csv", for_terminal=True).encode(batch, frozenset()).decode() == "a\ufffd[2J\ufffdb\n"
+    assert OutputFormat("csv", for_terminal=True).encode(batch, frozenset()).decode() == "a\ufffd[2J\ufffdb\n"

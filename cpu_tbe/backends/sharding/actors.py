@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cpu_tbe.backends.sharding.errors import ShardLoading, ShardSilent, ShardUnavailable
-from cpu_tbe.backends.sharding.shard import ActorNames, Answer, Arguments, Shard
+from cpu_tbe.backends.sharding.shard import ActorNames, Answer, Arguments, Shard, Shards
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.snapshot.folder import load_tensors, read_verified
 from cpu_tbe.snapshot.manifest import Manifest
@@ -61,8 +61,8 @@ class ShardActor:
         return time.process_time()
 
 
-class RayShards:
-    """`Shards` in actors, which are called in parallel."""
+class RayShards(Shards):
+    """Shards in actors, which are called in parallel."""
 
     def __init__(self, actor_names: ActorNames, actors: Sequence["ActorHandle"], await_restarts: bool = False) -> None:
         """`await_restarts` is only for a caller that makes no updates, as a restarted shard has lost them."""

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar, TypeVarTuple
+from typing import NamedTuple, TypeAlias, TypeVar, TypeVarTuple
 
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.feature import Feature
@@ -96,21 +96,10 @@ class ActorNames(NamedTuple):
     names: list[str]
 
 
-class Shards(Protocol):
-    """How the shards of a model are reached."""
+class Shards:
+    """A model's shards, in this process. `RayShards` has them in actors."""
 
-    @property
-    def actor_names(self) -> ActorNames | None:
-        """None if they are in this process."""
-
-    def ask(
-        self, method: Callable[[Shard, *Arguments], Answer], calls: Mapping[int, tuple[*Arguments]]
-    ) -> dict[int, Answer | Error]:
-        """Call a method of `Shard` on some shards, each with its own arguments. A failed one's answer is an Error."""
-
-
-class LocalShards:
-    actor_names = None
+    actor_names: ActorNames | None = None
 
     def __init__(self, shards: list[Shard]) -> None:
         self._shards = shards
@@ -118,4 +107,5 @@ class LocalShards:
     def ask(
         self, method: Callable[[Shard, *Arguments], Answer], calls: Mapping[int, tuple[*Arguments]]
     ) -> dict[int, Answer | Error]:
+        """Call a method of `Shard` on some shards, each with its arguments. A failed one's answer is an Error."""
         return {shard: method(self._shards[shard], *arguments) for shard, arguments in calls.items()}

@@ -15,7 +15,7 @@ from cpu_tbe.backends.base import Allocator, SnapshotStore
 from cpu_tbe.backends.sharding.columns import cut, paste
 from cpu_tbe.backends.sharding.errors import ShardUnavailable
 from cpu_tbe.backends.sharding.plan import ShardedPlan
-from cpu_tbe.backends.sharding.shard import Answer, Arguments, LocalShards, PieceWrites, Shard, Shards
+from cpu_tbe.backends.sharding.shard import Answer, Arguments, PieceWrites, Shard, Shards
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.plan import Plan, PlanSpec
 from cpu_tbe.embedding.pruning import Pruning
@@ -40,7 +40,7 @@ class ShardedStore(SnapshotStore):
         super().__init__(folder, manifest)
         assert manifest.sharding
         self.layout, self.numbers = manifest.sharding, range(manifest.sharding.shards)
-        self.shards: Shards = actors or LocalShards([])
+        self.shards = actors or Shards([])
         if actors:
             self.handle, remote = actors.actor_names, set(map(shard_file, self.numbers))
             self.files = {name: record for name, record in manifest.files.items() if name not in remote}
@@ -52,7 +52,7 @@ class ShardedStore(SnapshotStore):
 
     def open_tables(self, tensors: Mapping[str, Array]) -> list[Table]:
         if not self.handle:
-            self.shards = LocalShards([Shard.of(self.manifest, number, tensors) for number in self.numbers])
+            self.shards = Shards([Shard.of(self.manifest, number, tensors) for number in self.numbers])
         return super().open_tables(tensors)
 
     def _open_table(self, codec: RowCodec, rows: int, pruning: Pruning | None, tensors: Mapping[str, Array]) -> Table:

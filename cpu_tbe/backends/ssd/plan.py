@@ -84,9 +84,8 @@ class RowFetch:
     def record_stats(self) -> None:
         """With the mutex. A miss is a row read from disk; its repeats in the batch are hits."""
         wanted = sum(int(np.count_nonzero(self._rows[span] >= 0)) for span in self._spans)
-        self._table.counts.update(
-            hits=max(0, wanted - self._rows_read), misses=self._rows_read, bytes_read=self._bytes_read
-        )
+        misses = self._rows_read
+        self._table.counts.update(hits=max(0, wanted - misses), misses=misses, bytes_read=self._bytes_read)
 
 
 class SsdPlan(Plan):

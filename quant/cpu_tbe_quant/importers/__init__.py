@@ -20,7 +20,7 @@ from cpu_tbe_quant.stored_tensor import StoredTensor
 
 _KINDS = "safetensors, .npy, .npz, a PyTorch state dict or a torch.distributed.checkpoint folder"
 _ZIP, _NPY, _PICKLE = b"PK\x03\x04", b"\x93NUMPY", b"\x80"
-# Sound files that we do not read, by how they start.
+# Kinds of file that we do not read, by how they start.
 _OTHERS = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the weights with `git lfs pull`",
     rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "compressed, or a tar archive; unpack it first",

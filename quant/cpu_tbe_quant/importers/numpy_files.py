@@ -1,6 +1,5 @@
 """NumPy's .npy and .npz files. Arrays of objects are listed, but never unpickled."""
 
-import contextlib
 import math
 import tokenize
 import zipfile
@@ -27,23 +26,20 @@ def open_npy(path: Path) -> StoredTensor:
 
 def open_npz(path: Path) -> list[StoredTensor]:
     """No arrays if it is some other zip file."""
-
-    @contextlib.contextmanager
-    def open_member(name: str) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(path) as archive, archive.open(name) as member:
-            yield member
-
     try:
         with zipfile.ZipFile(path) as archive:
             sizes = {info.filename: info.file_size for info in archive.infolist() if info.filename.endswith(".npy")}
     except _DAMAGE as error:
         raise CheckpointError(f"{path} is damaged: {error}") from None
-    return [_open_array(path, name[:-4], partial(open_member, name), size) for name, size in sizes.items()]
+    return [_open_array(path, name[:-4], partial(_open_member, path, name), size) for name, size in sizes.items()]
 
 
-def _open_array(
-    path: Path, key: str, open_file: Callable[[], contextlib.AbstractContextManager[IO[bytes]]], size: int
-) -> StoredTensor:
+def _open_member(path: Path, name: str) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:  # its file stays open until the member is closed
+        return archive.open(name)
+
+
+def _open_array(path: Path, key: str, open_file: Callable[[], IO[bytes]], size: int) -> StoredTensor:
     npy = np.lib.format
     try:
         with open_file() as file:

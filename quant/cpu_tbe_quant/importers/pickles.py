@@ -64,7 +64,7 @@ class PlaceholderReader(pickle.Unpickler):
         return self.references[-1]
 
 
-def pickle_again(value: Any) -> bytes:
+def pickle_again(value: object) -> bytes:
     """A small value that `PlaceholderReader` gave, in protocol 2 and with nothing but calls, tuples and constants."""
     pieces = list(itertools.islice(_pieces(value), _MAX_PIECES + 1))
     if len(pieces) > _MAX_PIECES:

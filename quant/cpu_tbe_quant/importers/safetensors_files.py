@@ -41,8 +41,8 @@ def open_shards(paths: Sequence[Path]) -> list[StoredTensor]:
     files = set(paths)
     for path in paths:
         if shard := _SHARD.fullmatch(path.name):
-            stem, own, count = shard.groups()
-            names = [f"{stem}-{number:0{len(own)}}-of-{count}.safetensors" for number in range(int(count) + 1)]
+            stem, digits, count = shard.groups()
+            names = [f"{stem}-{number:0{len(digits)}}-of-{count}.safetensors" for number in range(int(count) + 1)]
             files.update(map(path.with_name, names[:-1] if path.with_name(names[0]).exists() else names[1:]))
     return [tensor for path in sorted(files) for tensor in open_safetensors(path)]
 

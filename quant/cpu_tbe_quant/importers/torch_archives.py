@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class Members:
         return storage.data.tobytes()
 
 
-def read_zip(torch: Any, members: Members) -> Archive:
+def read_zip(torch: ModuleType, members: Members) -> Archive:
     reader = PlaceholderReader(io.BytesIO(members.read("data.pkl")))
     content, sizes = reader.load(), _item_sizes(torch, reader.references)
     storages = {key: members.storage(f"data/{key}") for key in sizes}
@@ -70,7 +71,7 @@ def read_zip(torch: Any, members: Members) -> Archive:
     return Archive(content, reader.names, storages)
 
 
-def read_legacy(torch: Any, path: Path) -> Archive:
+def read_legacy(torch: ModuleType, path: Path) -> Archive:
     """The format from before PyTorch 1.6: five pickles, then each storage after its number of items."""
     with path.open("rb") as file:
         if PlaceholderReader(file).load() != _LEGACY_MAGIC:
@@ -90,7 +91,7 @@ def read_legacy(torch: Any, path: Path) -> Archive:
     return Archive(content, reader.names, storages)
 
 
-def _item_sizes(torch: Any, references: list[Reference]) -> dict[str, int]:
+def _item_sizes(torch: ModuleType, references: list[Reference]) -> dict[str, int]:
     kinds = {id[2]: id[1].__name__ for (id,) in references}
     return {
         key: 1 if kind == "UntypedStorage" else torch.serialization.StorageType(kind).dtype.itemsize

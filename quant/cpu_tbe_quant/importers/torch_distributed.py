@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint folders. PyTorch's own reader would unpickle their metadata without restriction."""
+"""torch.distributed.checkpoint folders. PyTorch's reader would unpickle their metadata without restriction."""
 
 import itertools
 import math
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,8 @@ def open_distributed(folder: Path) -> Checkpoint:
     try:
         with (folder / ".metadata").open("rb") as file:
             metadata = PlaceholderReader(file).load().state
-        entries = {key: own.state for key, own in metadata["state_dict_metadata"].items() if own.state}
-        places = {(at.state["fqn"], at.state.get("offset")): own.state for at, own in metadata["storage_data"].items()}
+        entries = {key: item.state for key, item in metadata["state_dict_metadata"].items() if item.state}
+        places = {(at.state["fqn"], at.state.get("offset")): to.state for at, to in metadata["storage_data"].items()}
         trails = {tuple(map(str, (metadata["planner_data"] or {}).get(key, [key]))): key for key in entries}
         return model_state(
             list(trails), lambda trail, key: _stored(torch, folder, key, trails[trail], entries, places), in_order=False
@@ -50,17 +51,17 @@ def open_distributed(folder: Path) -> Checkpoint:
 
 
 def _stored(
-    torch: Any, folder: Path, key: str, full_key: str, entries: dict[str, Any], places: dict[Any, Any]
+    torch: ModuleType, folder: Path, key: str, full_key: str, entries: dict[str, Any], places: dict[Any, Any]
 ) -> StoredTensor:
     entry, chunks = entries[full_key], []
-    for own in (chunk.state for chunk in entry["chunks"] if math.prod(chunk.state["sizes"])):
-        place = places[full_key, own["offsets"]]
+    for shard in (chunk.state for chunk in entry["chunks"] if math.prod(chunk.state["sizes"])):
+        place = places[full_key, shard["offsets"]]
         if place.get("transform_descriptors"):
             raise CheckpointError(f"tensor {shown(key, 200)} is compressed; save it without storage extensions")
         path = folder / Path(place["relative_path"]).name
         if not path.is_file() or path.stat().st_size < place["offset"] + place["length"]:
             raise CheckpointError(f"tensor {shown(key, 200)} is in {path}, which is missing or cut short")
-        chunks.append(_Chunk(own["offsets"], own["sizes"], path, place["offset"], place["length"]))
+        chunks.append(_Chunk(shard["offsets"], shard["sizes"], path, place["offset"], place["length"]))
     dtype, shape = getattr(torch, entry["properties"].state[0].__name__), entry["size"]
     if sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(shape):
         raise CheckpointError(f"the shards of tensor {shown(key, 200)} do not add up to its shape, {list(shape)}")
@@ -68,7 +69,7 @@ def _stored(
     return StoredTensor(key, type_name(dtype), shape, math.prod(shape) * dtype.itemsize, read)
 
 
-def _read(torch: Any, key: str, dtype: Any, shape: tuple[int, ...], chunks: list[_Chunk]) -> Iterator[Array]:
+def _read(torch: ModuleType, key: str, dtype: Any, shape: tuple[int, ...], chunks: list[_Chunk]) -> Iterator[Array]:
     """One band of rows at a time: shards split by row are never in memory together."""
     what = f"tensor {shown(key, 200)}"
 

@@ -4,7 +4,7 @@ import re
 import struct
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import msgspec
 
@@ -12,7 +12,7 @@ from cpu_tbe.errors import shown
 from cpu_tbe_quant.checkpoint import Checkpoint
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.importers.torch_archives import Members
-from cpu_tbe_quant.importers.torch_tensors import as_bytes, import_torch, stored_tensor
+from cpu_tbe_quant.importers.torch_tensors import import_torch, stored_tensor, untyped
 from cpu_tbe_quant.stored_tensor import StoredTensor
 
 _PROGRAM = re.compile(r"([^/]+/)?(models/[^/]+|serialized_exported_program)\.json")
@@ -70,10 +70,10 @@ def _is_plain(entry: _Entry) -> bool:
     return not entry.use_pickle and entry.tensor_meta is not None and entry.tensor_meta.dtype in _TYPES
 
 
-def _stored(torch: Any, key: str, members: Members, folder: str, entry: _Entry) -> StoredTensor:
+def _stored(torch: ModuleType, key: str, members: Members, folder: str, entry: _Entry) -> StoredTensor:
     layout, storage = entry.tensor_meta, members.storage(folder + entry.path_name)
     assert layout is not None
     sizes, strides = ([number.as_int for number in numbers] for numbers in (layout.sizes, layout.strides))
     tensor = torch.empty(0, dtype=getattr(torch, _TYPES[layout.dtype]))
-    tensor.set_(as_bytes(torch, storage).untyped_storage(), layout.storage_offset.as_int, sizes, strides)
+    tensor.set_(untyped(torch, storage), layout.storage_offset.as_int, sizes, strides)
     return stored_tensor(torch, key, tensor, [storage])

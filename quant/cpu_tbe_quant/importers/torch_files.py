@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from cpu_tbe.errors import Error, shown
@@ -103,7 +104,7 @@ def _why_hidden(path: Path, archive: Archive) -> str:
     return f"{path} keeps its tensors inside an object, such as {shown(holder)}; save them in a dict, by name"
 
 
-def _stored(torch: Any, key: str, pickled: Placeholder, archive: Archive) -> StoredTensor:
+def _stored(torch: ModuleType, key: str, pickled: Placeholder, archive: Archive) -> StoredTensor:
     if _is_module(pickled):
         raise CheckpointError(
             f"{shown(key)} is a whole pickled module, and loading it would run {shown(pickled.path)}; "

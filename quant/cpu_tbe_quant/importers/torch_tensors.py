@@ -7,7 +7,8 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, cast
 
 from cpu_tbe.errors import shown
 from cpu_tbe.system.arrays import Array
@@ -16,10 +17,13 @@ from cpu_tbe_quant.importers.pickles import Placeholder, Reference, pickle_again
 from cpu_tbe_quant.importers.torch_archives import Storage
 from cpu_tbe_quant.stored_tensor import StoredTensor
 
+if TYPE_CHECKING:
+    from torch import Tensor, UntypedStorage
+
 _SAFE_SINCE = (2, 10)
 
 
-def import_torch(path: Path) -> Any:
+def import_torch(path: Path) -> ModuleType:
     try:
         import torch
     except ImportError:
@@ -31,10 +35,10 @@ def import_torch(path: Path) -> Any:
             f"reading {path} needs PyTorch 2.10 or later: in {torch.__version__}, a crafted checkpoint can run code "
             "even in the weights-only loader (CVE-2026-24747). Upgrade it, or save the weights as safetensors"
         )
-    return torch
+    return cast(ModuleType, torch)
 
 
-def load_weights(torch: Any, content: bytes, what: str, map_location: Any = "cpu") -> Any:
+def load_weights(torch: ModuleType, content: bytes, what: str, map_location: object = "cpu") -> "Tensor":
     try:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(io.BytesIO(content), map_location, weights_only=True, mmap=False)
@@ -45,8 +49,8 @@ def load_weights(torch: Any, content: bytes, what: str, map_location: Any = "cpu
         raise CheckpointError(f"cannot read {what}: PyTorch's weights-only loader refuses it: {cause}") from None
 
 
-def build_tensor(torch: Any, pickled: Placeholder, storages: Mapping[str, Storage], key: str) -> StoredTensor:
-    """One tensor of an archive, over the archive's own mapped bytes.
+def build_tensor(torch: ModuleType, pickled: Placeholder, storages: Mapping[str, Storage], key: str) -> StoredTensor:
+    """One tensor of an archive, over the archive's mapped bytes.
 
     The loader takes only pickle protocol 2, and refuses a whole file for one unknown object beside the weights. So it
     gets a small archive with this tensor alone, whose storages are empty, and `map_location` hands it the real ones.
@@ -66,21 +70,17 @@ def build_tensor(torch: Any, pickled: Placeholder, storages: Mapping[str, Storag
         archive.writestr("tensor/version", "3")
         for number in range(len(names)):
             archive.writestr(f"tensor/data/{number + 1}", "")
-    tensor = load_weights(
-        torch,
-        content.getvalue(),
-        f"tensor {shown(key, 200)}",
-        lambda _empty, name: as_bytes(torch, storages[name]).untyped_storage(),
-    )
+    what = f"tensor {shown(key, 200)}"
+    tensor = load_weights(torch, content.getvalue(), what, lambda _empty, name: untyped(torch, storages[name]))
     return stored_tensor(torch, key, tensor, [storages[name] for name in names])
 
 
-def as_bytes(torch: Any, storage: Storage) -> Any:
+def untyped(torch: ModuleType, storage: Storage) -> "UntypedStorage":
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only; nothing writes to it
-        return torch.from_numpy(storage.data)
+        return torch.from_numpy(storage.data).untyped_storage()
 
 
-def stored_tensor(torch: Any, key: str, tensor: Any, storages: Sequence[Storage]) -> StoredTensor:
+def stored_tensor(torch: ModuleType, key: str, tensor: "Tensor", storages: Sequence[Storage]) -> StoredTensor:
     if tensor.is_meta:
         raise CheckpointError(f"tensor {shown(key, 200)} has no data: the model was saved from the meta device")
     if tensor.is_nested:
@@ -96,11 +96,11 @@ def stored_tensor(torch: Any, key: str, tensor: Any, storages: Sequence[Storage]
     return StoredTensor(key, dtype, tuple(tensor.shape), tensor.numel() * tensor.element_size(), read)
 
 
-def type_name(dtype: Any) -> str:
+def type_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def to_numpy(torch: Any, tensor: Any) -> Array:
+def to_numpy(torch: ModuleType, tensor: "Tensor") -> Array:
     """As `StoredTensor.read` gives it."""
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach()
     array: Array = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

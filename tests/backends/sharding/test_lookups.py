@@ -8,7 +8,7 @@ import pytest
 import cpu_tbe
 from cpu_tbe import TBE, Feature, Model, Table
 from cpu_tbe.backends.sharding.errors import ShardSilent, ShardUnavailable
-from cpu_tbe.backends.sharding.shard import LocalShards, Shard
+from cpu_tbe.backends.sharding.shard import Shard, Shards
 from cpu_tbe.backends.sharding.store import ShardedStore
 from cpu_tbe.snapshot.manifest import read_manifest
 from tests.backends.sharding.models import WAYS, files, packed, random_bags, random_update, split
@@ -119,14 +119,14 @@ def test_updates_and_saving(folders, by, tmp_path):
 
 
 def test_one_call_for_each_shard_and_sums_come_back(folders, monkeypatch):
-    model, asked, ask = Model.load(folders["row"], threads=1), [], LocalShards.ask
-    monkeypatch.setattr(LocalShards, "ask", lambda *arguments: asked.append(ask(*arguments)) or asked[-1])
+    model, asked, ask = Model.load(folders["row"], threads=1), [], Shards.ask
+    monkeypatch.setattr(Shards, "ask", lambda *arguments: asked.append(ask(*arguments)) or asked[-1])
     model.lookup({"large_sum": [list(range(900)), [0]]})
     assert [{shard: sums.size for shard, (_, sums) in replies.items()} for replies in asked] == [{0: 22, 1: 11, 2: 11}]
 
 
 def test_a_lookup_whose_shards_name_two_revisions_is_made_again(folders, monkeypatch):
-    model, named, ask = Model.load(folders["row"], threads=1), [], LocalShards.ask
+    model, named, ask = Model.load(folders["row"], threads=1), [], Shards.ask
 
     def update_after_the_first_shard(self, method, calls):
         if method is not Shard.pool:
@@ -138,13 +138,13 @@ def test_a_lookup_whose_shards_name_two_revisions_is_made_again(folders, monkeyp
         named.append([revision for revision, _ in replies.values()])
         return replies
 
-    monkeypatch.setattr(LocalShards, "ask", update_after_the_first_shard)
+    monkeypatch.setattr(Shards, "ask", update_after_the_first_shard)
     assert model.lookup({"large_sum": [[0, 899]]})["large_sum"].tolist() == [[8.0] * 11]
     assert named == [[0, 1, 1], [1, 1, 1]]
 
 
 def test_a_silent_shard_is_waited_for_once(folders, monkeypatch):
-    model, asked, ask = Model.load(folders["row"], threads=1), [], LocalShards.ask
+    model, asked, ask = Model.load(folders["row"], threads=1), [], Shards.ask
 
     def silent_through_an_update(self, method, calls):
         if method is not Shard.pool:
@@ -154,7 +154,7 @@ def test_a_silent_shard_is_waited_for_once(folders, monkeypatch):
         asked.append(method)
         return dict.fromkeys(calls, ShardSilent("no answer"))
 
-    monkeypatch.setattr(LocalShards, "ask", silent_through_an_update)
+    monkeypatch.setattr(Shards, "ask", silent_through_an_update)
     with pytest.raises(ShardSilent):
         model.lookup({"large_sum": [[0]]})
     assert len(asked) == 1

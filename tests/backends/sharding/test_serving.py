@@ -11,11 +11,13 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe import TBE, Model, Table
+from cpu_tbe.backends.choose import StoreOptions
 from cpu_tbe.backends.sharding.planner import plan_layout
 from cpu_tbe.batch.on_ray import connected
-from cpu_tbe.batch.pinned import Pin, PinnedModel
+from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.model.reshard import reshard
 from cpu_tbe.snapshot.manifest import read_manifest
+from cpu_tbe.snapshot.root import Root
 from cpu_tbe.snapshot.shard_layout import ShardLayout
 from tests.backends.sharding.models import packed
 from tests.backends.sharding.test_layouts import command
@@ -163,7 +165,8 @@ def test_score_gives_the_same_file(ray_cluster, folders, tmp_path):  # noqa: F81
 
 def test_a_job_waits_for_a_shard_to_restart(ray_cluster, tmp_path):  # noqa: F811
     with connected(ray_cluster.address, None):
-        model = PinnedModel(Pin.of(publish(tmp_path / "m", 1, 2)), True, ray_cluster.address).model
+        options = StoreOptions(ray_address=ray_cluster.address, await_restarts=True)
+        model = PinnedModel(Root(publish(tmp_path / "m", 1, 2)).newest(), True, options).model
         for actor in actors_of(ray_cluster):
             actor.kill()
         assert model.lookup({"row": [[0, 5]]})["row"].tolist() == [[4] * DIM]

@@ -10,20 +10,20 @@ from typing import BinaryIO
 
 from cpu_tbe.datafiles.folders import is_url, local_path
 from cpu_tbe.datafiles.sources import STANDARD_STREAM, Source
-from cpu_tbe.datafiles.writing import Format
+from cpu_tbe.datafiles.writing import OutputFormat
 from cpu_tbe.errors import InvalidInput, printable
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     path: Path | None  # None for standard output
-    format: Format
+    format: OutputFormat
     is_stream: bool  # a pipe or a device, which is written as the job goes, and never replaced
 
     @classmethod
-    def of(cls, location: str, kind: str | None, escape_formulas: bool) -> "Target":
+    def of(cls, location: str, kind: str | None, escape_formulas: bool) -> "Destination":
         if location in (STANDARD_STREAM, "/dev/stdout"):
-            format = replace(Format.of("", kind or "csv", escape_formulas), for_terminal=sys.stdout.isatty())
+            format = replace(OutputFormat.of("", kind or "csv", escape_formulas), for_terminal=sys.stdout.isatty())
             if format.for_terminal and format.kind == "parquet":
                 raise InvalidInput("Parquet is not text; send it to a file or a pipe")
             return cls(None, format, True)
@@ -33,8 +33,8 @@ class Target:
         if path.is_dir():
             raise InvalidInput(f"{printable(location)} is a folder; name the file to write")
         if path.exists() and not path.is_file():
-            return cls(path, Format.of(location, kind or (None if path.suffix else "csv"), escape_formulas), True)
-        return cls(path.resolve(), Format.of(location, kind, escape_formulas), False)
+            return cls(path, OutputFormat.of(location, kind or (None if path.suffix else "csv"), escape_formulas), True)
+        return cls(path.resolve(), OutputFormat.of(location, kind, escape_formulas), False)
 
     def refuse_overwrite(self, sources: Sequence[Source], snapshot: Path) -> None:
         """Refuse to write over an input, under whatever name, or into the snapshot."""
