@@ -1,17 +1,21 @@
 # Each target sets up what it needs in .venv. Only Python 3.11 or later is required.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test parity lint bench
+.PHONY: demo test test-slow parity lint bench
 
 demo: .venv/core
 	$(BIN)/cpu-tbe demo
 
 test: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/parity
+	$(PYTEST) --ignore tests/parity -m 'not slow'
+
+test-slow: .venv/dev
+	$(PYTEST) --ignore tests/parity -m slow
 
 parity: .venv/peers
-	$(BIN)/python -m pytest tests/parity
+	$(PYTEST) tests/parity
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -23,6 +23,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# What a complete machine may still lack.
+EXPECTED_SKIPS = ("this CPU has no ", "needs an x86-64 CPU", "the sample data is absent")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail if a test skips for an unexpected reason")
+
+
+def pytest_sessionfinish(session):
+    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+    if not session.config.getoption("--strict-skips") or hasattr(session.config, "workerinput"):
+        return
+    for report in terminal.stats.get("skipped", ()):
+        if not (reason := report.longrepr[2].removeprefix("Skipped: ")).startswith(EXPECTED_SKIPS):
+            terminal.write_line(f"\nUNEXPECTED SKIP {report.nodeid}: {reason}", red=True)
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
 
 @pytest.fixture(scope="session")
 def data():

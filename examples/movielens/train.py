@@ -44,9 +44,9 @@ watched = [[row_of[movie] for movie in history] for history in histories]
 model = TwoTowers([[genres.index(genre) for genre in film["genres"].split("|")] for film in films], len(genres))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 for _ in range(STEPS):  # from half of a user's films, predict some of the others
-    shuffled = [random.sample(own, len(own)) for own in random.choices(watched, k=USERS_PER_STEP)]
-    odds = (SHARPNESS * model([own[: len(own) // 2] for own in shuffled])).log_softmax(1)
-    loss = -odds.gather(1, torch.tensor([random.choices(own[len(own) // 2 :], k=10) for own in shuffled])).mean()
+    shuffled = [random.sample(seen, len(seen)) for seen in random.choices(watched, k=USERS_PER_STEP)]
+    odds = (SHARPNESS * model([seen[: len(seen) // 2] for seen in shuffled])).log_softmax(1)
+    loss = -odds.gather(1, torch.tensor([random.choices(seen[len(seen) // 2 :], k=10) for seen in shuffled])).mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

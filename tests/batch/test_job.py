@@ -21,7 +21,7 @@ from cpu_tbe.batch.metrics import auc, log_loss
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.bench.dlrm import our_model, random_state
 from cpu_tbe.snapshot.root import Root
-from tests.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
+from tests.batch.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
 
 
 @pytest.mark.parametrize(("format", "metrics"), [("int8", "0.709270, log-loss 0.498031"), ("fp32", "0.709255")])

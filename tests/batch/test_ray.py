@@ -17,8 +17,8 @@ import cpu_tbe
 from cpu_tbe.batch import BatchScorer, on_ray
 from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
-from tests.ray_cluster import ray_cluster  # noqa: F401
-from tests.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
+from tests.batch.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
+from tests.system.ray_cluster import ray_cluster  # noqa: F401
 
 TYPED = pa.table(
     {"id": [7, 8, 9], "i1": [260, 1.5, 17668], "I2": [None, -2, 0.25]}
@@ -50,6 +50,7 @@ def test_the_callable_raises_on_a_bad_row(ctr):
         BatchScorer(ctr)(pd.DataFrame({"I1": [1, 2], "I2": [1, 2], "C1": ["a", "x"], "C2": ["a", "b"]}))
 
 
+@pytest.mark.slow
 def test_killing_an_actor_changes_nothing(ray_cluster, ctr, tmp_path, monkeypatch):  # noqa: F811
     for name in ("in", "nodes"):
         (tmp_path / name).mkdir()
@@ -112,6 +113,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_bad_row_on_ray_stops_the_job_cleanly_in_the_local_words(ray_cluster, ctr, score_text):  # noqa: F811
     local = score_text(text_of(ROWS).replace("-2", "x") + text_of(many_rows(10_000)) * 60)
     command = [sys.executable, "-c", LAGGING, "score", ctr, "input", "-", "--engine=ray", "--workers=1"]
@@ -122,6 +124,7 @@ def test_a_bad_row_on_ray_stops_the_job_cleanly_in_the_local_words(ray_cluster, 
     assert local.err in run.stderr
 
 
+@pytest.mark.slow
 def test_the_callable_in_a_pipeline(ray_cluster, ctr):  # noqa: F811
     import ray
 
@@ -132,6 +135,7 @@ def test_the_callable_in_a_pipeline(ray_cluster, ctr):  # noqa: F811
     np.testing.assert_array_equal(np.float32(found), predicted(ctr, ROWS))
 
 
+@pytest.mark.slow
 def test_ray_starts_by_itself(ctr, tmp_path):
     pytest.importorskip("ray")
     (tmp_path / "in.csv").write_text(text_of(ROWS))

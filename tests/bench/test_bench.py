@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -13,18 +12,9 @@ import pytest
 from cpu_tbe.bench import RunOptions, WrongResult, cases, lookup
 from cpu_tbe.bench.serve_load import Request, free_port, running
 from cpu_tbe.snapshot.delta import encode_delta
+from tests.bench.commands import SHAPE, bench, quick
 
-SHAPE = ["--format", "int4", "--tables", "3", "--rows", "500", "--dim", "24", "--batch", "7", "--distribution", "zipf"]
-
-
-def bench(*arguments, status=0):
-    done = subprocess.run([sys.executable, "-m", "cpu_tbe", "bench", *arguments], capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    return done.stdout if status == 0 else done.stderr
-
-
-def quick(*arguments, peer=False):
-    return json.loads(bench(*arguments, "--seconds", "0.001", "--json", "--peer" if peer else "--no-peer"))
+pytestmark = pytest.mark.slow
 
 
 def test_lookup_options(tmp_path):

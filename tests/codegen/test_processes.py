@@ -36,7 +36,7 @@ def run(*arguments, **environment):
 
 @posix_only
 def test_no_kernel_touches_a_byte_outside_its_arrays():
-    assert "98 tables checked" in run("-m", "tests.guard_pages")
+    assert "98 tables checked" in run("-m", "tests.codegen.guard_pages")
 
 
 KERNEL_CHECKS = """
@@ -54,7 +54,7 @@ for bits in (8, 4, 2):
     test_formats.test_integer_bytes_follow_the_recipe(bits, 43)
 test_lookup.test_narrow_outputs_are_the_rounded_fp32_result("int8")
 test_network.check_dlrm(features=9, dim=21, hidden=[140, 144, 33], batch=13)
-runpy.run_module("tests.guard_pages", run_name="__main__")
+runpy.run_module("tests.codegen.guard_pages", run_name="__main__")
 """
 
 
@@ -68,6 +68,7 @@ runpy.run_module("tests.guard_pages", run_name="__main__")
         ("skylake-avx512", "avx512vl", "isa avx512 half True"),
     ],
 )
+@pytest.mark.slow
 def test_other_instruction_sets(cpu, needs, reports):
     if not llvm.get_host_cpu_features().get(needs):
         pytest.skip(f"this CPU has no {needs}")
@@ -77,6 +78,7 @@ def test_other_instruction_sets(cpu, needs, reports):
 
 
 @posix_only
+@pytest.mark.slow
 def test_the_layout_for_avx512_on_any_cpu():
     assert "tables checked" in run("-c", KERNEL_CHECKS, "wide")
 

@@ -11,7 +11,7 @@ import pytest
 
 from cpu_tbe.datafiles.reading import read_batches
 from cpu_tbe.snapshot.manifest import read_manifest
-from tests.scoring import hashed, records, rows_read
+from tests.batch.scoring import hashed, records, rows_read
 
 LANDS = ["DE", "007", "NA", "a/b c+é%", None]
 TABLE = pa.table({"item": range(len(LANDS)), "land": LANDS})

@@ -16,7 +16,7 @@ import pytest
 import cpu_tbe
 from cpu_tbe.datafiles import lines
 from cpu_tbe.datafiles.reading import read_batches
-from tests.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
+from tests.batch.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
 
 TABLE = [NAMES, *ROWS]
 CLEAN = text_of(TABLE)

@@ -7,7 +7,7 @@ import pytest
 
 from cpu_tbe import Model
 from cpu_tbe_quant.sample import read_batches_for
-from tests.scoring import hashed, rows_read, scores
+from tests.batch.scoring import hashed, rows_read, scores
 
 
 @pytest.fixture(scope="module")

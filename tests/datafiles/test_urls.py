@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.scoring import NAMES, ROWS, predicted, scores, text_of
+from tests.batch.scoring import NAMES, ROWS, predicted, scores, text_of
 
 OBJECTS = {"day/1.csv": text_of(ROWS[:2]).encode(), "day/_SUCCESS": b"x"}
 

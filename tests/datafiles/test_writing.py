@@ -15,7 +15,7 @@ import pytest
 import cpu_tbe
 from cpu_tbe.datafiles.writing import OutputFormat
 from cpu_tbe.snapshot.manifest import read_manifest
-from tests.scoring import NAMES, ROWS, many_rows, predicted, records, text_of
+from tests.batch.scoring import NAMES, ROWS, many_rows, predicted, records, text_of
 
 AWKWARD = ["10000169349117863715", "007", " a ", "", "NA", "1e5", 'say "hi", ok', "two\r\nlines", "é\t\\", "[b]x\x1b"]
 

@@ -95,7 +95,7 @@ class Run:
             value, ids = next(self.values), {table: rng.sample(range(ROWS), 5) for table in "ab"}
             rows = tuple((table, row) for table in ids for row in ids[table])
             self.writes.append(write := Write("update", self.acknowledged, value, rows, producer, sequence))
-            body = encode_delta({table: (own, [[value] * DIM] * len(own)) for table, own in ids.items()})
+            body = encode_delta({table: (rows, [[value] * DIM] * len(rows)) for table, rows in ids.items()})
             request = {"content": body, "params": {"producer": producer, "sequence": sequence}}
             request["headers"] = {"Content-Type": "application/octet-stream"}
             while not (reply := self.post(http, "update", **request)):
@@ -112,7 +112,7 @@ class Run:
     def read_once(self, http):
         after = self.acknowledged
         if reply := self.post(http, "lookup", json=EVERY_ROW):
-            values = {(table, row): own for table in "ab" for row, own in enumerate(reply["embeddings"][table])}
+            values = {(table, row): value for table in "ab" for row, value in enumerate(reply["embeddings"][table])}
             self.reads.append(Read(after, reply["revision"], reply["snapshot"], values))
         return reply
 
@@ -130,8 +130,8 @@ class Run:
                 if reply is False:
                     self.writes.remove(write)
             else:  # once the snapshot is there, a restart may take it too
-                includes = {name: max(0, own - rng.randrange(4)) for name, own in self.sequences.copy().items()}
-                includes = {name: own for name, own in includes.items() if rng.random() < 0.7}
+                includes = {name: max(0, last - rng.randrange(4)) for name, last in self.sequences.copy().items()}
+                includes = {name: last for name, last in includes.items() if rng.random() < 0.7}
                 self.writes.append(write := Write("refresh", self.acknowledged, next(numbers), includes=includes))
                 self.publish(write.value, includes)
                 while (reply := self.post(http, "refresh", ["replay_conflict"], json={})) is None:

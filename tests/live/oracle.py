@@ -48,7 +48,7 @@ class World:
         if write.kind == "rollback":
             found = self.updates.get(write.value)
             return None if found is None else World(self.snapshot, self.updates | {revision: found}, used)
-        later = tuple(own for own in updates if own.sequence > write.includes.get(own.producer, math.inf))
+        later = tuple(u for u in updates if u.sequence > write.includes.get(u.producer, math.inf))
         return World(write.value, {revision: later}, used) if write.value > self.snapshot else None
 
     def explains(self, reads, revision):
@@ -79,7 +79,7 @@ def judge(writes, reads):
             worlds = [world.then(answered[revision], revision, False) for world in worlds]
         elif revision:
             possible = [write for write in unanswered if write.after < revision <= write.applied_by]
-            worlds = [world.then(own, revision, True) for world in worlds for own in possible if own not in world.used]
+            worlds = [world.then(w, revision, True) for world in worlds for w in possible if w not in world.used]
         due = {write for write in unanswered if write.applied_by == revision}
         worlds = [world for world in worlds if world and due <= world.used]
         if not worlds:

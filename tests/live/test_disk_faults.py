@@ -76,6 +76,7 @@ class Disk:
                 yield tuple((name, content(inode)) for name, inode in names if inode and not name.endswith(".partial"))
 
 
+@pytest.mark.slow
 def test_a_crash_or_power_loss_at_every_step(two, tmp_path, monkeypatch):
     disk, states, images = Disk(tmp_path / "state"), [], {}
 
@@ -117,6 +118,7 @@ def quick_collections():
 
 @pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("failures_in_a_row", [1, 3])
+@pytest.mark.slow
 def test_a_failure_of_each_step_in_turn(two, tmp_path, monkeypatch, failures_in_a_row):
     refusals = 0
     for failing in itertools.count():

@@ -11,21 +11,25 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="several workers need
 
 
 @linux
+@pytest.mark.slow
 def test_several_workers_keep_their_promises_through_kills(tmp_path):
     counts = Run(tmp_path, workers=2, seed=1).go(["a worker", "everything", "a worker", "a worker", "the supervisor"])
     assert counts["updates"] >= 30 and counts["reads"] >= 30
 
 
+@pytest.mark.slow
 def test_one_worker_keeps_its_promises_through_kills(tmp_path):
     assert Run(tmp_path, workers=1, seed=2).go(["everything"] * 2, (30, 60))["updates"] >= 90
 
 
 @linux
+@pytest.mark.slow
 def test_it_fails_without_the_lock(tmp_path):
     with pytest.raises(Violation, match="torn"):
         Run(tmp_path, workers=2, seed=3, sabotage="lock").go([], (300, 300))
 
 
+@pytest.mark.slow
 def test_it_fails_without_the_log(tmp_path):
     run = Run(tmp_path, workers=1, seed=4, sabotage="log")
     run.administer = lambda http, rng: run.done.wait()  # a roll-back would trip over the missing log first

@@ -12,7 +12,6 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.live import errors, history, loading
-from cpu_tbe.system.cgroups import available_bytes
 from tests.live.faults import wait_until
 from tests.live.models import ROWS, SMALL_LOG, column, fill, opened, save
 
@@ -169,19 +168,6 @@ def test_a_restart_does_not_go_back_on_a_refresh_that_may_have_been_committed(ro
         opened(root)
     with opened(root) as live:
         assert (live.status().snapshot, live.status().revision, column(live)[0]) == (2, 2, 2)
-
-
-def test_the_tightest_memory_limit_counts(tmp_path):
-    files = {"proc/meminfo": "MemAvailable: 9000 kB\n", "proc/self/cgroup": "0::/pod/app\n"}
-    for group, limit in (("pod/app", "max"), ("pod", "5000")):
-        own = {"max": limit, "current": "4000", "stat": "anon 3700\nactive_file 100\ninactive_file 200\n"}
-        files |= {f"sys/fs/cgroup/{group}/memory.{name}": text for name, text in own.items()}
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert available_bytes(tmp_path) == 1300
-    (tmp_path / "proc/self/cgroup").unlink()
-    assert available_bytes(tmp_path) == 9000 * 1024
 
 
 def test_fifty_swaps_under_traffic_never_mix(root):

@@ -21,7 +21,7 @@ from cpu_tbe.live.positions import stream_fields
 from cpu_tbe.live.writer import open_live
 from cpu_tbe.model.reshard import reshard
 from cpu_tbe.snapshot.delta import encode_delta
-from tests.bench.test_bench import bench
+from tests.bench.commands import bench
 from tests.live.models import save_words, values_of
 from tests.serving import serving
 
@@ -228,6 +228,7 @@ def test_from_the_command_line_to_every_worker(tmp_path, url):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+@pytest.mark.slow
 def test_three_replicas_end_byte_identical_after_a_kill():
     report = json.loads(
         bench("replicas", "--rows", "500", "--rate", "400", "--batch", "20", "--seconds", "1", "--json")

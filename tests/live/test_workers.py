@@ -124,7 +124,7 @@ def test_a_server_with_two_workers(tmp_path):
     save(root / "1", 1, **size)
     with serving(root, "--workers", 2) as server, cpu_tbe.Client(server.url, "m") as client:
         first, second = workers_of(server)
-        ask_only(first, server, lambda own: own.update(fill([0], 5)))
+        ask_only(first, server, lambda client: client.update(fill([0], 5)))
         assert ask_only(second, server, look) == (1, 1, 5)
 
         for number in range(2, 7):

@@ -3,4 +3,4 @@
 import importlib.util
 
 if not all(map(importlib.util.find_spec, ("torch", "fbgemm_gpu", "torchrec"))):
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["*"]

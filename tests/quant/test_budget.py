@@ -41,8 +41,8 @@ def test_the_knapsack_is_optimal(seed):
     def total(values, options):
         return sum(values[table][option] for table, option in zip("abcde", options, strict=True))
 
-    budget = sum(min(own.values()) for own in sizes.values()) + int(rng.integers(80))
-    best = min(total(costs, own) for own in itertools.product("wxyz", repeat=5) if total(sizes, own) <= budget)
+    budget = sum(min(by_format.values()) for by_format in sizes.values()) + int(rng.integers(80))
+    best = min(total(costs, plan) for plan in itertools.product("wxyz", repeat=5) if total(sizes, plan) <= budget)
     plan = cheapest_within(sizes, costs, budget).values()
     assert total(costs, plan) == best and total(sizes, plan) <= budget
 

@@ -86,7 +86,7 @@ def test_half_and_double_precision(tmp_path):
         b"".join(file_chunks(tensors)).replace(b'"U16","shape":[2,3]', b'"BF16","shape":[2,3]').replace(b"} ", b"}", 1)
     )
     found = values(converted(tmp_path / "c", "--format", "fp32"))
-    assert len(found) == 3 and all((own == exact).all() for own in found.values())
+    assert len(found) == 3 and all((values == exact).all() for values in found.values())
 
 
 def test_shards(tmp_path):

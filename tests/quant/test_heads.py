@@ -32,7 +32,7 @@ def test_two_towers_of_any_width(tmp_path, dim, normalize):
     user, item = (state[f"{name}s"][ROWS[name]].astype(np.float64) for name in ("user", "item"))
     norms = np.linalg.norm(user, axis=1).clip(1e-12) * np.linalg.norm(item, axis=1) if normalize else 1
     np.testing.assert_allclose(whole := model.predict(ROWS), (user * item).sum(1) / norms / 2, atol=1e-5)
-    np.testing.assert_array_equal(model.predict({name: own[7:9] for name, own in ROWS.items()}), whole[7:9])
+    np.testing.assert_array_equal(model.predict({name: column[7:9] for name, column in ROWS.items()}), whole[7:9])
 
 
 def test_an_mlp_joins_its_inputs_in_the_given_order(tmp_path):
@@ -66,7 +66,7 @@ def write_graph(path, name="user", shape=("batch", 4), outputs=1):
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
     make, weights = onnx.helper, normal(shape[1], outputs)
-    declared = [make.make_tensor_value_info(*own) for own in ((name, 1, shape), ("out", 1, None))]
+    declared = [make.make_tensor_value_info(*value) for value in ((name, 1, shape), ("out", 1, None))]
     nodes, constants = [make.make_node("MatMul", [name, "w"], ["out"])], [onnx.numpy_helper.from_array(weights, "w")]
     graph = make.make_graph(nodes, "head", declared[:1], declared[1:], constants)
     model = make.make_model(graph, ir_version=9, opset_imports=[make.make_opsetid("", 18)])

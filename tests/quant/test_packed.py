@@ -17,7 +17,7 @@ def padded(rows):
 
 def quantized_dlrm(folder, format):
     state = dlrm_state()
-    return saved(folder, {key: padded(packed(own, format)) if TABLES in key else own for key, own in state.items()})
+    return saved(folder, {key: padded(packed(w, format)) if TABLES in key else w for key, w in state.items()})
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "int2", "fp16"])

@@ -36,7 +36,7 @@ const inside = (a, b) =>
 const box = element => element.getBoundingClientRect(), all = selector => [...document.querySelectorAll(selector)];
 document.title = JSON.stringify({
   plots: all("svg").filter(svg => box(svg).width > 200 && box(svg).height > 20).length,
-  clipped: all("text, rect, polyline, polygon").filter(own => !inside(box(own), box(own.closest("svg")))).length,
+  clipped: all("text, rect, polyline, polygon").filter(mark => !inside(box(mark), box(mark.closest("svg")))).length,
   sideways: document.documentElement.scrollWidth > innerWidth,
   foreign: all("img, link, iframe, [src], [href]").length,
   cells: all("td").map(cell => cell.textContent),
@@ -94,10 +94,12 @@ def test_report_figures(files, tmp_path):
         assert facts["drift"]["max"] == pytest.approx(np.abs(scores - SCORES).max(), abs=1e-6)
         assert facts["drift"]["mean"] == pytest.approx(np.abs(scores - SCORES).mean(), abs=1e-6)
         assert facts["tables"]["items"]["quantization"]["rms_error"] == pytest.approx(np.sqrt((errors**2).mean()))
-        for name, own in (("original", SCORES), ("model", scores)):
-            wins = np.sign(own[clicked, None] - own[~clicked]).mean() / 2 + 0.5
+        for name, values in (("original", SCORES), ("model", scores)):
+            wins = np.sign(values[clicked, None] - values[~clicked]).mean() / 2 + 0.5
             assert facts["auc"][name] == pytest.approx(wins, abs=1e-4)
-            assert facts["log_loss"][name] == pytest.approx(-np.log(np.where(clicked, own, 1 - own)).mean(), abs=1e-5)
+            assert facts["log_loss"][name] == pytest.approx(
+                -np.log(np.where(clicked, values, 1 - values)).mean(), abs=1e-5
+            )
     assert "the first 7 rows" in run("report", tmp_path / "int4", checkpoint, rows, "--rows", 7)
     assert "clicked" in refusal("report", tmp_path / "int4", checkpoint, rows, "--label", "clicked")
     rated = write_csv(tmp_path / "rated.csv", ROWS | {"label": ROWS["label"] * 4 + 1})

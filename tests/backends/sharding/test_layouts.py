@@ -59,13 +59,13 @@ SHAPES = st.builds(
 @given(st.lists(SHAPES, min_size=1, max_size=6), st.integers(1, 9), st.sampled_from(WAYS))
 def test_every_value_is_on_exactly_one_shard(shapes, shards, by):
     tables = {str(number): shape for number, shape in enumerate(shapes)}
-    for name, own in plan_layout(tables, shards, by).tables.items():
+    for name, planned in plan_layout(tables, shards, by).tables.items():
         covered = np.zeros((tables[name].rows, tables[name].dim), int)
-        for piece in own.pieces:
+        for piece in planned.pieces:
             covered[np.ix_(piece.rows, piece.columns)] += 1
             assert piece.offsets[1] * BY_NAME[tables[name].format].bits % 8 == 0
         assert (covered == 1).all()
-        assert len({piece.shard for piece in own.pieces} & set(range(shards))) == len(own.pieces)
+        assert len({piece.shard for piece in planned.pieces} & set(range(shards))) == len(planned.pieces)
 
 
 def test_block_sizes():
@@ -81,7 +81,7 @@ def test_block_sizes():
 def test_auto_splits_only_what_it_must():
     tables = int8(wide=(10**6, 128), narrow=(10**7, 12), **{f"small{n}": (1000, 16) for n in range(8)})
     layout = plan_layout(tables, 4)
-    kinds = [own.type for own in layout.tables.values()]
+    kinds = [planned.type for planned in layout.tables.values()]
     assert kinds == ["column_wise", "row_wise", *["table_wise"] * 8]
     assert layout.loads(tables) == [36 * 10**6 + 40 * 10**6 + 2 * 20_000] * 4
     tight = plan_layout(tables, 4, limit=74 * 10**6)  # no room for the copies of the headers
@@ -113,7 +113,7 @@ def test_auto_splits_only_what_it_must():
 def test_a_broken_layout_is_refused_by_name(folders, tmp_path, kind, pieces, message):
     folder = shutil.copytree(folders["row"], tmp_path / "m")
     manifest = read_manifest(folder)
-    tables = {name: own for name, own in manifest.sharding.tables.items() if name != "int4"}
+    tables = {name: planned for name, planned in manifest.sharding.tables.items() if name != "int4"}
     if kind:
         tables["int4"] = Split(type=kind, pieces=[Piece(shard=p[0], offsets=p[1:3], sizes=p[3:]) for p in pieces])
     broken = msgspec.structs.replace(manifest, sharding=ShardLayout(shards=3, tables=tables))
@@ -145,7 +145,7 @@ def test_splitting_streams_and_loading_reads_no_table(tmp_path):
     tracemalloc.stop()
     assert max(held) < 8 << 20
     model = Model.load(tmp_path / "s")
-    mapped = [own.rss for own in psutil.Process().memory_maps() if str(tmp_path / "s" / "shard-") in own.path]
+    mapped = [m.rss for m in psutil.Process().memory_maps() if str(tmp_path / "s" / "shard-") in m.path]
     assert len(mapped) == 2
     assert max(mapped) <= 4 << 20  # the header, on a huge page at worst
     assert model.tbe.tables["t"].nbytes == 68 << 20
@@ -153,7 +153,7 @@ def test_splitting_streams_and_loading_reads_no_table(tmp_path):
 
 def test_the_spec_of_an_unsharded_model(folders):
     spec = cpu_tbe.weights_spec(Model.from_tbe(TBE([Table.from_float("t", np.ones((11, 64)), "int4")])), "m")
-    assert {key: tuple(vars(own).values()) for key, own in spec.items()} == {
+    assert {key: tuple(vars(entry).values()) for key, entry in spec.items()} == {
         "m.tbes.0.0.t.weight": ("m.embedding_bags.t.weight", [0, 0], [11, 64], "table_wise"),
         "m.tbes.0.0.t.weight_qscale": ("m.embedding_bags.t.weight_qscale", [0, 0], [11, 2], "table_wise"),
         "m.tbes.0.0.t.weight_qbias": ("m.embedding_bags.t.weight_qbias", [0, 0], [11, 2], "table_wise"),
@@ -183,7 +183,7 @@ def test_the_commands(folders, tmp_path):
     assert "in 3 shards" in done.stdout, done.stderr
     assert files(tmp_path / "s") == files(folders["row"])
     spec = json.loads(command("inspect", tmp_path / "s", "--weights-spec").stdout)
-    assert [own for key, own in spec.items() if key.endswith(".large.weight")][2] == {
+    assert [entry for key, entry in spec.items() if key.endswith(".large.weight")][2] == {
         "fqn": "ebc.embedding_bags.large.weight",
         "shard_offsets": [600, 0],
         "shard_sizes": [300, 11],

@@ -32,8 +32,8 @@ def in_float64(tbe, ids, offsets, weights, batch):
             stored[table.pruning.entries[:, 0]] = table.pruning.entries[:, 1]
         bags = [slice(*offsets[number * batch + bag :][:2]) for bag in range(batch)]
         terms = [rows[stored[ids[bag]]] * weights[bag, None] for bag in bags]
-        values.append([own.sum(0) / (max(len(own), 1) if feature.pooling == "mean" else 1) for own in terms])
-        allowed.append([np.full(table.dim, 1e-5 * np.abs(own).max(1, initial=0).sum()) for own in terms])
+        values.append([bag.sum(0) / (max(len(bag), 1) if feature.pooling == "mean" else 1) for bag in terms])
+        allowed.append([np.full(table.dim, 1e-5 * np.abs(bag).max(1, initial=0).sum()) for bag in terms])
     return np.hstack(values), np.hstack(allowed)
 
 
@@ -71,9 +71,9 @@ def test_a_tbe_of_sharded_and_ordinary_tables_with_every_option(folders, output)
     results = []
     for model in pair(folders, "column"):
         pruning = cpu_tbe.Pruning.from_array([1, -1, 0])
-        own = Table.from_float("tiny", np.arange(22).reshape(2, 11), pruning=pruning)  # named as a sharded one is
+        local = Table.from_float("tiny", np.arange(22).reshape(2, 11), pruning=pruning)  # named as a sharded one is
         features = [Feature("a", "large", "mean"), Feature("b", "tiny"), Feature("c", "large", "none")]
-        tbe = TBE([model.tbe.tables["large"], own], features, 1, output=output, on_bad_id="skip")
+        tbe = TBE([model.tbe.tables["large"], local], features, 1, output=output, on_bad_id="skip")
         tbe.update({"tiny": ([0], [[3.0] * 11]), "large": ([5], [np.arange(11.0)])})
         pooled = tbe.lookup_variable([5, 900, 7, 0, 1, 2, 5, 8], [0, 3, 6, 8], [1, 1, 1])
         results.append(([array.tobytes() for array in pooled], tbe.skipped_ids))

@@ -21,8 +21,8 @@ from cpu_tbe.snapshot.root import Root
 from cpu_tbe.snapshot.shard_layout import ShardLayout
 from tests.backends.sharding.models import packed
 from tests.backends.sharding.test_layouts import command
-from tests.ray_cluster import ray_cluster  # noqa: F401
 from tests.serving import serving
+from tests.system.ray_cluster import ray_cluster  # noqa: F401
 
 TABLES = ("table", "row", "column")  # each is sharded as it is named
 ROWS, DIM = 6, 4
@@ -107,6 +107,7 @@ def test_a_sharded_folder_serves_like_any_model(tmp_path, workers):
         live_a_life(server, root)
 
 
+@pytest.mark.slow
 def test_shards_on_ray_behind_two_workers(ray_cluster, tmp_path):  # noqa: F811
     publish(root := tmp_path / "m", 1, 0)
     with serving(root, "--workers", 2, "--ray-shards", ray_cluster.address) as server:
@@ -116,6 +117,7 @@ def test_shards_on_ray_behind_two_workers(ray_cluster, tmp_path):  # noqa: F811
     eventually(lambda: not actors_of(ray_cluster))
 
 
+@pytest.mark.slow
 def test_a_dead_shard_gives_503_and_returns_with_its_updates(ray_cluster, tmp_path):  # noqa: F811
     folder = publish(tmp_path / "m", 1, 0)
     with serving(tmp_path / "m", "--ray-shards", ray_cluster.address, "--log-bytes", 1 << 16) as server:
@@ -140,7 +142,7 @@ def test_a_dead_shard_gives_503_and_returns_with_its_updates(ray_cluster, tmp_pa
         eventually(lambda: look(server).status_code == 200)
         reply = look(server).json()
         expected = {"table": [0, 0, 0, 0, 5, 0], "row": [3, 0, 0, 0, 5, 3], "column": [0, 4, 0, 0, 5, 0]}
-        assert reply["embeddings"] == {name: [[value] * DIM for value in own] for name, own in expected.items()}
+        assert reply["embeddings"] == {name: [[value] * DIM for value in values] for name, values in expected.items()}
         assert reply["revision"] == revision
 
         damaged = publish(tmp_path / "m", 2, 9) / "shard-0.safetensors"
@@ -149,6 +151,7 @@ def test_a_dead_shard_gives_503_and_returns_with_its_updates(ray_cluster, tmp_pa
         assert look(server).json() == reply
 
 
+@pytest.mark.slow
 def test_score_gives_the_same_file(ray_cluster, folders, tmp_path):  # noqa: F811
     rows = [{"large_mean": [n, 899 - n, 7], "int4_sum": [n % 23]} for n in range(300)]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -163,6 +166,7 @@ def test_score_gives_the_same_file(ray_cluster, folders, tmp_path):  # noqa: F81
     assert "is not sharded" in score("whole", "c.csv", "--ray-shards", ray_cluster.address).stderr
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_a_shard_to_restart(ray_cluster, tmp_path):  # noqa: F811
     with connected(ray_cluster.address, None):
         options = StoreOptions(ray_address=ray_cluster.address, await_restarts=True)
@@ -172,6 +176,7 @@ def test_a_job_waits_for_a_shard_to_restart(ray_cluster, tmp_path):  # noqa: F81
         assert model.lookup({"row": [[0, 5]]})["row"].tolist() == [[4] * DIM]
 
 
+@pytest.mark.slow
 def test_the_benchmark(ray_cluster):  # noqa: F811
     flags = "--by", "row", "--rows", 50, "--seconds", 0.01, "--ray-address", ray_cluster.address, "--json"
     done = command("bench", "shards", *flags)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cpu_tbe import TBE, Client, Model, Table
-from tests.bench.test_bench import quick
+from tests.bench.commands import quick
 from tests.serving import serving
 
 ROWS = 5000
@@ -25,7 +25,7 @@ def served(server, row):
     for _ in range(12):
         with Client(server.url, "m") as client:
             answers |= {
-                float(own[0, 0]) for own in client.lookup(ids={"disk": [row], "memory": [row]}).embeddings.values()
+                float(rows[0, 0]) for rows in client.lookup(ids={"disk": [row], "memory": [row]}).embeddings.values()
             }
     return answers
 
@@ -66,6 +66,7 @@ def test_scoring_a_file(dlrm, data, expected, tmp_path):
     np.testing.assert_allclose(np.loadtxt(tmp_path / "out.csv", skiprows=1), expected["int8"], rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_benchmark(tmp_path):
     report = quick("ssd", "--rows", "50000", "--dim", "16", "--calls", "4", "--folder", str(tmp_path), peer=True)
     assert "int8 1x50000x16" in report["title"]

@@ -9,7 +9,16 @@ from torch import nn
 from torch.nn import BatchNorm1d as Norm
 from torch.nn import Dropout, Linear, ReLU
 
-from tests.parity.models import COLUMNS, INPUTS, Ranker, assert_scores, mlp_config, scores_of, torch_saved, trained
+from tests.parity.quant.models import (
+    COLUMNS,
+    INPUTS,
+    Ranker,
+    assert_scores,
+    mlp_config,
+    scores_of,
+    torch_saved,
+    trained,
+)
 from tests.quant.commands import converted, refused, run
 
 

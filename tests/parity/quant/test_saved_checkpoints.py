@@ -27,7 +27,7 @@ from torchrec.models.dlrm import DLRM
 
 import cpu_tbe
 from cpu_tbe.torch import to_tbe
-from tests.parity.models import BATCH, COLUMNS, INPUTS, Ranker, assert_scores, mlp_config, torch_saved, trained
+from tests.parity.quant.models import BATCH, COLUMNS, INPUTS, Ranker, assert_scores, mlp_config, torch_saved, trained
 from tests.quant.commands import converted, refused, run, write_csv
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -55,7 +55,7 @@ def test_a_distributed_tensor_split_by_row_and_column(tmp_path):
     corners = {f"{row},{column}": (row, column) for row in (6, 0) for column in (16, 0)}
     shards = {key: WEIGHTS[row : row + 6, column : column + 16].clone() for key, (row, column) in corners.items()}
     metadata = dcp.save(shards, checkpoint_id=(folder := tmp_path / "dcp"), no_dist=True)
-    whole, places = metadata.state_dict_metadata["0,0"], {at.fqn: own for at, own in metadata.storage_data.items()}
+    whole, places = metadata.state_dict_metadata["0,0"], {at.fqn: info for at, info in metadata.storage_data.items()}
     whole.size = WEIGHTS.shape
     whole.chunks = [dcp.ChunkStorageMetadata(torch.Size(corners[key]), shards[key].shape) for key in shards]
     metadata.state_dict_metadata, metadata.planner_data = {"users": whole}, None

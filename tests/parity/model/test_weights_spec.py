@@ -28,7 +28,9 @@ def torchrec_spec(how, shards, dtype):
     sharder = QuantEmbeddingBagCollectionSharder(fused_params={FUSED_PARAM_QUANT_STATE_DICT_SPLIT_SCALE_BIAS: True})
     model, _ = shard_quant_model(model, shards, sharders=[sharder], sharding_plan=ShardingPlan({"ebc": plan}))
     fields = "fqn", "shard_offsets", "shard_sizes", "sharding_type"
-    return {key: {name: getattr(own, name) for name in fields} for key, own in sharded_tbes_weights_spec(model).items()}
+    return {
+        key: {name: getattr(spec, name) for name in fields} for key, spec in sharded_tbes_weights_spec(model).items()
+    }
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("int8", torch.qint8), ("int4", torch.quint4x2)])
@@ -42,4 +44,4 @@ def test_keys_and_entries_are_torchrecs(tmp_path, format, dtype, by, shards):
         how = dict.fromkeys(SHAPES, sharding_plan.row_wise(**QUANT))
     elif by == "column":
         how = dict.fromkeys(SHAPES, sharding_plan.column_wise(ranks=list(range(shards)), **QUANT))
-    assert {key: vars(own) for key, own in ours.items()} == torchrec_spec(how, shards, dtype)
+    assert {key: vars(spec) for key, spec in ours.items()} == torchrec_spec(how, shards, dtype)

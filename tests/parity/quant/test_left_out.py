@@ -16,7 +16,7 @@ from torchrec.quant.embedding_modules import QuantManagedCollisionEmbeddingBagCo
 
 import cpu_tbe
 from cpu_tbe.torch import EmbeddingBagCollection, TableBatchedEmbeddings, to_tbe
-from tests.parity.models import (
+from tests.parity.quant.models import (
     BATCH,
     COLUMNS,
     INPUTS,

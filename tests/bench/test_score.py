@@ -6,6 +6,7 @@ import cpu_tbe
 from cpu_tbe.bench.score import measure
 
 
+@pytest.mark.slow
 def test_a_small_run():
     report = measure(None, None, rows=300, long_rows=700, runs=1, peer=False)
     assert "synthetic rows" in report.title

@@ -9,7 +9,7 @@ import cpu_tbe
 from cpu_tbe import TBE, Feature, Table
 from cpu_tbe.bench.fbgemm import FORMATS, as_tensors, inference_module, training_module
 from cpu_tbe.torch import TableBatchedEmbeddings, to_tbe
-from tests.bench.test_bench import SHAPE, quick
+from tests.bench.commands import SHAPE, quick
 from tests.formats.test_formats import hard_rows
 from tests.reference import random_bags
 

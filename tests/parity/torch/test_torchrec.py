@@ -70,8 +70,10 @@ def test_unpooled_collections():
     for theirs, format in ((floats, "fp32"), (quantized(floats), None)):
         found, expected = EmbeddingCollection(theirs, format)(batch()), theirs(batch())
         assert found.keys() == expected.keys()
-        for key, own in found.items():
-            torch.testing.assert_close((own.values(), own.lengths()), (expected[key].values(), expected[key].lengths()))
+        for key, jagged in found.items():
+            torch.testing.assert_close(
+                (jagged.values(), jagged.lengths()), (expected[key].values(), expected[key].lengths())
+            )
 
 
 def test_it_stands_in_inside_a_dlrm():
