@@ -42,11 +42,10 @@ class Inference:
         self._parsed, self._samples = perf_counter(), batch.size
         if batch.unknown_values:
             served.metrics.count_unknown_values(batch.unknown_values)
-        self._prepare_reply(query)
-
-        cost = run_nanoseconds(self.model, batch)
-        if cost <= _QUICK_NANOSECONDS and not self.model.tbe.plan.waits:
-            request.service.loop_budget.spend(cost)
+        encoding_cost, cost = self._prepare_reply(query), run_nanoseconds(self.model, batch)
+        on_loop = cost <= _QUICK_NANOSECONDS and not self.model.tbe.plan.waits
+        request.service.loop_budget.spend(encoding_cost + cost * on_loop)
+        if on_loop:
             result, self._run_seconds = await served.merger.submit(query)
             return result
         threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.service.read_threads
@@ -67,8 +66,8 @@ class Inference:
         """For a reply: `revision`, and from a replica `position` and `stale`."""
         return {"revision": result.revision, **stream_fields(self.model, result.revision)}
 
-    def _prepare_reply(self, query: Query) -> None:
-        """Refuse a reply that is too large before it is computed, and set aside memory and time for any other."""
+    def _prepare_reply(self, query: Query) -> int:
+        """Refuse a reply that is too large, or reserve its memory. Returns the nanoseconds it takes on the loop."""
         request, batch = self._request, query.batch
         size = _BYTES_PER_JSON_FLOAT * query.json_floats + 4 * query.binary_floats
         if size > (limit := request.limits.max_reply_bytes):
@@ -76,5 +75,4 @@ class Inference:
         request.reserve(size + batch.ids.nbytes + batch.offsets.nbytes + batch.weights.nbytes + batch.dense.nbytes)
         cost = _NANOSECONDS_PER_JSON_FLOAT * query.json_floats + query.binary_floats  # a copy takes about 1 ns
         self._encoding_is_quick = cost <= _QUICK_NANOSECONDS
-        if self._encoding_is_quick:
-            request.service.loop_budget.spend(cost)
+        return cost if self._encoding_is_quick else 0

@@ -55,9 +55,12 @@ class Merger:
         stop = 0
         for query, future in group:
             start, stop = stop, stop + query.batch.size
-            outputs = {name: array[start:stop] for name, array in result.outputs.items()}
-            embeddings = {name: array[start:stop] for name, array in result.embeddings.items()}
-            future.set_result((Result(outputs, embeddings, result.revision), seconds))
+            future.set_result((result if len(group) == 1 else _samples_of(result, start, stop), seconds))
+
+
+def _samples_of(result: Result, start: int, stop: int) -> Result:
+    outputs = {name: array[start:stop] for name, array in result.outputs.items()}
+    return Result(outputs, {name: array[start:stop] for name, array in result.embeddings.items()}, result.revision)
 
 
 def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:

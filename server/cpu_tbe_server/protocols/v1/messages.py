@@ -54,23 +54,19 @@ class RollbackRequest(Write, kw_only=True):
     revision: Count
 
 
-class _ReplicaFields(Struct, kw_only=True, omit_defaults=True):
-    """Only a replica's replies have these."""
-
-    position: int | None = None
+class _Origin(Struct, kw_only=True, omit_defaults=True):
+    snapshot: int
+    revision: int
+    position: int | None = None  # only a replica gives `position` and `stale`
     stale: bool | None = None
 
 
-class Predictions(_ReplicaFields):
+class Predictions(_Origin):
     predictions: list[float]
-    snapshot: int
-    revision: int
 
 
-class Embeddings(_ReplicaFields):
+class Embeddings(_Origin):
     embeddings: dict[str, list[list[float]]]
-    snapshot: int
-    revision: int
 
 
 class RowsReply(Struct):

@@ -45,21 +45,23 @@ def parse_instances(request: HttpRequest, model: Model, outputs: tuple[str, ...]
     """A query for these outputs or, without any, for embeddings."""
     message = decode_json(request.body, _INSTANCES, request.limits)
     request.limits.check_batch(len(message.instances), 0)
-    batch = model.encode(message.instances, message.context, outputs)  # the library's reader, so values read alike
+    batch = model.encode(message.instances, message.context, outputs)  # repacks them as MessagePack, to read natively
     request.limits.check_batch(batch.size, len(batch.ids))
-    shapes, dims = output_shapes(model), feature_dims(model)
-    width = sum([math.prod(shapes[name]) for name in outputs] or [dims[number] for number in batch.features])
+    if outputs:
+        width = sum([math.prod(output_shapes(model)[name]) for name in outputs])
+    else:
+        width = sum(map(feature_dims(model).__getitem__, batch.features))
     return Query(model, batch, outputs, embeddings=not outputs, json_floats=batch.size * width)
 
 
 def encode_predictions(inference: Inference, result: Result) -> Reply:
     scores = json_floats(result.outputs[SCORE])
-    return json_reply(m.Predictions(scores, inference.snapshot, **inference.revision_fields(result)))
+    return json_reply(m.Predictions(scores, snapshot=inference.snapshot, **inference.revision_fields(result)))
 
 
 def encode_embeddings(inference: Inference, result: Result) -> Reply:
     embeddings = {name: json_floats(array) for name, array in result.embeddings.items()}
-    return json_reply(m.Embeddings(embeddings, inference.snapshot, **inference.revision_fields(result)))
+    return json_reply(m.Embeddings(embeddings, snapshot=inference.snapshot, **inference.revision_fields(result)))
 
 
 def rows(request: HttpRequest) -> Reply:
