@@ -137,6 +137,7 @@ print(numba.threading_layer())
 
 @posix_only
 @pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
+@pytest.mark.slow
 def test_concurrent_callers_and_forks_on_every_threading_layer(layer):
     probe = [sys.executable, "-c", "import numba; numba.get_num_threads()"]
     settings = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2"}
@@ -146,6 +147,7 @@ def test_concurrent_callers_and_forks_on_every_threading_layer(layer):
     assert run("-c", THREADS_AND_FORK, **settings).split()[-1] == layer
 
 
+@pytest.mark.slow
 def test_it_works_where_no_cache_can_be_written():
     program = """
 import numba.core.caching, cpu_tbe

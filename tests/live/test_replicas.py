@@ -201,6 +201,7 @@ def test_publishing_again_and_refusals(url):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several workers need Linux")
+@pytest.mark.slow
 def test_from_the_command_line_to_every_worker(tmp_path, url):
     def command(*arguments):
         return subprocess.run(

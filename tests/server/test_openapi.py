@@ -38,6 +38,7 @@ def test_every_example_works_and_matches_its_schemas(scratch):
     assert "openapi.json" in scratch.http.get("/docs").text
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_failure(scratch, tmp_path):
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"path.name" = "ctr"\n"path.version" = "1"\n')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

@@ -178,6 +178,7 @@ def test_the_ssd_tier_is_refused(folders):
         Model.load(folders["table"], storage={"large": cpu_tbe.SSD(cache_sets=4, ways=2)})
 
 
+@pytest.mark.slow
 def test_the_commands(folders, tmp_path):
     done = command("shard", folders["whole"], tmp_path / "s", "--max-shard-bytes", "6kB", "--by", "row")
     assert "in 3 shards" in done.stdout, done.stderr

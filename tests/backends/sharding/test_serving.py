@@ -101,6 +101,7 @@ def live_a_life(server, root):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_sharded_folder_serves_like_any_model(tmp_path, workers):
     publish(root := tmp_path / "m", 1, 0)
     with serving(root, "--workers", workers) as server:

@@ -31,7 +31,8 @@ def served(server, row):
 
 
 @pytest.mark.parametrize(
-    "workers", [1, pytest.param(2, marks=pytest.mark.skipif(sys.platform != "linux", reason="memfd"))]
+    "workers",
+    [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="memfd")])],
 )
 def test_updates_restarts_rollback_export_and_refresh(tmp_path, workers):
     save(tmp_path / "m/1", 0)
