@@ -58,7 +58,7 @@ class Inference:
         request, ran = self._request, perf_counter()
         reply = encoder(*arguments) if self._encoding_is_quick else await request.in_thread(encoder, *arguments)
         parsing, encoding = self._parsed - self._started, perf_counter() - ran
-        waiting = ran - self._arrived - parsing - self._run_seconds
+        waiting = max(0.0, ran - self._arrived - parsing - self._run_seconds)
         request.served.metrics.count_inference(self._samples, parsing, waiting, self._run_seconds, encoding)
         return reply
 

@@ -59,8 +59,9 @@ class Merger:
 
 
 def _samples_of(result: Result, start: int, stop: int) -> Result:
-    outputs = {name: array[start:stop] for name, array in result.outputs.items()}
-    return Result(outputs, {name: array[start:stop] for name, array in result.embeddings.items()}, result.revision)
+    outputs = result.outputs and {name: array[start:stop] for name, array in result.outputs.items()}
+    embeddings = result.embeddings and {name: array[start:stop] for name, array in result.embeddings.items()}
+    return Result(outputs, embeddings, result.revision)
 
 
 def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:

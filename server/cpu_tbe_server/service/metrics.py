@@ -107,15 +107,16 @@ class ModelMetrics:
         self.count_run = metrics.merged_size.labels(name).observe
         self.count_unknown_values = metrics.unknown_values.labels(name).inc
         self._batch_size = metrics.batch_size.labels(name).observe
-        self._stages = [metrics.stages.labels(name, stage).inc for stage in STAGES]
+        self._parse, self._wait, self._run, self._encode = (metrics.stages.labels(name, stage).inc for stage in STAGES)
         self._last_inference = metrics.last_inference.labels(name).set
 
-    def count_inference(self, samples: int, *stage_seconds: float) -> None:
-        """The seconds are in the order of `STAGES`."""
+    def count_inference(self, samples: int, parsing: float, waiting: float, running: float, encoding: float) -> None:
         self._batch_size(samples)
         self._last_inference(time.time())
-        for add, seconds in zip(self._stages, stage_seconds, strict=True):
-            add(seconds)
+        self._parse(parsing)
+        self._wait(waiting)
+        self._run(running)
+        self._encode(encoding)
 
     def count_ssd_caches(self, model: Model) -> None:
         """Add what is new in a model's totals, which start from 0 at each refresh."""
