@@ -14,7 +14,7 @@ from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state, scores_in_float64, torchrec_model
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race, versus
-from cpu_tbe.embedding.plan import checked_inputs
+from cpu_tbe.embedding.plan import NO_WEIGHTS
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.model import SCORE, Model
 from cpu_tbe.system.arrays import Array, Floats
@@ -58,7 +58,16 @@ def _ours(model: Model) -> Contender:
     features = tuple(range(len(model.tbe.features)))
 
     def score(dense: Floats, ids: Array, offsets: Array) -> Floats:
-        batch = Batch(len(dense), features, None, *checked_inputs(ids, offsets, None), dense)
+        batch = Batch(
+            len(dense),
+            features,
+            (),
+            ids.astype(np.int64),
+            offsets.astype(np.int64),
+            NO_WEIGHTS,
+            dense,
+            tuple(range(dense.shape[1])),
+        )
         return model.run(batch, [SCORE]).outputs[SCORE]
 
     return Contender(score)

@@ -70,7 +70,7 @@ def measure(
 def _request(shape: dlrm.Shape, samples: int, bag: int, rng: np.random.Generator) -> tuple[Batch]:
     count, dense = shape.sparse * samples * bag, rng.random((samples, shape.dense), np.float32)
     ids, offsets = rng.integers(0, shape.rows, count), np.arange(0, count + 1, bag)
-    return (Batch(samples, tuple(range(shape.sparse)), None, ids, offsets, NO_WEIGHTS, dense),)
+    return (Batch(samples, tuple(range(shape.sparse)), (), ids, offsets, NO_WEIGHTS, dense, tuple(range(shape.dense))),)
 
 
 def _lookup(model: Model, batch: Batch) -> Floats:

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from cpu_tbe.codegen.target import current_target
-from cpu_tbe.codegen.vectors import I8, I32, I64, Emitter, Value
+from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value
 
 
 def operation(signature: Any, emit: Callable[..., Value]) -> Any:
@@ -64,10 +64,13 @@ address = intrinsic(_typed_address)
 load_uint8 = operation(_int(_int), lambda e, at: e.ir.zext(e.load(at, I8), I64))
 load_int32 = operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64))
 load_int64 = operation(_int(_int), lambda e, at: e.load(at, I64))
+load_float = operation(_float(_int), lambda e, at: e.load(at, F32))
 copy_bytes = operation(types.void(_int, _int, _int), _copy)
 prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
 
 float_bits = operation(types.int32(_float), lambda e, x: e.ir.bitcast(x, I32))
+bits_float = operation(_float(types.int32), lambda e, x: e.ir.bitcast(x, F32))
+float_bits_64 = operation(_int(types.float64), lambda e, x: e.ir.bitcast(x, I64))
 bits_double = operation(types.float64(_int), lambda e, x: e.ir.bitcast(x, ir.DoubleType()))
 to_half = operation(types.uint16(_float), Emitter.to_half)
 from_half = operation(_float(types.uint16), Emitter.from_half)

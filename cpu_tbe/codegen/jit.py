@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import llvmlite.binding as llvm
 import numba
@@ -19,7 +19,6 @@ from cpu_tbe.codegen.target import Target, current_target
 from cpu_tbe.codegen.vectors import I64, Emitter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-KernelBody: TypeAlias = Callable[..., None]  # takes an Emitter, then the kernel's 64-bit integer arguments
 
 _IMPORT = re.compile(rb"^from (cpu_tbe\S*) import (\([^)]*|.*)", re.MULTILINE)
 _engines: list[Any] = []  # each owns machine code that plans point to, so none is ever freed
@@ -30,6 +29,16 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a 
         after_in_parent=global_compiler_lock.release,
         after_in_child=global_compiler_lock.release,
     )
+
+
+class Kernel(Protocol):
+    """A frozen dataclass that describes one piece of vector code."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def emit(self) -> Callable[..., None]:
+        """Takes an Emitter, then the kernel's 64-bit integer arguments."""
 
 
 def readonly(dtype: str, ndim: int = 1) -> Any:
@@ -108,16 +117,16 @@ def source_digest(module: str) -> str:
     return hashlib.sha256(b"".join(_source(name)[0] for name in reached)).hexdigest()[:10]
 
 
-def build_kernel(body: KernelBody, target: Target) -> Any:
-    """The LLVM module of one function, `kernel`, that takes as many integers as `body` has further parameters."""
+def build_kernel(kernel: Kernel, target: Target) -> Any:
+    """The LLVM module of one function, `kernel`, that takes as many integers as `emit` has further parameters."""
     module = ir.Module()
     module.triple = target.triple
-    parameters = inspect.signature(body).parameters.values()
+    parameters = inspect.signature(kernel.emit).parameters.values()
     count = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) - 1
     function = ir.Function(module, ir.FunctionType(I64, [I64] * count), "kernel")
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block("entry"))
-    body(Emitter(builder, target), *function.args)
+    kernel.emit(Emitter(builder, target), *function.args)
     builder.ret(I64(0))
 
     parsed = llvm.parse_assembly(str(module))
@@ -132,11 +141,12 @@ def build_kernel(body: KernelBody, target: Target) -> Any:
     return parsed
 
 
-def compile_kernel(body: KernelBody) -> int:
+@cache
+def compile_kernel(kernel: Kernel) -> int:
     """Compile for this process's CPU and return the address, which `intrinsics.call` takes."""
     with global_compiler_lock:
         target = current_target()
-        engine = llvm.create_mcjit_compiler(build_kernel(body, target), target.machine())
+        engine = llvm.create_mcjit_compiler(build_kernel(kernel, target), target.machine())
         engine.finalize_object()
         _engines.append(engine)
         return int(engine.get_function_address("kernel"))

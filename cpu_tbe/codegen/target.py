@@ -1,8 +1,9 @@
 """The CPU that code is generated for. It is Numba's, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose it."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import llvmlite.binding as llvm
 from numba.core import codegen, config
@@ -16,6 +17,11 @@ define void @probe(ptr %halves, ptr %bytes, ptr %out) {
   %z = call <16 x float> @llvm.fma.v16f32(<16 x float> %x, <16 x float> %y, <16 x float> %y)
   store <16 x float> %z, ptr %out
   ret void
+}
+
+define <8 x i32> @integers(<8 x i32> %x, <8 x i32> %y) {
+  %z = mul <8 x i32> %x, %y
+  ret <8 x i32> %z
 }
 """
 
@@ -31,6 +37,7 @@ class Target:
     registers: int
     has_fma: bool
     has_half: bool  # without it, LLVM's conversions call a function that the JIT lacks, and the process aborts
+    byte_products: Literal["vnni", "avx2"] | None = None  # the instructions that multiply bytes and add them up
 
     @property
     def name(self) -> str:
@@ -55,7 +62,10 @@ def describe_target(triple: str, cpu: str, features: str) -> Target:
     lanes = 16 if "%zmm" in assembly else 8 if "%ymm" in assembly else 4
     registers = 16 if triple.startswith("x86") and lanes < 16 else 32
     has_half = "__extendhfsf2" not in assembly and "__gnu_h2f_ieee" not in assembly
-    return Target(triple, cpu, features, lanes, registers, has_fma="fmaf" not in assembly, has_half=has_half)
+    byte_products: Literal["vnni", "avx2"] | None = "avx2" if re.search(r"vpmulld.*%ymm", assembly) else None
+    if ("+avx512vnni" if lanes == 16 else "+avxvnni") in features.split(",") and byte_products:
+        byte_products = "vnni"
+    return Target(triple, cpu, features, lanes, registers, "fmaf" not in assembly, has_half, byte_products)
 
 
 @cache

@@ -86,6 +86,15 @@ class Emitter:
         self.ir.store(initial, slot)
         return slot
 
+    def stack_bytes(self, size: int) -> Value:
+        """The address of scratch that starts on a cache line."""
+        slot = cgutils.alloca_once(self.ir, ir.ArrayType(I8, size))
+        slot.align = CACHE_LINE
+        return self.ir.ptrtoint(slot, I64)
+
+    def minimum(self, left: Value, right: Value) -> Value:
+        return self.call("llvm.smin.i64", I64, [left, right])
+
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         start, stop = (I64(bound) if isinstance(bound, int) else bound for bound in (start, stop))

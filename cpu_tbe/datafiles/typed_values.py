@@ -78,7 +78,7 @@ def _value(text: str) -> Any:
 
 def _outside(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
     config = InputConfig(features={"id": FeatureConfig(table="t", ids="vocab", unknown=-1)})
-    rows = Encoder(config, {"t": len(vocabulary)}, {"id": vocabulary}).for_lookup({"id": texts}).ids
+    rows = Encoder(config, {"t": len(vocabulary)}, {"id": vocabulary}).encode({"id": texts}).ids
     return [text for text, row in zip(texts, rows.tolist(), strict=True) if row < 0]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cpu_tbe.codegen.jit import compile_kernel
 from cpu_tbe.embedding.feature import Feature
 from cpu_tbe.embedding.refusals import Run, refusal
 from cpu_tbe.embedding.sequence_lock import SequenceLock
@@ -15,7 +16,7 @@ from cpu_tbe.embedding.stored_table import StoredTable
 from cpu_tbe.errors import BadOffsets, BadValue, InvalidInput
 from cpu_tbe.kernels import driver
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, REFUSED, drive
-from cpu_tbe.kernels.pooling import OUTPUT_BYTES, Variant, pooling_kernel
+from cpu_tbe.kernels.pooling import OUTPUT_BYTES, Pooling, Variant
 from cpu_tbe.kernels.resolve import TABLE_COLUMNS
 from cpu_tbe.kernels.tuning import Tuner
 from cpu_tbe.system.arrays import UINT8, Array, Floats, Ints, as_floats, as_integers
@@ -72,7 +73,7 @@ class Plan:
         for row, feature, table in zip(self.descriptors, features, tables, strict=True):
             row[:TABLE_COLUMNS] = table.descriptor
             for variant in Variant:
-                row[driver.CACHED + variant] = pooling_kernel(table.codec.format, table.dim, output, variant)
+                row[driver.CACHED + variant] = compile_kernel(Pooling(table.codec.format, table.dim, output, variant))
             row[driver.MEAN] = feature.pooling == "mean"
             row[driver.OUT_BYTES] = table.dim * OUTPUT_BYTES[output]
         self.tuner = Tuner(self.descriptors, threads)

@@ -40,10 +40,10 @@ def refusal(runs: Sequence[Run], ids: Array, offsets: Array, weights: Floats, sk
     for feature, table, bags in runs:
         start, stop = int(offsets[first_bag]), int(offsets[first_bag + bags])
         first_bag += bags
-        own = ids[start:stop].astype(np.int64)
-        if not skip_bad_ids and (bad := np.flatnonzero((own < PADDING) | (own >= table.rows))).size:
+        given = ids[start:stop].astype(np.int64)
+        if not skip_bad_ids and (bad := np.flatnonzero((given < PADDING) | (given >= table.rows))).size:
             return BadId(
-                f"feature {feature.name!r}, table {table.name!r}: id {own[bad[0]]} at position {start + bad[0]} "
+                f"feature {feature.name!r}, table {table.name!r}: id {given[bad[0]]} at position {start + bad[0]} "
                 f"is outside [0, {table.rows}), and is not the padding id -1"
             )
         if (bad := np.flatnonzero(~np.isfinite(weights[start:stop]))).size:

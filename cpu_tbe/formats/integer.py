@@ -7,12 +7,12 @@ import numba
 import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, call, from_half, to_half
-from cpu_tbe.codegen.jit import native
+from cpu_tbe.codegen.jit import compile_kernel, native
 from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
 from cpu_tbe.formats.fp16 import EXPONENT
 from cpu_tbe.formats.range_search import best_header, new_workspace
-from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, pass_kernels
+from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, RowCodes, RowRanges
 from cpu_tbe.system.arrays import Array, Bytes, Floats
 
 _HALF_ONE = 0x3C00
@@ -96,7 +96,8 @@ def _search(values: Floats, packed: Bytes, bits: int, ranges: int, codes: int) -
 
 
 def _encode(method: Callable[..., int], bits: int, values: Floats, packed: Bytes) -> int:
-    return method(values, packed, bits, *pass_kernels(values.shape[1], bits))
+    dim = values.shape[1]
+    return method(values, packed, bits, compile_kernel(RowRanges(dim)), compile_kernel(RowCodes(dim, bits)))
 
 
 def _unpack(bits: int, units: Bytes) -> Array:

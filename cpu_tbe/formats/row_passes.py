@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from llvmlite import ir
 
-from cpu_tbe.codegen.jit import compile_kernel
 from cpu_tbe.codegen.vectors import F32, I8, I16, I32, I64, Emitter, Value, constant_like, lanes_of, shaped_like
 from cpu_tbe.formats.base import HEADER_BYTES
 from cpu_tbe.system.arrays import CACHE_LINE
@@ -121,14 +119,3 @@ class RowCodes:
         for name, limit in (("smax", 0), ("smin", 255)):  # with the narrowing, these become saturating packs
             whole = _pick(e, name, whole, constant_like(whole, limit))
         return e.ir.trunc(whole, shaped_like(whole, I8))
-
-
-@cache
-def _ranges_kernel(dim: int) -> int:
-    return compile_kernel(RowRanges(dim).emit)
-
-
-@cache
-def pass_kernels(dim: int, bits: int) -> tuple[int, int]:
-    """The addresses of `RowRanges` and `RowCodes`."""
-    return _ranges_kernel(dim), compile_kernel(RowCodes(dim, bits).emit)

@@ -57,7 +57,7 @@ def _copy_ascending(source: Array, offsets: Ints) -> bool:
 
 
 @native()
-def _checked_offsets(raw: Bytes, width: int, ids: int) -> tuple[Ints, bool]:
+def checked_offsets(raw: Bytes, width: int, ids: int) -> tuple[Ints, bool]:
     """A private copy, which the caller cannot change under us, and whether it divides `ids` ids into bags."""
     offsets = np.empty(len(raw) // width, np.int64)
     ascends = (
@@ -67,7 +67,7 @@ def _checked_offsets(raw: Bytes, width: int, ids: int) -> tuple[Ints, bool]:
 
 
 @native()
-def _all_finite(weights: Floats) -> bool:
+def all_finite(weights: Floats) -> bool:
     bad = False
     for at in range(len(weights)):
         bad |= float_bits(weights[at]) & EXPONENT == EXPONENT
@@ -75,7 +75,7 @@ def _all_finite(weights: Floats) -> bool:
 
 
 @native()
-def _first_bags(segments: Ints, batch: int) -> Ints:
+def first_bags(segments: Ints, batch: int) -> Ints:
     firsts = np.empty(len(segments) + 1, np.int64)
     firsts[0] = 0
     for segment in range(len(segments)):
@@ -217,9 +217,9 @@ def _drive(
 
     Ids and offsets come as bytes with their width, so that one compiled function serves every mix of types.
     """
-    offsets, sound = _checked_offsets(raw_offsets, offset_bytes, len(ids) // id_bytes)
-    firsts = _first_bags(segments, batch)
-    if not sound or firsts[-1] != len(offsets) - 1 or not _all_finite(weights):
+    offsets, sound = checked_offsets(raw_offsets, offset_bytes, len(ids) // id_bytes)
+    firsts = first_bags(segments, batch)
+    if not sound or firsts[-1] != len(offsets) - 1 or not all_finite(weights):
         return REFUSED
     cuts, skip = _cut(plan, segments, firsts, offsets, workers), flags & SKIP_BAD_IDS != 0
     ids_at, weights_at, bad = address(ids), address(weights) if len(weights) else 0, 0

@@ -12,10 +12,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 from typing import TypeAlias
 
-from cpu_tbe.codegen.jit import compile_kernel
 from cpu_tbe.codegen.target import Target
 from cpu_tbe.codegen.vectors import (
     F32,
@@ -217,8 +215,3 @@ def _narrow(e: Emitter, values: Value, output: str) -> Value:
     bits = e.ir.bitcast(values, shaped_like(values, I32))  # ties go away from zero, as in FBGEMM's bf16 output
     rounded = e.ir.lshr(e.ir.add(bits, constant_like(bits, 0x8000)), constant_like(bits, 16))
     return e.ir.trunc(rounded, shaped_like(values, I16))
-
-
-@cache
-def pooling_kernel(format: Format, dim: int, output: str, variant: Variant) -> int:
-    return compile_kernel(Pooling(format, dim, output, variant).emit)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 import numba
 import numpy as np
@@ -28,7 +27,7 @@ class Scatter:
 
         ahead, last = max(1, _BYTES_AHEAD // (self.size + CACHE_LINE)), e.offset(count, -1)
         with e.loop(0, count) as at:
-            later = place(e.call("llvm.smin.i64", I64, [e.offset(at, ahead), last]))
+            later = place(e.minimum(e.offset(at, ahead), last))
             self._copy(e, place(at), e.offset(source, at, self.size), later)
 
     def _copy(self, e: Emitter, to: Value, source: Value, later: Value) -> None:
@@ -41,15 +40,10 @@ class Scatter:
         e.in_steps(self.size, _UNROLLED_BYTES, part)
 
 
-@cache
-def _kernel(size: int) -> int:
-    return compile_kernel(Scatter(size).emit)
-
-
 def warm_scatter(row_sizes: Iterable[int]) -> None:
     warm(scatter)
     for size in row_sizes:
-        _kernel(size)
+        compile_kernel(Scatter(size))
 
 
 def scatter_jobs(writes: Iterable[tuple[Bytes, Ints, Bytes]]) -> Ints:
@@ -59,7 +53,7 @@ def scatter_jobs(writes: Iterable[tuple[Bytes, Ints, Bytes]]) -> Ints:
     """
     warm(scatter)
     jobs = [
-        (_kernel(table.shape[1]), address_of(table), address_of(rows), address_of(source), len(rows))
+        (compile_kernel(Scatter(table.shape[1])), address_of(table), address_of(rows), address_of(source), len(rows))
         for table, rows, source in writes
     ]
     return np.array(jobs, np.int64).reshape(-1, 5)

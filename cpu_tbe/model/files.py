@@ -73,7 +73,7 @@ def write_snapshot(
     sequences, token = _included(producers or {})
     with new_folder(path) as draft:
         contents = {WEIGHTS: tensors, **shard_files}
-        files = {name: write_file(draft / name, file_chunks(own)) for name, own in contents.items()}
+        files = {name: write_file(draft / name, file_chunks(held)) for name, held in contents.items()}
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             tables={table.codec.table: table.record() for table in tables},
@@ -129,6 +129,8 @@ def read_id_rules(manifest: Manifest, tensors: Mapping[str, Array]) -> IdRules:
 def _read_definition(manifest: Manifest, tensors: Mapping[str, Array]) -> Definition:
     head = None
     if manifest.head:
-        own = {key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")}
-        head = Head(manifest.head.kind, own, manifest.head.settings)
+        stored = {
+            key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")
+        }
+        head = Head(manifest.head.kind, stored, manifest.head.settings)
     return Definition(manifest.inputs, _read_vocabularies(manifest, tensors), head)

@@ -31,6 +31,7 @@ class _FeatureRule(msgspec.Struct, frozen=True, omit_defaults=True):
     updated_only: bool = False  # the digest covers just the rows of one update
     missing: int = -1
     unknown: int = -1
+    first_row: int = 0
 
 
 _decode = msgspec.json.Decoder(dict[str, _FeatureRule]).decode
@@ -43,7 +44,8 @@ class IdRules:
         self._features, self._table_rows, self._vocabularies = inputs.features, table_rows, vocabularies
         self._readers: dict[str, list[str]] = {}
         for name, feature in inputs.features.items():
-            self._readers.setdefault(feature.table, []).append(name)
+            if feature.table:
+                self._readers.setdefault(feature.table, []).append(name)
 
     def describe(self, table: str, rows: Ints | None = None) -> str:
         """The table's rule as JSON. With `rows`, it vouches for those alone, and so survives changes to the others."""
@@ -82,12 +84,16 @@ class IdRules:
         feature, entries = self._features[name], self._entries(name)
         return _FeatureRule(
             feature.ids,
-            self._table_rows[feature.table] if feature.ids in _MODULO_KINDS else 0,
+            self._id_count(feature) if feature.ids in _MODULO_KINDS else 0,
             entries,
-            self._digest(name, entries, rows),
+            self._digest(name, entries, None if rows is None else rows - feature.first_row),
             bool(entries) and rows is not None,
             *_stand_ins(feature),
+            feature.first_row,
         )
+
+    def _id_count(self, feature: FeatureConfig) -> int:
+        return feature.rows or self._table_rows[feature.table]
 
     def _entries(self, name: str) -> int:
         if (boundaries := self._features[name].boundaries) is not None:
@@ -111,7 +117,10 @@ class IdRules:
         feature, where = self._features[name], f"feature {name!r}"
         if feature.ids != earlier.ids:
             return f'{where} went from ids = "{earlier.ids}" to "{feature.ids}"'
-        if earlier.modulo and earlier.modulo != (now := self._table_rows[feature.table]):
+        if feature.first_row != earlier.first_row:
+            return f"{where} started at row {earlier.first_row:,}, and now starts at row {feature.first_row:,}"
+        rows = rows - feature.first_row
+        if earlier.modulo and earlier.modulo != (now := self._id_count(feature)):
             return f"{where} took its ids modulo {earlier.modulo:,} rows, and now takes them modulo {now:,}"
         stand_ins = _stand_ins(feature)
         for what, before, now in zip(

@@ -1,4 +1,4 @@
-"""A model: raw columns in, embeddings or scores out. The library, the server and the file scorer all come here."""
+"""A model: raw columns in, outputs or embeddings out. Every way of reading one is `encode`, then `run`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,26 +17,34 @@ from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import warm_updates
-from cpu_tbe.errors import BadId, BadValue, ConfigError, InvalidInput
-from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT
+from cpu_tbe.errors import BadId, ConfigError, InvalidInput
+from cpu_tbe.graph.lookups import Request, Sources
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.description import Description, describe
+from cpu_tbe.model.embeddings import Embeddings
 from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
-from cpu_tbe.model.heads import HeadInputs, compile_head
+from cpu_tbe.model.heads import HeadInputs, build_head, imported
+from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.columns import Column, Columns, Context
-from cpu_tbe.model.inputs.encoder import Encoder
+from cpu_tbe.model.inputs.encoder import Encoder, Needs
 from cpu_tbe.model.inputs.padding import Padding
+from cpu_tbe.model.outputs import Outputs, first_not_finite, overflow
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
 from cpu_tbe.system.arrays import Floats, Ints
 
-SCORE = "score"
+__all__ = ["SCORE", "Model", "Result"]
+
+# Rough costs of a lookup, only to tell a short call from a long one.
+_NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
+_NEEDS_KEPT = 256
 
 
 class Result(NamedTuple):
-    outputs: dict[str, Floats]
+    outputs: dict[str, Floats]  # each [batch], or [batch, k] where k > 1
     embeddings: dict[str, Floats]  # by feature, each [batch, dim]
     revision: int  # that all of it comes from
 
@@ -45,7 +53,7 @@ class Model:
     """Get one from `load` or `from_tbe`. Every method is safe to call from any thread.
 
     `columns` is {column: a value for each row}, a list of {column: value}, an Arrow table, or a pandas or Polars
-    frame. `context` is {column: value} for what all rows share; such a feature is pooled once.
+    frame. `context` is {column: value} for what all rows share; whatever depends only on it is computed once.
     """
 
     def __init__(
@@ -56,19 +64,41 @@ class Model:
         lock: SequenceLock | None = None,
         manifest: Manifest | None = None,
     ) -> None:
-        tables, inputs = list(tables), definition.inputs
+        tables, inputs, head = list(tables), definition.inputs, definition.head
         self.definition, self.manifest = definition, manifest
-        self.encoder = Encoder(inputs, {table.name: table.rows for table in tables}, definition.vocabularies)
-        self.id_rules = IdRules(inputs, {table.name: table.rows for table in tables}, definition.vocabularies)
-        self._padding = Padding(inputs.features.values())
-        features = [Feature(name, own.table, own.pooling) for name, own in inputs.features.items()]
-        self._tbe = TBE(tables, features, threads, _lock=lock)
-        self._all_features = tuple(range(len(features)))
-        self._segments = self._tbe.plan.side_by_side(range(len(features)))
-        dims = {feature.name: self._tbe.tables[feature.table].dim for feature in features}
-        self._head = (
-            compile_head(definition.head, HeadInputs(len(inputs.dense_columns), dims)) if definition.head else None
-        )
+        rows = {table.name: table.rows for table in tables}
+        self.encoder = Encoder(inputs, rows, definition.vocabularies)
+        self.id_rules = IdRules(inputs, rows, definition.vocabularies)
+        features = [
+            Feature(name, config.table, config.pooling if config.is_bag else "sum")
+            for name, config in inputs.features.items()
+            if config.table
+        ]
+        pooled = {feature.name: number for number, feature in enumerate(features)}
+        self._is_imported = head is not None and head.kind == imported.KIND
+        if not self._is_imported and (
+            plain := [name for name, config in inputs.features.items() if name not in pooled or not config.is_bag]
+        ):
+            raise ConfigError(f'features.{plain[0]} needs a table, and a pooling of "sum" or "mean"')
+        if self._is_imported:  # its graph reads single rows of any table
+            features += [Feature(f"rows of table {number}", name) for number, name in enumerate(rows)]
+        self._tbe = tbe = TBE(tables, features, threads, _lock=lock)
+        self._embeddings = Embeddings(inputs.features, pooled, tbe.plan)
+        self._outputs: Outputs | None = None
+        self._needs: dict[tuple[str, ...], Needs] = {}
+        bags: Iterable[str | int] = ()
+        if head:
+            dims = {name: tbe.tables[inputs.features[name].table].dim for name in pooled}
+            dense = build_head(head, HeadInputs(len(inputs.dense_columns), dims))
+            no_row = frozenset(
+                name for name, config in inputs.features.items() if -1 in (config.missing, config.unknown)
+            )
+            by_table = {name: (len(pooled) + number, count) for number, (name, count) in enumerate(rows.items())}
+            sources = Sources(list(inputs.features), no_row, pooled, by_table if self._is_imported else {})
+            self._outputs = Outputs(dense, sources, tbe.plan, tbe.threads)
+            bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
+        self._padding = Padding(config.padding if name in bags else None for name, config in inputs.features.items())
+        self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
 
     @classmethod
     def load(
@@ -117,38 +147,132 @@ class Model:
         """How many raw values were not in their vocabulary, and took its rule for unknown ones."""
         return self.encoder.unknown_values
 
+    @property
+    def outputs(self) -> dict[str, int]:
+        """How many values each output has for one row, in order."""
+        return dict(self._outputs.network.widths) if self._outputs else {}
+
+    @property
+    def default_outputs(self) -> tuple[str, ...]:
+        """What a server or a job gives unless it is told: all of an imported model's, or else the score."""
+        return tuple(self._head().network.widths) if self._is_imported else (SCORE,)
+
+    def describe(self) -> Description:
+        """Its columns with their rules, its outputs' shapes, and the engine that runs its head."""
+        return describe(self.definition, self.outputs)
+
+    def layers_for_int8(self) -> list[str]:
+        """The head's layers that could gain from int8, by their weights' names."""
+        return self._head().network.layers_for_int8()
+
     def predict(self, columns: Columns, context: Context | None = None) -> Floats:
-        """One score for each row, float32 [batch]."""
-        return self.run(self.encode(columns, context, [SCORE]), [SCORE]).outputs[SCORE]
+        """The first output, as float32: [batch], or [batch, k] where k > 1."""
+        outputs = (next(iter(self._head().network.widths)),)
+        return self.run(self.encode(columns, context, outputs), outputs).outputs[outputs[0]]
+
+    def predict_all(
+        self, columns: Columns, context: Context | None = None, outputs: Sequence[str] | None = None
+    ) -> dict[str, Floats]:
+        """Every output by name; or only these `outputs`, which need only the columns that they depend on."""
+        names = tuple(
+            self._head().network.widths
+            if outputs is None
+            else dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)
+        )
+        if not names:
+            raise InvalidInput("outputs is empty; leave it out to get them all")
+        return self.run(self.encode(columns, context, names), names).outputs
 
     def lookup(self, columns: Columns, context: Context | None = None) -> dict[str, Floats]:
         """{feature: float32 [batch, dim]} for the features whose columns are given."""
         return self.run(self.encode(columns, context), embeddings=True).embeddings
 
     def encode(
-        self, columns: Columns, context: Context | None = None, outputs: Sequence[str] = (), keep_faults: bool = False
+        self,
+        columns: Columns,
+        context: Context | None = None,
+        outputs: Sequence[str] = (),
+        keep_faults: bool = False,
+        embeddings: bool = False,
     ) -> Batch:
-        """Raw values as the batch that `outputs` need; without any, as the features whose columns are given.
+        """Raw values as the batch that `outputs` need. Without any, or with `embeddings`, it has every feature given.
 
         With `keep_faults`, bad rows are listed in the batch instead of raised.
         """
-        if outputs and self._head is None:
-            raise InvalidInput("this model has no head, so it gives no scores; use lookup for its embeddings")
-        return (self.encoder.for_scores if outputs else self.encoder.for_lookup)(columns, context, keep_faults)
+        if not outputs:
+            return self.encoder.encode(columns, context, None, keep_faults)
+        needs = self.needs(outputs)
+        batch = self.encoder.encode(
+            columns, context, needs._replace(and_given=True) if embeddings else needs, keep_faults
+        )
+        if batch.size == 1 and not self._is_imported:  # a built-in head gives the same bits either way
+            batch.shared = ()
+        if keep_faults and (faults := self._head().length_faults(batch)):
+            by_row = {fault.row: fault for fault in (*faults, *batch.faults)}
+            batch.faults = [by_row[row] for row in sorted(by_row)]
+        return batch
+
+    def needs(self, outputs: Sequence[str]) -> Needs:
+        """The features and the dense columns that a batch must have for these outputs."""
+        if (needs := self._needs.get(key := tuple(outputs))) is None:
+            head, inputs = self._head(), self.definition.inputs
+            head.check_names(key)
+            everything = SCORE in key and not self._is_imported  # even what its head does not read
+            features, dense = (
+                (range(len(inputs.features)), range(len(inputs.dense_columns))) if everything else head.needs(key)
+            )
+            if len(self._needs) >= _NEEDS_KEPT:
+                self._needs = {}
+            needs = self._needs[key] = Needs(tuple(sorted(features)), tuple(sorted(dense)))
+        return needs
 
     def run(self, batch: Batch, outputs: Sequence[str] = (), embeddings: bool = False, check: bool = True) -> Result:
         """The one read: the `outputs`, and the batch's `embeddings` if asked, all from one revision.
 
         Without `check`, a result that overflowed is returned as it is.
         """
-        pooled, revision = self._pool(batch)
-        result = Result({}, self._by_feature(batch, pooled) if embeddings else {}, revision)
-        if embeddings and check:
-            _finite(pooled, "pooled embedding")
-        if outputs and self._head:
-            scores = self._head(batch.dense, pooled, self._tbe.threads)
-            result.outputs[SCORE] = _finite(scores, "score") if check else scores
+        try:
+            result, suspect = self._run(batch, tuple(outputs), embeddings)
+        except BadId:
+            if self._padding:
+                self._embeddings.check_ids(batch)  # raises too, with the id's position before padding was left out
+            raise
+        if check and suspect:
+            if bad := first_not_finite(result.embeddings):
+                raise overflow(bad[0], "pooled embedding")
+            if bad := first_not_finite(result.outputs):
+                raise overflow(bad[0], "score" if bad[1] == SCORE else f"output {bad[1]!r} is not a number, or")
         return result
+
+    def _run(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool) -> tuple[Result, bool]:
+        """Also says whether some value may not be finite."""
+        if not outputs:
+            named, revision, finite = self._embeddings.pool(batch)
+            return Result({}, named, revision), not finite
+        head, bags = self._head(), self._padding.removed_from(batch) if self._padding else batch
+        if batch.size and not embeddings and (program := head.one_program(bags, outputs)):
+            pooled, floats, revision = head.fetch(program, bags)  # only this part can be overtaken by a write
+            values, bad_row = head.compute(program, head.weights, bags, outputs, pooled, floats)
+            return Result(head.split(values, outputs), {}, revision), bad_row >= 0
+        groups = head.groups(bags, outputs) if batch.size else []
+        values = np.zeros((batch.size, sum(head.network.widths[name] for name in outputs)), np.float32)
+
+        def read_in_pieces() -> dict[str, Floats]:
+            revision = self.revision
+            for rows, piece, program in head.pieces(bags, groups):
+                pooled, floats, seen = head.fetch(program, piece)
+                if seen != revision:  # the lock will notice too, and call again
+                    return {}
+                values[rows] = head.compute(program, head.weights, piece, outputs, pooled, floats)[0]
+            return self._embeddings.pool(batch)[0] if embeddings else {}
+
+        named, revision = self._tbe.plan.lock.read(read_in_pieces)
+        return Result(head.split(values, outputs), named, revision), True
+
+    def nanoseconds(self, batch: Batch, outputs: Sequence[str] = ()) -> float:
+        """Roughly how long `run` will take: infinite if it must compile first."""
+        lookups = len(batch.ids) * self._nanoseconds_per_id + batch.size * self._tbe.total_dim * _NANOSECONDS_PER_VALUE
+        return lookups + (self._head().nanoseconds(batch, tuple(outputs)) if outputs and batch.size else 0.0)
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
@@ -171,46 +295,18 @@ class Model:
             write_snapshot(Path(path), sources, self.definition, producers, shards=shards)
 
     def warm(self) -> None:
-        """Compile all that requests and updates will need."""
+        """Compile all that updates and the usual requests will need."""
         self.encoder.warm()
-        self._padding.warm()
-        warm_updates(list(self._tbe.tables.values()))
-        if self._head:
-            self._head.warm(self._tbe.threads)
+        self._embeddings.warm()
+        warm_updates(self._tbe.tables.values())
+        if self._outputs:
+            needs = self.needs(self.default_outputs)
+            self._outputs.warm(Request(needs.features, (), needs.dense, (), self.default_outputs))
 
-    def _pool(self, batch: Batch) -> tuple[Floats, int]:
-        """The batch's features side by side, [size, their total dim], and the revision that all of it is from."""
-        if not self._padding:
-            return self._pool_bags(batch)
-        try:
-            return self._pool_bags(self._padding.removed_from(batch))
-        except BadId:
-            self._pool_bags(batch)  # raises too, with the id's position in the caller's own bags
-            raise
-
-    def _pool_bags(self, batch: Batch) -> tuple[Floats, int]:
-        plan, everything = self._tbe.plan, batch.features == self._all_features
-        segments = self._segments if everything else plan.side_by_side(list(batch.features))
-        dims = plan.dims if everything else plan.dims[list(batch.features)]
-        out = plan.new_output(batch.size, self._tbe.total_dim if everything else int(dims.sum()))
-        if batch.bags is None:
-            return out, plan.run(segments, batch.size, batch.ids, batch.offsets, batch.weights, out)
-        if len(batch.bags) != len(dims) or not set(batch.bags.tolist()) <= {min(1, batch.size), batch.size}:
-            raise InvalidInput(f"each feature needs {batch.size} bags, or 1 that all samples share")
-        segments = segments.copy()
-        segments[:, BAGS] = batch.bags
-        revision = plan.run(segments, BAGS_PER_SEGMENT, batch.ids, batch.offsets, batch.weights, out)
-        for stop, dim, bags in zip(dims.cumsum().tolist(), dims.tolist(), batch.bags.tolist(), strict=True):
-            if bags < batch.size:
-                out[1:, stop - dim : stop] = out[0, stop - dim : stop]
-        return out, revision
-
-    def _by_feature(self, batch: Batch, pooled: Floats) -> dict[str, Floats]:
-        plan, arrays, start = self._tbe.plan, {}, 0
-        for feature in batch.features:
-            stop = start + plan.tables[feature].dim
-            arrays[plan.features[feature].name], start = np.ascontiguousarray(pooled[:, start:stop]), stop
-        return arrays
+    def _head(self) -> Outputs:
+        if self._outputs is None:
+            raise InvalidInput("this model has no head, so it gives no scores; use lookup for its embeddings")
+        return self._outputs
 
     def __repr__(self) -> str:
         return f"Model({self._tbe!r}, head={self.definition.head.kind if self.definition.head else None})"
@@ -218,10 +314,3 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # Compiled rules hold addresses, so a copy is built afresh.
         return Model, (list(self._tbe.tables.values()), self.definition, self._tbe.threads)
-
-
-def _finite(results: Floats, what: str) -> Floats:
-    """Finite inputs and weights can still overflow float32 on the way."""
-    if not np.isfinite(results).all():
-        raise BadValue(f"row {np.argwhere(~np.isfinite(results))[0, 0]}: the {what} overflows float32")
-    return results

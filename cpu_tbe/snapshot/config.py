@@ -8,8 +8,10 @@ import msgspec
 
 from cpu_tbe.errors import ConfigError, shown
 
-IdKind = Literal["row", "int", "hex", "hash", "vocab", "bucket"]
+IdKind = Literal["row", "int", "hex", "hash", "vocab", "bucket", "integer", "number"]
+_NOT_IDS = ("integer", "number")  # an imported model takes these as they are
 PerColumn = float | list[float]  # one number for all dense columns, or one for each
+MAX_LENGTH = 1 << 24
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
@@ -50,10 +52,10 @@ class DenseConfig(Settings, frozen=True, kw_only=True):
 
 
 class FeatureConfig(Settings, frozen=True, kw_only=True):
-    table: str
+    table: str = ""  # only an imported model has columns that read none
     column: str | None = None  # None: the feature's own name
     ids: IdKind = "row"
-    pooling: Literal["sum", "mean"] = "sum"
+    pooling: Literal["sum", "mean", "none"] = "sum"  # "none": an imported model reads each value
     missing: int | None = None  # the row that a null or empty value reads; -1 for none
     optional: bool = False
     separator: str | None = None  # between several values in one cell
@@ -62,16 +64,43 @@ class FeatureConfig(Settings, frozen=True, kw_only=True):
     boundaries: list[float] | None = None
     padding: int | None = None  # the row that is left out of every bag, and out of a mean's count
 
+    length: int | None = None  # how many values the model takes; of a bag that is pooled, at most
+    pad: Literal["left", "right"] | None = None  # where `padding` fills a shorter list
+    keep: Literal["first", "last"] | None = None  # which end of a longer list stays
+    rows: int | None = None  # how many ids there are, if not one for each row of the table
+    first_row: int = 0  # of the table, for a field that has a range of a shared one
+
+    @property
+    def is_bag(self) -> bool:
+        return self.pooling != "none"
+
     def check(self, name: str, rows: int) -> None:
         key = f"features.{name}"
+        if self.length is not None and not 1 <= self.length <= MAX_LENGTH:
+            raise ConfigError(f"{key}.length must be from 1 to {MAX_LENGTH:,}, not {self.length}")
+        if (self.pad or self.keep) and self.length is None:
+            raise ConfigError(f"{key}.{'pad' if self.pad else 'keep'} needs {key}.length")
+        if self.pad and (self.padding is None or self.is_bag):
+            raise ConfigError(
+                f"{key}.pad needs {key}.padding, the id that fills a short list, and a model that does not pool it"
+            )
+        if self.ids in _NOT_IDS:
+            if self.table or self.boundaries is not None or self.unknown != "error" or self.weights:
+                raise ConfigError(f'{key}: with ids = "{self.ids}" it has no table, boundaries, unknown or weights')
+            if (self.missing or 0) < -1:
+                raise ConfigError(f"{key}.missing cannot be below -1")
+        else:
+            self._check_rows(key, rows)
+        if self.separator is not None and (len(self.separator) != 1 or not self.separator.isascii()):
+            raise ConfigError(f'{key}.separator must be one ASCII character, such as "|", not {shown(self.separator)}')
+
+    def _check_rows(self, key: str, rows: int) -> None:
         for setting in ("missing", "unknown", "padding"):
             row = getattr(self, setting)
             if isinstance(row, int) and not -1 <= row < rows:
                 raise ConfigError(
                     f"{key}.{setting} is {row}, but must be a row of {self.table!r}, in [0, {rows}), or -1 for none"
                 )
-        if self.separator is not None and (len(self.separator) != 1 or not self.separator.isascii()):
-            raise ConfigError(f'{key}.separator must be one ASCII character, such as "|", not {shown(self.separator)}')
         if self.unknown != "error" and self.ids != "vocab":
             raise ConfigError(f'{key}.unknown applies only to ids = "vocab"')
         if (self.boundaries is not None) != (self.ids == "bucket"):
@@ -97,8 +126,8 @@ class InputConfig(Settings, frozen=True, kw_only=True):
 
     def columns_of(self, feature: str) -> list[str]:
         """The column of a feature's ids, then that of its weights if it has any."""
-        own = self.features[feature]
-        return [own.column or feature, *([own.weights] if own.weights else [])]
+        config = self.features[feature]
+        return [config.column or feature, *([config.weights] if config.weights else [])]
 
     def used_columns(self) -> list[str]:
         return list(dict.fromkeys(itertools.chain(self.dense_columns, *map(self.columns_of, self.features))))

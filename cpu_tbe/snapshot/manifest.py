@@ -52,8 +52,15 @@ def table_key(table: str) -> str:
 
 def _lowest_version(manifest: Manifest) -> int:
     """A snapshot that uses nothing new keeps version 1, and so its digest, and older servers can open it."""
-    padded = any(feature.padding is not None for feature in manifest.inputs.features.values())
-    return 2 if manifest.stream_token or padded else 1
+    features, head = manifest.inputs.features.values(), manifest.head
+    newer = any(
+        feature.padding is not None or feature.length is not None or feature.rows is not None for feature in features
+    )
+    return (
+        2
+        if newer or manifest.stream_token or (head and (head.kind == "imported" or "int8_layers" in head.settings))
+        else 1
+    )
 
 
 def _digest(content: dict[str, Any]) -> str:

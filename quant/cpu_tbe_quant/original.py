@@ -93,6 +93,8 @@ def _refuse_other_entries(checkpoint: Checkpoint, config: ModelConfig) -> None:
 def _feature_tables(tensors: Mapping[str, StoredTensor], config: ModelConfig) -> dict[str, StoredTensor]:
     chosen = {}
     for feature, settings in (config.features or {}).items():
+        if not settings.table:
+            raise ConfigError(f"features.{feature}.table is missing; add it")
         key = config.table(settings.table).tensor
         blame = f"tables.{settings.table}.tensor" if key else f"features.{feature}.table"
         chosen[settings.table] = find_tensor(key or settings.table, tensors, blame)

@@ -45,7 +45,7 @@ def read_batches_for(source: str, encoder: Encoder, **options: Any) -> Iterator[
     """A file's rows, encoded. A bad one is named by its line."""
     try:
         for rows in read_batches(source, encoder.config, vocabularies=encoder.vocabularies, **options):
-            batch = encoder.for_scores(rows.columns, keep_faults=True)
+            batch = encoder.encode(rows.columns, None, encoder.everything, keep_faults=True)
             rows.raise_first(batch.faults)
             yield rows, batch
     except (BadFile, BadRow) as error:
@@ -70,8 +70,7 @@ def read_sample(source: str, encoder: Encoder, limit: int, labelled: bool = Fals
     tables = [feature.table for feature in config.features.values()]
     read: dict[str, list[Array]] = {table: [] for table in tables}
     for batch in batches:
-        bags = np.full(len(tables), batch.size) if batch.bags is None else batch.bags
-        for table, ids in zip(tables, np.split(batch.ids, batch.offsets[bags.cumsum()[:-1]]), strict=True):
+        for table, ids in zip(tables, np.split(batch.ids, batch.offsets[batch.bags.cumsum()[:-1]]), strict=True):
             read[table].append(ids[ids >= 0])
     known = np.concatenate(labels)
     distinct = {table: np.unique(np.concatenate(ids)).astype(np.int64) for table, ids in read.items()}

@@ -7,16 +7,22 @@ import sys
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
 from cpu_tbe.codegen.jit import build_kernel
 from cpu_tbe.codegen.target import describe_target
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.formats.row_passes import RowCodes, RowRanges
-from cpu_tbe.graph.dense import Linear, PairwiseDots
-from cpu_tbe.graph.sparse_layer import SparseLinear
+from cpu_tbe.graph.kernels.base import LoadBlock
+from cpu_tbe.graph.kernels.elementwise import Elementwise
+from cpu_tbe.graph.kernels.int8_linear import Int8Layer
+from cpu_tbe.graph.kernels.linear import Layer
+from cpu_tbe.graph.kernels.product import Dots
+from cpu_tbe.graph.kernels.sparse_linear import SparseLayer
 from cpu_tbe.kernels.pooling import Pooling, Variant
 from cpu_tbe.kernels.scatter import Scatter
+from tests.graph import test_int8
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
 x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 CPU")
@@ -96,16 +102,43 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
         pytest.skip(f"this build of LLVM has no {triple}")
     assert (target.lanes, target.registers, target.has_fma, target.has_half) == (lanes, 32, True, True)
     kernels = [Pooling(format, 133, "fp16", Variant.WEIGHTED) for format in BY_NAME.values()]
-    for kernel in (*kernels, Linear(13, 100, True), SparseLinear(200, 160, True)):
-        assembly = target.machine().emit_assembly(build_kernel(kernel.emit, target))
+    layers = [
+        kernel
+        for wide in (False, True)
+        for kernel in (Layer(wide, True, 3, False, True), SparseLayer(200, 160, wide, True))
+    ]
+    for kernel in (*kernels, *layers, Elementwise(("erf", ("log", 0)), "add", ("vector",), 16)):
+        assembly = target.machine().emit_assembly(build_kernel(kernel, target))
         assert instruction in assembly
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
 
-    for kernel in (PairwiseDots(27, 16), RowRanges(143), RowCodes(143, 4), Scatter(300)):
-        assembly = target.machine().emit_assembly(build_kernel(kernel.emit, target))
+    for kernel in (Dots(3, 4, True, False, True), LoadBlock(), RowRanges(143), RowCodes(143, 4), Scatter(300)):
+        assembly = target.machine().emit_assembly(build_kernel(kernel, target))
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("cpu", "features", "register"), [("cascadelake", "+avx512vnni", "%zmm"), ("alderlake", "+avxvnni", "%ymm")]
+)
+@pytest.mark.parametrize("wide", [False, True])
+def test_int8_layers_use_vnni_where_there_is_any(cpu, features, register, wide):
+    target = describe_target("x86_64-unknown-linux-gnu", cpu, features)
+    assembly = target.machine().emit_assembly(build_kernel(Int8Layer(wide, True, 3, False, True), target))
+    assert any("vpdpbusd" in line and register in line for line in assembly.splitlines())
+    assert "call" not in assembly
+
+
+@x86_only
+@pytest.mark.slow
+def test_int8_layers_get_the_same_integers_on_a_generic_cpu(tmp_path):
+    code = "import sys, numpy; from tests.graph.test_int8 import results; numpy.save(sys.argv[1], results(429, 70)[3])"
+    run("-c", code, tmp_path / "generic.npy", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+    here = test_int8.results(429, 70)[3]
+    # Only the floats round otherwise, for want of fused multiply-adds. One code more would be 100 times as far.
+    assert (abs(np.load(tmp_path / "generic.npy") - here).max(axis=1) < 1e-6 * abs(here).max(axis=1)).all()
 
 
 THREADS_AND_FORK = """
@@ -164,6 +197,6 @@ def test_the_library_imports_neither_its_applications_nor_torch():
 import sys, cpu_tbe
 assert "numba" not in sys.modules
 cpu_tbe.Model
-print(sorted({"cpu_tbe.server", "cpu_tbe.quant", "torch", "fastapi", "pyarrow"} & set(sys.modules)))
+print(sorted({"cpu_tbe_server", "cpu_tbe_quant", "torch", "fastapi", "pyarrow"} & set(sys.modules)))
 """
     assert run("-c", program).strip() == "[]"

@@ -76,7 +76,7 @@ def request_with(body: bytes, headers: Any = None, query: bytes = b"") -> Any:
 def run_and_encode(query: Any, encode: Any, *arguments: Any) -> None:
     result, _ = query.run()
     encode(SimpleNamespace(snapshot=1, revision_fields=lambda _: {"revision": 0}), result, *arguments)
-    if query.batch.bags is None:
+    if not query.batch.shared:
         twice, _ = query.run(merge([query.batch] * 2))
         for single, double in ((result.outputs, twice.outputs), (result.embeddings, twice.embeddings)):
             assert {n: 2 * a.tobytes() for n, a in single.items()} == {n: a.tobytes() for n, a in double.items()}
@@ -148,7 +148,7 @@ def raw_values(data: bytes) -> None:
     for columns in [*({name: [text]} for name in model.definition.inputs.features), {"bag": [text], "w": [text]}]:
         with contextlib.suppress(cpu_tbe.Error):
             model.lookup(columns)
-    dense = model.encoder.for_scores({"x": [text]}).dense
+    dense = model.encoder.encode({"x": [text]}, None, model.encoder.everything).dense
     if len(text) < 4000:
         assert math.isclose(dense[0, 0], math.log(float(text.strip() or 0) + 4), rel_tol=1e-6, abs_tol=1e-6)
 

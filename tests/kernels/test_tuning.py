@@ -5,7 +5,8 @@ import pytest
 
 from cpu_tbe import TBE, Feature, Table
 from cpu_tbe.bench.cases import make_table
-from cpu_tbe.kernels import driver, pooling
+from cpu_tbe.codegen.jit import compile_kernel
+from cpu_tbe.kernels import driver
 from cpu_tbe.system.cgroups import usable_cpus
 from tests.reference import FORMATS, random_bags
 
@@ -42,7 +43,7 @@ def test_a_column_depends_on_neither_its_neighbours_nor_its_batch(format):
 
 def test_one_id_traffic_gets_its_kernel_without_a_compile_and_the_guard_holds():
     tbe = TBE([Table.from_float("t", np.arange(9)[:, None] * np.ones(4))])
-    compiled = pooling.pooling_kernel.cache_info().misses
+    compiled = compile_kernel.cache_info().misses
     assert "general, as no call has been observed" in tbe.explain()
     for _ in range(8):
         tbe.lookup([1, 2, 3], [0, 1, 2, 3])
@@ -52,7 +53,7 @@ def test_one_id_traffic_gets_its_kernel_without_a_compile_and_the_guard_holds():
     for _ in range(1000):
         tbe.lookup([1, 2, 3], [0, 3])
     assert "general, as bags average" in tbe.explain()
-    assert pooling.pooling_kernel.cache_info().misses == compiled
+    assert compile_kernel.cache_info().misses == compiled
 
 
 def test_prefetching_follows_the_working_set_not_the_table():

@@ -54,7 +54,7 @@ def test_context_equals_repeating_the_values(model, holdout):
 
 def test_log_of_zero(model, holdout):
     columns = first(holdout, 2)
-    assert model.encoder.for_scores(columns | {"I2": [0, -3]}).dense[1, 1] == 0
+    assert model.encode(columns | {"I2": [0, -3]}, outputs=["score"]).dense[1, 1] == 0
     with pytest.raises(cpu_tbe.BadValue, match="column 'I2', row 1: -4 has no logarithm; it must be above -4"):
         model.predict(columns | {"I2": [0, -4]})
 

@@ -1,4 +1,4 @@
-"""Input transforms against Python's own arithmetic and the xxhash package."""
+"""Input transforms against Python's reader arithmetic and the xxhash package."""
 
 import bisect
 import datetime
@@ -25,6 +25,10 @@ integers = st.integers(-(2**63), 2**64 - 1)
 many = settings(max_examples=300)
 
 
+def for_scores(reader, data, context=None, keep_faults=False):
+    return reader.encode(data, context, reader.everything, keep_faults)
+
+
 def encoder(vocabulary=None, dense=None, **feature):
     config = {"features": {"f": {"table": "t", **feature}}, "dense": dense and {"columns": ["d"], **dense}}
     vocabularies = {} if vocabulary is None else {"f": Vocabulary.of(vocabulary)}
@@ -32,8 +36,8 @@ def encoder(vocabulary=None, dense=None, **feature):
 
 
 def bags(column, context=None, others=None, **options):
-    batch = encoder(**options).for_lookup({"f": column, **(others or {})}, context)
-    return [own.tolist() for own in np.split(batch.ids, batch.offsets[1:-1])]
+    batch = encoder(**options).encode({"f": column, **(others or {})}, context)
+    return [reader.tolist() for reader in np.split(batch.ids, batch.offsets[1:-1])]
 
 
 def rows(column, **options):
@@ -41,7 +45,7 @@ def rows(column, **options):
 
 
 def dense(column, **options):
-    return encoder(dense=options or {"shift": 0}, optional=True, missing=0).for_scores({"d": column}).dense[:, 0]
+    return for_scores(encoder(dense=options or {"shift": 0}, optional=True, missing=0), {"d": column}).dense[:, 0]
 
 
 @many
@@ -122,11 +126,11 @@ def test_vocabularies():
 
 @pytest.mark.parametrize(("rule", "expected"), [("skip", [0]), (9, [0, 9, 9]), (-1, [0, -1, -1])])
 def test_unknown_values_take_their_rule_and_are_counted(rule, expected):
-    own = encoder(["a"], ids="vocab", unknown=rule, missing=3)
-    assert own.for_lookup({"f": [["a", "A", "ab"]]}).ids.tolist() == expected
-    assert own.unknown_values == 2
+    reader = encoder(["a"], ids="vocab", unknown=rule, missing=3)
+    assert reader.encode({"f": [["a", "A", "ab"]]}).ids.tolist() == expected
+    assert reader.unknown_values == 2
     with pytest.raises(cpu_tbe.BadId, match="not in the vocabulary"):  # or an update would overwrite the stand-in row
-        own.rows_for("f", ["b"])
+        reader.rows_for("f", ["b"])
 
 
 @pytest.mark.parametrize(("missing", "empty"), [(None, []), (-1, []), (7, [7])])
@@ -161,22 +165,22 @@ def test_every_kind_of_column_reads_alike():
 def test_frames_may_have_further_columns_and_requests_may_not():
     columns = {"f": [3, 4], "note": ["a", "b"]}
     for frame in (pa.table(columns), pa.record_batch(columns), pd.DataFrame(columns), pl.DataFrame(columns)):
-        assert encoder().for_lookup(frame).ids.tolist() == [3, 4]
+        assert encoder().encode(frame).ids.tolist() == [3, 4]
     with pytest.raises(cpu_tbe.UnknownName, match="unknown column 'note'"):
-        encoder().for_lookup(columns)
+        encoder().encode(columns)
     with pytest.raises(cpu_tbe.InvalidInput, match="two columns are named 'f'"):
-        encoder().for_lookup(pa.table([[1], [2]], names=["f", "f"]))
+        encoder().encode(pa.table([[1], [2]], names=["f", "f"]))
 
 
 def test_weights():
-    own = encoder(["a", "b"], ids="vocab", unknown="skip", separator="|", weights="w", missing=0)
-    batch = own.for_lookup({"f": ["a|zzz|b", ["b"], None], "w": [[0.5, 9, -2], "1e1", ""]})
+    reader = encoder(["a", "b"], ids="vocab", unknown="skip", separator="|", weights="w", missing=0)
+    batch = reader.encode({"f": ["a|zzz|b", ["b"], None], "w": [[0.5, 9, -2], "1e1", ""]})
     assert (batch.ids.tolist(), batch.weights.tolist()) == ([0, 1, 1, 0], [0.5, -2, 10, 1])
     for weights, message in (("1", "exactly one weight"), ("1|2|3", "exactly one weight"), ("1|1e39", "not a finite")):
         with pytest.raises(cpu_tbe.BadValue, match=f"column 'w', row 0: .*{message}"):
-            own.for_lookup({"f": ["a|b"], "w": [weights]})
+            reader.encode({"f": ["a|b"], "w": [weights]})
     with pytest.raises(cpu_tbe.InvalidInput, match="column 'w' is absent"):
-        encoder(weights="w", optional=True).for_lookup({"f": [1]})
+        encoder(weights="w", optional=True).encode({"f": [1]})
 
 
 def test_dense_steps():
@@ -229,21 +233,21 @@ def test_float32_ids_that_may_have_lost_digits_are_refused():
 
 
 def test_faults_can_be_kept_beside_the_good_rows():
-    batch = encoder().for_lookup({"f": [1, "x", 2, [3, 5000]]}, keep_faults=True)
+    batch = encoder().encode({"f": [1, "x", 2, [3, 5000]]}, keep_faults=True)
     assert [(fault.row, fault.column) for fault in batch.faults] == [(1, "f"), (3, "f")]
     assert "id 5000 is outside table 't', [0, 1009)" in batch.faults[1].problem
     assert (batch.ids.tolist(), batch.offsets.tolist()) == ([1, 2, 3], [0, 1, 1, 2, 3])
 
 
 def test_records_and_context():
-    own = encoder(dense={"missing": 9, "optional": True})
-    batch = own.for_scores([{"d": 1}, {}, {"d": 3}], {"f": [4, 5]})
+    reader = encoder(dense={"missing": 9, "optional": True})
+    batch = for_scores(reader, [{"d": 1}, {}, {"d": 3}], {"f": [4, 5]})
     assert (batch.dense.ravel().tolist(), batch.bags.tolist(), batch.ids.tolist()) == ([1, 9, 3], [1], [4, 5])
-    assert own.for_scores([]).size == own.for_scores([], {"f": 1}).size == own.for_lookup([]).size == 0
+    assert for_scores(reader, []).size == for_scores(reader, [], {"f": 1}).size == reader.encode([]).size == 0
     with pytest.raises(cpu_tbe.InvalidInput, match="row 1 lacks column 'f'"):
-        own.for_scores([{"f": 1, "d": 1}, {"d": 1}])
+        for_scores(reader, [{"f": 1, "d": 1}, {"d": 1}])
     with pytest.raises(cpu_tbe.BadId, match="context column 'f': 'x'"):
-        own.for_scores([{}], {"f": "x"}, keep_faults=True)
+        for_scores(reader, [{}], {"f": "x"}, keep_faults=True)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +266,7 @@ def test_records_and_context():
 )
 def test_malformed_batches(data, message):
     with pytest.raises(cpu_tbe.InvalidInput, match=message):
-        encoder(dense={"missing": 0}).for_scores(data)
+        for_scores(encoder(dense={"missing": 0}), data)
 
 
 anything = st.recursive(
@@ -279,10 +283,10 @@ anything = st.recursive(
 @many
 @given(st.lists(st.tuples(anything, anything), max_size=5), st.sampled_from(["row", "int", "hex", "hash"]))
 def test_any_value_gives_rows_in_range_or_a_refusal_and_spoils_no_neighbour(pairs, kind):
-    own = encoder(ids=kind, separator="|", weights="w", missing=0)
+    reader = encoder(ids=kind, separator="|", weights="w", missing=0)
     records = [{"f": value, "w": weight} for value, weight in [*pairs, ("1", 2)]]
     try:
-        batch = own.for_lookup(records, keep_faults=True)
+        batch = reader.encode(records, keep_faults=True)
     except cpu_tbe.InvalidInput as error:
         assert "integers must fit 64 bits" in str(error)
         return

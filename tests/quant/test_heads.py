@@ -93,7 +93,7 @@ def test_a_stored_graph_cannot_read_other_files(tmp_path, monkeypatch):
     write_graph(tmp_path / "head.onnx")
     monkeypatch.chdir(tmp_path)
     head = Head("onnx", {"graph": np.fromfile("head.onnx", np.uint8)}, {"activation": "none"})
-    with pytest.raises(ConfigError, match="cannot load the head"):
+    with pytest.raises(ConfigError, match="cannot load the model"):
         compile_head(head, HeadInputs(0, {"user": 4}))
 
 

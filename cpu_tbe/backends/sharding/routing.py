@@ -12,9 +12,9 @@ from cpu_tbe.kernels.driver import (
     OUT_AT,
     OUT_STRIDE,
     REFUSED,
-    _all_finite,
-    _checked_offsets,
-    _first_bags,
+    all_finite,
+    checked_offsets,
+    first_bags,
 )
 from cpu_tbe.kernels.resolve import DATA, PADDING, ROW_BYTES, TABLE_COLUMNS, ZERO_ROW, resolve
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
@@ -32,9 +32,9 @@ def check_call(
     features: Ints, segments: Ints, batch: int, ids: Bytes, id_bytes: int, bounds: Bytes, width: int, weights: Floats
 ) -> tuple[int, Ints, Ints, Ints]:
     """The number of bad ids, or REFUSED; each id's stored row, or PADDING; the offsets; each segment's first bag."""
-    rows, firsts = np.empty(len(ids) // id_bytes, np.int64), _first_bags(segments, batch)
-    offsets, valid = _checked_offsets(bounds, width, len(rows))
-    if not valid or firsts[-1] != len(offsets) - 1 or not _all_finite(weights):
+    rows, firsts = np.empty(len(ids) // id_bytes, np.int64), first_bags(segments, batch)
+    offsets, valid = checked_offsets(bounds, width, len(rows))
+    if not valid or firsts[-1] != len(offsets) - 1 or not all_finite(weights):
         return REFUSED, rows, offsets, firsts
     bad, table = 0, np.empty(TABLE_COLUMNS, np.int64)
     for segment in range(len(segments)):

@@ -1,19 +1,22 @@
-"""What all heads share: their stored form, what they are given, and stacks of linear layers."""
+"""What all heads share: their stored form, what they are given, and the writing of their graphs."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import NetworkBuilder, Span
+from cpu_tbe.graph.definition import Graph, Input, Node, Output
+from cpu_tbe.graph.network import Dense
 from cpu_tbe.system.arrays import Array, Floats
 
 Activation = Literal["sigmoid", "none"]
 Parsed = TypeVar("Parsed")
+SCORE = "score"
+INT8 = "int8_layers"  # a setting that any kind of head may have
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +27,18 @@ class Head:
     tensors: Mapping[str, Array]
     settings: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def int8_layers(self) -> tuple[str, ...]:
+        return tuple(self.settings.get(INT8, ()))
+
+    def with_int8(self, layers: Sequence[str]) -> "Head":
+        """The same, with the layers of these weights computed in 8-bit integers. The weights stay stored as floats."""
+        settings = {key: value for key, value in self.settings.items() if key != INT8}
+        return Head(self.kind, self.tensors, settings | ({INT8: list(layers)} if layers else {}))
+
     def parsed(self, kind: type[Parsed]) -> Parsed:
         try:
-            return msgspec.convert(dict(self.settings), kind)
+            return msgspec.convert({key: value for key, value in self.settings.items() if key != INT8}, kind)
         except msgspec.ValidationError as error:
             raise ConfigError(f"the {self.kind} head's settings are malformed: {error}") from None
 
@@ -55,10 +67,12 @@ class HeadInputs:
     def columns(self) -> dict[str, slice]:
         """Each feature's place among the pooled columns."""
         edges = itertools.pairwise(itertools.accumulate(self.feature_dims.values(), initial=0))
-        return {name: slice(*own) for name, own in zip(self.feature_dims, edges, strict=True)}
+        return {name: slice(*bounds) for name, bounds in zip(self.feature_dims, edges, strict=True)}
 
 
 class Scorer(Protocol):
+    """A head on its own, over features that are already pooled."""
+
     def warm(self, threads: int) -> None:
         """Compile whatever a call will need."""
 
@@ -66,45 +80,79 @@ class Scorer(Protocol):
         """[batch, dense width] and [batch, total dim] -> [batch]. Safe from any thread."""
 
 
-def join_inputs(net: NetworkBuilder, inputs: HeadInputs, dense: Span, pooled: Span, names: Sequence[str | int]) -> Span:
-    """Features, by name, and dense columns, by position, side by side."""
-    known: dict[str | int, Span] = {column: dense.part(column, 1) for column in range(dense.width)}
-    known |= {name: pooled.part(own.start, own.stop - own.start) for name, own in inputs.columns().items()}
-    if not names or not known.keys() >= set(names):
-        raise ConfigError(f"the head's inputs, {list(names)}, must be some of the model's features and dense columns")
-    runs: list[Span] = []  # neighbours are copied together, and a single run not at all
-    for part in map(known.__getitem__, names):
-        if runs and runs[-1].start + runs[-1].width == part.start:
-            runs[-1] = runs[-1].part(0, runs[-1].width + part.width)
-        else:
-            runs.append(part)
-    if len(runs) == 1:
-        return runs[0]
-    joined, at = net.span(sum(run.width for run in runs)), 0
-    for run in runs:
-        at += net.copy(run, joined.part(at, run.width)).width
-    return joined
+class Value(NamedTuple):
+    """A [batch, width] value of the graph that is being written."""
+
+    name: str
+    width: int
 
 
-def add_layers(
-    net: NetworkBuilder, head: Head, stack: str, x: Span, source: str, relu_last: bool, out: Span | None = None
-) -> Span:
-    """Add `<stack>.0.weight`, `<stack>.0.bias`, `<stack>.1.weight` and so on, with ReLU between them.
+class GraphWriter:
+    def __init__(self, head: Head, inputs: HeadInputs) -> None:
+        self._head, self._nodes = head, list[Node]()
+        self._weights: dict[str, Array] = {}
+        self._constants: dict[str, Array] = {}
+        self._inputs = [Input(f"dense {n}", "dense", n, [1]) for n in range(inputs.dense_width)]
+        self._inputs += [Input(f"feature {name}", "pooled", name, [dim]) for name, dim in inputs.feature_dims.items()]
+        self._values = {input.feature: Value(input.name, int(input.shape[0])) for input in self._inputs}
 
-    `source` says where the first layer's inputs come from, for the error when their number is wrong.
-    """
-    depth = 1
-    while f"{stack}.{depth}.weight" in head.tensors:
-        depth += 1
-    for layer in range(depth):
-        name, last = f"{stack}.{layer}", layer == depth - 1
-        weight, bias = head.floats(f"{name}.weight", 2), head.floats(f"{name}.bias", 1)
-        if weight.shape[1] != x.width:
-            raise ConfigError(f"head layer {name!r} takes {weight.shape[1]} inputs, but gets {x.width} from {source}")
-        needed = out.width if last and out else len(bias)
-        if not len(weight) == len(bias) == needed:
+    def add(self, op: str, *inputs: Value | Array, width: int | None = None, **attributes: Any) -> Value:
+        """A node whose result is as wide as its first input, unless `width` says otherwise."""
+        names = [x.name if isinstance(x, Value) else self._constant(x) for x in inputs]
+        self._nodes.append(Node(op, names, [name := f"value {len(self._nodes)}"], attributes))
+        return Value(name, next(x.width for x in inputs if isinstance(x, Value)) if width is None else width)
+
+    def _constant(self, array: Array) -> str:
+        self._constants[name := f"constant {len(self._constants)}"] = array
+        return name
+
+    def weight(self, name: str, ndim: int) -> tuple[Value, tuple[int, ...]]:
+        self._weights[name] = tensor = self._head.floats(name, ndim)
+        return Value(name, len(tensor)), tensor.shape
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        return self.add("Concat", *parts, width=sum(part.width for part in parts), axis=1)
+
+    def inputs(self, names: Sequence[str | int]) -> Value:
+        """Features, by name, and dense columns, by position, side by side."""
+        if not names or not self._values.keys() >= set(names):
             raise ConfigError(
-                f"head layer {name!r} has {len(weight)} outputs and {len(bias)} biases; it needs {needed}"
+                f"the head's inputs, {list(names)}, must be some of the model's features and dense columns"
             )
-        x, source = net.linear(x, weight, bias, relu_last or not last, out if last else None), f"layer {name!r}"
-    return x
+        return self.join([self._values[name] for name in names])
+
+    def layers(self, stack: str, x: Value, source: str, relu_last: bool, outputs: int | None = None) -> Value:
+        """`<stack>.0.weight`, `<stack>.0.bias`, `<stack>.1.weight` and so on, with ReLU between them.
+
+        `source` says where the first layer's inputs come from, for the error when their number is wrong.
+        """
+        depth = 1
+        while f"{stack}.{depth}.weight" in self._head.tensors:
+            depth += 1
+        for layer in range(depth):
+            name, last = f"{stack}.{layer}", layer == depth - 1
+            (weight, shape), (bias, _) = self.weight(f"{name}.weight", 2), self.weight(f"{name}.bias", 1)
+            if shape[1] != x.width:
+                raise ConfigError(f"head layer {name!r} takes {shape[1]} inputs, but gets {x.width} from {source}")
+            needed = outputs if last and outputs else bias.width
+            if not weight.width == bias.width == needed:
+                raise ConfigError(
+                    f"head layer {name!r} has {weight.width} outputs and {bias.width} biases; it needs {needed}"
+                )
+            x, source = self.add("Gemm", x, weight, bias, width=needed, transB=1), f"layer {name!r}"
+            x = self.add("Relu", x) if relu_last or not last else x
+        return x
+
+    def unless_overflowed(self, x: Value, witness: Value) -> Value:
+        """`x`, but NaN where `witness` is infinite."""
+        return self.add("Add", x, self.add("Sub", witness, witness))
+
+    def activated(self, logit: Value, activation: Activation) -> Value:
+        return self.add("Sigmoid", self.unless_overflowed(logit, logit)) if activation == "sigmoid" else logit
+
+    def finish(self, outputs: Mapping[str, Value]) -> Dense:
+        named = {name: Output(value.name) for name, value in outputs.items()}
+        graph = Graph(
+            inputs=self._inputs, nodes=self._nodes, outputs=named, weights=list(self._weights), keep_order=True
+        )
+        return Dense(graph, self._weights | self._constants)

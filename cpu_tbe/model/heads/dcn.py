@@ -6,30 +6,25 @@ x0 is the `bottom` stack's output, then the features. Layer n makes x = x0 * (up
 
 import itertools
 
-import numpy as np
-
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import NetworkBuilder
-from cpu_tbe.graph.products import AddProduct
-from cpu_tbe.model.heads.base import Head, HeadInputs, Scorer, add_layers
-from cpu_tbe.model.heads.dlrm import common_dim
+from cpu_tbe.graph.network import Dense
+from cpu_tbe.model.heads.base import SCORE, GraphWriter, Head, HeadInputs
+from cpu_tbe.model.heads.dlrm import bottom_and_features
 
 
-def build(head: Head, inputs: HeadInputs) -> Scorer:
-    net, dim, features = NetworkBuilder(), common_dim(inputs), len(inputs.feature_dims)
-    width, source = (1 + features) * dim, f"the dense part and {features} features of dim {dim}"
-    dense, start, gate = net.span(inputs.dense_width), net.span(width), net.span(width)
-    add_layers(net, head, "bottom", dense, "the dense columns", relu_last=True, out=start.part(0, dim))
-    x = net.copy(start, net.span(width))
+def build(head: Head, inputs: HeadInputs) -> Dense:
+    g = GraphWriter(head, inputs)
+    bottom, start = bottom_and_features(g, inputs)
+    x, source = start, f"the dense part and {len(inputs.feature_dims)} features of dim {bottom.width}"
     for name in itertools.takewhile(
         lambda name: f"{name}.down" in head.tensors, map("cross.{}".format, itertools.count())
     ):
-        down, up, bias = head.floats(f"{name}.down", 2), head.floats(f"{name}.up", 2), head.floats(f"{name}.bias", 1)
-        rank = len(down)
-        for part, tensor, shape in (("down", down, (rank, width)), ("up", up, (width, rank)), ("bias", bias, (width,))):
-            if tensor.shape != shape:
-                raise ConfigError(f"head tensor '{name}.{part}' has shape {tensor.shape}, but {source} need {shape}")
-        net.linear(net.linear(x, down, np.zeros(rank, np.float32), relu=False), up, bias, relu=False, out=gate)
-        net.step(AddProduct(width), x, start, gate)
-    logit = add_layers(net, head, "top", x, source, relu_last=False, out=net.span(1))
-    return net.finish(dense, start.part(dim, features * dim), logit, sigmoid=True)
+        rank, parts = len(head.floats(f"{name}.down", 2)), []
+        for part, needed in (("down", (rank, x.width)), ("up", (x.width, rank)), ("bias", (x.width,))):
+            weight, shape = g.weight(f"{name}.{part}", len(needed))
+            if shape != needed:
+                raise ConfigError(f"head tensor '{name}.{part}' has shape {shape}, but {source} need {needed}")
+            parts.append(weight)
+        gate = g.add("Gemm", g.add("Gemm", x, parts[0], transB=1), *parts[1:], transB=1)
+        x = g.add("Add", g.add("Mul", start, gate), x)
+    return g.finish({SCORE: g.activated(g.layers("top", x, source, relu_last=False, outputs=1), "sigmoid")})

@@ -3,10 +3,11 @@
 With the setting `self_products`, each vector's product with itself comes before those of the pairs.
 """
 
+import numpy as np
+
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import NetworkBuilder
-from cpu_tbe.graph.products import Dot
-from cpu_tbe.model.heads.base import Head, HeadInputs, Scorer, add_layers
+from cpu_tbe.graph.network import Dense
+from cpu_tbe.model.heads.base import SCORE, GraphWriter, Head, HeadInputs, Value
 from cpu_tbe.snapshot.config import Settings
 
 
@@ -14,23 +15,24 @@ class _Settings(Settings, frozen=True, kw_only=True):
     self_products: bool = False
 
 
-def common_dim(inputs: HeadInputs) -> int:
+def bottom_and_features(g: GraphWriter, inputs: HeadInputs) -> tuple[Value, Value]:
+    """The bottom stack's output; and that, followed by the features."""
     (first, dim), *rest = inputs.feature_dims.items()
     for name, other in rest:
         if other != dim:
             raise ConfigError(f"a DLRM's features share one dim, but {first!r} has {dim} and {name!r} has {other}")
-    return dim
+    dense = g.inputs(range(inputs.dense_width)) if inputs.dense_width else Value("", 0)
+    bottom = g.layers("bottom", dense, "the dense columns", relu_last=True, outputs=dim)
+    return bottom, g.join([bottom, g.inputs(list(inputs.feature_dims))])
 
 
-def build(head: Head, inputs: HeadInputs) -> Scorer:
-    net, dim, features = NetworkBuilder(), common_dim(inputs), len(inputs.feature_dims)
-    dense, vectors = net.span(inputs.dense_width), net.vectors(1 + features, dim)
-    bottom = add_layers(net, head, "bottom", dense, "the dense columns", relu_last=True, out=vectors.part(0, dim))
-    squared = 1 + features if head.parsed(_Settings).self_products else 0
-    interaction = net.pairwise_dots(vectors, dim, lead=dim + squared)
-    for number in range(squared):
-        net.step(Dot(dim), interaction.part(dim + number, 1), vectors.part(number * dim, dim))
-    net.copy(bottom, interaction.part(0, dim))
-    source = f"the interaction of {features} features of dim {dim}"
-    logit = add_layers(net, head, "top", interaction, source, relu_last=False, out=net.span(1))
-    return net.finish(dense, vectors.part(dim, features * dim), logit, sigmoid=True)
+def build(head: Head, inputs: HeadInputs) -> Dense:
+    g, count = GraphWriter(head, inputs), 1 + len(inputs.feature_dims)
+    bottom, joined = bottom_and_features(g, inputs)
+    vectors = g.add("Reshape", joined, np.array([-1, count, bottom.width]))
+    dots = g.add("Flatten", g.add("MatMul", vectors, g.add("Transpose", vectors, perm=[0, 2, 1])))
+    squares = np.arange(count if head.parsed(_Settings).self_products else 0) * (count + 1)
+    pairs = np.concatenate([squares, np.ravel_multi_index(np.triu_indices(count, 1), (count, count))])
+    interaction = g.join([bottom, g.add("Gather", dots, pairs, width=len(pairs), axis=1)])
+    source = f"the interaction of {count - 1} features of dim {bottom.width}"
+    return g.finish({SCORE: g.activated(g.layers("top", interaction, source, relu_last=False, outputs=1), "sigmoid")})

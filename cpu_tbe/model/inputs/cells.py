@@ -8,8 +8,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -28,8 +27,7 @@ TAG_MASK = (1 << TAG_BITS) - 1
 FLOAT_PRECISION = {16: 11, 32: 24, 64: 53}  # in bits, by width
 
 
-@dataclass(frozen=True)
-class Cells:
+class Cells(NamedTuple):
     cells: Ints  # [cells, 2]
     bounds: Ints  # slot s holds cells bounds[s] to bounds[s + 1]
     owners: Any  # of the memory that text cells point into

@@ -1,5 +1,6 @@
 """The shapes in which callers bring raw values. Clients use this without Numba."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence, Sized
 from typing import Any, Protocol, TypeAlias
 
@@ -26,13 +27,13 @@ class RawColumns:
     """A mapping of columns, a list of records, or a data frame; and a `context` of values shared by all rows."""
 
     def __init__(self, data: Any, context: Mapping[str, Any] | None) -> None:
-        if context is not None and not isinstance(context, Mapping):
+        if context is not None and not isinstance(context, (dict, Mapping)):
             raise InvalidInput(f"context must map column names to one value each, not {shown(context)}")
         self.context = context or {}
         self.records: Sequence[Mapping[str, Any]] | None = None
-        self.is_frame = not isinstance(data, Mapping | list | tuple)
+        self.is_frame = not isinstance(data, (dict, list, tuple, Mapping))
         self._data = data
-        if isinstance(data, Mapping):
+        if isinstance(data, (dict, Mapping)):
             self.names: Collection[Any] = data
         elif not self.is_frame:
             self.records, self.names = data, _names_in(data)
@@ -45,6 +46,10 @@ class RawColumns:
         for name in self.context:
             if name in self.names:
                 raise InvalidInput(f"column {shown(name)} is both in the context and in the instances")
+
+    def plain_columns(self, names: tuple[str, ...]) -> tuple[Any, ...]:
+        """Of a mapping, just as they were given; of anything else, none."""
+        return () if self.is_frame else tuple(map(self._data.__getitem__, names))
 
     def columns(self, names: list[str]) -> tuple[int, dict[str, Any]]:
         """The number of rows, and each named column by `as_column`. Not for records."""
@@ -79,6 +84,8 @@ def as_column(name: str, column: Any) -> Any:
         raise InvalidInput(f"column {shown(name)} must be a list with a value for each row, not {shown(column)}")
     if isinstance(column, np.ndarray) and column.dtype == object:
         return column.tolist()
+    if isinstance(column, np.ndarray) and column.ndim > 2:  # an imported model takes each row's values in order
+        column = column.reshape(len(column), math.prod(column.shape[1:]))
     from cpu_tbe.model.inputs.arrow_values import arrow_or_list  # lists alone should not pay for importing Arrow
 
     return arrow_or_list(name, column)

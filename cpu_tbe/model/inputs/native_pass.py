@@ -8,20 +8,33 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import load_uint8
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.model.inputs.cells import NULL, TAG_BITS, TAG_MASK, TEXT
+from cpu_tbe.model.inputs.cells import INTEGER, NULL, TAG_BITS, TAG_MASK, TEXT
 from cpu_tbe.model.inputs.text import MAX_INTEGER_LENGTH, trim
 from cpu_tbe.model.inputs.values import (
+    AT_END,
+    AT_START,
+    FEWEST,
+    FILL,
     IS_MISSING,
+    KEEP,
+    KIND,
     MISSING,
+    MOST,
     NO_LOGARITHM,
     NOT_A_NUMBER,
     NOT_IN_VOCABULARY,
     NOT_ONE_VALUE,
     NOT_SET,
     OK,
+    PAD,
+    REFUSE,
+    ROW,
+    ROWS,
     SEPARATOR,
     SKIP,
+    TOO_FEW,
     TOO_LARGE,
+    TOO_MANY,
     UNKNOWN,
     WEIGHT_COUNT,
     as_number,
@@ -32,7 +45,8 @@ from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 # A dense column's rule, as one float64 row, with NaN for what is not set.
 DENSE_SETTINGS = ("missing", "log_shift", "shift", "scale")
 # `places` has a row for each dense column, then two for each feature: its ids, and its weights.
-FIRST_SLOT, SLOT_STEP = range(2)
+# A column's first slot is FIRST_SLOT + SLOTS_PER_ROW * rows, or -1 if it is absent. In `context`, its step is 0.
+FIRST_SLOT, SLOTS_PER_ROW, SLOT_STEP = range(3)
 # A row's first fault: why, which row of `places`, and the cell.
 FAULT, FAULT_PLACE, FAULT_HEAD, FAULT_PAYLOAD = range(4)
 
@@ -49,7 +63,8 @@ def _slot(source: _Source, place: int, row: int) -> tuple[int, int]:
     """The range of cells in one row of a column; empty if the column is absent."""
     if source.places[place, FIRST_SLOT] < 0:
         return 0, 0
-    slot = source.places[place, FIRST_SLOT] + row * source.places[place, SLOT_STEP]
+    slot = source.places[place, FIRST_SLOT] + len(source.faults) * source.places[place, SLOTS_PER_ROW]
+    slot += row * source.places[place, SLOT_STEP]
     return source.bounds[slot], source.bounds[slot + 1]
 
 
@@ -100,15 +115,34 @@ def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
 
 
 @native(borrows=True)
-def _most_ids(source: _Source, place: int, separator: int, bags: int) -> int:
+def _most_ids(source: _Source, place: int, separator: int, bags: int, fewest: int) -> int:
     most = 0
     for row in range(bags):
         start, stop = _slot(source, place, row)
-        most += max(1, stop - start)
+        most += max(1, fewest, stop - start)
         for cell in range(start, stop if separator != NOT_SET else start):
             if source.cells[cell, 0] & TAG_MASK == TEXT:
                 most += source.cells[cell, 0] >> TAG_BITS + 1  # a value and its separator take two bytes or more
     return most
+
+
+@native(borrows=True)
+def _fit(rule: Ints, ids: Ints, weights: Floats, first: int, count: int) -> tuple[int, int]:
+    """Cut or pad the list at `first` in place. One that is refused still gets a length that the model takes."""
+    if count > rule[MOST]:
+        shift = count - rule[MOST] if rule[KEEP] == AT_END else 0
+        for at in range(first, first + rule[MOST]):
+            ids[at] = ids[at + shift]
+            if len(weights):
+                weights[at] = weights[at + shift]
+        return TOO_MANY if rule[KEEP] == REFUSE else OK, rule[MOST]
+    shift = rule[FEWEST] - count if rule[PAD] == AT_START else 0
+    for at in range(first + rule[FEWEST] - 1, first - 1, -1):
+        moved = first <= at - shift < first + count
+        ids[at] = ids[at - shift] if moved else rule[FILL]
+        if len(weights):
+            weights[at] = weights[at - shift] if moved else 0
+    return TOO_FEW if rule[PAD] == REFUSE else OK, rule[FEWEST]
 
 
 @native(inline=True, borrows=True)
@@ -119,18 +153,24 @@ def _fill_bag(
     cells, faults, separator = source.cells, source.faults, rule[SEPARATOR]
     weighted = source.places[place + 1, FIRST_SLOT] >= 0
     (cell, stop), (weight_cell, weight_stop) = _slot(source, place, row), _slot(source, place + 1, row)
-    alone, skipped, weight_skipped, values, unknown = stop - cell == 1, 0, 0, 0, 0
+    alone, skipped, weight_skipped, values, unknown, first = stop - cell == 1, 0, 0, 0, 0, count
+    if rule[KIND] == ROW and not len(weights):  # plain row numbers, the usual case, need none of what follows
+        while cell < stop and cells[cell, 0] == INTEGER and 0 <= cells[cell, 1] < rule[ROWS]:
+            ids[count], count, cell, values = cells[cell, 1], count + 1, cell + 1, values + 1
+        if values and cell == stop and rule[FEWEST] <= values <= rule[MOST]:
+            return count, 0
     while True:
         head, payload, cell, skipped = _next_value(cells, cell, stop, skipped, separator)
-        if head < 0 or (head == NULL and alone and separator != NOT_SET):
+        if head < 0 or (head == NULL and alone and (separator != NOT_SET or rule[PAD] != REFUSE)):
             break
         values += 1
         if head == NULL:
             fault, found = IS_MISSING if rule[MISSING] == NOT_SET else OK, rule[MISSING]
         else:
             fault, found = as_row(rule, head, payload, digits)
+        skip = False
         if fault == NOT_IN_VOCABULARY and rule[UNKNOWN] != NOT_SET:
-            fault, found, unknown = OK, rule[UNKNOWN], unknown + 1
+            fault, found, unknown, skip = OK, rule[UNKNOWN], unknown + 1, rule[UNKNOWN] == SKIP
         if fault != OK:
             _blame(faults, row, fault, place, head, payload)
         weight = np.float32(1)
@@ -143,7 +183,7 @@ def _fill_bag(
             if not math.isfinite(weight):
                 fault = WEIGHT_COUNT if head <= NULL else NOT_A_NUMBER
                 _blame(faults, row, fault, place + 1, head, payload)
-        if fault == OK and found != SKIP:
+        if fault == OK and not skip:
             ids[count] = found
             if len(weights):
                 weights[count] = weight
@@ -152,11 +192,16 @@ def _fill_bag(
         head, payload, _, _ = _next_value(cells, weight_cell, weight_stop, weight_skipped, separator)
         if head > NULL:
             _blame(faults, row, WEIGHT_COUNT, place + 1, head, payload)
-    if not values and rule[MISSING] >= 0:
+    if not values and (rule[MISSING] >= 0 or (rule[MISSING] == -1 and rule[FEWEST] == 1)):
         ids[count] = rule[MISSING]
         if len(weights):
             weights[count] = 1
         count += 1
+    if not rule[FEWEST] <= count - first <= rule[MOST]:
+        fault, length = _fit(rule, ids, weights, first, count - first)
+        if fault != OK:
+            _blame(faults, row, fault, place, INTEGER, count - first)
+        count = first + length
     return count, unknown
 
 
@@ -166,8 +211,8 @@ def _fill_feature(
 ) -> int:
     unknown = 0
     for row in range(len(offsets) - 1):
-        offsets[row + 1], own = _fill_bag(source, rule, place, row, ids, weights, offsets[row], digits)
-        unknown += own
+        offsets[row + 1], count = _fill_bag(source, rule, place, row, ids, weights, offsets[row], digits)
+        unknown += count
     return unknown
 
 
@@ -177,8 +222,8 @@ _MATRIX = readonly("int64", 2)
 @native(_MATRIX, readonly("int64"), _MATRIX, readonly("float64", 2), _MATRIX, numba.int64)
 def transform(
     cells: Ints, bounds: Ints, places: Ints, dense_rules: Array, rules: Ints, rows: int
-) -> tuple[Ints, Ints, Ints, Floats, Floats, Ints, int]:
-    """(each feature's bags, ids, offsets, weights, dense, faults, unknown values).
+) -> tuple[Ints, Ints, Floats, Floats, Ints, int]:
+    """(ids, offsets, weights, dense, faults, unknown values).
 
     A feature whose columns are the same for every row gets one bag. A faulty value is left out and recorded
     against its row; `faults` is empty if there is none. `weights` is empty if no feature has any.
@@ -190,14 +235,14 @@ def transform(
     for feature in range(len(rules)):
         place = len(dense_rules) + 2 * feature
         bags[feature] = rows if places[place, SLOT_STEP] or places[place + 1, SLOT_STEP] else min(rows, 1)
-        most += _most_ids(source, place, rules[feature, SEPARATOR], bags[feature])
+        most += _most_ids(source, place, rules[feature, SEPARATOR], bags[feature], rules[feature, FEWEST])
         weighted |= places[place + 1, FIRST_SLOT] >= 0
     ids, weights = np.empty(most, np.int64), np.empty(most if weighted else 0, np.float32)
     offsets, digits = np.zeros(bags.sum() + 1, np.int64), np.empty(MAX_INTEGER_LENGTH, np.uint8)
     first = unknown = 0
     for feature in range(len(rules)):
-        own = offsets[first : first + bags[feature] + 1]
-        unknown += _fill_feature(source, rules[feature], len(dense_rules) + 2 * feature, own, ids, weights, digits)
+        ends = offsets[first : first + bags[feature] + 1]
+        unknown += _fill_feature(source, rules[feature], len(dense_rules) + 2 * feature, ends, ids, weights, digits)
         first += bags[feature]
     faults = source.faults if source.faults[:, FAULT].any() else source.faults[:0]
-    return bags, ids[: offsets[-1]], offsets, weights[: offsets[-1]], dense, faults, unknown
+    return ids[: offsets[-1]], offsets, weights[: offsets[-1]], dense, faults, unknown

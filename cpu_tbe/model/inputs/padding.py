@@ -7,7 +7,6 @@ import numpy as np
 
 from cpu_tbe.codegen.jit import native, readonly, warm
 from cpu_tbe.model.batch import Batch
-from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe.system.arrays import Floats, Ints
 
 _NONE = -2  # -1 can be the padding id
@@ -33,8 +32,8 @@ def _drop(padding: Ints, bags: Ints, ids: Ints, offsets: Ints, weights: Floats) 
 class Padding:
     """Each feature's padding id. False if no feature has one."""
 
-    def __init__(self, features: Iterable[FeatureConfig]) -> None:
-        self._ids = np.array([_NONE if feature.padding is None else feature.padding for feature in features], np.int64)
+    def __init__(self, ids: Iterable[int | None]) -> None:
+        self._ids = np.array([_NONE if padding is None else padding for padding in ids], np.int64)
         self._is_used = bool((self._ids != _NONE).any())
 
     def __bool__(self) -> bool:
@@ -46,7 +45,7 @@ class Padding:
 
     def removed_from(self, batch: Batch) -> Batch:
         """The batch's offsets must have been checked; its ids need not."""
-        bags = np.full(len(batch.features), batch.size) if batch.bags is None else batch.bags
-        ids, offsets = np.asarray(batch.ids, np.int64), np.asarray(batch.offsets, np.int64)
-        ids, offsets, weights = _drop(self._ids[list(batch.features)], bags, ids, offsets, batch.weights)
+        ids, offsets, weights = _drop(
+            self._ids[list(batch.features)], batch.bags, batch.ids, batch.offsets, batch.weights
+        )
         return replace(batch, ids=ids, offsets=offsets, weights=weights)

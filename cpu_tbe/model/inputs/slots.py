@@ -1,4 +1,4 @@
-"""Raw columns as cells, and where each named column's slots are."""
+"""Raw columns as cells. A slot is one column of one row."""
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -7,32 +7,30 @@ from typing import Any
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.inputs.cells import Cells, join
 from cpu_tbe.model.inputs.columns import RawColumns
+from cpu_tbe.model.inputs.from_numpy import cells_from_numpy
 from cpu_tbe.model.inputs.from_python import cells_from_python
-
-Place = tuple[int, int]  # a column's first slot, and the step to its next row's; 0 for a value that all rows share
-ABSENT: Place = (-1, 0)
 
 
 def read_slots(
-    raw: RawColumns, wanted: Sequence[str], required: Collection[str]
-) -> tuple[int, Cells, dict[str, Place]]:
-    """The number of rows, and the cells and places of those wanted columns that are there."""
-    own = [name for name in wanted if name in raw.names]
-    shared = [name for name in wanted if name in raw.context]
+    raw: RawColumns, names: tuple[str, ...], shared: Sequence[str], required: Collection[str]
+) -> tuple[int, Cells, tuple[str, ...]]:
+    """The number of rows; the slots of the columns `names`, and then of the context's; and the order of the former.
+
+    Records give their slots row by row, and anything else column by column.
+    """
     if raw.records is not None:
-        rows, parts = len(raw.records), [cells_from_python(_as_tuples(raw.records, own, required), own, True)]
-        places = {name: (number, len(own)) for number, name in enumerate(own)}
+        rows, parts = len(raw.records), [cells_from_python(_as_tuples(raw.records, names, required), names, True)]
+    elif found := cells_from_numpy(raw.plain_columns(names)):
+        rows, parts = found[0], [found[1]]
     else:
-        rows, columns = raw.columns(own)
-        parts, own = _cells_of(columns)
-        places = {name: (number * rows, 1) for number, name in enumerate(own)}
+        rows, columns = raw.columns(list(names))
+        parts, names = _cells_of(columns)
     if shared:
         parts.append(cells_from_python([[raw.context[name] for name in shared]], shared, True))
-        places |= {name: (len(own) * rows + number, 0) for number, name in enumerate(shared)}
-    return rows, join(parts), places
+    return rows, join(parts), names
 
 
-def _cells_of(columns: Mapping[str, Any]) -> tuple[list[Cells], list[str]]:
+def _cells_of(columns: Mapping[str, Any]) -> tuple[list[Cells], tuple[str, ...]]:
     """With the names in the order of their slots."""
     lists = [name for name, column in columns.items() if isinstance(column, list | tuple)]
     arrays = [name for name, column in columns.items() if not isinstance(column, list | tuple)]
@@ -41,11 +39,11 @@ def _cells_of(columns: Mapping[str, Any]) -> tuple[list[Cells], list[str]]:
         from cpu_tbe.model.inputs.from_arrow import cells_from_arrow
 
         parts.append(cells_from_arrow([columns[name] for name in arrays], arrays))
-    return parts, lists + arrays
+    return parts, (*lists, *arrays)
 
 
 def _as_tuples(
-    records: Sequence[Mapping[str, Any]], names: list[str], required: Collection[str]
+    records: Sequence[Mapping[str, Any]], names: Sequence[str], required: Collection[str]
 ) -> list[Sequence[Any]]:
     if len(names) > 1:
         try:

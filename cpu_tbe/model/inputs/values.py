@@ -5,17 +5,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, bits_double, load_int64, load_uint8
+from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.kernels.hash_map import ABSENT, find
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
 from cpu_tbe.model.inputs.text import parse_hex, parse_integer, parse_number, xxh64
 from cpu_tbe.system.arrays import Array, Bytes, Ints
 
-ROW, INT, HEX, HASH, VOCAB, BUCKET = range(6)  # in the order of `config.IdKind`
+ROW, INT, HEX, HASH, VOCAB, BUCKET, AS_INTEGER, AS_NUMBER = range(8)  # in the order of `config.IdKind`
 
 # A feature's rule, as one int64 row. LIST and its length are the vocabulary's hash map, or the boundaries.
-KIND, ROWS, MISSING, UNKNOWN, SEPARATOR, LIST, LIST_LENGTH, TEXT_BOUNDS, TEXT_BYTES, RULE_COLUMNS = range(10)
+# A list must have FEWEST to MOST values; a shorter one is filled with FILL, and a longer one cut, if the rule says how.
+KIND, ROWS, LOWEST, MISSING, UNKNOWN, SEPARATOR, FEWEST, MOST, FILL, PAD, KEEP = range(11)
+LIST, LIST_LENGTH, TEXT_BOUNDS, TEXT_BYTES, RULE_COLUMNS = range(11, 16)
+REFUSE, AT_START, AT_END = range(3)  # as PAD and as KEEP
 NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
 
 # Why a value is refused.
@@ -32,7 +35,9 @@ NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
     TOO_LARGE,
     NOT_ONE_VALUE,
     WEIGHT_COUNT,
-) = range(12)
+    TOO_FEW,
+    TOO_MANY,
+) = range(14)
 
 _U64 = np.uint64
 _SIGN_BIT = _U64(1 << 63)
@@ -124,6 +129,11 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
             return NOT_HEX, 0
         valid, number = parse_hex(payload, head >> TAG_BITS)
         return OK if valid else NOT_HEX, int(np.int64(number % rows))
+    if kind == AS_NUMBER:
+        single = np.float32(as_number(head, payload))
+        return OK if math.isfinite(single) else NOT_A_NUMBER, int(np.int64(float_bits(single)))
+    if kind == AS_INTEGER and head == BOOLEAN:
+        return OK, payload
     if kind == BUCKET:
         value = as_number(head, payload)
         return OK if math.isfinite(value) else NOT_A_NUMBER, _bucket(rule, value)
@@ -141,7 +151,9 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
         return OK, int(np.int64(rows - rest if negative and rest else rest))
     signed = int(-np.int64(magnitude) if negative else np.int64(magnitude))
     if kind == ROW:
-        return OK if (magnitude == 1 if negative else magnitude < rows) else OUT_OF_RANGE, signed
+        return OK if (magnitude <= -rule[LOWEST] if negative else magnitude < rows) else OUT_OF_RANGE, signed
     fits = magnitude <= _SIGN_BIT if negative else magnitude < _SIGN_BIT
+    if kind == AS_INTEGER:
+        return OK if magnitude < _SIGN_BIT - _U64(1) else NOT_AN_INTEGER, signed
     row = find(rule[LIST], rule[LIST_LENGTH], signed) if fits else ABSENT
     return NOT_IN_VOCABULARY if row == ABSENT else OK, row

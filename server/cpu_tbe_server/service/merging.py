@@ -68,7 +68,7 @@ def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
     filling: dict[object, tuple[list[Waiting], int]] = {}
     for entry in waiting:
         query, batch = entry[0], entry[0].batch
-        if batch.bags is not None:  # it has a context
+        if batch.shared:  # it has a context
             yield [entry]
             continue
         kind = (
@@ -77,7 +77,7 @@ def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
             query.outputs,
             query.embeddings,
             len(batch.weights) > 0,
-            batch.dense.shape[1],
+            batch.dense_columns,
         )
         group, samples = filling.get(kind) or ([], 0)
         if group and samples + batch.size > _MAX_MERGED_SAMPLES:
@@ -99,7 +99,7 @@ def merge(batches: Sequence[Batch]) -> Batch:
         np.concatenate([batch.weights for batch in batches]) if len(first.weights) else first.weights,
     )
     dense = np.concatenate([batch.dense for batch in batches])
-    return Batch(sum(sizes), first.features, None, ids, offsets, weights, dense)
+    return Batch(sum(sizes), first.features, (), ids, offsets, weights, dense, first.dense_columns)
 
 
 @native(readonly("int64"), numba.int64, readonly("int64"), readonly("int64"), readonly("float32"), hold_gil=True)

@@ -203,5 +203,5 @@ class Layout:
             raise kind(f"input {name!r}: {message.format(at=at, shape=list(shape))}")
         ids, offsets = integers[: self._ids], integers[self._offsets_at :]
         dense = floats[:split].reshape(self._dense_shape)
-        batch = Batch(self._size, self._features, None, ids, offsets, floats[split:], dense)
+        batch = Batch(self._size, self._features, (), ids, offsets, floats[split:], dense, tuple(range(dense.shape[1])))
         return Query(model, batch, self._head_outputs, self._embeddings, *self._reply_floats)

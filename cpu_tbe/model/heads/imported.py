@@ -1,0 +1,52 @@
+"""A whole model that was imported: its own graph, in which lookups of our tables stand for its embeddings.
+
+The tensor `graph` is the graph's JSON, and `tensors/<name>` are its weights and constants. Where the compiler could
+not take the model, the graph holds only the lookups, and the tensor `onnx` holds the rest.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from cpu_tbe.errors import ConfigError
+from cpu_tbe.graph.definition import Graph
+from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.onnx_runtime import OnnxPart
+from cpu_tbe.model.heads.base import Head, HeadInputs
+from cpu_tbe.snapshot.config import Settings
+from cpu_tbe.system.arrays import Array
+
+KIND = "imported"
+_TENSORS = "tensors/"
+
+
+class Fallback(Settings, frozen=True, kw_only=True):
+    reason: str  # why the compiler could not take the model
+    outputs: dict[str, str]  # our name -> its name
+    weights: tuple[str, ...] = ()  # that it names as external
+    batch: int | None = None  # if it takes no other size
+
+
+class Imported(Settings, frozen=True, kw_only=True):
+    outputs: dict[str, int]  # each one's values for a sample
+    onnxruntime: Fallback | None = None
+
+
+def imported_head(graph: Graph, tensors: Mapping[str, Array], settings: Imported, onnx: bytes | None = None) -> Head:
+    stored: dict[str, Array] = {"graph": np.frombuffer(msgspec.json.encode(graph), np.uint8)}
+    stored |= {"onnx": np.frombuffer(onnx, np.uint8)} if onnx else {}
+    return Head(KIND, stored | {_TENSORS + name: x for name, x in tensors.items()}, msgspec.to_builtins(settings))
+
+
+def build(head: Head, _inputs: HeadInputs) -> Dense:
+    settings = head.parsed(Imported)
+    tensors = {name.removeprefix(_TENSORS): x for name, x in head.tensors.items() if name.startswith(_TENSORS)}
+    try:
+        graph = msgspec.json.decode(head.tensors["graph"].data, type=Graph)
+        if not (fallback := settings.onnxruntime):
+            return Dense(graph, tensors)
+        model = head.tensors["onnx"].tobytes()
+    except (KeyError, msgspec.DecodeError) as error:
+        raise ConfigError(f"the imported head is malformed: {error!r}") from None
+    return Dense(graph, tensors, OnnxPart(model, fallback.outputs, settings.outputs, fallback.weights, fallback.batch))

@@ -1,0 +1,78 @@
+"""Cells from NumPy columns, in one native call. Asking Python about each of forty arrays would outlast the model.
+
+It reads the fields of the tuple and of each array where the C interfaces of Python and NumPy declare them.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from cpu_tbe.codegen.intrinsics import float_bits_64, load_float, load_int32, load_int64, load_uint8
+from cpu_tbe.codegen.jit import native, readonly
+from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, FLOAT_PRECISION, INTEGER, TAG_BITS, UNSIGNED, Cells
+from cpu_tbe.system.arrays import Ints
+
+_HEAD = object.__basicsize__  # of every object; it ends with the type
+_TYPE, _FIRST_ITEM = _HEAD - 8, tuple.__basicsize__
+_DATA, _AXES, _SHAPE, _STRIDES, _DTYPE = (_HEAD + 8 * field for field in (0, 1, 2, 3, 5))
+_INT64, _INT32, _FLOAT32, _FLOAT64, _BOOL, _UINT64 = range(6)
+_KNOWN = np.array([*(id(np.dtype(name)) for name in ("i8", "i4", "f4", "f8", "?", "u8")), id(np.ndarray)], np.int64)
+_SINGLE, _DOUBLE = (FLOAT | FLOAT_PRECISION[bits] << TAG_BITS for bits in (32, 64))
+
+
+@native(inline=True, borrows=True)
+def _kind(array: int, known: Ints) -> int:
+    """Or -1 for anything but a plain array of one or two axes."""
+    if load_int64(array + _TYPE) == known[-1] and 1 <= load_int32(array + _AXES) <= 2:
+        for kind in range(len(known) - 1):
+            if load_int64(array + _DTYPE) == known[kind]:
+                return kind
+    return -1
+
+
+@native(inline=True)
+def _cell(kind: int, at: int) -> tuple[int, int]:
+    if kind == _INT64:
+        return INTEGER, load_int64(at)
+    if kind == _FLOAT32:
+        return _SINGLE, float_bits_64(np.float64(load_float(at)))
+    if kind == _INT32:
+        return INTEGER, load_int32(at)
+    if kind == _BOOL:
+        return BOOLEAN, int(load_uint8(at) != 0)
+    return _DOUBLE if kind == _FLOAT64 else UNSIGNED, load_int64(at)
+
+
+@native(numba.int64, numba.int64, readonly("int64"), hold_gil=True)
+def read_arrays(items: int, count: int, known: Ints) -> tuple[Ints, Ints, int]:
+    """Cells, bounds and the number of rows, which is -1 unless all the items are known arrays of one length."""
+    rows, total = -1, 0
+    for number in range(count):
+        array = load_int64(items + 8 * number)
+        if _kind(array, known) < 0 or (number and load_int64(load_int64(array + _SHAPE)) != rows):
+            return np.empty((0, 2), np.int64), np.empty(0, np.int64), -1
+        shape = load_int64(array + _SHAPE)
+        rows = load_int64(shape)
+        total += rows * (load_int64(shape + 8) if load_int32(array + _AXES) == 2 else 1)
+    cells, bounds, cell = np.empty((total, 2), np.int64), np.empty(count * rows + 1, np.int64), 0
+    bounds[0] = 0
+    for number in range(count):
+        array = load_int64(items + 8 * number)
+        kind, data, strides = _kind(array, known), load_int64(array + _DATA), load_int64(array + _STRIDES)
+        is_matrix, row_step = load_int32(array + _AXES) == 2, load_int64(strides)
+        width, step = (load_int64(load_int64(array + _SHAPE) + 8), load_int64(strides + 8)) if is_matrix else (1, 0)
+        for row in range(rows):
+            for at in range(width):
+                cells[cell, 0], cells[cell, 1] = _cell(kind, data + row * row_step + at * step)
+                cell += 1
+            bounds[number * rows + row + 1] = cell
+    return cells, bounds, rows
+
+
+def cells_from_numpy(columns: tuple[Any, ...]) -> tuple[int, Cells] | None:
+    """The number of rows and the slots, one column after another; or None if some column needs the general reader."""
+    if not columns or type(columns[0]) is not np.ndarray:
+        return None
+    cells, bounds, rows = read_arrays(id(columns) + _FIRST_ITEM, len(columns), _KNOWN)
+    return None if rows < 0 else (rows, Cells(cells, bounds, None))

@@ -1,0 +1,200 @@
+"""From a batch to a head's outputs: choosing its programs, and running them a few megabytes of rows at a time."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from cpu_tbe.embedding.plan import Plan
+from cpu_tbe.errors import BadValue, InvalidInput, unknown
+from cpu_tbe.graph.definition import Input
+from cpu_tbe.graph.kernels.base import BLOCK
+from cpu_tbe.graph.lookups import Request, Sources, warm_lookups
+from cpu_tbe.graph.network import Dense, Network
+from cpu_tbe.graph.program import Program
+from cpu_tbe.graph.weights import Weights
+from cpu_tbe.model.batch import Batch, Fault
+from cpu_tbe.system.arrays import Array, Floats, Ints
+
+_ONNX_NANOSECONDS = 100_000  # for a call; and as a guess, for each sample
+
+
+class Piece(NamedTuple):
+    """Samples that one program runs together."""
+
+    rows: Ints | None  # None: the whole batch
+    request: Request
+
+
+class Outputs:
+    def __init__(self, dense: Dense, sources: Sources, plan: Plan, threads: int) -> None:
+        self.network, self.weights = Network(dense, sources), Weights(dense.tensors)
+        self._plan, self._threads, self._names = plan, threads, sources.features
+        self._numbers = {name: number for number, name in enumerate(sources.features)}
+        self._raw = [input for input in dense.graph.inputs if input.kind != "pooled"] if dense.onnx else []
+        # The inputs whose length varies: each one's feature, the length's name, and its values for each step.
+        self._sequences = [
+            (self._numbers[str(input.feature)], size, math.prod(n for n in input.shape if isinstance(n, int)))
+            for input in dense.graph.inputs
+            for size in input.shape
+            if isinstance(size, str)
+        ]
+
+    def check_names(self, outputs: Sequence[str]) -> None:
+        for name in outputs:
+            if name not in self.network.widths:
+                raise unknown("output", name, self.network.widths)
+
+    def needs(self, outputs: Sequence[str]) -> tuple[set[int], set[int]]:
+        """The features and the dense columns whose values the outputs depend on."""
+        inputs = self.network.inputs_for(outputs)
+        features = {self._numbers[input.feature] for input in inputs if isinstance(input.feature, str)}
+        return features, {input.feature for input in inputs if isinstance(input.feature, int)}
+
+    def _lengths(self, batch: Batch) -> tuple[dict[str, Ints], list[Fault]]:
+        """Each row's sequence lengths, and the rows whose columns disagree about one."""
+        lengths: dict[str, Ints] = {}
+        first_column, faults = dict[str, str](), dict[int, Fault]()
+        for feature, name, step in self._sequences:
+            if feature in batch.features:
+                column, counts = self._names[feature], np.broadcast_to(np.diff(batch.offsets_of(feature)), batch.size)
+                known, first = lengths.setdefault(name, counts // step), first_column.setdefault(name, column)
+                for row in np.flatnonzero((counts != known * step) | (counts == 0)).tolist():
+                    wanted = (
+                        f"{known[row] * step}, to match {first!r}"
+                        if first != column
+                        else f"a multiple of {step}"
+                        if step > 1
+                        else "one or more"
+                    )
+                    faults[row] = Fault(
+                        row, column, f"it has {counts[row]} values, and the model takes {wanted}", InvalidInput
+                    )
+        return lengths, [faults[row] for row in sorted(faults)]
+
+    def length_faults(self, batch: Batch) -> list[Fault]:
+        return self._lengths(batch)[1] if self._sequences else []
+
+    def groups(self, batch: Batch, outputs: tuple[str, ...]) -> list[Piece]:
+        """The samples of each length. Rows with faults are left out where lengths vary."""
+        if not self._sequences:
+            return [Piece(None, Request(batch.features, batch.shared, batch.dense_columns, (), outputs))]
+        (lengths, faults), skipped = self._lengths(batch), {fault.row for fault in batch.faults}
+        for fault in faults:
+            if fault.row not in skipped:
+                raise fault.error()
+        rows = np.setdiff1d(np.arange(batch.size), list(skipped)) if skipped else np.arange(batch.size)
+        table = np.stack([np.zeros(batch.size, np.int64), *lengths.values()], axis=1)[rows]
+        kinds, groups = (
+            (table[:1], np.zeros(len(rows), int))
+            if (table == table[:1]).all()
+            else np.unique(table, return_inverse=True, axis=0)
+        )
+        return [
+            Piece(
+                None if len(kinds) == 1 and not skipped else rows[groups == number],
+                Request(
+                    batch.features,
+                    batch.shared,
+                    batch.dense_columns,
+                    tuple(zip(lengths, kind[1:], strict=True)),
+                    outputs,
+                ),
+            )
+            for number, kind in enumerate(kinds.tolist())
+        ]
+
+    def one_program(self, batch: Batch, outputs: tuple[str, ...]) -> Program | None:
+        """If the whole batch can run at once."""
+        request = (batch.features, batch.shared, batch.dense_columns, (), outputs)
+        if self._sequences or not (program := self.network.compiled(cast(Request, request))):  # a plain tuple is faster
+            groups = self.groups(batch, outputs)
+            if len(groups) != 1 or groups[0].rows is not None:
+                return None
+            program = self.network.program(groups[0].request)
+        return program if batch.size <= program.rows_at_once else None
+
+    def pieces(self, batch: Batch, groups: Sequence[Piece]) -> Iterator[tuple[Ints | slice, Batch, Program]]:
+        for rows, request in groups:
+            program = self.network.program(request)
+            step = program.rows_at_once
+            if rows is None and batch.size <= step:
+                yield slice(None), batch, program
+                continue
+            rows = np.arange(batch.size) if rows is None else rows
+            yield from (
+                (rows[at : at + step], batch.take(rows[at : at + step]), program) for at in range(0, len(rows), step)
+            )
+
+    def fetch(self, program: Program, batch: Batch) -> tuple[Floats, Floats, int]:
+        """The rows that the program reads, the floats that it is given, and the revision of the rows."""
+        call, floats = program.lookups.call(batch.size, batch.ids, batch.offsets, batch.weights, batch.dense)
+        pooled = self._plan.new_output(1, program.pooled_sizes[0] + batch.size * program.pooled_sizes[1])
+        return pooled[0], floats, self._plan.run(*call, pooled) if pooled.size else self._plan.lock.revision
+
+    def compute(
+        self, program: Program, weights: Weights, batch: Batch, outputs: Sequence[str], pooled: Floats, floats: Floats
+    ) -> tuple[Floats, int]:
+        """The outputs side by side, and the first row that has one that is not finite, or -1."""
+        raw = {input.name: self._raw_values(input, batch) for input in self._raw}
+        return self.network.finish(program, weights, self._threads, outputs, batch.size, pooled, floats, raw)
+
+    def _raw_values(self, input: Input, batch: Batch) -> Array:
+        """[rows, 1, *a sample's shape], for onnxruntime."""
+        shape = [-1 if isinstance(size, str) else size for size in input.shape]
+        if isinstance(input.feature, int):
+            return batch.dense[:, batch.dense_columns.index(input.feature)].reshape(batch.size, 1, *shape)
+        offsets = batch.offsets_of(self._numbers[input.feature])
+        if -1 not in shape and (wrong := np.flatnonzero(np.diff(offsets) != math.prod(shape))).size:
+            raise InvalidInput(
+                f"column {input.feature!r}, row {wrong[0]}: the model takes exactly {math.prod(shape)} values"
+            )
+        values: Array = batch.ids[offsets[0] : offsets[-1]].reshape(len(offsets) - 1, 1, *shape)
+        values = values.astype(np.int32).view(np.float32) if input.kind == "float" else values
+        return np.broadcast_to(values, (batch.size, *values.shape[1:]))
+
+    def split(self, values: Floats, outputs: Sequence[str]) -> dict[str, Floats]:
+        """Each is [batch], or [batch, k] where k > 1."""
+        widths, named, start = self.network.widths, {}, 0
+        for name in outputs:
+            part = values[:, start] if widths[name] == 1 else values[:, start : start + widths[name]]
+            named[name], start = part if len(outputs) == 1 else np.ascontiguousarray(part), start + widths[name]
+        return named
+
+    def nanoseconds(self, batch: Batch, outputs: tuple[str, ...]) -> float:
+        """A rough cost, which is infinite while there is still something to compile."""
+        try:
+            groups = self.groups(batch, outputs)
+        except InvalidInput:
+            return 0.0
+        total = _ONNX_NANOSECONDS * (1 + batch.size / BLOCK) if self.network.onnx else 0.0
+        for rows, request in groups:
+            program = self.network.compiled(request)
+            size = batch.size if rows is None else len(rows)
+            if program is None or not program.is_prepared(self.weights, size):
+                return math.inf
+            total += size * program.nanoseconds
+        return total
+
+    def warm(self, request: Request) -> None:
+        warm_lookups()
+        request = request._replace(
+            lengths=tuple(
+                (name, self.network.graph.lengths[name])
+                for name in dict.fromkeys(name for _, name, _ in self._sequences)
+            )
+        )
+        self.network.program(request).prepare(self.weights, self._threads)
+        if self.network.onnx:
+            self.network.onnx.session(self.weights, self._threads)
+
+
+def overflow(row: int, what: str) -> BadValue:
+    """Finite inputs and weights can still overflow float32 on the way."""
+    return BadValue(f"row {row}: the {what} overflows float32")
+
+
+def first_not_finite(named: Mapping[str, Floats]) -> tuple[int, str] | None:
+    bad = [(int(np.argwhere(~np.isfinite(x))[0, 0]), name) for name, x in named.items() if not np.isfinite(x).all()]
+    return min(bad, default=None)
