@@ -86,7 +86,7 @@ def _halves(value: float) -> tuple[float, float]:
 
 
 @native()
-def _scaled(significand: int, exponent: int) -> float:
+def times_power_of_ten(significand: int, exponent: int) -> float:
     """significand * 10^exponent, worked to about 100 bits so that it rounds as Python's float() does."""
     if abs(exponent) > _MAX_EXPONENT:
         return math.inf if exponent > 0 and significand else 0.0
@@ -125,7 +125,7 @@ def parse_number(text: int, length: int) -> float:
         at, exponent = end, exponent + (-1 if minus else 1) * int(np.int64(min(power, _U64(1 << 40))))
     if at < end or not digits:
         return math.nan
-    value = _scaled(significand, exponent) if exponent else float(significand)
+    value = times_power_of_ten(significand, exponent) if exponent else float(significand)
     return -value if negative else value
 
 

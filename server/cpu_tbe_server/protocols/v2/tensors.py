@@ -7,7 +7,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly, writable
-from cpu_tbe.model.inputs.text import _scaled, parse_integer, parse_number
+from cpu_tbe.model.inputs.text import parse_integer, parse_number, times_power_of_ten
 from cpu_tbe.system.arrays import Bytes, Floats, Ints
 
 # The columns of a tensor's descriptor. DESTINATION is its index in the integers or the floats, and SOURCE its
@@ -71,7 +71,7 @@ def _number(start: int) -> tuple[float, int]:
             break
         at += 1
     if at > first and _ends_value(load_uint8(at)):
-        value = _scaled(significand, point + 1 - at if point else 0)
+        value = times_power_of_ten(significand, point + 1 - at if point else 0)
         return -value if negative else value, at
     at = _value_end(at)
     return parse_number(start, at - start), at
