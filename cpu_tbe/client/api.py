@@ -1,49 +1,31 @@
-"""The client's methods, and what they return."""
+"""The client, and its methods that change a model."""
 
 import os
 import ssl
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any, Self
-from urllib.parse import quote
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cpu_tbe.client import wire
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.raw_values import RawRequest
+from cpu_tbe.client.reads import Embeddings, Predictions, Reads
 from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live.stream import Stream, check_entry_size
-from cpu_tbe.model.inputs.columns import Column, Columns, Context, RawColumns
+from cpu_tbe.model.inputs.columns import Column
 from cpu_tbe.snapshot.delta import encode_delta
-from cpu_tbe.system.arrays import Floats, Ints, as_count
+from cpu_tbe.system.arrays import Ints, as_count
+
+__all__ = ["Client", "Embeddings", "Predictions"]
 
 _CHUNK_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Predictions:
-    predictions: Floats  # [batch]
-    snapshot: int
-    revision: int
-    position: int | None = None  # in its stream, if the server is a replica
-    stale: bool = False
-
-
-@dataclass(frozen=True)
-class Embeddings:
-    embeddings: dict[str, Floats]  # each [batch, dim]
-    snapshot: int
-    revision: int
-    position: int | None = None  # in its stream, if the server is a replica
-    stale: bool = False
-
-
-class Client:
+class Client(Reads):
     """One model of one server. Safe to share between threads.
 
     Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
@@ -65,49 +47,14 @@ class Client:
         stream: str | None = None,
         broker_replicas: int = 0,
     ) -> None:
-        self._http = Transport(url, token, timeout, retries, verify)
+        super().__init__(Transport(url, token, timeout, retries, verify), model)
         self._stream = Stream(stream, model, timeout) if stream else None
         self._broker_replicas = as_count(broker_replicas, "broker_replicas", 0, 1000)
         if broker_replicas and not stream:
             raise InvalidInput("waiting for the broker's replicas needs a stream")
         # The last entry that this client published, as a snapshot records it: producers={"stream": last_published}.
         self.last_published: str | None = None
-        self._v1, self._infer = f"/v1/models/{quote(model, safe='')}", f"/v2/models/{quote(model, safe='')}/infer"
         self._id_rules = KnownIdRules(self._http, self._v1)
-
-    def predict(
-        self,
-        columns: Columns | None = None,
-        context: Context | None = None,
-        *,
-        ids: wire.Ids | None = None,
-        dense: ArrayLike | None = None,
-    ) -> Predictions:
-        """Scores for raw `columns`, as `Model.predict` takes them; or, as binary tensors, for `ids` and `dense`.
-
-        `ids` maps each feature to row numbers: [batch], [batch, ids in a bag], or a tuple (values, offsets) or
-        (values, offsets, weights). `dense` is [batch, columns], already transformed.
-        """
-        if _is_raw(columns, context, ids, dense):
-            body = RawRequest(self.status).instances(RawColumns(columns, context), with_dense=True)
-            reply = self._read("predict", body)
-            return Predictions(np.array(reply["predictions"], np.float32), *_version(reply))
-        outputs, reply = self._infer_binary(ids or {}, dense, ["score"])
-        return Predictions(outputs["score"], *_version(reply))
-
-    def lookup(
-        self, columns: Columns | None = None, context: Context | None = None, *, ids: wire.Ids | None = None
-    ) -> Embeddings:
-        """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
-        if _is_raw(columns, context, ids, None):
-            request, raw = RawRequest(self.status), RawColumns(columns, context)
-            reply = self._read("lookup", request.instances(raw, with_dense=False))
-            arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
-            if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
-                arrays = {name: np.empty((0, f["dim"]), np.float32) for name, f in request.named(raw).items()}
-            return Embeddings(arrays, *_version(reply))
-        outputs, reply = self._infer_binary(ids or {}, None, list(ids or {}))
-        return Embeddings(outputs, *_version(reply))
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""
@@ -115,10 +62,6 @@ class Client:
         while not self._id_rules.remember(reply := self._read("rows", body)):
             pass  # a refresh came between
         return np.array(reply["rows"], np.int64)
-
-    def status(self) -> dict[str, Any]:
-        """The model's tables, features and live state."""
-        return wire.decode_json(self._http.send(self._v1).content)
 
     def update(
         self,
@@ -187,9 +130,6 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, verb: str, body: bytes) -> dict[str, Any]:
-        return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, wire.JSON).content)
-
     def _write(self, verb: str, **options: object) -> dict[str, Any]:
         body = wire.encode_json(options)
         reply = self._http.send(f"{self._v1}:{verb}", lambda: body, wire.JSON, writes=True, repeatable=False)
@@ -218,21 +158,3 @@ class Client:
         headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None
         reply = self._http.send(f"{self._v1}:update", body, headers, query, writes=True, repeatable=repeatable)
         return wire.decode_json(reply.content)
-
-    def _infer_binary(
-        self, ids: wire.Ids, dense: ArrayLike | None, outputs: list[str]
-    ) -> tuple[dict[str, Floats], dict[str, Any]]:
-        body, headers = wire.encode_tensors(ids, dense, outputs)
-        results, reply = wire.decode_tensors(self._http.send(self._infer, lambda: body, headers))
-        return results, reply["parameters"] | {"snapshot": int(reply["model_version"])}
-
-
-def _version(reply: Mapping[str, Any]) -> tuple[int, int, int | None, bool]:
-    """Which weights answered."""
-    return reply["snapshot"], reply["revision"], reply.get("position"), reply.get("stale", False)
-
-
-def _is_raw(columns: object, context: object, ids: object, dense: object) -> bool:
-    if (columns is None) == (ids is None) or (dense if ids is None else context) is not None:
-        raise InvalidInput("give either raw columns, with any context, or `ids`, with any `dense`")
-    return ids is None

@@ -28,8 +28,7 @@ from cpu_tbe.snapshot.tensor_file import read_header
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.endpoint import is_local
 from cpu_tbe_server.protocols.json_codec import measure_json
-from cpu_tbe_server.protocols.v1 import examples
-from cpu_tbe_server.protocols.v1 import routes as v1
+from cpu_tbe_server.protocols.v1 import examples, reads, writes
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.signature import example_request
 from cpu_tbe_server.service.access import Access
@@ -139,7 +138,7 @@ def infer_binary(data: bytes) -> None:
     ]
 )
 def instances(data: bytes) -> None:
-    run_and_encode(v1.parse_instances(request_with(data), every_transform(), ()), v1.encode_embeddings)
+    run_and_encode(reads.parse_instances(request_with(data), every_transform(), ()), reads.encode_embeddings)
 
 
 @target(lambda: [b"12", b"-1.25e1", b"0x68fd1e64", b"1| 2||3.0", "é".encode(), b"18446744073709551615"])
@@ -166,7 +165,7 @@ def safetensors_header(data: bytes) -> None:
 
 @target(lambda: [*deltas(), examples.update(every_transform()) | {"producer": "p", "sequence": 1}])
 def update(data: bytes) -> None:
-    change, _ = v1.parse_update(request_with(data))
+    change, _ = writes.parse_update(request_with(data))
     delta = change if isinstance(change, Change) else read_delta(np.frombuffer(change, np.uint8))
     updates.prepare(every_transform().tbe.tables, delta)
 
@@ -178,7 +177,7 @@ def headers_and_query(data: bytes) -> None:
     for settings in (Settings(), Settings(write_token="a")):
         with contextlib.suppress(cpu_tbe.Error):
             Access(settings).check_write(headers.get(b"authorization", b""), is_local(headers))
-    v1.parse_update(request_with(bytes(8), query=lines[-1]))
+    writes.parse_update(request_with(bytes(8), query=lines[-1]))
 
 
 def log_file() -> bytes:

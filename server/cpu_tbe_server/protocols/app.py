@@ -16,7 +16,7 @@ from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
 from cpu_tbe_server.protocols.json_codec import measure_json
-from cpu_tbe_server.protocols.v1 import routes as v1
+from cpu_tbe_server.protocols.v1 import reads, status, writes
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.tensors import read_tensors
 from cpu_tbe_server.service.access import Permission
@@ -36,7 +36,13 @@ def openapi(request: HttpRequest) -> Reply:
     return json_reply(describe_api(ROUTES, request.service.models if may_read else {}))
 
 
-ROUTES = [*v1.ROUTES, *v2.ROUTES, Route("GET", "/metrics", Permission.READ, metrics, None)]
+ROUTES = [
+    *reads.ROUTES,
+    *writes.ROUTES,
+    *status.ROUTES,
+    *v2.ROUTES,
+    Route("GET", "/metrics", Permission.READ, metrics, None),
+]
 
 
 class _ModelName(convertors.StringConvertor):

@@ -1,7 +1,5 @@
-"""The handlers under /v1, and their table."""
+"""The routes that change a model, and `:rows`, which finds the rows to change."""
 
-import math
-import time
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -11,57 +9,14 @@ from msgspec.json import Decoder
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import Exported, Refreshed, RolledBack, Updated
-from cpu_tbe.model.model import SCORE, Model, Result
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
-from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
+from cpu_tbe_server.protocols.json_codec import decode_json
 from cpu_tbe_server.protocols.v1 import examples
-from cpu_tbe_server.protocols.v1 import messages as m
+from cpu_tbe_server.protocols.v1 import write_messages as m
 from cpu_tbe_server.service.access import Permission
-from cpu_tbe_server.service.inference import Inference
-from cpu_tbe_server.service.per_model import feature_dims, output_shapes
-from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Body
 
-_INSTANCES, _ROWS, _UPDATE = Decoder(m.Instances), Decoder(m.RowsRequest), Decoder(m.UpdateRequest)
-
-
-async def predict(request: HttpRequest) -> Reply:
-    """One score for each instance. `context` holds the columns that all instances share."""
-    inference = await Inference.start(request)
-    query = await inference.parse(parse_instances, request, inference.model, (SCORE,))
-    result = await inference.run(query)
-    return await inference.encode(encode_predictions, inference, result)
-
-
-async def lookup(request: HttpRequest) -> Reply:
-    """Pooled embeddings of the features whose columns are given."""
-    inference = await Inference.start(request)
-    query = await inference.parse(parse_instances, request, inference.model, ())
-    result = await inference.run(query)
-    return await inference.encode(encode_embeddings, inference, result)
-
-
-def parse_instances(request: HttpRequest, model: Model, outputs: tuple[str, ...]) -> Query:
-    """A query for these outputs or, without any, for embeddings."""
-    message = decode_json(request.body, _INSTANCES, request.limits)
-    request.limits.check_batch(len(message.instances), 0)
-    batch = model.encode(message.instances, message.context, outputs)  # repacks them as MessagePack, to read natively
-    request.limits.check_batch(batch.size, len(batch.ids))
-    if outputs:
-        width = sum([math.prod(output_shapes(model)[name]) for name in outputs])
-    else:
-        width = sum(map(feature_dims(model).__getitem__, batch.features))
-    return Query(model, batch, outputs, embeddings=not outputs, json_floats=batch.size * width)
-
-
-def encode_predictions(inference: Inference, result: Result) -> Reply:
-    scores = json_floats(result.outputs[SCORE])
-    return json_reply(m.Predictions(scores, snapshot=inference.snapshot, **inference.revision_fields(result)))
-
-
-def encode_embeddings(inference: Inference, result: Result) -> Reply:
-    embeddings = {name: json_floats(array) for name, array in result.embeddings.items()}
-    return json_reply(m.Embeddings(embeddings, snapshot=inference.snapshot, **inference.revision_fields(result)))
+_ROWS, _UPDATE = Decoder(m.RowsRequest), Decoder(m.UpdateRequest)
 
 
 def rows(request: HttpRequest) -> Reply:
@@ -134,42 +89,11 @@ def _parse_arguments(request: HttpRequest, kind: type[m.Write]) -> dict[str, Any
     return msgspec.structs.asdict(decode_json(request.body, Decoder(kind), request.limits))
 
 
-def describe(request: HttpRequest) -> Reply:
-    """Tables, features and live state."""
-    while (current := request.current()).snapshot != (status := request.served.live.status()).snapshot:
-        time.sleep(0.01)  # a refresh is taking over
-    definition, tables = current.model.definition, current.model.tbe.tables
-    why_not = request.service.access.why_no_writes or status.why_not_writable
-    info = msgspec.structs.asdict(status) | {
-        "name": request.served.name,
-        "writable": why_not is None,
-        "why_not_writable": why_not,
-        "head": definition.head.kind if definition.head else None,
-        "dense_columns": definition.inputs.dense_columns,
-        "id_rules": current.model.id_rules.describe_all(),
-        "tables": {name: m.TableInfo(t.format, t.rows, t.stored_rows, t.dim, t.nbytes) for name, t in tables.items()},
-        "features": {
-            name: m.FeatureInfo(f.table, f.column or name, f.ids, f.pooling, tables[f.table].dim, f.optional, f.weights)
-            for name, f in definition.inputs.features.items()
-        },
-    }
-    return json_reply(msgspec.convert(info, m.ModelInfo))  # which leaves out the rest of the status
-
-
-async def list_models(request: HttpRequest) -> Reply:
-    """The names of the models."""
-    return json_reply(m.ModelNames(list(request.service.models)))
-
-
 _MODEL, _READ, _WRITE = "/v1/models/{name}", Permission.READ, Permission.WRITE
 ROUTES = [
-    Route("POST", f"{_MODEL}:predict", _READ, predict, m.Predictions, m.Instances, examples.predict),
-    Route("POST", f"{_MODEL}:lookup", _READ, lookup, m.Embeddings, m.Instances, examples.lookup),
     Route("POST", f"{_MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows),
     Route("POST", f"{_MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
     Route("POST", f"{_MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
     Route("POST", f"{_MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
     Route("POST", f"{_MODEL}:export", _WRITE, export, Exported, m.Write),
-    Route("GET", _MODEL, _READ, describe, m.ModelInfo),
-    Route("GET", "/v1/models", _READ, list_models, m.ModelNames),
 ]

@@ -1,0 +1,100 @@
+"""The routes that say what is being served, and their replies."""
+
+import time
+
+import msgspec
+from msgspec import Struct
+
+from cpu_tbe.live.interface import StreamStatus
+from cpu_tbe.model.description import ColumnInfo, OutputInfo
+from cpu_tbe.model.model import Model
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
+from cpu_tbe_server.service.access import Permission
+
+
+class TableInfo(Struct):
+    format: str
+    rows: int
+    stored_rows: int
+    dim: int
+    bytes: int
+
+
+class FeatureInfo(Struct):
+    table: str | None  # an imported model has columns that read none
+    column: str
+    ids: str
+    pooling: str
+    dim: int | None
+    optional: bool
+    weights: str | None
+
+
+class ModelInfo(Struct, kw_only=True):
+    name: str
+    snapshot: int
+    revision: int
+    oldest_revision: int
+    snapshots: list[int]
+    pinned: bool
+    digest: str | None
+    writable: bool
+    why_not_writable: str | None
+    refresh_error: str | None
+    log_bytes: int
+    last_update_time: float | None
+    stream: StreamStatus | None
+    head: str | None
+    dense_columns: list[str]
+    tables: dict[str, TableInfo]
+    features: dict[str, FeatureInfo]
+    id_rules: dict[str, str]
+    columns: dict[str, ColumnInfo]
+    outputs: dict[str, OutputInfo]
+    default_outputs: tuple[str, ...]
+    engine: str | None
+    engine_reason: str | None
+    int8_layers: tuple[str, ...]
+
+
+class ModelNames(Struct):
+    models: list[str]
+
+
+def describe(request: HttpRequest) -> Reply:
+    """Columns, outputs, tables, features and live state."""
+    while (current := request.current()).snapshot != (status := request.served.live.status()).snapshot:
+        time.sleep(0.01)  # a refresh is taking over
+    model = current.model
+    definition, tables = model.definition, model.tbe.tables
+    why_not = request.service.access.why_no_writes or status.why_not_writable
+    info = msgspec.structs.asdict(status) | msgspec.structs.asdict(model.describe())
+    info |= {
+        "name": request.served.name,
+        "writable": why_not is None,
+        "why_not_writable": why_not,
+        "head": definition.head.kind if definition.head else None,
+        "default_outputs": model.default_outputs if definition.head else (),
+        "dense_columns": definition.inputs.dense_columns,
+        "id_rules": model.id_rules.describe_all(),
+        "tables": {name: TableInfo(t.format, t.rows, t.stored_rows, t.dim, t.nbytes) for name, t in tables.items()},
+        "features": {name: _feature_info(model, name) for name in definition.inputs.features},
+    }
+    return json_reply(msgspec.convert(info, ModelInfo))  # which leaves out the rest of the status
+
+
+def _feature_info(model: Model, name: str) -> FeatureInfo:
+    f = model.definition.inputs.features[name]
+    dim = model.tbe.tables[f.table].dim if f.table else None
+    return FeatureInfo(f.table or None, f.column or name, f.ids, f.pooling, dim, f.optional, f.weights)
+
+
+async def list_models(request: HttpRequest) -> Reply:
+    """The names of the models."""
+    return json_reply(ModelNames(list(request.service.models)))
+
+
+ROUTES = [
+    Route("GET", "/v1/models/{name}", Permission.READ, describe, ModelInfo),
+    Route("GET", "/v1/models", Permission.READ, list_models, ModelNames),
+]

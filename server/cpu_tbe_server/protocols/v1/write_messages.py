@@ -1,0 +1,49 @@
+"""The messages that change a model, and those of `:rows`, which finds the rows to change."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from cpu_tbe_server.protocols.v1.messages import RawValue, Strict
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class RowsRequest(Strict):
+    feature: str
+    values: list[RawValue]
+
+
+class RowsReply(Struct):
+    table: str
+    rows: list[int]
+    snapshot: int
+    revision: int
+
+
+class Write(Strict, kw_only=True):
+    if_revision: Count | None = None
+
+
+class UpdateOptions(Write, kw_only=True):
+    producer: str | None = None
+    sequence: Count | None = None
+
+
+class TableRows(Strict):
+    ids: list[int]
+    rows: list[list[float]]
+    id_rule: str | None = None
+
+
+class UpdateRequest(UpdateOptions, kw_only=True):
+    tables: dict[str, TableRows]
+
+
+class RefreshRequest(Write, kw_only=True):
+    snapshot: Count | None = None
+    discard_updates: bool = False
+
+
+class RollbackRequest(Write, kw_only=True):
+    revision: Count
