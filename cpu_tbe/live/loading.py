@@ -17,13 +17,14 @@ from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.updates import Prepared, prepare
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.live.errors import NotEnoughMemory
-from cpu_tbe.live.interface import Serving
+from cpu_tbe.live.interface import Serving, logger
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.folder import FileRecord
 from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Bytes
 from cpu_tbe.system.background import in_background, lower_priority
 from cpu_tbe.system.cgroups import available_bytes
+from cpu_tbe.system.huge_pages import MemoryUse, memory_use
 from cpu_tbe.system.memory import allocate_zeros
 
 _DRAIN_SECONDS = 2.0
@@ -37,6 +38,7 @@ class LoadedSnapshot:
     model: Model
     store: SnapshotStore
     files: Sequence[Bytes]
+    memory: MemoryUse | None = None  # measured once, by the process that loaded it, as that takes milliseconds
 
     @cached_property
     def serving(self) -> Serving:
@@ -114,4 +116,7 @@ class Loader:
         except Error as error:
             files.clear()  # the traceback may outlive this call
             raise SnapshotError(str(error)) from None
-        return LoadedSnapshot(snapshot, model, store, files)
+        if use := memory_use(files):
+            message = "%s takes %.0f MB of memory, of which %.0f MB are on huge pages"
+            logger.info(message, snapshot.folder, use.resident_bytes / 1e6, use.huge_page_bytes / 1e6)
+        return LoadedSnapshot(snapshot, model, store, files, use)

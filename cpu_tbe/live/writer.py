@@ -167,6 +167,7 @@ class Writer:
             why_not_writable=why_not,
             state_dir=str(history.folder) if history.folder else None,
             stream=replica.status(positions.stream_fields(model, revision)["position"]) if replica else None,
+            **(memory._asdict() if (memory := self.state.loaded.memory) else {}),
             **self.state.counts,
         )
 

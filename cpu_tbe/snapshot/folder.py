@@ -15,6 +15,7 @@ import xxhash
 from cpu_tbe.errors import InvalidInput, SnapshotError
 from cpu_tbe.snapshot.tensor_file import read_tensors
 from cpu_tbe.system.arrays import Array, Bytes
+from cpu_tbe.system.huge_pages import commit_huge_pages
 from cpu_tbe.system.memory import aligned_empty, allocate, allocate_zeros, map_copy_on_write
 
 MANIFEST = "manifest.json"
@@ -55,6 +56,8 @@ def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None, h
     edges = sorted(edge for hole in holes for edge in (hole.start, hole.stop))
     with path.open("rb", buffering=0) as file:
         for stop, in_hole in zip([*edges, record.bytes], itertools.cycle([False, True])):
+            if not in_hole:
+                commit_huge_pages(memory[done:stop])
             while done < stop:
                 part = (scratch if in_hole else memory[done:])[: min(_READ_BYTES, stop - done)]
                 if not (count := file.readinto(part.data)):

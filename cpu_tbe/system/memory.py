@@ -1,14 +1,13 @@
 """Memory for rows and outputs: on a cache line always, and on huge pages where that is possible."""
 
-import contextlib
 import mmap
 from pathlib import Path
 
 import numpy as np
 
 from cpu_tbe.system.arrays import CACHE_LINE, Bytes, address_of
+from cpu_tbe.system.huge_pages import HUGE_PAGE, prefer_huge_pages
 
-HUGE_PAGE = 2 * 1024 * 1024
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
 
 
@@ -17,15 +16,12 @@ def _aligned(raw: Bytes, size: int, alignment: int) -> Bytes:
     return raw[start : start + size]
 
 
-def _private_mapping(descriptor: int, size: int, sparse: bool) -> mmap.mmap:
+def _private_mapping(descriptor: int, size: int, sparse: bool) -> Bytes:
     if sparse and _MAP_NORESERVE:  # else Linux refuses one that is larger than memory
         mapping = mmap.mmap(descriptor, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     else:
         mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
+    return np.frombuffer(mapping, np.uint8)
 
 
 def aligned_empty(size: int, alignment: int = CACHE_LINE) -> Bytes:
@@ -44,10 +40,13 @@ def allocate_zeros(size: int, sparse: bool = True) -> Bytes:
         mapping = _private_mapping(-1, size + HUGE_PAGE, sparse)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size:,} bytes: {error.strerror}") from None
-    return _aligned(np.frombuffer(mapping, np.uint8), size, HUGE_PAGE)
+    # Leaving out the slack also keeps Linux from merging this mapping with the next, so each can be measured.
+    prefer_huge_pages(memory := _aligned(mapping, size, HUGE_PAGE))
+    return memory
 
 
 def map_copy_on_write(path: Path) -> Bytes:
     """A file's bytes, read only when touched. Writes stay in this process."""
     with path.open("rb") as file:
-        return np.frombuffer(_private_mapping(file.fileno(), 0, sparse=True), np.uint8)
+        prefer_huge_pages(memory := _private_mapping(file.fileno(), 0, sparse=True))
+    return memory
