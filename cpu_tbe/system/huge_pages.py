@@ -35,7 +35,7 @@ def libc() -> ctypes.CDLL:
 
 def _advise(address: int, size: int, advice: int) -> bool:
     """Whether the advice was taken."""
-    return sys.platform == "linux" and libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice) == 0
+    return sys.platform == "linux" and not libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
 
 
 def prefer_huge_pages(memory: Array) -> None:

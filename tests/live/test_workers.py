@@ -18,11 +18,13 @@ import pytest
 import cpu_tbe
 from cpu_tbe.embedding.sequence_lock import COUNTERS
 from cpu_tbe.live.messages import lock_in
+from cpu_tbe.system.huge_pages import HUGE_PAGE
 from cpu_tbe.system.shared_memory import SharedBlock
 from cpu_tbe_server.supervisor import workers
 from tests.live.faults import has_ended, wait_until, workers_of
 from tests.live.models import fill, save
 from tests.serving import serving
+from tests.system.test_huge_pages import can_collapse, shared_huge_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="several workers need Linux")
 
@@ -133,6 +135,10 @@ def test_a_server_with_two_workers(tmp_path):
         assert [ask_only(worker, server, look) for worker in (first, second)] == [(6, 6, 6)] * 2
         processes = [psutil.Process(server.process.pid), first, second]
         wait_until(lambda: len(set.union(*map(shared_tables, processes))) == 1)
+        status, stored = client.status(), (root / "6/weights.safetensors").stat().st_size
+        assert stored <= status["resident_bytes"] < stored + HUGE_PAGE
+        assert status["huge_page_bytes"] == shared_huge_bytes(first.pid) == shared_huge_bytes(second.pid)
+        assert status["huge_page_bytes"] >= stored // HUGE_PAGE * HUGE_PAGE * can_collapse()
 
         delta, push = tmp_path / "delta", ("--url", server.url, "--model", "m")
         assert "200,000 rows" in command("diff", root / "6", root / "2", delta).stdout

@@ -44,6 +44,8 @@ class ModelInfo(Struct, kw_only=True):
     log_bytes: int
     last_update_time: float | None
     stream: StreamStatus | None
+    resident_bytes: int | None
+    huge_page_bytes: int | None
     head: str | None
     dense_columns: list[str]
     tables: dict[str, TableInfo]
