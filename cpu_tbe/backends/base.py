@@ -31,6 +31,10 @@ class SnapshotStore(MemoryStore):
         """The memory that it will take on this machine, over all workers."""
         return sum(record.bytes for record in self.files.values())
 
+    def why_unavailable(self) -> str | None:
+        """Why some rows cannot be read now, as far as is already known. It never waits."""
+        return None
+
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads what belongs in memory."""
         return read_verified(path, record, memory)

@@ -107,12 +107,15 @@ class Status(_Result, frozen=True):
 
 
 class LiveModel(Protocol):
-    """Every method is thread-safe. All but `current` may block, so they belong off the event loop."""
+    """Every method is thread-safe. All but `current` and `why_not_ready` may block, so keep them off the event loop."""
 
     name: str
 
     def current(self) -> Serving:
         """What one request should use. Keeping it for longer keeps replaced weights in memory."""
+
+    def why_not_ready(self) -> str | None:
+        """Why reads would fail now, as when a shard is dead."""
 
     def update(
         self,

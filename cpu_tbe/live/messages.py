@@ -40,7 +40,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Connect:
-    """With it comes a socket on which the worker will send `MethodCall`s."""
+    """With it comes a socket on which the worker will send `MethodCall`s, once the supervisor has sent None on it."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from cpu_tbe.snapshot.folder import load_tensors, map_verified
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.snapshot.root import Root, Snapshot
 from cpu_tbe.system.arrays import MAX_INT64, as_count
+from cpu_tbe.system.descriptors import naming_lack_of_descriptors
 
 
 class Refresher:
@@ -56,7 +57,8 @@ class Refresher:
     def _recording_failure(self) -> Iterator[None]:
         state = self._state
         try:
-            yield
+            with naming_lack_of_descriptors():
+                yield
         except RevisionMismatch:
             raise
         except Error as error:

@@ -1,16 +1,16 @@
 """A model's stream of updates on Valkey or Redis. docs/formats.md gives the format. Needs no Numba."""
 
+import math
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import numpy as np
 import xxhash
 
 from cpu_tbe.errors import BadValue, Error, InvalidInput, shown
+from cpu_tbe.live.broker import Broker
 from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
@@ -18,6 +18,7 @@ from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 FORMAT_VERSION = b"1"
 MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
 _SILENT_SECONDS = 25  # a primary pings its replicas every 10 by default, and a dead link takes 60 to count as down
+_FAILOVER_PAUSE_SECONDS = 0.1
 _IN_DOUBT = "; the entry may or may not have been added, and only one with a producer is safe to repeat"
 
 # Entries are numbered without gaps, so a missing one shows. Each names the one before it, so that a stream which
@@ -77,39 +78,20 @@ def _text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
 
 
+def _unless_failed(answers: list[Any]) -> list[Any]:
+    for answer in answers:
+        if isinstance(answer, Exception):
+            raise answer
+    return answers
+
+
 class Stream:
     """Safe to share between threads. It connects when it is first used, and again after a failure."""
 
     def __init__(self, url: str, model: str, timeout: float | None) -> None:
-        try:
-            import redis
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
-        except ImportError:
-            raise InvalidInput("following or publishing to a stream needs the `stream` extra") from None
-        try:
-            # No retries: only the caller knows whether an entry may be sent twice.
-            self._broker: Any = redis.Redis.from_url(
-                "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url,
-                protocol=2,
-                socket_timeout=timeout,
-                socket_connect_timeout=timeout,
-                retry=Retry(NoBackoff(), 0),
-            )
-        except (ValueError, TypeError):  # the URL may hold a password, so it is not shown
-            raise InvalidInput("a stream's URL must look like redis://localhost:6379, or rediss:// for TLS") from None
-        self._timeout = timeout
-        self._failures = redis.RedisError, OSError
         self._keys = f"cpu-tbe:{{{model}}}", f"cpu-tbe:{{{model}}}:state"
-        address = urlsplit(url)
-        self.name = f"{self._keys[0]} at {address.netloc.rpartition('@')[2] or address.path}"
-
-    @contextmanager
-    def _broker_errors(self, consequence: str = "") -> Iterator[None]:
-        try:
-            yield
-        except self._failures as error:
-            raise StreamError(f"stream {self.name}: {error}{consequence}") from None
+        self._broker, self._timeout = Broker(url, self._keys[0], timeout), timeout
+        self.name = f"{self._keys[0]} at {self._broker.name}"
 
     def publish(
         self,
@@ -129,14 +111,8 @@ class Stream:
         _check(delta)
         sequence_text = f"{as_count(sequence or 0, 'sequence', 0, MAX_INT64):019}"
         retry = producer or "", sequence_text, xxhash.xxh3_128_hexdigest(compared or delta)
-        with self._broker_errors():
-            self._broker.ping()  # tells a broker that is down from an entry that is in doubt
-        with self._broker_errors(_IN_DOUBT):
-            commands = self._broker.pipeline(transaction=False)  # WAIT counts only its own connection's writes
-            commands.eval(_PUBLISH, 2, *self._keys, FORMAT_VERSION, secrets.token_hex(8), delta, *retry)
-            if broker_replicas:  # half of the timeout, so that the broker answers before the socket gives up
-                commands.wait(broker_replicas, 0 if self._timeout is None else max(1, int(self._timeout * 500)))
-            (outcome, number, token), *copies = commands.execute()
+        entry = FORMAT_VERSION, secrets.token_hex(8), delta, *retry
+        (outcome, number, token), *copies = self._send(entry, broker_replicas)
         if outcome == b"conflict":
             raise StreamConflict(
                 f"producer {shown(producer)}: sequence {sequence} is not a repeat of its last update; a new one must "
@@ -149,17 +125,38 @@ class Stream:
             )
         return Position(int(number), _text(token)), outcome == b"duplicate"
 
+    def _send(self, entry: tuple[bytes | str, ...], broker_replicas: int) -> list[Any]:
+        """Waits for a failover or a moving slot, for as long as the entry has surely not been added."""
+        broker, deadline = self._broker, time.monotonic() + (self._timeout or math.inf)
+        while True:
+            in_doubt = False
+            try:
+                with broker.node() as node:
+                    node.ping()  # tells a broker that is down from an entry that is in doubt
+                    commands = node.pipeline(transaction=False)  # WAIT counts only its own connection's writes
+                    commands.eval(_PUBLISH, 2, *self._keys, *entry)
+                    if broker_replicas:  # half of the timeout, so that the broker answers before the socket gives up
+                        commands.wait(broker_replicas, 0 if self._timeout is None else max(1, int(self._timeout * 500)))
+                    in_doubt = True
+                    answers = commands.execute(raise_on_error=False)
+                    in_doubt = not isinstance(answers[0], broker.redirections)
+                    return _unless_failed(answers)
+            except broker.failures as error:
+                if in_doubt or not broker.may_recover_from(error) or time.monotonic() > deadline:
+                    raise StreamError(f"stream {self.name}: {error}{_IN_DOUBT * in_doubt}") from None
+            time.sleep(_FAILOVER_PAUSE_SECONDS)
+
     def read(self, after: int, count: int, wait_seconds: float) -> StreamRead:
         """The next entries that the stream still has."""
-        with self._broker_errors():
-            commands = self._broker.pipeline(transaction=False).info("replication")
-            commands.hmget(self._keys[1], "number", "token")
-            commands.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
-            replication, *answers = commands.execute(raise_on_error=False)
-            for answer in answers:
-                if isinstance(answer, Exception):
-                    raise answer
-        (number, token), found = answers
+        try:
+            with self._broker.node() as node:
+                commands = node.pipeline(transaction=False).info("replication")
+                commands.hmget(self._keys[1], "number", "token")
+                commands.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
+                replication, *answers = commands.execute(raise_on_error=False)
+                (number, token), found = _unless_failed(answers)
+        except self._broker.failures as error:
+            raise StreamError(f"stream {self.name}: {error}") from None
         entries = []
         for name, fields in found[0][1] if found else ():
             if not name.startswith(b"0-"):

@@ -18,7 +18,7 @@ from cpu_tbe.live.loading import LoadedSnapshot, Loader
 from cpu_tbe.live.messages import Joined, Load, Loaded, MethodCall, Release, ToSupervisor, ToWorker, lock_in
 from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Bytes
-from cpu_tbe.system.channel import Channel
+from cpu_tbe.system.channel import Channel, DescriptorsLost
 from cpu_tbe.system.shared_memory import SharedBlock
 
 _LOADING_SECONDS = 300.0  # enough to compile every kernel on a busy machine
@@ -48,7 +48,10 @@ class _Worker:
     def _listen(self) -> None:
         with contextlib.closing(self._channel), contextlib.suppress(OSError, EOFError):
             while True:
-                message, descriptors = self._channel.receive()
+                try:
+                    message, descriptors = self._channel.receive()
+                except DescriptorsLost:  # of a `Connect`; the worker sees its socket close
+                    continue
                 if isinstance(message, Loaded):
                     with self._answered:
                         self._answers[message.generation] = message.failure
@@ -62,6 +65,7 @@ class _Worker:
 
     def _answer_calls(self, calls: Channel[Any, MethodCall]) -> None:
         with contextlib.closing(calls), contextlib.suppress(OSError, EOFError):
+            calls.send(None)
             while True:
                 calls.send(self._answer(calls.receive()[0]))
 

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from cpu_tbe.backends.choose import open_store
 from cpu_tbe.embedding.change import Change
+from cpu_tbe.errors import Error
 from cpu_tbe.live.errors import Unavailable
 from cpu_tbe.live.interface import Exported, LiveModel, Refreshed, RolledBack, Serving, Status, Update, Updated, logger
 from cpu_tbe.live.loading import LoadedSnapshot, retire
@@ -18,11 +19,14 @@ from cpu_tbe.model.files import read_contents
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.delta import Delta
 from cpu_tbe.snapshot.tensor_file import read_tensors
-from cpu_tbe.system.channel import Channel
+from cpu_tbe.system.channel import Channel, DescriptorsLost
+from cpu_tbe.system.descriptors import OutOfDescriptors, naming_lack_of_descriptors
 from cpu_tbe.system.shared_memory import SharedBlock
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_CHECK_SECONDS = 0.25
+_IN_DOUBT = "; a write may or may not have been kept"
 
 
 def _attach(message: Load, blocks: list[SharedBlock], threads: int | None) -> LoadedSnapshot:
@@ -41,9 +45,11 @@ def _attach(message: Load, blocks: list[SharedBlock], threads: int | None) -> Lo
 class WorkerModel:
     """Implements `LiveModel`. `_Worker._answer` in supervisor.py makes the same calls on the `Writer`."""
 
-    def __init__(self, name: str, connection: socket.socket, threads: int | None) -> None:
-        """Returns once it can serve."""
-        self.name, self._threads = name, threads
+    def __init__(
+        self, name: str, connection: socket.socket, threads: int | None, why_no_supervisor: Callable[[], str | None]
+    ) -> None:
+        """Returns once it can serve. While `why_no_supervisor` gives a reason, calls fail instead of waiting."""
+        self.name, self._threads, self._why_no_supervisor = name, threads, why_no_supervisor
         self._control = Channel[ToSupervisor, ToWorker](connection)
         self._loaded: dict[int, LoadedSnapshot] = {}
         self._idle_connections: list[Channel[MethodCall, Any]] = []
@@ -63,7 +69,13 @@ class WorkerModel:
         os._exit(1)  # serving on would give stale answers
 
     def _handle_message(self) -> None:
-        message, descriptors = self._control.receive()
+        try:
+            message, descriptors = self._control.receive()
+        except DescriptorsLost as lost:
+            if not (self._joined and isinstance(lost.message, Load)):
+                raise
+            self._control.send(Loaded(lost.message.generation, str(OutOfDescriptors.of(f"process {os.getpid()}"))))
+            return
         blocks = list(map(SharedBlock, descriptors))
         match message:
             case Load():
@@ -75,17 +87,24 @@ class WorkerModel:
 
     def _load(self, message: Load, blocks: list[SharedBlock]) -> str | None:
         try:
-            self._loaded[message.generation] = _attach(message, blocks, self._threads)
+            with naming_lack_of_descriptors():
+                self._loaded[message.generation] = _attach(message, blocks, self._threads)
         except Exception as error:
             if not self._joined:  # nobody is waiting to hear of it
                 raise
-            return repr(error)
+            return str(error) if isinstance(error, Error) else repr(error)
         return None
 
-    def current(self) -> Serving:
+    def _active(self) -> LoadedSnapshot:
         while (loaded := self._loaded.get(self._generation[0])) is None:  # released between the two reads
             pass
-        return loaded.serving
+        return loaded
+
+    def current(self) -> Serving:
+        return self._active().serving
+
+    def why_not_ready(self) -> str | None:
+        return self._active().store.why_unavailable()
 
     def update(
         self,
@@ -121,10 +140,24 @@ class WorkerModel:
         """One for each concurrent call, so that updates can share a sync and none waits behind a refresh."""
         with contextlib.suppress(IndexError):
             return self._idle_connections.pop()
-        ours, theirs = socket.socketpair()
+        with naming_lack_of_descriptors():
+            ours, theirs = socket.socketpair()
+        connection = Channel[MethodCall, Any](ours)
         with theirs:
             self._control.send(Connect(), [theirs.fileno()])
-        return Channel(ours)
+        try:
+            self._receive(connection, "")
+        except EOFError:  # had the supervisor gone, so would this worker have
+            connection.close()
+            raise OutOfDescriptors.of("the supervisor") from None
+        return connection
+
+    def _receive(self, connection: Channel[MethodCall, Any], consequence: str) -> Any:
+        while not connection.wait(_CHECK_SECONDS):
+            if why := self._why_no_supervisor():
+                connection.close()
+                raise Unavailable(why + consequence)
+        return connection.receive()[0]
 
     def _forward(
         self,
@@ -132,12 +165,15 @@ class WorkerModel:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
+        if why := self._why_no_supervisor():
+            raise Unavailable(why)
         try:
             connection = self._connection()
             connection.send(MethodCall(method.__name__, arguments, keywords))
-            answer = [connection.receive()[0]]  # in a list, so that a raised error is not kept by its traceback
+            # In a list, so that a raised error is not kept by its traceback.
+            answer = [self._receive(connection, _IN_DOUBT)]
         except (OSError, EOFError):
-            raise Unavailable("the server is stopping; a write may or may not have been kept") from None
+            raise Unavailable("the server is stopping" + _IN_DOUBT) from None
         self._idle_connections.append(connection)
         if isinstance(answer[0], Exception):
             raise answer.pop()

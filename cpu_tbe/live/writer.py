@@ -94,6 +94,9 @@ class Writer:
     def current(self) -> Serving:
         return self.state.loaded.serving
 
+    def why_not_ready(self) -> str | None:
+        return self.state.loaded.store.why_unavailable()
+
     def update(
         self,
         change: Update,

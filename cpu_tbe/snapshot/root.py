@@ -10,6 +10,7 @@ from cpu_tbe.errors import SnapshotError
 from cpu_tbe.snapshot.folder import MANIFEST
 from cpu_tbe.snapshot.manifest import Manifest, numbered_snapshots, read_complete_manifest
 from cpu_tbe.system.arrays import MAX_INT64
+from cpu_tbe.system.descriptors import OutOfDescriptors, naming_lack_of_descriptors, raise_if_out_of_descriptors
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Root:
         """Every snapshot's folder, complete or not, by ascending number."""
         try:
             found = {1: self.path} if self.is_snapshot else numbered_snapshots(self.path)
-        except OSError:
+        except OSError as error:
+            raise_if_out_of_descriptors(error)
             return {}
         return {number: folder for number, folder in found.items() if number <= MAX_INT64}
 
@@ -48,12 +50,14 @@ class Root:
         """The complete snapshots numbered `lowest` or above, newest first."""
         for number, folder in reversed(self.folders().items()):
             if number >= lowest:
-                with contextlib.suppress(SnapshotError):
+                with contextlib.suppress(SnapshotError), naming_lack_of_descriptors():
                     yield Snapshot.at(number, folder)
 
     def complete_numbers(self) -> list[int]:
         """Cheap enough for every status request: a manifest is written last, so having one stands for complete."""
-        return [number for number, folder in self.folders().items() if os.path.exists(folder / MANIFEST)]
+        with contextlib.suppress(OutOfDescriptors):
+            return [number for number, folder in self.folders().items() if os.path.exists(folder / MANIFEST)]
+        return []
 
     def newest(self, served: int = -1) -> Snapshot:
         """The highest complete snapshot above the one `served`, else the highest folder's, which may raise why not."""

@@ -1,6 +1,9 @@
 """Messages between a server's own processes, over a socket pair that nothing else can reach."""
 
+import errno
+import os
 import pickle
+import select
 import socket
 import struct
 import threading
@@ -9,12 +12,20 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-_HEADER = struct.Struct("<Q")  # how many parts follow, after as many lengths
-_MAX_DESCRIPTORS = 250
+_HEADER = struct.Struct("<QQ")  # how many parts follow, after as many lengths; and how many descriptors
+_DESCRIPTORS_AT_ONCE = 250  # Linux passes 253. Each group goes with one byte
 _BUFFER_BYTES = 4 << 20  # asked for; the system may grant less
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
+
+
+class DescriptorsLost(OSError):
+    """The receiver had no room for the descriptors of `message`. The channel can still be used."""
+
+    def __init__(self, message: object) -> None:
+        super().__init__(errno.EMFILE, os.strerror(errno.EMFILE))
+        self.message = message
 
 
 class Channel(Generic[Sent, Received]):
@@ -29,18 +40,33 @@ class Channel(Generic[Sent, Received]):
         parts = [memoryview(pickle.dumps(message, 5, buffer_callback=buffers.append))]
         parts += [buffer.raw() for buffer in buffers]
         with self._sending:
-            socket.send_fds(self._socket, [_HEADER.pack(len(parts))], descriptors)
-            self._socket.sendall(struct.pack(f"<{len(parts)}Q", *map(len, parts)) + parts[0])
+            header = _HEADER.pack(len(parts), len(descriptors))
+            self._socket.sendall(header + struct.pack(f"<{len(parts)}Q", *map(len, parts)) + parts[0])
             for part in parts[1:]:
                 self._socket.sendall(part)
+            for at in range(0, len(descriptors), _DESCRIPTORS_AT_ONCE):
+                socket.send_fds(self._socket, [b"+"], descriptors[at : at + _DESCRIPTORS_AT_ONCE])
+
+    def wait(self, seconds: float) -> bool:
+        """Whether there is something to receive within that time."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        return bool(poll.poll(seconds * 1000))
 
     def receive(self) -> tuple[Received, list[int]]:
-        header, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, _MAX_DESCRIPTORS, socket.MSG_WAITALL)
-        if len(header) < _HEADER.size:
-            raise EOFError
-        (count,) = _HEADER.unpack(header)
+        count, sent = _HEADER.unpack(self._read(_HEADER.size))
         parts = [self._read(size) for size in struct.unpack(f"<{count}Q", self._read(8 * count))]
-        return pickle.loads(parts[0], buffers=parts[1:]), descriptors
+        message, descriptors = pickle.loads(parts[0], buffers=parts[1:]), []
+        for _ in range(0, sent, _DESCRIPTORS_AT_ONCE):
+            byte, group, _, _ = socket.recv_fds(self._socket, 1, _DESCRIPTORS_AT_ONCE)
+            if not byte:
+                raise EOFError
+            descriptors += group
+        if len(descriptors) < sent:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise DescriptorsLost(message)
+        return message, descriptors
 
     def _read(self, size: int) -> memoryview:
         part, done = np.empty(size, np.uint8).data, 0

@@ -7,9 +7,10 @@ import os
 import struct
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 
 from cpu_tbe.system.arrays import Bytes, address_of
+from cpu_tbe.system.descriptors import naming_lack_of_descriptors
 from cpu_tbe.system.huge_pages import libc, prefer_huge_pages
 from cpu_tbe.system.memory import allocate_zeros
 
@@ -52,6 +53,12 @@ class ProcessLock:
 
     def __init__(self, block: SharedBlock) -> None:
         self._block = block
+        # These locks belong to an open file, so each holder needs its own, and threads exclude each other too.
+        # One is opened now, so that a write which has been logged cannot fail for lack of a descriptor.
+        self._idle = [self._reopen()]
+
+    def _reopen(self) -> SharedBlock:
+        return SharedBlock(os.open(f"/proc/self/fd/{self._block.descriptor}", os.O_RDWR))
 
     def shared(self) -> AbstractContextManager[None]:
         return self._hold(fcntl.F_RDLCK)
@@ -61,13 +68,15 @@ class ProcessLock:
 
     @contextmanager
     def _hold(self, mode: int) -> Iterator[None]:
-        # These locks belong to an open file, so each holder opens its own, and threads exclude each other too.
-        descriptor = os.open(f"/proc/self/fd/{self._block.descriptor}", os.O_RDWR)
+        try:
+            file = self._idle.pop()
+        except IndexError:
+            with naming_lack_of_descriptors():
+                file = self._reopen()
         try:
             for kind, byte in ((fcntl.F_WRLCK, _QUEUE), (mode, _LOCK), (fcntl.F_UNLCK, _QUEUE)):
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+                fcntl.fcntl(file.descriptor, fcntl.F_OFD_SETLKW, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
             yield
         finally:
-            with suppress(OSError):  # closing is not enough while a worker that is being started has a copy
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
-            os.close(descriptor)
+            fcntl.fcntl(file.descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0))
+            self._idle.append(file)

@@ -76,6 +76,9 @@ class ShardedStore(SnapshotStore):
             answers[shard] = answer[1]
         return answers
 
+    def why_unavailable(self) -> str | None:
+        return str(error) if (error := self._first_offline(self.numbers)) else None
+
     def _first_offline(self, shards: Iterable[int]) -> ShardUnavailable | None:
         for shard in shards:
             if self._offline[shard]:

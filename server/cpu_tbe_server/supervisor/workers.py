@@ -10,7 +10,6 @@ import os
 import signal
 import socket
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ from cpu_tbe.live.writer import Writer
 from cpu_tbe.system.cgroups import usable_cpus
 from cpu_tbe_server.service.metrics import FOLDER_VARIABLE
 from cpu_tbe_server.service.settings import Settings
+from cpu_tbe_server.supervisor.watch import SupervisorWatch
 
 OnReady: TypeAlias = Callable[[], None]
 Serve: TypeAlias = Callable[[Mapping[str, LiveModel], socket.socket], None]
@@ -39,20 +39,12 @@ _RESPAWN_PAUSE_SECONDS = 1.0  # after a worker that never became ready
 _CHECK_SECONDS, _STOPPED_CHECKS = 1.0, 30
 
 
-def _exit_with_supervisor() -> None:
-    """An orphan would hold the port, and answer from weights that a new server has since changed."""
-    supervisor = multiprocessing.parent_process()
-    assert supervisor is not None
-    supervisor.join()
-    os._exit(1)
-
-
 def _worker_main(
     serve: Serve, listener: socket.socket, links: Mapping[str, tuple[socket.socket, int]], report: socket.socket
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too, which stops us in order
-    threading.Thread(target=_exit_with_supervisor, name="supervisor watch", daemon=True).start()
-    models = {name: WorkerModel(name, connection, threads) for name, (connection, threads) in links.items()}
+    watch = SupervisorWatch()
+    models = {name: WorkerModel(name, *link, watch.why_stopped) for name, link in links.items()}
     report.send(b"+")
     serve(models, listener)
 
