@@ -65,6 +65,7 @@ load_uint8 = operation(_int(_int), lambda e, at: e.ir.zext(e.load(at, I8), I64))
 load_int32 = operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64))
 load_int64 = operation(_int(_int), lambda e, at: e.load(at, I64))
 load_float = operation(_float(_int), lambda e, at: e.load(at, F32))
+store_int32 = operation(types.void(_int, _int), lambda e, at, x: e.store(at, e.ir.trunc(x, I32)))
 copy_bytes = operation(types.void(_int, _int, _int), _copy)
 prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from cpu_tbe.codegen.intrinsics import address, copy_bytes, store_int32
 from cpu_tbe.codegen.jit import native, readonly, warm
 from cpu_tbe.errors import BadId, InvalidInput
 from cpu_tbe.graph.definition import Input
@@ -51,114 +52,130 @@ class _Given(NamedTuple):
     registers: Ints
     ids: Ints
     offsets: Ints
+    weights: Floats
     dense: Array  # its bits
 
 
+class _Call(NamedTuple):
+    segments: Ints
+    ids: Ints
+    offsets: Ints
+    weights: Floats
+    floats: Floats
+
+
+_Fault: TypeAlias = tuple[int, int, int]  # the source, or -1 for none; the row; and its id, or _WRONG_LENGTH
+
+
 @native(inline=True, borrows=True)
-def _value(source: Ints, given: _Given, rows: int, row: int) -> int:
+def _read(source: Ints, given: _Given, rows: int, out: Ints) -> int:
+    """A value for each of `out`'s rows. Returns the first row that has a wrong length, or -1."""
     if source[REGISTER] >= 0:
-        return int(given.registers[source[REGISTER], row])
-    if source[DENSE] >= 0:
-        return int(given.dense[row, source[DENSE]])
-    ids, offsets = given.ids, given.offsets
-    bag = source[FIRST] + source[FIRST_PER_ROW] * rows + row
-    if offsets[bag + 1] - offsets[bag] != source[LENGTH]:
-        return _WRONG_LENGTH
-    value = ids[offsets[bag] + source[POSITION]]
-    return int(NO_ID if value == PADDING and source[NO_ROW] else value)
+        copy_bytes(address(out), address(given.registers[source[REGISTER]]), 8 * len(out))
+    elif source[DENSE] >= 0:
+        column = np.uint64(source[DENSE])
+        for row in range(len(out)):
+            out[row] = given.dense[row, column]
+    else:
+        ids, offsets = given.ids, given.offsets[source[FIRST] + source[FIRST_PER_ROW] * rows :]
+        position, length, padding = source[POSITION], source[LENGTH], NO_ID if source[NO_ROW] else PADDING
+        for row in range(len(out)):
+            if offsets[row + 1] - offsets[row] != length:
+                return row
+            value = ids[np.uint64(offsets[row] + position)]
+            out[row] = padding if value == PADDING else value
+    return -1
 
 
-@native(borrows=True)
-def _load(sources: Ints, given: _Given, rows: int) -> tuple[int, int]:
-    """Fill the first registers. Returns the source and the row that has a wrong length, or -1."""
-    for number in range(len(sources)):
-        source = sources[number]
-        for row in range(1 if source[SHARED] else rows):
-            given.registers[number, row] = value = _value(source, given, rows, row)
-            if value == _WRONG_LENGTH:
-                return number, row
-    return -1, 0
-
-
-@native(borrows=True)
-def _fill_bags(first: int, ids: Ints, offsets: Ints, weights: Floats, to: Any, count: int) -> None:
-    new_ids, ends, new_weights = to
-    start, size = offsets[first], offsets[first + len(ends)] - offsets[first]
-    for at in range(size):
-        new_ids[count + at] = ids[start + at]
-    for at in range(size if len(weights) else 0):
-        new_weights[count + at] = weights[start + at]
+@native(inline=True, borrows=True)
+def _fill_bags(first: int, given: _Given, call: _Call, ends: Ints, count: int) -> None:
+    offsets = given.offsets[first:]
+    start, size = offsets[0], offsets[len(ends)] - offsets[0]
+    copy_bytes(address(call.ids) + 8 * count, address(given.ids) + 8 * start, 8 * size)
+    if len(given.weights):
+        copy_bytes(address(call.weights) + FLOAT * count, address(given.weights) + FLOAT * start, FLOAT * size)
     for bag in range(len(ends)):
-        ends[bag] = count + offsets[first + bag + 1] - start
+        ends[bag] = count + offsets[bag + 1] - start
 
 
-@native(borrows=True)
-def _fill_ids(source: Ints, given: _Given, rows: int, new_ids: Ints, ends: Ints, count: int) -> int:
+@native(inline=True, borrows=True)
+def _check_ids(new_ids: Ints, limit: int, ends: Ints, count: int) -> int:
+    """Makes a bag of each. Returns the first row whose id is outside the table, or -1."""
     for row in range(len(ends)):
-        value = _value(source, given, rows, row)
-        new_ids[count + row], ends[row] = PADDING if value == NO_ID else value, count + row + 1
-        if not 0 <= value < source[LIMIT] and value != NO_ID:
-            return row
+        if not 0 <= new_ids[row] < limit:
+            if new_ids[row] != NO_ID:
+                return row
+            new_ids[row] = PADDING
+        ends[row] = count + row + 1
     return -1
 
 
 @native(borrows=True)
-def _fill_floats(sources: Ints, given: _Given, rows: int, bits: Array) -> tuple[int, int]:
-    for number in range(len(sources)):
+def _fill(sources: Ints, instructions: Ints, sizes: Ints, given: _Given, call: _Call, values: Ints) -> _Fault:
+    rows, offsets, bags = len(given.dense), call.offsets, 0
+    for number in range(sizes[_LOADS_AT], len(sources)):
         source = sources[number]
-        for row in range(1 if source[SHARED] else rows):
-            value = _value(source, given, rows, row)
-            if value == _WRONG_LENGTH:
-                return number, row
-            bits[(source[AT] + row * source[STRIDE]) // FLOAT] = value
-    return -1, 0
+        row = _read(source, given, rows, given.registers[number - sizes[_LOADS_AT], : 1 if source[SHARED] else rows])
+        if row >= 0:
+            return number, row, _WRONG_LENGTH
+    interpret(instructions, given.registers)
+    offsets[0] = 0
+    for number in range(sizes[_FLOATS_AT]):
+        source, count, ends = sources[number], offsets[bags], offsets[bags + 1 : bags + 1 + call.segments[number, BAGS]]
+        bags += len(ends)
+        if source[POSITION] == _WHOLE_BAG:
+            _fill_bags(source[FIRST] + source[FIRST_PER_ROW] * rows, given, call, ends, count)
+            continue
+        ids = call.ids[count : count + len(ends)]
+        row = _read(source, given, rows, ids)
+        if row >= 0:
+            return number, row, _WRONG_LENGTH
+        row = _check_ids(ids, source[LIMIT], ends, count)
+        if row >= 0:
+            return number, row, ids[row]
+    for number in range(sizes[_FLOATS_AT], sizes[_LOADS_AT]):
+        source = sources[number]
+        bits, at, step = values[: 1 if source[SHARED] else rows], address(call.floats) + source[AT], source[STRIDE]
+        row = _read(source, given, rows, bits)
+        if row >= 0:
+            return number, row, _WRONG_LENGTH
+        for row in range(len(bits)):
+            store_int32(at + row * step, bits[row])
+    return -1, 0, 0
+
+
+@native(borrows=True)
+def _lay_out(sources: Ints, offsets: Ints, rows: int, segments: Ints) -> tuple[int, int]:
+    """Returns the numbers of ids and of bags."""
+    count = bags = 0
+    for number in range(len(segments)):
+        source, segment = sources[number], segments[number]
+        first, size = source[FIRST] + source[FIRST_PER_ROW] * rows, 1 if source[SHARED] else rows
+        segment[FEATURE], segment[BAGS] = source[TBE_FEATURE], size
+        segment[OUT_AT], segment[OUT_STRIDE] = source[AT], source[STRIDE]
+        count += offsets[first + size] - offsets[first] if source[POSITION] == _WHOLE_BAG else size
+        bags += size
+    return count, bags
 
 
 @native(*[readonly("int64", 2)] * 2, *[readonly("int64")] * 3, readonly("float32"), readonly("float32", 2))
-def _assemble(
+def assemble(
     sources: Ints, instructions: Ints, sizes: Ints, ids: Ints, offsets: Ints, weights: Floats, dense: Floats
-) -> tuple[Ints, Ints, Ints, Floats, Floats, int, int]:
-    """Segments, ids, offsets and weights for the driver; the floats; and the source and the row at fault, or -1."""
-    lookups, numbers, rows = sources[: sizes[_FLOATS_AT]], sources[sizes[_FLOATS_AT] : sizes[_LOADS_AT]], len(dense)
-    given = _Given(np.empty((sizes[_REGISTERS], rows), np.int64), ids, offsets, dense.view(np.int32))
-    floats = np.empty(sizes[_SHARED_FLOATS] + rows * sizes[_FLOATS_PER_ROW], np.float32)
-    segments, count, bags = np.empty((len(lookups), 4), np.int64), 0, 0
-    for number in range(len(lookups)):
-        source, segment = lookups[number], segments[number]
-        first, size = source[FIRST] + source[FIRST_PER_ROW] * rows, 1 if source[SHARED] else rows
-        segment[FEATURE], segment[BAGS], segment[OUT_AT], segment[OUT_STRIDE] = (
-            source[TBE_FEATURE],
-            size,
-            source[AT],
-            source[STRIDE],
-        )
-        count, bags = (
-            count + (offsets[first + size] - offsets[first] if source[POSITION] == _WHOLE_BAG else size),
-            bags + size,
-        )
-    new_ids, new_offsets = np.empty(count, np.int64), np.empty(bags + 1, np.int64)
+) -> tuple[Ints, Ints, Ints, Floats, Floats, _Fault]:
+    """Segments, ids, offsets and weights for the driver; the floats; and what is wrong, if anything is."""
+    rows, segments = len(dense), np.empty((sizes[_FLOATS_AT], 4), np.int64)
+    count, bags = _lay_out(sources, offsets, rows, segments)
+    registers = np.empty((sizes[_REGISTERS] + 1, rows), np.int64)  # the last is spare
     new_weights = np.ones(count if len(weights) else 0, np.float32)
-    number, row = _load(sources[sizes[_LOADS_AT] :], given, rows)
-    if number >= 0:
-        return segments, new_ids, new_offsets, new_weights, floats, sizes[_LOADS_AT] + number, row
-    interpret(instructions, given.registers)
-    new_offsets[0] = bags = 0
-    for number in range(len(lookups)):
-        source, ends = lookups[number], new_offsets[bags + 1 : bags + 1 + segments[number, BAGS]]
-        if source[POSITION] == _WHOLE_BAG:
-            first = source[FIRST] + source[FIRST_PER_ROW] * rows
-            _fill_bags(first, ids, offsets, weights, (new_ids, ends, new_weights), new_offsets[bags])
-        else:
-            row = _fill_ids(source, given, rows, new_ids, ends, new_offsets[bags])
-            if row >= 0:
-                return segments, new_ids[new_offsets[bags] + row :], new_offsets, new_weights, floats, number, row
-        bags += len(ends)
-    number, row = _fill_floats(numbers, given, rows, floats.view(np.int32))
-    return segments, new_ids, new_offsets, new_weights, floats, number if number < 0 else len(lookups) + number, row
+    floats = np.empty(sizes[_SHARED_FLOATS] + rows * sizes[_FLOATS_PER_ROW], np.float32)
+    call = _Call(segments, np.empty(count, np.int64), np.empty(bags + 1, np.int64), new_weights, floats)
+    given = _Given(registers, ids, offsets, weights, dense.view(np.int32))
+    fault = _fill(sources, instructions, sizes, given, call, registers[-1])
+    return segments, call.ids, call.offsets, new_weights, floats, fault
 
 
 def warm_lookups() -> None:
-    warm(_assemble)
+    warm(assemble)
 
 
 def _column_name(input: Input) -> str:
@@ -279,15 +296,15 @@ class Lookups:
             raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
         if self._segments is not None:
             return (self._segments, rows, ids, offsets, weights), dense.reshape(-1)
-        segments, ids, offsets, weights, floats, number, row = _assemble(
+        segments, ids, offsets, weights, floats, (number, row, value) = assemble(
             self._all_sources, self._instructions, self._sizes, ids, offsets, weights, dense
         )
         if number < 0:
             return (segments, BAGS_PER_SEGMENT, ids, offsets, weights), floats
         (column, table), source = self._origins[number], self._all_sources[number]
         where = f"context column {column!r}" if source[SHARED] else f"column {column!r}, row {row}"
-        if not table or ids[0] == _WRONG_LENGTH:
+        if value == _WRONG_LENGTH:
             raise InvalidInput(
                 f"{where}: the model takes exactly {'one value' if source[LENGTH] == 1 else f'{source[LENGTH]} values'}"
             )
-        raise BadId(f"{where}: it leads to row {ids[0]} of table {table!r}, outside [0, {source[LIMIT]})")
+        raise BadId(f"{where}: it leads to row {value} of table {table!r}, outside [0, {source[LIMIT]})")

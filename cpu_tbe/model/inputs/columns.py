@@ -1,7 +1,7 @@
 """The shapes in which callers bring raw values. Clients use this without Numba."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -51,11 +51,11 @@ class RawColumns:
         """Of a mapping, just as they were given; of anything else, none."""
         return () if self.is_frame else tuple(map(self._data.__getitem__, names))
 
-    def columns(self, names: list[str]) -> tuple[int, dict[str, Any]]:
-        """The number of rows, and each named column by `as_column`. Not for records."""
+    def columns(self, names: list[str], read: Callable[[str, Any], Any] | None = None) -> tuple[int, dict[str, Any]]:
+        """The number of rows, and each named column by `read`, or else by `as_column`. Not for records."""
         if self.is_frame and (twice := [name for name in names if list(self.names).count(name) > 1]):
             raise InvalidInput(f"two columns are named {twice[0]!r}")
-        columns = {name: as_column(name, self._data[name]) for name in names}
+        columns = {name: (read or as_column)(name, self._data[name]) for name in names}
         if self.is_frame or names:
             rows = len(self._data if self.is_frame else columns[names[0]])
         else:  # everything that is read is in the context
@@ -66,8 +66,8 @@ class RawColumns:
         return rows, columns
 
 
-def as_column(name: str, column: Any) -> Any:
-    """A list, a tuple or an Arrow array."""
+def checked_column(name: str, column: Any) -> Any:
+    """Something with a value for each row. A tensor becomes a NumPy array, and an array of objects a list."""
     if isinstance(column, list | tuple):
         return column
     if hasattr(column, "detach"):  # a PyTorch tensor
@@ -85,7 +85,14 @@ def as_column(name: str, column: Any) -> Any:
     if isinstance(column, np.ndarray) and column.dtype == object:
         return column.tolist()
     if isinstance(column, np.ndarray) and column.ndim > 2:  # an imported model takes each row's values in order
-        column = column.reshape(len(column), math.prod(column.shape[1:]))
+        return column.reshape(len(column), math.prod(column.shape[1:]))
+    return column
+
+
+def as_column(name: str, column: Any) -> Any:
+    """A list, a tuple or an Arrow array."""
+    if isinstance(column := checked_column(name, column), list | tuple):
+        return column
     from cpu_tbe.model.inputs.arrow_values import arrow_or_list  # lists alone should not pay for importing Arrow
 
     return arrow_or_list(name, column)

@@ -8,7 +8,15 @@ from typing import Any
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import float_bits_64, load_float, load_int32, load_int64, load_uint8
+from cpu_tbe.codegen.intrinsics import (
+    address,
+    copy_bytes,
+    float_bits_64,
+    load_float,
+    load_int32,
+    load_int64,
+    load_uint8,
+)
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, FLOAT_PRECISION, INTEGER, TAG_BITS, UNSIGNED, Cells
 from cpu_tbe.system.arrays import Ints
@@ -18,6 +26,8 @@ _TYPE, _FIRST_ITEM = _HEAD - 8, tuple.__basicsize__
 _DATA, _AXES, _SHAPE, _STRIDES, _DTYPE = (_HEAD + 8 * field for field in (0, 1, 2, 3, 5))
 _INT64, _INT32, _FLOAT32, _FLOAT64, _BOOL, _UINT64 = range(6)
 _KNOWN = np.array([*(id(np.dtype(name)) for name in ("i8", "i4", "f4", "f8", "?", "u8")), id(np.ndarray)], np.int64)
+_KNOWN_DTYPES = frozenset(_KNOWN[:-1].tolist())
+_NO_CELLS = Cells(np.empty((0, 2), np.int64), np.zeros(1, np.int64), None)
 _SINGLE, _DOUBLE = (FLOAT | FLOAT_PRECISION[bits] << TAG_BITS for bits in (32, 64))
 
 
@@ -44,35 +54,62 @@ def _cell(kind: int, at: int) -> tuple[int, int]:
     return _DOUBLE if kind == _FLOAT64 else UNSIGNED, load_int64(at)
 
 
-@native(numba.int64, numba.int64, readonly("int64"), hold_gil=True)
-def read_arrays(items: int, count: int, known: Ints) -> tuple[Ints, Ints, int]:
-    """Cells, bounds and the number of rows, which is -1 unless all the items are known arrays of one length."""
-    rows, total = -1, 0
+@native(inline=True, borrows=True)
+def _read_array(array: int, kind: int, cells: Ints, bounds: Ints) -> None:
+    """Fills `bounds` after its first entry, which is the first cell to fill."""
+    data, strides, cell = load_int64(array + _DATA), load_int64(array + _STRIDES), bounds[0]
+    is_matrix, row_step = load_int32(array + _AXES) == 2, load_int64(strides)
+    width, step = (load_int64(load_int64(array + _SHAPE) + 8), load_int64(strides + 8)) if is_matrix else (1, 0)
+    for row in range(len(bounds) - 1):
+        for at in range(width):
+            cells[np.uint64(cell), 0], cells[np.uint64(cell), 1] = _cell(kind, data + row * row_step + at * step)
+            cell += 1
+        bounds[row + 1] = cell
+
+
+@native(borrows=True)
+def _measure(items: int, count: int, known: Ints) -> tuple[int, int]:
+    """The numbers of rows and of cells."""
+    rows = total = 0
     for number in range(count):
         array = load_int64(items + 8 * number)
         if _kind(array, known) < 0 or (number and load_int64(load_int64(array + _SHAPE)) != rows):
-            return np.empty((0, 2), np.int64), np.empty(0, np.int64), -1
+            return -1, 0
         shape = load_int64(array + _SHAPE)
         rows = load_int64(shape)
         total += rows * (load_int64(shape + 8) if load_int32(array + _AXES) == 2 else 1)
-    cells, bounds, cell = np.empty((total, 2), np.int64), np.empty(count * rows + 1, np.int64), 0
+    return rows, total
+
+
+@native(borrows=True)
+def _read_all(items: int, count: int, known: Ints, rows: int, cells: Ints, bounds: Ints) -> None:
     bounds[0] = 0
     for number in range(count):
         array = load_int64(items + 8 * number)
-        kind, data, strides = _kind(array, known), load_int64(array + _DATA), load_int64(array + _STRIDES)
-        is_matrix, row_step = load_int32(array + _AXES) == 2, load_int64(strides)
-        width, step = (load_int64(load_int64(array + _SHAPE) + 8), load_int64(strides + 8)) if is_matrix else (1, 0)
-        for row in range(rows):
-            for at in range(width):
-                cells[cell, 0], cells[cell, 1] = _cell(kind, data + row * row_step + at * step)
-                cell += 1
-            bounds[number * rows + row + 1] = cell
+        _read_array(array, _kind(array, known), cells, bounds[number * rows : (number + 1) * rows + 1])
+
+
+@native(numba.int64, numba.int64, readonly("int64"), readonly("int64", 2), readonly("int64"), hold_gil=True)
+def read_arrays(items: int, count: int, known: Ints, later_cells: Ints, later_bounds: Ints) -> tuple[Ints, Ints, int]:
+    """Cells, bounds and the number of rows, which is -1 unless all the items are known arrays of one length."""
+    rows, total = _measure(items, count, known)
+    cells, slots = np.empty((total + len(later_cells), 2), np.int64), count * max(rows, 0)
+    bounds = np.empty(slots + len(later_bounds), np.int64)
+    if rows >= 0:
+        _read_all(items, count, known, rows, cells, bounds)
+        copy_bytes(address(cells) + 16 * total, address(later_cells), 16 * len(later_cells))
+        for slot in range(len(later_bounds)):
+            bounds[slots + slot] = total + later_bounds[slot]
     return cells, bounds, rows
 
 
-def cells_from_numpy(columns: tuple[Any, ...]) -> tuple[int, Cells] | None:
-    """The number of rows and the slots, one column after another; or None if some column needs the general reader."""
+def is_known_array(column: Any) -> bool:
+    return type(column) is np.ndarray and 1 <= column.ndim <= 2 and id(column.dtype) in _KNOWN_DTYPES
+
+
+def cells_from_numpy(columns: tuple[Any, ...], later: Cells = _NO_CELLS) -> tuple[int, Cells] | None:
+    """The number of rows; and each column's slots, then `later`'s. None if some column is not a known array."""
     if not columns or type(columns[0]) is not np.ndarray:
         return None
-    cells, bounds, rows = read_arrays(id(columns) + _FIRST_ITEM, len(columns), _KNOWN)
-    return None if rows < 0 else (rows, Cells(cells, bounds, None))
+    cells, bounds, rows = read_arrays(id(columns) + _FIRST_ITEM, len(columns), _KNOWN, later.cells, later.bounds)
+    return None if rows < 0 else (rows, Cells(cells, bounds, later.owners))

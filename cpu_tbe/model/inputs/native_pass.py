@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import load_uint8
+from cpu_tbe.codegen.intrinsics import bits_double, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.model.inputs.cells import INTEGER, NULL, TAG_BITS, TAG_MASK, TEXT
+from cpu_tbe.model.inputs.cells import FLOAT, INTEGER, NULL, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
 from cpu_tbe.model.inputs.text import MAX_INTEGER_LENGTH, trim
 from cpu_tbe.model.inputs.values import (
     AT_END,
@@ -59,12 +59,16 @@ class _Source(NamedTuple):
 
 
 @native(inline=True, borrows=True)
+def _first_slot(source: _Source, place: int) -> int:
+    return int(source.places[place, FIRST_SLOT] + len(source.faults) * source.places[place, SLOTS_PER_ROW])
+
+
+@native(inline=True, borrows=True)
 def _slot(source: _Source, place: int, row: int) -> tuple[int, int]:
     """The range of cells in one row of a column; empty if the column is absent."""
     if source.places[place, FIRST_SLOT] < 0:
         return 0, 0
-    slot = source.places[place, FIRST_SLOT] + len(source.faults) * source.places[place, SLOTS_PER_ROW]
-    slot += row * source.places[place, SLOT_STEP]
+    slot = _first_slot(source, place) + row * source.places[place, SLOT_STEP]
     return source.bounds[slot], source.bounds[slot + 1]
 
 
@@ -97,10 +101,51 @@ def _next_value(cells: Ints, cell: int, stop: int, skipped: int, separator: int)
     return -1, 0, cell, 0
 
 
+@native(inline=True, borrows=True)
+def _copy_floats(source: _Source, column: int, shift: float, scale: float, dense: Floats) -> bool:
+    """The usual dense column, a finite float in each row, in a tight loop. False if it is anything else."""
+    cells, bounds, slot, step = (
+        source.cells,
+        source.bounds,
+        _first_slot(source, column),
+        source.places[column, SLOT_STEP],
+    )
+    for row in range(len(dense)):
+        cell = np.uint64(bounds[np.uint64(slot)])
+        if np.uint64(bounds[np.uint64(slot + 1)] - 1) != cell or cells[cell, 0] & TAG_MASK != FLOAT:
+            return False
+        value = np.float32((bits_double(cells[cell, 1]) + shift) * scale)
+        if not math.isfinite(value):
+            return False
+        dense[row, np.uint64(column)], slot = value, slot + step
+    return True
+
+
+@native(inline=True, borrows=True)
+def _copy_rows(source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints) -> bool:
+    """Likewise for the usual feature: row numbers, as many as it takes."""
+    cells, bounds, slot, step = source.cells, source.bounds, _first_slot(source, place), source.places[place, SLOT_STEP]
+    fewest, most, rows, count = max(1, rule[FEWEST]), rule[MOST], np.uint64(rule[ROWS]), offsets[0]
+    for row in range(len(offsets) - 1):
+        cell, stop = bounds[np.uint64(slot)], bounds[np.uint64(slot + 1)]
+        if not fewest <= stop - cell <= most:
+            return False
+        while cell < stop:
+            head, payload = cells[np.uint64(cell), 0], cells[np.uint64(cell), 1]
+            if not INTEGER <= head <= UNSIGNED or np.uint64(payload) >= rows:
+                return False
+            ids[np.uint64(count)], count, cell = payload, count + 1, cell + 1
+        offsets[row + 1], slot = count, slot + step
+    return True
+
+
 @native(borrows=True)
 def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
     for column in range(len(rules)):
         missing, log_shift, shift, scale = rules[column, 0], rules[column, 1], rules[column, 2], rules[column, 3]
+        is_plain = source.places[column, FIRST_SLOT] >= 0 and math.isnan(log_shift)
+        if is_plain and _copy_floats(source, column, shift, scale, dense):
+            continue
         for row in range(len(dense)):
             start, stop = _slot(source, column, row)
             head, payload, _, _ = _next_value(source.cells, start, stop, 0, NOT_SET)
@@ -114,8 +159,10 @@ def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
                 _blame(source.faults, row, NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
 
 
-@native(borrows=True)
+@native(inline=True, borrows=True)
 def _most_ids(source: _Source, place: int, separator: int, bags: int, fewest: int) -> int:
+    if source.places[place, SLOT_STEP] == 1 and separator == NOT_SET and bags:
+        return _slot(source, place, bags - 1)[1] - _slot(source, place, 0)[0] + bags * max(1, fewest)
     most = 0
     for row in range(bags):
         start, stop = _slot(source, place, row)
@@ -154,11 +201,6 @@ def _fill_bag(
     weighted = source.places[place + 1, FIRST_SLOT] >= 0
     (cell, stop), (weight_cell, weight_stop) = _slot(source, place, row), _slot(source, place + 1, row)
     alone, skipped, weight_skipped, values, unknown, first = stop - cell == 1, 0, 0, 0, 0, count
-    if rule[KIND] == ROW and not len(weights):  # plain row numbers, the usual case, need none of what follows
-        while cell < stop and cells[cell, 0] == INTEGER and 0 <= cells[cell, 1] < rule[ROWS]:
-            ids[count], count, cell, values = cells[cell, 1], count + 1, cell + 1, values + 1
-        if values and cell == stop and rule[FEWEST] <= values <= rule[MOST]:
-            return count, 0
     while True:
         head, payload, cell, skipped = _next_value(cells, cell, stop, skipped, separator)
         if head < 0 or (head == NULL and alone and (separator != NOT_SET or rule[PAD] != REFUSE)):
@@ -205,14 +247,36 @@ def _fill_bag(
     return count, unknown
 
 
+@native(inline=True, borrows=True)
+def _bags(source: _Source, place: int) -> int:
+    rows = len(source.faults)
+    return rows if source.places[place, SLOT_STEP] or source.places[place + 1, SLOT_STEP] else min(rows, 1)
+
+
 @native(borrows=True)
-def _fill_feature(
-    source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints, weights: Floats, digits: Bytes
+def _measure(source: _Source, rules: Ints, place: int) -> tuple[int, int, bool]:
+    """The number of bags, the most ids that they can have, and whether any have weights."""
+    bags, most, weighted = 0, 0, False
+    for feature in range(len(rules)):
+        bags += _bags(source, place)
+        most += _most_ids(source, place, rules[feature, SEPARATOR], _bags(source, place), rules[feature, FEWEST])
+        weighted, place = weighted or source.places[place + 1, FIRST_SLOT] >= 0, place + 2
+    return bags, most, weighted
+
+
+@native(borrows=True)
+def _fill_features(
+    source: _Source, rules: Ints, place: int, offsets: Ints, ids: Ints, weights: Floats, digits: Bytes
 ) -> int:
-    unknown = 0
-    for row in range(len(offsets) - 1):
-        offsets[row + 1], count = _fill_bag(source, rule, place, row, ids, weights, offsets[row], digits)
-        unknown += count
+    offsets[0] = first = unknown = 0
+    for feature in range(len(rules)):
+        rule, ends = rules[feature], offsets[first : first + _bags(source, place) + 1]
+        is_plain = source.places[place, FIRST_SLOT] >= 0 and rule[KIND] == ROW and not len(weights)
+        if not (is_plain and _copy_rows(source, rule, place, ends, ids)):
+            for row in range(len(ends) - 1):
+                ends[row + 1], count = _fill_bag(source, rule, place, row, ids, weights, ends[row], digits)
+                unknown += count
+        first, place = first + len(ends) - 1, place + 2
     return unknown
 
 
@@ -231,18 +295,9 @@ def transform(
     source = _Source(cells, bounds, places, np.zeros((rows, 4), np.int64))
     dense = np.empty((rows, len(dense_rules)), np.float32)
     _fill_dense(source, dense_rules, dense)
-    bags, most, weighted = np.empty(len(rules), np.int64), 0, False
-    for feature in range(len(rules)):
-        place = len(dense_rules) + 2 * feature
-        bags[feature] = rows if places[place, SLOT_STEP] or places[place + 1, SLOT_STEP] else min(rows, 1)
-        most += _most_ids(source, place, rules[feature, SEPARATOR], bags[feature], rules[feature, FEWEST])
-        weighted |= places[place + 1, FIRST_SLOT] >= 0
+    bags, most, weighted = _measure(source, rules, len(dense_rules))
     ids, weights = np.empty(most, np.int64), np.empty(most if weighted else 0, np.float32)
-    offsets, digits = np.zeros(bags.sum() + 1, np.int64), np.empty(MAX_INTEGER_LENGTH, np.uint8)
-    first = unknown = 0
-    for feature in range(len(rules)):
-        ends = offsets[first : first + bags[feature] + 1]
-        unknown += _fill_feature(source, rules[feature], len(dense_rules) + 2 * feature, ends, ids, weights, digits)
-        first += bags[feature]
+    offsets, digits = np.empty(bags + 1, np.int64), np.empty(MAX_INTEGER_LENGTH, np.uint8)
+    unknown = _fill_features(source, rules, len(dense_rules), offsets, ids, weights, digits)
     faults = source.faults if source.faults[:, FAULT].any() else source.faults[:0]
     return ids[: offsets[-1]], offsets, weights[: offsets[-1]], dense, faults, unknown

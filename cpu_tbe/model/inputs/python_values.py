@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from cpu_tbe.errors import shown
 from cpu_tbe.model.inputs.cells import FLOAT_PRECISION, mark_rounded
@@ -13,6 +14,10 @@ _BFLOAT16_PRECISION = 8
 
 
 def _plain(value: Any) -> Any:
+    if type(value) is np.int64:  # the usual ids, in a tenth of the time
+        return int(value)
+    if type(value) is np.ndarray and value.dtype.kind == "i":
+        return value.tolist()
     if hasattr(value, "to_list") or hasattr(value, "to_pylist"):  # one bag as a pandas, Polars or Arrow column
         return as_list("<a bag>", as_column("<a bag>", value))
     if hasattr(value, "tolist"):  # NumPy and PyTorch scalars and arrays

@@ -4,10 +4,12 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.model.inputs.cells import Cells, join
-from cpu_tbe.model.inputs.columns import RawColumns
-from cpu_tbe.model.inputs.from_numpy import cells_from_numpy
+from cpu_tbe.model.inputs.columns import RawColumns, as_column, checked_column
+from cpu_tbe.model.inputs.from_numpy import cells_from_numpy, is_known_array
 from cpu_tbe.model.inputs.from_python import cells_from_python
 
 
@@ -18,28 +20,34 @@ def read_slots(
 
     Records give their slots row by row, and anything else column by column.
     """
+    context = [cells_from_python([[raw.context[name] for name in shared]], shared, True)] if shared else []
     if raw.records is not None:
-        rows, parts = len(raw.records), [cells_from_python(_as_tuples(raw.records, names, required), names, True)]
-    elif found := cells_from_numpy(raw.plain_columns(names)):
-        rows, parts = found[0], [found[1]]
-    else:
-        rows, columns = raw.columns(list(names))
-        parts, names = _cells_of(columns)
-    if shared:
-        parts.append(cells_from_python([[raw.context[name] for name in shared]], shared, True))
-    return rows, join(parts), names
-
-
-def _cells_of(columns: Mapping[str, Any]) -> tuple[list[Cells], tuple[str, ...]]:
-    """With the names in the order of their slots."""
-    lists = [name for name, column in columns.items() if isinstance(column, list | tuple)]
-    arrays = [name for name, column in columns.items() if not isinstance(column, list | tuple)]
-    parts = [cells_from_python([columns[name] for name in lists], lists, False)] if lists or not arrays else []
-    if arrays:
+        records = cells_from_python(_as_tuples(raw.records, names, required), names, True)
+        return len(raw.records), join([records, *context]), names
+    if found := cells_from_numpy(raw.plain_columns(names), *context):
+        return *found, names
+    rows, columns = raw.columns(list(names), _as_readable)
+    lists = {name: column for name, column in columns.items() if isinstance(column, list | tuple)}
+    arrays = {name: column for name, column in columns.items() if isinstance(column, np.ndarray)}
+    others = {name: column for name, column in columns.items() if name not in lists and name not in arrays}
+    parts = [cells_from_python([*lists.values()], [*lists], False)] if lists or not columns else []
+    if others:
         from cpu_tbe.model.inputs.from_arrow import cells_from_arrow
 
-        parts.append(cells_from_arrow([columns[name] for name in arrays], arrays))
-    return parts, (*lists, *arrays)
+        parts.append(cells_from_arrow([*others.values()], [*others]))
+    if not arrays:
+        return rows, join(parts + context), (*lists, *others)
+    found = cells_from_numpy((*arrays.values(),), *([join(parts + context)] if parts or context else []))
+    if not found or found[0] != rows:
+        raise InvalidInput("the columns changed while they were being read")
+    return *found, (*arrays, *lists, *others)
+
+
+def _as_readable(name: str, column: Any) -> Any:
+    """A list, a tuple, a NumPy array that `cells_from_numpy` reads, or an Arrow array."""
+    if type(column) is list or is_known_array(column) or is_known_array(column := checked_column(name, column)):
+        return column
+    return column.tolist() if type(column) is np.ndarray and column.dtype.kind in "US" else as_column(name, column)
 
 
 def _as_tuples(
