@@ -1,5 +1,6 @@
 """A graph, ready to run: it compiles a program for each kind of request when it first sees one."""
 
+import itertools
 import math
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,8 @@ from cpu_tbe.graph.weights import Weights
 from cpu_tbe.system.arrays import Array, Floats
 
 _NARROWEST_INT8 = 64  # inputs and outputs; below it, scaling costs about what the products save
-MAX_PROGRAMS = 256  # past this, the oldest is dropped, and compiled again if need be
+# Past either, the program that has gone unused for longest is dropped, and compiled again if need be.
+MAX_PROGRAMS, _MAX_KEPT_ELEMENTS = 256, 1 << 25
 
 
 class Dense(NamedTuple):
@@ -40,7 +42,8 @@ class Network:
         self.graph, self.tensors, self.onnx = dense
         self._sources = sources
         self._programs: dict[Request, Program] = {}
-        self._listing = threading.Lock()
+        self._listing, self._uses = threading.Lock(), itertools.count()
+        self.usual: Request | None = None  # its program is never dropped
 
     @cached_property
     def _signatures(self) -> dict[str, _Signature]:
@@ -78,21 +81,27 @@ class Network:
         ]
 
     def compiled(self, request: Request) -> Program | None:
-        return self._programs.get(request)
+        if program := self._programs.get(request):
+            program.last_use = next(self._uses)
+        return program
 
     def programs(self) -> list[Program]:
         with self._listing:
             return list(self._programs.values())
 
     def program(self, request: Request) -> Program:
-        if program := self._programs.get(request):
+        if program := self.compiled(request):
             return program
         native = request._replace(outputs=tuple(self.graph.outputs)) if self.onnx else request
         program = Program(self.graph, self.tensors, self._sources, native)
+        program.last_use = next(self._uses)
         with self._listing:
-            if len(self._programs) >= MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            return self._programs.setdefault(request, program)
+            kept = self._programs
+            program = kept.setdefault(request, program)
+            spare = sorted(kept.keys() - {request, self.usual}, key=lambda other: -kept[other].last_use)
+            while spare and (len(kept) > MAX_PROGRAMS or sum(p.elements for p in kept.values()) > _MAX_KEPT_ELEMENTS):
+                del kept[spare.pop()]
+        return program
 
     def finish(
         self,

@@ -104,6 +104,8 @@ class Program:
             [step for step in steps if _kind(step) == "exact"], pooled, floats, varies, request, sources
         )
         self.nanoseconds = sum(map(_nanoseconds, self._sample_steps))  # for one sample, roughly
+        self.shared_nanoseconds = sum(map(_nanoseconds, self._shared_steps))
+        self.elements, self.last_use = len(varies), 0  # by which a network chooses the programs to keep
         self._fixed = t.fixed_count, t.fixed_sources, t.fixed_steps
         self._place(pooled, floats, outputs, varies)
 

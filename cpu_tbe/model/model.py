@@ -30,7 +30,7 @@ from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.model.inputs.encoder import Encoder, Needs
 from cpu_tbe.model.inputs.padding import Padding
-from cpu_tbe.model.outputs import Outputs, first_not_finite, overflow
+from cpu_tbe.model.outputs import NeededProgram, Outputs, first_not_finite, overflow
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
@@ -273,6 +273,10 @@ class Model:
         """Roughly how long `run` will take: infinite if it must compile first."""
         lookups = len(batch.ids) * self._nanoseconds_per_id + batch.size * self._tbe.total_dim * _NANOSECONDS_PER_VALUE
         return lookups + (self._head().nanoseconds(batch, tuple(outputs)) if outputs and batch.size else 0.0)
+
+    def programs_for(self, batch: Batch, outputs: Sequence[str]) -> list[NeededProgram]:
+        """What `run` would compile, one for each length of its sequences, for a caller that must choose when."""
+        return self._head().programs_for(batch, tuple(outputs))
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids."""

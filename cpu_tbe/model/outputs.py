@@ -1,7 +1,8 @@
 """From a batch to a head's outputs: choosing its programs, and running them a few megabytes of rows at a time."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from cpu_tbe.model.batch import Batch, Fault
 from cpu_tbe.system.arrays import Array, Floats, Ints
 
 _ONNX_NANOSECONDS = 100_000  # for a call; and as a guess, for each sample
+_NANOSECONDS_PER_LENGTH = 100_000  # to pick out the samples of one length among several
 
 
 class Piece(NamedTuple):
@@ -25,6 +27,11 @@ class Piece(NamedTuple):
 
     rows: Ints | None  # None: the whole batch
     request: Request
+
+
+class NeededProgram(NamedTuple):
+    longest: int  # of its lengths that vary, or 0
+    prepare: Callable[[], None]  # compiles it for batches of any size, unless that is done
 
 
 class Outputs:
@@ -80,30 +87,36 @@ class Outputs:
         """The samples of each length. Rows with faults are left out where lengths vary."""
         if not self._sequences:
             return [Piece(None, Request(batch.features, batch.shared, batch.dense_columns, (), outputs))]
+        if not batch.faults and (common := self._common_lengths(batch)) is not None:
+            return [Piece(None, Request(batch.features, batch.shared, batch.dense_columns, common, outputs))]
         (lengths, faults), skipped = self._lengths(batch), {fault.row for fault in batch.faults}
         for fault in faults:
             if fault.row not in skipped:
                 raise fault.error()
         rows = np.setdiff1d(np.arange(batch.size), list(skipped)) if skipped else np.arange(batch.size)
-        table = np.stack([np.zeros(batch.size, np.int64), *lengths.values()], axis=1)[rows]
-        kinds, groups = (
-            (table[:1], np.zeros(len(rows), int))
-            if (table == table[:1]).all()
-            else np.unique(table, return_inverse=True, axis=0)
-        )
+        if not len(rows):
+            return []
+        kinds = np.zeros(len(rows), np.int64)
+        for length in lengths.values():
+            kinds = np.unique(kinds * (length.max() + 1) + length[rows], return_inverse=True)[1]
+        request = Request(batch.features, batch.shared, batch.dense_columns, (), outputs)
         return [
-            Piece(
-                None if len(kinds) == 1 and not skipped else rows[groups == number],
-                Request(
-                    batch.features,
-                    batch.shared,
-                    batch.dense_columns,
-                    tuple(zip(lengths, kind[1:], strict=True)),
-                    outputs,
-                ),
-            )
-            for number, kind in enumerate(kinds.tolist())
+            Piece(group, request._replace(lengths=tuple((name, int(each[group[0]])) for name, each in lengths.items())))
+            for group in np.split(rows[kinds.argsort(kind="stable")], np.bincount(kinds).cumsum()[:-1])
         ]
+
+    def _common_lengths(self, batch: Batch) -> tuple[tuple[str, int], ...] | None:
+        """If all rows have the same lengths, and sound ones, as most requests do."""
+        lengths: dict[str, int] = {}
+        for feature, name, step in self._sequences:
+            if feature in batch.features:
+                offsets = batch.offsets_of(feature)
+                count = int(offsets[-1] - offsets[0]) // max(1, len(offsets) - 1)
+                if not count or count != lengths.setdefault(name, count // step) * step:
+                    return None
+                if len(offsets) > 2 and (offsets[1:] - offsets[:-1] != count).any():
+                    return None
+        return tuple(lengths.items())
 
     def one_program(self, batch: Batch, outputs: tuple[str, ...]) -> Program | None:
         """If the whole batch can run at once."""
@@ -164,18 +177,28 @@ class Outputs:
 
     def nanoseconds(self, batch: Batch, outputs: tuple[str, ...]) -> float:
         """A rough cost, which is infinite while there is still something to compile."""
+        request = cast(Request, (batch.features, batch.shared, batch.dense_columns, (), outputs))  # as in one_program
         try:
-            groups = self.groups(batch, outputs)
+            groups = self.groups(batch, outputs) if self._sequences else [(None, request)]
         except InvalidInput:
             return 0.0
-        total = _ONNX_NANOSECONDS * (1 + batch.size / BLOCK) if self.network.onnx else 0.0
+        total = _ONNX_NANOSECONDS * (len(groups) + batch.size / BLOCK) if self.network.onnx else 0.0
         for rows, request in groups:
             program = self.network.compiled(request)
             size = batch.size if rows is None else len(rows)
             if program is None or not program.is_prepared(self.weights, size):
                 return math.inf
-            total += size * program.nanoseconds
-        return total
+            total += program.shared_nanoseconds + size * program.nanoseconds
+        return total + _NANOSECONDS_PER_LENGTH * (len(groups) - 1)
+
+    def programs_for(self, batch: Batch, outputs: tuple[str, ...]) -> list[NeededProgram]:
+        return [
+            NeededProgram(max(dict(request.lengths).values(), default=0), partial(self._prepare, request))
+            for _, request in self.groups(batch, outputs)
+        ]
+
+    def _prepare(self, request: Request) -> None:
+        self.network.program(request).prepare(self.weights, self._threads)
 
     def warm(self, request: Request) -> None:
         warm_lookups()
@@ -185,7 +208,8 @@ class Outputs:
                 for name in dict.fromkeys(name for _, name, _ in self._sequences)
             )
         )
-        self.network.program(request).prepare(self.weights, self._threads)
+        self.network.usual = request
+        self._prepare(request)
         if self.network.onnx:
             self.network.onnx.session(self.weights, self._threads)
 

@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 
 import numpy as np
 import pytest
 
-import cpu_tbe
+from cpu_tbe.graph import network
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.writer import open_live
-from cpu_tbe_server.errors import Overloaded
+from cpu_tbe_server.errors import Overloaded, TooLarge
 from cpu_tbe_server.protocols.v2 import messages
 from cpu_tbe_server.protocols.v2.layout import layout_for
 from cpu_tbe_server.service.admission import LoopBudget, RequestQueue
+from cpu_tbe_server.service.compiling import Compiler
 from cpu_tbe_server.service.inference import Inference
 from cpu_tbe_server.service.merging import Merger
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Request
 from cpu_tbe_server.service.service import Service
-from cpu_tbe_server.service.settings import Settings
-from tests.server.models import T, plain, sample, tensor
+from cpu_tbe_server.service.settings import Limits, Settings
+from tests.model.test_sequences import attention_model, expected
+from tests.server.models import sample, tensor
 
 
 @pytest.mark.parametrize(("size", "on_the_loop"), [(3, True), (20_000, False)])
@@ -54,23 +57,99 @@ def test_raw_tensors_are_answered_without_http_or_json(roots, tmp_path, size, on
     assert [thread is threading.current_thread() for thread in threads] == [on_the_loop] * 2
 
 
-def test_merged_queries_each_get_their_rows_of_every_output():
-    class TwoOutputs(cpu_tbe.Model):
-        def run(self, batch, outputs, embeddings):
-            result = super().run(batch, embeddings=True)
-            return result._replace(outputs={"vector": result.embeddings["t"], "first": result.embeddings["t"][:, 0]})
-
-    model, runs, ids = TwoOutputs.from_tbe(plain().tbe), [], [[1], [2, 0], [0, 1, 1]]
+def merged(queries):
+    """Each query's result, and the sizes of the runs."""
+    runs = []
 
     async def together():
-        merger = Merger(runs.append)
-        queries = [Query(model, model.encode({"t": rows}), ("vector", "first")) for rows in ids]
-        return await asyncio.gather(*map(merger.submit, queries))
+        return await asyncio.gather(*map(Merger(runs.append).submit, queries), return_exceptions=True)
 
-    for rows, (result, _) in zip(ids, asyncio.run(together()), strict=True):
-        assert result.outputs["vector"].tolist() == T[rows].tolist()
-        assert result.outputs["first"].tolist() == T[rows, 0].tolist()
+    return [found[0] if isinstance(found, tuple) else found for found in asyncio.run(together())], runs
+
+
+def queries_of(model, requests, outputs):
+    columns = [{"history": histories, "item": [len(history) % 50 for history in histories]} for histories in requests]
+    return [Query(model, model.encode(given, None, outputs), outputs) for given in columns]
+
+
+def test_merged_queries_of_several_lengths_each_get_their_rows_of_every_output():
+    model, outputs = attention_model(length=None, outputs=("score", "candidate")), ("score", "candidate")
+    requests = [[[1]], [[2, 3, 4], [5]], [[6, 7], [8, 9, 10], [11, 12]]]
+    queries = queries_of(model, requests, outputs)
+    for query in queries:
+        asyncio.run(Compiler(1).prepare(query))
+    results, runs = merged(queries)
     assert runs == [6]
+    for histories, query, result in zip(requests, queries, results, strict=True):
+        for name in outputs:
+            want = [expected(history, len(history))[name] for history in histories]
+            np.testing.assert_allclose(result.outputs[name], want, atol=1e-6)
+            np.testing.assert_array_equal(result.outputs[name], query.run()[0].outputs[name])
+
+    (good, bad), runs = merged(queries_of(model, [[[1]], [[2], []]], outputs))
+    assert good.outputs["score"] == results[0].outputs["score"] and "row 1: it has 0 values" in str(bad)
+
+
+def test_queries_are_not_merged_into_a_batch_that_would_have_to_compile():
+    queries = queries_of(attention_model(), [[[1, 2, 3]]] * 5, ("score",))
+    queries[0].run()  # which compiles only what a lone sample needs
+    assert merged(queries)[1] == [1] * 5
+
+
+def test_the_usual_program_and_those_in_use_outlast_a_flood_of_others(monkeypatch):
+    monkeypatch.setattr("cpu_tbe.graph.network.MAX_PROGRAMS", 4)
+    model = attention_model(length=None, outputs=["score"])
+    model.warm()
+
+    def query(length):
+        return queries_of(model, [[[1] * length]], ("score",))[0]
+
+    for length in range(4, 12):
+        query(length).run()
+        query(4).run()
+    assert [length for length in range(3, 12) if query(length).nanoseconds < math.inf] == [3, 4, 10, 11]
+
+
+def test_requests_that_wait_for_the_compiler_hold_up_no_other(tmp_path, monkeypatch):
+    attention_model(length=None, outputs=["score"]).save(tmp_path / "1")
+    may_compile, threads, compile_program = threading.Event(), set(), network.Program
+
+    def held_up(*arguments):
+        threads.add(threading.current_thread())
+        assert may_compile.wait(60)
+        return compile_program(*arguments)
+
+    async def score(service, *lengths):
+        with contextlib.closing(Request(service, "predict", is_write=False)) as request:
+            request.select_model("m", None)
+            request.queue.enter()
+            try:
+                inference = await Inference.start(request)
+                (query,) = queries_of(inference.model, [[[1] * length for length in lengths]], ("score",))
+                return (await inference.run(query)).outputs["score"]
+            finally:
+                request.queue.leave()
+
+    async def scenario(service):
+        waiting = [asyncio.ensure_future(score(service, 5, 4)) for _ in range(2)]
+        await asyncio.sleep(0.05)
+        assert len(await score(service, 3)) == 1 and len(await score(service, *[3] * 30_000)) == 30_000
+        with pytest.raises(Overloaded, match="to be compiled"):
+            await score(service, 6)
+        assert not any(task.done() for task in waiting)
+        may_compile.set()
+        for found in await asyncio.gather(*waiting):
+            np.testing.assert_allclose(found, [expected([1] * n, n)["score"] for n in (5, 4)], atol=1e-6)
+        with pytest.raises(TooLarge, match="257 different lengths"):
+            await score(service, *range(1, 258))
+
+    with contextlib.closing(open_live(LiveSettings("m", tmp_path / "1", tmp_path / "state"))) as live:
+        monkeypatch.setattr(network, "Program", held_up)
+        try:
+            asyncio.run(scenario(Service({"m": live}, Settings(limits=Limits(max_queue=2)))))
+        finally:
+            may_compile.set()
+    assert threads and threading.current_thread() not in threads
 
 
 @pytest.mark.parametrize(

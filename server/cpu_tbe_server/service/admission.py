@@ -1,7 +1,9 @@
 """Admission control: limits on the requests in progress, and on the work done in one iteration of the event loop."""
 
 import asyncio
+import contextlib
 from collections import deque
+from collections.abc import Iterator
 from time import perf_counter
 
 from cpu_tbe_server.errors import Overloaded
@@ -43,6 +45,17 @@ class RequestQueue:
             interval = min(now - self._interval_start, 2 * self._max_wait / _MIN_QUEUE)
             self._interval += (interval - self._interval) / _AVERAGED_REQUESTS
             self._interval_start = now
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For a request that waits in another queue, where it delays none of those in this one."""
+        self._requests -= 1
+        try:
+            yield
+        finally:
+            if not self._requests:
+                self._interval_start = perf_counter()
+            self._requests += 1
 
     def reserve(self, size: int, already_reserved: int) -> None:
         """A request that is alone is never refused, as trying again could not help it."""

@@ -1,6 +1,7 @@
 """The steps of a request for outputs or embeddings: parse, run, encode. Quick ones run on the event loop."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self
@@ -8,7 +9,6 @@ from typing import Any, Self
 from cpu_tbe.live.positions import stream_fields
 from cpu_tbe.model.model import Result
 from cpu_tbe_server.errors import TooLarge
-from cpu_tbe_server.service.per_model import run_nanoseconds
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Arguments, Request, T
 
@@ -42,16 +42,25 @@ class Inference:
         self._parsed, self._samples = perf_counter(), batch.size
         if batch.unknown_values:
             served.metrics.count_unknown_values(batch.unknown_values)
-        encoding_cost, cost = self._prepare_reply(query), run_nanoseconds(self.model, batch)
+        encoding_cost = self._prepare_reply(query)
+        if query.nanoseconds == math.inf:
+            with request.queue.set_aside():
+                await request.service.compiler.prepare(query)
+                if query.nanoseconds == math.inf:
+                    return self._count(query, *await request.service.compiler.run(query.run))
+        cost = query.nanoseconds
         on_loop = cost <= _QUICK_NANOSECONDS and not self.model.tbe.plan.waits
         request.service.loop_budget.spend(encoding_cost + cost * on_loop)
         if on_loop:
             result, self._run_seconds = await served.merger.submit(query)
             return result
         threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.service.read_threads
-        result, self._run_seconds = await asyncio.get_running_loop().run_in_executor(threads, query.run)
-        served.metrics.count_run(batch.size)
-        served.metrics.count_ssd_caches(self.model)
+        return self._count(query, *await asyncio.get_running_loop().run_in_executor(threads, query.run))
+
+    def _count(self, query: Query, result: Result, seconds: float) -> Result:
+        self._run_seconds, metrics = seconds, self._request.served.metrics
+        metrics.count_run(query.batch.size)
+        metrics.count_ssd_caches(self.model)
         return result
 
     async def encode(self, encoder: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

@@ -1,6 +1,7 @@
 """Dynamic batching: queries that are waiting at the same moment share one `Model.run`."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numba
@@ -42,11 +43,14 @@ class Merger:
         first = group[0][0]
         try:
             batch = merge([query.batch for query, _ in group]) if len(group) > 1 else first.batch
+            # Larger batches have other kernels, which a thread may still be compiling.
+            if len(group) > 1 and first.model.nanoseconds(batch, first.outputs) == math.inf:
+                self._run_apart(group)
+                return
             result, seconds = first.run(batch)
         except Exception as error:
             if isinstance(error, InvalidInput) and len(group) > 1:
-                for entry in group:  # so that the bad one fails alone, with positions in its own batch
-                    self._run([entry])
+                self._run_apart(group)  # so that the bad one fails alone, with positions in its own batch
             else:
                 for _, future in group:
                     future.set_exception(error.with_traceback(None) if isinstance(error, InvalidInput) else error)
@@ -56,6 +60,10 @@ class Merger:
         for query, future in group:
             start, stop = stop, stop + query.batch.size
             future.set_result((result if len(group) == 1 else _samples_of(result, start, stop), seconds))
+
+    def _run_apart(self, group: list[Waiting]) -> None:
+        for entry in group:
+            self._run([entry])
 
 
 def _samples_of(result: Result, start: int, stop: int) -> Result:

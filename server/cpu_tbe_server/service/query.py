@@ -1,6 +1,6 @@
 """A parsed request for outputs or embeddings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from cpu_tbe.model.batch import Batch
@@ -17,6 +17,13 @@ class Query:
     embeddings: bool = False
     json_floats: int = 0  # that the reply will hold as text
     binary_floats: int = 0  # and as bytes
+    nanoseconds: float = field(init=False)  # that running it will take, roughly; infinite if it must compile first
+
+    def __post_init__(self) -> None:
+        self.estimate()  # in the thread that parses, as it takes a while for a large batch of sequences
+
+    def estimate(self) -> None:
+        self.nanoseconds = self.model.nanoseconds(self.batch, self.outputs)
 
     def run(self, merged: Batch | None = None) -> tuple[Result, float]:
         """The result for its batch, or for a `merged` one that includes it, and the seconds that the model took."""

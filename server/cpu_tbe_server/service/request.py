@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar, TypeVarTuple
 from cpu_tbe.errors import Error, unknown
 from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
-from cpu_tbe_server.errors import Internal, UnknownModel, UnknownVersion
+from cpu_tbe_server.errors import Internal, UnknownModel
 from cpu_tbe_server.service.service import ServedModel, Service
 
 Body: TypeAlias = bytes | bytearray | memoryview
@@ -32,18 +32,14 @@ class Request:
         self._route, self._is_write, self._started = route, is_write, perf_counter()
         self._model_name, self._reserved_bytes = "", 0
 
-    def select_model(self, name: str, version: str | None) -> None:
+    def select_model(self, name: str, version: str | None, label: str | None = None) -> None:
         if name not in self.service.models:
             raise UnknownModel(str(unknown("model", name, self.service.models)))
-        self.served, self._model_name, self._version = self.service.models[name], name, version
+        self.served, self._model_name, self._version = self.service.models[name], name, (version, label)
 
     def current(self) -> Serving:
-        """The model and its snapshot's number, which must be the request's version, if it names one."""
-        current, version = self.served.live.current(), self._version
-        if version is not None and version != str(current.snapshot):
-            name = self._model_name
-            raise UnknownVersion(f"model {name!r} is serving version {current.snapshot}, not {version[:40]!r}")
-        return current
+        """The model and its snapshot's number, for the request's version or label if it names one."""
+        return self.served.resolve(*self._version)
 
     def reserve(self, size: int) -> None:
         """Count memory against the queue until `close`."""

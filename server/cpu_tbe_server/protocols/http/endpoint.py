@@ -43,7 +43,7 @@ class Endpoint:
                 elif self._is_write:
                     access.check_write(headers.get(b"authorization", b""), is_local(headers))
                 if "name" in path:
-                    request.select_model(path["name"], path.get("version"))
+                    request.select_model(path["name"], path.get("version"), path.get("label"))
                 reply = await (self._post(request, receive) if route.method == "POST" else self._handler(request))
             except Exception as error:
                 error = request.error_for(error)

@@ -10,7 +10,7 @@ import msgspec
 import cpu_tbe
 from cpu_tbe_server.protocols.http.routes import ErrorReply, Route
 from cpu_tbe_server.service.access import Permission
-from cpu_tbe_server.service.service import ServedModel
+from cpu_tbe_server.service.service import STABLE, ServedModel
 
 _JSON, _BINARY = "application/json", "application/octet-stream"
 _TAGS = {"v1": "Raw values and updates", "v2": "Open Inference Protocol", "metrics": "Operations"}
@@ -37,7 +37,7 @@ def _operation(route: Route, schemas: Mapping[Any, Any], models: Mapping[str, Se
     serving = {name: served.live.current() for name, served in models.items()}
     if route.path.endswith(":predict"):
         serving = {name: current for name, current in serving.items() if current.model.definition.head}
-    values = {"name": list(serving), "version": [str(snapshot) for _, snapshot in serving.values()]}
+    values = {"name": list(serving), "version": [str(snapshot) for _, snapshot in serving.values()], "label": [STABLE]}
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         | {"examples": {value: {"value": value} for value in values[name]}}
@@ -61,6 +61,7 @@ def _operation(route: Route, schemas: Mapping[Any, Any], models: Mapping[str, Se
     if route.request_type:
         examples = {name: {"value": route.example(model)} for name, (model, _) in serving.items()}
         content = {_JSON: {"schema": schemas[route.request_type], "examples": examples}}
+        content |= {name: {"schema": {"type": "string", "format": "binary"}} for name in route.binary_types}
         if route.takes_deltas:
             content[_BINARY] = {"schema": {"type": "string", "format": "binary"}}
             parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in _DELTA_OPTIONS.items()]

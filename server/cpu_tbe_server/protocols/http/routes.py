@@ -42,6 +42,7 @@ class Route:
     request_type: Any = None
     example: Callable[[Model], Any] = lambda _: {}  # a body that works on this model
     takes_deltas: bool = False
+    binary_types: tuple[str, ...] = ()  # the media types of other bodies that it takes
 
 
 class ErrorReply(msgspec.Struct):

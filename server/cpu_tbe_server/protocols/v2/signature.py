@@ -20,7 +20,7 @@ class Signature:
         self.dense_width = len(config.dense_columns) if model.definition.head else 0
 
         # Each output's name -> its shape for one sample. The head's come first, and hide a feature of the same name.
-        self.head_outputs = output_shapes(model)
+        self.head_outputs = {n: s for n, s in output_shapes(model).items() if n in model.default_outputs}
         embeddings = {name: (dim,) for name, dim in zip(self.features, feature_dims(model), strict=True)}
         self.outputs = self.head_outputs | embeddings | self.head_outputs
 
