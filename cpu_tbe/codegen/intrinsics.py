@@ -34,8 +34,18 @@ def _word(e: Emitter, address: Value) -> Value:
     return e.ir.inttoptr(address, I64.as_pointer())
 
 
-def _copy(e: Emitter, destination: Value, source: Value, size: Value) -> None:
-    cgutils.raw_memcpy(e.ir, *(e.ir.inttoptr(end, I8.as_pointer()) for end in (destination, source)), size, 1)
+def _typed_copy(_context: Any, destination: Any, source: Any, size: Any) -> Any:
+    # LLVM would merge a plain copy of constant size with a neighbour of any size, into one slow call.
+    constant = isinstance(size, types.IntegerLiteral)
+    name = "llvm.memcpy.inline.p0.p0.i64" if constant else "llvm.memcpy.p0.p0.i64"
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Value:
+        ends = [builder.inttoptr(end, I8.as_pointer()) for end in values[:2]]
+        count = I64(size.literal_value) if constant else values[2]
+        Emitter(builder, current_target()).call(name, ir.VoidType(), [*ends, count, cgutils.false_bit])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, size if constant else types.int64), generate
 
 
 def _typed_call(_context: Any, address: Any, arguments: Any) -> Any:
@@ -66,7 +76,7 @@ load_int32 = operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64)
 load_int64 = operation(_int(_int), lambda e, at: e.load(at, I64))
 load_float = operation(_float(_int), lambda e, at: e.load(at, F32))
 store_int32 = operation(types.void(_int, _int), lambda e, at, x: e.store(at, e.ir.trunc(x, I32)))
-copy_bytes = operation(types.void(_int, _int, _int), _copy)
+copy_bytes = intrinsic(prefer_literal=True)(_typed_copy)  # copy_bytes(destination, source, size)
 prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
 
 float_bits = operation(types.int32(_float), lambda e, x: e.ir.bitcast(x, I32))

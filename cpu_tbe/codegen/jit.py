@@ -1,34 +1,25 @@
 """The two ways to compile: `native` for ordinary Numba loops, `compile_kernel` for shape-specialised vector code."""
 
-import hashlib
+import dataclasses
+import enum
+import functools
 import inspect
-import os
-import re
-import sys
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar, cast
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
+from cpu_tbe.codegen import machine_code
+from cpu_tbe.codegen.loops import Loop
+from cpu_tbe.codegen.sources import identify
 from cpu_tbe.codegen.target import Target, current_target
 from cpu_tbe.codegen.vectors import I64, Emitter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_IMPORT = re.compile(rb"^from (cpu_tbe\S*) import (\([^)]*|.*)", re.MULTILINE)
-_engines: list[Any] = []  # each owns machine code that plans point to, so none is ever freed
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it does not have
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
 
 
 class Kernel(Protocol):
@@ -51,7 +42,7 @@ def writable(dtype: str, ndim: int = 1) -> Any:
 
 
 def native(
-    *argument_types: Any, parallel: bool = False, inline: bool = False, hold_gil: bool = False, borrows: bool = False
+    *argument_types: Any, inline: bool = False, hold_gil: bool = False, borrows: bool = False
 ) -> Callable[[Function], Function]:
     """Compile a loop with Numba on first use: without the GIL, and cached on disk where a folder is writable.
 
@@ -60,19 +51,10 @@ def native(
     A function that takes nanoseconds should `hold_gil`: winning it back can take milliseconds.
     One that `borrows` its arrays, and allocates none, is spared an atomic reference count for every slice.
     """
+    options = {"nogil": not hold_gil, "error_model": "numpy", "forceinline": inline, "_nrt": not borrows}
 
     def decorate(function: Function) -> Function:
-        # Numba names a cache file after this, and would not notice a change to a function that it inlined.
-        function.__qualname__ += "_" + source_digest(function.__module__)
-        options = {"nogil": not hold_gil, "error_model": "numpy", "parallel": parallel, "forceinline": inline}
-        options["_nrt"] = not borrows
-        try:
-            dispatcher = numba.njit(cache=bool(argument_types), **options)(function)
-        except RuntimeError:  # nowhere to keep a cache, as on a read-only root
-            dispatcher = numba.njit(**options)(function)
-        if argument_types:
-            _pin_signature(dispatcher, argument_types)
-        return cast(Function, dispatcher)
+        return cast(Function, Loop(function, argument_types, options))
 
     return decorate
 
@@ -84,46 +66,13 @@ def warm(*functions: Any) -> None:
             function.compile(None)
 
 
-def _pin_signature(dispatcher: Any, argument_types: tuple[Any, ...]) -> None:
-    """Like giving `njit` a signature, except that importing the module compiles nothing."""
-    compile_signature = dispatcher.compile
-
-    def compile_pinned(_requested: Any) -> Any:
-        with global_compiler_lock:
-            if not dispatcher.overloads:
-                compile_signature(argument_types)
-                dispatcher.disable_compile()
-        return dispatcher  # the call is dispatched afresh, which checks its arguments against the signature
-
-    dispatcher.compile = compile_pinned
-
-
-@cache
-def _source(module: str) -> tuple[bytes, list[str]]:
-    """A loaded module's digest, and those of our modules that it imports."""
-    source, imported = Path(sys.modules[module].__file__ or "").read_bytes(), []
-    for package, names in _IMPORT.findall(source):
-        submodules = [f"{package.decode()}.{name.decode()}" for name in re.findall(rb"\w+", names)]
-        imported += [name for name in submodules if name in sys.modules] or [package.decode()]
-    return hashlib.sha256(source).digest(), imported
-
-
-@cache
-def source_digest(module: str) -> str:
-    """Identifies all the code and the constants that a module can reach through its imports."""
-    reached = [module]
-    for name in reached:
-        reached += [other for other in dict.fromkeys(_source(name)[1]) if other not in reached]
-    return hashlib.sha256(b"".join(_source(name)[0] for name in reached)).hexdigest()[:10]
-
-
-def build_kernel(kernel: Kernel, target: Target) -> Any:
-    """The LLVM module of one function, `kernel`, that takes as many integers as `emit` has further parameters."""
+def build_kernel(kernel: Kernel, target: Target, symbol: str = "kernel") -> Any:
+    """The LLVM module of one function that takes as many integers as `emit` has further parameters."""
     module = ir.Module()
     module.triple = target.triple
     parameters = inspect.signature(kernel.emit).parameters.values()
     count = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) - 1
-    function = ir.Function(module, ir.FunctionType(I64, [I64] * count), "kernel")
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * count), symbol)
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block("entry"))
     kernel.emit(Emitter(builder, target), *function.args)
@@ -141,12 +90,43 @@ def build_kernel(kernel: Kernel, target: Target) -> Any:
     return parsed
 
 
-@cache
+def _describe(value: object) -> str:
+    """Text that tells a kernel, or a field of one, from every other. It covers the source of classes and functions."""
+    if isinstance(value, tuple):
+        return f"({','.join(map(_describe, value))})"
+    if value is None or isinstance(value, str | bytes | int | float | enum.Enum | np.generic):
+        return repr(value)
+    if isinstance(value, functools.partial):
+        return _describe((value.func, value.args, value.keywords))
+    if isinstance(value, Mapping):
+        return _describe(tuple(value.items()))
+    if isinstance(value, Loop):
+        return _describe(value.py_func)
+    if inspect.isclass(value) or inspect.isfunction(value):
+        if name := identify(value):
+            return name
+    elif dataclasses.is_dataclass(value):
+        return _describe((type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))))
+    raise _NotDescribed
+
+
+class _NotDescribed(Exception):
+    """A kernel is not kept on disk if another could be taken for it."""
+
+
+def kernel_key(kernel: Kernel) -> str | None:
+    try:
+        return _describe((build_kernel, kernel))
+    except _NotDescribed:
+        return None
+
+
+@functools.cache
 def compile_kernel(kernel: Kernel) -> int:
-    """Compile for this process's CPU and return the address, which `intrinsics.call` takes."""
+    """Compile for this process's CPU, or load from the cache, and return the address, which `intrinsics.call` takes."""
+
+    def build(symbol: str) -> bytes:
+        return cast(bytes, current_target().machine().emit_object(build_kernel(kernel, current_target(), symbol)))
+
     with global_compiler_lock:
-        target = current_target()
-        engine = llvm.create_mcjit_compiler(build_kernel(kernel, target), target.machine())
-        engine.finalize_object()
-        _engines.append(engine)
-        return int(engine.get_function_address("kernel"))
+        return machine_code.load(*machine_code.obtain(kernel_key(kernel), build))

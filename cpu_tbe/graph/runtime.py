@@ -2,11 +2,11 @@
 
 import math
 
-import numba
 import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, call, copy_bytes, fetch_add, load_float
 from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.graph.kernels.base import BLOCK, FLOAT, LINE
 from cpu_tbe.kernels.threads import Threaded, new_cursor
 from cpu_tbe.system.arrays import Floats, Ints
@@ -131,8 +131,7 @@ def _run(
     )
     blocks = out[:in_blocks]
     if in_blocks:
-        for _ in numba.prange(workers):
-            _run_blocks(sizes, block_calls, outputs, cursor, shared, pooled_rows, float_rows, blocks)
+        on_threads(workers, _run_blocks, (sizes, block_calls, outputs, cursor, shared, pooled_rows, float_rows, blocks))
     return _run_lone(sizes, lone_calls, outputs, shared, pooled_rows, float_rows, in_blocks, out, scratch)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, prefetch
 from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.formats.fp16 import EXPONENT as HALF_EXPONENT
 from cpu_tbe.formats.fp32 import EXPONENT
 from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
@@ -225,10 +226,8 @@ def _drive(
     ids_at, weights_at, bad = address(ids), address(weights) if len(weights) else 0, 0
     for destination in (0, address(out)):
         if destination or (flags & CHECK_FIRST and not skip):
-            cursor, found = new_cursor(), 0
-            for _ in numba.prange(workers):
-                job = _Job(plan, segments, firsts, cuts, offsets, ids_at, id_bytes, weights_at)
-                found += _work(job, cursor, destination, skip)
+            job = _Job(plan, segments, firsts, cuts, offsets, ids_at, id_bytes, weights_at)
+            found = on_threads(workers, _work, (job, new_cursor(), destination, skip))
             if found and not skip:
                 return REFUSED
             bad = found

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import types
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -11,6 +10,7 @@ import numba
 import numpy as np
 
 from cpu_tbe.codegen.jit import native, warm
+from cpu_tbe.codegen.parallel import link_pool
 from cpu_tbe.system.arrays import Ints
 
 Result = TypeVar("Result")
@@ -51,6 +51,7 @@ def _start_pool() -> int:
     finally:
         if not chosen:
             del os.environ["OMP_WAIT_POLICY"]
+    link_pool()
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
@@ -61,40 +62,37 @@ def workers_for(nanoseconds: float, threads: int) -> int:
 
 @native()
 def new_cursor() -> Ints:
-    """A counter from which workers claim their next piece. Made here, as `prange` would parallelise np.zeros."""
-    return np.zeros(1, np.int64)
+    """A counter from which workers claim their next piece."""
+    cursor = np.empty(1, np.int64)
+    cursor[0] = 0
+    return cursor
 
 
 class Threaded(Generic[Result]):
-    """A native function with a `prange` over its first argument, and a serial twin from the same source.
+    """A native function that gives its first argument, a number of workers, to `on_threads`.
 
-    Small calls take the twin. So does a caller that finds the pool busy, as the cores then are too.
+    A caller that finds the pool busy runs as the only worker, as the cores are then busy too.
     """
 
     def __init__(self, function: Callable[..., Result], *argument_types: Any) -> None:
-        twin = types.FunctionType(function.__code__, function.__globals__, function.__name__)
-        twin.__qualname__ += "_parallel"
-        self._parallel: Callable[..., Result] = native(numba.int64, *argument_types, parallel=True)(twin)
-        self._serial = native(numba.int64, *argument_types)(function)
+        self._function = native(numba.int64, *argument_types)(function)
 
     def __call__(self, workers: int, *arguments: Any) -> Result:
         if workers > 1 and _pool.usable and _pool.free.acquire(blocking=False):
             try:
                 workers = min(workers, _start_pool())
                 before = numba.get_num_threads()
-                numba.set_num_threads(workers)
                 try:
-                    return self._parallel(workers, *arguments)
+                    return self._function(workers, *arguments)
                 finally:
-                    numba.set_num_threads(before)
+                    numba.set_num_threads(before)  # the pool leaves its number in this thread, for the user's loops
             finally:
                 _pool.free.release()
-        return self._serial(1, *arguments)
+        return self._function(1, *arguments)
 
     def warm(self, threads: int) -> None:
-        """Compile now whatever calls with up to `threads` workers will need."""
-        warm(self._serial)
+        """Compile and start now whatever calls with up to `threads` workers will need."""
+        warm(self._function)
         if threads > 1 and _pool.usable:
             with _pool.free:
                 _start_pool()
-                warm(self._parallel)

@@ -183,13 +183,53 @@ def test_concurrent_callers_and_forks_on_every_threading_layer(layer):
 @pytest.mark.slow
 def test_it_works_where_no_cache_can_be_written():
     program = """
-import numba.core.caching, cpu_tbe
-def refuse(self):
-    raise PermissionError
-numba.core.caching._CacheLocator.ensure_cache_path = refuse
+import cpu_tbe
 print(cpu_tbe.Table.from_float("t", [[1.5]], "fp16").to_float())
 """
-    assert run("-c", program).strip() == "[[1.5]]"
+    assert run("-c", program, NUMBA_CACHE_DIR=f"{__file__}/not a folder").strip() == "[[1.5]]"
+
+
+CACHED_PROGRAM = """
+import logging, sys, numpy as np
+sys.path.insert(0, sys.argv[1])
+logging.basicConfig(level="INFO", stream=sys.stdout)
+from cpu_tbe.codegen.jit import compile_kernel
+import loops
+out = np.zeros(1, np.int64)
+print(loops.run(compile_kernel(loops.Store(3)), out), out, "numba.np.linalg" in sys.modules)
+"""
+LOOPS = """
+from dataclasses import dataclass
+import numba, numpy as np
+from cpu_tbe.codegen.intrinsics import address, call
+from cpu_tbe.codegen.jit import native, writable
+from cpu_tbe.codegen.vectors import I64
+
+@dataclass(frozen=True)
+class Store:
+    value: int
+    def emit(self, e, out):
+        e.store(out, I64(self.value * FACTOR))
+
+@native(numba.int64, writable("int64"))
+def run(kernel, out):
+    call(kernel, (address(out),))
+    return np.full(1, FACTOR)
+"""
+
+
+@pytest.mark.slow
+def test_cached_code_serves_only_the_source_and_the_cpu_that_it_was_made_for(tmp_path):
+    def run_with(factor, **environment):
+        (tmp_path / "loops.py").write_text(f"{LOOPS}FACTOR = {factor}")
+        environment |= {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+        *log, result = run("-c", CACHED_PROGRAM, tmp_path, **environment).splitlines()
+        return result, "Compiling" in "".join(log), len(list(tmp_path.glob("cpu-tbe/*")))
+
+    assert run_with(2) == ("[2] [6] True", True, 2)
+    assert run_with(2) == ("[2] [6] False", False, 2)  # without so much as loading Numba's compiler
+    assert run_with(5) == ("[5] [15] True", True, 4)
+    assert run_with(5, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == ("[5] [15] True", True, 6)
 
 
 def test_the_library_imports_neither_its_applications_nor_torch():
