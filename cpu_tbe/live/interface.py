@@ -96,14 +96,14 @@ class Status(_Result, frozen=True):
     why_not_writable: str | None
     state_dir: str | None
     stream: StreamStatus | None = None
-    resident_bytes: int | None = None  # of the snapshot, when it was loaded; None where the system does not tell
-    huge_page_bytes: int | None = None
     updates: int = 0
     updated_rows: int = 0
     skipped_rows: int = 0
     refreshes: int = 0
     failed_refreshes: int = 0
     compactions: int = 0
+    resident_bytes: int | None = None  # of the snapshot, when it was loaded; None where the system does not tell
+    huge_page_bytes: int | None = None
 
 
 class LiveModel(Protocol):
