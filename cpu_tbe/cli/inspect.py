@@ -8,6 +8,7 @@ import typer
 
 import cpu_tbe
 from cpu_tbe.cli.app import app
+from cpu_tbe.errors import printable
 
 
 @app.command()
@@ -18,13 +19,13 @@ def inspect(
         bool, typer.Option("--weights-spec", help="Print as JSON which rows and columns each shard holds.")
     ] = False,
 ) -> None:
-    """Show a model's tables, sizes, quantization error, features and head."""
+    """Show a model's tables, sizes, quantization error, features, columns, outputs and engine."""
     from cpu_tbe_quant import summary
 
     if weights_spec:
         print(json.dumps({key: vars(spec) for key, spec in cpu_tbe.weights_spec(model_dir).items()}, indent=1))
         return
-    description = summary.describe(model_dir)
+    description = summary.describe(model_dir) | {"interface": summary.describe_interface(model_dir)}
     if as_json:
         print(json.dumps(description, indent=1))
         return
@@ -32,3 +33,7 @@ def inspect(
     summary.print_tables(description["tables"])
     print()
     summary.print_features(description)
+    print()
+    summary.print_interface(description["interface"], description["features"])
+    if layers := description["interface"]["int8_layers"]:
+        print(f"int8 layers: {', '.join(map(printable, layers))}")

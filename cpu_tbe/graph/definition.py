@@ -45,6 +45,8 @@ class Input(_Stored, frozen=True):
     kind: Literal["int", "bool", "float", "pooled", "dense"]
     feature: str | int  # or the position of the dense column
     shape: list[int | str] = []  # of one sample; a name stands for a length that varies
+    # How many ids each of its values has, or 0 for any, so that none reads another field's rows. The list repeats.
+    limits: tuple[int, ...] = ()
 
 
 class Output(_Stored, frozen=True):

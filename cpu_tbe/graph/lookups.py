@@ -118,6 +118,10 @@ def _fill(sources: Ints, instructions: Ints, sizes: Ints, given: _Given, call: _
         row = _read(source, given, rows, given.registers[number - sizes[_LOADS_AT], : 1 if source[SHARED] else rows])
         if row >= 0:
             return number, row, _WRONG_LENGTH
+        for row in range(0 if not source[LIMIT] else 1 if source[SHARED] else rows):
+            value = given.registers[number - sizes[_LOADS_AT], row]
+            if not 0 <= value < source[LIMIT] and value != NO_ID:
+                return number, row, value
     interpret(instructions, given.registers)
     offsets[0] = 0
     for number in range(sizes[_FLOATS_AT]):
@@ -178,6 +182,12 @@ def warm_lookups() -> None:
     warm(assemble)
 
 
+def _limit(input: Input, position: int, as_stored: bool = False) -> int:
+    """Floats are stored as their bits, which have the same order."""
+    limit = input.limits[position % len(input.limits)] if input.limits else 0
+    return int(np.float32(limit).view(np.int32)) if as_stored and input.kind == "float" else limit
+
+
 def _column_name(input: Input) -> str:
     return input.feature if isinstance(input.feature, str) else input.name
 
@@ -213,6 +223,8 @@ class Lookups:
         lookups, numbers = self._plan_sources(*pooled), self._plan_sources(*floats)
         self._origins += [(self._blamed[element], "") for element in loaded]
         loads = np.array([self._direct(element) for element in loaded], np.int64).reshape(-1, SOURCE_COLUMNS)
+        self._limited = [self._columns[element] for element in loaded]
+        loads[:, LIMIT] = [_limit(step.input, position, as_stored=True) for step, position in self._limited]
         self._all_sources = np.concatenate([lookups, numbers, loads])
         float_sizes = [sum(step.out.size for step in steps) for steps in floats]
         self._sizes = np.array([len(lookups), len(lookups) + len(numbers), registers, *float_sizes])
@@ -232,7 +244,7 @@ class Lookups:
         """The inputs' elements that instructions read, which take the first registers; and the number of registers."""
         maps = [step for step in exact if isinstance(step, Map)]
         read = {element for step in maps for operand in step.operands for element in operand.ravel().tolist()}
-        loaded = [element for element in self._columns if element in read]
+        loaded = [element for element, (step, at) in self._columns.items() if element in read or _limit(step.input, at)]
         order = np.concatenate(
             [np.array(loaded, np.int32), *(step.out for step in exact if not isinstance(step, Column))]
         )
@@ -307,4 +319,7 @@ class Lookups:
             raise InvalidInput(
                 f"{where}: the model takes exactly {'one value' if source[LENGTH] == 1 else f'{source[LENGTH]} values'}"
             )
+        if not table:
+            step, position = self._limited[number - self._sizes[_LOADS_AT]]
+            raise BadId(f"{where}: the id at position {position} is outside [0, {_limit(step.input, position)})")
         raise BadId(f"{where}: it leads to row {value} of table {table!r}, outside [0, {source[LIMIT]})")

@@ -29,15 +29,16 @@ def open_session(
     model: bytes,
     threads: int,
     weights: Mapping[str, Array] | None = None,
-    folder: str = os.devnull,
     optimize: bool = True,
+    shared_allocator: bool = False,
 ) -> Any:
-    """`weights` are those that the model names as external. Without a `folder`, it finds no other file."""
+    """`weights` are those that the model names as external. It finds no file."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    options.add_session_config_entry("session.use_env_allocators", str(int(shared_allocator)))
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     values = [
@@ -69,6 +70,7 @@ class OnnxPart:
     widths: Mapping[str, int]
     weights: Sequence[str] = ()  # that are stored beside it
     batch: int | None = None  # if it takes no other size
+    fewest: int = 1  # samples in a batch, as a Squeeze may break it on one alone
     sigmoid: bool = False  # to apply to its outputs
     _opening: threading.Lock = field(default_factory=threading.Lock)
 
@@ -87,10 +89,10 @@ class OnnxPart:
     ) -> Floats:
         """The outputs side by side. A feed is [rows, *a sample's share], and the axis along which shares are joined."""
         session, rows, parts = self.session(weights, threads), len(next(iter(feeds.values()))[0]), []
-        size = self.batch or rows
+        size = self.batch or max(rows, self.fewest)
         for first in range(0, rows, size):
-            picks = np.minimum(np.arange(first, first + size), rows - 1) if self.batch else slice(None)
-            given = {name: _joined(feeds[name][0][picks], feeds[name][1], dtype) for name, dtype in self.dtypes.items()}
+            picks = np.minimum(np.arange(first, first + size), rows - 1) if size != rows else slice(None)
+            given = {name: _joined(name, feeds[name][0][picks], feeds[name][1], to) for name, to in self.dtypes.items()}
             try:
                 results = session.run([self.outputs[name] for name in outputs], given)
             except Exception as error:
@@ -110,6 +112,8 @@ class OnnxPart:
             ).astype(np.float32)
 
 
-def _joined(shares: Array, axis: int, dtype: np.dtype[Any]) -> Array:
+def _joined(name: str, shares: Array, axis: int, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind in "iu" and dtype != shares.dtype and (wrapped := shares[shares.astype(dtype) != shares]).size:
+        raise BadValue(f"input {name!r} is {dtype}, which cannot hold {wrapped[0]}")
     moved = np.moveaxis(shares, 0, axis)
     return np.ascontiguousarray(moved, dtype).reshape(*moved.shape[:axis], -1, *moved.shape[axis + 2 :])

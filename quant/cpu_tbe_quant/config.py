@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 
 from cpu_tbe.datafiles.text import is_unicode, read_text
 from cpu_tbe.errors import ConfigError, shown, unknown
@@ -81,6 +82,13 @@ class ModelConfig:
     tables: dict[str, TableConfig] = field(default_factory=dict)  # by name or glob
     head: HeadConfig | None = None
     ignore: list[str] = field(default_factory=list)  # tensors that the results do not need
+    inputs: dict[str, list[str]] = field(default_factory=dict)  # of a whole model, and the columns that each joins
+    outputs: list[str] | None = None  # of a whole model, to keep
+    feature_keys: dict[str, list[str]] = field(default_factory=dict)  # that each feature's section has
+
+    def given(self, feature: str) -> dict[str, Any]:
+        """The settings that a feature's section spells out."""
+        return {key: getattr((self.features or {})[feature], key) for key in self.feature_keys.get(feature, ())}
 
     def table(self, name: str) -> TableConfig:
         """Every section that matches, a later one over an earlier, and the one with its exact name over all."""
@@ -104,6 +112,22 @@ def read_config(path: Path | None) -> ModelConfig:
         raise ConfigError(f"{path}: {error}") from None
 
 
+def config_of(sections: Mapping[str, Any]) -> ModelConfig:
+    """From what the file would hold. File names in it are relative to the working folder."""
+    try:
+        return _config(msgspec.json.decode(msgspec.json.encode(sections, enc_hook=_plain)), Path())
+    except (TypeError, msgspec.MsgspecError) as error:
+        raise ConfigError(f"the config holds something that a TOML file could not: {error}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__}")
+
+
 def _syntax_hint(text: str, message: str) -> str:
     if not (place := re.search(r"at line (\d+)", message)):
         return ""
@@ -121,11 +145,11 @@ def _syntax_hint(text: str, message: str) -> str:
 
 
 def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
-    _check_keys(raw, "", ["columns", "ignore", "dense", "features", "tables", "head"])
+    _check_keys(raw, "", ["columns", "ignore", "outputs", "inputs", "dense", "features", "tables", "head"])
     features, vocabularies = {}, {}
     for name, section in _value(raw.get("features", {}), dict, "features").items():
         key = f"features.{_value(name, str, 'features')}"
-        if name in ("columns", "ignore") and isinstance(section, list):
+        if name in ("columns", "ignore", "outputs") and isinstance(section, list):
             raise ConfigError(f"{name} is under [features]; move it above the first section")
         if not isinstance(section, dict):
             raise ConfigError(f'{key} must be a section, such as {{ table = "{name}" }}, not {shown(section)}')
@@ -134,7 +158,7 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
             vocabularies[name] = read_vocabulary(section.pop("vocabulary"), folder, f"{key}.vocabulary")
             section.setdefault("ids", "vocab")
         features[name] = _section(FeatureConfig, section, key)
-    tables = _value(raw.get("tables", {}), dict, "tables")
+    tables, inputs = (_value(raw.get(key, {}), dict, key) for key in ("tables", "inputs"))
     return ModelConfig(
         folder,
         _value(raw["columns"], list[str], "columns") if "columns" in raw else None,
@@ -144,6 +168,9 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
         {name: _table(section, f"tables.{name}") for name, section in tables.items()},
         _head(raw["head"]) if "head" in raw else None,
         _value(raw.get("ignore", []), list[str], "ignore"),
+        {name: _value(columns, list[str], f"inputs.{name}") for name, columns in inputs.items()},
+        _value(raw["outputs"], list[str], "outputs") if "outputs" in raw else None,
+        {name: list(section) for name, section in raw.get("features", {}).items()},
     )
 
 

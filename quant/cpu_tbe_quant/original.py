@@ -1,11 +1,11 @@
 """A checkpoint read through its config: the model as it was trained, checked before any table is read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from cpu_tbe.errors import ConfigError, check_name, shown, unknown
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.heads import HeadInputs, compile_head
+from cpu_tbe.model.heads import HeadInputs, compile_head, imported
 from cpu_tbe.model.inputs.encoder import Encoder
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe_quant.checkpoint import Checkpoint, find_tensor, matches
@@ -15,6 +15,7 @@ from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.heads import fold_input_norms, read_head
 from cpu_tbe_quant.layers import HeadWeights
 from cpu_tbe_quant.packed import refuse_pruned
+from cpu_tbe_quant.sample import Sample
 from cpu_tbe_quant.stored_tensor import StoredTensor
 from cpu_tbe_quant.tables import OriginalTable, open_table, why_not_a_table
 from cpu_tbe_quant.unused import Doubts, describe_doubts, doubts_error, head_doubts, ignored_keys, lookup_doubts
@@ -27,6 +28,13 @@ class Original:
     left_out: dict[str, str]  # key -> why
     doubts: Doubts  # left-out tensors that may matter, which only a verification excuses
     norms: dict[str, float]  # the eps of each BatchNorm that was folded into the head
+    notes: list[str] = field(default_factory=list)  # for the summary
+    generate: Callable[[], Sample] | None = None  # rows that suit an imported model
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether it is a whole model, with a graph of its own."""
+        return self.definition.head is not None and self.definition.head.kind == imported.KIND
 
     def encoder(self) -> Encoder:
         rows = {name: table.rows for name, table in self.tables.items()}
@@ -37,6 +45,8 @@ def read_original(
     checkpoint: Checkpoint, config: ModelConfig, asked_format: str | None = None, will_verify: bool = False
 ) -> Original:
     """`asked_format` is also taken as the format of rows that are already quantized."""
+    if config.inputs or config.outputs:
+        raise ConfigError(f"{'[inputs]' if config.inputs else 'outputs'} applies to an ONNX model, not to a checkpoint")
     refuse_pruned(checkpoint.tensors)
     _refuse_other_entries(checkpoint, config)
     weights = HeadWeights(checkpoint.tensors, config.head.batch_norm_eps if config.head else None)

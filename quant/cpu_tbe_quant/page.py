@@ -8,7 +8,7 @@ import numpy as np
 
 from cpu_tbe.errors import printable
 from cpu_tbe.system.arrays import Array
-from cpu_tbe_quant.comparison import METRIC_COLUMNS, Comparison, drift_line, metric_rows, rows_text
+from cpu_tbe_quant.comparison import METRIC_COLUMNS, Comparison, drift_details, drift_line, metric_rows, rows_text
 from cpu_tbe_quant.plots import Axes, bars, extent
 from cpu_tbe_quant.summary import TABLE_COLUMNS, relative_error, table_rows
 from cpu_tbe_quant.terminal import size_text
@@ -124,7 +124,8 @@ def render_page(comparison: Comparison) -> str:
 on {rows_text(facts)} of {_safe(facts["data"])}.</p>
 {_cards(facts)}
 <h2>{facts["outputs"].capitalize()} drift</h2>
-<p>Absolute difference from the original: {drift_line(facts)}.</p>
+<p>Absolute difference from the original: {drift_line(facts["drift"])}.</p>
+{"".join(f"<p>Drift {_safe(line)}.</p>" for line in drift_details(facts))}
 {_figures(_drift_plots(comparison))}
 {_table(METRIC_COLUMNS, metrics) if metrics else "<p>AUC and log-loss need scores and 0/1 labels.</p>"}
 <h2>Tables</h2>

@@ -3,7 +3,7 @@
 Such a model scores the sample exactly as the whole one would, so formats can be tried on a checkpoint of any size.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.formats import DEFAULT_METHOD
 from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.inputs.encoder import Encoder
-from cpu_tbe.model.model import SCORE, Model
+from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array, Floats, Ints
+from cpu_tbe_quant.rows_read import Shapes, rows_read
 from cpu_tbe_quant.tables import Advance, OriginalTable
 
 
@@ -33,12 +35,16 @@ class Sample:
     def size(self) -> int:
         return sum(batch.size for batch in self.batches)
 
+    def results(self, model: Model, names: Sequence[str] = (), check: bool = True) -> dict[str, Floats]:
+        """These outputs or the usual ones, each [rows, its width]; or, without a head, the pooled embeddings."""
+        names = names or (model.default_outputs if model.definition.head else ())
+        runs = [model.run(batch, names, embeddings=not names, check=check) for batch in self.batches]
+        parts = [run.outputs or run.embeddings for run in runs]
+        return {name: np.concatenate([part[name] for part in parts]).reshape(self.size, -1) for name in parts[0]}
+
     def outputs(self, model: Model) -> Floats:
-        """The scores; or, of a model without a head, the pooled embeddings."""
-        if model.definition.head:
-            return np.concatenate([model.run(batch, [SCORE]).outputs[SCORE] for batch in self.batches])
-        results = (model.run(batch, embeddings=True) for batch in self.batches)
-        return np.concatenate([np.hstack([*result.embeddings.values()]) for result in results])
+        """The `results` side by side."""
+        return np.hstack([*self.results(model).values()])
 
 
 def read_batches_for(source: str, encoder: Encoder, **options: Any) -> Iterator[tuple[Rows, Batch]]:
@@ -55,9 +61,17 @@ def read_batches_for(source: str, encoder: Encoder, **options: Any) -> Iterator[
         raise type(error)(f"{error} ({advice})") from None
 
 
-def read_sample(source: str, encoder: Encoder, limit: int, labelled: bool = False, label: str | None = None) -> Sample:
+def read_sample(
+    source: str,
+    encoder: Encoder,
+    shapes: Shapes,
+    definition: Definition,
+    limit: int,
+    labelled: bool = False,
+    label: str | None = None,
+) -> Sample:
     """The first `limit` rows. If `labelled`, a `label` that is named must be there, and the default one may be."""
-    config, batches, labels = encoder.config, [], []
+    batches, labels = [], []
     extra, optional = [label] if label else [], [USUAL_LABEL] if labelled and not label else []
     for rows, batch in read_batches_for(source, encoder, extra=extra, optional=optional, limit=limit):
         batches.append(batch)
@@ -67,15 +81,9 @@ def read_sample(source: str, encoder: Encoder, limit: int, labelled: bool = Fals
             raise rows.reject(row, label, label_problem(column, row)).error()
     if not any(batch.size for batch in batches):
         raise InvalidInput(f"{source} has no rows")
-    tables = [feature.table for feature in config.features.values()]
-    read: dict[str, list[Array]] = {table: [] for table in tables}
-    for batch in batches:
-        for table, ids in zip(tables, np.split(batch.ids, batch.offsets[batch.bags.cumsum()[:-1]]), strict=True):
-            read[table].append(ids[ids >= 0])
     known = np.concatenate(labels)
-    distinct = {table: np.unique(np.concatenate(ids)).astype(np.int64) for table, ids in read.items()}
     are_labels = (known >= 0).any() and NOT_A_LABEL not in known  # the usual column may hold ratings
-    return Sample(batches, known if are_labels else None, distinct)
+    return Sample(batches, known if are_labels else None, rows_read(shapes, definition, batches))
 
 
 @dataclass(frozen=True)

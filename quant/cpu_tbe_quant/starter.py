@@ -2,10 +2,18 @@
 
 import json
 import re
+from collections.abc import Sequence
+from pathlib import Path
 
+import msgspec
+
+from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe_quant.checkpoint import Checkpoint, plain_key
+from cpu_tbe_quant.config import ModelConfig
+from cpu_tbe_quant.conversion import read_model
 from cpu_tbe_quant.dlrm import dlrm_widths, has_dlrm, read_dlrm
 from cpu_tbe_quant.errors import CheckpointError
+from cpu_tbe_quant.importers import is_onnx, open_checkpoint
 from cpu_tbe_quant.layers import HeadWeights
 from cpu_tbe_quant.packed import TORCHREC_KEY
 from cpu_tbe_quant.starter_head import dense_layers, head_lines
@@ -32,6 +40,12 @@ _FEATURES = """\
 #   ids = "vocab"   with vocabulary = "values.txt", and unknown = "error", "skip" or a row
 #   ids = "bucket"  with boundaries = [18, 35, 65]
 # Also: pooling = "mean", missing = 0, separator = "|", padding = 0, weights = "a_column", optional = true."""
+_SEQUENCES = '# For a list: pad = "left" or "right", which needs padding; and keep = "first" or "last".'
+_INPUTS = """\
+# To give each field of a [batch, fields] input a column of its own, name them in order.
+# [inputs]
+# x = ["user", "item"]
+"""
 _ORDER = """\
 # CHECK THE ORDER. The head sees the features in the order of these lines, which must be that of training.
 # They follow the checkpoint's order if it keeps one, and their names if not. `convert --verify` proves it right."""
@@ -45,7 +59,27 @@ def _key(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
 
 
-def starter_config(checkpoint: Checkpoint) -> str:
+def starter_for(path: Path, tensors: Sequence[str]) -> str:
+    if is_onnx(path):
+        return _whole_model_config(read_model(path, ModelConfig(), tensors).definition.inputs)
+    return _checkpoint_config(open_checkpoint(path).select(tensors))
+
+
+def _whole_model_config(inputs: InputConfig) -> str:
+    """It changes nothing until it is edited."""
+    lines = [_TOP, _INPUTS]
+    if inputs.dense:
+        lines += ["[dense]", f"columns = [{', '.join(map(_quoted, inputs.dense.columns))}]", _DENSE]
+    lines += [_FEATURES, _SEQUENCES, "[features]"]
+    for name, feature in inputs.features.items():
+        if not feature.column and not feature.optional:
+            found = msgspec.to_builtins(feature) | {"pooling": feature.pooling}
+            facts = ", ".join(f"{key} = {json.dumps(value)}" for key, value in found.items() if key != "ids")
+            lines.append(f'{_key(name)} = {{ ids = "{feature.ids}" }}  # found in the model: {facts}')
+    return "\n".join([*lines, ""])
+
+
+def _checkpoint_config(checkpoint: Checkpoint) -> str:
     weights = HeadWeights(checkpoint.tensors)
     head = read_dlrm(weights) if has_dlrm(weights.checkpoint) else None
     layers = [] if head else dense_layers(weights)

@@ -4,7 +4,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
@@ -29,12 +29,24 @@ class StoredTensor:
     position: int = 0  # in the model's state, where the file keeps that order
     is_outside: bool = False  # it was selected in place of the model's state
     parts: tuple["StoredTensor", ...] = ()  # that it is computed from
+    take: Callable[[Array], Array] | None = None  # some rows, by number, where the file allows that
 
     def blocks(self) -> Iterator[Array]:
         """A few megabytes of rows at a time."""
         for run in map(np.atleast_1d, self.read()):
             for rows in row_blocks(len(run), max(1, math.prod(self.shape[1:]))):
                 yield from_bfloat16(run[rows]) if self.dtype == "bfloat16" else run[rows]
+
+    def rows(self, numbers: Array) -> Array:
+        rows = self.take(numbers) if self.take else np.concatenate(list(self.read()))[numbers]
+        return from_bfloat16(rows) if self.dtype == "bfloat16" else rows
+
+    def as_matrix(self) -> "StoredTensor":
+        """With all its axes after the first as one."""
+        if len(self.shape) in (0, 2):
+            return self
+        shape = (self.shape[0], math.prod(self.shape[1:]))
+        return replace(self, shape=shape, read=lambda: (run.reshape(len(run), shape[1]) for run in self.read()))
 
     def values(self) -> Array:
         """All of a small tensor, which may be a scalar."""

@@ -1,5 +1,6 @@
-"""What a snapshot holds, from its manifest alone: for `inspect`, and for the end of `convert`."""
+"""What a snapshot holds, with nothing compiled and no row read: for `inspect`, and for the end of `convert`."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +9,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
+from cpu_tbe.backends.choose import open_store
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.graph.lookups import Sources
+from cpu_tbe.graph.network import Network
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.description import describe as describe_model
+from cpu_tbe.model.files import load_contents
+from cpu_tbe.model.heads import HeadInputs, build_head, imported
+from cpu_tbe.model.heads.base import SCORE
+from cpu_tbe.snapshot.folder import map_file
 from cpu_tbe.snapshot.manifest import read_complete_manifest
 from cpu_tbe.snapshot.table_record import TableRecord
 from cpu_tbe_quant.terminal import print_table, size_text
@@ -34,6 +44,26 @@ def describe(folder: Path) -> dict[str, Any]:
         "head": asdict(manifest.head) if manifest.head else None,
         "producers": manifest.producers,
     }
+
+
+def describe_interface(folder: Path) -> dict[str, Any]:
+    """`Model.describe`, as JSON values."""
+    tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_file)
+    dims = {table.name: table.dim for table in tables}
+    described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, output_widths(definition, dims)))
+    return described
+
+
+def output_widths(definition: Definition, dims: Mapping[str, int]) -> dict[str, int]:
+    """`Model.outputs`, without its tables, and without onnxruntime. `dims` go by table."""
+    head, inputs = definition.head, definition.inputs
+    if head is None or head.kind == "onnx":
+        return {SCORE: 1} if head else {}
+    if head.kind == imported.KIND and (known := head.parsed(imported.Imported).outputs):
+        return known
+    pooled = {name: dims[feature.table] for name, feature in inputs.features.items() if feature.table}
+    dense = build_head(head, HeadInputs(len(inputs.dense_columns), pooled))
+    return Network(dense, Sources([], frozenset(), {}, {})).widths
 
 
 def _describe_table(record: TableRecord) -> dict[str, Any]:
@@ -79,6 +109,35 @@ def print_features(description: Mapping[str, Any]) -> None:
     print_table(("feature", *columns), rows, text_columns=5)
     if dense := description["dense"]:
         print(f"\ndense columns: {', '.join(map(printable, dense['columns']))}")
+
+
+def _takes(column: Mapping[str, Any]) -> str:
+    if not column["list"]:
+        return str(column["type"])
+    length = column["length"]
+    count = "any number" if length is None else str(length) if column["exact"] else f"up to {length}"
+    return f"list of {column['type']}: {count}"
+
+
+def _rules(column: Mapping[str, Any]) -> str:
+    rules = [f"{key} {column[key]}" for key in ("padding", "pad", "keep", "separator") if column[key] is not None]
+    rules += [f"{key} {column[key]}" for key in ("missing", "unknown") if column[key] not in (None, "error")]
+    return ", ".join(rules + ["optional"] * column["optional"])
+
+
+def print_interface(interface: Mapping[str, Any], features: Mapping[str, Mapping[str, Any]]) -> None:
+    """Neighbours that are alike share a line, as a model may have hundreds of columns."""
+    exact = {feature["column"] for feature in features.values() if feature["pooling"] == "none" and not feature["pad"]}
+    cells = {
+        name: (_takes({**column, "exact": name in exact}), _rules(column))
+        for name, column in interface["columns"].items()
+    }
+    rows = [[", ".join(names), *alike] for alike, names in itertools.groupby(cells, cells.__getitem__)]
+    print_table(("takes", "rules", "columns"), [[*row[1:], row[0]] for row in rows], text_columns=3)
+    if shapes := {name: ["batch", *output["shape"][1:]] for name, output in interface["outputs"].items()}:
+        listed = (f"{printable(name)} [{', '.join(map(str, shape))}]" for name, shape in shapes.items())
+        print(f"\noutputs: {', '.join(listed)}")
+        print(f"engine: {interface['engine']} ({printable(interface['engine_reason'])})")
 
 
 def headline(description: Mapping[str, Any]) -> str:

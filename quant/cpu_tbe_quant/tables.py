@@ -11,7 +11,7 @@ from cpu_tbe.errors import BadValue, shown
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.model.files import TableSource
 from cpu_tbe.snapshot.table_record import QuantizationRecord
-from cpu_tbe.system.arrays import Array, Bytes, Floats
+from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 from cpu_tbe_quant.config import TableConfig
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.packed import PackedRows, describe_packed
@@ -86,6 +86,13 @@ class OriginalTable:
                 advance(len(block) * codec.dim)
 
         return TableSource(codec, self.rows, blocks(), quantization=lambda: self.record(tally))
+
+    def rows_at(self, ids: Ints) -> Floats:
+        """Of a table of floats, checked to be finite."""
+        with np.errstate(over="ignore"):
+            rows = self.tensor.rows(ids).reshape(len(ids), self.dim).astype(np.float32)
+        RowCodec(self.name, self.dim, "fp32").encode(rows, np.empty_like(rows).view(np.uint8), ids.item)
+        return rows
 
     def keeps(self, codec: RowCodec) -> bool:
         """Whether the rows already have that format, so that their codes stay as they are."""

@@ -26,11 +26,17 @@ class Fallback(Settings, frozen=True, kw_only=True):
     outputs: dict[str, str]  # our name -> its name
     weights: tuple[str, ...] = ()  # that it names as external
     batch: int | None = None  # if it takes no other size
+    fewest: int = 1  # samples in a batch
 
 
 class Imported(Settings, frozen=True, kw_only=True):
     outputs: dict[str, int]  # each one's values for a sample
     onnxruntime: Fallback | None = None
+    tables: dict[str, str] = msgspec.field(default_factory=dict)  # by the names of their tensors in the source
+    copied: tuple[str, ...] = ()  # tables of which the head has a float copy, under that name
+    # Only from a live module: each key of its state dict -> the name of that table's tensor, or of that weight of the
+    # graph. Tied weights have one name. A file's weights may be folded together, whatever their names.
+    state: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 def imported_head(graph: Graph, tensors: Mapping[str, Array], settings: Imported, onnx: bytes | None = None) -> Head:
@@ -49,4 +55,5 @@ def build(head: Head, _inputs: HeadInputs) -> Dense:
         model = head.tensors["onnx"].tobytes()
     except (KeyError, msgspec.DecodeError) as error:
         raise ConfigError(f"the imported head is malformed: {error!r}") from None
-    return Dense(graph, tensors, OnnxPart(model, fallback.outputs, settings.outputs, fallback.weights, fallback.batch))
+    part = OnnxPart(model, fallback.outputs, settings.outputs, fallback.weights, fallback.batch, fallback.fewest)
+    return Dense(graph, tensors, part)

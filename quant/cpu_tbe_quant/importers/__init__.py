@@ -25,8 +25,16 @@ _OTHERS = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the weights with `git lfs pull`",
     rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "compressed, or a tar archive; unpack it first",
     rb"\x89HDF": "an HDF5 file, as Keras writes; save its weights with numpy.savez",
-    rb"\x08[\x03-\x1f]\x12": 'an ONNX model; give the checkpoint, and name the graph under [head] kind = "onnx"',
 }
+
+
+def is_onnx(path: Path) -> bool:
+    """By its first two fields, of which the first is the format's version."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(9)
+    return bool(re.match(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", start)) and start[7:9] != b"\0{"
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

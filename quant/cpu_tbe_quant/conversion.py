@@ -1,0 +1,102 @@
+"""The steps of a conversion, whatever its source: read the model, choose its formats, and write it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cpu_tbe.embedding.codec import RowCodec
+from cpu_tbe.errors import InvalidInput, printable, unknown
+from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.model.files import write_snapshot
+from cpu_tbe.system.sizes import parse_size
+from cpu_tbe_quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
+from cpu_tbe_quant.config import METHODS, ModelConfig
+from cpu_tbe_quant.importers import is_onnx, open_checkpoint
+from cpu_tbe_quant.int8_layers import choose_int8_layers
+from cpu_tbe_quant.original import Original, read_original
+from cpu_tbe_quant.sample import Sample, read_sample
+from cpu_tbe_quant.tables import DEFAULT_FORMAT, OriginalTable
+from cpu_tbe_quant.terminal import progress, size_text
+
+DENSE_FORMATS = ("fp32", "int8")
+
+
+@dataclass(frozen=True)
+class Options:
+    format: str | None = None
+    method: str = DEFAULT_METHOD
+    dense_format: str = "fp32"
+    budget: str | None = None
+    sample: str | None = None  # a file of rows
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            format_named(self.format)
+        if self.method not in METHODS:
+            raise unknown("method", self.method, METHODS)
+        if self.dense_format not in DENSE_FORMATS:
+            raise unknown("dense format", self.dense_format, DENSE_FORMATS)
+
+
+def read_model(
+    path: Path, config: ModelConfig, tensors: Sequence[str] = (), format: str | None = None, will_verify: bool = False
+) -> Original:
+    """An ONNX model or a checkpoint. The last three arguments are for a checkpoint."""
+    if not is_onnx(path):
+        return read_original(open_checkpoint(path).select(tensors), config, format, will_verify)
+    if tensors:
+        raise InvalidInput(f"{path} is a whole model, which needs all its tensors; leave out --tensor")
+    from cpu_tbe_quant.onnx_import.importer import import_source
+    from cpu_tbe_quant.onnx_import.source import open_source
+
+    return import_source(open_source(path), config)
+
+
+def _codec(table: OriginalTable, options: Options, is_imported: bool) -> RowCodec:
+    """Nobody chose an imported model's tables, so one that its format would not shrink, as at dim 1, stays exact."""
+    format = format_named(options.format or DEFAULT_FORMAT)
+    is_futile = is_imported and format.header_bytes + table.dim * format.bits / 8 >= 4 * table.dim
+    return table.codec("fp32" if is_futile else options.format, options.method)
+
+
+def _fit(original: Original, budget: str, method: str, sample: Sample | None) -> tuple[dict[str, RowCodec], str]:
+    limit = parse_size(budget, "--budget")
+    with progress("Choosing formats", values_to_read(original, sample is not None)) as advance:
+        choice = fit_budget(original, limit, method, sample, advance)
+    note = f"the tables take {size_text(choice.nbytes)} of {size_text(limit)}; RMS {choice.measure} {choice.error:.2e}"
+    note += f" on {sample.size:,} rows" if sample else ""
+    if choice.single:
+        note += f", against {choice.single[1]:.2e} for the best single format that fits, {choice.single[0]}"
+    return choice.codecs, note
+
+
+def write_model(
+    original: Original,
+    path: Path,
+    options: Options,
+    producers: Mapping[str, int | str] | None = None,
+    approve: Callable[[Path], None] = lambda draft: None,
+) -> list[str]:
+    """Returns notes for the summary. `approve` sees the finished draft, and stops it from appearing by raising."""
+    tables, definition, notes, sample = original.tables, original.definition, list(original.notes), None
+    if options.budget is not None and options.format and not any(table.packed for table in tables.values()):
+        raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
+    if options.dense_format == "int8" and definition.head is None:
+        raise InvalidInput("--dense-format applies to a head's layers, but this model has no head")
+    if options.sample is not None:
+        sample = read_sample(options.sample, original.encoder(), tables, definition, SAMPLE_ROWS)
+    if options.budget is None:
+        codecs = {name: _codec(table, options, original.is_imported) for name, table in tables.items()}
+    else:
+        codecs, note = _fit(original, options.budget, options.method, sample)
+        notes.append(note)
+    if options.dense_format == "int8":
+        head, reasons = choose_int8_layers(original, sample)
+        definition, notes = replace(definition, head=head), notes + reasons
+    with progress("Converting", sum(table.rows * table.dim for table in tables.values())) as advance:
+        sources = [table.source(codecs[name], advance) for name, table in tables.items()]
+        write_snapshot(path, sources, definition, producers, approve)
+    for eps in sorted(set(original.norms.values())):
+        names = ", ".join(printable(name) for name, value in original.norms.items() if value == eps)
+        notes += [f"folded BatchNorm with eps {eps:g} (head.batch_norm_eps): {names}"]
+    return notes
