@@ -18,6 +18,7 @@ from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import warm_updates
 from cpu_tbe.errors import BadId, ConfigError, InvalidInput
+from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.lookups import Request, Sources
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.definition import Definition
@@ -156,6 +157,11 @@ class Model:
     def default_outputs(self) -> tuple[str, ...]:
         """What a server or a job gives unless it is told: all of an imported model's, or else the score."""
         return tuple(self._head().network.widths) if self._is_imported else (SCORE,)
+
+    @property
+    def graph_inputs(self) -> list[Input]:
+        """What the head's graph takes from each sample, with its type and shape."""
+        return self._outputs.network.graph.inputs if self._outputs else []
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, and the engine that runs its head."""

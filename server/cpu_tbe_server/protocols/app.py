@@ -18,7 +18,7 @@ from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, erro
 from cpu_tbe_server.protocols.json_codec import measure_json
 from cpu_tbe_server.protocols.v1 import reads, status, writes
 from cpu_tbe_server.protocols.v2 import routes as v2
-from cpu_tbe_server.protocols.v2.tensors import read_tensors
+from cpu_tbe_server.protocols.v2.tensors import check_rules, read_tensors
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.merging import interleave
 from cpu_tbe_server.service.service import Service
@@ -62,7 +62,7 @@ async def _no_route(_request: Request, cause: Exception) -> Response:
 
 
 def create_app(service: Service) -> ASGIApp:
-    warm(measure_json, read_tensors, interleave)
+    warm(measure_json, read_tensors, check_rules, interleave)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
     fastapi.add_route("/docs", _docs)

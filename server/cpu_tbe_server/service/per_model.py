@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
+from cpu_tbe.graph.definition import Input
 from cpu_tbe.model.model import Model
 
 T = TypeVar("T")
@@ -25,3 +26,10 @@ def output_shapes(model: Model) -> dict[str, tuple[int, ...]]:
 def feature_dims(model: Model) -> list[int]:
     """Of each feature's embedding; 0 for one that reads no table."""
     return [model.tbe.tables[f.table].dim if f.table else 0 for f in model.definition.inputs.features.values()]
+
+
+@per_model
+def sample_inputs(model: Model) -> dict[str, Input]:
+    """The type and the shape in which the graph takes each feature that it reads value by value."""
+    read = model.graph_inputs
+    return {input.feature: input for input in read if isinstance(input.feature, str) and input.kind != "pooled"}

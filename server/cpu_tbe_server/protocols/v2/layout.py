@@ -2,18 +2,20 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput, shown, unknown
 from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.model import Model
-from cpu_tbe.system.arrays import UINT8
+from cpu_tbe.model.model import Model, Result
+from cpu_tbe.system.arrays import UINT8, Floats
 from cpu_tbe_server.errors import Unsupported
 from cpu_tbe_server.protocols.v2 import tensors as t
 from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor
-from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, Signature, signature_of
+from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, FeatureTensor, Role, Rule, signature_of
 from cpu_tbe_server.service.per_model import per_model
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Body
@@ -22,6 +24,12 @@ from cpu_tbe_server.service.settings import Limits
 _INTEGERS = {f"INT{8 * size}": (t.SIGNED, size) for size in (8, 4, 2, 1)}
 _INTEGERS |= {f"UINT{8 * size}": (t.UNSIGNED, size) for size in (8, 4, 2, 1)}
 _FLOATS = {"FP32": (t.FLOAT, 4), "FP64": (t.FLOAT, 8)}
+# What a feature's values may come as, by the datatype that the model lists.
+_VALUE_TYPES = {
+    "INT64": _INTEGERS,
+    "BOOL": {"BOOL": (t.BOOLEAN, 1)} | _INTEGERS,
+    "FP32": {name: (t.FLOAT_BITS, size) for name, (_, size) in _FLOATS.items()},
+}
 _TOTAL = "the number of values, which fails at position {at}"
 _ERRORS: dict[int, tuple[type[InvalidInput], str]] = {
     t.WRONG_SHAPE: (InvalidInput, "`data` must be an array that fits shape {shape}, flat or nested"),
@@ -35,16 +43,26 @@ _NO_BYTES = np.empty(0, UINT8)
 _description = operator.attrgetter("name", "datatype", "shape", "parameters")
 _data = operator.attrgetter("data")
 
-Roles = dict[str, int]  # a role, such as "values" or "offsets" -> the number of the tensor that has it
+Parts = dict[str, int]  # a part of a feature, such as "values" or "offsets" -> the number of its descriptor
 cached_layouts = per_model(lambda _: dict[object, "Layout"]())
 
 
-def layout_for(model: Model, request: InferRequest, limits: Limits) -> "Layout":
+def remember_layout(model: Model, key: object, layout: "Layout") -> "Layout":
     layouts = cached_layouts(model)
     if len(layouts) >= _MAX_LAYOUTS:
         layouts.clear()
+    return layouts.setdefault(key, layout)
+
+
+def layout_for(model: Model, request: InferRequest, limits: Limits) -> "Layout":
     key = tuple(map(_description, request.inputs)), request.outputs, request.parameters
-    return layouts.get(key) or layouts.setdefault(key, Layout(signature_of(model), request, limits))
+    return cached_layouts(model).get(key) or remember_layout(model, key, Layout(model, request, limits))
+
+
+class _Described(NamedTuple):
+    input: int  # its number in the request
+    name: str
+    shape: tuple[int, ...]
 
 
 class Layout:
@@ -54,133 +72,178 @@ class Layout:
     The floats are the dense values, and then the weights.
     """
 
-    def __init__(self, signature: Signature, request: InferRequest, limits: Limits) -> None:
-        inputs = request.inputs
-        self._descriptors: list[list[int]] = []  # one for each input, with the columns that `tensors` names
+    def __init__(self, model: Model, request: InferRequest, limits: Limits) -> None:
+        self._signature = signature = signature_of(model)
+        self._descriptors: list[list[int]] = []  # one for each use of an input, with the columns that `tensors` names
+        self._described: list[_Described] = []
         self._binary_bytes = 0
-        by_feature = self._describe_inputs(signature, inputs)
-        dense = by_feature[None].pop(DENSE, None)
-        if packed := by_feature.pop(None):
+        by_feature, dense = self._describe_inputs(request.inputs)
+        if packed := by_feature.pop(None, None):
             if by_feature:
                 raise InvalidInput(f"{PACKED} holds every feature, so it cannot come with a feature's own inputs")
             self._features = tuple(range(len(signature.features)))
-            groups = [(PACKED, packed, len(self._features), any(signature.weighted))]
+            groups = [(PACKED, packed, len(self._features), any(feature.weighted for feature in signature.features))]
         else:
             self._features = tuple(sorted(number for number in by_feature if number is not None))
-            groups = [(signature.features[n], by_feature[n], 1, signature.weighted[n]) for n in self._features]
-        self.outputs = self._choose_outputs(signature, request)  # each name -> whether it is sent as binary
-        self._head_outputs = tuple(name for name in self.outputs if name in signature.head_outputs)
-        self._embeddings = len(self.outputs) > len(self._head_outputs)
-        if self._head_outputs and signature.dense_width and dense is None:
-            raise InvalidInput(f"input {DENSE!r} is absent, and {self._head_outputs[0]!r} needs it")
+            groups = [
+                (signature.features[n].name, by_feature[n], 1, signature.features[n].weighted) for n in self._features
+            ]
+        self._dense_by_column = None not in dense
+        self._dense_columns = tuple(n for n in range(signature.dense_width) if n in dense or None in dense)
+        self.outputs = self._choose_outputs(request)  # each name -> whether it is sent as binary
+        chosen = [signature.outputs[name] for name in self.outputs]
+        in_head = {output.source for output in chosen if not output.is_embedding}
+        self._head_outputs = tuple(name for name in model.outputs if name in in_head)  # in any order, one program
+        self._embeddings = len(chosen) > len(in_head)
+        self._check_needs(model)
 
-        sizes = {name: self._samples(name, roles, count, weighted, inputs) for name, roles, count, weighted in groups}
-        if dense is not None:
-            if inputs[dense].shape[1:] != (signature.dense_width,):
-                found = list(inputs[dense].shape)
-                raise InvalidInput(f"input {DENSE!r} must have shape [batch, {signature.dense_width}], not {found}")
-            sizes = {f"input {DENSE}": inputs[dense].shape[0]} | sizes
-        first, self._size = next(iter(sizes.items()))
-        for name, size in sizes.items():
+        sizes = [(self._described[at].name, self._dense_samples(number, at)) for number, at in dense.items()]
+        sizes += [(name, self._samples(name, parts, count, weighted)) for name, parts, count, weighted in groups]
+        first, self._size = sizes[0]
+        for name, size in sizes:
             if size != self._size:
                 raise InvalidInput(f"{name!r} has {size:,} samples, but {first!r} has {self._size:,}")
-        self._dense_shape = self._size, 0 if dense is None else signature.dense_width
-        self._assign_destinations([(roles, count * self._size) for _, roles, count, _ in groups], limits)
-        self.json_inputs = [number for number, row in enumerate(self._descriptors) if row[t.SOURCE] == t.IN_JSON]
-        self._shapes = [(tensor.name, tensor.shape) for tensor in inputs]
+        for number, at in dense.items():
+            self._descriptors[at][t.DESTINATION] = (
+                0 if number is None else self._size * self._dense_columns.index(number)
+            )
+        self._assign_destinations([(parts, count * self._size) for _, parts, count, _ in groups], limits)
+        self.json_inputs = [
+            described.input
+            for described, row in zip(self._described, self._descriptors, strict=True)
+            if row[t.SOURCE] == t.IN_JSON
+        ]
         self._tensors = np.array(self._descriptors, np.int64)
+        rules = [signature.features[number].rule for number in self._features]
+        self._rules = np.array(rules, np.int64) if set(rules) - {Rule()} else None
         self._reply_floats = [0, 0]  # as JSON, and as binary
-        for name, is_binary in self.outputs.items():
-            self._reply_floats[is_binary] += self._size * math.prod(signature.outputs[name])
+        for output, is_binary in zip(chosen, self.outputs.values(), strict=True):
+            self._reply_floats[is_binary] += self._size * math.prod(output.shape)
 
-    def _describe_inputs(self, signature: Signature, inputs: Sequence[InputTensor]) -> dict[int | None, Roles]:
-        """Check and describe each tensor by itself, and sort them by feature."""
-        by_feature: dict[int | None, Roles] = {None: {}}
+    def _describe_inputs(self, inputs: Sequence[InputTensor]) -> tuple[dict[int | None, Parts], dict[int | None, int]]:
+        """Check and describe each tensor by itself, and sort them by feature and by dense column."""
+        by_feature: dict[int | None, Parts] = defaultdict(dict)
+        dense: dict[int | None, int] = {}
         for number, tensor in enumerate(inputs):
             name, shape = tensor.name, tensor.shape
-            if name not in signature.inputs:
-                raise unknown("input", name, signature.inputs)
-            feature, role = signature.inputs[name]
-            if by_feature.setdefault(feature, {}).setdefault(role, number) != number:
-                raise InvalidInput(f"input {name!r} is given twice")
-            types = _FLOATS if role in (DENSE, "weights") else _INTEGERS
-            if tensor.datatype not in types:
-                raise InvalidInput(f"input {name!r} must be {' or '.join(types)}, not {shown(tensor.datatype)}")
-            (kind, item_bytes), count, source = types[tensor.datatype], math.prod(shape), t.IN_JSON
+            if name not in self._signature.inputs:
+                raise unknown("input", name, self._signature.inputs)
             if tensor.parameters and tensor.parameters.shared_memory_region is not None:
                 raise Unsupported(f"input {name!r}: shared memory is not supported")
-            if tensor.parameters and (size := tensor.parameters.binary_data_size) is not None:
-                if size != count * item_bytes:
+            size, count = tensor.parameters.binary_data_size if tensor.parameters else None, math.prod(shape)
+            for role in self._signature.inputs[name]:
+                at = len(self._descriptors)
+                if at != (
+                    dense.setdefault(role.number, at)
+                    if role.part == DENSE
+                    else by_feature[role.number].setdefault(role.part, at)
+                ):
+                    raise InvalidInput(f"input {name!r} is given twice")
+                kind, item_bytes = self._check_tensor(tensor, role)
+                if size is not None and size != count * item_bytes:
                     raise InvalidInput(
                         f"input {name!r}: shape {list(shape)} of {tensor.datatype} takes {count * item_bytes:,} "
-                        f"bytes, but binary_data_size is {shown(size)}"
+                        f"bytes, but it has {shown(size)}"
                     )
-                source, self._binary_bytes = self._binary_bytes, self._binary_bytes + size
-            self._descriptors.append([kind, item_bytes, count, shape[1] if len(shape) == 2 else t.FLAT, 0, source])
-        return by_feature
+                self._descriptors.append(
+                    t.descriptor(kind, item_bytes, shape, t.IN_JSON if size is None else self._binary_bytes)
+                )
+                self._described.append(_Described(number, name, shape))
+            self._binary_bytes += size or 0
+        return by_feature, dense
 
-    def _samples(self, name: str, roles: Roles, features: int, weighted: bool, inputs: Sequence[InputTensor]) -> int:
+    def _check_tensor(self, tensor: InputTensor, role: Role) -> tuple[int, int]:
+        """Its kind, and the bytes of one value."""
+        feature = None if role.number is None or role.part == DENSE else self._signature.features[role.number]
+        types = _FLOATS if role.part in (DENSE, "weights") else _INTEGERS
+        if feature and role.part in ("ids", "values"):
+            types = _VALUE_TYPES[feature.datatype]
+        if tensor.datatype not in types:
+            raise InvalidInput(f"input {tensor.name!r} must be {' or '.join(types)}, not {shown(tensor.datatype)}")
+        natural = feature.shape if feature and role.part == "ids" else None
+        if len(tensor.shape) > 2 and not (natural and _fits(tensor.shape[1:], natural)):
+            wanted = f"shape {[-1, *natural]}" if natural else "one or two axes"
+            raise InvalidInput(f"input {tensor.name!r} must have {wanted}, not shape {list(tensor.shape)}")
+        return types[tensor.datatype]
+
+    def _dense_samples(self, column: int | None, at: int) -> int:
+        (_, name, shape), width = self._described[at], self._signature.dense_width
+        if shape[1:] not in ([(width,)] if column is None else [(), (1,)]):
+            wanted = f"[batch, {width}]" if column is None else "[batch]"
+            raise InvalidInput(f"input {name!r} must have shape {wanted}, not {list(shape)}")
+        return shape[0]
+
+    def _samples(self, name: str, parts: Parts, features: int, weighted: bool) -> int:
         """How many samples these tensors hold, if they are a whole set."""
-        bounds = "offsets" if "offsets" in roles or name != PACKED else "lengths"
-        needed = ["ids"] if "ids" in roles else ["values", bounds]
-        for role in [*needed, "weights"] if weighted else needed:
-            if role not in roles:
-                raise InvalidInput(f"input {f'{name}__{role}'!r} is absent")
-        if len(roles) > len(needed) + weighted:
+        bounds = "offsets" if "offsets" in parts or name != PACKED else "lengths"
+        needed = ["ids"] if "ids" in parts else ["values", bounds]
+        for part in [*needed, "weights"] if weighted else needed:
+            if part not in parts:
+                raise InvalidInput(f"input {f'{name}__{part}'!r} is absent")
+        if len(parts) > len(needed) + weighted:
             raise InvalidInput(f"feature {name!r} is given both under its own name and as values and offsets")
-        ids = self._descriptors[roles[needed[0]]][t.COUNT]
-        if weighted and (weights := self._descriptors[roles["weights"]][t.COUNT]) != ids:
+        ids = self._descriptors[parts[needed[0]]][t.COUNT]
+        if weighted and (weights := self._descriptors[parts["weights"]][t.COUNT]) != ids:
             raise InvalidInput(f"{name!r} has {ids:,} ids but {weights:,} weights")
-        if "ids" in roles:
-            return inputs[roles["ids"]].shape[0]
-        count = self._descriptors[roles[bounds]][t.COUNT]
+        if "ids" in parts:
+            return self._described[parts["ids"]].shape[0]
+        count = self._descriptors[parts[bounds]][t.COUNT]
         if bounds == "offsets" and not count:
             raise BadOffsets(f"input '{name}__offsets' needs batch + 1 entries; for no samples, send [0]")
         if count % features:
             raise BadOffsets(f"input '{name}__lengths' needs {features} features * batch entries, not {count:,}")
         return count - 1 if bounds == "offsets" else count // features
 
-    def _choose_outputs(self, signature: Signature, request: InferRequest) -> dict[str, bool]:
-        default = bool(request.parameters and request.parameters.binary_data_output)
-        given = dict.fromkeys(signature.features[number] for number in self._features)
-        if not given:
-            raise InvalidInput(f"no feature was given; they are {shown(signature.features, 300)}")
-        asked = {} if request.outputs else dict.fromkeys(signature.head_outputs or given, default)
+    def _choose_outputs(self, request: InferRequest) -> dict[str, bool]:
+        signature, default = self._signature, bool(request.parameters and request.parameters.binary_data_output)
+        if not self._descriptors:
+            raise InvalidInput(f"no input was given; they are {shown([t.name for t in signature.listed_inputs], 300)}")
+        given = (signature.features[number].name for number in self._features)
+        asked = {} if request.outputs else dict.fromkeys(signature.default_outputs or given, default)
         for output in request.outputs or ():
             options = output.parameters
+            if output.name not in signature.outputs:
+                raise unknown("output", output.name, signature.outputs)
             if options and (options.classification or options.shared_memory_region is not None):
-                raise Unsupported(f"output {shown(output.name)}: classification and shared memory are not supported")
+                raise Unsupported(f"output {output.name!r}: classification and shared memory are not supported")
             if output.name in asked:
-                raise InvalidInput(f"output {shown(output.name)} is asked for twice")
+                raise InvalidInput(f"output {output.name!r} is asked for twice")
             asked[output.name] = default if options is None or options.binary_data is None else options.binary_data
-        for name in asked:
-            if name not in signature.outputs:
-                raise unknown("output", name, signature.outputs)
-            for feature in signature.features if name in signature.head_outputs else [name]:
-                if feature not in given:
-                    raise InvalidInput(f"feature {feature!r} is absent, and output {name!r} needs it")
         return asked
 
-    def _assign_destinations(self, groups: list[tuple[Roles, int]], limits: Limits) -> None:
+    def _check_needs(self, model: Model) -> None:
+        signature = self._signature
+        numbers = {feature.name: number for number, feature in enumerate(signature.features)}
+        for name in self.outputs:
+            source, is_embedding, _ = signature.outputs[name]
+            features, dense = ((numbers[source],), ()) if is_embedding else model.needs((source,))[:2]
+            if absent := set(features).difference(self._features):
+                raise InvalidInput(
+                    f"feature {signature.features[min(absent)].name!r} is absent, and output {name!r} needs it"
+                )
+            if absent := set(dense).difference(self._dense_columns):
+                raise InvalidInput(f"input {signature.dense_names[min(absent)]!r} is absent, and {name!r} needs it")
+
+    def _assign_destinations(self, groups: list[tuple[Parts, int]], limits: Limits) -> None:
         """Each group is the tensors of one feature, or the packed ones, and the number of bags that they hold."""
-        id_tensors = [self._descriptors[roles["ids" if "ids" in roles else "values"]] for roles, _ in groups]
-        self._ids, self._dense_values = sum(ids[t.COUNT] for ids in id_tensors), math.prod(self._dense_shape)
+        id_tensors = [self._descriptors[parts["ids" if "ids" in parts else "values"]] for parts, _ in groups]
+        self._ids, self._dense_values = sum(ids[t.COUNT] for ids in id_tensors), self._size * len(self._dense_columns)
         limits.check_batch(self._size, self._ids)
         described, id_at, bounds_at = [], 0, self._ids
-        for (roles, bags), ids in zip(groups, id_tensors, strict=True):
+        for (parts, bags), ids in zip(groups, id_tensors, strict=True):
             ids[t.DESTINATION] = id_at
-            if "weights" in roles:
-                self._descriptors[roles["weights"]][t.DESTINATION] = self._dense_values + id_at
+            if "weights" in parts:
+                self._descriptors[parts["weights"]][t.DESTINATION] = self._dense_values + id_at
             id_at += ids[t.COUNT]
-            if "ids" in roles:
+            if "ids" in parts:
                 described.append((t.EQUAL_PARTS, bags, ids[t.COUNT], 0, 0))
                 continue
-            kind, number = (t.OFFSETS, roles["offsets"]) if "offsets" in roles else (t.LENGTHS, roles["lengths"])
+            kind, number = (t.OFFSETS, parts["offsets"]) if "offsets" in parts else (t.LENGTHS, parts["lengths"])
             described.append((kind, bags, ids[t.COUNT], bounds_at, number))
             self._descriptors[number][t.DESTINATION] = bounds_at
             bounds_at += self._descriptors[number][t.COUNT]
-        self._groups = np.array(described, np.int64)
-        self._weighted = any("weights" in roles for roles, _ in groups)
+        self._groups = np.array(described, np.int64).reshape(-1, t.GROUP_COLUMNS)
+        self._weighted = any("weights" in parts for parts, _ in groups)
         self._offsets_at, self._integers = bounds_at, bounds_at + len(self._features) * self._size + 1
 
     def read(self, model: Model, inputs: Sequence[InputTensor], binary: Body) -> Query:
@@ -192,16 +255,39 @@ class Layout:
             )
         text = _NO_BYTES
         if numbers := self.json_inputs:
-            in_json = inputs if len(numbers) == len(inputs) else [inputs[number] for number in numbers]
-            text = np.frombuffer(t.END.join([*map(_data, in_json), b""]), UINT8)
-        integers, split = np.empty(self._integers, np.int64), self._dense_values
+            text = np.frombuffer(t.END.join([*map(_data, map(inputs.__getitem__, numbers)), b""]), UINT8)
+        size, integers, split = self._size, np.empty(self._integers, np.int64), self._dense_values
         floats = np.ones(split + self._ids, np.float32) if self._weighted else np.empty(split, np.float32)
         raw = np.frombuffer(binary, UINT8) if self._binary_bytes else _NO_BYTES
         error, number, at = t.read_tensors(self._tensors, self._groups, text, raw, integers, floats, self._offsets_at)
         if error != t.OK:
-            (kind, message), (name, shape) = _ERRORS[error], self._shapes[number]
+            (kind, message), (_, name, shape) = _ERRORS[error], self._described[number]
             raise kind(f"input {name!r}: {message.format(at=at, shape=list(shape))}")
-        ids, offsets = integers[: self._ids], integers[self._offsets_at :]
-        dense = floats[:split].reshape(self._dense_shape)
-        batch = Batch(self._size, self._features, (), ids, offsets, floats[split:], dense, tuple(range(dense.shape[1])))
+        ids, offsets, width = integers[: self._ids], integers[self._offsets_at :], len(self._dense_columns)
+        if self._rules is not None and (broken := t.check_rules(self._rules, size, ids, offsets))[0] != t.OK:
+            error, number, sample, found = broken
+            raise _broken_rule(self._signature.features[self._features[number]], error, sample, found)
+        if self._dense_by_column and width > 1:
+            dense = np.ascontiguousarray(floats[:split].reshape(width, size).T)
+        else:
+            dense = floats[:split].reshape(size, width)
+        batch = Batch(size, self._features, (), ids, offsets, floats[split:], dense, self._dense_columns)
         return Query(model, batch, self._head_outputs, self._embeddings, *self._reply_floats)
+
+    def results(self, result: Result) -> Iterator[tuple[str, Floats, bool]]:
+        """Each output that was asked for: its name, its values, and whether they are sent as binary."""
+        for name, is_binary in self.outputs.items():
+            source, is_embedding, _ = self._signature.outputs[name]
+            yield name, (result.embeddings if is_embedding else result.outputs)[source], is_binary
+
+
+def _fits(shape: tuple[int, ...], natural: tuple[int, ...]) -> bool:
+    return len(shape) == len(natural) and all(wanted in (size, -1) for size, wanted in zip(shape, natural, strict=True))
+
+
+def _broken_rule(feature: FeatureTensor, error: int, sample: int, found: int) -> InvalidInput:
+    where, rule = f"feature {feature.name!r}, sample {sample}", feature.rule
+    if error == t.OUT_OF_RANGE:
+        return BadId(f"{where}: {found} is outside [{rule.lowest}, {rule.highest}]")
+    wanted = f"{'exactly' if rule.fewest else 'at most'} {'one' if rule.most == 1 else rule.most}"
+    return InvalidInput(f"{where}: it has {found} values, and the model takes {wanted}")

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct, field
 
+MAX_AXES = 8
 _Length = Annotated[int, Meta(ge=0, lt=2**31)]
-_ARRAY = {"type": "array", "items": {"anyOf": [{"type": "number"}, {"type": "array", "items": {"type": "number"}}]}}
+_ARRAY = {"type": "array", "items": {"type": ["number", "boolean", "array"]}}
 
 
 class InputParameters(Struct, frozen=True, gc=False):
@@ -16,7 +17,7 @@ class InputParameters(Struct, frozen=True, gc=False):
 class InputTensor(Struct, gc=False):
     name: str
     datatype: str
-    shape: Annotated[tuple[_Length, ...], Meta(min_length=1, max_length=2)]
+    shape: Annotated[tuple[_Length, ...], Meta(min_length=1, max_length=MAX_AXES)]
     data: Annotated[Raw, Meta(extra_json_schema=_ARRAY)] = field(default_factory=Raw)
     parameters: InputParameters | None = None
 

@@ -13,7 +13,7 @@ from cpu_tbe_server.errors import Unsupported
 from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, json_floats
 from cpu_tbe_server.protocols.v2 import messages as m
-from cpu_tbe_server.protocols.v2.layout import Layout, cached_layouts, layout_for
+from cpu_tbe_server.protocols.v2.layout import Layout, cached_layouts, layout_for, remember_layout
 from cpu_tbe_server.protocols.v2.signature import example_request, signature_of
 from cpu_tbe_server.protocols.v2.statistics import statistics
 from cpu_tbe_server.service.access import Permission
@@ -29,7 +29,7 @@ _INFER, _INDEX, _LOAD = Decoder(m.InferRequest), Decoder(m.IndexRequest), Decode
 
 
 async def infer(request: HttpRequest) -> Reply:
-    """Scores or embeddings from row numbers and transformed dense values, as JSON or binary tensors."""
+    """Outputs or embeddings from row numbers and transformed dense values, as JSON or binary tensors."""
     inference = await Inference.start(request)
     query, layout, request_id = await inference.parse(parse_infer, request, inference.model)
     result = await inference.run(query)
@@ -46,7 +46,7 @@ def parse_infer(request: HttpRequest, model: Model) -> tuple[Query, Layout, str 
     message = decode_json(text, _INFER, request.limits)
     layout = layout_for(model, message, request.limits)
     if key and message.id is None and not layout.json_inputs:
-        cached_layouts(model)[key] = layout
+        remember_layout(model, key, layout)
     return layout.read(model, message.inputs, binary), layout, message.id
 
 
@@ -65,9 +65,8 @@ def _split_body(request: HttpRequest) -> tuple[Body, Body]:
 
 
 def encode_infer(inference: Inference, result: Result, layout: Layout, name: str, request_id: str | None) -> Reply:
-    arrays, outputs, binary = result.embeddings | result.outputs, [], []
-    for output, is_binary in layout.outputs.items():
-        array = arrays[output]
+    outputs, binary = [], []
+    for output, array, is_binary in layout.results(result):
         if is_binary:
             outputs.append(m.OutputTensor(output, "FP32", array.shape, None, {"binary_data_size": array.nbytes}))
             binary.append(array.ravel().data)
@@ -97,14 +96,16 @@ async def model_ready(request: HttpRequest) -> Reply:
 async def model_metadata(request: HttpRequest) -> Reply:
     """The model's input and output tensors."""
     model, snapshot = request.current()
-    return json_reply(m.ModelMetadata(request.served.name, [str(snapshot)], _PLATFORM, *signature_of(model).metadata()))
+    tensors = signature_of(model).listed_inputs, signature_of(model).listed_outputs
+    return json_reply(m.ModelMetadata(request.served.name, [str(snapshot)], _PLATFORM, *tensors))
 
 
 async def model_config(request: HttpRequest) -> Reply:
     """The same as Triton's ModelConfig. Values and offsets have no batch axis, so `max_batch_size` is 0."""
+    signature = signature_of(request.current().model)
     inputs, outputs = (
         [{"name": tensor.name, "data_type": f"TYPE_{tensor.datatype}", "dims": tensor.shape} for tensor in tensors]
-        for tensors in signature_of(request.current().model).metadata()
+        for tensors in (signature.listed_inputs, signature.listed_outputs)
     )
     config = {"name": request.served.name, "platform": _PLATFORM, "backend": _PLATFORM, "max_batch_size": 0}
     return json_reply(config | {"input": inputs, "output": outputs})

@@ -1,47 +1,166 @@
 """A model's input and output tensors, by the protocol's names."""
 
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpu_tbe.graph.definition import Input
+from cpu_tbe.model.heads import imported
 from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.config import FeatureConfig
+from cpu_tbe.system.arrays import MAX_INT64
 from cpu_tbe_server.protocols.v2.messages import TensorMetadata
-from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model
+from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model, sample_inputs
 
 DENSE = "dense"
 PACKED = "id_list_features"  # TorchRec's name for all features in one pair of tensors
 
 
+class Rule(NamedTuple):
+    """What a feature's values may be, and how many a sample may have."""
+
+    lowest: int = -MAX_INT64 - 1
+    highest: int = MAX_INT64
+    fewest: int = 0
+    most: int = MAX_INT64
+
+
+class FeatureTensor(NamedTuple):
+    name: str
+    datatype: str
+    shape: tuple[int, ...] | None  # of one sample, with -1 for a length that varies; None for a bag
+    rule: Rule
+    weighted: bool
+
+
+class Role(NamedTuple):
+    """What an input holds: a feature's "ids", "values", "offsets", "lengths" or "weights"; or DENSE values."""
+
+    number: int | None  # of the feature or the dense column; None for all of them
+    part: str
+
+
+class OutputTensor(NamedTuple):
+    source: str  # an output of the head, or a feature
+    is_embedding: bool
+    shape: tuple[int, ...]  # of one sample
+
+
+def _feature_tensor(name: str, config: FeatureConfig, table_rows: int, read: Input | None) -> FeatureTensor:
+    most, weighted = config.length or MAX_INT64, config.weights is not None
+    if config.is_bag:  # the lookup itself checks ids against their table
+        rule = Rule(-1, config.rows - 1, 0, most) if config.rows else Rule(most=most)
+        return FeatureTensor(name, "INT64", None, rule, weighted)
+    if config.ids == "number":
+        datatype, rule = "FP32", Rule()
+    elif read and read.kind == "bool":
+        datatype, rule = "BOOL", Rule(0, 1)
+    elif config.ids == "integer":  # the graph's arithmetic keeps the outermost values for itself
+        datatype, rule = "INT64", Rule(2 - MAX_INT64, MAX_INT64 - 1)
+    else:
+        lowest = -1 if -1 in (config.missing, config.unknown, config.padding) else 0
+        datatype, rule = "INT64", Rule(lowest, (config.rows or table_rows) - 1)
+    shape = tuple(-1 if isinstance(size, str) else size for size in read.shape) if read else (config.length or -1,)
+    if config.length and shape.count(-1) == 1:  # the config has fixed it
+        shape = tuple(config.length // -math.prod(shape) if size < 0 else size for size in shape)
+    return FeatureTensor(name, datatype, shape, rule._replace(fewest=config.length or 0, most=most), weighted)
+
+
+def _free_name(name: str, suffix: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += suffix
+    return name
+
+
 class Signature:
     def __init__(self, model: Model) -> None:
+        config, head, tables = model.definition.inputs, model.definition.head, model.tbe.tables
+        self.features = [
+            _feature_tensor(name, f, tables[f.table].rows if f.table else 0, sample_inputs(model).get(name))
+            for name, f in config.features.items()
+        ]
+        self.dense_width = len(config.dense_columns) if head else 0
+        self.default_outputs = model.default_outputs if head else ()
+        self.outputs = self._name_outputs(model)
+        self.inputs: dict[str, list[Role]] = {}  # one input may feed several features
+        self.dense_names: list[str] = []  # of the input that holds each dense column
+        self.listed_inputs: list[TensorMetadata] = []
+        if is_imported := head is not None and head.kind == imported.KIND:
+            self._name_inputs_as_exported(model)
+        else:
+            self._name_inputs_as_torchrec()
+        self.listed_outputs = [
+            TensorMetadata(name, "FP32", [-1, *output.shape])
+            for name, output in self.outputs.items()
+            if not (is_imported and output.is_embedding)  # clients ask for all that is listed
+        ]
+
+    def _name_outputs(self, model: Model) -> dict[str, OutputTensor]:
+        """Where names clash, the default outputs come first, then the embeddings, and then a head's other outputs."""
+        shapes = output_shapes(model)
+        outputs = {name: OutputTensor(name, False, shapes[name]) for name in self.default_outputs}
+        dims = {feature.name: dim for feature, dim in zip(self.features, feature_dims(model), strict=True) if dim}
+        for name, dim in dims.items():
+            free = _free_name(name, "__embedding", {*outputs, *dims}) if name in outputs else name
+            outputs[free] = OutputTensor(name, True, (dim,))
+        for name, shape in shapes.items():
+            if name not in self.default_outputs:
+                outputs[_free_name(name, "__output", outputs)] = OutputTensor(name, False, shape)
+        return outputs
+
+    def _name_bag_inputs(self) -> None:
+        for number, feature in enumerate(self.features):
+            for part in ("values", "offsets", "weights") if feature.weighted else ("values", "offsets"):
+                self.inputs.setdefault(f"{feature.name}__{part}", [Role(number, part)])
+        for number, feature in enumerate(self.features):
+            self.inputs.setdefault(feature.name, [Role(number, "ids")])
+
+    def _name_inputs_as_torchrec(self) -> None:
+        if self.dense_width:
+            self.inputs[DENSE], self.dense_names = [Role(None, DENSE)], [DENSE] * self.dense_width
+            self.listed_inputs.append(TensorMetadata(DENSE, "FP32", [-1, self.dense_width]))
+        self._name_bag_inputs()
+        for part in ("values", "lengths", "weights")[: 2 + any(feature.weighted for feature in self.features)]:
+            self.inputs.setdefault(f"{PACKED}__{part}", [Role(None, part)])
+        for feature in self.features:
+            for part, datatype in (("values", "INT64"), ("offsets", "INT64"), ("weights", "FP32"))[
+                : 2 + feature.weighted
+            ]:
+                self.listed_inputs.append(TensorMetadata(f"{feature.name}__{part}", datatype, [-1]))
+
+    def _name_inputs_as_exported(self, model: Model) -> None:
+        """Each column is an input, except where its features transform it, each in its own way."""
         config = model.definition.inputs
-        self.features = list(config.features)
-        self.weighted = [feature.weights is not None for feature in config.features.values()]
-        self.dense_width = len(config.dense_columns) if model.definition.head else 0
+        readers: dict[str, list[int]] = defaultdict(list)
+        for number, name in enumerate(config.features):
+            readers[config.columns_of(name)[0]].append(number)
+        configs = list(config.features.values())
 
-        # Each output's name -> its shape for one sample. The head's come first, and hide a feature of the same name.
-        self.head_outputs = {n: s for n, s in output_shapes(model).items() if n in model.default_outputs}
-        embeddings = {name: (dim,) for name, dim in zip(self.features, feature_dims(model), strict=True)}
-        self.outputs = self.head_outputs | embeddings | self.head_outputs
+        def add(name: str, role: Role, datatype: str, shape: tuple[int, ...]) -> None:
+            if name not in self.inputs:
+                self.listed_inputs.append(TensorMetadata(name, datatype, [-1, *shape]))
+            self.inputs.setdefault(name, []).append(role)
 
-        # Each input's name -> (its feature's number, or None for all of them; its role).
-        self.inputs: dict[str, tuple[int | None, str]] = {DENSE: (None, DENSE)} if self.dense_width else {}
-        for role in ("values", "offsets", "weights"):
-            for number, name in enumerate(self.features):
-                if role != "weights" or self.weighted[number]:
-                    self.inputs[f"{name}__{role}"] = number, role
-        for number, name in enumerate(self.features):
-            self.inputs.setdefault(name, (number, "ids"))
-        for role in ("values", "lengths", "weights") if any(self.weighted) else ("values", "lengths"):
-            self.inputs.setdefault(f"{PACKED}__{role}", (None, role))
-
-    def metadata(self) -> tuple[list[TensorMetadata], list[TensorMetadata]]:
-        """The inputs, with each feature as values and offsets, and the outputs."""
-        inputs = [TensorMetadata(DENSE, "FP32", [-1, self.dense_width])] if self.dense_width else []
-        for name, weighted in zip(self.features, self.weighted, strict=True):
-            inputs += [TensorMetadata(f"{name}__{role}", "INT64", [-1]) for role in ("values", "offsets")]
-            inputs += [TensorMetadata(f"{name}__weights", "FP32", [-1])] * weighted
-        return inputs, [TensorMetadata(name, "FP32", [-1, *shape]) for name, shape in self.outputs.items()]
+        for column, numbers in readers.items():
+            by_column = len(numbers) == 1 or all(configs[number].ids == "row" for number in numbers)
+            for number in numbers:
+                feature, weights = self.features[number], configs[number].weights
+                shape = (configs[number].length or -1,) if feature.shape is None else feature.shape
+                add(column if by_column else feature.name, Role(number, "ids"), feature.datatype, shape)
+                if weights:
+                    add(
+                        f"{feature.name}__weights" if weights in readers else weights,
+                        Role(number, "weights"),
+                        "FP32",
+                        shape,
+                    )
+        for number, column in enumerate(config.dense_columns):
+            self.dense_names.append(_free_name(column, "__dense", self.inputs))
+            add(self.dense_names[-1], Role(number, DENSE), "FP32", ())
+        self._name_bag_inputs()
 
 
 signature_of = per_model(Signature)
@@ -50,10 +169,8 @@ signature_of = per_model(Signature)
 def example_request(model: Model) -> dict[str, Any]:
     """For /docs: one sample, with row 0 of each feature."""
     signature, inputs = signature_of(model), []
-    data = {DENSE: [[1.0] * signature.dense_width], "values": [0], "offsets": [0, 1], "weights": [1.0]}
-    for tensor in signature.metadata()[0]:
-        values = np.array(data[signature.inputs[tensor.name][1]])
-        inputs.append(
-            {"name": tensor.name, "datatype": tensor.datatype, "shape": values.shape, "data": values.tolist()}
-        )
+    for tensor in signature.listed_inputs:
+        values = np.ones(np.abs(tensor.shape)) if tensor.datatype == "FP32" else np.zeros(np.abs(tensor.shape), int)
+        data = [0, 1] if signature.inputs[tensor.name][0].part == "offsets" else values.tolist()
+        inputs.append({"name": tensor.name, "datatype": tensor.datatype, "shape": np.shape(data), "data": data})
     return {"inputs": inputs}

@@ -8,25 +8,35 @@ import numpy as np
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.model.inputs.text import parse_integer, parse_number, times_power_of_ten
-from cpu_tbe.system.arrays import Bytes, Floats, Ints
+from cpu_tbe.system.arrays import MAX_INT64, Bytes, Floats, Ints
+from cpu_tbe_server.protocols.v2.messages import MAX_AXES
 
 # The columns of a tensor's descriptor. DESTINATION is its index in the integers or the floats, and SOURCE its
-# offset in the binary data.
-KIND, ITEM_BYTES, COUNT, WIDTH, DESTINATION, SOURCE = range(6)
-SIGNED, UNSIGNED, FLOAT = range(3)  # as KIND
-FLAT = -1  # as WIDTH: the tensor has one axis
+# offset in the binary data. From SIZES on, it has the number of values in the whole, in each row, and so on.
+KIND, ITEM_BYTES, DESTINATION, SOURCE, AXES, SIZES = range(6)
+COUNT = SIZES
+SIGNED, UNSIGNED, BOOLEAN, FLOAT, FLOAT_BITS = range(5)  # as KIND; the last are floats that go among the integers
 IN_JSON = -1  # as SOURCE
 # The columns of a group's descriptor. A group is the bags of one feature, or of all if they are packed. Its bounds
 # are its offsets or lengths: BOUNDS_AT is their index in the integers, and BOUNDS_TENSOR their tensor's number.
-DIVIDED_BY, BAG_COUNT, ID_COUNT, BOUNDS_AT, BOUNDS_TENSOR = range(5)
+DIVIDED_BY, BAG_COUNT, ID_COUNT, BOUNDS_AT, BOUNDS_TENSOR, GROUP_COLUMNS = range(6)
 EQUAL_PARTS, OFFSETS, LENGTHS = range(3)  # as DIVIDED_BY
+_LOWEST, _HIGHEST, _FEWEST, _MOST = range(4)  # the columns of a feature's rule
 
-OK, WRONG_SHAPE, NOT_AN_INTEGER, NOT_FINITE, BAD_OFFSETS, BAD_LENGTHS = range(6)  # error codes
+OK, WRONG_SHAPE, NOT_AN_INTEGER, NOT_FINITE, BAD_OFFSETS, BAD_LENGTHS, OUT_OF_RANGE, WRONG_LENGTH = range(
+    8
+)  # error codes
 END = b";"  # follows each tensor's JSON
-_END, _OPEN, _CLOSE, _COMMA, _SPACE, _ZERO, _MINUS, _POINT = b";[], 0-."
+_END, _OPEN, _CLOSE, _COMMA, _SPACE, _ZERO, _MINUS, _POINT, _TRUE, _FALSE = b";[], 0-.tf"
 _SAFE_DIGITS = 18
 _ROOM_FOR_A_DIGIT = 10 ** (_SAFE_DIGITS - 1)
 _DESCRIPTORS, _BYTES = readonly("int64", 2), readonly("uint8")
+
+
+def descriptor(kind: int, item_bytes: int, shape: tuple[int, ...], source: int) -> list[int]:
+    """Its destination is yet to be set. A size past int64 is refused by a limit, or lies behind an axis of 0."""
+    sizes = [min(math.prod(shape[axis:]), MAX_INT64) for axis in range(MAX_AXES)]
+    return [kind, item_bytes, 0, source, len(shape), *sizes]
 
 
 @native(inline=True)
@@ -78,9 +88,13 @@ def _number(start: int) -> tuple[float, int]:
 
 
 @native(borrows=True)
-def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats) -> tuple[int, int, int]:
-    """(error, values read, next address). The text is a valid JSON value, or nothing, and then END."""
-    count = depth = rows = row_start = 0
+def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats, starts: Ints) -> tuple[int, int, int]:
+    """(error, values read, next address). The text is a valid JSON value, or nothing, and then END.
+
+    Values lie all in the outer array, or all in the innermost ones. `starts` is room for where each open one began.
+    """
+    count = depth = 0
+    values_depth, is_float = 1, tensor[KIND] >= FLOAT
     if load_uint8(at) != _OPEN:
         return WRONG_SHAPE, 0, at
     while True:
@@ -88,25 +102,27 @@ def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats) -> tuple[i
         if byte == _COMMA or byte <= _SPACE:
             at += 1
         elif byte == _OPEN:
-            if depth == 2 or (depth == 1 and count != rows * tensor[WIDTH]):
+            if depth == tensor[AXES] or (depth and count and values_depth == 1):
                 return WRONG_SHAPE, count, at
-            at, depth, row_start = at + 1, depth + 1, count
+            values_depth, starts[depth] = tensor[AXES] if depth else 1, count
+            at, depth = at + 1, depth + 1
         elif byte == _CLOSE:
             at, depth = at + 1, depth - 1
-            if not depth:
-                return OK if count == tensor[COUNT] and load_uint8(at) == _END else WRONG_SHAPE, count, at + 1
-            if count - row_start != tensor[WIDTH]:
+            if count - starts[depth] != tensor[SIZES + depth]:
                 return WRONG_SHAPE, count, at
-            rows += 1
-        elif byte == _END or count == tensor[COUNT] or (depth == 1 and rows):
+            if not depth:
+                return OK if load_uint8(at) == _END else WRONG_SHAPE, count, at + 1
+        elif byte == _END or count == tensor[COUNT] or depth != values_depth:
             return WRONG_SHAPE, count, at
-        elif tensor[KIND] == FLOAT:
-            floats[tensor[DESTINATION] + count], at = _number(at)
-            if not math.isfinite(floats[tensor[DESTINATION] + count]):
+        elif is_float:
+            floats[count], at = _number(at)
+            if not math.isfinite(floats[count]):
                 return NOT_FINITE, count, at
             count += 1
+        elif tensor[KIND] == BOOLEAN and byte in (_TRUE, _FALSE):
+            integers[count], at, count = byte == _TRUE, _value_end(at), count + 1
         else:
-            valid, integers[tensor[DESTINATION] + count], at = _integer(at)
+            valid, integers[count], at = _integer(at)
             if not valid:
                 return NOT_AN_INTEGER, count, at
             count += 1
@@ -175,17 +191,22 @@ def read_tensors(
     The caller vouches that every tensor fits at its destination, and that `text` has an END for each JSON tensor.
     Binary data may lie at any address.
     """
-    cursor = address(text)
+    cursor, starts = address(text), np.empty(MAX_AXES, np.int64)
     for number in range(len(tensors)):
         tensor = tensors[number]
         start, source = tensor[DESTINATION], address(binary) + tensor[SOURCE]
         stop = start + tensor[COUNT]
+        as_integers = integers[start:stop]
+        as_floats = np.empty(stop - start, np.float32) if tensor[KIND] == FLOAT_BITS else floats[start:stop]
         if tensor[SOURCE] == IN_JSON:
-            error, position, cursor = _from_json(tensor, cursor, integers, floats)
-        elif tensor[KIND] == FLOAT:
-            error, position = _binary_floats(source, tensor[ITEM_BYTES], floats[start:stop])
+            error, position, cursor = _from_json(tensor, cursor, as_integers, as_floats, starts)
+        elif tensor[KIND] >= FLOAT:
+            error, position = _binary_floats(source, tensor[ITEM_BYTES], as_floats)
         else:
-            error, position = _binary_integers(source, tensor[ITEM_BYTES], tensor[KIND] == SIGNED, integers[start:stop])
+            error, position = _binary_integers(source, tensor[ITEM_BYTES], tensor[KIND] == SIGNED, as_integers)
+        if tensor[KIND] == FLOAT_BITS and error == OK:
+            for at, bits in enumerate(as_floats.view(np.int32)):
+                as_integers[at] = bits
         if error != OK:
             return error, number, position
     integers[offsets_at] = 0
@@ -195,3 +216,18 @@ def read_tensors(
             return error, group[BOUNDS_TENSOR], position
         offsets_at += group[BAG_COUNT]
     return OK, 0, 0
+
+
+@native(_DESCRIPTORS, numba.int64, readonly("int64"), readonly("int64"), borrows=True)
+def check_rules(rules: Ints, size: int, ids: Ints, offsets: Ints) -> tuple[int, int, int, int]:
+    """(error, feature, sample, the value or the length at fault), for a batch that `read_tensors` has filled."""
+    for feature in range(len(rules)):
+        lowest, highest = rules[feature, _LOWEST], rules[feature, _HIGHEST]
+        for sample in range(size):
+            start, stop = offsets[feature * size + sample], offsets[feature * size + sample + 1]
+            if not rules[feature, _FEWEST] <= stop - start <= rules[feature, _MOST]:
+                return WRONG_LENGTH, feature, sample, stop - start
+            for at in range(start, stop):
+                if not lowest <= ids[at] <= highest:
+                    return OUT_OF_RANGE, feature, sample, ids[at]
+    return OK, 0, 0, 0
