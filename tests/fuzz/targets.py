@@ -1,7 +1,9 @@
 """Each target takes any bytes and may raise only cpu_tbe.Error. Where Python knows the answer, they must agree."""
 
 import contextlib
+import ctypes
 import gzip
+import itertools
 import json
 import math
 import tempfile
@@ -13,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 import cpu_tbe
@@ -20,6 +23,7 @@ from cpu_tbe.embedding import updates
 from cpu_tbe.embedding.change import Change, TableChange
 from cpu_tbe.live import update_log
 from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.inputs.cells import TAG_BITS, TAG_MASK, TEXT, CellColumns, value_of
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
@@ -28,16 +32,20 @@ from cpu_tbe.snapshot.tensor_file import read_header
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.endpoint import is_local
 from cpu_tbe_server.protocols.json_codec import measure_json
-from cpu_tbe_server.protocols.v1 import examples, reads, writes
+from cpu_tbe_server.protocols.v1 import bodies, examples, reads, writes
+from cpu_tbe_server.protocols.v1.arrow.stream import read_stream
+from cpu_tbe_server.protocols.v1.json_cells import read_json_columns
+from cpu_tbe_server.protocols.v1.json_values import known_columns
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.signature import example_request
 from cpu_tbe_server.service.access import Access
 from cpu_tbe_server.service.merging import merge
 from cpu_tbe_server.service.settings import Limits, Settings
+from cpu_tbe_server.service.steps import finish
 from tests.server import models
 
 LIMITS = Limits(max_batch=1000, max_ids=10_000)
-ranker = cache(models.ranker)
+ranker, imported = cache(models.ranker), cache(models.imported)
 TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], list[bytes]]]] = {}
 
 
@@ -81,8 +89,12 @@ def run_and_encode(query: Any, encode: Any, *arguments: Any) -> None:
             assert {n: 2 * a.tobytes() for n, a in single.items()} == {n: a.tobytes() for n, a in double.items()}
 
 
-def infer(request: Any) -> Any:
-    query, layout, request_id = v2.parse_infer(request, ranker())
+def parse(model: cpu_tbe.Model, decoder: Any, body: bytes) -> bodies.Parsed:
+    return finish(bodies.parse_body(model, LIMITS, decoder, body))
+
+
+def infer(request: Any, model: Callable[[], cpu_tbe.Model] = ranker) -> Any:
+    query, layout, request_id = v2.parse_infer(request, model())
     run_and_encode(query, v2.encode_infer, layout, "m", request_id)
     return query.batch
 
@@ -117,6 +129,11 @@ def infer_json(data: bytes) -> None:
         assert batch.ids.tolist() == [id for name in names for id in given.get(name, ())]
 
 
+@target(lambda: [example_request(imported()), models.infer_request(models.imported_sample([2, 2])[0])])
+def infer_imported(data: bytes) -> None:
+    infer(request_with(data), imported)
+
+
 def binary_request() -> bytes:
     arrays = {"dense": np.ones((1, 2)), "id_list_features__values": np.arange(3, dtype="i2")}
     arrays |= {"id_list_features__lengths": np.ones(3, "u4"), "id_list_features__weights": np.ones(3, "f4")}
@@ -138,7 +155,88 @@ def infer_binary(data: bytes) -> None:
     ]
 )
 def instances(data: bytes) -> None:
-    run_and_encode(reads.parse_instances(request_with(data), every_transform(), ()), reads.encode_embeddings)
+    run_and_encode(parse(every_transform(), bodies.LOOKUP, data).query, reads.encode_embeddings)
+
+
+def predict(data: bytes) -> None:
+    query, names, by_row = parse(imported(), bodies.PREDICT, data)
+    run_and_encode(query, reads.encode_predictions, names, by_row)
+
+
+def predict_seeds() -> list[Any]:
+    row = {"history": [1, 2], "item": 3, "grid": [[1, 2.5], [3, 4]], "mask": [True, False], "price": 2}
+    columns = {"history": [[1], [2, 3]], "item": [{"b64": "Mw=="}, 4]}
+    return [
+        {"instances": [row, row], "signature_name": "serving_default"},
+        {"inputs": columns, "context": {"grid": [[1, 2], [3, 4]]}, "outputs": ["score", "item"]},
+        {"instances": [1, [2]], "outputs": ["item"], "context": {name: row[name] for name in row.keys() - {"item"}}},
+    ]
+
+
+target(predict_seeds)(predict)
+
+
+def values_of(columns: CellColumns) -> dict[str, list[Any]]:
+    """Each slot as a list of its values, with texts as bytes."""
+    (cells, bounds, _), names, rows, by_row = columns
+    values = [
+        ctypes.string_at(payload, head >> TAG_BITS) if head & TAG_MASK == TEXT else value_of(head, payload)
+        for head, payload in cells.tolist()
+    ]
+    slots = [values[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
+    return {
+        name: slots[n :: len(names)] if by_row else slots[n * rows : (n + 1) * rows] for n, name in enumerate(names)
+    }
+
+
+def assert_same_values(columns: CellColumns, expected: dict[str, list[Any]]) -> None:
+    def slot(value: Any) -> list[Any]:
+        return [x.encode() if isinstance(x, str) else x for x in (value if isinstance(value, list) else [value])]
+
+    assert repr(values_of(columns)) == repr({name: list(map(slot, column)) for name, column in expected.items()})
+
+
+def json_column_seeds() -> list[bytes]:
+    values = '[-0, -0.0, 1.5E-7, 0.10000000149011612, 18446744073709551615, -9223372036854775807, "é", "", null, true]'
+    rows = f'[{{"a": {values}, "a long key": false}}, {{"a": [], "a long key": "some longer text"}}]'
+    return [
+        f'{{"instances": {rows}}}'.encode(),
+        f'{{"inputs":{{"a":{values},"b":[[1,2],1,2,3,4,5,6,7,8,9]}}}}'.encode(),
+    ]
+
+
+@target(json_column_seeds)
+def json_columns(data: bytes) -> None:
+    if found := read_json_columns(data, 10, 1000):
+        columns, start, stop = found
+        expected = json.loads(data[start:stop].decode(), parse_constant=lambda name: 1 / 0)
+        if columns.by_row:
+            assert all(tuple(row) == columns.names for row in expected)
+            expected = {name: [row[name] for row in expected] for name in columns.names}
+        assert_same_values(columns, expected)
+
+
+def arrow_seeds() -> list[bytes]:
+    texts = ["é", None, "a text of more than twelve bytes"]
+    tables = [
+        {"row": pa.array([1, None, -1], pa.int8()), "x": pa.array(np.float16([1, 0.5, 6e-8])), "hash": texts},
+        {"vocab": pa.array(texts).dictionary_encode(), "hash": pa.array(texts, pa.string_view()), "hex": pa.nulls(3)},
+        {"bag": [[1, 2], None, []], "w": pa.array([[True, False], [None, True], None], pa.list_(pa.bool_(), 2))},
+    ]
+    return [models.arrow_stream(pa.table(table), max_chunksize=2) for table in tables]
+
+
+@target(arrow_seeds)
+def arrow_stream(data: bytes) -> None:
+    """Arrow reads only what we have found sound and small. It is stricter about the parts that we pass over."""
+    columns, _ = finish(read_stream(memoryview(data), known_columns(every_transform()), LIMITS))
+    try:
+        (table := pa.ipc.open_stream(data).read_all()).validate(full=True)
+    except (pa.ArrowException, OSError, UnicodeError):
+        values_of(columns)
+    else:
+        assert_same_values(columns, table.to_pydict())
+    run_and_encode(parse(every_transform(), bodies.LOOKUP, b'{"context": {}}' + data).query, reads.encode_embeddings)
 
 
 @target(lambda: [b"12", b"-1.25e1", b"0x68fd1e64", b"1| 2||3.0", "é".encode(), b"18446744073709551615"])

@@ -16,11 +16,14 @@ def roots(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(roots, tmp_path_factory):
-    """Serves `ctr` and `plain`, which no test may change, and `edit` and `swap`, which are plain too."""
+    """Serves `ctr`, `plain`, `imported` and `towers`, which no test may change, and the plain `edit` and `swap`."""
     folder = tmp_path_factory.mktemp("served")
     for name in ("edit", "swap"):
         models.plain().save(folder / name / "1")
-    with serving(*roots.values(), folder / "edit", folder / "swap", "--state-dir", folder / "state") as server:
+    models.imported().save(folder / "imported")
+    models.two_tower().save(folder / "towers")
+    others = [folder / name for name in ("edit", "swap", "imported", "towers")]
+    with serving(*roots.values(), *others, "--state-dir", folder / "state") as server:
         server.folder = folder
         yield server
     assert "Traceback" not in server.log()

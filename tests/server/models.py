@@ -6,10 +6,13 @@ import socket
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 import cpu_tbe
+from cpu_tbe.graph.definition import LOOKUP, Graph, Input, Node, Output
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
+from cpu_tbe.model.heads.imported import Imported, imported_head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe_server.protocols.v2.layout import layout_for
@@ -44,6 +47,79 @@ def plain(fill=None):
     )
 
 
+def imported():
+    """Takes a sequence of any length, one id, a matrix of numbers, a mask and a dense column. An output is named as
+    an input is."""
+    rows = {"table": "items", "shape": [4]}
+    nodes = [
+        (LOOKUP, "history", "steps", rows),
+        (LOOKUP, "item", "candidate", rows),
+        ("Einsum", "steps candidate", "score", {"equation": "bld,bd->b"}),
+        ("Cast", "mask", "kept", {"to": 1}),
+        ("Einsum", "grid kept", "masked", {"equation": "bij,bj->bi"}),
+        ("Einsum", "masked price", "priced", {"equation": "bi,b->bi"}),
+        ("Neg", "candidate", "opposite", {}),
+    ]
+    inputs = [Input("history", "int", "history", ["steps"]), Input("item", "int", "item")]
+    inputs += [Input("grid", "float", "grid", [2, 2]), Input("mask", "bool", "mask", [2]), Input("price", "dense", 0)]
+    graph = Graph(
+        inputs=inputs,
+        nodes=[Node(op, reads.split(), [made], attributes) for op, reads, made, attributes in nodes],
+        outputs={"score": Output("score"), "priced": Output("priced"), "item": Output("opposite")},
+        lengths={"steps": 2},
+    )
+    features = {
+        "history": FeatureConfig(table="items", pooling="none"),
+        "item": FeatureConfig(table="items", pooling="none", length=1, rows=100),
+        "grid": FeatureConfig(ids="number", pooling="none", length=4),
+        "mask": FeatureConfig(ids="integer", pooling="none", length=2),
+    }
+    config = InputConfig(features=features, dense=DenseConfig(columns=["price"]))
+    head = imported_head(graph, {}, Imported(outputs={}))
+    return cpu_tbe.Model([cpu_tbe.Table.from_float("items", ITEMS, "fp32")], Definition(config, head=head))
+
+
+def imported_sample(lengths):
+    """Columns for `imported`, with histories of these lengths, and the outputs that they should give."""
+    rng, size = np.random.default_rng(len(lengths)), len(lengths)
+    histories = [rng.integers(300, size=length) for length in lengths]
+    columns = {"history": np.array(histories) if len(set(lengths)) == 1 else histories}
+    columns |= {"item": rng.integers(100, size=size), "grid": rng.normal(size=(size, 2, 2)).astype("f4")}
+    columns |= {"mask": rng.random((size, 2)) < 0.7, "price": rng.normal(size=size).astype("f4")}
+    items = ITEMS[columns["item"]].astype("f8")
+    score = np.array([ITEMS[history].sum(0) @ item for history, item in zip(histories, items, strict=True)])
+    priced = (columns["grid"].astype("f8") * columns["mask"][:, None]).sum(2) * columns["price"][:, None]
+    return columns, {"score": score, "priced": priced, "item": -items}
+
+
+def two_tower():
+    """Its feature `item` is named as a tower is."""
+    features = {"user": FeatureConfig(table="users"), "item": FeatureConfig(table="items")}
+    settings = {"activation": "none", "normalize": True, "scale": 2.0}
+    settings |= {"query": {"inputs": ["user"], "relu_last": False}, "item": {"inputs": ["item"], "relu_last": False}}
+    tables = [cpu_tbe.Table.from_float("users", USERS, "fp32"), cpu_tbe.Table.from_float("items", ITEMS, "fp32")]
+    return cpu_tbe.Model(tables, Definition(InputConfig(features=features), head=Head("two_tower", {}, settings)))
+
+
+def towers(users, items):
+    query, item = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (USERS[users], ITEMS[items]))
+    return {"score": 2 * (query * item).sum(1), "query": query, "item": item}
+
+
+def assert_outputs(found, expected):
+    assert list(found) == list(expected)
+    for name, values in expected.items():
+        assert np.shape(found[name]) == values.shape
+        np.testing.assert_allclose(found[name], values, atol=1e-5)
+
+
+def arrow_stream(table, options=None, **settings):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table, **settings)
+    return sink.getvalue().to_pybytes()
+
+
 def pool(table, values, offsets, weights=None, mean=False):
     rows = table[values].astype(np.float64) * (values >= 0)[:, None]
     rows *= 1 if weights is None else weights[:, None]
@@ -73,7 +149,8 @@ def sample(seed, size):
 
 def tensor(name, array, **overrides):
     array = np.asarray(array)
-    datatype = {"f": "FP", "i": "INT", "u": "UINT"}[array.dtype.kind] + str(8 * array.itemsize)
+    datatype = {"f": "FP", "i": "INT", "u": "UINT", "b": "BOOL"}[array.dtype.kind]
+    datatype += "" if datatype == "BOOL" else str(8 * array.itemsize)
     return {"name": name, "datatype": datatype, "shape": list(array.shape), "data": array.tolist()} | overrides
 
 

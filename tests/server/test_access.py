@@ -41,7 +41,7 @@ def test_tokens_guard_every_route_over_tls(roots, tmp_path):
         with pytest.raises(httpx.TransportError):
             httpx.get(f"{server.url}/v2/health/live", verify=anonymous, trust_env=False)
         for route in ROUTES:
-            path, admitted = route.path.format(name="ctr", version=1), []
+            path, admitted = route.path.format(name="ctr", version=1, label="stable"), []
             for token in (
                 b"",
                 b"Bearer",

@@ -50,7 +50,7 @@ def test_floats_parse_back_to_the_same_bits(http, count):
 
 
 def test_describe(http):
-    assert http.get("/v1/models").json() == {"models": ["ctr", "plain", "edit", "swap"]}
+    assert http.get("/v1/models").json() == {"models": ["ctr", "plain", "edit", "swap", "imported", "towers"]}
     info = http.get("/v1/models/ctr").json()
     assert (info["snapshot"], info["revision"], info["oldest_revision"], info["head"]) == (1, 0, 0, "dlrm")
     assert info["tables"]["items"] == {"format": "fp32", "rows": 300, "stored_rows": 300, "dim": 4, "bytes": 4800}

@@ -33,6 +33,15 @@ class Cells(NamedTuple):
     owners: Any  # of the memory that text cells point into
 
 
+class CellColumns(NamedTuple):
+    """Columns that a caller has already read as cells, which `Model.encode` takes too."""
+
+    cells: Cells
+    names: tuple[str, ...]
+    rows: int
+    by_row: bool  # the order of the slots; otherwise by column
+
+
 def join(parts: Sequence[Cells]) -> Cells:
     """The slots of all the parts, in order."""
     if len(parts) == 1:

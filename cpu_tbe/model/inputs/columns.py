@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.model.inputs.cells import CellColumns
 
 
 class Frame(Protocol):
@@ -20,7 +21,7 @@ class Frame(Protocol):
 
 Column: TypeAlias = Sized  # a list, or a NumPy, Arrow, pandas, Polars or PyTorch column
 Context: TypeAlias = Mapping[str, object]
-Columns: TypeAlias = Mapping[str, Column] | Sequence[Mapping[str, object]] | Frame
+Columns: TypeAlias = Mapping[str, Column] | Sequence[Mapping[str, object]] | Frame | CellColumns
 
 
 class RawColumns:
@@ -32,9 +33,12 @@ class RawColumns:
         self.context = context or {}
         self.records: Sequence[Mapping[str, Any]] | None = None
         self.is_frame = not isinstance(data, (dict, list, tuple, Mapping))
-        self._data = data
+        self.data = data
+        self.cells = data if type(data) is CellColumns else None
         if isinstance(data, (dict, Mapping)):
             self.names: Collection[Any] = data
+        elif self.cells:
+            self.names = data.names
         elif not self.is_frame:
             self.records, self.names = data, _names_in(data)
         elif hasattr(data, "__len__") and hasattr(data, "columns"):  # a lazy frame has no length
@@ -47,19 +51,23 @@ class RawColumns:
             if name in self.names:
                 raise InvalidInput(f"column {shown(name)} is both in the context and in the instances")
 
+    @property
+    def by_row(self) -> bool:
+        return self.cells.by_row if self.cells else self.records is not None
+
     def plain_columns(self, names: tuple[str, ...]) -> tuple[Any, ...]:
         """Of a mapping, just as they were given; of anything else, none."""
-        return () if self.is_frame else tuple(map(self._data.__getitem__, names))
+        return () if self.is_frame else tuple(map(self.data.__getitem__, names))
 
     def columns(self, names: list[str], read: Callable[[str, Any], Any] | None = None) -> tuple[int, dict[str, Any]]:
         """The number of rows, and each named column by `read`, or else by `as_column`. Not for records."""
         if self.is_frame and (twice := [name for name in names if list(self.names).count(name) > 1]):
             raise InvalidInput(f"two columns are named {twice[0]!r}")
-        columns = {name: (read or as_column)(name, self._data[name]) for name in names}
+        columns = {name: (read or as_column)(name, self.data[name]) for name in names}
         if self.is_frame or names:
-            rows = len(self._data if self.is_frame else columns[names[0]])
+            rows = len(self.data if self.is_frame else columns[names[0]])
         else:  # everything that is read is in the context
-            rows = next((len(as_column(name, column)) for name, column in self._data.items()), 1)
+            rows = next((len(as_column(name, column)) for name, column in self.data.items()), 1)
         for name, column in columns.items():
             if len(column) != rows:
                 raise InvalidInput(f"column {name!r} has {len(column)} rows, but {names[0]!r} has {rows}")

@@ -211,7 +211,7 @@ class Encoder:
 
     def _apply(self, raw: RawColumns, selection: _Selection, keep_faults: bool) -> Batch:
         rows, cells, order = read_slots(raw, selection.given, selection.in_context, selection.required)
-        places, needs = selection.places_for(order, raw.records is not None), selection.needs
+        places, needs = selection.places_for(order, raw.by_row), selection.needs
         ids, offsets, weights, dense, faults, unknown_values = transform(
             cells.cells, cells.bounds, places, selection.dense_rules, selection.rules, rows
         )

@@ -21,6 +21,8 @@ def read_slots(
     Records give their slots row by row, and anything else column by column.
     """
     context = [cells_from_python([[raw.context[name] for name in shared]], shared, True)] if shared else []
+    if raw.cells:
+        return raw.cells.rows, join([raw.cells.cells, *context]), raw.cells.names
     if raw.records is not None:
         records = cells_from_python(_as_tuples(raw.records, names, required), names, True)
         return len(raw.records), join([records, *context]), names

@@ -1,8 +1,10 @@
 """The ASGI application: every route, over one service.
 
 A request for a served model is dispatched ahead of FastAPI's router, by one dictionary lookup. The router takes the
-rest: paths with a version or an unknown model, /docs, and 404s and 405s.
+rest: paths with an unknown model, /docs, and 404s and 405s.
 """
+
+import re
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
@@ -16,7 +18,8 @@ from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
 from cpu_tbe_server.protocols.json_codec import measure_json
-from cpu_tbe_server.protocols.v1 import reads, status, writes
+from cpu_tbe_server.protocols.v1 import metadata, reads, status, writes
+from cpu_tbe_server.protocols.v1.json_cells import read_cells
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.tensors import check_rules, read_tensors
 from cpu_tbe_server.service.access import Permission
@@ -40,9 +43,13 @@ ROUTES = [
     *reads.ROUTES,
     *writes.ROUTES,
     *status.ROUTES,
+    *metadata.ROUTES,
     *v2.ROUTES,
     Route("GET", "/metrics", Permission.READ, metrics, None),
 ]
+
+
+_VERSION = re.compile(r"(/v[12]/models/[^/:]+/(version|label)s/)([^/:]+)")
 
 
 class _ModelName(convertors.StringConvertor):
@@ -62,20 +69,28 @@ async def _no_route(_request: Request, cause: Exception) -> Response:
 
 
 def create_app(service: Service) -> ASGIApp:
-    warm(measure_json, read_tensors, check_rules, interleave)
+    warm(measure_json, read_cells, read_tensors, check_rules, interleave)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
     fastapi.add_route("/docs", _docs)
     hot_routes: dict[tuple[str, str], tuple[Endpoint, dict[str, str]]] = {}  # by method and path
+    versioned_routes = hot_routes.copy()  # likewise, with the version or the label left out
     for route in [*ROUTES, Route("GET", "/openapi.json", Permission.NONE, openapi, None)]:
-        endpoint, path = Endpoint(service, route), route.path.replace("{name}", "{name:model_name}")
+        endpoint, path = Endpoint(service, route), re.sub(r"{(\w+)}", r"{\1:model_name}", route.path)
         fastapi.router.routes.append(routing.Route(path, endpoint, methods=[route.method]))
-        if "{version}" not in route.path:
-            for parameters in [{"name": name} for name in service.models] if "{name}" in route.path else [{}]:
-                hot_routes[route.method, route.path.format(**parameters)] = endpoint, parameters
+        routes = versioned_routes if "{version}" in route.path or "{label}" in route.path else hot_routes
+        for parameters in [{"name": name} for name in service.models] if "{name}" in route.path else [{}]:
+            routes[route.method, route.path.format(**parameters, version="", label="")] = endpoint, parameters
+
+    def with_version(method: str, path: str) -> tuple[Endpoint, dict[str, str]] | None:
+        if (named := _VERSION.match(path)) and (
+            found := versioned_routes.get((method, named[1] + path[named.end() :]))
+        ):
+            return found[0], found[1] | {named[2]: named[3]}
+        return None
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if found := hot_routes.get((scope["method"], scope["path"])):
+        if found := hot_routes.get(key := (scope["method"], scope["path"])) or with_version(*key):
             endpoint, parameters = found
             scope["path_params"] = parameters  # as the router would set them
             await endpoint(scope, receive, send)

@@ -28,6 +28,16 @@ def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limi
     """An empty body reads as {}. The limits are checked first, as Python objects can be 25 times their JSON."""
     if body[:3] == codecs.BOM_UTF8:
         body = memoryview(body)[3:]
+    check_json_limits(body, limits)
+    try:
+        return decoder.decode(body or b"{}")
+    except msgspec.ValidationError as error:
+        raise InvalidInput(str(error)) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadJson(f"the body is not JSON in UTF-8: {error}") from None
+
+
+def check_json_limits(body: Body, limits: Limits) -> None:
     if len(body) > limits.max_body_bytes:
         raise TooLarge.beyond(f"the JSON has {len(body):,} bytes", limits.max_body_bytes, "max-body-bytes")
     depth, values = measure_json(np.frombuffer(body, UINT8))
@@ -35,12 +45,6 @@ def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limi
         raise BadJson(f"the JSON nests {depth:,} deep; the limit is {limits.max_depth} (--max-depth)")
     if values > limits.max_json_values:
         raise TooLarge.beyond(f"the JSON has {values:,} values", limits.max_json_values, "max-json-values")
-    try:
-        return decoder.decode(body or b"{}")
-    except msgspec.ValidationError as error:
-        raise InvalidInput(str(error)) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise BadJson(f"the body is not JSON in UTF-8: {error}") from None
 
 
 def json_floats(array: Floats) -> Any:
@@ -50,6 +54,17 @@ def json_floats(array: Floats) -> Any:
     # In pieces, so that a large reply neither holds the GIL for long nor exists as Python floats all at once.
     step = max(1, _FLOATS_AT_ONCE * len(array) // array.size)
     return [msgspec.Raw(encode_json(array[at : at + step].tolist())[1:-1]) for at in range(0, len(array), step)]
+
+
+def json_records(arrays: dict[str, Floats]) -> Any:
+    """As `json_floats`, but an object for each row of the arrays, by their names."""
+    rows, size = len(next(iter(arrays.values()))), sum(array.size for array in arrays.values())
+    step, pieces = max(1, _FLOATS_AT_ONCE * rows // max(size, 1) // 4), []
+    for at in range(0, rows, step):
+        columns = [array[at : at + step].tolist() for array in arrays.values()]
+        records = [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
+        pieces.append(msgspec.Raw(encode_json(records)[1:-1]))
+    return pieces
 
 
 @native(inline=True)

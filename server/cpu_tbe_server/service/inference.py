@@ -4,18 +4,20 @@ import asyncio
 import math
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from cpu_tbe.live.positions import stream_fields
 from cpu_tbe.model.model import Result
 from cpu_tbe_server.errors import TooLarge
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Arguments, Request, T
+from cpu_tbe_server.service.steps import Steps, finish
 
 # A hand-over to a thread costs about 0.1 ms, so a step is quick up to about ten times that.
 _QUICK_BYTES, _QUICK_NANOSECONDS = 128 * 1024, 1_000_000
 _NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
 _BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
+_DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
 
 
 class Inference:
@@ -70,6 +72,21 @@ class Inference:
         waiting = max(0.0, ran - self._arrived - parsing - self._run_seconds)
         request.served.metrics.count_inference(self._samples, parsing, waiting, self._run_seconds, encoding)
         return reply
+
+    async def parse_in_steps(self, steps: Steps[T]) -> T:
+        """Steps run on the event loop while they are quick. The rest run as one, so little that is decoded waits."""
+        request, spent = self._request, 0.0
+        paid = _NANOSECONDS_PER_BYTE * len(request.body) if len(request.body) <= _QUICK_BYTES else 0
+        try:
+            while spent + (cost := next(steps)) <= _QUICK_BYTES * _NANOSECONDS_PER_BYTE:
+                spent += cost
+        except StopIteration as done:
+            return cast(T, done.value)
+        finally:
+            request.service.loop_budget.spend(max(0.0, spent - paid))
+        if spent:
+            request.reserve(_DECODED_BYTES_PER_BYTE * len(request.body))
+        return await request.in_thread(finish, steps)
 
     def revision_fields(self, result: Result) -> dict[str, Any]:
         """For a reply: `revision`, and from a replica `position` and `stale`."""

@@ -1,10 +1,12 @@
 """Request bodies for /docs, made from the model so that they work as they stand."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from cpu_tbe.model.model import Model
+from cpu_tbe_server.service.per_model import sample_inputs
 
 
 def _raw_id(model: Model, feature: str) -> Any:
@@ -22,7 +24,11 @@ def _features(model: Model) -> dict[str, Any]:
     instance: dict[str, Any] = {}
     for feature in inputs.features:
         ids, *weights = inputs.columns_of(feature)
-        instance |= {ids: _raw_id(model, feature)} | dict.fromkeys(weights, 1.0)
+        config, read = inputs.features[feature], sample_inputs(model).get(feature)
+        count = math.prod(size for size in read.shape if isinstance(size, int)) if read else 1
+        count = count if config.is_bag else config.length or count
+        for column, value in {ids: _raw_id(model, feature), **dict.fromkeys(weights, 1.0)}.items():
+            instance[column] = value if count == 1 else np.ravel(value).tolist() * count
     return instance
 
 

@@ -1,21 +1,50 @@
-"""The messages under /v1. An unknown field is refused: a misspelt `if_revision` must not be passed over."""
+"""The messages that read a model under /v1. An unknown field is refused: a misspelt one must not be passed over."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 
+DEFAULT_SIGNATURE = "serving_default"
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_BYTES = {"type": "object", "properties": {"b64": {"type": "string"}}, "required": ["b64"]}
+_VALUE = {"anyOf": [_SCALAR, _BYTES, {"type": "array", "items": {"anyOf": [_SCALAR, _BYTES, {"type": "array"}]}}]}
+_NUMBERS = {"anyOf": [{"type": "number"}, {"type": "array", "items": {"type": "number"}}]}
+
+
+def _any_of(*schemas: Any) -> Meta:
+    return Meta(extra_json_schema={"anyOf": list(schemas)})
+
+
+def _by_name(schema: Any) -> Any:
+    return {"type": "object", "additionalProperties": schema}
+
+
+def _list_of(schema: Any) -> Any:
+    return {"type": "array", "items": schema}
+
+
 # `Model.encode` checks values, as its errors can name the column.
-RawValue = Annotated[Any, Meta(extra_json_schema={"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]})]
+RawValue: TypeAlias = Annotated[Any, Meta(extra_json_schema=_VALUE)]
+_Instance: TypeAlias = Annotated[Any, _any_of(_by_name(_VALUE), _VALUE)]
 
 
 class Strict(Struct, forbid_unknown_fields=True, kw_only=True):
     pass
 
 
-class Instances(Strict):
-    instances: list[dict[str, RawValue]]
+class LookupRequest(Strict, kw_only=True):
+    """Give either `instances`, by row, or `inputs`, by column."""
+
+    instances: list[_Instance] | None = None
+    inputs: dict[str, Annotated[Any, Meta(extra_json_schema=_list_of(_VALUE))]] | list[RawValue] | None = None
     context: dict[str, RawValue] | None = None
+
+
+class PredictRequest(LookupRequest, kw_only=True):
+    """Give either `instances`, by row, or `inputs`, by column."""
+
+    outputs: Annotated[list[str], Meta(min_length=1)] | None = None
+    signature_name: str = ""
 
 
 class _Origin(Struct, kw_only=True, omit_defaults=True):
@@ -25,8 +54,12 @@ class _Origin(Struct, kw_only=True, omit_defaults=True):
     stale: bool | None = None
 
 
-class Predictions(_Origin):
-    predictions: list[float]
+class Predictions(_Origin, kw_only=True):
+    """`predictions` answers `instances`, and `outputs` answers `inputs`."""
+
+    predictions: list[Annotated[Any, _any_of(_NUMBERS, _by_name(_NUMBERS))]] | None = None
+    outputs: Annotated[Any, _any_of(_list_of(_NUMBERS), _by_name(_list_of(_NUMBERS)))] = None
+    output_names: tuple[str, ...] | None = None  # unless there is only the score
 
 
 class Embeddings(_Origin):

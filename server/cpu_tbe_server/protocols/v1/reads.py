@@ -1,54 +1,49 @@
 """The routes that read a model from raw values."""
 
-import math
-
-from msgspec.json import Decoder
-
-from cpu_tbe.model.model import SCORE, Model, Result
+from cpu_tbe.model.model import SCORE, Result
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
-from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
+from cpu_tbe_server.protocols.json_codec import json_floats, json_records
 from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v1 import messages as m
+from cpu_tbe_server.protocols.v1.bodies import LOOKUP, PREDICT, parse_body
+from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
-from cpu_tbe_server.service.per_model import feature_dims, output_shapes
-from cpu_tbe_server.service.query import Query
 
-_INSTANCES = Decoder(m.Instances)
+ARROW_STREAM = "application/vnd.apache.arrow.stream"
 
 
 async def predict(request: HttpRequest) -> Reply:
-    """One score for each instance. `context` holds the columns that all instances share."""
+    """The model's outputs for each instance. `context` holds the columns that all instances share.
+
+    The body is JSON, an Arrow IPC stream of the columns, or JSON without columns and then such a stream.
+    """
     inference = await Inference.start(request)
-    query = await inference.parse(parse_instances, request, inference.model, (SCORE,))
-    result = await inference.run(query)
-    return await inference.encode(encode_predictions, inference, result)
+    query, names, by_row = await inference.parse_in_steps(
+        parse_body(inference.model, request.limits, PREDICT, request.body)
+    )
+    return await inference.encode(encode_predictions, inference, await inference.run(query), names, by_row)
 
 
 async def lookup(request: HttpRequest) -> Reply:
     """Pooled embeddings of the features whose columns are given."""
     inference = await Inference.start(request)
-    query = await inference.parse(parse_instances, request, inference.model, ())
-    result = await inference.run(query)
-    return await inference.encode(encode_embeddings, inference, result)
+    query, _, _ = await inference.parse_in_steps(parse_body(inference.model, request.limits, LOOKUP, request.body))
+    return await inference.encode(encode_embeddings, inference, await inference.run(query))
 
 
-def parse_instances(request: HttpRequest, model: Model, outputs: tuple[str, ...]) -> Query:
-    """A query for these outputs or, without any, for embeddings."""
-    message = decode_json(request.body, _INSTANCES, request.limits)
-    request.limits.check_batch(len(message.instances), 0)
-    batch = model.encode(message.instances, message.context, outputs)  # repacks them as MessagePack, to read natively
-    request.limits.check_batch(batch.size, len(batch.ids))
-    if outputs:
-        width = sum([math.prod(output_shapes(model)[name]) for name in outputs])
+def encode_predictions(inference: Inference, result: Result, names: tuple[str, ...], by_row: bool) -> Reply:
+    reply = m.Predictions(snapshot=inference.snapshot, **inference.revision_fields(result))
+    if len(names) == 1:
+        values = json_floats(result.outputs[names[0]])
+    elif by_row:
+        values = json_records({name: result.outputs[name] for name in names})
     else:
-        width = sum(map(feature_dims(model).__getitem__, batch.features))
-    return Query(model, batch, outputs, embeddings=not outputs, json_floats=batch.size * width)
-
-
-def encode_predictions(inference: Inference, result: Result) -> Reply:
-    scores = json_floats(result.outputs[SCORE])
-    return json_reply(m.Predictions(scores, snapshot=inference.snapshot, **inference.revision_fields(result)))
+        values = {name: json_floats(result.outputs[name]) for name in names}
+    setattr(reply, "predictions" if by_row else "outputs", values)
+    if names != (SCORE,):
+        reply.output_names = names
+    return json_reply(reply)
 
 
 def encode_embeddings(inference: Inference, result: Result) -> Reply:
@@ -56,8 +51,19 @@ def encode_embeddings(inference: Inference, result: Result) -> Reply:
     return json_reply(m.Embeddings(embeddings, snapshot=inference.snapshot, **inference.revision_fields(result)))
 
 
-_MODEL, _READ = "/v1/models/{name}", Permission.READ
-ROUTES = [
-    Route("POST", f"{_MODEL}:predict", _READ, predict, m.Predictions, m.Instances, examples.predict),
-    Route("POST", f"{_MODEL}:lookup", _READ, lookup, m.Embeddings, m.Instances, examples.lookup),
-]
+_READ, _ARROW = Permission.READ, (ARROW_STREAM,)
+ROUTES = at_each_version(
+    Route(
+        "POST",
+        f"{MODEL}:predict",
+        _READ,
+        predict,
+        m.Predictions,
+        m.PredictRequest,
+        examples.predict,
+        binary_types=_ARROW,
+    ),
+    Route(
+        "POST", f"{MODEL}:lookup", _READ, lookup, m.Embeddings, m.LookupRequest, examples.lookup, binary_types=_ARROW
+    ),
+)

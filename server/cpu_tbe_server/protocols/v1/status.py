@@ -9,7 +9,9 @@ from cpu_tbe.live.interface import StreamStatus
 from cpu_tbe.model.description import ColumnInfo, OutputInfo
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
+from cpu_tbe_server.protocols.v1.paths import MODEL, VERSIONS
 from cpu_tbe_server.service.access import Permission
+from cpu_tbe_server.service.service import STABLE
 
 
 class TableInfo(Struct):
@@ -28,6 +30,12 @@ class FeatureInfo(Struct):
     dim: int | None
     optional: bool
     weights: str | None
+
+
+class VersionStatus(Struct):
+    version: str
+    state: str = "AVAILABLE"
+    status: dict[str, str] = msgspec.field(default_factory=lambda: {"error_code": "OK", "error_message": ""})
 
 
 class ModelInfo(Struct, kw_only=True):
@@ -57,6 +65,10 @@ class ModelInfo(Struct, kw_only=True):
     engine: str | None
     engine_reason: str | None
     int8_layers: tuple[str, ...]
+    request_forms: tuple[str, ...] = ("instances", "inputs", "arrow")
+    ready: bool = True  # as KServe asks it
+    model_version_status: list[VersionStatus]  # as TensorFlow Serving gives it
+    labels: dict[str, int]
 
 
 class ModelNames(Struct):
@@ -65,14 +77,29 @@ class ModelNames(Struct):
 
 def describe(request: HttpRequest) -> Reply:
     """Columns, outputs, tables, features and live state."""
-    while (current := request.current()).snapshot != (status := request.served.live.status()).snapshot:
+    return _describe(request, only_one=False)
+
+
+def describe_version(request: HttpRequest) -> Reply:
+    """The same, for one of the versions being served."""
+    return _describe(request, only_one=True)
+
+
+def _describe(request: HttpRequest, only_one: bool) -> Reply:
+    served = request.served
+    while True:
+        (model, snapshot), status = request.current(), served.live.status()
+        labels = {label: serving.snapshot for label, serving in served.versions().items()}
+        if labels[STABLE] == status.snapshot and snapshot in labels.values():
+            break
         time.sleep(0.01)  # a refresh is taking over
-    model = current.model
     definition, tables = model.definition, model.tbe.tables
     why_not = request.service.access.why_no_writes or status.why_not_writable
     info = msgspec.structs.asdict(status) | msgspec.structs.asdict(model.describe())
     info |= {
-        "name": request.served.name,
+        "name": served.name,
+        "model_version_status": [VersionStatus(str(n)) for n in ([snapshot] if only_one else labels.values())],
+        "labels": labels,
         "writable": why_not is None,
         "why_not_writable": why_not,
         "head": definition.head.kind if definition.head else None,
@@ -97,6 +124,7 @@ async def list_models(request: HttpRequest) -> Reply:
 
 
 ROUTES = [
-    Route("GET", "/v1/models/{name}", Permission.READ, describe, ModelInfo),
+    Route("GET", MODEL, Permission.READ, describe, ModelInfo),
+    *(Route("GET", path, Permission.READ, describe_version, ModelInfo) for path in VERSIONS),
     Route("GET", "/v1/models", Permission.READ, list_models, ModelNames),
 ]

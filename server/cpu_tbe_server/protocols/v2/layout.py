@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput, shown, unknown
+from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput, UnknownName, shown, unknown
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import UINT8, Floats
 from cpu_tbe_server.errors import Unsupported
 from cpu_tbe_server.protocols.v2 import tensors as t
-from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor
+from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor, RequestedOutput
 from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, FeatureTensor, Role, Rule, signature_of
 from cpu_tbe_server.service.per_model import per_model
 from cpu_tbe_server.service.query import Query
@@ -91,7 +91,7 @@ class Layout:
         self._dense_by_column = None not in dense
         self._dense_columns = tuple(n for n in range(signature.dense_width) if n in dense or None in dense)
         self.outputs = self._choose_outputs(request)  # each name -> whether it is sent as binary
-        chosen = [signature.outputs[name] for name in self.outputs]
+        chosen = [self._offered[name] for name in self.outputs]
         in_head = {output.source for output in chosen if not output.is_embedding}
         self._head_outputs = tuple(name for name in model.outputs if name in in_head)  # in any order, one program
         self._embeddings = len(chosen) > len(in_head)
@@ -198,12 +198,17 @@ class Layout:
         signature, default = self._signature, bool(request.parameters and request.parameters.binary_data_output)
         if not self._descriptors:
             raise InvalidInput(f"no input was given; they are {shown([t.name for t in signature.listed_inputs], 300)}")
-        given = (signature.features[number].name for number in self._features)
-        asked = {} if request.outputs else dict.fromkeys(signature.default_outputs or given, default)
-        for output in request.outputs or ():
+        given = [signature.features[number].name for number in self._features]
+        source = request.parameters.outputs_of if request.parameters else None
+        self._offered = signature.outputs_of[source] if source else signature.outputs
+        if source == "head" and not signature.default_outputs:
+            raise UnknownName("this model has no head, so it has no output 'score'; ask for its features' embeddings")
+        usual = given if source == "features" else signature.default_outputs or given
+        asked: dict[str, bool] = {}
+        for output in request.outputs or map(RequestedOutput, usual):
             options = output.parameters
-            if output.name not in signature.outputs:
-                raise unknown("output", output.name, signature.outputs)
+            if output.name not in self._offered:
+                raise unknown("output", output.name, self._offered)
             if options and (options.classification or options.shared_memory_region is not None):
                 raise Unsupported(f"output {output.name!r}: classification and shared memory are not supported")
             if output.name in asked:
@@ -215,7 +220,7 @@ class Layout:
         signature = self._signature
         numbers = {feature.name: number for number, feature in enumerate(signature.features)}
         for name in self.outputs:
-            source, is_embedding, _ = signature.outputs[name]
+            source, is_embedding, _ = self._offered[name]
             features, dense = ((numbers[source],), ()) if is_embedding else model.needs((source,))[:2]
             if absent := set(features).difference(self._features):
                 raise InvalidInput(
@@ -277,7 +282,7 @@ class Layout:
     def results(self, result: Result) -> Iterator[tuple[str, Floats, bool]]:
         """Each output that was asked for: its name, its values, and whether they are sent as binary."""
         for name, is_binary in self.outputs.items():
-            source, is_embedding, _ = self._signature.outputs[name]
+            source, is_embedding, _ = self._offered[name]
             yield name, (result.embeddings if is_embedding else result.outputs)[source], is_binary
 
 

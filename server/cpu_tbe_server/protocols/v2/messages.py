@@ -1,6 +1,6 @@
 """The Open Inference Protocol's messages. Its clients add fields of their own, so unknown ones are ignored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
@@ -35,6 +35,7 @@ class RequestedOutput(Struct, frozen=True, gc=False):
 
 class RequestParameters(Struct, frozen=True, gc=False):
     binary_data_output: bool = False
+    outputs_of: Literal["head", "features"] | None = None  # ours: whose names the outputs have, where they could clash
 
 
 class InferRequest(Struct, gc=False):

@@ -84,7 +84,12 @@ class Signature:
         ]
         self.dense_width = len(config.dense_columns) if head else 0
         self.default_outputs = model.default_outputs if head else ()
-        self.outputs = self._name_outputs(model)
+        dims = zip(self.features, feature_dims(model), strict=True)
+        self.outputs_of = {
+            "head": {name: OutputTensor(name, False, shape) for name, shape in output_shapes(model).items()},
+            "features": {feature.name: OutputTensor(feature.name, True, (dim,)) for feature, dim in dims if dim},
+        }
+        self.outputs = self._name_outputs()
         self.inputs: dict[str, list[Role]] = {}  # one input may feed several features
         self.dense_names: list[str] = []  # of the input that holds each dense column
         self.listed_inputs: list[TensorMetadata] = []
@@ -98,17 +103,15 @@ class Signature:
             if not (is_imported and output.is_embedding)  # clients ask for all that is listed
         ]
 
-    def _name_outputs(self, model: Model) -> dict[str, OutputTensor]:
+    def _name_outputs(self) -> dict[str, OutputTensor]:
         """Where names clash, the default outputs come first, then the embeddings, and then a head's other outputs."""
-        shapes = output_shapes(model)
-        outputs = {name: OutputTensor(name, False, shapes[name]) for name in self.default_outputs}
-        dims = {feature.name: dim for feature, dim in zip(self.features, feature_dims(model), strict=True) if dim}
-        for name, dim in dims.items():
-            free = _free_name(name, "__embedding", {*outputs, *dims}) if name in outputs else name
-            outputs[free] = OutputTensor(name, True, (dim,))
-        for name, shape in shapes.items():
+        head, embeddings = self.outputs_of["head"], self.outputs_of["features"]
+        outputs = {name: head[name] for name in self.default_outputs}
+        for name, output in embeddings.items():
+            outputs[_free_name(name, "__embedding", {*outputs, *embeddings}) if name in outputs else name] = output
+        for name, output in head.items():
             if name not in self.default_outputs:
-                outputs[_free_name(name, "__output", outputs)] = OutputTensor(name, False, shape)
+                outputs[_free_name(name, "__output", {*outputs, *head}) if name in outputs else name] = output
         return outputs
 
     def _name_bag_inputs(self) -> None:
