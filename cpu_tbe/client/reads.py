@@ -1,7 +1,9 @@
 """The client's methods that read a model, and what they return."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -9,20 +11,25 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpu_tbe.client import wire
-from cpu_tbe.client.raw_values import RawRequest
+from cpu_tbe.client.errors import ServerError
+from cpu_tbe.client.raw_values import RawRequest, Status
 from cpu_tbe.client.transport import Transport
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, UnknownName, unknown
 from cpu_tbe.model.inputs.columns import Columns, Context, RawColumns
 from cpu_tbe.system.arrays import Floats
+
+_SCORE = "score"
+_ASK_AGAIN_SECONDS = 60.0  # of a server that takes only rows of JSON, as it may be upgraded
 
 
 @dataclass(frozen=True)
 class Predictions:
-    predictions: Floats  # [batch]
+    predictions: Floats  # the first output: [batch], or [batch, k] where k > 1
     snapshot: int
     revision: int
     position: int | None = None  # in its stream, if the server is a replica
     stale: bool = False
+    outputs: dict[str, Floats] = field(default_factory=dict)  # all of them, by name
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Reads:
     def __init__(self, http: Transport, model: str) -> None:
         self._http = http
         self._v1, self._infer = f"/v1/models/{quote(model, safe='')}", f"/v2/models/{quote(model, safe='')}/infer"
+        self._known: tuple[Status, float] = {}, 0.0  # an earlier status, and until when it is trusted
 
     def predict(
         self,
@@ -45,45 +53,91 @@ class Reads:
         context: Context | None = None,
         *,
         ids: wire.Ids | None = None,
-        dense: ArrayLike | None = None,
+        dense: ArrayLike | Mapping[str, ArrayLike] | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> Predictions:
-        """Scores for raw `columns`, as `Model.predict` takes them; or, as binary tensors, for `ids` and `dense`.
+        """The model's default outputs, or these `outputs`, for raw `columns` as `Model.predict` takes them; or, as
+        binary tensors, for `ids` and `dense`.
 
         `ids` maps each feature to row numbers: [batch], [batch, ids in a bag], or a tuple (values, offsets) or
-        (values, offsets, weights). `dense` is [batch, columns], already transformed.
+        (values, offsets, weights). `dense` is [batch, columns], already transformed; for an imported model, it maps
+        each input of numbers to its array.
         """
+        names = None if outputs is None else list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
+        if names == []:
+            raise InvalidInput("outputs is empty; leave it out to get the model's default ones")
         if _is_raw(columns, context, ids, dense):
-            body = RawRequest(self.status).instances(RawColumns(columns, context), with_dense=True)
-            reply = self._read("predict", body)
-            return Predictions(np.array(reply["predictions"], np.float32), *_version(reply))
-        outputs, reply = self._infer_binary(ids or {}, dense, ["score"])
-        return Predictions(outputs["score"], *_version(reply))
+            reply = self._read_raw("predict", _raw_columns(columns, context), {"outputs": names} if names else {})
+            arrays = self._outputs_in(reply)
+        else:
+            arrays, reply = self._infer_binary(ids or {}, dense, names or [], "head")
+            # An older server has no output but the score, and gives a feature's embedding for any other name.
+            if (doubtful := (arrays.keys() - {_SCORE}).intersection(ids or ())) and not self._known_status():
+                raise unknown("output", min(doubtful), [_SCORE]) if names else unknown("output", _SCORE, arrays)
+        return Predictions(next(iter(arrays.values())), *_version(reply), arrays)
 
     def lookup(
         self, columns: Columns | None = None, context: Context | None = None, *, ids: wire.Ids | None = None
     ) -> Embeddings:
         """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
         if _is_raw(columns, context, ids, None):
-            request, raw = RawRequest(self.status), RawColumns(columns, context)
-            reply = self._read("lookup", request.instances(raw, with_dense=False))
+            reply = self._read_raw("lookup", raw := _raw_columns(columns, context), {})
             arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
             if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
-                arrays = {name: np.empty((0, f["dim"]), np.float32) for name, f in request.named(raw).items()}
+                features = RawRequest(self.status).named(raw)
+                arrays = {name: np.empty((0, feature["dim"]), np.float32) for name, feature in features.items()}
             return Embeddings(arrays, *_version(reply))
-        outputs, reply = self._infer_binary(ids or {}, None, list(ids or {}))
+        outputs, reply = self._infer_binary(ids or {}, None, list(ids or {}), "features")
         return Embeddings(outputs, *_version(reply))
 
     def status(self) -> dict[str, Any]:
-        """The model's tables, features and live state."""
+        """The model's columns, outputs, tables, features and live state."""
         return wire.decode_json(self._http.send(self._v1).content)
 
-    def _read(self, verb: str, body: bytes) -> dict[str, Any]:
-        return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, wire.JSON).content)
+    def _read(self, verb: str, body: bytes, headers: Mapping[str, str] = wire.JSON) -> dict[str, Any]:
+        return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, headers).content)
+
+    def _read_raw(self, verb: str, raw: RawColumns, options: Mapping[str, Any]) -> dict[str, Any]:
+        def read(known: Status) -> dict[str, Any]:
+            return self._read(verb, *RawRequest(self.status).body(raw, verb == "predict", options, known))
+
+        known = self._known_status() if raw.records is None else {}
+        try:
+            return read(known)
+        except (InvalidInput, ServerError) as error:
+            # It may have reached an older server than the one that was asked, or the model may have other columns now.
+            is_older = error.code == "bad_json" or "unknown field `inputs`" in str(error)
+            if not known or not (is_older or (raw.is_frame and isinstance(error, UnknownName))):
+                raise
+        self._known = {}, time.monotonic() + _ASK_AGAIN_SECONDS * is_older
+        return read({})
+
+    def _known_status(self) -> Status:
+        """Only for choices that the server would refuse if they were out of date."""
+        if time.monotonic() >= self._known[1]:
+            try:
+                status = self.status()
+            except (ServerError, InvalidInput):  # a gateway may pass on nothing but the reads
+                status = {}
+            is_new = "request_forms" in status
+            self._known = (status, math.inf) if is_new else ({}, time.monotonic() + _ASK_AGAIN_SECONDS)
+        return self._known[0]
+
+    def _outputs_in(self, reply: Mapping[str, Any]) -> dict[str, Floats]:
+        names, values = reply.get("output_names", [_SCORE]), reply["outputs" if "outputs" in reply else "predictions"]
+        if len(names) == 1:
+            values = {names[0]: values}
+        elif isinstance(values, list):
+            values = {name: [row[name] for row in values] for name in names}
+        if values[names[0]] or "output_names" not in reply:
+            return {name: np.array(values[name], np.float32) for name in names}
+        described = self.status()["outputs"]  # JSON without rows shows no shape
+        return {name: np.empty((0, *described[name]["shape"][1:]), np.float32) for name in names}
 
     def _infer_binary(
-        self, ids: wire.Ids, dense: ArrayLike | None, outputs: list[str]
+        self, ids: wire.Ids, dense: ArrayLike | Mapping[str, ArrayLike] | None, outputs: list[str], source: str
     ) -> tuple[dict[str, Floats], dict[str, Any]]:
-        body, headers = wire.encode_tensors(ids, dense, outputs)
+        body, headers = wire.encode_tensors(ids, dense, outputs, source)
         results, reply = wire.decode_tensors(self._http.send(self._infer, lambda: body, headers))
         return results, reply["parameters"] | {"snapshot": int(reply["model_version"])}
 
@@ -94,6 +148,16 @@ def _version(reply: Mapping[str, Any]) -> tuple[int, int, int | None, bool]:
 
 
 def _is_raw(columns: object, context: object, ids: object, dense: object) -> bool:
-    if (columns is None) == (ids is None) or (dense if ids is None else context) is not None:
+    is_raw = ids is None and not isinstance(dense, Mapping)
+    if (columns is None) == is_raw or (dense if is_raw else context) is not None:
         raise InvalidInput("give either raw columns, with any context, or `ids`, with any `dense`")
-    return ids is None
+    return is_raw
+
+
+def _raw_columns(columns: Any, context: Context | None) -> RawColumns:
+    """Plain records are sent as they are, so their columns' names, which are slow to gather, are left to the server."""
+    if type(columns) is not list or set(map(type, columns)) != {dict}:
+        return RawColumns(columns, context)
+    raw = RawColumns(columns[:1], context)
+    raw.records = columns
+    return raw

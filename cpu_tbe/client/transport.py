@@ -3,10 +3,12 @@
 import random
 import ssl
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 
 import httpx
 
+from cpu_tbe.client.connections import Connections
 from cpu_tbe.client.errors import OutcomeUnknown, Unreachable
 from cpu_tbe.client.wire import error_from
 from cpu_tbe.errors import Error, InvalidInput, shown
@@ -34,9 +36,17 @@ class Transport:
         self._server = address.netloc.decode()
         headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         self._http = httpx.Client(base_url=address, headers=headers, timeout=timeout, verify=verify)
+        self._direct: Connections | None = None  # for reads, unless they need something that only httpx does
+        if not (address.userinfo or address.query or {address.scheme, "all"} & urllib.request.getproxies().keys()):
+            tls = httpx.create_ssl_context(verify) if address.scheme == "https" else None
+            self._direct = Connections(
+                address, headers | {"User-Agent": self._http.headers["User-Agent"]}, timeout, tls
+            )
 
     def close(self) -> None:
         self._http.close()
+        if self._direct:
+            self._direct.close()
 
     def get_once(self, path: str, seconds: float) -> httpx.Response | None:
         """For what is worth neither a retry nor a long wait."""
@@ -55,12 +65,11 @@ class Transport:
         repeatable: bool = True,
     ) -> httpx.Response:
         """POST the body, or without one GET."""
-        method = "POST" if body else "GET"
         in_doubt, attempt = False, 0  # whether any attempt so far may have taken effect
         while True:
             pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE)
             try:
-                response = self._http.request(method, path, content=body and body(), headers=headers, params=query)
+                response = self._send_once(path, body() if body else None, headers or {}, query, writes)
             except httpx.RequestError as cause:
                 error: Error = Unreachable(f"no answer from {self._server}: {type(cause).__name__}: {cause}")
                 in_doubt |= not isinstance(cause, _NEVER_SENT)
@@ -80,3 +89,22 @@ class Transport:
                 raise error
             time.sleep(pause * random.uniform(1, 1.5))
             attempt += 1
+
+    def _send_once(
+        self,
+        path: str,
+        content: bytes | Iterator[bytes] | None,
+        headers: Mapping[str, str],
+        query: Mapping[str, str] | None,
+        writes: bool,
+    ) -> httpx.Response:
+        http = self._http
+        if writes or query or not self._direct or not isinstance(content, bytes) or http.is_closed or http.cookies:
+            return http.request(
+                "GET" if content is None else "POST", path, content=content, headers=headers, params=query
+            )
+        response = self._direct.post(path, content, headers)
+        if "set-cookie" in response.headers:  # a load balancer's, which later requests must send back
+            response.request = http.build_request("POST", path)
+            http.cookies.extract_cookies(response)
+        return response

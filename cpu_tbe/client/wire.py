@@ -1,8 +1,10 @@
 """Arguments into request bodies, and replies into arrays or errors."""
 
+import itertools
 import json
+import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import msgspec
@@ -15,11 +17,40 @@ from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.system.arrays import Array, Floats, as_floats, as_integers
 
 Ids = Mapping[str, ArrayLike | tuple[ArrayLike, ...]]  # by feature; `Client.predict` gives the shapes
+Dense = ArrayLike | Mapping[str, ArrayLike] | None
 
 JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
+ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
 _JSON_LENGTH = "Inference-Header-Content-Length"
-_DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32"}
+_DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32", "bool": "BOOL"}
 _LIBRARY_ERRORS = {kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName)}
+_Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_Scalar = str | int | _Finite | bool | None
+
+
+class _Plain(msgspec.Struct, array_like=True):
+    """Lists of values that are in JSON what they are to the library. msgspec prepares a struct's check only once."""
+
+    lists: list[list[_Scalar | list[_Scalar]]]
+
+
+def encode_request(content: Mapping[str, Any]) -> bytes:
+    """As `encode_json`, but many times as fast for the values that most callers have."""
+    return msgspec.json.encode({field: msgspec.Raw(_encode_field(field, value)) for field, value in content.items()})
+
+
+def _encode_field(field: str, content: Any) -> bytes:
+    try:
+        if field == "instances":
+            lists = [list(itertools.chain.from_iterable(map(dict.values, content)))]
+        elif field == "inputs":
+            lists = list(content.values())
+        else:
+            lists = [list(content.values()) if field == "context" else content]
+        msgspec.convert([lists], _Plain)
+        return msgspec.json.encode(content)
+    except (msgspec.ValidationError, ValueError, *PACKING_ERRORS):
+        return encode_json(content)
 
 
 def encode_json(content: object) -> bytes:
@@ -37,8 +68,8 @@ def _text(value: object) -> str:
     return value.decode()
 
 
-def encode_tensors(ids: Ids, dense: ArrayLike | None, outputs: list[str]) -> tuple[bytes, dict[str, str]]:
-    """A request for `/infer`, and its headers."""
+def encode_tensors(ids: Ids, dense: Dense, outputs: list[str], source: str) -> tuple[bytes, dict[str, str]]:
+    """A request for `/infer`, and its headers. `source` says what the outputs' names stand for."""
     arrays = dict(_tensors(ids, dense))
     inputs = [
         {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
@@ -46,7 +77,8 @@ def encode_tensors(ids: Ids, dense: ArrayLike | None, outputs: list[str]) -> tup
         for name, array in arrays.items()
     ]
     wanted = [{"name": name} for name in outputs]
-    header = msgspec.json.encode({"inputs": inputs, "outputs": wanted, "parameters": {"binary_data_output": True}})
+    parameters = {"binary_data_output": True, "outputs_of": source}
+    header = msgspec.json.encode({"inputs": inputs, "outputs": wanted, "parameters": parameters})
     body = b"".join([header, *(array.ravel().data for array in arrays.values())])
     return body, BINARY | {_JSON_LENGTH: str(len(header))}
 
@@ -80,14 +112,22 @@ def decode_json(text: bytes) -> dict[str, Any]:
         raise ServerError(f"the reply is not from a cpu-tbe server: {shown(text)}") from None
 
 
-def _tensors(ids: Ids, dense: ArrayLike | None) -> Iterator[tuple[str, Array]]:
-    if dense is not None:
+def _axes(values: Any) -> int:
+    return 1 + _axes(values[0]) if isinstance(values, list | tuple) and values else int(getattr(values, "ndim", 0))
+
+
+def _tensors(ids: Ids, dense: Dense) -> Iterator[tuple[str, Array]]:
+    if isinstance(dense, Mapping):
+        yield from ((name, as_floats(values, f"input {name!r}", _axes(values) or 1)) for name, values in dense.items())
+    elif dense is not None:
         yield "dense", as_floats(dense, "dense", 2)
     for feature, bags in ids.items():
         what = f"feature {feature!r}"
+        if str(getattr(bags, "dtype", None)) in ("bool", "torch.bool"):  # a mask, which an imported model may take
+            yield feature, np.ascontiguousarray(bags)
+            continue
         if not isinstance(bags, tuple):
-            nested = isinstance(bags, list) and bool(bags) and np.ndim(bags[0]) > 0
-            yield feature, as_integers(bags, f"{what}: ids", 2 if nested or getattr(bags, "ndim", 1) == 2 else 1)
+            yield feature, as_integers(bags, f"{what}: ids", _axes(bags) or 1)
             continue
         if len(bags) not in (2, 3):
             raise InvalidInput(f"{what}: a tuple is (values, offsets) or (values, offsets, weights)")

@@ -123,6 +123,7 @@ def test_a_context_alone_is_one_row_and_bytes_are_text(server):
     with cpu_tbe.Client(server.url, "ctr") as client:
         np.testing.assert_array_equal(client.lookup({}, {"user": b"cy"}).embeddings["user"], models.USERS[[2]])
         assert client.rows_for("user", [b"cy", "bob"]).tolist() == [2, 1]
+        np.testing.assert_array_equal(client.lookup([{"user": b"\xff"}]).embeddings["user"], models.USERS[[0]])
         with pytest.raises(cpu_tbe.InvalidInput, match=r"column 'user', row 1: .* is not UTF-8"):
             client.rows_for("user", [b"cy", b"\xff"])
 
