@@ -50,8 +50,12 @@ class Shape:
             layers[f"top.{number}"] = (key, *sizes)
         return layers
 
-    def inputs(self) -> InputConfig:
+    def inputs(self, raw: bool = True) -> InputConfig:
+        """Criteo's `raw` values, or else row numbers and floats as the layers take them."""
         dense = [f"I{number + 1}" for number in range(self.dense)]
+        if not raw:
+            features = {name: FeatureConfig(table=table) for name, table in self.tables.items()}
+            return InputConfig(dense=DenseConfig(columns=dense), features=features)
         return InputConfig(
             columns=["label", *dense, *self.tables],
             dense=DenseConfig(columns=dense, missing=0, log_shift=4),
@@ -80,14 +84,14 @@ def random_state(shape: Shape, seed: int = SEED) -> dict[str, Floats]:
     return state
 
 
-def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = None) -> Model:
+def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = None, raw: bool = True) -> Model:
     tables = [Table.from_float(name, state[TABLE_KEY.format(name)], "int8") for name in shape.tables.values()]
     head = {
         f"{layer}.{part}": state[f"{key}.{part}"]
         for layer, (key, _, _) in shape.layers().items()
         for part in ("weight", "bias")
     }
-    return Model(tables, Definition(shape.inputs(), head=Head("dlrm", head)), threads)
+    return Model(tables, Definition(shape.inputs(raw), head=Head("dlrm", head)), threads)
 
 
 def scores_in_float64(shape: Shape, state: Mapping[str, Floats], dense: Floats, pooled: list[Array]) -> Array:

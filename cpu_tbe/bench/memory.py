@@ -1,7 +1,9 @@
 """How much memory a process holds, in units of 10^6 bytes."""
 
+import ctypes
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -13,6 +15,15 @@ def peak_megabytes() -> float:
     if sys.platform == "linux":  # where getrusage starts from the peak of the parent
         return _megabytes("/proc/self/status", "VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def added_megabytes(call: Callable[[], object]) -> float:
+    """The most that a call holds beyond what was there before. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)  # or it could reuse free memory unseen
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+    before = peak_megabytes()
+    call()
+    return peak_megabytes() - before
 
 
 def resident_megabytes(pid: int) -> float:

@@ -17,7 +17,17 @@ from rich.text import Text
 
 from cpu_tbe.errors import InvalidInput
 
-_PACKAGES = ("cpu-tbe", "numba", "numpy", "torch", "fbgemm-gpu-cpu", "fbgemm-gpu", "torchrec")
+_PACKAGES = (
+    "cpu-tbe",
+    "numba",
+    "numpy",
+    "torch",
+    "fbgemm-gpu-cpu",
+    "fbgemm-gpu",
+    "torchrec",
+    "onnxruntime",
+    "openvino",
+)
 _WIDTH_WHEN_PIPED = 220
 
 

@@ -160,17 +160,30 @@ def update(shape: _Shape, timing: _Timing) -> "Report":
 @_benchmark
 def model(
     timing: _Timing,
-    size: Annotated[list[Size] | None, typer.Option(help="Which DLRM; repeatable. Default: both.")] = None,
-    batch: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1, 32 and 512.")] = None,
+    zoo: Annotated[
+        list[str] | None, typer.Option(help="A model of torch-rechub, or `six`, or `others`; repeatable. Default: six.")
+    ] = None,
+    int8_layers: Annotated[bool, typer.Option(help="Convert them with --dense-format int8.")] = False,
+    size: Annotated[list[Size] | None, typer.Option(help="A DLRM instead, beside TorchRec; repeatable.")] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1 and 500; for a DLRM 1, 32 and 512.")
+    ] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Rows in each table.")] = None,
     distribution: Annotated[Distribution, typer.Option(help="How ids are drawn.")] = Distribution.zipf,
 ) -> "Report":
-    """Whole DLRMs, from ids to scores, beside TorchRec's int8 model on as many threads."""
-    from cpu_tbe.bench.dlrm import SHAPES
-    from cpu_tbe.bench.model import measure
+    """Whole models through `Model.predict`, beside onnxruntime and OpenVINO. Without torch-rechub, both DLRMs."""
+    has_zoo, drawn = importlib.util.find_spec("torch_rechub"), cast(Any, distribution.value)
+    if (zoo or int8_layers) and (size or not has_zoo):
+        raise typer.BadParameter("--zoo and --int8-layers need torch-rechub, and do not go with --size")
+    if has_zoo and not size:
+        from cpu_tbe.bench import zoo_race
 
-    shapes = [replace(SHAPES[name], rows=rows or SHAPES[name].rows) for name in size or Size]
-    return measure(shapes, batch or [1, 32, 512], cast(Any, distribution.value), timing.run)
+        workload = zoo_race.Workload(max(2, rows or 100_000), batch or [1, 500], drawn, int8_layers)
+        return zoo_race.measure(zoo or ["six"], workload, timing.run)
+    from cpu_tbe.bench import dlrm, dlrm_race
+
+    shapes = [replace(dlrm.SHAPES[name], rows=rows or dlrm.SHAPES[name].rows) for name in size or Size]
+    return dlrm_race.measure(shapes, batch or [1, 32, 512], drawn, timing.run)
 
 
 @_benchmark

@@ -1,4 +1,4 @@
-"""Whole DLRMs, from row numbers and dense floats to scores, beside TorchRec's int8 model."""
+"""Whole DLRMs: `Model.predict` on NumPy columns of row numbers and floats, beside TorchRec's int8 model."""
 
 import importlib.util
 import time
@@ -14,9 +14,7 @@ from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state, scores_in_float64, torchrec_model
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race, versus
-from cpu_tbe.embedding.plan import NO_WEIGHTS
-from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.model import SCORE, Model
+from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array, Floats
 
 
@@ -35,7 +33,7 @@ def _measure_shape(
     shape: Shape, batches: Sequence[int], distribution: Distribution, run: RunOptions, with_peer: bool
 ) -> Iterator[dict[str, Any]]:
     state, start = random_state(shape, run.seed), time.perf_counter()
-    model = our_model(shape, state, run.threads)
+    model = our_model(shape, state, run.threads, raw=False)
     model.warm()
     start_up = {"quantize and compile ms": (time.perf_counter() - start) * 1e3}
     contenders = {"us": _ours(model)} | (torchrec_contenders(shape, state, run.threads) if with_peer else {})
@@ -55,22 +53,12 @@ def _measure_shape(
 
 
 def _ours(model: Model) -> Contender:
-    features = tuple(range(len(model.tbe.features)))
+    names = model.definition.inputs.used_columns()
 
-    def score(dense: Floats, ids: Array, offsets: Array) -> Floats:
-        batch = Batch(
-            len(dense),
-            features,
-            (),
-            ids.astype(np.int64),
-            offsets.astype(np.int64),
-            NO_WEIGHTS,
-            dense,
-            tuple(range(dense.shape[1])),
-        )
-        return model.run(batch, [SCORE]).outputs[SCORE]
+    def as_columns(dense: Floats, ids: Array, _offsets: Array) -> list[dict[str, Array]]:
+        return [dict(zip(names, [*np.ascontiguousarray(dense.T), *ids.reshape(-1, len(dense))], strict=True))]
 
-    return Contender(score)
+    return Contender(model.predict, as_columns)
 
 
 def torchrec_contenders(shape: Shape, state: Mapping[str, Floats], threads: int) -> dict[str, Contender]:
