@@ -12,15 +12,16 @@ import numba
 import numpy as np
 from llvmlite import ir
 
+from cpu_tbe.codegen.byte_products import LARGEST_SUM, add_byte_products
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.target import Target
-from cpu_tbe.codegen.vectors import F32, I8, I16, I32, I64, Emitter, Value, constant_like, lanes_of, shaped_like, zeros
+from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like, shaped_like, zeros
 from cpu_tbe.graph.kernels.base import BLOCK, FLOAT, LINE, KernelCall, Memory, Packing, entry, read
 from cpu_tbe.graph.steps import INT8_BLOCK, Linear
 from cpu_tbe.system.arrays import Array, Floats
 
 _STEP = 8  # inputs: two words of four bytes, whose products share 16-bit sums
-_TOP, _LARGEST_SUM = 255, 128  # their product fits 16 bits
+_TOP = 255
 _ROUNDER = 2.0**23  # adding it leaves a small number's nearest integer in the low bits
 
 
@@ -48,7 +49,7 @@ def pack_int8(weights: Floats, width: int, packed: Floats) -> None:
         panel, start = min(width, outputs - first), first * (words + 2) + output - first
         for at in range(inputs):
             column[at] = weights[at, output]
-        scale = np.float32(_largest_sum(column) / (_LARGEST_SUM - 2.01))  # rounding adds at most 2
+        scale = np.float32(_largest_sum(column) / (LARGEST_SUM - 2.01))  # rounding adds at most 2
         for at in range(len(column)):
             rounded[at] = np.rint(column[at] / scale) if scale > 1e-37 else 0.0
             codes[4 * (start + at // 4 * panel) + at % 4] = np.int8(rounded[at])
@@ -58,30 +59,6 @@ def pack_int8(weights: Floats, width: int, packed: Floats) -> None:
 
 def packed_floats(inputs: int, outputs: int) -> int:
     return (-(-inputs // _STEP) * 2 + 2) * outputs
-
-
-def _add_products(e: Emitter, total: Value, xs: Sequence[Value], weights: Sequence[Value]) -> Value:
-    """Adds to each 32-bit lane the products of its unsigned and signed bytes, for both words of a step."""
-    b, lanes = e.ir, lanes_of(total)
-    as_bytes = [
-        [b.bitcast(word, ir.VectorType(I8, 4 * lanes)) for word in pair] for pair in zip(xs, weights, strict=True)
-    ]
-    if e.target.byte_products == "vnni":
-        for pair in as_bytes:
-            total = e.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, *pair])
-        return total
-    if e.target.byte_products == "avx2":
-        first, second = (e.call("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), pair) for pair in as_bytes)
-        return b.add(
-            total, e.call("llvm.x86.avx2.pmadd.wd", total.type, [b.add(first, second), constant_like(first, 1)])
-        )
-    for x, weight in zip(xs, weights, strict=True):
-        for shift in range(0, 32, 8):
-            unsigned = b.and_(b.lshr(x, constant_like(x, shift)), constant_like(x, _TOP))
-            total = b.add(
-                total, b.mul(unsigned, b.ashr(b.shl(weight, constant_like(x, 24 - shift)), constant_like(x, 24)))
-            )
-    return total
 
 
 def _vector_lanes(target: Target) -> int:
@@ -222,7 +199,7 @@ class Int8Layer:
             for start in starts:
                 loaded = [word(e.offset(e.offset(weights, at, panel * 4), start, 4), not self.wide) for at in pair]
                 for part in parts:
-                    b.store(_add_products(e, b.load(sums[start, part]), xs[part], loaded), sums[start, part])
+                    b.store(add_byte_products(e, b.load(sums[start, part]), xs[part], loaded), sums[start, part])
         for (start, part), slot in sums.items():
             step, low = (e.take(end, range(part, part + lanes) if self.wide else [0] * lanes) for end in ends)
             scale, total = (
