@@ -108,7 +108,8 @@ def quietly() -> Iterator[None]:
 class ZooModel:
     def __init__(self, name: str, rows: int, seed: int = 0) -> None:
         torch.manual_seed(seed)
-        module, features = (SIX | OTHERS)[name](_Features(rows))
+        with quietly():
+            module, features = (SIX | OTHERS)[name](_Features(rows))
         self.module, self._features, self._rows = module.eval(), features, rows
         with torch.no_grad():  # the library starts embeddings near zero, which would hide mistakes
             for part in module.modules():
