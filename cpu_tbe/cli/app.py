@@ -5,6 +5,20 @@ from typing import Annotated
 import typer
 
 import cpu_tbe
+from cpu_tbe.codegen.ahead import compiling_ahead
+
+# The modules with the longest compiles that each command will need, for other cores to start on.
+COMPILED_AHEAD = {
+    "score": ("cpu_tbe.model.inputs.native_pass", "cpu_tbe.graph.runtime", "cpu_tbe.datafiles.tokenizer"),
+    "serve": (
+        "cpu_tbe.model.inputs.native_pass",
+        "cpu_tbe_server.protocols.v2.tensors",
+        "cpu_tbe.graph.runtime",
+        "cpu_tbe_server.service.merging",
+        "cpu_tbe.graph.lookups",
+        "cpu_tbe.model.inputs.from_python",
+    ),
+}
 
 app = typer.Typer(
     name="cpu-tbe",
@@ -16,7 +30,10 @@ app = typer.Typer(
 
 
 @app.callback(invoke_without_command=True)
-def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _options(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    context.with_resource(compiling_ahead(COMPILED_AHEAD.get(context.invoked_subcommand or "", ())))
     if version:
         print(f"cpu-tbe {cpu_tbe.__version__}")
         raise typer.Exit

@@ -113,7 +113,7 @@ def _write_inputs(folder: Path) -> int:
 def _walk_through(folder: Path) -> None:
     session = _Session(folder)
     print("A small DLRM with synthetic, untrained weights: its scores mean nothing, but every step is real.")
-    print("The first run on a machine compiles the kernels, which takes about a minute.", flush=True)
+    print("The first run on a machine compiles the kernels, which can take half a minute.", flush=True)
     dim = _write_inputs(folder)
     session.step("Quantize a TorchRec checkpoint")
     session.run("convert monday.safetensors ctr/1 --format int8 --config model.toml")

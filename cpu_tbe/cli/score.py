@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import typer
 
 from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput, printable
+from cpu_tbe.system.imports import importing, never_import
 
 if TYPE_CHECKING:
     from cpu_tbe.batch.job import Summary
@@ -85,10 +87,15 @@ def score(
     quiet: Annotated[bool, _running("Print no progress and no summary, only warnings.", "--quiet")] = False,
 ) -> None:
     """Score a CSV, TSV, JSON Lines or Parquet file, row by row, in order."""
-    from cpu_tbe.batch.job import Job, JobOptions
-    from cpu_tbe.batch.local import run_locally
-    from cpu_tbe.datafiles.rows import ReadOptions
-    from cpu_tbe.system.cgroups import usable_cpus
+    if engine is Engine.local and not ray_shards and "pyarrow" not in sys.modules:
+        never_import("pandas", "scipy")
+    if quiet:
+        logging.getLogger("cpu_tbe").setLevel(logging.WARNING)
+    with importing():
+        from cpu_tbe.batch.job import Job, JobOptions
+        from cpu_tbe.batch.local import run_locally
+        from cpu_tbe.datafiles.rows import ReadOptions
+        from cpu_tbe.system.cgroups import usable_cpus
 
     if ray_address and engine is not Engine.ray:
         raise InvalidInput("--ray-address goes with --engine ray")

@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _CHECKS_PER_FILL = 16  # of the folder's size, while a process writes that many 
 _OUR_FILES = re.compile(r"[0-9a-f]{32}\.code(\.[0-9a-f]+)?")
 _CHECKSUM_BYTES = 16
 _TOUCH_SECONDS = 3600  # a file's time says when it was last used, to within this
+_PATIENCE_SECONDS = 30
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -36,6 +37,16 @@ def _is_trusted(status: os.stat_result) -> bool:
         return True
     owner_is_known = status.st_uid in (os.geteuid(), 0) or status.st_uid == _PACKAGE.stat().st_uid
     return owner_is_known and not status.st_mode & stat.S_IWOTH
+
+
+def _lock_byte(descriptor: int, offset: int) -> bool:
+    import fcntl
+
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
 
 
 class CodeCache:
@@ -79,6 +90,29 @@ class CodeCache:
                 with contextlib.suppress(OSError):
                     draft.unlink()
         self.failure = failure
+
+    @contextlib.contextmanager
+    def claim(self, key: str, wait: bool = True) -> Iterator[bool]:
+        """Keep other processes from compiling the same. Without `wait`, gives False if one of them is doing so.
+
+        Where no folder can be locked, or the other process takes too long, each compiles for itself.
+        """
+        deadline, offset = time.monotonic() + _PATIENCE_SECONDS, int(self._name(key)[:7], 16)
+        with contextlib.ExitStack() as cleanup:
+            is_free = True
+            for folder in self.folders if os.name == "posix" else ():
+                with contextlib.suppress(OSError):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    descriptor = os.open(folder / "claims", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+                    cleanup.callback(os.close, descriptor)
+                    while not (is_free := _lock_byte(descriptor, offset)) and wait and time.monotonic() < deadline:
+                        time.sleep(0.01)
+                    break
+            yield is_free or wait
+
+    def is_writable(self) -> bool:
+        """After a `claim`, which makes the folder."""
+        return any(os.access(folder, os.W_OK) for folder in self.folders)
 
     def _name(self, key: str) -> str:
         return f"{xxhash.xxh3_128_hexdigest(key.encode(errors='backslashreplace'))}.code"

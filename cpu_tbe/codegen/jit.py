@@ -3,8 +3,9 @@
 import dataclasses
 import enum
 import functools
+import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar, cast
 
 import llvmlite.binding as llvm
@@ -14,7 +15,7 @@ from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from cpu_tbe.codegen import machine_code
-from cpu_tbe.codegen.loops import Loop
+from cpu_tbe.codegen.loops import LOOPS, Loop
 from cpu_tbe.codegen.sources import identify
 from cpu_tbe.codegen.target import Target, current_target
 from cpu_tbe.codegen.vectors import I64, Emitter
@@ -64,6 +65,14 @@ def warm(*functions: Any) -> None:
     for function in functions:
         if not function.overloads:  # the compiler's lock may be held for seconds
             function.compile(None)
+
+
+def warm_modules(modules: Iterable[str], wait: bool = True) -> None:
+    """Put all the loops of these modules in the cache. Without `wait`, pass over those that others are compiling."""
+    for module in modules:
+        importlib.import_module(module)
+        for loop in LOOPS.get(module, ()):
+            loop.fill_cache(wait)
 
 
 def build_kernel(kernel: Kernel, target: Target, symbol: str = "kernel") -> Any:

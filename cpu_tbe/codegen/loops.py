@@ -3,11 +3,12 @@
 Numba's own cache loads its whole compiler, cannot be read-only, and has no checksums. Ours needs only the linker.
 """
 
+import contextlib
 import pickle
 import sys
 from collections.abc import Callable, Mapping
 from ctypes import c_void_p
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -21,6 +22,8 @@ from numba.core.runtime import _nrt_python
 from cpu_tbe.codegen import machine_code
 from cpu_tbe.codegen.lowering import Types, environment_symbol, object_file, only_lowering
 from cpu_tbe.codegen.sources import identify
+
+LOOPS: dict[str, list["Loop"]] = {}  # those with argument types, by module
 
 
 @cache
@@ -46,6 +49,8 @@ class Loop(CPUDispatcher):  # type: ignore[misc]
         super().__init__(function, targetoptions={"nopython": True, **wrappers, **options})
         self._argument_types = argument_types
         self._lowered: dict[Types, Any] = {}
+        if argument_types:
+            LOOPS.setdefault(function.__module__, []).append(self)
 
     @property
     def key(self) -> str | None:
@@ -79,9 +84,15 @@ class Loop(CPUDispatcher):  # type: ignore[misc]
                 self.disable_compile(bool(self._argument_types))
         return self  # the call is dispatched afresh, which checks its arguments against the signature
 
+    def fill_cache(self, wait: bool) -> None:
+        """Without `wait`, it is left to any other process that is compiling it."""
+        with global_compiler_lock, contextlib.suppress(machine_code.Claimed):
+            if key := self.key:
+                machine_code.obtain(key, partial(self._build, self._argument_types), slow=True, wait=wait)
+
     def _load(self, args: Types) -> Any:
         function = self.py_func
-        symbol, content = machine_code.obtain(self.key, lambda symbol: self._build(args, symbol), slow=True)
+        symbol, content = machine_code.obtain(self.key, partial(self._build, args), slow=True)
         code, constants = pickle.loads(content)
         _link_runtime()
         address, environment = machine_code.load(symbol, code), Environment(function.__globals__)

@@ -18,6 +18,7 @@ import xxhash
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 
+from cpu_tbe.codegen.ahead import start_helpers
 from cpu_tbe.codegen.cache import current_cache
 from cpu_tbe.codegen.target import current_target
 
@@ -59,7 +60,7 @@ def _engine() -> Any:
 def _compiling(slow: bool) -> Iterator[None]:
     if not _Compiling.announced and (slow or _Compiling.seconds > _NOTICED_SECONDS):
         _Compiling.announced = True
-        logger.info("Compiling for this CPU. The code is kept, so later runs start faster; see `cpu-tbe warm --help`.")
+        logger.info("Compiling for this CPU, which later runs need not do again. `cpu-tbe warm` does it beforehand.")
     start, collecting = time.perf_counter(), gc.isenabled()
     gc.disable()  # the compiler makes millions of objects, and would spend much of its time looking through them
     try:
@@ -70,18 +71,28 @@ def _compiling(slow: bool) -> Iterator[None]:
             gc.enable()
 
 
-def obtain(key: str | None, build: Callable[[str], bytes], slow: bool = False) -> tuple[str, bytes]:
-    """A name for the code's symbol, and what `build` makes of that name, now or in an earlier process.
+class Claimed(Exception):
+    """Another process is compiling it."""
 
-    `key` holds all of our own that decides the code; without one it is not kept. The caller holds the compiler's lock.
+
+def obtain(key: str | None, build: Callable[[str], bytes], slow: bool = False, wait: bool = True) -> tuple[str, bytes]:
+    """A name for the code's symbol, and what `build` makes of that name, in this process or in another.
+
+    `key` holds all of ours that decides the code; without one it is not kept. The caller holds the compiler's lock.
     """
-    whole_key = f"{key or os.urandom(16).hex()} {_toolchain()}"
+    whole_key, cache = f"{key or os.urandom(16).hex()} {_toolchain()}", current_cache()
     symbol = f"cpu_tbe_{xxhash.xxh3_128_hexdigest(whole_key.encode(errors='backslashreplace'))}"
-    if key is None or (content := current_cache().get(symbol)) is None:
+    if key is None:
         with _compiling(slow):
-            content = build(symbol)
-        if key is not None:
-            current_cache().put(symbol, content)
+            return symbol, build(symbol)
+    if (content := cache.get(symbol)) is None:
+        with _compiling(slow), cache.claim(symbol, wait) as is_ours:
+            if not is_ours:
+                raise Claimed
+            if slow and cache.is_writable():
+                start_helpers()
+            if (content := cache.get(symbol)) is None:
+                cache.put(symbol, content := build(symbol))
     return symbol, content
 
 

@@ -125,3 +125,15 @@ def test_kernels_that_differ_in_any_way_have_different_keys():
 
 def test_a_kernel_that_could_be_taken_for_another_has_no_key():
     assert [kernel_key(Holds(value)) for value in (object(), np.zeros(2000), lambda: 0)] == [None] * 3
+
+
+def test_a_claim_keeps_another_process_from_the_same_key_until_it_ends(tmp_path):
+    def is_free_elsewhere(key):
+        if (child := os.fork()) == 0:
+            with CodeCache([tmp_path]).claim(key, wait=False) as is_free:
+                os._exit(int(is_free))
+        return bool(os.waitpid(child, 0)[1])
+
+    with CodeCache([tmp_path]).claim("a"):
+        assert (is_free_elsewhere("a"), is_free_elsewhere("b")) == (False, True)
+    assert is_free_elsewhere("a")

@@ -224,7 +224,7 @@ def test_cached_code_serves_only_the_source_and_the_cpu_that_it_was_made_for(tmp
         (tmp_path / "loops.py").write_text(f"{LOOPS}FACTOR = {factor}")
         environment |= {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
         *log, result = run("-c", CACHED_PROGRAM, tmp_path, **environment).splitlines()
-        return result, "Compiling" in "".join(log), len(list(tmp_path.glob("cpu-tbe/*")))
+        return result, "Compiling" in "".join(log), len(list(tmp_path.glob("cpu-tbe/*.code")))
 
     assert run_with(2) == ("[2] [6] True", True, 2)
     assert run_with(2) == ("[2] [6] False", False, 2)  # without so much as loading Numba's compiler
