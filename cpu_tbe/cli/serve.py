@@ -105,10 +105,11 @@ def serve(
     max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values,
     max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
     max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids,
-    max_queue: Annotated[int, _limit("max-queue", "Reads in progress, and as many writes.")] = Limits.max_queue,
+    max_connections: Annotated[int, _limit("max-connections", "Open at once.")] = Limits.max_connections,
+    max_queue: Annotated[int, _limit("max-queue", "Requests of one kind in progress.")] = Limits.max_queue,
     max_wait: Annotated[
         float,
-        _option("max-wait", "That a new read may expect to queue; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
+        _option("max-wait", "That a read may queue under overload; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
     ] = Limits.max_wait,
     transfer_timeout: Annotated[
         float,
@@ -145,6 +146,7 @@ def serve(
             max_json_values=max_json_values,
             max_batch=max_batch,
             max_ids=max_ids,
+            max_connections=max_connections,
             max_queue=max_queue,
             max_wait=max_wait,
             transfer_timeout=transfer_timeout,
@@ -158,9 +160,6 @@ def serve(
         drain_timeout=drain_timeout,
     )
 
-    # Another program's folder of metrics would be added to ours. The library reads these when it is imported.
-    for variable in ("PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"):
-        os.environ.pop(variable, None)
     from cpu_tbe.live.interface import LiveSettings
     from cpu_tbe.live.state_folder import state_dirs
     from cpu_tbe_server.supervisor import run

@@ -39,6 +39,12 @@ class Internal(Error):
     code = "internal"
 
 
+class Unhealthy(Error):
+    """The answer to a health check that fails."""
+
+    code = "unhealthy"
+
+
 class Overloaded(Error):
     """The request was turned away before it had any effect."""
 

@@ -20,7 +20,7 @@ from cpu_tbe.embedding.sequence_lock import COUNTERS
 from cpu_tbe.live.messages import lock_in
 from cpu_tbe.system.huge_pages import HUGE_PAGE
 from cpu_tbe.system.shared_memory import SharedBlock
-from cpu_tbe_server.supervisor import workers
+from cpu_tbe_server.supervisor import pool
 from tests.live.faults import has_ended, wait_until, workers_of
 from tests.live.models import fill, save
 from tests.serving import serving
@@ -58,8 +58,8 @@ def test_readers_wait_for_the_replay_of_a_writer_that_died():
     writer.join()
     lock, rows = lock_in(blocks[0]), blocks[1].map()
     assert rows.tolist() == [7, 0]
-    with ThreadPoolExecutor(1) as pool:
-        reader = pool.submit(lock.read, rows.tolist)
+    with ThreadPoolExecutor(1) as threads:
+        reader = threads.submit(lock.read, rows.tolist)
         threading.Event().wait(0.2)
         lock.write(lambda: rows.fill(7))
         assert reader.result() == ([7, 7], 1)
@@ -71,24 +71,30 @@ def report_and_stop(report):
 
 
 def test_a_worker_that_stays_stopped_is_replaced(monkeypatch):
-    monkeypatch.setattr(workers, "_CHECK_SECONDS", 0.001)
-    (stop, stopping), spawned = socket.socketpair(), []
+    monkeypatch.setattr(pool, "_CHECK_SECONDS", 0.001)
+    (stop, stopping), spawned, refusing = socket.socketpair(), [], []
 
-    def spawn():
+    def spawn(_number):
         report, reporting = socket.socketpair()
         process = multiprocessing.get_context("spawn").Process(target=report_and_stop, args=(reporting,))
         with reporting:
             process.start()
-        spawned.append(workers._Worker(process, report))
+        spawned.append(pool.Worker(process, report))
         if len(spawned) == 2:
             stopping.send(b"!")
         return spawned[-1]
 
+    def start_refusing():
+        refusing.append(spawned[0].process.exitcode)
+        return lambda: None
+
+    workers = pool.Pool(1, spawn, start_refusing, lambda _: None)
     try:
-        workers._supervise([], spawn, 1, stop, lambda: None)
-        assert spawned[0].ready and spawned[0].process.exitcode == -signal.SIGKILL
+        workers.run(stop, lambda: None)
+        assert spawned[0].ready_at and spawned[0].process.exitcode == -signal.SIGKILL
+        assert refusing == [None]  # from well before it was killed
     finally:
-        workers._stop(spawned, 0)
+        workers.close(0)
 
 
 def shared_tables(process):
@@ -105,7 +111,7 @@ def ask_only(worker, server, request):
         for other in others:
             other.suspend()
         wait_until(lambda: all(other.status() == psutil.STATUS_STOPPED for other in others))
-        with cpu_tbe.Client(server.url, "m") as client:
+        with cpu_tbe.Client(server.url, "m", retries=20) as client:  # requests are refused while it starts
             return request(client)
     finally:
         for other in others:

@@ -14,9 +14,10 @@ from cpu_tbe.live.writer import open_live
 from cpu_tbe_server.errors import Overloaded, TooLarge
 from cpu_tbe_server.protocols.v2 import messages
 from cpu_tbe_server.protocols.v2.layout import layout_for
-from cpu_tbe_server.service.admission import LoopBudget, RequestQueue
+from cpu_tbe_server.service.admission import RequestQueue
 from cpu_tbe_server.service.compiling import Compiler
 from cpu_tbe_server.service.inference import Inference
+from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.merging import Merger
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Request
@@ -122,13 +123,13 @@ def test_requests_that_wait_for_the_compiler_hold_up_no_other(tmp_path, monkeypa
     async def score(service, *lengths):
         with contextlib.closing(Request(service, "predict", is_write=False)) as request:
             request.select_model("m", None)
-            request.queue.enter()
+            request.enter()
             try:
                 inference = await Inference.start(request)
                 (query,) = queries_of(inference.model, [[[1] * length for length in lengths]], ("score",))
                 return (await inference.run(query)).outputs["score"]
             finally:
-                request.queue.leave()
+                request.leave()
 
     async def scenario(service):
         waiting = [asyncio.ensure_future(score(service, 5, 4)) for _ in range(2)]
@@ -163,7 +164,7 @@ def test_requests_that_wait_for_the_compiler_hold_up_no_other(tmp_path, monkeypa
     ],
 )
 def test_the_queue_is_as_long_as_can_be_served_in_time(monkeypatch, seconds_each, max_wait, admitted):
-    now, queue = 0, RequestQueue("reads", 256, 1, max_wait)
+    now, queue = 0, RequestQueue("reads", 256, max_wait)
     monkeypatch.setattr("cpu_tbe_server.service.admission.perf_counter", lambda: now)
     for seconds in seconds_each:
         now += 5  # idle time does not count
@@ -181,7 +182,8 @@ def test_each_iteration_of_the_loop_does_a_bounded_share_in_order():
         budget, seen = LoopBudget(), []
 
         async def work(number):
-            await budget.wait_to_spend(4_000_000)
+            if turn := budget.turn(4_000_000):
+                await turn
             seen.append(number)
 
         everything = asyncio.gather(*map(work, range(50)))

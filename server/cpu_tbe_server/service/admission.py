@@ -1,45 +1,66 @@
-"""Admission control: limits on the requests in progress, and on the work done in one iteration of the event loop."""
+"""Admission control, for any transport: how many requests may wait, for how long, and with how much memory."""
 
 import asyncio
 import contextlib
-from collections import deque
-from collections.abc import Iterator
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from queue import PriorityQueue
 from time import perf_counter
+from typing import Any, TypeVar
 
 from cpu_tbe_server.errors import Overloaded
 
-_NANOSECONDS_PER_ITERATION = 10_000_000
-_MIN_QUEUE = 32  # --max-wait never makes the queue shorter than this
+T = TypeVar("T")
+_MIN_QUEUE = 32  # so few callers are never refused for --max-wait
 _AVERAGED_REQUESTS = 32
 
 
 class RequestQueue:
-    """Counts the requests in progress and their bytes, and refuses more past its limits. Only for the event loop."""
+    """Counts the requests in progress, and refuses more past its limits. Only `check_wait` is for any thread."""
 
-    def __init__(self, name: str, max_requests: int, max_bytes: int, max_wait: float | None = None) -> None:
-        self._name, self._max_requests, self._max_bytes, self._max_wait = name, max_requests, max_bytes, max_wait
-        self._requests = self._bytes = 0
-        self._interval = 0.0  # a moving average of the seconds from one finished request to the next
+    def __init__(self, name: str, max_requests: int, max_wait: float | None = None) -> None:
+        self._name, self._max_requests, self._max_wait = name, max_requests, max_wait
+        self._requests = 0
+        self._interval = 0.0  # a moving average of the seconds from one answered request to the next
         self._interval_start = 0.0
+        self._last_refusal = -math.inf
 
     def refuse_if_full(self) -> None:
         if self._requests >= self._max_requests:
-            raise Overloaded(f"{self._requests:,} {self._name} are already waiting (--max-queue); try again shortly")
+            raise self._refusal(f"{self._requests:,} {self._name} are already waiting (--max-queue)")
         if self._requests >= _MIN_QUEUE and self._max_wait and self._requests * self._interval > self._max_wait:
-            raise Overloaded(
-                f"the {self._requests:,} {self._name} that are waiting will take over {self._max_wait:g} s "
-                "(--max-wait); try again shortly"
-            )
+            waiting = f"the {self._requests:,} {self._name} that are waiting"
+            raise self._refusal(f"{waiting} will take over {self._max_wait:g} s (--max-wait)")
+
+    def check_wait(self, entered: float) -> None:
+        """When a request's turn comes. The estimate that let it in can be wrong, most of all as overload begins.
+
+        A late request is still served if no other has been refused meanwhile, as then there is no overload to end.
+        """
+        if self._last_refusal > entered and self._max_wait and perf_counter() - entered > self._max_wait:
+            raise self._refusal(f"the request has waited for over {self._max_wait:g} s (--max-wait)")
+
+    def _refusal(self, why: str) -> Overloaded:
+        self._last_refusal = perf_counter()
+        return Overloaded(f"{why}; try again shortly")
 
     def enter(self) -> None:
         self.refuse_if_full()
+        self._add()
+
+    def _add(self) -> None:
         if not self._requests:
             self._interval_start = perf_counter()
         self._requests += 1
 
-    def leave(self) -> None:
+    def leave(self, served: bool = True) -> None:
+        """One that was not `served` says nothing about the time that the others will take."""
         self._requests -= 1
-        if self._max_wait:
+        if self._max_wait and served:
             now = perf_counter()
             # Capped, so that one slow request or one pause does not turn the next ones away.
             interval = min(now - self._interval_start, 2 * self._max_wait / _MIN_QUEUE)
@@ -53,51 +74,68 @@ class RequestQueue:
         try:
             yield
         finally:
-            if not self._requests:
-                self._interval_start = perf_counter()
-            self._requests += 1
+            self._add()
 
-    def reserve(self, size: int, already_reserved: int) -> None:
-        """A request that is alone is never refused, as trying again could not help it."""
-        if self._bytes + size > self._max_bytes and (others := self._bytes - already_reserved):
-            raise Overloaded(f"other {self._name} already hold {others:,} bytes; try again shortly")
+
+class Room:
+    """Counts the bytes that requests hold. Only for the event loop.
+
+    When it is full, it takes room back from requests that have waited `patience` seconds for their callers.
+    """
+
+    def __init__(self, name: str, max_bytes: int, patience: float) -> None:
+        self._name, self._max_bytes, self._patience = name, max_bytes, patience
+        self._bytes = 0
+        self._transfers = OrderedDict[Callable[[], None], float]()  # how to evict each, and when it last moved
+
+    def reserve(self, size: int, already_reserved: int, spare: Callable[[], None]) -> None:
+        """`spare` is the request's own `evict`. One that is alone is never refused, as trying again could not help."""
+        while self._bytes + size > self._max_bytes and (others := self._bytes - already_reserved):
+            evict, moved = next((entry for entry in self._transfers.items() if entry[0] != spare), (None, 0.0))
+            if evict is None or perf_counter() - moved < self._patience:
+                raise Overloaded(f"other {self._name} already hold {others:,} bytes; try again shortly")
+            evict()
         self._bytes += size
 
     def release(self, size: int) -> None:
         self._bytes -= size
 
+    def watch(self, evict: Callable[[], None]) -> None:
+        """A request has just moved, and waits for its caller. `evict` must `unwatch` it and release its bytes."""
+        self._transfers[evict] = perf_counter()
+        self._transfers.move_to_end(evict)
 
-class LoopBudget:
-    """Limits the work done in each iteration of the event loop. Work past the limit waits, in order of arrival.
+    def unwatch(self, evict: Callable[[], None]) -> None:
+        self._transfers.pop(evict, None)
 
-    An iteration that served every waiting request would grow with the load, and all else waits for its end:
-    health checks, refusals, and the news that a thread has finished.
-    """
 
-    def __init__(self) -> None:
-        self._spent = 0.0  # estimated nanoseconds
-        self._waiting: deque[tuple[float, asyncio.Future[None]]] = deque()
-        self._refill_scheduled = False
+class Threads:
+    """Runs the oldest request's step first, so that a request of several steps waits for its turn only once."""
 
-    async def wait_to_spend(self, nanoseconds: float) -> None:
-        if self._waiting or self._spent >= _NANOSECONDS_PER_ITERATION:
-            future = asyncio.get_running_loop().create_future()
-            self._waiting.append((nanoseconds, future))
-            await future
-        else:
-            self.spend(nanoseconds)
+    def __init__(self, count: int) -> None:
+        self._pool, self._numbers = ThreadPoolExecutor(count, "cpu-tbe"), itertools.count()
+        self._steps = PriorityQueue[tuple[float, int, Callable[[], Any], Future[Any]]]()
 
-    def spend(self, nanoseconds: float) -> None:
-        self._spent += nanoseconds
-        if not self._refill_scheduled and self._spent >= _NANOSECONDS_PER_ITERATION:
-            self._refill_scheduled = True
-            asyncio.get_running_loop().call_soon(self._refill)
+    def run(self, arrived: float, step: Callable[[], T]) -> asyncio.Future[T]:
+        future = Future[T]()
+        self._steps.put((arrived, next(self._numbers), step, future))
+        self._pool.submit(self._run_oldest)
+        return asyncio.wrap_future(future)
 
-    def _refill(self) -> None:
-        self._spent, self._refill_scheduled = self._spent - _NANOSECONDS_PER_ITERATION, False
-        while self._waiting and self._spent < _NANOSECONDS_PER_ITERATION:
-            nanoseconds, future = self._waiting.popleft()
-            if not future.cancelled():
-                self._spent += nanoseconds
-                future.set_result(None)
-        self.spend(0)  # schedules the next refill, if this budget is used up too
+    def _run_oldest(self) -> None:
+        _, _, step, future = self._steps.get_nowait()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(step())
+            except BaseException as error:
+                future.set_exception(error)
+                del step, future  # the error's traceback holds this frame
+
+
+@dataclass(frozen=True)
+class Lane:
+    """What one kind of request shares, and no other kind can take."""
+
+    queue: RequestQueue
+    room: Room
+    threads: Threads

@@ -1,22 +1,27 @@
-"""Prometheus metrics. Each worker counts into a file, and the one that answers a scrape adds them all up."""
+"""Prometheus metrics. Each worker counts in memory that all share, and the one that answers a scrape adds them up."""
 
-import os
+import contextlib
+import itertools
+import math
 import time
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import prometheus_client as prometheus
 from msgspec.structs import asdict
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from cpu_tbe.errors import Error
 from cpu_tbe.live.interface import LiveModel, Status
 from cpu_tbe.model.model import Model
+from cpu_tbe_server.service.counts import Key, Row
+from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.per_model import per_model
 
-FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # the library reads it on import, so it is set before workers start
 STAGES = ("compute_input", "queue", "compute_infer", "compute_output")  # Triton's names: parse, wait, run, encode
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _SAMPLES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
@@ -45,6 +50,24 @@ _CACHE_COUNTERS = {
     "evictions": "Rows dropped from an SSD table's cache.",
     "bytes_read": "Bytes read for an SSD table.",
 }
+# What workers count: each name's meaning, and its labels after `model`.
+_LAST_INFERENCE = "last_inference_timestamp_seconds"  # the one gauge
+_COUNTED = {
+    "request_seconds": ("From a request's headers to its reply.", "route", "status"),
+    "errors": ("Refused requests.", "route", "code"),
+    "batch_size": ("Samples in each answered request.",),
+    "merged_batch_size": ("Samples in each call into the kernels.",),
+    "stage_seconds": ("Time that answered requests spent in each stage.", "stage"),
+    "skipped_ids": ("Raw values outside a vocabulary that took its `unknown` rule.",),
+    **{f"ssd_{event}": (meaning, "table") for event, meaning in _CACHE_COUNTERS.items()},
+    _LAST_INFERENCE: ("When a request for scores or embeddings was last answered.",),
+}
+# A histogram's row holds a count for each bucket and one for the rest, and then the sum.
+_BUCKETS: dict[str, tuple[float, ...]] = {
+    "request_seconds": _SECONDS,
+    "batch_size": _SAMPLES,
+    "merged_batch_size": _SAMPLES,
+}
 _counted_cache_events = per_model(lambda _: dict[tuple[str, str], int]())  # by table and event
 
 
@@ -53,7 +76,10 @@ class _LiveState(Collector):
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        states = {name: _fields(live.status()) for name, live in self._models.items()}
+        states = {}
+        for name, live in self._models.items():
+            with contextlib.suppress(Error):  # the supervisor is stopped, and the workers' counts matter all the more
+                states[name] = _fields(live.status())
         for field, meaning in (_LIVE_GAUGES | _LIVE_COUNTERS).items():
             kind = CounterMetricFamily if field in _LIVE_COUNTERS else GaugeMetricFamily
             family = kind(f"cpu_tbe_{field}", meaning, labels=["model"])
@@ -71,58 +97,86 @@ def _fields(status: Status) -> dict[str, Any]:
     return fields | {f"stream_{name}": value for name, value in stream.items()}
 
 
+class _Counted(Collector):
+    def __init__(self, peers: Peers) -> None:
+        self._counts = peers.counts
+
+    def collect(self) -> Iterator[Metric]:
+        found: dict[str, dict[Key, list[list[float]]]] = {name: {} for name in _COUNTED}
+        for counts in self._counts:
+            for key, row in counts.rows():
+                found[key[0]].setdefault(key[1:], []).append(list(row))
+        for name, (meaning, *labels) in _COUNTED.items():
+            is_gauge, bounds = name == _LAST_INFERENCE, _BUCKETS.get(name)
+            kind = HistogramMetricFamily if bounds else GaugeMetricFamily if is_gauge else CounterMetricFamily
+            family: Any = kind(f"cpu_tbe_{name}", meaning, labels=["model", *labels])
+            for values, rows in found[name].items():
+                *buckets, total = (max(column) if is_gauge else sum(column) for column in zip(*rows, strict=True))
+                if bounds:
+                    edges = map(floatToGoString, (*bounds, math.inf))
+                    family.add_metric(values, list(zip(edges, itertools.accumulate(buckets), strict=True)), total)
+                else:
+                    family.add_metric(values, total)
+            yield family
+
+
 class Metrics:
-    def __init__(self, models: Mapping[str, LiveModel]) -> None:
-        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+    """Only the event loop counts, so nothing is locked. Any thread may collect."""
+
+    def __init__(self, models: Mapping[str, LiveModel], peers: Peers) -> None:
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(_LiveState(models))
-        registry = None if FOLDER_VARIABLE in os.environ else self.registry  # None: they are collected from the files
-        if registry is None:
-            MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
-        options: dict[str, Any] = {"namespace": "cpu_tbe", "registry": registry}
+        self.registry.register(_Counted(peers))
+        self._counts, self._latency = peers.counts[peers.number], cache(self.histogram)
 
-        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(name, meaning, ["model", *labels], **options)
+    def counter(self, name: str, *labels: str) -> Row:
+        """Its one number, to be changed in place."""
+        return self._counts.row((name, *labels), 1)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> prometheus.Histogram:
-            return prometheus.Histogram(name, meaning, ["model", *labels], buckets=buckets, **options)
+    def histogram(self, name: str, *labels: object) -> Callable[[float], None]:
+        """The function that takes an observation."""
+        bounds = _BUCKETS[name]
+        row = self._counts.row((name, *map(str, labels)), len(bounds) + 2)
 
-        latency = histogram("request_seconds", "From a request's headers to its reply.", _SECONDS, "route", "status")
-        self.latency = cache(latency.labels)
-        self.errors = cache(counter("errors", "Refused requests.", "route", "code").labels)
-        self.batch_size = histogram("batch_size", "Samples in each answered request.", _SAMPLES)
-        self.merged_size = histogram("merged_batch_size", "Samples in each call into the kernels.", _SAMPLES)
-        self.stages = counter("stage_seconds", "Time that answered requests spent in each stage.", "stage")
-        self.unknown_values = counter("skipped_ids", "Raw values outside a vocabulary that took its `unknown` rule.")
-        self.ssd = {name: counter(f"ssd_{name}", meaning, "table") for name, meaning in _CACHE_COUNTERS.items()}
-        name, meaning = "last_inference_timestamp_seconds", "When a request for scores or embeddings was last answered."
-        self.last_inference = prometheus.Gauge(name, meaning, ["model"], multiprocess_mode="max", **options)
+        def observe(value: float) -> None:
+            row[bisect_left(bounds, value)] += 1
+            row[-1] += value
+
+        return observe
+
+    def count_request(self, model: str, route: str, status: int, error_code: str | None, seconds: float) -> None:
+        self._latency("request_seconds", model, route, status)(seconds)
+        if error_code:
+            self.counter("errors", model, route, error_code)[0] += 1
 
 
 class ModelMetrics:
     """One model's series, looked up once."""
 
     def __init__(self, metrics: Metrics, name: str) -> None:
-        self._name, self._ssd = name, metrics.ssd
-        self.count_run = metrics.merged_size.labels(name).observe
-        self.count_unknown_values = metrics.unknown_values.labels(name).inc
-        self._batch_size = metrics.batch_size.labels(name).observe
-        self._parse, self._wait, self._run, self._encode = (metrics.stages.labels(name, stage).inc for stage in STAGES)
-        self._last_inference = metrics.last_inference.labels(name).set
+        self._name, self._metrics = name, metrics
+        self.count_run = metrics.histogram("merged_batch_size", name)
+        self._unknown_values = metrics.counter("skipped_ids", name)
+        self._batch_size = metrics.histogram("batch_size", name)
+        self._parse, self._wait, self._run, self._encode = (metrics.counter("stage_seconds", name, s) for s in STAGES)
+        self._last_inference = metrics.counter(_LAST_INFERENCE, name)
+
+    def count_unknown_values(self, count: int) -> None:
+        self._unknown_values[0] += count
 
     def count_inference(self, samples: int, parsing: float, waiting: float, running: float, encoding: float) -> None:
         self._batch_size(samples)
-        self._last_inference(time.time())
-        self._parse(parsing)
-        self._wait(waiting)
-        self._run(running)
-        self._encode(encoding)
+        self._last_inference[0] = time.time()
+        self._parse[0] += parsing
+        self._wait[0] += waiting
+        self._run[0] += running
+        self._encode[0] += encoding
 
     def count_ssd_caches(self, model: Model) -> None:
         """Add what is new in a model's totals, which start from 0 at each refresh."""
         counted = _counted_cache_events(model)
         for table, totals in model.tbe.cache_stats().items():
-            for event, counter in self._ssd.items():
+            for event in _CACHE_COUNTERS:
                 if (new := totals[event] - counted.get((table, event), 0)) > 0:
                     counted[table, event] = totals[event]
-                    counter.labels(self._name, table).inc(new)
+                    self._metrics.counter(f"ssd_{event}", self._name, table)[0] += new

@@ -1,10 +1,9 @@
 """One request, from its arrival until its reply is sent.
 
-A transport checks `service.access`, calls `select_model`, and runs a handler between `queue.enter` and `queue.leave`.
-It then calls `record`, sends the reply, and calls `close`.
+A transport checks `service.access`, calls `select_model` and `expect`, and `reserve`s the body as it arrives. It runs a
+handler between `enter` and `leave`. It then calls `record`, sends the reply, and calls `close`.
 """
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from time import perf_counter
@@ -13,24 +12,39 @@ from typing import TypeAlias, TypeVar, TypeVarTuple
 from cpu_tbe.errors import Error, unknown
 from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
-from cpu_tbe_server.errors import Internal, UnknownModel
+from cpu_tbe_server.errors import Internal, Overloaded, UnknownModel
+from cpu_tbe_server.service.admission import RequestQueue, Threads
 from cpu_tbe_server.service.service import ServedModel, Service
+from cpu_tbe_server.service.settings import LARGE_BYTES
 
 Body: TypeAlias = bytes | bytearray | memoryview
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+_PROGRESS_BYTES = 256 * 1024  # a transfer has stalled for as long as it takes to move this much
 _log = logging.getLogger("cpu_tbe.server")
 
 
 class Request:
     served: ServedModel  # set only where the request names a model
+    eviction: Overloaded | None = None  # set once its room has been taken back
+    is_large = False
+    _entered: float | None = None  # when it joined the queue, while it is there
+    _has_waited_for: Threads | None = None
+    _drop: Callable[[Error], None] | None = None  # set while it waits for its caller
+    _moved_bytes = 0
+    _timed_out = False
 
     def __init__(self, service: Service, route: str, is_write: bool) -> None:
         self.service, self.limits = service, service.settings.limits
-        self.queue = service.writes if is_write else service.reads
+        self.lane = service.writes if is_write else service.reads
         self.body: Body = b""
         self._route, self._is_write, self._started = route, is_write, perf_counter()
         self._model_name, self._reserved_bytes = "", 0
+
+    @property
+    def queue(self) -> RequestQueue:
+        """Only for `set_aside`. Use `expect`, `enter` and `leave`, which follow a request from lane to lane."""
+        return self.lane.queue
 
     def select_model(self, name: str, version: str | None, label: str | None = None) -> None:
         if name not in self.service.models:
@@ -41,14 +55,89 @@ class Request:
         """The model and its snapshot's number, for the request's version or label if it names one."""
         return self.served.resolve(*self._version)
 
+    def expect(self, size: int) -> None:
+        """Before a body of at least this size is read, which is not worth doing if its queue is full."""
+        if size > LARGE_BYTES:
+            self.become_large()
+        self.lane.queue.refuse_if_full()
+
     def reserve(self, size: int) -> None:
-        """Count memory against the queue until `close`."""
-        self.queue.reserve(size, self._reserved_bytes)
+        """Count memory until `close`."""
+        if self._reserved_bytes + size > LARGE_BYTES:
+            self.become_large()
+        self.lane.room.reserve(size, self._reserved_bytes, self._evict)
         self._reserved_bytes += size
 
+    def hold_only(self, size: int) -> None:
+        """Count its finished reply in place of all else."""
+        self.body = b""
+        self._release()
+        self.reserve(size)
+
+    def become_large(self) -> None:
+        """Leave the lane of small requests, for good."""
+        if self.is_large:
+            return
+        small, large = self.lane, self.service.large_writes if self._is_write else self.service.large_reads
+        if self._entered:
+            large.queue.refuse_if_full()
+        large.room.reserve(self._reserved_bytes, 0, self._evict)
+        small.room.release(self._reserved_bytes)
+        self.stop_waiting_for_caller()
+        self.lane, self.is_large = large, True
+        if self._entered:
+            small.queue.leave()
+            large.queue.enter()
+
+    def enter(self) -> None:
+        if self._drop:
+            self.stop_waiting_for_caller()
+        self.lane.queue.enter()
+        self._entered = perf_counter()
+
+    def leave(self) -> None:
+        self.lane.queue.leave(served=not self._timed_out)
+        self._entered = None
+
+    def wait_for_caller(self, moved_bytes: int, drop: Callable[[Error], None]) -> None:
+        """While a body arrives or a reply is read. If that stalls and its room is needed, `drop` must end it."""
+        if not self._drop or moved_bytes - self._moved_bytes >= _PROGRESS_BYTES:
+            self._drop, self._moved_bytes = drop, moved_bytes
+            self.lane.room.watch(self._evict)
+
+    def stop_waiting_for_caller(self) -> None:
+        self.lane.room.unwatch(self._evict)
+        self._drop = None
+
+    def _evict(self) -> None:
+        assert self._drop
+        self.eviction = Overloaded("the request was moving slowly, and others needed its memory; try again shortly")
+        self._drop(self.eviction)
+        self.close()
+
+    async def wait_for_loop(self, nanoseconds: float) -> None:
+        """Before work of about this length on the event loop."""
+        if turn := self.service.loop_budget.turn(nanoseconds):
+            await turn
+            self._check_wait()
+
     def in_thread(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> Awaitable[T]:
-        threads = self.service.write_threads if self._is_write else self.service.read_threads
-        return asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+        return self.run_in(self.lane.threads, lambda: function(*arguments))
+
+    def run_in(self, threads: Threads, step: Callable[[], T]) -> Awaitable[T]:
+        is_first, self._has_waited_for = threads is not self._has_waited_for, threads
+
+        def unless_late() -> T:
+            self._check_wait()
+            return step()
+
+        return threads.run(self._entered or self._started, unless_late if is_first else step)
+
+    def _check_wait(self) -> None:
+        if self._entered:
+            self._timed_out = True
+            self.lane.queue.check_wait(self._entered)
+            self._timed_out = False
 
     def error_for(self, cause: Exception) -> Error:
         """What to tell the caller of any exception. An unexpected one is logged."""
@@ -64,10 +153,8 @@ class Request:
 
     def record(self, status: int, error_code: str | None, client: tuple[str, int] | None) -> None:
         """Count the request and log it. Only our own names are logged, never anything that the caller wrote."""
-        seconds, metrics = perf_counter() - self._started, self.service.metrics
-        metrics.latency(self._model_name, self._route, status).observe(seconds)
-        if error_code:
-            metrics.errors(self._model_name, self._route, error_code).inc()
+        seconds = perf_counter() - self._started
+        self.service.metrics.count_request(self._model_name, self._route, status, error_code, seconds)
         # A refresh, roll-back or export is logged even without --access-log. Updates are too frequent for that.
         if self.service.settings.access_log or (self._is_write and not error_code and self._route != "update"):
             fields = {"route": self._route, "model": self._model_name, "status": status, "ms": round(seconds * 1e3, 3)}
@@ -75,4 +162,10 @@ class Request:
             _log.info("request", extra={"fields": fields | ({"code": error_code} if error_code else {})})
 
     def close(self) -> None:
-        self.queue.release(self._reserved_bytes)
+        if self._drop:
+            self.stop_waiting_for_caller()
+        self._release()
+
+    def _release(self) -> None:
+        self.lane.room.release(self._reserved_bytes)
+        self._reserved_bytes = 0

@@ -7,13 +7,18 @@ from cpu_tbe.errors import shown
 from cpu_tbe.live.interface import LiveModel, Serving
 from cpu_tbe_server.errors import UnknownVersion
 from cpu_tbe_server.service.access import Access
-from cpu_tbe_server.service.admission import LoopBudget, RequestQueue
+from cpu_tbe_server.service.admission import Lane, RequestQueue, Room, Threads
 from cpu_tbe_server.service.compiling import Compiler
+from cpu_tbe_server.service.health import Health
+from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.merging import Merger
 from cpu_tbe_server.service.metrics import Metrics, ModelMetrics
-from cpu_tbe_server.service.settings import Settings
+from cpu_tbe_server.service.peers import Peers
+from cpu_tbe_server.service.settings import LARGE_BYTES, Limits, Settings
 
 STABLE = "stable"  # the label of the current snapshot
+_SMALL_TRANSFERS = 32  # that have room beside a full queue
+_STALLED_SECONDS = 1.0
 
 
 class ServedModel:
@@ -40,18 +45,32 @@ class ServedModel:
 
 
 class Service:
-    """Reads and writes have separate queues and threads, so that a flood of one cannot shut out the other."""
+    """Reads and writes, small and large, have separate lanes, so that a flood of one kind cannot shut out another."""
 
-    def __init__(self, models: Mapping[str, LiveModel], settings: Settings) -> None:
-        self.settings, limits = settings, settings.limits
-        self.access, self.metrics, self.loop_budget = Access(settings), Metrics(models), LoopBudget()
+    def __init__(self, models: Mapping[str, LiveModel], settings: Settings, peers: Peers | None = None) -> None:
+        self.settings, limits, peers = settings, settings.limits, peers or Peers()
+        self.access, self.loop_budget = Access(settings), LoopBudget()
+        self.metrics, self.health = Metrics(models, peers), Health(models, peers)
         self.models = {name: ServedModel(name, live, self.metrics) for name, live in models.items()}
-        # Room for a request of the largest size, compressed and not, beside ordinary ones.
-        read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
-        self.reads = RequestQueue("reads", limits.max_queue, read_bytes, limits.max_wait)
-        self.writes = RequestQueue("writes", limits.max_queue, 2 * max(limits.max_body_bytes, limits.max_delta_bytes))
         self.compiler = Compiler(limits.max_queue)
-        # The kernels bring their own threads; a second here keeps one long read from holding up the rest.
+        # Room for a request of the largest size, compressed and not.
+        read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
+        write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)
+        # The kernels bring their own threads, so two are enough for reads. Updates that wait together share one sync.
+        self.reads = _small_lane("reads", limits, limits.max_wait, read_bytes, threads=2)
+        self.writes = _small_lane("writes", limits, None, write_bytes, threads=16)
+        self.large_reads = _large_lane("large reads", limits, limits.max_wait, read_bytes)
+        self.large_writes = _large_lane("large writes", limits, None, write_bytes)
         self.read_threads = ThreadPoolExecutor(2, "cpu-tbe")
-        self.write_threads = ThreadPoolExecutor(16, "cpu-tbe")  # updates that wait together share one sync
         self.io_threads = ThreadPoolExecutor(16, "cpu-tbe")  # for small reads that wait for a disk or a network
+        self.status_threads = Threads(2)  # for requests that do not queue
+
+
+def _small_lane(name: str, limits: Limits, max_wait: float | None, max_bytes: int, threads: int) -> Lane:
+    """With the default limits a full queue cannot fill its room, and slow callers lose their part of it at once."""
+    room = Room(name, min(max_bytes, (limits.max_queue + _SMALL_TRANSFERS) * LARGE_BYTES), patience=0)
+    return Lane(RequestQueue(name, limits.max_queue, max_wait), room, Threads(threads))
+
+
+def _large_lane(name: str, limits: Limits, max_wait: float | None, max_bytes: int) -> Lane:
+    return Lane(RequestQueue(name, limits.max_queue, max_wait), Room(name, max_bytes, _STALLED_SECONDS), Threads(2))

@@ -8,6 +8,7 @@ from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe_server.errors import TooLarge
 
 MIB = 1 << 20
+LARGE_BYTES = MIB  # a request that holds more, with its inputs and its reply, is large
 WRITE_TOKEN_VARIABLE, READ_TOKEN_VARIABLE = "CPU_TBE_WRITE_TOKEN", "CPU_TBE_READ_TOKEN"
 _MAX_NAME_BYTES = 128
 
@@ -23,6 +24,7 @@ class Limits:
     max_json_values: int = 4_000_000
     max_batch: int = 65_536
     max_ids: int = 8_000_000
+    max_connections: int = 4096
     max_queue: int = 256
     max_wait: float = 0.5
     transfer_timeout: float = 30.0

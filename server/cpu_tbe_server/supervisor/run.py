@@ -11,9 +11,6 @@ import socket
 import ssl
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import uvicorn
 
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live.interface import LiveModel, LiveSettings
@@ -21,58 +18,46 @@ from cpu_tbe.live.writer import open_live
 from cpu_tbe_server.protocols.app import create_app
 from cpu_tbe_server.protocols.http.accepting import HttpServer
 from cpu_tbe_server.service.access import Access
+from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.service import Service
-from cpu_tbe_server.service.settings import Settings, Tls
-from cpu_tbe_server.supervisor.logs import configure_logs
+from cpu_tbe_server.service.settings import Limits, Settings, Tls
+from cpu_tbe_server.supervisor.logs import configure_logs, flush_logs
 from cpu_tbe_server.supervisor.workers import OnReady, run_workers
 
 _log = logging.getLogger("cpu_tbe.server")
 _BACKLOG = 4096
-_OPEN_FILES = 16_384  # the usual 1,024 would leave a crowd of callers no room for their 503s
-_IDLE_SECONDS = 75  # above the 60 of most load balancers, which must be the side that closes
+_OPEN_FILES, _SPARE_FILES = 16_384, 512  # the spare ones are for refreshes, the update log and refusals
 _ALLOCATIONS_PER_COLLECTION = 100_000  # requests make no cycles, and a full collection walks all of Numba
-_SWITCH_SECONDS = 0.001  # how long a thread that parses a large body can keep the GIL from the event loop
+_SWITCH_SECONDS = 0.00025  # how long a thread that parses a large body can keep the GIL from the event loop
 
 
 def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in progress."""
     configure_logs(settings)
     _check_tls(settings.tls)
-    _raise_open_file_limit()
+    settings = dataclasses.replace(settings, limits=_within_open_file_limit(settings.limits))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading; as PID 1 it would otherwise be ignored
     with contextlib.ExitStack() as stack:
+        stack.callback(flush_logs)
         listener = stack.enter_context(_bind(settings.host, settings.port))
         host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
         settings = dataclasses.replace(settings, host=host, port=port)
         listen = functools.partial(_listen, listener, [model.name for model in models], settings)
         if settings.workers == 1:
             live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
-            _run_worker(settings, live, listener, on_ready=listen)
+            _run_worker(settings, live, listener, Peers(), on_ready=listen)
         else:
-            run_workers(models, settings, listener, functools.partial(_run_worker, settings), on_ready=listen)
+            run_workers(models, settings, listener, _run_worker, on_ready=listen)
 
 
 def _run_worker(
-    settings: Settings, models: Mapping[str, LiveModel], listener: socket.socket, on_ready: OnReady = lambda: None
+    settings: Settings, models: Mapping[str, LiveModel], listener: socket.socket, peers: Peers, on_ready: OnReady
 ) -> None:
     """Serve in this process: one service, and the protocols over it."""
-    configure_logs(settings)
-    config = uvicorn.Config(
-        create_app(Service(models, settings)),
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=settings.drain_timeout,
-        **_tls_options(settings.tls),
-    )
-    config.load()
+    service = Service(models, settings, peers)
+    server = HttpServer(create_app(service), listener, settings, service.loop_budget)
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    server = HttpServer(config, listener, settings.limits.transfer_timeout)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     on_ready()
@@ -80,11 +65,17 @@ def _run_worker(
     _log.info("stopped")
 
 
-def _raise_open_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
+def _within_open_file_limit(limits: Limits) -> Limits:
+    """Raises that limit if it may. Connections must never take all descriptors, or nothing else could have one."""
+    (soft, hard), wanted = resource.getrlimit(resource.RLIMIT_NOFILE), max(_OPEN_FILES, 2 * limits.max_connections)
+    if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if not 0 <= (most := max(soft // 2, soft - _SPARE_FILES)) < limits.max_connections:
+        return limits
+    _log.warning("the limit of %d open files (ulimit -n) lowers --max-connections to %d", soft, most)
+    return dataclasses.replace(limits, max_connections=most)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -98,13 +89,6 @@ def _bind(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise InvalidInput(f"cannot listen on {host!r}, port {port}: {error}; see --host and --port") from None
     return listener
-
-
-def _tls_options(tls: Tls | None) -> dict[str, Any]:
-    if tls is None:
-        return {}
-    options = {"ssl_certfile": tls.certfile, "ssl_keyfile": tls.keyfile, "ssl_keyfile_password": tls.keyfile_password}
-    return options | ({"ssl_ca_certs": str(tls.ca_certs), "ssl_cert_reqs": ssl.CERT_REQUIRED} if tls.ca_certs else {})
 
 
 def _check_tls(tls: Tls | None) -> None:

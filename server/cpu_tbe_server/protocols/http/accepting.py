@@ -9,23 +9,52 @@ import contextlib
 import errno
 import logging
 import socket
-from functools import partial
+import ssl
+from time import perf_counter
+from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from cpu_tbe_server.errors import Overloaded
 from cpu_tbe_server.protocols.http.connection import Connection
+from cpu_tbe_server.protocols.http.open_connections import OpenConnections
+from cpu_tbe_server.service.loop_budget import LoopBudget
+from cpu_tbe_server.service.settings import Settings, Tls
 
 _log = logging.getLogger("cpu_tbe.server")
-_MAX_QUOTA = 2048
+_BURST_QUOTA, _BURST_SECONDS, _MAX_QUOTA = 16, 0.05, 2048
+_MAX_REFUSED, _REFUSED_SECONDS = 64, 0.1  # connections past the limit, and how long each surely stays open
+_IDLE_SECONDS = 75  # above the 60 of most load balancers, which must be the side that closes
 _PAUSE_SECONDS, _STARTING_SECONDS = 0.5, 0.02
 
 
+def _tls_options(tls: Tls | None) -> dict[str, Any]:
+    if tls is None:
+        return {}
+    options = {"ssl_certfile": tls.certfile, "ssl_keyfile": tls.keyfile, "ssl_keyfile_password": tls.keyfile_password}
+    return options | ({"ssl_ca_certs": str(tls.ca_certs), "ssl_cert_reqs": ssl.CERT_REQUIRED} if tls.ca_certs else {})
+
+
 class HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, listener: socket.socket, transfer_timeout: float) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, settings: Settings, budget: LoopBudget) -> None:
+        config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=settings.drain_timeout,
+            **_tls_options(settings.tls),
+        )
+        config.load()
         super().__init__(config)
-        self._listener, self._new_connection = listener, partial(Connection, self, transfer_timeout)
-        self._quota = 1
-        self._opening: set[asyncio.Task[None]] = set()
+        self._listener, self._limits, self._budget = listener, settings.limits, budget
+        self._open, self._refused = OpenConnections(settings.limits.max_connections), OpenConnections(_MAX_REFUSED)
+        self._quota, self._behind_since = 1, 0.0
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
@@ -41,7 +70,10 @@ class HttpServer(uvicorn.Server):
             asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        """The quota doubles while connections wait. It starts small, so that idle workers share a burst."""
+        """The quota doubles while connections wait. It starts small, so that idle workers share a burst.
+
+        A burst is spread over short iterations. Only a backlog that lasts is taken in long ones.
+        """
         loop, accepted = asyncio.get_running_loop(), 0
         for _ in range(self._quota):
             try:
@@ -56,12 +88,28 @@ class HttpServer(uvicorn.Server):
                 loop.call_later(_STARTING_SECONDS if starting else _PAUSE_SECONDS, self._watch)
                 break
             accepted += 1
-            task = loop.create_task(self._open(sock))
-            self._opening.add(task)
-            task.add_done_callback(self._opening.discard)
-        self._quota = max(1, min(2 * accepted, _MAX_QUOTA))
+            self._take(sock)
+        if accepted < self._quota or self._quota == 1:
+            self._behind_since = perf_counter()
+        is_burst = perf_counter() - self._behind_since < _BURST_SECONDS
+        self._quota = max(1, min(2 * accepted, _BURST_QUOTA if is_burst else _MAX_QUOTA))
 
-    async def _open(self, sock: socket.socket) -> None:
+    def _take(self, sock: socket.socket) -> None:
+        """A connection past the limit is opened only to be told so."""
+        connections = self._open if self._open.make_room() else self._refused
+        if connections is self._refused and not connections.make_room(_REFUSED_SECONDS):
+            sock.close()
+            return
+        connection = Connection(self, connections, self._budget, self._limits.transfer_timeout)
+        if connections is self._refused:
+            why = f"{self._limits.max_connections:,} connections are in use (--max-connections); try again shortly"
+            connection.refusal = Overloaded(why)
+        connections.add(connection, asyncio.get_running_loop().create_task(self._handshake(sock, connection)))
+
+    async def _handshake(self, sock: socket.socket, connection: Connection) -> None:
+        loop, timeout = asyncio.get_running_loop(), self._limits.transfer_timeout if self.config.ssl else None
         with contextlib.suppress(OSError):  # the caller left, or failed the TLS handshake
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await asyncio.get_running_loop().connect_accepted_socket(self._new_connection, sock, ssl=self.config.ssl)
+            await loop.connect_accepted_socket(
+                lambda: connection, sock, ssl=self.config.ssl, ssl_handshake_timeout=timeout
+            )

@@ -1,9 +1,9 @@
 """What every HTTP request passes through: access, admission, its body, its handler, and the record of how it went."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from time import perf_counter
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,16 +11,17 @@ from starlette.types import Receive, Scope, Send
 
 from cpu_tbe_server.errors import TooLarge
 from cpu_tbe_server.protocols.http.compression import decompress
+from cpu_tbe_server.protocols.http.connection import NANOSECONDS_PER_BYTE, Connection
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.service import Service
-from cpu_tbe_server.service.settings import MIB, is_loopback
+from cpu_tbe_server.service.settings import LARGE_BYTES, is_loopback
 
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
-# Each queue decompresses one body at a time, as the memory that it takes is known only afterwards.
-_DECOMPRESSION_THREADS = {permission: ThreadPoolExecutor(1, "cpu-tbe") for permission in Permission}
+_BUFFERED_BYTES = 64 * 1024  # a connection takes so much of a reply without waiting for its caller
+_SENT_AT_ONCE = 256 * 1024
 
 
 class Endpoint:
@@ -29,13 +30,15 @@ class Endpoint:
     def __init__(self, service: Service, route: Route) -> None:
         self._service, self._route, self._handler = service, route, _as_async(route)
         self._is_read, self._is_write = route.permission is Permission.READ, route.permission is Permission.WRITE
+        self._label = route.label or route.handler.__name__
         self._flag = "max-delta-bytes" if route.takes_deltas else "max-body-bytes"
         self._max_bytes: int = getattr(service.settings.limits, self._flag.replace("-", "_"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, access, path, error_code = self._route, self._service.access, scope["path_params"], None
-        request, headers = HttpRequest(self._service, route.handler.__name__, self._is_write), dict(scope["headers"])
+        request, headers = HttpRequest(self._service, self._label, self._is_write), dict(scope["headers"])
         request.headers, request.query_string = headers, scope["query_string"]
+        connection: Connection = scope["state"]["connection"]
         try:
             try:
                 if self._is_read:
@@ -44,48 +47,64 @@ class Endpoint:
                     access.check_write(headers.get(b"authorization", b""), is_local(headers))
                 if "name" in path:
                     request.select_model(path["name"], path.get("version"), path.get("label"))
-                reply = await (self._post(request, receive) if route.method == "POST" else self._handler(request))
+                is_post = route.method == "POST"
+                reply = await (self._post(request, receive, connection) if is_post else self._handler(request))
+                if len(reply.body) > _BUFFERED_BYTES:
+                    request.hold_only(len(reply.body))
             except Exception as error:
                 error = request.error_for(error)
                 reply, error_code = error_reply(error), error.code
                 if b"expect" in headers:  # the body may never come, and the next request would be taken for it
                     reply.headers += ((b"connection", b"close"),)
             request.record(reply.status, error_code, scope.get("client"))
-            await _send(reply, send)
+            if len(reply.body) > _BUFFERED_BYTES or connection.is_sending():
+                await _send_in_pieces(request, reply, send, connection)
+            else:
+                await send_reply(reply, send)
         finally:
             request.close()
 
-    async def _post(self, request: HttpRequest, receive: Receive) -> Reply:
+    async def _post(self, request: HttpRequest, receive: Receive, connection: Connection) -> Reply:
         """A request enters the queue only once its body has arrived, so slow senders cannot fill the queue."""
-        request.queue.refuse_if_full()
-        request.body = await self._receive_body(request, receive)
-        request.queue.enter()
+        size = int(request.headers.get(b"content-length", 0))
+        self._check_size(size)
+        request.expect(size)
+        request.body = await self._receive_body(request, receive, connection)
+        request.enter()
         try:
             if (encoding := request.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
-                loop, thread = asyncio.get_running_loop(), _DECOMPRESSION_THREADS[self._route.permission]
-                limit = self._max_bytes, self._flag
-                request.body = await loop.run_in_executor(thread, decompress, request.body, encoding, *limit)
+                request.body = await self._decompress(request, encoding)
                 request.reserve(len(request.body))
             return await self._handler(request)
         finally:
-            request.queue.leave()
+            request.leave()
 
-    async def _receive_body(self, request: HttpRequest, receive: Receive) -> Body:
-        size, body = int(request.headers.get(b"content-length", 0)), bytearray()
-        while size <= self._max_bytes:
-            message = await receive()
-            if message["type"] != "http.request":
-                raise HttpError(400, "disconnected", "the connection closed before the body was complete")
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise TooLarge.beyond(f"the body has at least {size:,} bytes", self._max_bytes, self._flag)
+
+    async def _receive_body(self, request: HttpRequest, receive: Receive, connection: Connection) -> Body:
+        body = bytearray()
+        while (message := await receive())["type"] == "http.request":
             piece: bytes = message["body"]
-            if (size := max(size, len(body) + len(piece))) > self._max_bytes:
-                break
+            self._check_size(len(body) + len(piece))
             request.reserve(len(piece))
             if not body and not message["more_body"]:
                 return piece
             body += piece
             if not message["more_body"]:
                 return body
-        raise TooLarge.beyond(f"the body has at least {size:,} bytes", self._max_bytes, self._flag)
+            request.wait_for_caller(len(body), connection.refuse)
+        raise request.eviction or HttpError(400, "disconnected", "the connection closed before the body was complete")
+
+    async def _decompress(self, request: HttpRequest, encoding: bytes) -> Body:
+        """Its size is known only afterwards, so a body that turns out large starts again, as a large request."""
+        if not request.is_large and self._max_bytes > LARGE_BYTES:
+            try:
+                return await request.in_thread(decompress, request.body, encoding, LARGE_BYTES, self._flag)
+            except TooLarge:
+                request.become_large()
+        return await request.in_thread(decompress, request.body, encoding, self._max_bytes, self._flag)
 
 
 def _as_async(route: Route) -> Callable[[HttpRequest], Awaitable[Reply]]:
@@ -94,7 +113,7 @@ def _as_async(route: Route) -> Callable[[HttpRequest], Awaitable[Reply]]:
         return handler
     if route.method == "POST":
         return lambda request: request.in_thread(handler, request)
-    return lambda request: asyncio.to_thread(handler, request)  # a GET does not queue, so it waits for no POST
+    return lambda request: request.service.status_threads.run(perf_counter(), partial(handler, request))
 
 
 def is_local(headers: Mapping[bytes, bytes]) -> bool:
@@ -112,10 +131,28 @@ def is_local(headers: Mapping[bytes, bytes]) -> bool:
     )
 
 
-async def _send(reply: Reply, send: Send) -> None:
-    body = reply.body
-    headers = [*reply.headers, (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    # In pieces, so that a reply which nobody reads stays counted against its queue and out of the transport's buffer.
-    for at in range(0, len(body), MIB):
-        await send({"type": "http.response.body", "body": body[at : at + MIB], "more_body": at + MIB < len(body)})
+def _start_of(reply: Reply) -> dict[str, Any]:
+    headers = [*reply.headers, (b"content-length", b"%d" % len(reply.body))]
+    return {"type": "http.response.start", "status": reply.status, "headers": headers}
+
+
+async def send_reply(reply: Reply, send: Send) -> None:
+    await send(_start_of(reply))
+    await send({"type": "http.response.body", "body": reply.body})
+
+
+async def _send_in_pieces(request: HttpRequest, reply: Reply, send: Send, connection: Connection) -> None:
+    """So that a reply which nobody reads stays counted, and one that is read fast does not keep the event loop."""
+    body, budget = memoryview(reply.body), request.service.loop_budget
+    request.wait_for_caller(0, connection.refuse)
+    await send(_start_of(reply))
+    for at in range(0, len(body), _SENT_AT_ONCE):
+        piece, end = body[at : at + _SENT_AT_ONCE], at + _SENT_AT_ONCE
+        request.stop_waiting_for_caller()
+        if turn := budget.turn(NANOSECONDS_PER_BYTE * len(piece), bulk=True):
+            await turn
+        if connection.has_gone():
+            return
+        request.wait_for_caller(at, connection.refuse)
+        await send({"type": "http.response.body", "body": bytes(piece), "more_body": end < len(body)})
+        await connection.drain()

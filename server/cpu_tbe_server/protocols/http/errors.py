@@ -19,7 +19,7 @@ _STATUSES: dict[int, tuple[type[Error], ...]] = {
     404: (server.UnknownModel, server.UnknownVersion, live.UnknownSnapshot),
     413: (server.TooLarge,),
     500: (server.Internal,),
-    503: (server.Overloaded, live.Unavailable, StorageError),
+    503: (server.Overloaded, server.Unhealthy, live.Unavailable, StorageError),
     507: (live.StorageFailed, live.NotEnoughMemory),
     409: (live.LiveError, IdRuleChanged, SnapshotError),
 }

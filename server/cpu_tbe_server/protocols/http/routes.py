@@ -42,6 +42,7 @@ class Route:
     request_type: Any = None
     example: Callable[[Model], Any] = lambda _: {}  # a body that works on this model
     takes_deltas: bool = False
+    label: str = ""  # for metrics and logs, in place of the handler's name
     binary_types: tuple[str, ...] = ()  # the media types of other bodies that it takes
 
 

@@ -6,8 +6,10 @@ from http import HTTPStatus
 
 import httptools
 import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from cpu_tbe.errors import Error
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.routes import error_reply
 
@@ -27,25 +29,73 @@ class _CoalescingTransport:
             self._transport.write(data)
 
 
+class _Flow(FlowControl):
+    """Reading is paused while either uvicorn or the connection wants it to be."""
+
+    held = False
+    _is_paused = False
+
+    def pause_reading(self) -> None:
+        self.read_paused = True
+        self.apply()
+
+    def resume_reading(self) -> None:
+        if self.read_paused:
+            self.read_paused = False
+            self.apply()
+
+    def apply(self) -> None:
+        if self._is_paused != (self.held or self.read_paused) and not self._transport.is_closing():
+            self._is_paused = not self._is_paused
+            (self._transport.pause_reading if self._is_paused else self._transport.resume_reading)()
+
+
 class UvicornConnection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1, with errors as JSON and offers of an upgrade ignored."""
+    """uvicorn's HTTP/1.1, with errors as JSON and offers of an upgrade ignored. It is in each scope's `state`."""
+
+    flow: _Flow
 
     def __init__(self, server: uvicorn.Server) -> None:
-        super().__init__(server.config, server.server_state, app_state={})
-        self.discarding = False  # the rest of a body that has been refused
+        super().__init__(server.config, server.server_state, app_state={"connection": self})
+        self.discarding = False  # the rest of a request that has been refused
 
-    def pipelined_requests(self) -> int:
-        return len(self.pipeline)
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self.app_state, self.scope, self.cycle = {}, None, None  # type: ignore[assignment]  # they refer back to this
+
+    def hold_reading(self, held: bool) -> None:
+        if held != self.flow.held:
+            self.flow.held = held
+            self.flow.apply()
+
+    def is_answering(self) -> bool:
+        return bool(self.cycle) and not self.cycle.response_complete
+
+    def is_sending(self) -> bool:
+        """Whether it waits for the caller to read."""
+        return self.flow.write_paused
+
+    def has_gone(self) -> bool:
+        return not self.cycle or self.cycle.disconnected
+
+    async def drain(self) -> None:
+        if self.flow.write_paused:
+            await self.flow.drain()
 
     def owes_reply(self) -> bool:
         """Whether a request has begun to arrive, and its reply has not begun."""
         answered = self.cycle and self.cycle.response_started and self.cycle.scope is self.scope
         return self.scope is not None and not answered
 
-    def parse(self, data: bytes) -> bytes:
-        """Returns nothing, or the data to parse next: a request that offered an upgrade, without the offer.
+    def parse(self, data: bytes) -> None:
+        """A request that offers an upgrade, as Java's client does, is parsed again without the offer.
 
-        Java's client makes one. The parser stops after its headers, so uvicorn would serve it with an empty body.
+        The parser stops after its headers, so uvicorn would serve it with an empty body.
         """
         self._unset_keepalive_if_required()
         try:
@@ -56,14 +106,15 @@ class UvicornConnection(HttpToolsProtocol):
                 lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
-                return b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
-            self.refuse(HttpError(400, "bad_http", "this server is no proxy"))
+                self.parse(b"\r\n".join([*lines, b"", data[upgrade.args[0] :]]))
+            else:
+                self.refuse(HttpError(400, "bad_http", "this server is no proxy"))
         except httptools.HttpParserError:
             self.refuse(HttpError(400, "bad_http", "the request is not valid HTTP/1.1"))
-        return b""
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
+            self.on_request_started(int(dict(self.headers).get(b"content-length", 0)))
             super().on_headers_complete()
             # Other replies may start with a write that no body follows: that to a HEAD, or "100 Continue".
             if self.scope["method"] == "POST" and not self.expect_100_continue:
@@ -74,26 +125,39 @@ class UvicornConnection(HttpToolsProtocol):
             self.on_request_received()
             super().on_message_complete()
 
+    def on_request_started(self, content_length: int) -> None:
+        """For a subclass: a request's headers have arrived. A chunked body has the length 0."""
+
     def on_request_received(self) -> None:
         """For a subclass: the last byte of a request has arrived."""
 
-    def refuse(self, error: HttpError) -> None:
-        """Send the error, unless a reply is under way, and close."""
-        mid_reply = self.cycle and self.cycle.response_started and not self.cycle.response_complete
-        if not mid_reply and not self.transport.is_closing():
+    def refuse(self, error: Error) -> None:
+        """Send the error, unless a reply is under way, and take no more requests."""
+        cycle = self.cycle
+        under_way = cycle and cycle.response_started and not cycle.response_complete
+        if under_way or self.is_sending() or self.discarding or self.transport.is_closing():
+            self.transport.abort()
+        else:
             reply = error_reply(error)
-            lines = f"HTTP/1.1 {reply.status} {HTTPStatus(reply.status).phrase}\r\ncontent-type: application/json\r\n"
-            lines += f"content-length: {len(reply.body)}\r\nconnection: close\r\n\r\n"
-            self.transport.write(lines.encode() + reply.body)
-        if self.cycle:
-            self.cycle.disconnected = True  # its handler must not write as well
-        self.transport.close()
+            lines = [b"HTTP/1.1 %d %s" % (reply.status, HTTPStatus(reply.status).phrase.encode())]
+            lines += [b"%s: %s" % header for header in reply.headers]
+            lines += [b"content-length: %d" % len(reply.body), b"connection: close", b"", reply.body]
+            self.transport.write(b"\r\n".join(lines))
+            self._discard_the_rest()
+        self.discarding = True
+        if cycle:
+            cycle.disconnected = True  # its handler must not write as well
+            cycle.message_event.set()
 
     def _linger(self) -> None:
-        """Closing on an unread body resets the connection, and a client that is still sending misses the error."""
-        if not (self.cycle.response_complete and self.cycle.more_body):
+        if self.cycle and self.cycle.response_complete and self.cycle.more_body:
+            self._discard_the_rest()
+        else:
             self.transport.close()
-            return
-        self.discarding = True  # until the client closes, or the time for its request is up
+
+    def _discard_the_rest(self) -> None:
+        """Closing on an unread request resets the connection, and a client that is still sending misses the error."""
+        self.discarding = True  # until the client closes, or its time is up
+        self.flow.resume_reading()
         if self.transport.can_write_eof() and not self.transport.is_closing():
             self.transport.write_eof()
