@@ -1,10 +1,12 @@
 FROM python:3.11-slim AS build
+# The image has no pip, so its extras are chosen here: docker build --build-arg EXTRAS=stream,ray .
+ARG EXTRAS=onnx,stream
 COPY pyproject.toml README.md /src/
 COPY cpu_tbe /src/cpu_tbe
 COPY server /src/server
 COPY quant /src/quant
 RUN python3 -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir --quiet /src \
+ && /opt/venv/bin/pip install --no-cache-dir --quiet "/src[$EXTRAS]" \
  && /opt/venv/bin/pip uninstall --yes --quiet pip setuptools
 
 FROM python:3.11-slim
@@ -18,6 +20,7 @@ ENV PATH=/opt/venv/bin:$PATH \
     CPU_TBE_STATE_DIR=/state/updates \
     NUMBA_CACHE_DIR=/state/kernels \
     NUMBA_THREADING_LAYER=workqueue \
+    ORT_DISABLE_TELEMETRY=1 \
     TMPDIR=/state
 USER 10001:10001
 VOLUME /state

@@ -1,6 +1,7 @@
 """How much memory a process holds, in units of 10^6 bytes."""
 
 import ctypes
+import os
 import resource
 import sys
 from collections.abc import Callable
@@ -30,7 +31,23 @@ def resident_megabytes(pid: int) -> float:
     return _megabytes(f"/proc/{pid}/status", "VmRSS")
 
 
+def reset_peak(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def resident_peak_megabytes(pid: int) -> float:
+    return _megabytes(f"/proc/{pid}/status", "VmHWM")
+
+
+def _children(pid: int) -> list[int]:
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def open_descriptors(pid: int) -> int:
+    """Of a process and its descendants."""
+    return len(os.listdir(f"/proc/{pid}/fd")) + sum(map(open_descriptors, _children(pid)))
+
+
 def proportional_megabytes(pid: int) -> float:
     """Of a process and its descendants, with what they share counted once."""
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return _megabytes(f"/proc/{pid}/smaps_rollup", "Pss") + sum(map(proportional_megabytes, map(int, children)))
+    return _megabytes(f"/proc/{pid}/smaps_rollup", "Pss") + sum(map(proportional_megabytes, _children(pid)))

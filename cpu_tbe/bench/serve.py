@@ -1,9 +1,7 @@
 """The server on the small synthetic DLRM, beside MLServer with TorchRec and an empty FastAPI route."""
 
-import asyncio
 import contextlib
 import json
-import resource
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import uvloop
 from fastapi import FastAPI, Response
 
 import cpu_tbe
@@ -20,27 +17,23 @@ from cpu_tbe.bench import SEED
 from cpu_tbe.bench.cases import make_ids
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, scores_in_float64
-from cpu_tbe.bench.memory import resident_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import (
     HOST,
-    READY,
-    Outcome,
     Request,
     Throughput,
     free_port,
-    open_loop,
     running,
     separate_cores,
     wrk,
 )
+from cpu_tbe.bench.serve_overload import measure_overload
+from cpu_tbe.bench.serve_stress import NAME, WIDE, measure_stresses, wide_model
 from cpu_tbe.system.arrays import Array, Floats
 
-_SHAPE, _NAME = SHAPES["small"], "dlrm"
+_SHAPE, _NAME = SHAPES["small"], NAME
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _DISTINCT_REQUESTS = 32
-_CANDIDATES = 2000  # in an overload request, which must be dear enough for one core to send ten times too many
-_HEALTH_CHECKS_PER_SECOND = 20
 US, PEER, EMPTY = "cpu-tbe", "MLServer", "FastAPI"
 
 
@@ -105,14 +98,17 @@ def _start_mlserver(venv: Path, folder: Path, port: int, core: int) -> contextli
     return running(command, port, core, Request(f"/v2/models/{_NAME}/ready", method="GET"), cwd=folder)
 
 
-def measure(mlserver: Path | None, connections: int, seconds: int, rounds: int, overload_seconds: float) -> Report:
+def measure(
+    mlserver: Path | None, connections: int, seconds: int, rounds: int, overload_seconds: float, stress_seconds: float
+) -> Report:
     state, rng = random_state(_SHAPE), np.random.default_rng(SEED)
     model = our_model(_SHAPE, state)
     with contextlib.ExitStack() as stack:
         folder, core = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack.enter_context(separate_cores())
         model.save(folder / _NAME)
+        wide_model(rng).save(folder / WIDE)
         ports = {US: free_port()}
-        command = [sys.executable, "-m", "cpu_tbe", "serve", folder / _NAME, "--port", ports[US]]
+        command = [sys.executable, "-m", "cpu_tbe", "serve", folder / _NAME, folder / WIDE, "--port", ports[US]]
         ours = stack.enter_context(running(command, ports[US], core))
         ports[EMPTY] = free_port()
         command = [sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:empty_app", "--port", ports[EMPTY]]
@@ -148,7 +144,9 @@ def measure(mlserver: Path | None, connections: int, seconds: int, rounds: int, 
         report = Report(f"Serving the small synthetic DLRM: one worker on one core, {connections} connections")
         report.rows = [_row(case, cases) for case in cases]
         if overload_seconds:
-            report.summary |= _overload(ports[US], ours.pid, connections, overload_seconds, rng)
+            report.summary |= measure_overload(ports[US], ours.pid, connections, overload_seconds, rng)
+        if stress_seconds:
+            report.rows += measure_stresses(ports[US], ours.pid, stress_seconds)
     report.notes.append(
         "speedup: over the faster of MLServer's two layouts, as JSON, at the same batch size."
         if mlserver
@@ -168,50 +166,3 @@ def _row(case: _Case, cases: Sequence[_Case]) -> dict[str, Any]:
         if case.batch == 1:
             row["% of empty route"] = 100 * result.per_second / cases[0].result.per_second
     return row
-
-
-def _p99_ms(outcomes: Sequence[Outcome], start: float = 0, stop: float = np.inf) -> float | None:
-    accepted = [outcome.latency for outcome in outcomes if outcome.status == 200 and start <= outcome.due < stop]
-    return float(np.percentile(accepted, 99)) * 1e3 if accepted else None
-
-
-def _overload(port: int, pid: int, connections: int, seconds: float, rng: np.random.Generator) -> dict[str, Any]:
-    """Half load, ten times the load, and at once half load again, each sent on a schedule."""
-    inputs = _SHAPE.inputs()
-    context = dict.fromkeys(inputs.dense_columns, 1) | dict.fromkeys(list(inputs.features)[1:], "68fd1e64")
-    content = {"instances": [{"C1": f"{id:08x}"} for id in rng.integers(2**32, size=_CANDIDATES)], "context": context}
-    requests = [Request(f"/v1/models/{_NAME}:predict", json.dumps(content).encode())]
-    capacity = wrk(port, requests, connections, 2).per_second
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-
-    async def phases() -> dict[str, Any]:
-        before = await open_loop(port, requests, capacity / 2, seconds / 4)
-        memory = [resident_megabytes(pid)]
-        flood = asyncio.gather(
-            open_loop(port, requests, 10 * capacity, seconds),
-            open_loop(port, [READY], _HEALTH_CHECKS_PER_SECOND, seconds),
-        )
-        for _ in range(2):
-            await asyncio.sleep(seconds / 2)
-            memory.append(resident_megabytes(pid))
-        recovering = asyncio.ensure_future(open_loop(port, requests, capacity / 2, seconds / 2))
-        (during, health), after = await flood, await recovering
-        statuses = [outcome.status for outcome in (*before, *during, *after)]
-        return {
-            "capacity, requests/s": capacity,
-            "p99 ms before, at half load": _p99_ms(before),
-            "offered, requests/s": len(during) / seconds,
-            "accepted, requests/s": sum(outcome.status == 200 for outcome in during) / seconds,
-            "accepted p99 ms, first half": _p99_ms(during, 0, seconds / 2),
-            "accepted p99 ms, second half": _p99_ms(during, seconds / 2),
-            "replies other than 200 and 503": sum(status not in (200, 503) for status in statuses),
-            "health p99 ms": _p99_ms(health),
-            "failed health checks": sum(outcome.status != 200 for outcome in health),
-            "resident MB before, halfway, at the end": ", ".join(f"{value:.0f}" for value in memory),
-            "refused afterwards, at half load": sum(outcome.status != 200 for outcome in after),
-            "p99 ms afterwards, first half": _p99_ms(after, 0, seconds / 4),
-            "p99 ms afterwards, second half": _p99_ms(after, seconds / 4),
-        }
-
-    return {f"overload ({_CANDIDATES:,} candidates a request), {key}": v for key, v in uvloop.run(phases()).items()}

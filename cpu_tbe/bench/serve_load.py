@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import resource
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import httptools
 import httpx
+import numpy as np
 
 from cpu_tbe.bench.timing import no_collections
 from cpu_tbe.errors import Error
@@ -78,6 +80,8 @@ def separate_cores() -> Iterator[int]:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     if len(cores) < 2 or not shutil.which("wrk") or not shutil.which("taskset"):
         raise CannotMeasure("this benchmark needs Linux, two cores, and the programs wrk and taskset")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.sched_setaffinity(0, cores - {min(cores)})
     try:
         with no_collections():
@@ -141,6 +145,13 @@ class Outcome(NamedTuple):
     due: float  # seconds after the start
     latency: float  # from when it was due, so a slow server cannot slow the schedule
     status: int  # 0 if the connection failed
+    lateness: float = 0.0  # the part of the latency for which the sender was at fault
+
+
+def p99_ms(outcomes: Sequence[Outcome], start: float = 0) -> float | None:
+    """Of the accepted requests that were due from `start` on."""
+    accepted = [outcome.latency for outcome in outcomes if outcome.status == 200 and outcome.due >= start]
+    return float(np.percentile(accepted, 99)) * 1e3 if accepted else None
 
 
 class _Connection(asyncio.Protocol):
@@ -170,20 +181,30 @@ class _Connection(asyncio.Protocol):
             self._status.set_result(status)
 
 
-async def open_loop(port: int, requests: Sequence[Request], rate: float, seconds: float) -> list[Outcome]:
+async def ask(port: int, wire: bytes) -> int:
+    """The status of one request, on a connection of its own."""
+    transport, connection = await asyncio.get_running_loop().create_connection(_Connection, HOST, port)
+    with contextlib.closing(transport):
+        return await connection.ask(wire)
+
+
+async def open_loop(
+    port: int, requests: Sequence[Request], rate: float, seconds: float, delay: float = 0
+) -> list[Outcome]:
     """Send on a fixed schedule whatever the replies do, opening a connection whenever none is idle."""
     loop, wires = asyncio.get_running_loop(), [request.wire() for request in requests]
     idle: list[_Connection] = []
-    start = time.perf_counter()
+    start = time.perf_counter() + delay
 
     async def send(number: int) -> Outcome:
+        lateness = time.perf_counter() - start - number / rate
         try:
             connection = idle.pop() if idle else (await loop.create_connection(_Connection, HOST, port))[1]
             if status := 0 if connection.transport.is_closing() else await connection.ask(wires[number % len(wires)]):
                 idle.append(connection)
         except OSError:
             status = 0
-        return Outcome(number / rate, time.perf_counter() - start - number / rate, status)
+        return Outcome(number / rate, time.perf_counter() - start - number / rate, status, lateness)
 
     tasks = []
     for number in range(max(1, round(rate * seconds))):

@@ -208,11 +208,24 @@ def serve(
     seconds: Annotated[int, typer.Option(min=1, help="For each case in each round.")] = 2,
     rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
     overload_seconds: Annotated[float, typer.Option(min=0, help="Of ten times the load; 0 skips it.")] = 8,
+    stress_seconds: Annotated[float, typer.Option(min=0, help="Of small requests beside each stress; 0 skips.")] = 10,
 ) -> "Report":
-    """Requests a second over HTTP, beside MLServer and an empty FastAPI route; then overload. Needs wrk."""
+    """Requests a second over HTTP, beside MLServer and an empty FastAPI route; then overload and stress. Needs wrk."""
     from cpu_tbe.bench.serve import measure
 
-    return measure(mlserver, connections, seconds, rounds, overload_seconds)
+    return measure(mlserver, connections, seconds, rounds, overload_seconds, stress_seconds)
+
+
+@_benchmark
+def soak(
+    minutes: Annotated[float, typer.Option(min=0, help="It takes at least four rounds of six seconds.")] = 20,
+    workers: Annotated[int, typer.Option(min=1, max=16, help="All on one core.")] = 2,
+    folder: Folder = None,
+) -> "Report":
+    """Whether a server's memory and descriptors stay flat under reads, updates and refreshes."""
+    from cpu_tbe.bench.soak import measure
+
+    return measure(minutes, workers, folder)
 
 
 @_benchmark

@@ -2,14 +2,35 @@
 
 import json
 import os
+import ssl
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe_server.service.settings import WRITE_TOKEN_VARIABLE, Settings
+from cpu_tbe_server.service.settings import KEY_PASSWORD_VARIABLE, WRITE_TOKEN_VARIABLE, Settings
+
+
+def _file(meaning: str) -> Any:
+    return typer.Option(exists=True, dir_okay=False, help=meaning, rich_help_panel="TLS")
+
+
+def _tls(url: str, cert: Path | None, key: Path | None, cacert: Path | None) -> ssl.SSLContext:
+    import httpx
+
+    if key and not cert:
+        raise InvalidInput("--key needs --cert")
+    if not url.lower().startswith("https://"):
+        raise InvalidInput("--cert and --cacert need an https:// --url; a broker's go in its URL, as ?ssl_certfile=...")
+    try:
+        context = ssl.create_default_context(cafile=cacert) if cacert else httpx.create_ssl_context()
+        if cert:
+            context.load_cert_chain(cert, key, os.environ.get(KEY_PASSWORD_VARIABLE, "").strip())
+    except OSError as error:
+        raise InvalidInput(f"cannot use the TLS certificate, key or key password: {error}") from None
+    return context
 
 
 @app.command()
@@ -28,6 +49,9 @@ def push(
     sequence: Annotated[int | None, typer.Option(min=0, help="Above the producer's last one.")] = None,
     if_revision: Annotated[int | None, typer.Option(min=0, help="Apply only on top of this revision.")] = None,
     timeout: Annotated[float, typer.Option(min=0.1, max=1e6, help="Seconds to wait for the server.")] = 600,
+    cert: Annotated[Path | None, _file("A client certificate, for a server that asks for one.")] = None,
+    key: Annotated[Path | None, _file(f"Its key, if that is apart. Password: {KEY_PASSWORD_VARIABLE}.")] = None,
+    cacert: Annotated[Path | None, _file("Trust the server only if these signed its certificate.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the server's reply.")] = False,
 ) -> None:
     """Send a delta to a running server, as one revision. The token, if any, comes from CPU_TBE_WRITE_TOKEN."""
@@ -45,8 +69,11 @@ def push(
     read_delta(map_copy_on_write(delta))  # refuse a wrong file before the upload
 
     token = os.environ.get(WRITE_TOKEN_VARIABLE)
+    verify = _tls(url, cert, key, cacert) if cert or key or cacert else True
     with (
-        Client(url, model, token=token, timeout=timeout, stream=stream, broker_replicas=broker_replicas) as client,
+        Client(
+            url, model, token=token, timeout=timeout, verify=verify, stream=stream, broker_replicas=broker_replicas
+        ) as client,
         progress("", delta.stat().st_size, BarColumn(), DownloadColumn(), TransferSpeedColumn()) as advance,
     ):
         reply = client.push(delta, producer=producer, sequence=sequence, if_revision=if_revision, progress=advance)

@@ -12,6 +12,7 @@ from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.system.sizes import parse_size
 from cpu_tbe_server.service.settings import (
+    KEY_PASSWORD_VARIABLE,
     READ_TOKEN_VARIABLE,
     WRITE_TOKEN_VARIABLE,
     Limits,
@@ -20,7 +21,6 @@ from cpu_tbe_server.service.settings import (
     check_model_name,
 )
 
-_KEY_PASSWORD_VARIABLE = "CPU_TBE_SSL_KEYFILE_PASSWORD"
 _LIMITS = "Limits, for each worker"
 
 
@@ -116,7 +116,7 @@ def serve(
         _option("transfer-timeout", "To send a request, plus a second a MiB.", _LIMITS, min=0.1, metavar="SECONDS"),
     ] = Limits.transfer_timeout,
     ssl_certfile: Annotated[Path | None, _file("ssl-certfile", "Serve HTTPS with this certificate chain.")] = None,
-    ssl_keyfile: Annotated[Path | None, _file("ssl-keyfile", f"Its key. Password: {_KEY_PASSWORD_VARIABLE}.")] = None,
+    ssl_keyfile: Annotated[Path | None, _file("ssl-keyfile", f"Its key. Password: {KEY_PASSWORD_VARIABLE}.")] = None,
     ssl_ca_certs: Annotated[Path | None, _file("ssl-ca-certs", "Require client certificates signed by these.")] = None,
     log_format: Annotated[LogFormat, _option("log-format", "auto: text on a terminal.", "Logs")] = LogFormat.AUTO,
     log_level: Annotated[LogLevel, _option("log-level", "The least that is logged.", "Logs")] = LogLevel.INFO,
@@ -151,7 +151,7 @@ def serve(
             max_wait=max_wait,
             transfer_timeout=transfer_timeout,
         ),
-        tls=Tls(ssl_certfile, ssl_keyfile, _secret(_KEY_PASSWORD_VARIABLE), ssl_ca_certs) if ssl_certfile else None,
+        tls=Tls(ssl_certfile, ssl_keyfile, _secret(KEY_PASSWORD_VARIABLE), ssl_ca_certs) if ssl_certfile else None,
         write_token=_secret(WRITE_TOKEN_VARIABLE),
         read_token=_secret(READ_TOKEN_VARIABLE),
         json_logs=log_format is LogFormat.JSON or (log_format is LogFormat.AUTO and not sys.stderr.isatty()),

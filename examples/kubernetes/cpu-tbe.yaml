@@ -1,5 +1,5 @@
 # One server with durable updates. docs/deployment.md says how to build the image and make the secret.
-# Each replica keeps its own updates, so raise `replicas` only for models that change by snapshot alone.
+# Each pod keeps its own updates, so before raising `replicas`, give them a stream to follow: --follow=redis://...
 apiVersion: v1
 kind: Service
 metadata:
@@ -12,12 +12,27 @@ spec:
       port: 8000
       targetPort: http
 ---
+# Gives each pod a name, such as ctr-0.ctr-pods, for a refresh or an export that must reach that very pod.
+apiVersion: v1
+kind: Service
+metadata:
+  name: ctr-pods
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # a pod that is not ready may be the one that needs the refresh
+  selector:
+    app: ctr
+  ports:
+    - name: http
+      port: 8000
+      targetPort: http
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: ctr
 spec:
-  serviceName: ctr
+  serviceName: ctr-pods
   replicas: 1
   selector:
     matchLabels:

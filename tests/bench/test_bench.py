@@ -62,6 +62,7 @@ needs_load_tools = pytest.mark.skipif(
 @needs_load_tools
 def test_serve_options():
     flags = ["--connections", "2", "--seconds", "1", "--rounds", "1", "--overload-seconds", "0", "--json"]
+    flags += ["--stress-seconds", "0"]
     report = json.loads(bench("serve", *flags))
     assert "2 connections" in report["title"]
     assert [row["requests/s"] > 0 for row in report["rows"]] == [True] * 7

@@ -1,18 +1,18 @@
 """The ASGI application: every route, over one service.
 
 A request for a served model is dispatched ahead of FastAPI's router, by one dictionary lookup. The router takes the
-rest: paths with an unknown model, /docs, and 404s and 405s.
+rest: paths with an unknown model, and 404s and 405s.
 """
 
 import re
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from starlette import convertors, routing
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cpu_tbe.codegen.jit import warm
+from cpu_tbe_server.protocols.http.docs_page import docs_routes
 from cpu_tbe_server.protocols.http.endpoint import Endpoint
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
@@ -56,10 +56,6 @@ class _ModelName(convertors.StringConvertor):
     regex = "[^/:]+"
 
 
-async def _docs(_request: Request) -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="cpu-tbe")
-
-
 async def _no_route(_request: Request, cause: Exception) -> Response:
     if headers := getattr(cause, "headers", None):
         reply = error_reply(HttpError(405, "wrong_method", f"this route takes {headers['Allow']}"))
@@ -72,10 +68,9 @@ def create_app(service: Service) -> ASGIApp:
     warm(measure_json, read_cells, read_tensors, check_rules, interleave)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
-    fastapi.add_route("/docs", _docs)
     hot_routes: dict[tuple[str, str], tuple[Endpoint, dict[str, str]]] = {}  # by method and path
     versioned_routes = hot_routes.copy()  # likewise, with the version or the label left out
-    for route in [*ROUTES, Route("GET", "/openapi.json", Permission.NONE, openapi, None)]:
+    for route in [*ROUTES, *docs_routes(), Route("GET", "/openapi.json", Permission.NONE, openapi, None)]:
         endpoint, path = Endpoint(service, route), re.sub(r"{(\w+)}", r"{\1:model_name}", route.path)
         fastapi.router.routes.append(routing.Route(path, endpoint, methods=[route.method]))
         routes = versioned_routes if "{version}" in route.path or "{label}" in route.path else hot_routes

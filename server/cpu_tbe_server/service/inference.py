@@ -1,6 +1,5 @@
 """The steps of a request for outputs or embeddings: parse, run, encode. Quick ones run on the event loop."""
 
-import asyncio
 import math
 from collections.abc import Callable
 from time import perf_counter
@@ -15,6 +14,7 @@ from cpu_tbe_server.service.steps import Steps, finish
 
 # A hand-over to a thread costs about 0.1 ms, so a step is quick up to about ten times that.
 _QUICK_BYTES, _QUICK_NANOSECONDS = 128 * 1024, 1_000_000
+_LARGE_NANOSECONDS = 50_000_000  # a longer run would keep a thread from small requests
 _NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
 _BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
 _DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
@@ -31,7 +31,7 @@ class Inference:
     async def start(cls, request: Request) -> Self:
         arrived, size = perf_counter(), len(request.body)
         if size <= _QUICK_BYTES:
-            await request.service.loop_budget.wait_to_spend(_NANOSECONDS_PER_REQUEST + _NANOSECONDS_PER_BYTE * size)
+            await request.wait_for_loop(_NANOSECONDS_PER_REQUEST + _NANOSECONDS_PER_BYTE * size)
         return cls(request, arrived)
 
     async def parse(self, parser: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -46,7 +46,7 @@ class Inference:
             served.metrics.count_unknown_values(batch.unknown_values)
         encoding_cost = self._prepare_reply(query)
         if query.nanoseconds == math.inf:
-            with request.queue.set_aside():
+            with request.lane.queue.set_aside():
                 await request.service.compiler.prepare(query)
                 if query.nanoseconds == math.inf:
                     return self._count(query, *await request.service.compiler.run(query.run))
@@ -56,8 +56,10 @@ class Inference:
         if on_loop:
             result, self._run_seconds = await served.merger.submit(query)
             return result
-        threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.service.read_threads
-        return self._count(query, *await asyncio.get_running_loop().run_in_executor(threads, query.run))
+        if cost > _LARGE_NANOSECONDS:
+            request.become_large()
+        threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.lane.threads
+        return self._count(query, *await request.run_in(threads, query.run))
 
     def _count(self, query: Query, result: Result, seconds: float) -> Result:
         self._run_seconds, metrics = seconds, self._request.served.metrics

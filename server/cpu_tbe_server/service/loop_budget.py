@@ -38,10 +38,6 @@ class LoopBudget:
         self._spent += nanoseconds
         return None
 
-    async def wait_to_spend(self, nanoseconds: float) -> None:
-        if turn := self.turn(nanoseconds):
-            await turn
-
     def spend(self, nanoseconds: float) -> None:
         """For further work by a request that has had its turn."""
         self._spent += nanoseconds

@@ -13,7 +13,7 @@ from cpu_tbe.errors import Error, unknown
 from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
 from cpu_tbe_server.errors import Internal, Overloaded, UnknownModel
-from cpu_tbe_server.service.admission import RequestQueue, Threads
+from cpu_tbe_server.service.admission import Threads
 from cpu_tbe_server.service.service import ServedModel, Service
 from cpu_tbe_server.service.settings import LARGE_BYTES
 
@@ -40,11 +40,6 @@ class Request:
         self.body: Body = b""
         self._route, self._is_write, self._started = route, is_write, perf_counter()
         self._model_name, self._reserved_bytes = "", 0
-
-    @property
-    def queue(self) -> RequestQueue:
-        """Only for `set_aside`. Use `expect`, `enter` and `leave`, which follow a request from lane to lane."""
-        return self.lane.queue
 
     def select_model(self, name: str, version: str | None, label: str | None = None) -> None:
         if name not in self.service.models:

@@ -1,7 +1,6 @@
 """All that one worker's requests share."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from cpu_tbe.errors import shown
 from cpu_tbe.live.interface import LiveModel, Serving
@@ -61,8 +60,7 @@ class Service:
         self.writes = _small_lane("writes", limits, None, write_bytes, threads=16)
         self.large_reads = _large_lane("large reads", limits, limits.max_wait, read_bytes)
         self.large_writes = _large_lane("large writes", limits, None, write_bytes)
-        self.read_threads = ThreadPoolExecutor(2, "cpu-tbe")
-        self.io_threads = ThreadPoolExecutor(16, "cpu-tbe")  # for small reads that wait for a disk or a network
+        self.io_threads = Threads(16)  # for small reads that wait for a disk or a network
         self.status_threads = Threads(2)  # for requests that do not queue
 
 

@@ -10,6 +10,7 @@ from cpu_tbe_server.errors import TooLarge
 MIB = 1 << 20
 LARGE_BYTES = MIB  # a request that holds more, with its inputs and its reply, is large
 WRITE_TOKEN_VARIABLE, READ_TOKEN_VARIABLE = "CPU_TBE_WRITE_TOKEN", "CPU_TBE_READ_TOKEN"
+KEY_PASSWORD_VARIABLE = "CPU_TBE_SSL_KEYFILE_PASSWORD"
 _MAX_NAME_BYTES = 128
 
 

@@ -66,7 +66,7 @@ class ModelInfo(Struct, kw_only=True):
     engine_reason: str | None
     int8_layers: tuple[str, ...]
     request_forms: tuple[str, ...] = ("instances", "inputs", "arrow")
-    ready: bool = True  # as KServe asks it
+    ready: bool  # as KServe asks it
     model_version_status: list[VersionStatus]  # as TensorFlow Serving gives it
     labels: dict[str, int]
 
@@ -100,6 +100,7 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
         "name": served.name,
         "model_version_status": [VersionStatus(str(n)) for n in ([snapshot] if only_one else labels.values())],
         "labels": labels,
+        "ready": not request.service.health.why_not_ready(served.name),
         "writable": why_not is None,
         "why_not_writable": why_not,
         "head": definition.head.kind if definition.head else None,

@@ -9,7 +9,7 @@ import cpu_tbe
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import Refreshed
 from cpu_tbe.model.model import Model, Result
-from cpu_tbe_server.errors import Unsupported
+from cpu_tbe_server.errors import Unhealthy, Unsupported
 from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, json_floats
 from cpu_tbe_server.protocols.v2 import messages as m
@@ -82,14 +82,25 @@ async def server_metadata(_request: HttpRequest) -> Reply:
     return json_reply(m.ServerMetadata("cpu-tbe", cpu_tbe.__version__, _EXTENSIONS))
 
 
-async def health(_request: HttpRequest) -> Reply:
+async def health(request: HttpRequest) -> Reply:
     """Needs no token and never queues. The server listens only once every model is loaded and compiled."""
+    if why := request.service.health.why_not_ready():
+        raise Unhealthy(why)
     return json_reply(m.Health(live=True, ready=True))
+
+
+async def live(request: HttpRequest) -> Reply:
+    """Needs no token and never queues. It fails only where a restart would help."""
+    if why := request.service.health.why_not_live():
+        raise Unhealthy(why)
+    return json_reply(m.Health(live=True, ready=not request.service.health.why_not_ready()))
 
 
 async def model_ready(request: HttpRequest) -> Reply:
     """Whether this model, or this version of it, is being served."""
     request.current()  # refuses any other version
+    if why := request.service.health.why_not_ready(request.served.name):
+        raise Unhealthy(why)
     return json_reply(m.ModelReady(request.served.name, True))
 
 
@@ -155,7 +166,7 @@ _MODEL_ROUTES = [
 ]
 ROUTES = [
     Route("GET", "/v2", _READ, server_metadata, m.ServerMetadata),
-    Route("GET", "/v2/health/live", Permission.NONE, health, m.Health),
+    Route("GET", "/v2/health/live", Permission.NONE, live, m.Health, label="health"),
     Route("GET", "/v2/health/ready", Permission.NONE, health, m.Health),
     Route("GET", "/v2/models/stats", _READ, all_statistics, m.Statistics),
     *_MODEL_ROUTES,
