@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 
@@ -17,7 +18,6 @@ from cpu_tbe.snapshot.folder import sync_folder, write_file
 
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 1.0
-_FILES = ("output", "rejects", "positives", "negatives")
 _RECORD = "progress.json"
 
 
@@ -40,12 +40,15 @@ class JobProgress(msgspec.Struct, forbid_unknown_fields=True):
 class Draft:
     """Removed on leaving, unless the job failed after a checkpoint from which it can resume."""
 
-    def __init__(self, folder: Path, job: dict[str, str], resume: bool, resumable: bool) -> None:
+    def __init__(self, folder: Path, job: dict[str, str], parts: Sequence[str], resume: bool, resumable: bool) -> None:
+        """`parts` names its files beside `output` and `rejects`."""
         self.folder, self._resumable = folder, resumable
         self._checkpoint_due: float | None = None
         with contextlib.ExitStack() as cleanup:
             folder.mkdir(exist_ok=True)
-            self._files = {name: cleanup.enter_context((folder / name).open("ab")) for name in _FILES}
+            self._files = {
+                name: cleanup.enter_context((folder / name).open("ab")) for name in ("output", "rejects", *parts)
+            }
             self._lock()
             self.progress = (self._recorded(job) if resume else None) or JobProgress(FORMAT_VERSION, job)
             if not self.progress.sizes:

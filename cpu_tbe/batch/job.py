@@ -20,8 +20,8 @@ from cpu_tbe.backends.ssd import parse_storage
 from cpu_tbe.batch.draft import Draft, JobError
 from cpu_tbe.batch.local import ScoredChunks, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
-from cpu_tbe.batch.outputs import Outputs
-from cpu_tbe.batch.scorer import REJECTS, Counts, OutputSettings
+from cpu_tbe.batch.outputs import Outputs, split_pair
+from cpu_tbe.batch.scorer import REJECTS, Counts, Label, OutputSettings, label_parts
 from cpu_tbe.datafiles.destination import Destination
 from cpu_tbe.datafiles.folders import find_sources
 from cpu_tbe.datafiles.reading import data_files
@@ -54,6 +54,17 @@ class JobOptions:
     ssd: Sequence[str] = ()
     ray_shards: str | None = None
     reading: ReadOptions = field(default_factory=ReadOptions)
+    model_outputs: Sequence[str] = ()
+    output_labels: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Measures:
+    """Of one output, over the rows that have a label for it."""
+
+    rows: int
+    auc: float | None
+    log_loss: float | None
 
 
 @dataclass(frozen=True)
@@ -61,9 +72,8 @@ class Summary:
     snapshot: Path
     counts: Counts
     resumed_rows: int
-    labelled: int
-    auc: float | None
-    log_loss: float | None
+    measures: dict[str, Measures]  # by output
+    has_one_output: bool
     left_out: list[str]  # the files that are not data
 
 
@@ -73,9 +83,8 @@ class Job:
         snapshot = Root(options.model).newest()
         store = StoreOptions(parse_storage(options.ssd), ray_address=options.ray_shards, await_restarts=True)
         sources = find_sources(options.input, options.ignore_table_log)
-        outputs = Outputs.of(snapshot.manifest, options.emit, options.features, options.score_name)
-        if options.label and not outputs.score:
-            raise InvalidInput("--label measures scores, and this job emits only embeddings")
+        outputs = Outputs.of(snapshot, options.emit, options.features, options.score_name, options.model_outputs)
+        labels = _labels(options, outputs)
         self._output = Destination.of(options.output, options.output_format, options.escape_formulas)
         self._rejects = Destination.of(options.rejects, None, True) if options.rejects else None
         for target in filter(None, (self._output, self._rejects)):
@@ -86,14 +95,20 @@ class Job:
         if options.resume and not self._resumable:
             raise InvalidInput("--resume needs files to read and to write, not standard input or output or a pipe")
         keep = tuple(dict.fromkeys(options.keep))
-        settings = OutputSettings(outputs, self._output.format, keep, options.label, self._rejects is not None)
+        settings = OutputSettings(outputs, self._output.format, keep, labels, self._rejects is not None)
         schema = settings.empty_schema()
         names = Counter(flat_names(schema, outputs.vectors) if settings.format.separator else schema.names)
         if twice := [name for name, count in names.items() if count > 1]:
-            advice = "; --score-name renames the scores" * (twice[0] == outputs.score)
+            flag = (
+                "--score-name renames the scores"
+                if len(outputs.head) == 1
+                else "--model-output OUTPUT=COLUMN renames one"
+            )
+            advice = f"; {flag}" * bool(outputs.head)
             raise InvalidInput(f"the output would have two columns named {shown(twice[0])}{advice}")
-        extra, optional = ((*keep, options.label), ()) if options.label else (keep, (USUAL_LABEL,))
-        wanted = WantedColumns(outputs.config, extra, optional if outputs.score else (), outputs.rows_per_chunk)
+        extra = (*keep, *(label.column for label in labels if label.required))
+        optional = tuple(label.column for label in labels if not label.required)
+        wanted = WantedColumns(outputs.config, extra, optional, outputs.rows_per_chunk)
         files = data_files(sources, wanted, options.reading)
         self._work, read = Work(snapshot, store, settings, files, wanted, options.reading), {f.name for f in files}
         self._left_out = [source.name for source in sources if source.name not in read]
@@ -120,7 +135,9 @@ class Job:
                 folder = Path(tempfile.mkdtemp(prefix="cpu-tbe-"))
             else:
                 folder = self._output.path.with_name(f".{self._output.path.name}.partial")
-            draft = cleanup.enter_context(Draft(folder, self._identity(), self._resume, self._resumable))
+            labels = self._work.settings.labels
+            parts = [part for number in range(len(labels)) for part in label_parts(number)]
+            draft = cleanup.enter_context(Draft(folder, self._identity(), parts, self._resume, self._resumable))
             progress, resumed_rows = draft.progress, draft.progress.counts.scored
             if progress.counts.rejected and not self._rejects:
                 raise JobError("cannot resume without --rejects: the job has already set rows aside")
@@ -131,9 +148,12 @@ class Job:
             schema = self._collect(cleanup.enter_context(contextlib.closing(engine(work))), draft, write, watch)
             self._check_inputs_unchanged()
             pa.default_memory_pool().release_unused()
-            metrics = _measure(draft)
+            measures = {label.output: _measure(draft, number) for number, label in enumerate(labels)}
             self._finish(draft, schema)
-        return Summary(self._work.snapshot.folder, progress.counts, resumed_rows, *metrics, self._left_out)
+        has_one_output = len(self._work.settings.outputs.head) == 1
+        return Summary(
+            self._work.snapshot.folder, progress.counts, resumed_rows, measures, has_one_output, self._left_out
+        )
 
     def _identity(self) -> dict[str, str]:
         work = self._work
@@ -220,6 +240,24 @@ def _common_schema(schema: pa.Schema, other: pa.Schema, source: Source) -> pa.Sc
     return pa.unify_schemas([schema, other], promote_options="permissive")
 
 
-def _measure(draft: Draft) -> tuple[int, float | None, float | None]:
-    classes = [np.fromfile(draft.path(name), np.float32) for name in ("positives", "negatives")]
-    return sum(map(len, classes)), auc_of_classes(*classes), log_loss_of_classes(*classes)
+def _labels(options: JobOptions, outputs: Outputs) -> tuple[Label, ...]:
+    scores, columns = outputs.scores, {}
+    if (options.label or options.output_labels) and not scores:
+        raise InvalidInput("a label measures scores, and this job emits only vectors")
+    if options.label:
+        if len(scores) > 1 and options.label not in scores:
+            raise InvalidInput(f"--label could measure any of {shown(scores)}; give --output-label OUTPUT=COLUMN")
+        columns[options.label if options.label in scores else scores[0]] = options.label
+    for text in options.output_labels:
+        output, column = split_pair(text, scores)
+        if output in columns:
+            raise InvalidInput(f"output {output!r} is given two labels")
+        columns[output] = column or output
+    if not columns and len(scores) == 1:
+        return (Label(scores[0], USUAL_LABEL, required=False),)
+    return tuple(Label(output, column, required=True) for output, column in columns.items())
+
+
+def _measure(draft: Draft, number: int) -> Measures:
+    classes = [np.fromfile(draft.path(name), np.float32) for name in label_parts(number)]
+    return Measures(sum(map(len, classes)), auc_of_classes(*classes), log_loss_of_classes(*classes))

@@ -1,88 +1,135 @@
-"""Which scores and embeddings to emit, and computing them with bad rows listed, not raised."""
+"""Which outputs and embeddings to emit, what they need, and the names of their columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.batch.pinned import PinnedModel
-from cpu_tbe.errors import InvalidInput, unknown
-from cpu_tbe.model.inputs.columns import Column
-from cpu_tbe.model.model import SCORE
+from cpu_tbe.errors import InvalidInput, check_name, shown, unknown
+from cpu_tbe.model.heads import imported
+from cpu_tbe.model.inputs.encoder import Needs
+from cpu_tbe.model.model import SCORE, Model
 from cpu_tbe.snapshot.config import InputConfig
-from cpu_tbe.snapshot.manifest import Manifest
+from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Floats
 
 _EMITS = ("scores", "embeddings", "both")
-_POOLED_BYTES = 16 << 20  # of one chunk
+_CHUNK_BYTES = 16 << 20  # of one chunk's values
+_CELL_BYTES = 24  # that a sequence takes for each step, on the way to its ids
 _ROWS_PER_CHUNK = (16, 16384)  # least and most
+
+
+class HeadColumn(NamedTuple):
+    name: str
+    width: int
 
 
 @dataclass(frozen=True)
 class Outputs:
     config: InputConfig  # what must be read for them
-    score: str | None  # the name of its column
+    head: dict[str, HeadColumn]  # by the model's name for the output
     dims: dict[str, int]  # of the features whose embeddings are emitted
     rows_per_chunk: int
 
     @classmethod
-    def of(cls, manifest: Manifest, emit: str | None, features: Sequence[str] = (), score: str = "score") -> "Outputs":
-        config = manifest.inputs
-        emit = emit or ("scores" if manifest.head and not features else "embeddings")
-        if emit not in _EMITS:
+    def of(
+        cls,
+        snapshot: Snapshot,
+        emit: str | None,
+        features: Sequence[str] = (),
+        score_name: str = SCORE,
+        outputs: Sequence[str] | Mapping[str, str] = (),
+    ) -> "Outputs":
+        """`outputs` are the model's names, each of which a mapping, or OUTPUT=COLUMN, gives another for its column."""
+        manifest, config = snapshot.manifest, snapshot.manifest.inputs
+        usual = (
+            "both"
+            if outputs and features
+            else "scores"
+            if outputs or (manifest.head and not features)
+            else "embeddings"
+        )
+        if (emit := emit or usual) not in _EMITS:
             raise unknown("output", emit, _EMITS)
         if emit != "embeddings" and not manifest.head:
             raise InvalidInput("this model has no head, so it gives no scores; emit its embeddings")
         if emit == "scores" and features:
             raise InvalidInput("features choose among embeddings, so emit embeddings or both")
+        if emit == "embeddings" and outputs:
+            raise InvalidInput("the model's outputs are its scores, so emit scores or both")
+        dims = {name: manifest.tables[f.table].dim for name, f in config.features.items() if f.table}
         for name in features:
-            if name not in config.features:
-                raise unknown("feature", name, config.features)
-        dims = {name: manifest.tables[feature.table].dim for name, feature in config.features.items()}
+            if name not in dims:
+                raise unknown("feature", name, dims)
         chosen = {} if emit == "scores" else {name: dims[name] for name in features or dims}
-        if emit == "embeddings":
-            selected = {name: config.features[name] for name in chosen}
-            config = msgspec.structs.replace(config, features=selected, dense=None)
-        rows = _POOLED_BYTES // (4 * sum(dims[name] for name in config.features))
-        rows = min(max(rows, _ROWS_PER_CHUNK[0]), _ROWS_PER_CHUNK[1])
-        return cls(config, None if emit == "embeddings" else score, chosen, rows)
+        head, needs = ({}, Needs(())) if emit == "embeddings" else _head_columns(snapshot, score_name, outputs)
+        config = _only(config, needs, chosen)
+        size = 4 * sum(column.width for column in head.values() if column.width > 1)
+        for name, feature in config.features.items():
+            size += 4 * dims.get(name, 0) + (0 if feature.is_bag else _CELL_BYTES * (feature.length or 1))
+        return cls(config, head, chosen, min(max(_CHUNK_BYTES // max(size, 1), _ROWS_PER_CHUNK[0]), _ROWS_PER_CHUNK[1]))
 
     @property
     def fields(self) -> list[pa.Field]:
-        vectors = [pa.field(f"{name}_embedding", pa.list_(pa.float32(), dim)) for name, dim in self.dims.items()]
-        return [pa.field(self.score, pa.float32()), *vectors] if self.score else vectors
+        head = [
+            pa.field(name, pa.float32() if width == 1 else pa.list_(pa.float32(), width))
+            for name, width in self.head.values()
+        ]
+        return head + [pa.field(f"{name}_embedding", pa.list_(pa.float32(), dim)) for name, dim in self.dims.items()]
 
     @property
     def vectors(self) -> frozenset[str]:
-        return frozenset(f"{name}_embedding" for name in self.dims)
+        return frozenset(field.name for field in self.fields if field.type != pa.float32())
 
-    def compute(
-        self, pinned: PinnedModel, columns: dict[str, Column]
-    ) -> tuple[dict[str, Floats], dict[int, tuple[str | None, str]], int]:
-        """Each output column; {bad row: (column, problem)}; and how many values were outside a vocabulary."""
-        model = pinned.model
-        outputs = [SCORE] if self.score else []
-        batch = model.encode(columns if outputs else self._with_empty_bags(columns), None, outputs, keep_faults=True)
-        result = model.run(batch, outputs, embeddings=bool(self.dims), check=False)
-        values = {self.score: result.outputs[SCORE]} if self.score else {}
-        values |= {f"{name}_embedding": result.embeddings[name] for name in self.dims}
-        pinned.check_unchanged()
-        faults: dict[int, tuple[str | None, str]] = {fault.row: (fault.column, fault.problem) for fault in batch.faults}
-        for name, array in values.items():
-            if not np.isfinite(array).all():
-                for row in np.nonzero(~np.isfinite(array))[0].tolist():
-                    faults.setdefault(row, (None, f"its {name} overflows float32"))
-        return values, faults, batch.unknown_values
+    @property
+    def scores(self) -> list[str]:
+        """The outputs that are one number for a row, which labels can measure."""
+        return [name for name, column in self.head.items() if column.width == 1]
 
-    def _with_empty_bags(self, named: dict[str, Column]) -> dict[str, Column]:
-        """A lookup leaves out a feature that has no column, but every chunk's output must have it."""
-        for name, feature in self.config.features.items():
-            needed = self.config.columns_of(name)
-            if feature.optional and needed[0] not in named:
-                named = dict.fromkeys(needed, [()] * len(next(iter(named.values())))) | named
-        return named
+
+def split_pair(text: str, names: Sequence[str]) -> tuple[str, str | None]:
+    """OUTPUT or OUTPUT=COLUMN, where either may hold a = of its own."""
+    if text in names:
+        return text, None
+    for name in sorted(names, key=len, reverse=True):
+        if text.startswith(f"{name}="):
+            return name, text[len(name) + 1 :]
+    raise unknown("output", text.partition("=")[0], names)
+
+
+def _head_columns(
+    snapshot: Snapshot, score_name: str, outputs: Sequence[str] | Mapping[str, str]
+) -> tuple[dict[str, HeadColumn], Needs]:
+    config, head = snapshot.manifest.inputs, snapshot.manifest.head
+    if not outputs and head and head.kind != imported.KIND:  # which the manifest alone can say
+        everything = Needs(tuple(range(len(config.features))), tuple(range(len(config.dense_columns))))
+        return {SCORE: HeadColumn(score_name, 1)}, everything
+    model = Model.load(snapshot.folder, threads=1)  # mapped, so no table is read
+    widths, listed = model.outputs, [outputs] if isinstance(outputs, str) else outputs or model.default_outputs
+    pairs = list(listed.items()) if isinstance(listed, Mapping) else [split_pair(text, list(widths)) for text in listed]
+    needs, columns = model.needs([name for name, _ in pairs]), {}
+    renamed = SCORE if len(pairs) > 1 else pairs[0][0]
+    if score_name != SCORE and (renamed, None) not in pairs:
+        raise InvalidInput(f"there is no one score to name {shown(score_name)}; name each output as OUTPUT=COLUMN")
+    for name, column in pairs:
+        if name in columns:
+            raise InvalidInput(f"output {name!r} is asked for twice")
+        usual = score_name if name == renamed and score_name != SCORE else name
+        columns[name] = HeadColumn(usual if column is None else check_name("column", column), widths[name])
+    return columns, needs
+
+
+def _only(config: InputConfig, needs: Needs, embedded: Mapping[str, int]) -> InputConfig:
+    """A file need not have the columns that no output depends on."""
+    listed = enumerate(config.features.items())
+    features = {name: feature for number, (name, feature) in listed if number in needs.features or name in embedded}
+    dense = config.dense if needs.dense else None
+    if dense:
+        lists = {key: value for key, value in msgspec.structs.asdict(dense).items() if isinstance(value, list)}
+        dense = msgspec.structs.replace(dense, **{key: [value[n] for n in needs.dense] for key, value in lists.items()})
+    return msgspec.structs.replace(config, features=features, dense=dense)
 
 
 def as_arrow(values: Floats) -> pa.Array:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.batch.metrics import NOT_A_LABEL, USUAL_LABEL, label_problem, parse_labels
+from cpu_tbe.batch.compute import Faults, compute
+from cpu_tbe.batch.metrics import NOT_A_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.datafiles.json_lines import RAW_JSON
@@ -24,6 +25,20 @@ REJECTS = pa.schema(
 )
 
 
+class Label(NamedTuple):
+    """A column of 0s and 1s that measures one output."""
+
+    output: str
+    column: str
+    required: bool  # otherwise it is read where a file has it, and as far as it holds labels
+
+
+def label_parts(number: int) -> tuple[str, str]:
+    """The files of the draft that hold one output's scores for the rows with each label."""
+    suffix = f"-{number}" if number else ""
+    return f"positives{suffix}", f"negatives{suffix}"
+
+
 @dataclass(frozen=True)
 class OutputSettings:
     """What to write for each row."""
@@ -31,7 +46,7 @@ class OutputSettings:
     outputs: Outputs
     format: OutputFormat
     keep: tuple[str, ...] = ()
-    label: str | None = None  # None: the usual column, where a file has it and as far as it holds labels
+    labels: tuple[Label, ...] = ()
     keep_going: bool = False  # past bad rows
 
     def empty_schema(self) -> pa.Schema:
@@ -66,10 +81,12 @@ class ChunkScorer:
     def __call__(self, chunk: Chunk) -> ScoredChunk:
         settings, rows = self._settings, rows_of(chunk, self._pinned.model.encoder.vocabularies)
         try:
-            values, faults, unknown_values = settings.outputs.compute(self._pinned, rows.columns)
+            values, faults, unknown_values = compute(settings.outputs, self._pinned, rows.columns)
         except InvalidInput as error:
             raise BadFile(f"{rows.file}: {error}") from None
-        labels = self._labels(rows, faults)
+        labels = {
+            n: _labels(label, rows, faults) for n, label in enumerate(settings.labels) if label.column in rows.extra
+        }
         if not settings.keep_going:  # describe only the first
             faults = dict(sorted(faults.items())[:1])
         rejects = rows.rejects + [rows.reject(row, *fault) for row, fault in faults.items()]
@@ -88,20 +105,15 @@ class ChunkScorer:
         result.parts["output"] = settings.format.encode(batch, settings.outputs.vectors)
         if rejects:
             result.parts["rejects"] = OutputFormat("parquet").encode(_as_batch(rejects), frozenset())
-        if labels is not None and settings.outputs.score:
-            scores, labels = values[settings.outputs.score][good], labels[good]
-            result.parts |= {"positives": scores[labels == 1].tobytes(), "negatives": scores[labels == 0].tobytes()}
-            counts.not_labels = int((labels == NOT_A_LABEL).sum())
+        unusable = np.zeros(len(batch), bool)
+        for number, found in labels.items():
+            scores, found = values[settings.outputs.head[settings.labels[number].output].name][good], found[good]
+            result.parts |= {
+                part: scores[found == label].tobytes() for part, label in zip(label_parts(number), (1, 0), strict=True)
+            }
+            unusable |= found == NOT_A_LABEL
+        counts.not_labels = int(unusable.sum())
         return result
-
-    def _labels(self, rows: Rows, faults: dict[int, tuple[str | None, str]]) -> Array | None:
-        name = self._settings.label or USUAL_LABEL
-        if name not in rows.extra:
-            return None
-        labels = parse_labels(rows.extra[name])
-        for row in np.flatnonzero(labels == NOT_A_LABEL).tolist() if self._settings.label else ():
-            faults.setdefault(row, (name, label_problem(rows.extra[name], row)))
-        return labels
 
     def _kept(self, column: pa.Array) -> pa.Array:
         return as_text(column) if column.type == RAW_JSON and self._settings.format.kind != "jsonl" else column
@@ -112,6 +124,13 @@ class ChunkScorer:
         columns = [batch.column(name) for name in self._settings.keep]
         texts = [as_text(column) for column in columns if not pa.types.is_primitive(column.type)]
         return sum(pc.sum(risky).as_py() for risky in map(formulas, texts) if risky is not None)
+
+
+def _labels(label: Label, rows: Rows, faults: Faults) -> Array:
+    found = parse_labels(rows.extra[label.column])
+    for row in np.flatnonzero(found == NOT_A_LABEL).tolist() if label.required else ():
+        faults.setdefault(row, (label.column, label_problem(rows.extra[label.column], row)))
+    return found
 
 
 def _as_batch(rejects: Sequence[Reject]) -> pa.RecordBatch:

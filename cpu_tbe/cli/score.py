@@ -41,9 +41,16 @@ def score(
     keep: Annotated[list[str] | None, _output("Copy this column as it came. Repeatable.", metavar="COLUMN")] = None,
     emit: Annotated[Emit | None, _output("By default scores, or embeddings if the model has no head.")] = None,
     feature: Annotated[list[str] | None, _output("Emit only this one's embedding. Repeatable.", metavar="NAME")] = None,
+    model_output: Annotated[
+        list[str] | None,
+        _output("Emit this output of the model, under any name. Repeatable.", metavar="OUTPUT[=COLUMN]"),
+    ] = None,
     score_name: Annotated[str, _output("Another name for the `score` column.", metavar="NAME")] = "score",
     label: Annotated[
         str | None, _output("0/1 column for AUC and log-loss; by default `label`.", metavar="COLUMN")
+    ] = None,
+    output_label: Annotated[
+        list[str] | None, _output("The same for one of several outputs. Repeatable.", metavar="OUTPUT=COLUMN")
     ] = None,
     rejects: Annotated[str | None, _output("Write bad rows here and go on.", metavar="FILE")] = None,
     output_format: Annotated[Kind | None, _output("In place of the extension; csv for standard output.")] = None,
@@ -131,6 +138,8 @@ def score(
         ssd=ssd or (),
         ray_shards=ray_shards,
         reading=reading,
+        model_outputs=model_output or (),
+        output_labels=output_label or (),
     )
     job, start = Job(options), time.perf_counter()
     run = functools.partial(run_locally, threads=workers or usable_cpus())
@@ -180,10 +189,12 @@ def _report(summary: "Summary", seconds: float) -> Iterator[str]:
     resumed = f" ({summary.resumed_rows:,} before resuming)" if summary.resumed_rows else ""
     snapshot = printable(str(summary.snapshot))
     yield f"Scored {_count(summary.counts.scored, 'row')}{resumed} in {seconds:,.1f} s with {snapshot}."
-    if summary.labelled:
-        auc = "undefined (every label is the same)" if summary.auc is None else f"{summary.auc:.6f}"
-        loss = "undefined (the scores are not probabilities)" if summary.log_loss is None else f"{summary.log_loss:.6f}"
-        yield f"AUC {auc}, log-loss {loss}, over {_count(summary.labelled, 'labelled row')}."
+    for output, found in summary.measures.items():
+        if found.rows:
+            auc = "undefined (every label is the same)" if found.auc is None else f"{found.auc:.6f}"
+            loss = "undefined (the scores are not probabilities)" if found.log_loss is None else f"{found.log_loss:.6f}"
+            which = "" if summary.has_one_output else f"{printable(output)}: "
+            yield f"{which}AUC {auc}, log-loss {loss}, over {_count(found.rows, 'labelled row')}."
     if summary.counts.not_labels:
         yield f"AUC and log-loss leave out {_count(summary.counts.not_labels, 'row')} with a label other than 0 or 1."
 

@@ -6,8 +6,9 @@ Where the text could as well be an id, as under a hash, the user must say which 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -34,6 +35,8 @@ _ASCII_SPACES = " \t\n\v\f\r"
 _WIDE_SPACES = SPACES.strip(_ASCII_SPACES)
 _PADDED = f"[{_WIDE_SPACES}].*|.*[{_WIDE_SPACES}]"
 _HIVE_LIST = ".*\x02.*"
+_Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | float | bool | None
+_decode_tensor = msgspec.json.Decoder(list[_Number | list[_Number | list[_Number]]]).decode
 
 
 def _matching(column: pa.Array, patterns: Mapping[str, str]) -> list[str]:
@@ -76,6 +79,14 @@ def _value(text: str) -> Any:
     return text
 
 
+def _tensor(text: str) -> Any:
+    """As `_value`, but a list may also hold booleans, any floats, or lists, as Python and JSON write them."""
+    try:
+        return _decode_tensor(text.replace("True", "true").replace("False", "false").replace("None", "null"))
+    except (msgspec.DecodeError, RecursionError):
+        return _value(text)
+
+
 def _outside(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
     config = InputConfig(features={"id": FeatureConfig(table="t", ids="vocab", unknown=-1)})
     rows = Encoder(config, {"t": len(vocabulary)}, {"id": vocabulary}).encode({"id": texts}).ids
@@ -85,10 +96,11 @@ def _outside(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
 def _numbers(column: pa.Array, features: Sequence[FeatureConfig]) -> dict[str, Any]:
     """{text: value} for a column that holds no text ids, where nothing is in doubt."""
     patterns = {r"\[.*\]": "[", "(?i:true|false)": "rRlL"}
-    if any(feature.ids in ("row", "int", "vocab") for feature in features):
+    if any(feature.ids in ("row", "int", "integer", "vocab") for feature in features):
         patterns |= {_LONG_FLOAT: ".eE", _PADDED: _WIDE_SPACES}
     texts = _matching(column, patterns)
-    return {text: _BOOLEANS.get(text.strip().lower(), _value(text)) for text in texts}
+    read = _tensor if any(not feature.is_bag for feature in features) else _value
+    return {text: _BOOLEANS.get(text.strip().lower(), read(text)) for text in texts}
 
 
 def _ids(

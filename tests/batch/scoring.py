@@ -16,6 +16,7 @@ from cpu_tbe.datafiles import lines
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
+from tests.server import models
 
 SHAPE = Shape("tiny", 97, (8, 4), (8, 1), sparse=2, dense=2)
 NAMES = ["label", "I1", "I2", "C1", "C2"]
@@ -53,6 +54,13 @@ def scores(text):
 def ctr(tmp_path_factory):
     path = tmp_path_factory.mktemp("ctr") / "1"
     our_model(SHAPE, random_state(SHAPE)).save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def imported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("imported") / "1"
+    models.imported().save(path)
     return path
 
 

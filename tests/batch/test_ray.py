@@ -1,5 +1,6 @@
 """Ray Data on a real two-node cluster, and the callable for users' own pipelines."""
 
+import json
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from cpu_tbe.batch import BatchScorer, on_ray
 from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
 from tests.batch.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
+from tests.server.models import as_records, imported_sample
 from tests.system.ray_cluster import ray_cluster  # noqa: F401
 
 TYPED = pa.table(
@@ -133,6 +135,25 @@ def test_the_callable_in_a_pipeline(ray_cluster, ctr):  # noqa: F811
     dataset = ray.data.from_arrow(TYPED).map_batches(BatchScorer, fn_constructor_args=(ctr,), compute=pool)
     found = [row["score"] for row in dataset.take_all()]
     np.testing.assert_array_equal(np.float32(found), predicted(ctr, ROWS))
+
+
+@pytest.mark.slow
+def test_sequences_and_several_outputs_on_ray(ray_cluster, imported, score, tmp_path):  # noqa: F811
+    import ray
+
+    columns, want = imported_sample([3] * 5)
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in as_records(columns)))
+    on_cluster = ["--engine=ray", "--workers=1", "--ray-address", ray_cluster.address]
+    command = [sys.executable, "-m", "cpu_tbe", "score", imported, "in.jsonl", "-", *on_cluster]
+    assert subprocess.run(command, capture_output=True, check=True).stdout == score(imported, "in.jsonl", "-").raw
+
+    ray.init(ray_cluster.address)
+    dataset = ray.data.range(1).map_batches(lambda _: columns)  # which makes tensors of the arrays in each row
+    options = {"fn_constructor_args": (imported,), "fn_constructor_kwargs": {"outputs": ["score", "priced"]}}
+    pool = ray.data.ActorPoolStrategy(size=1)
+    rows = dataset.materialize().map_batches(BatchScorer, batch_format="pyarrow", compute=pool, **options).take_all()
+    for name in ("score", "priced"):
+        np.testing.assert_allclose([row[name] for row in rows], want[name], atol=1e-5)
 
 
 @pytest.mark.slow

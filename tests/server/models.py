@@ -92,6 +92,14 @@ def imported_sample(lengths):
     return columns, {"score": score, "priced": priced, "item": -items}
 
 
+def as_lists(columns):
+    return {name: [np.asarray(value).tolist() for value in column] for name, column in columns.items()}
+
+
+def as_records(columns):
+    return [dict(zip(columns, row, strict=True)) for row in zip(*as_lists(columns).values(), strict=True)]
+
+
 def two_tower():
     """Its feature `item` is named as a tower is."""
     features = {"user": FeatureConfig(table="users"), "item": FeatureConfig(table="items")}

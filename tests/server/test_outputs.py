@@ -19,18 +19,20 @@ from cpu_tbe_server.service.settings import Limits
 from cpu_tbe_server.service.steps import finish
 from tests.model.test_sequences import attention_model
 from tests.server import models
-from tests.server.models import ITEMS, assert_outputs, imported_sample, infer_request, refused, tensor, towers
+from tests.server.models import (
+    ITEMS,
+    as_lists,
+    as_records,
+    assert_outputs,
+    imported_sample,
+    infer_request,
+    refused,
+    tensor,
+    towers,
+)
 from tests.server.test_v2 import triton_inputs
 
 V1, V2 = "/v1/models/imported:predict", "/v2/models/imported/infer"
-
-
-def as_lists(columns):
-    return {name: [np.asarray(value).tolist() for value in column] for name, column in columns.items()}
-
-
-def as_records(columns):
-    return [dict(zip(columns, row, strict=True)) for row in zip(*as_lists(columns).values(), strict=True)]
 
 
 def outputs_in(reply):

@@ -1,14 +1,14 @@
 """Decoded JSON as columns that a model reads, from each of the forms that TensorFlow Serving takes."""
 
 import base64
-import itertools
 from collections.abc import Sequence, Set
 from typing import Any
 
 from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
+from cpu_tbe.model.inputs.nested_lists import flattened, nested_shapes
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.v1.messages import LookupRequest
-from cpu_tbe_server.service.per_model import per_model, sample_inputs
+from cpu_tbe_server.service.per_model import per_model
 from cpu_tbe_server.service.settings import Limits
 
 _NESTED = frozenset([dict, list])
@@ -23,11 +23,7 @@ def known_columns(model: Model) -> frozenset[str]:
 @per_model
 def tensor_columns(model: Model) -> dict[str, list[int]]:
     """The columns in which a sample has several axes, with their sizes; -1 for one that varies."""
-    return {
-        model.definition.inputs.columns_of(name)[0]: [size if isinstance(size, int) else -1 for size in read.shape]
-        for name, read in sample_inputs(model).items()
-        if len(read.shape) > 1
-    }
+    return nested_shapes(model.definition.inputs, model.graph_inputs)
 
 
 def columns_of(model: Model, message: LookupRequest, limits: Limits) -> tuple[Any, set[str], int]:
@@ -95,7 +91,7 @@ def _plain(value: Any, shape: Sequence[int] | None, column: str, row: int | None
     try:
         if type(value) is not list:
             return _decoded(value)
-        return list(map(_decoded, _flattened(value, shape) if shape and value and type(value[0]) is list else value))
+        return list(map(_decoded, flattened(value, shape) if shape else value))
     except ValueError as error:
         where = f"context column {column!r}" if row is None else f"column {column!r}, row {row}"
         raise BadValue(f"{where}: {error}") from None
@@ -108,12 +104,3 @@ def _decoded(value: Any) -> Any:
         return base64.b64decode(value["b64"] + "=" * (-len(value["b64"]) % 4), validate=True)
     except ValueError:
         raise ValueError(f"{shown(value['b64'])} is not base64") from None
-
-
-def _flattened(value: list[Any], shape: Sequence[int]) -> list[Any]:
-    items = [value]
-    for size in shape:
-        if any(type(item) is not list or len(item) != (len(items[0]) if size < 0 else size) for item in items):
-            raise ValueError(f"nested lists must have shape {list(shape)}")
-        items = list(itertools.chain.from_iterable(items))
-    return items

@@ -1,0 +1,96 @@
+"""Computing a chunk's outputs and embeddings, with bad rows listed and not raised."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from cpu_tbe.batch.outputs import Outputs
+from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.errors import BadId, ConfigError
+from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.inputs.columns import Column
+from cpu_tbe.model.inputs.nested_lists import flattened, nested_shapes
+from cpu_tbe.model.model import Model
+from cpu_tbe.system.arrays import Floats, Ints
+
+Faults = dict[int, tuple[str | None, str]]  # a bad row -> the column at fault, and the problem
+_PLACE = re.compile(r"column '(.*?)', row \d+: (.*)")
+
+
+class Computed(NamedTuple):
+    values: dict[str, Floats]  # by the names of their columns
+    faults: Faults
+    unknown_values: int  # that were outside a vocabulary
+
+
+def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -> Computed:
+    model, faults, names = pinned.model, Faults(), list(outputs.head)
+    columns = _with_empty_bags(outputs, model, columns)
+    for name, shape in nested_shapes(model.definition.inputs, model.graph_inputs).items():
+        if name in columns:
+            columns = columns | {name: _flat(name, columns[name], shape, faults)}
+    batch = model.encode(columns, None, names, keep_faults=True, embeddings=bool(outputs.dims))
+    faults = {fault.row: (fault.column, fault.problem) for fault in batch.faults} | faults
+    try:
+        values = _run(outputs, model, batch)
+    except (BadId, ConfigError):  # an imported graph can refuse a row too: for an id that it computes, or its length
+        values = _run(outputs, model, batch.take(np.empty(0, np.int64)))
+        values = {name: np.zeros((batch.size, *array.shape[1:]), np.float32) for name, array in values.items()}
+        _run_halves(outputs, model, batch, np.setdiff1d(np.arange(batch.size), list(faults)), values, faults)
+    pinned.check_unchanged()
+    for name, array in values.items():
+        if not np.isfinite(array).all():
+            for row in np.nonzero(~np.isfinite(array))[0].tolist():
+                faults.setdefault(row, (None, f"its {name} overflows float32"))
+    return Computed(values, faults, batch.unknown_values)
+
+
+def _run(outputs: Outputs, model: Model, batch: Batch) -> dict[str, Floats]:
+    result = model.run(batch, list(outputs.head), embeddings=bool(outputs.dims), check=False)
+    values = {column.name: result.outputs[name] for name, column in outputs.head.items()}
+    return values | {f"{name}_embedding": result.embeddings[name] for name in outputs.dims}
+
+
+def _run_halves(
+    outputs: Outputs, model: Model, batch: Batch, rows: Ints, values: dict[str, Floats], faults: Faults
+) -> None:
+    """Fills in these rows' values, splitting them until each one that is refused stands alone."""
+    try:
+        for name, array in _run(outputs, model, batch.take(rows)).items():
+            values[name][rows] = array
+        return
+    except (BadId, ConfigError) as error:
+        if len(rows) <= 1:
+            place = _PLACE.fullmatch(str(error))
+            faults.update(dict.fromkeys(rows.tolist(), (place[1], place[2]) if place else (None, str(error))))
+            return
+    for half in np.array_split(rows, 2):
+        _run_halves(outputs, model, batch, half, values, faults)
+
+
+def _with_empty_bags(outputs: Outputs, model: Model, named: dict[str, Column]) -> dict[str, Column]:
+    """A lookup leaves out a feature that has no column, but every chunk's output must have it."""
+    in_head = model.needs(list(outputs.head)).features if outputs.head else ()
+    for number, (name, feature) in enumerate(model.definition.inputs.features.items()):
+        needed = model.definition.inputs.columns_of(name)
+        if name in outputs.dims and number not in in_head and feature.optional and needed[0] not in named:
+            named = dict.fromkeys(needed, [()] * len(next(iter(named.values())))) | named
+    return named
+
+
+def _flat(name: str, column: Any, shape: Sequence[int], faults: Faults) -> Any:
+    if isinstance(column, pa.Array) and column.type.num_fields == 1 and column.type.field(0).type.num_fields:
+        column = column.to_pylist()
+    if not isinstance(column, list):
+        return column
+    flat = []
+    for row, value in enumerate(column):
+        try:
+            flat.append(flattened(value.tolist() if isinstance(value, np.ndarray) else value, shape))
+        except ValueError as error:
+            flat.append([])
+            faults[row] = name, str(error)
+    return flat
