@@ -12,6 +12,7 @@ from cpu_tbe.errors import (
     InvalidInput,
     SnapshotError,
     StorageError,
+    TableFull,
     UnknownName,
 )
 from cpu_tbe.system import old_paths as _old_paths
@@ -42,6 +43,7 @@ __all__ = [
     "SnapshotError",
     "StorageError",
     "Table",
+    "TableFull",
     "UnknownName",
     "weights_spec",
 ]

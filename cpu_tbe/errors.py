@@ -42,6 +42,12 @@ class UnknownName(InvalidInput):
     code = "unknown_name"
 
 
+class TableFull(Error):
+    """An update with more new keys than its table has room for."""
+
+    code = "table_full"
+
+
 class ConfigError(Error, ValueError):
     """A model description that is malformed or does not fit the weights."""
 

@@ -1,35 +1,54 @@
 """The row store of one snapshot. This one keeps every table in memory, and the others extend it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
+from cpu_tbe.backends.id_maps import IdMaps, id_map_bytes
+from cpu_tbe.backends.spare_rows import SpareRows
 from cpu_tbe.embedding.codec import RowCodec
-from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.embedding.row_store import MemoryStore
+from cpu_tbe.embedding.stored_table import IdMap
 from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import InvalidInput
 from cpu_tbe.snapshot.folder import FileRecord, read_verified, tensor_named
+from cpu_tbe.snapshot.key_file import KEYS
 from cpu_tbe.snapshot.manifest import Manifest, table_key
 from cpu_tbe.snapshot.stored_rows import read_rows
+from cpu_tbe.snapshot.tensor_file import read_header
 from cpu_tbe.system.arrays import Array, Bytes, Ints
-
-Allocator: TypeAlias = Callable[[int], Bytes]  # gives zeroed memory, which all processes of one store share
+from cpu_tbe.system.memory import Allocator, allocate_zeros, map_copy_on_write
 
 
 class SnapshotStore(MemoryStore):
-    loads_whole_files = True  # False if parts of a loaded file are never touched
+    """Every process of one store asks its allocator for the same blocks, in the same order."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self.files: Mapping[str, FileRecord] = manifest.files  # those that this process loads
+    id_maps: IdMaps  # once the tables are open
+
+    def __init__(self, folder: Path, manifest: Manifest, allocator: Allocator = allocate_zeros) -> None:
+        self.folder, self.manifest, self._allocator = folder, manifest, allocator
+        # Those that this process keeps in memory.
+        self.files: Mapping[str, FileRecord] = {name: record for name, record in manifest.files.items() if name != KEYS}
+        self.spare = SpareRows(folder, manifest, allocator)
+        self.loads_whole_files = not self.spare  # False if parts of a loaded file are never touched
         # What another process needs in order to join this store.
         self.handle: object = None
         self.descriptors: Sequence[int] = ()
 
     @property
     def memory_bytes(self) -> int:
-        """The memory that it will take on this machine, over all workers."""
-        return sum(record.bytes for record in self.files.values())
+        """The most memory that loading it will take on this machine, over all workers. Spare rows take none."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name in self.files:
+            with contextlib.suppress(OSError, ValueError, InvalidInput):  # loading it will say what is wrong
+                entries = read_header(map_copy_on_write(self.folder / name)).entries
+                shapes |= {key: entry.shape for key, entry in entries.items()}
+        return sum(record.bytes for record in self.files.values()) + id_map_bytes(self.manifest, shapes)
+
+    @property
+    def other_memory(self) -> list[Bytes]:
+        """What it holds besides its loaded files."""
+        return [*self.spare.memory.values(), *self.id_maps.memory.values()]
 
     def why_unavailable(self) -> str | None:
         """Why some rows cannot be read now, as far as is already known. It never waits."""
@@ -37,22 +56,20 @@ class SnapshotStore(MemoryStore):
 
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads what belongs in memory."""
-        return read_verified(path, record, memory)
+        return read_verified(path, record, memory, self.spare.destinations(path))
 
     def open_tables(self, tensors: Mapping[str, Array]) -> list[Table]:
         """Tables over the loaded files, without a copy."""
-        tables = []
+        self.id_maps, tables = IdMaps(self.folder, self.manifest, tensors, self._allocator), []
         for name, record in self.manifest.tables.items():
-            codec, pruning = RowCodec(name, record.dim, record.format, record.method), None
-            if kept := record.pruning:
-                dtype, shape = ("int32", (kept.rows,)) if kept.kind == "array" else ("int64", (None, 2))
-                entries = tensor_named(tensors, f"pruning/{name}", dtype, shape)
-                pruning = Pruning.from_entries(entries, kept.rows, kept.kind)
-            tables.append(self._open_table(codec, record.rows, pruning, tensors))
+            codec = RowCodec(name, record.dim, record.format, record.method)
+            tables.append(self._open_table(codec, record.rows, self.id_maps.of_tables.get(name), tensors))
         return tables
 
-    def _open_table(self, codec: RowCodec, rows: int, pruning: Pruning | None, tensors: Mapping[str, Array]) -> Table:
-        return Table(codec, tensor_named(tensors, table_key(codec.table), "uint8", (rows, codec.row_bytes)), pruning)
+    def _open_table(self, codec: RowCodec, rows: int, id_map: IdMap, tensors: Mapping[str, Array]) -> Table:
+        key = table_key(codec.table)
+        data = tensor_named(self.spare.extended(tensors, [key]), key, "uint8", (rows, codec.row_bytes))
+        return Table(codec, data, id_map)
 
     def original_rows(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
         """These stored rows, which ascend, as the snapshot has them. Its files are verified once more."""

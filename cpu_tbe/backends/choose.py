@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cpu_tbe.backends.base import Allocator, SnapshotStore
+from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.ssd import SSD
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.snapshot.manifest import Manifest
-from cpu_tbe.system.memory import allocate_zeros
+from cpu_tbe.system.memory import Allocator, allocate_zeros
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,5 @@ def open_store(
     if manifest.sharding:
         from cpu_tbe.backends.sharding.store import ShardedStore
 
-        return ShardedStore(folder, manifest)
-    return SnapshotStore(folder, manifest)
+        return ShardedStore(folder, manifest, None, allocator)
+    return SnapshotStore(folder, manifest, allocator)

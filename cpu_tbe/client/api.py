@@ -71,7 +71,10 @@ class Client(Reads):
         sequence: int | None = None,
         if_revision: int | None = None,
     ) -> dict[str, Any]:
-        """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed."""
+        """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed.
+
+        A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead.
+        """
         delta = encode_delta(Change.of(updates).under(self._id_rules.for_update(ask_server=self._stream is not None)))
         # A retry is known by its rows alone, as the first try may not have named its id rules.
         compared = encode_delta(updates) if self._stream and producer else None

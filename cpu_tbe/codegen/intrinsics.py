@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.target import current_target
 from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value
 
@@ -76,6 +77,8 @@ load_int32 = operation(_int(_int), lambda e, at: e.ir.sext(e.load(at, I32), I64)
 load_int64 = operation(_int(_int), lambda e, at: e.load(at, I64))
 load_float = operation(_float(_int), lambda e, at: e.load(at, F32))
 store_int32 = operation(types.void(_int, _int), lambda e, at, x: e.store(at, e.ir.trunc(x, I32)))
+store_uint8 = operation(types.void(_int, _int), lambda e, at, x: e.store(at, e.ir.trunc(x, I8)))
+store_int64 = operation(types.void(_int, _int), lambda e, at, x: e.store(at, x))
 copy_bytes = intrinsic(prefer_literal=True)(_typed_copy)  # copy_bytes(destination, source, size)
 prefetch = operation(types.void(_int), lambda e, at: e.prefetch(at))
 
@@ -91,3 +94,8 @@ store_release = operation(types.void(_int, _int), lambda e, at, x: e.ir.store_at
 fetch_add = operation(_int(_int, _int), lambda e, at, x: e.ir.atomic_rmw("add", _word(e, at), x, "monotonic"))
 fence_acquire = operation(types.void(), lambda e: e.ir.fence("acquire"))
 fence_full = operation(types.void(), lambda e: e.ir.fence("seq_cst"))
+
+
+@native(inline=True)
+def load_integer(integers: int, width: int, at: int) -> int:
+    return int(load_int32(integers + 4 * at) if width == 4 else load_int64(integers + 8 * at))

@@ -2,25 +2,78 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, as_array, as_floats, as_integers
+from cpu_tbe.embedding.keys import Keys
+from cpu_tbe.errors import InvalidInput, shown, unknown
+from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, Ints, as_array, as_floats, as_integers
 
-Updates: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike]]  # {table: (ids, rows)}, as users write a change
+# As users write a change: {table: (ids, rows)}, or {table: {"keys": ..., "rows": ..., "delete": ...}}.
+Updates: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike] | Mapping[str, Any]]
+_PARTS = ("ids", "keys", "rows", "delete")
+
+
+class Placement(NamedTuple):
+    """Where a change's keys went in one table. Only a writer makes one, and only its log keeps it."""
+
+    rows: Ints  # of each key; whatever other key the row had is gone
+    stamps: Ints  # of each key: the lowest is evicted first
+    freed: Ints  # rows that are left without a key
 
 
 class TableChange(NamedTuple):
-    """New rows for one table. Ids are row numbers before pruning, and of a repeated one the last row wins."""
+    """New rows for one table. Ids are row numbers before pruning, and of a repeated id or key the last row wins."""
 
     ids: Array
-    rows: Array  # packed if they are uint8, else values
+    rows: Array  # one for each id, then one for each key; packed if they are uint8, else values
     format: str | None = None  # that packed rows were made for, where it is known
     dim: int | None = None  # likewise
     id_rule: str | None = None  # that the ids were made under, where it is known
+    keys: Keys | None = None  # to insert or overwrite
+    deleted: Keys | None = None
+    placement: Placement | None = None
+
+    @classmethod
+    def of(cls, table: str, given: object) -> "TableChange":
+        where = f"table {shown(table)}"
+        if isinstance(given, tuple | list) and len(given) == 2:
+            given = {"ids": given[0], "rows": given[1]}
+        elif not isinstance(given, Mapping):
+            raise InvalidInput(
+                f"{where}: an update maps a table's name to a pair, (ids, rows), or to its keys, rows and delete"
+            )
+        elif extra := [part for part in given if part not in _PARTS]:
+            raise unknown(f"part of the update to {where}:", extra[0], _PARTS)
+        if ("rows" in given) != ("ids" in given or "keys" in given) or not given:
+            raise InvalidInput(f"{where}: an update needs `rows` with their `ids` or `keys`, or keys to `delete`")
+        rows, keys, deleted = given.get("rows", ()), given.get("keys"), given.get("delete")
+        empty = isinstance(rows, list | tuple) and not rows
+        values = np.empty((0, 0), FLOAT32) if empty else as_array(rows, f"{where}: rows", 2)
+        return cls(
+            as_integers(given.get("ids", ()), f"{where}: ids"),
+            values,
+            keys=None if keys is None else Keys.of(keys, f"{where}: keys"),
+            deleted=None if deleted is None else Keys.of(deleted, f"{where}: delete"),
+        )
+
+    @property
+    def is_by_key(self) -> bool:
+        return self.keys is not None or self.deleted is not None
+
+    def check_count(self, table: str) -> None:
+        ids, keys = len(self.ids), len(self.keys or ())
+        if len(self.rows) != ids + keys:
+            named = f"{ids} ids" if self.keys is None else f"{ids} ids and {keys} keys" if ids else f"{keys} keys"
+            raise InvalidInput(f"table {shown(table)}: {named} but {len(self.rows)} rows")
+
+    def name_of(self, position: int) -> int | str:
+        """What to call one of its rows in a message."""
+        if self.keys is None or position < len(self.ids):
+            return int(self.ids[position])
+        return f"of key {shown(self.keys[position - len(self.ids)])}"
 
     def wire_rows(self, table: str) -> Array:
         """Contiguous, and either packed or float32."""
@@ -42,15 +95,15 @@ class Change:
             return updates
         if not isinstance(updates, Mapping):
             raise InvalidInput(f"an update maps table names to (ids, rows); got {type(updates).__name__}")
-        tables = {}
-        for name, change in updates.items():
-            if not isinstance(name, str) or not isinstance(change, tuple | list) or len(change) != 2:
+        for name in updates:
+            if not isinstance(name, str):
                 raise InvalidInput(f"table {shown(name)}: an update maps a table's name to a pair, (ids, rows)")
-            ids, rows = change
-            empty = isinstance(rows, list | tuple) and not rows
-            values = np.empty((0, 0), FLOAT32) if empty else as_array(rows, f"table {shown(name)}: rows", 2)
-            tables[name] = TableChange(as_integers(ids, f"table {shown(name)}: ids"), values)
-        return cls(tables)
+        return cls({name: TableChange.of(name, change) for name, change in updates.items()})
+
+    @property
+    def format_version(self) -> int:
+        """The lowest version of a delta, a log or a stream's entry that can hold it."""
+        return 2 if any(table.is_by_key for table in self.tables.values()) else 1
 
     def under(self, id_rules: Mapping[str, str | None]) -> "Change":
         """The same, saying which rules its ids were made under."""

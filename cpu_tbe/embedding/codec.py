@@ -33,7 +33,7 @@ class RowCodec:
         """Compile all that `encode` needs."""
         self.format.encoders[self.method](np.empty((0, self.dim), FLOAT32), np.empty((0, self.row_bytes), UINT8))
 
-    def encode(self, values: Array, packed: Bytes, row_number: Callable[[int], int] = int) -> None:
+    def encode(self, values: Array, packed: Bytes, row_number: Callable[[int], int | str] = int) -> None:
         """Quantize numbers [n, dim] into `packed`. `row_number` turns a position into the row to blame."""
         if values.shape[1] != self.dim:
             raise InvalidInput(f"table {self.table!r}: rows have {values.shape[1]} values, but its dim is {self.dim}")
@@ -48,7 +48,7 @@ class RowCodec:
                     f"{self.format.name} holds {self.format.holds}"
                 )
 
-    def copy(self, source: Array, packed: Bytes, row_number: Callable[[int], int] = int) -> None:
+    def copy(self, source: Array, packed: Bytes, row_number: Callable[[int], int | str] = int) -> None:
         """Copy already packed rows into `packed`, refusing any with NaN or infinity."""
         if source.dtype != UINT8 or source.shape[1] != self.row_bytes:
             raise InvalidInput(

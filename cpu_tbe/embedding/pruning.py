@@ -1,15 +1,16 @@
 """Pruning maps: which stored row, if any, each of a table's original row numbers stands for."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cpu_tbe.embedding.key_index import KeyIndex
+from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.errors import BadId, InvalidInput, unknown
-from cpu_tbe.kernels.hash_map import build_hash_map
 from cpu_tbe.kernels.resolve import ARRAY_MAP, HASH_MAP, PRUNED
-from cpu_tbe.system.arrays import Array, address_of, as_count, as_integers
+from cpu_tbe.system.arrays import Array, Bytes, address_of, as_count, as_integers
 
 Kind = Literal["array", "hash"]
 _MAX_STORED_ROWS = 2**31 - 1
@@ -18,7 +19,7 @@ _MAX_ROWS = 2**63 - 1
 
 @dataclass(frozen=True, eq=False)
 class Pruning:
-    """An immutable map. "array" costs 4 bytes an original row; "hash", 48 to 80 a kept one, whatever the id range.
+    """An immutable map. "array" costs 4 bytes an original row; "hash", 24 a kept one, whatever the id range.
 
     Build one with `from_array` or `from_kept`.
     """
@@ -28,7 +29,7 @@ class Pruning:
     stored_rows_needed: int
     # What a snapshot keeps. "array": int32 [rows]. "hash": int64 [kept, 2], each an id and its stored row.
     entries: Array = field(repr=False)
-    _slots: Array = field(repr=False)
+    _index: KeyIndex | None = field(default=None, repr=False)
 
     @classmethod
     def from_array(cls, remapping: ArrayLike, kind: Kind = "array") -> "Pruning":
@@ -46,36 +47,46 @@ class Pruning:
         return cls._from_pairs(np.stack([kept, np.arange(len(kept))], axis=1), rows, kind)
 
     @classmethod
-    def from_entries(cls, entries: Array, rows: int, kind: Kind) -> "Pruning":
-        """The map whose `entries` these are."""
+    def from_entries(cls, entries: Array, rows: int, kind: Kind, memory: Bytes | None = None) -> "Pruning":
+        """The map over these `entries`, which are not copied. A hash map's index goes into `memory`, if it is given."""
         if kind == "hash":
-            return cls._from_pairs(entries.copy(), rows, kind)
+            needed, index = _rows_needed(entries, rows), KeyIndex(Keys(entries[:, 0]), memory)
+            if len(index.repeats):
+                raise BadId(f"the pruning map keeps id {index.first_repeated()[0]} twice")
+            return cls(kind, rows, needed, entries, index)
         if entries.shape != (rows,):
             raise InvalidInput(f"a pruning map of {rows:,} rows cannot have shape {entries.shape}")
-        return cls(kind, rows, int(entries.max(initial=PRUNED)) + 1, entries, entries)
+        return cls(kind, rows, int(entries.max(initial=PRUNED)) + 1, entries)
 
     @classmethod
     def _from_pairs(cls, pairs: Array, rows: int, kind: Kind) -> "Pruning":
         if kind not in ("array", "hash"):
             raise unknown("kind of pruning map", kind, ("array", "hash"))
-        rows = as_count(rows, "the number of rows before pruning", 1, _MAX_ROWS)
-        ids, stored = np.sort(pairs[:, 0]), pairs[:, 1]
-        for extreme in (*ids[:1], *ids[-1:]):
-            if not 0 <= extreme < rows:
-                raise BadId(f"the pruning map keeps id {extreme}, outside [0, {rows})")
-        if (repeated := ids[1:][ids[1:] == ids[:-1]]).size:
-            raise BadId(f"the pruning map keeps id {repeated[0]} twice")
-        needed = as_count(int(stored.max(initial=PRUNED)) + 1, "a pruned table's stored rows", 0, _MAX_STORED_ROWS)
-        entries: Array
-        slots: Array
+        rows, entries = as_count(rows, "the number of rows before pruning", 1, _MAX_ROWS), pairs
         if kind == "array":
-            entries = slots = np.full(rows, PRUNED, np.int32)
-            entries[pairs[:, 0]] = stored
-        else:
-            entries, slots = pairs, build_hash_map(pairs[:, 0], stored)
-        entries.flags.writeable = slots.flags.writeable = False
-        return cls(kind, rows, needed, entries, slots)
+            _rows_needed(pairs, rows)
+            entries = np.full(rows, PRUNED, np.int32)
+            entries[pairs[:, 0]] = pairs[:, 1]
+            if (overwritten := pairs[entries[pairs[:, 0]] != pairs[:, 1], 0]).size:
+                raise BadId(f"the pruning map keeps id {overwritten[0]} twice")
+        entries.flags.writeable = False
+        return cls.from_entries(entries, rows, kind)
 
-    def descriptor(self) -> tuple[int, int, int]:
-        """Kind, address and slots, as `kernels.resolve` reads them."""
-        return ARRAY_MAP if self.kind == "array" else HASH_MAP, address_of(self._slots), len(self._slots)
+    def descriptor(self) -> tuple[int, int]:
+        """Kind and address, as `kernels.resolve` reads them."""
+        return (HASH_MAP, address_of(self._index.descriptor)) if self._index else (ARRAY_MAP, address_of(self.entries))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self.kind, "rows": self.rows, "entries": self.entries}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An index holds addresses and a secret, so a copy builds its own."""
+        vars(self).update(vars(Pruning.from_entries(state["entries"], state["rows"], state["kind"])))
+
+
+def _rows_needed(pairs: Array, rows: int) -> int:
+    """How many stored rows these pairs of an id and its row name. It also checks the ids."""
+    for extreme in (pairs[:, 0].min(), pairs[:, 0].max()) if len(pairs) else ():
+        if not 0 <= extreme < rows:
+            raise BadId(f"the pruning map keeps id {extreme}, outside [0, {rows})")
+    return as_count(int(pairs[:, 1].max(initial=PRUNED)) + 1, "a pruned table's stored rows", 0, _MAX_STORED_ROWS)

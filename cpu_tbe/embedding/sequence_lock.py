@@ -2,7 +2,7 @@
 
 A writer makes the sequence odd, writes, and makes it even again. A reader takes no lock: it runs, and runs
 again if the sequence moved. After two tries it queues at the readers-writer lock, which keeps writers out for one run.
-A reader may see torn rows before it retries, so only row bytes may ever change under this lock.
+A reader may see torn rows and keys before it retries, so what changes under this lock must keep its address.
 
 A writer's process may die part-way. That frees its lock but leaves the sequence odd, so readers wait until a
 later write, which must be the replay of the same rows, makes it even.
@@ -18,6 +18,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, fence_acquire, fence_full, load_acquire, store_release
 from cpu_tbe.codegen.jit import native, warm, writable
+from cpu_tbe.errors import InvalidInput
 from cpu_tbe.system.arrays import Ints
 from cpu_tbe.system.locks import ReadWriteLock, ThreadLock, fork_lock
 
@@ -62,6 +63,7 @@ class SequenceLock:
         self._counters = np.zeros(COUNTERS, np.int64) if counters is None else counters
         self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
         self._queue_lock = queue_lock or ThreadLock()
+        self.placing = ThreadLock()  # held from choosing rows for keys until they are written; readers ignore it
         warm(_begin_read, _end_read, _begin_write, _end_write)
 
     @property
@@ -83,6 +85,23 @@ class SequenceLock:
                 return result, revision
         with self.without_writers():
             return function(*arguments), self.revision
+
+    def read_or_refuse(self, function: Callable[..., Result], *arguments: Any) -> tuple[Result, int]:
+        """As `read`, for a function that may refuse its input. A torn read can cause that, and is then made again."""
+
+        def attempt() -> Result | InvalidInput:
+            try:
+                return function(*arguments)
+            except InvalidInput as error:
+                return error
+
+        result, revision = self.read(attempt)
+        if isinstance(result, InvalidInput):
+            try:
+                raise result
+            finally:
+                del result  # or this frame would be in a cycle with the traceback, and keep the tables
+        return result, revision
 
     @contextmanager
     def without_writers(self) -> Iterator[None]:

@@ -1,21 +1,27 @@
 """What kernels and row stores know of a table: its shape, its format, and the map from ids to stored rows."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from cpu_tbe.embedding.codec import RowCodec
+from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.errors import BadId, InvalidInput
 from cpu_tbe.formats import MAX_DIM
 from cpu_tbe.kernels.resolve import MAX_STORED_ROWS, NO_MAP, to_stored_rows
 from cpu_tbe.system.arrays import UINT8, Bytes, Ints, address_of, as_count
 
+IdMap: TypeAlias = Pruning | KeyMap | None
 ZERO_ROW = np.zeros(4 * MAX_DIM, np.uint8)  # zeros in every format: what padding and pruned ids read
 
 
 class StoredTable:
-    def __init__(self, codec: RowCodec, data: Bytes | int, pruning: Pruning | None = None) -> None:
+    def __init__(self, codec: RowCodec, data: Bytes | int, id_map: IdMap = None) -> None:
         """`data` is valid packed rows, which are not copied; or just their number, if they are not in memory."""
         name, self.in_memory = codec.table, not isinstance(data, int)
+        self.key_map: KeyMap | None = id_map if isinstance(id_map, KeyMap) else None
+        pruning = None if isinstance(id_map, KeyMap) else id_map
         self.data: Bytes = np.empty((0, codec.row_bytes), UINT8) if isinstance(data, int) else data
         if self.data.dtype != UINT8 or self.data.shape[1:] != (codec.row_bytes,) or not self.data.flags.carray:
             raise InvalidInput(f"table {name!r}: rows must be writable, contiguous uint8 [n, {codec.row_bytes}]")
@@ -26,9 +32,9 @@ class StoredTable:
         if pruning and (needed := pruning.stored_rows_needed) > count:
             raise BadId(f"table {name!r}: the pruning map names row {needed - 1}, outside [0, {count})")
         self.codec, self._stored_rows, self._pruning = codec, count, pruning
-        id_map = pruning.descriptor() if pruning else (NO_MAP, 0, 0)
+        mapped = pruning.descriptor() if pruning else (NO_MAP, 0)  # keys are rows by the time that kernels see them
         self.descriptor: Ints = np.array(  # the columns that `kernels.resolve` names
-            [address_of(self.data), codec.row_bytes, count, self.rows, *id_map, address_of(ZERO_ROW)], np.int64
+            [address_of(self.data), codec.row_bytes, count, self.rows, *mapped, address_of(ZERO_ROW)], np.int64
         )
 
     @property
@@ -68,7 +74,7 @@ class StoredTable:
 
     def stored_rows_for(self, ids: Ints) -> Ints:
         """Where each id's row is stored, or PRUNED. Padding is refused like any id out of range."""
-        rows = ids.copy()
-        if (bad := to_stored_rows(self.descriptor, rows)) >= 0:
+        rows = np.empty(len(ids), np.int64)
+        if (bad := to_stored_rows(self.descriptor, ids, rows)) >= 0:
             raise BadId(f"table {self.name!r}: id {ids[bad]} is outside [0, {self.rows})")
         return rows

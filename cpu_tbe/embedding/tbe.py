@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from cpu_tbe.embedding import variable
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.embedding.feature import Feature
+from cpu_tbe.embedding.key_lookup import KeyLookup
 from cpu_tbe.embedding.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
 from cpu_tbe.embedding.refusals import check_offsets
 from cpu_tbe.embedding.row_store import MEMORY
@@ -85,10 +86,13 @@ class TBE:
         if len(stores) > 1:
             raise InvalidInput("a TBE cannot mix the sharded or SSD tables of different models")
         self.plan = plan = next(iter(stores), MEMORY).plan(spec)
+        is_keyed = any(table.key_map for table in spec.tables)
+        self._by_key = KeyLookup(plan, self._threads, spec.skip_bad_ids) if is_keyed else None
+        self._run = (self._by_key or plan).run
         self._segments = plan.side_by_side(range(len(listed)))
         self._total_dim = int(plan.dims.sum())
         self._pools_all = not plan.unpooled.any()
-        self._skipped_rows = 0
+        self._skipped_rows = self._evicted_keys = 0
         self._counting = threading.Lock()
 
     @property
@@ -115,12 +119,22 @@ class TBE:
     @property
     def skipped_ids(self) -> int:
         """How many bad ids `on_bad_id="skip"` has passed over."""
-        return self.plan.skipped_ids
+        return (self._by_key or self.plan).skipped_ids
+
+    @property
+    def unknown_keys(self) -> int:
+        """How many keys were not in their table, and read its fallback row."""
+        return self._by_key.unknown_keys if self._by_key else 0
 
     @property
     def skipped_rows(self) -> int:
         """How many updated rows were left out because they are pruned."""
         return self._skipped_rows
+
+    @property
+    def evicted_keys(self) -> int:
+        """How many keys its updates have evicted."""
+        return self._evicted_keys
 
     def lookup(
         self, indices: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None, *, out: Array | None = None
@@ -128,7 +142,8 @@ class TBE:
         """Pool bags into [batch, total dim], or with unpooled features, gather rows into [ids, dim].
 
         `indices` are feature-major, and `offsets` has features * batch + 1 entries, from 0 to the number of ids.
-        Id -1 is padding. `weights` has one number for each id. `out` is filled and returned.
+        Id -1 is padding, but a keyed table takes its int64 keys, of which -1 is one. `weights` has one number for each
+        id. `out` is filled and returned.
         """
         plan, segments = self.plan, self._segments
         ids, offsets, weights = checked_inputs(indices, offsets, weights)
@@ -139,10 +154,10 @@ class TBE:
             return self._lookup_sequences(ids, offsets, weights, batch, out)
         if out is None:
             out = plan.new_output(batch, self._total_dim)
-            plan.run(segments, batch, ids, offsets, weights, out)
+            self._run(segments, batch, ids, offsets, weights, out)
         else:
             self._check_out(out, (batch, self._total_dim), ids, offsets, weights)
-            plan.run(segments, batch, ids, offsets, weights, out, check_first=True)
+            self._run(segments, batch, ids, offsets, weights, out, check_first=True)
         return out
 
     def lookup_variable(
@@ -168,25 +183,30 @@ class TBE:
         per_rank = _is_nested(batch_sizes)
         sizes = variable.checked_batch_sizes(plan, batch_sizes, 2 if per_rank else 1, offsets)
         if inverse_indices is None:
-            flat, values = variable.pool_flat(plan, sizes, ids, offsets, weights)
+            flat, values = variable.pool_flat(plan, self._run, sizes, ids, offsets, weights)
             return flat if per_rank else variable.split_by_feature(plan, flat, values)
         if not self._pools_all:
             raise InvalidInput('inverse_indices need one row for each bag, which pooling "none" does not give')
         sizes = sizes.sum(axis=1, keepdims=True)
         inverse = variable.checked_inverse(plan, inverse_indices, sizes)
-        pooled = variable.split_by_feature(plan, *variable.pool_flat(plan, sizes, ids, offsets, weights))
+        pooled = variable.split_by_feature(plan, *variable.pool_flat(plan, self._run, sizes, ids, offsets, weights))
         return variable.expand_features(plan, pooled, inverse)
 
     def update(self, updates: Updates | Change) -> int:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. Returns the new revision.
 
         Rows are numbers [n, dim], or packed uint8 [n, bytes]. Ids are row numbers before pruning; for a repeated
-        one the last row wins.
+        one the last row wins. A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead.
         """
-        prepared = prepare(self._tables, Change.of(updates))
-        revision = prepared.apply(self.plan.lock)
+        prepared, lock = prepare(self._tables, Change.of(updates)), self.plan.lock
+        if prepared.unplaced:
+            with lock.placing.exclusive():
+                revision = (prepared := prepared.place()).apply(lock)
+        else:
+            revision = prepared.apply(lock)
         with self._counting:
             self._skipped_rows += prepared.pruned_rows
+            self._evicted_keys += prepared.key_counts.evicted if prepared.key_counts else 0
         return revision
 
     def cache_stats(self) -> dict[str, dict[str, int]]:
@@ -218,7 +238,9 @@ class TBE:
         if out is not None:
             self._check_out(out, (len(ids), dim), ids, weights)
         result = plan.new_output(len(ids), dim) if out is None else out
-        plan.run(segments, BAGS_PER_SEGMENT, ids, np.arange(len(ids) + 1), weights, result, check_first=out is not None)
+        self._run(
+            segments, BAGS_PER_SEGMENT, ids, np.arange(len(ids) + 1), weights, result, check_first=out is not None
+        )
         return result
 
     def _check_out(self, out: Any, shape: tuple[int, int], *inputs: Array) -> None:

@@ -1,4 +1,7 @@
-"""Changes in two steps: `prepare` does all that can fail, and `apply` cannot. A server logs between the two."""
+"""Changes in steps: `prepare` and `place` do all that can fail, and `apply` cannot. A server logs before the last.
+
+`prepare` needs no lock. `place` chooses the rows for keys, so no other writer may come between it and `apply`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -6,7 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cpu_tbe.codegen.jit import warm
-from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.embedding.change import Change, Placement, TableChange
+from cpu_tbe.embedding.key_changes import check_ids, distinct_keys, require_same_keys
+from cpu_tbe.embedding.key_map import KeyMap, commit_growth
+from cpu_tbe.embedding.keys import Keys
+from cpu_tbe.embedding.placing import FutureKeys, KeyCounts
 from cpu_tbe.embedding.row_store import RowStore, RowWrite
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
@@ -16,12 +23,23 @@ from cpu_tbe.kernels.scatter import warm_scatter
 from cpu_tbe.system.arrays import UINT8
 
 
+class KeyWrite(NamedTuple):
+    table: Table
+    key_map: KeyMap
+    keys: Keys
+    placement: Placement
+
+
 class Prepared(NamedTuple):
-    """A change that is known to fit."""
+    """A change that is known to fit, but for the keys of `unplaced` tables."""
 
     change: Change  # packed, and with its pruned rows, for a replay onto a snapshot that keeps them
+    tables: Mapping[str, Table]
     writes: Sequence[RowWrite]
-    staged: Sequence[Callable[[], None]]  # one for each row store
+    staged: Sequence[Callable[[], None]] = ()  # one for each row store
+    key_writes: Sequence[KeyWrite] = ()
+    unplaced: Sequence[str] = ()
+    key_counts: KeyCounts | None = None  # over all tables, once it has placed keys
 
     @property
     def rows(self) -> int:
@@ -29,46 +47,107 @@ class Prepared(NamedTuple):
 
     @property
     def pruned_rows(self) -> int:
-        return sum(len(rows.ids) for rows in self.change.tables.values()) - self.rows
+        return sum(len(rows.rows) for rows in self.change.tables.values()) - self.rows
+
+    def place(self, waiting: dict[str, FutureKeys] | None = None) -> "Prepared":
+        """With its keys in rows. Changes that will be applied in turn share one `waiting`, which starts empty."""
+        if not self.unplaced:
+            return self
+        waiting, changes, counts = {} if waiting is None else waiting, dict(self.change.tables), {}
+        for name in self.unplaced:
+            key_map, change = self.tables[name].key_map, changes[name]
+            assert key_map is not None and change.keys is not None and change.deleted is not None
+            future = waiting[name] = waiting.get(name) or FutureKeys(key_map)
+            placement, counts[name] = future.place(change.keys, change.deleted)
+            changes[name] = change._replace(placement=placement)
+        placed = _staged(self.tables, Change(changes), self.writes, self.unplaced)
+        for name in self.unplaced:  # only now is it sure to be applied
+            waiting[name].add(changes[name], counts[name])
+        return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))))
 
     def apply(self, lock: SequenceLock, revision: int | None = None) -> int:
         """Write it as one revision, the next unless one is given, and return that."""
-        return lock.write(self._write, revision)
+        assert not self.unplaced
+        if not self.key_writes:
+            return lock.write(self._write, revision)
+        for table, key_map, keys, placement in self.key_writes:
+            if table.in_memory:
+                commit_growth(table.data, key_map.end, int(placement.rows.max(initial=0)) + 1 - key_map.end)
+            key_map.make_room(keys, placement)
+        revision = lock.write(self._write_whole, revision)
+        for _, key_map, _, _ in self.key_writes:
+            key_map.release_old_index()
+        return revision
 
     def _write(self) -> None:
         for write in self.staged:
             write()
+        for _, key_map, keys, placement in self.key_writes:
+            key_map.write(keys, placement)
+
+    def _write_whole(self) -> None:
+        try:
+            self._write()
+        except BaseException:  # such as KeyboardInterrupt, which must not leave a new row under its old key
+            self._write()
+            raise
 
 
 def prepare(tables: Mapping[str, Table], change: Change) -> Prepared:
-    """Check the ids and quantize the rows."""
-    packed, by_store = {}, dict[RowStore, list[RowWrite]]()
+    """Check the ids and keys, and quantize the rows. A change from the log is already placed."""
+    packed, writes, keyed = {}, [], []
     for name, rows in change.tables.items():
         if name not in tables:
             raise unknown("table", name, tables)
-        table = tables[name]
-        ids = rows.ids.astype(np.int64)
+        table, ids = tables[name], rows.ids.astype(np.int64)
+        if table.key_map is not None:
+            check_ids(table.key_map, ids)
+            fitted = TableChange(ids, _packed(table, rows), table.format, table.dim, None, *rows[5:])
+            fitted = fitted if fitted.placement else distinct_keys(table.key_map, fitted)
+            if len(fitted.rows) or fitted.deleted or (fitted.placement and len(fitted.placement.freed)):
+                packed[name] = fitted
+                keyed.append(name)
+            continue
+        if rows.is_by_key:
+            raise InvalidInput(f"table {name!r} has no keys; update it by row number, with ids and rows")
         stored, data = table.stored_rows_for(ids), _packed(table, rows)
         if len(ids):
             packed[name] = TableChange(ids, data, table.format, table.dim)
             kept = stored != PRUNED if table.pruning else slice(None)
-            by_store.setdefault(table.store, []).append(RowWrite(table, stored[kept], data[kept]))
-    staged = [store.stage(writes) for store, writes in by_store.items()]
-    return Prepared(Change(packed), [write for writes in by_store.values() for write in writes], staged)
+            writes.append(RowWrite(table, stored[kept], data[kept]))
+    if any(packed[name].placement is None for name in keyed):
+        require_same_keys(tables, packed)
+        return Prepared(Change(packed), tables, writes, unplaced=keyed)
+    return _staged(tables, Change(packed), writes, keyed)
+
+
+def _staged(tables: Mapping[str, Table], change: Change, writes: Sequence[RowWrite], keyed: Sequence[str]) -> Prepared:
+    """`writes` are those of the tables that are not `keyed`."""
+    writes, key_writes, by_store = list(writes), [], dict[RowStore, list[RowWrite]]()
+    for name in keyed:
+        table, rows = tables[name], change.tables[name]
+        assert table.key_map is not None and rows.keys is not None and rows.placement
+        key_writes.append(KeyWrite(table, table.key_map, rows.keys, rows.placement))
+        table.stored_rows_for(rows.placement.freed)  # native code will trust them
+        writes.append(
+            RowWrite(table, table.stored_rows_for(np.concatenate([rows.ids, rows.placement.rows])), rows.rows)
+        )
+    for write in writes:
+        by_store.setdefault(tables[write.table.name].store, []).append(write)
+    return Prepared(change, tables, writes, [store.stage(held) for store, held in by_store.items()], key_writes)
 
 
 def _packed(table: Table, change: TableChange) -> np.ndarray:
-    ids, rows, codec = change.ids, change.rows, table.codec
+    rows, codec = change.rows, table.codec
     if change.format not in (None, table.format):
         raise InvalidInput(f"table {table.name!r} is {table.format}, but the update's rows are {shown(change.format)}")
     if change.dim not in (None, table.dim):
         raise InvalidInput(f"table {table.name!r} has dim {table.dim}, but the update's rows have dim {change.dim}")
     if rows.shape == (0, 0):  # an empty list has no width
         rows = np.empty((0, table.dim), np.float32)
-    if len(rows) != len(ids):
-        raise InvalidInput(f"table {table.name!r}: {len(ids)} ids but {len(rows)} rows")
-    packed = np.empty((len(ids), codec.row_bytes), UINT8)
-    (codec.copy if rows.dtype == UINT8 else codec.encode)(rows, packed, ids.item)
+    change.check_count(table.name)
+    packed = np.empty((len(rows), codec.row_bytes), UINT8)
+    (codec.copy if rows.dtype == UINT8 else codec.encode)(rows, packed, change.name_of)
     return packed
 
 
@@ -78,3 +157,5 @@ def warm_updates(tables: Iterable[Table]) -> None:
     for table in tables:
         warm_scatter([table.codec.row_bytes] if table.in_memory else [])
         table.codec.warm()
+        if table.key_map is not None:
+            table.key_map.warm()

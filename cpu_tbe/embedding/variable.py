@@ -1,6 +1,6 @@
 """Output layouts for calls whose features have different numbers of bags."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,12 @@ def checked_batch_sizes(plan: Plan, batch_sizes: Any, ndim: int, offsets: Array)
     return sizes.reshape(len(sizes), -1)
 
 
-def pool_flat(plan: Plan, sizes: Ints, ids: Array, offsets: Array, weights: Floats) -> tuple[Array, Ints]:
+def pool_flat(
+    plan: Plan, run: Callable[..., int], sizes: Ints, ids: Array, offsets: Array, weights: Floats
+) -> tuple[Array, Ints]:
     """Pool bags ordered feature, rank, sample into a flat array ordered rank, feature, sample, dimension.
 
-    Also returns how many values each rank's features got, in that order.
+    `run` is the plan's, or one that takes keys. Also returns how many values each rank's features got, in that order.
     """
     features, ranks = sizes.shape
     segments = np.empty((features, ranks, 4), np.int64)
@@ -44,7 +46,7 @@ def pool_flat(plan: Plan, sizes: Ints, ids: Array, offsets: Array, weights: Floa
     ends = values.cumsum()
     segments[:, :, OUT_AT] = ((ends - values) * plan.dtype.itemsize).reshape(ranks, features).T
     out = plan.new_output(1, int(ends[-1]))
-    plan.run(segments.reshape(-1, 4), BAGS_PER_SEGMENT, ids, offsets, weights, out)
+    run(segments.reshape(-1, 4), BAGS_PER_SEGMENT, ids, offsets, weights, out)
     return out[0], values
 
 

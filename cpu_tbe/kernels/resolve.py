@@ -10,15 +10,14 @@ import numba
 import numpy as np
 from llvmlite import ir
 
-from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, operation
+from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_integer, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.vectors import I32, I64, Emitter, Type, Value
-from cpu_tbe.kernels.hash_map import ABSENT, find
+from cpu_tbe.kernels.hash_map import ABSENT, WORDS, find_integers
 from cpu_tbe.system.arrays import Ints
 
 # A table, as the columns of one int64 row.
-DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, MAP_SLOTS, ZERO_ROW = range(8)
-TABLE_COLUMNS = 8
+DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, ZERO_ROW, TABLE_COLUMNS = range(8)
 NO_MAP, ARRAY_MAP, HASH_MAP, ADDRESSES = range(4)  # ADDRESSES: a row store has already resolved the ids
 
 PADDING = -1
@@ -27,16 +26,11 @@ MAX_STORED_ROWS = 2**32 - 1  # so that row * row bytes is one 32-bit multiply in
 
 
 @native(inline=True)
-def load_integer(integers: int, width: int, at: int) -> int:
-    return int(load_int32(integers + 4 * at) if width == 4 else load_int64(integers + 8 * at))
-
-
-@native(inline=True)
-def _stored_row(kind: int, map_address: int, slots: int, key: int) -> int:
-    """The stored row of an id that is in range, or PRUNED."""
-    if kind == NO_MAP:
-        return key
-    return int(load_int32(map_address + 4 * key)) if kind == ARRAY_MAP else find(map_address, slots, key)
+def _stored_row(kind: int, map_address: int, key: int, entry: int) -> int:
+    """The stored row of an id that is in range, or PRUNED. A hash map's `entry` for it has already been found."""
+    if kind == HASH_MAP:  # an entry is an id and its row
+        return PRUNED if entry == ABSENT else int(load_int64(load_int64(map_address + 8 * WORDS) + 16 * entry + 8))
+    return key if kind == NO_MAP else int(load_int32(map_address + 4 * key))
 
 
 def _emit_addresses(
@@ -70,10 +64,12 @@ def _resolve_each(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
             rows[at] = data + np.int64(np.uint64(np.uint32(key)) * size) if (key >= 0) & (key < limit) else zero_row
             bad += int((key < PADDING) | (key >= limit))
         return bad
-    kind, map_address, slots, stored = table[MAP_KIND], table[MAP], table[MAP_SLOTS], table[STORED_ROWS]
+    kind, map_address, stored = table[MAP_KIND], table[MAP], table[STORED_ROWS]
+    if kind == HASH_MAP:
+        find_integers(map_address, ids, id_bytes, rows)
     for at in range(len(rows)):
         key = load_integer(ids, id_bytes, at)
-        row = _stored_row(kind, map_address, slots, key) if 0 <= key < limit else PRUNED
+        row = _stored_row(kind, map_address, key, rows[at]) if 0 <= key < limit else PRUNED
         rows[at] = data + row * np.int64(size) if 0 <= row < stored else zero_row
         bad += int(key < PADDING or key >= limit)
     return bad
@@ -95,12 +91,14 @@ def resolve(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
     return _resolve_each(table, ids + 8 * done, 8, rows[done:])
 
 
-@native(readonly("int64"), writable("int64"))
-def to_stored_rows(table: Ints, ids: Ints) -> int:
-    """Replace each id by its stored row or PRUNED. Stops at the first id out of range and returns its place, or -1."""
+@native(readonly("int64"), readonly("int64"), writable("int64"))
+def to_stored_rows(table: Ints, ids: Ints, rows: Ints) -> int:
+    """Give each id its stored row or PRUNED. Stops at the first id out of range and returns its place, or -1."""
+    if table[MAP_KIND] == HASH_MAP:
+        find_integers(table[MAP], address(ids), 8, rows)
     for at in range(len(ids)):
         if not 0 <= ids[at] < table[ID_LIMIT]:
             return at
-        row = _stored_row(table[MAP_KIND], table[MAP], table[MAP_SLOTS], ids[at])
-        ids[at] = row if 0 <= row < table[STORED_ROWS] else PRUNED
+        row = _stored_row(table[MAP_KIND], table[MAP], ids[at], rows[at])
+        rows[at] = row if 0 <= row < table[STORED_ROWS] else PRUNED
     return -1

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address
+from cpu_tbe.codegen.intrinsics import address, load_integer
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.kernels.driver import (
     AHEAD,
@@ -21,8 +21,7 @@ from cpu_tbe.kernels.driver import (
     MAX_AHEAD,
     STREAMS,
 )
-from cpu_tbe.kernels.hash_map import first_slot
-from cpu_tbe.kernels.resolve import ROW_BYTES, STORED_ROWS, load_integer
+from cpu_tbe.kernels.resolve import ROW_BYTES, STORED_ROWS
 from cpu_tbe.kernels.threads import workers_for
 from cpu_tbe.system.arrays import CACHE_LINE, Array, Bytes, Ints
 
@@ -31,6 +30,7 @@ CALLS, ONE_ID_CALLS, SEEN_BAGS, SEEN_IDS, SAMPLED, WORKING_ROWS = range(6)
 _KEPT_PER_CALL = 7 / 8
 _FIRST_CALLS, _THEN_EVERY = 8, 64  # which calls are observed
 _SAMPLE, _SAMPLED_PER_CALL, _SMALLEST_SAMPLE = 1024, 256, 64
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # for Fibonacci hashing
 _HORIZON = 1 << 20  # the working set is the rows that this many ids touch
 
 # Rows come from memory when all working sets together outgrow a share of a typical last-level cache,
@@ -47,7 +47,7 @@ def _working_rows(sample: Ints) -> float:
     keys, counts = np.empty(4 * _SAMPLE, np.int64), np.zeros(4 * _SAMPLE, np.int16)
     distinct = once = 0
     for key in sample:
-        slot = first_slot(key, len(keys))
+        slot = np.int64(np.uint64(key) * _GOLDEN_RATIO >> np.uint64(32)) & len(keys) - 1
         while counts[slot] and keys[slot] != key:
             slot = slot + 1 & len(keys) - 1
         keys[slot] = key

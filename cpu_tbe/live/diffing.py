@@ -12,8 +12,10 @@ from cpu_tbe.embedding.change import Change, TableChange
 from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.live import key_diffing
 from cpu_tbe.model.files import read_id_rules
-from cpu_tbe.snapshot.delta import delta_chunks
+from cpu_tbe.model.heads import imported
+from cpu_tbe.snapshot.delta import delta_chunks, naming_tensors
 from cpu_tbe.snapshot.folder import load_tensors, map_verified, write_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
 from cpu_tbe.snapshot.tensor_file import Tensor
@@ -24,7 +26,8 @@ _STREAMED = np.empty((0, 0), UINT8)  # in place of rows that are read only as th
 
 @dataclass(frozen=True)
 class Difference:
-    rows: dict[str, int]  # changed, for each table that has any
+    rows: dict[str, int]  # changed or new, for each table that differs
+    deleted: dict[str, int]  # keys, for each table that lost any
     bytes: int
 
 
@@ -37,7 +40,8 @@ class _Contents:
     @classmethod
     def open(cls, folder: Path) -> "_Contents":
         manifest = read_manifest(folder)
-        tensors, store = load_tensors(folder, manifest.files, map_verified), open_store(folder, manifest)
+        store = open_store(folder, manifest)
+        tensors = load_tensors(folder, store.files, map_verified)
         tables = {table.name: table for table in store.open_tables(tensors)}
         others = {key: tensor for key, tensor in tensors.items() if not key.startswith(("tables/", "shards/"))}
         return cls(manifest, tables, others)
@@ -50,6 +54,8 @@ def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
         before, after = (f"{t.stored_rows:,} x {t.dim} {t.format}" for t in (old.tables[name], new.tables[name]))
         if before != after or old.tables[name].rows != new.tables[name].rows:
             yield f"table {name!r} went from {before} to {after}"
+        if difference := key_diffing.other_difference(old.tables[name].key_map, new.tables[name].key_map):
+            yield f"table {name!r} {difference}"
     same_order = list(old.manifest.inputs.features) == list(new.manifest.inputs.features)
     if old.manifest.inputs != new.manifest.inputs or not same_order:
         yield "their inputs differ"
@@ -88,14 +94,17 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
         raise InvalidInput(f"cannot write the delta to {output}; name a file in an existing folder")
     old, new = _Contents.open(old_folder), _Contents.open(new_folder)
     if difference := next(_other_differences(old, new), None):
-        raise InvalidInput(f"a delta holds only table rows, but {difference}; refresh to {new_folder} instead")
+        raise InvalidInput(f"a delta holds only table rows and keys, but {difference}; refresh to {new_folder} instead")
     tensors, changed, rules = [], {}, read_id_rules(new.manifest, new.others)
+    is_imported = new.manifest.head is not None and new.manifest.head.kind == imported.KIND
+    by_key, counts = key_diffing.changed_keys(old.tables, new.tables, is_imported), {}
     for name, table in new.tables.items():
-        ids, stored = _changed(old.tables[name], table)
-        if len(ids):
-            changed[name] = TableChange(ids, _STREAMED, table.format, table.dim, rules.describe(name, ids))
-            packed = Tensor(f"{name}/packed", UINT8, (len(ids), table.codec.row_bytes), _blocks(table, stored))
-            tensors += [Tensor.of(f"{name}/ids", ids), packed]
+        ids, stored, keys, deleted = by_key.get(name) or (*_changed(old.tables[name], table), None, None)
+        if len(stored) or deleted:
+            rule, counts[name] = rules.describe(name, ids), len(stored)
+            changed[name] = TableChange(ids, _STREAMED, table.format, table.dim, rule, keys, deleted)
+            packed = Tensor(f"{name}/packed", UINT8, (len(stored), table.codec.row_bytes), _blocks(table, stored))
+            tensors += [*naming_tensors(name, changed[name]), packed]
     digests = () if any_base else (old.manifest.digest, new.manifest.digest)
     draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -103,4 +112,6 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
         draft.replace(output)
     finally:
         draft.unlink(missing_ok=True)
-    return Difference({name: len(rows.ids) for name, rows in changed.items()}, written.bytes)
+    return Difference(
+        counts, {name: len(rows.deleted) for name, rows in changed.items() if rows.deleted}, written.bytes
+    )

@@ -4,12 +4,15 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 
+from cpu_tbe.embedding.placing import FutureKeys
 from cpu_tbe.live.errors import OutOfOrder, StorageFailed
 from cpu_tbe.live.interface import Updated
 from cpu_tbe.live.pending import PendingUpdate
 from cpu_tbe.live.state import LiveState
 from cpu_tbe.live.stream import StreamEntry
 from cpu_tbe.live.update_log import Record
+
+_MOST_WAITING_KEYS = 1 << 14  # each later update in the group must be placed among them
 
 
 class GroupCommit:
@@ -42,15 +45,17 @@ class GroupCommit:
     def _next_group(self) -> list[tuple[PendingUpdate, Record]]:
         state, group = self._state, []
         loaded, latest, producers = state.loaded, state.history.latest, set()
+        waiting, keys = dict[str, FutureKeys](), 0
         # A group has one update from each producer, since the check for retries knows only committed ones.
-        while self.queue and self.queue[0].producer not in producers:
+        while self.queue and self.queue[0].producer not in producers and keys <= _MOST_WAITING_KEYS:
             update = self.queue.popleft()
             try:
                 state.require_writable()
-                if record := update.to_record(state.history, latest, loaded):
+                if record := update.to_record(state.history, latest, loaded, waiting):
                     group.append((update, record))
                     producers |= {update.producer} - {None}
                     latest = record.info
+                    keys += sum(len(t.keys or ()) + len(t.deleted or ()) for t in record.change.tables.values())
                 else:
                     update.outcome = Updated(loaded.snapshot.number, loaded.model.revision, 0, 0, duplicate=True)
             except Exception as error:  # it belongs to that update's caller
@@ -66,8 +71,10 @@ class GroupCommit:
                 assert update.prepared is not None
                 revision = state.apply(update.prepared, record)
                 rows, skipped = update.prepared.rows, update.prepared.pruned_rows
-                update.outcome = Updated(state.loaded.snapshot.number, revision, rows, skipped, duplicate=False)
-                state.counts.update(updates=1, updated_rows=rows, skipped_rows=skipped)
+                counts = update.prepared.key_counts
+                keys = {f"{name}_keys": count for name, count in counts._asdict().items()} if counts else {}
+                update.outcome = Updated(state.loaded.snapshot.number, revision, rows, skipped, False, **keys)
+                state.counts.update(updates=1, updated_rows=rows, skipped_rows=skipped, **keys)
         except Exception as error:
             for update, _ in group:
                 update.outcome = update.outcome or StorageFailed(f"the update was not applied: {error}")

@@ -144,13 +144,13 @@ class History:
     def append(self, records: Sequence[Record]) -> None:
         self.require_intact()
         with storage_errors("write to the update log"):
-            last = self._segments[-1]
-            if _cost(last) >= self._limit // _SEGMENTS_PER_LOG:
+            last, version = self._segments[-1], max(record.change.format_version for record in records)
+            if _cost(last) >= self._limit // _SEGMENTS_PER_LOG or version > last.version:
                 last.open_at_end()  # only the last segment may end in a failed write
-                segment = self._new_segment(self.base, self.latest.revision + 1)
+                draft = self._draft_segment(self.base, self.latest.revision + 1, version)
+                with self._listing:  # an empty one has the same name, and is replaced
+                    self._segments = [*self._segments[: None if last.locations else -1], draft.publish()]
                 last.close()
-                with self._listing:
-                    self._segments = [*self._segments, segment]
                 self._sync_names()
             self._segments[-1].append(records)
             if not self._segments[-1].is_in_place():  # deleted just now, with these records
@@ -163,7 +163,7 @@ class History:
         if self.folder is not None:
             self.require_intact()
             with storage_errors("record the refresh"):
-                segment = self._new_segment(base, oldest.revision + 1)
+                segment = self._draft_segment(base, oldest.revision + 1).publish()
                 sync_folder(self.folder)
                 self._write_checkpoint(base, oldest, records)
             self._segments = [segment]
@@ -218,9 +218,9 @@ class History:
                 self.producers.remember(info.producer, info.sequence, info.content_hash)
             self.latest = info
 
-    def _new_segment(self, base: Base, first: int) -> LogFile:
+    def _draft_segment(self, base: Base, first: int, version: int = 1) -> LogFile:
         assert self.folder is not None
-        return LogFile.draft(self.folder / f"log-{base.refreshed_at:012}-{first:012}").publish()
+        return LogFile.draft(self.folder / f"log-{base.refreshed_at:012}-{first:012}", version=version)
 
     def _write_checkpoint(self, base: Base, oldest: RecordInfo, records: Iterable[Record]) -> None:
         assert self.folder is not None

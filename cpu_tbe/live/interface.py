@@ -52,10 +52,13 @@ class _Result(msgspec.Struct, frozen=True):
     revision: int
 
 
-class Updated(_Result, frozen=True):
+class Updated(_Result, frozen=True, omit_defaults=True):
     rows: int
     skipped_rows: int  # pruned
     duplicate: bool
+    inserted_keys: int | None = None  # these three only if it changed a keyed table
+    deleted_keys: int | None = None
+    evicted_keys: int | None = None
 
 
 class Refreshed(_Result, frozen=True):
@@ -104,6 +107,9 @@ class Status(_Result, frozen=True):
     compactions: int = 0
     resident_bytes: int | None = None  # of the snapshot, when it was loaded; None where the system does not tell
     huge_page_bytes: int | None = None
+    inserted_keys: int = 0
+    deleted_keys: int = 0
+    evicted_keys: int = 0
 
 
 class LiveModel(Protocol):

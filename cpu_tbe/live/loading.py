@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cpu_tbe.backends.base import Allocator, SnapshotStore
+from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.choose import StoreOptions, open_store
 from cpu_tbe.backends.sharding.actors import CALL_SECONDS
 from cpu_tbe.embedding.change import Change
@@ -25,7 +25,7 @@ from cpu_tbe.system.arrays import Bytes
 from cpu_tbe.system.background import in_background, lower_priority
 from cpu_tbe.system.cgroups import available_bytes
 from cpu_tbe.system.huge_pages import MemoryUse, memory_use
-from cpu_tbe.system.memory import allocate_zeros
+from cpu_tbe.system.memory import Allocator, allocate_zeros
 
 _DRAIN_SECONDS = 2.0
 _SPARE_BYTES = 64 << 20  # for compiling, and for the requests that go on meanwhile
@@ -54,7 +54,7 @@ class LoadedSnapshot:
 
 def retire(loaded: LoadedSnapshot) -> None:
     """Unmap on a separate thread. That takes long, and would otherwise fall to the last request to finish."""
-    model, memory = weakref.ref(loaded.model), list(loaded.files)
+    model, memory = weakref.ref(loaded.model), [*loaded.files, *loaded.store.other_memory]
     with_actors = [loaded.store] if loaded.model.tbe.plan.waits and loaded.snapshot.manifest.sharding else []
 
     def unmap_after_requests() -> None:
@@ -116,7 +116,7 @@ class Loader:
         except Error as error:
             files.clear()  # the traceback may outlive this call
             raise SnapshotError(str(error)) from None
-        if use := memory_use(files):
+        if use := memory_use([*files, *store.other_memory]):
             message = "%s takes %.0f MB of memory, of which %.0f MB are on huge pages"
             logger.info(message, snapshot.folder, use.resident_bytes / 1e6, use.huge_page_bytes / 1e6)
         return LoadedSnapshot(snapshot, model, store, files, use)

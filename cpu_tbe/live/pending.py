@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from cpu_tbe.embedding.change import Change
+from cpu_tbe.embedding.placing import FutureKeys
 from cpu_tbe.embedding.updates import Prepared
 from cpu_tbe.errors import Error, InvalidInput, check_name, shown
 from cpu_tbe.live.errors import OutOfOrder, RevisionMismatch, WrongBase
@@ -16,7 +17,7 @@ from cpu_tbe.live.interface import Update, Updated
 from cpu_tbe.live.loading import LoadedSnapshot
 from cpu_tbe.live.positions import position_at
 from cpu_tbe.live.update_log import Record, RecordInfo
-from cpu_tbe.snapshot.delta import Delta, read_delta
+from cpu_tbe.snapshot.delta import Delta, key_parts, read_delta
 from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 
@@ -34,6 +35,10 @@ def _content_hash(change: Change) -> str:
         digest.update(ascii((name, len(ids), rows.shape, rows.dtype.name)).encode())
         digest.update(ids.astype(np.int64, copy=False).data)
         digest.update(rows.reshape(-1).data)
+        for part, array in key_parts(change.tables[name]).items():
+            if len(array):
+                digest.update(ascii((part, len(array))).encode())
+                digest.update(array.data)
     return digest.hexdigest()
 
 
@@ -66,8 +71,10 @@ class PendingUpdate:
         with contextlib.suppress(Error):
             self._prepare(loaded)
 
-    def to_record(self, history: History, latest: RecordInfo, loaded: LoadedSnapshot) -> Record | None:
-        """Its record as the update that follows `latest`, or None for a duplicate."""
+    def to_record(
+        self, history: History, latest: RecordInfo, loaded: LoadedSnapshot, waiting: dict[str, FutureKeys]
+    ) -> Record | None:
+        """Its record as the update that follows `latest`, or None for a duplicate. `waiting` has the keys by then."""
         if self.producer and history.producers.is_duplicate(self.producer, self.sequence, self.content_hash):
             return None
         check_revision(self.if_revision, latest.revision)
@@ -81,7 +88,8 @@ class PendingUpdate:
             now = "already equals its result" if latest.digest == self.change.result else f"has digest {latest.digest}"
             now = now if latest.digest else "has had other updates since it equalled a snapshot"
             raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
-        return self._record_after(latest, self._prepare(loaded).change)
+        self.prepared = self._prepare(loaded).place(waiting)
+        return self._record_after(latest, self.prepared.change)
 
     def _record_after(self, latest: RecordInfo, packed: Change) -> Record:
         if self.change.base and self.change.result:

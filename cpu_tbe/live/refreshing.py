@@ -128,15 +128,17 @@ def _digest_after(history: History, digest: str, later: list[RecordLocation]) ->
     return last.digest if from_there and last.revision - first.revision == len(later) - 1 else None
 
 
-def _made_under(history: History, root: Root, served: IdRules | None) -> rewriting.RuleOf:
-    """The id rule of the history's updates: from their snapshot if it is at hand, else as the checkpoint has it."""
+def _made_under(history: History, root: Root, served: IdRules | None) -> tuple[rewriting.RuleOf, IdRules | None]:
+    """The id rule of the history's updates: from their snapshot's rules if those are at hand, else the checkpoint's."""
     if served is None:
         with contextlib.suppress(Error):
             if is_base(history, snapshot := _numbered(root, history.base.snapshot)):
                 files = {WEIGHTS: snapshot.manifest.files[WEIGHTS]}
                 served = read_id_rules(snapshot.manifest, load_tensors(snapshot.folder, files, map_verified))
     recorded = history.base.id_rules
-    return served.describe if served else lambda table, _rows: None if recorded is None else recorded.get(table, "{}")
+    if served:
+        return served.describe, served
+    return lambda table, _rows: None if recorded is None else recorded.get(table, "{}"), None
 
 
 def commit_refresh(
@@ -174,7 +176,7 @@ def commit_refresh(
         time=latest.time,
     )
     loaded.lock.write(lambda: None, oldest.revision)
-    history.restart(base, oldest, rewriting.replay(later, loaded, _made_under(history, root, served)) if later else ())
+    history.restart(base, oldest, rewriting.replay(later, loaded, *_made_under(history, root, served)) if later else ())
     history.is_new = False
     if position:
         positions.share(loaded.model, position)

@@ -7,7 +7,7 @@ from cpu_tbe.live import positions
 from cpu_tbe.live.group_commit import GroupCommit
 from cpu_tbe.live.interface import StreamStatus, logger
 from cpu_tbe.live.state import LiveState
-from cpu_tbe.live.stream import FORMAT_VERSION, Stream, StreamEntry, StreamError
+from cpu_tbe.live.stream import READABLE_VERSIONS, Stream, StreamEntry, StreamError
 from cpu_tbe.snapshot.position import Position
 
 _WAIT_SECONDS = 0.25  # for an entry, and after a broker's failure; it bounds how long stopping takes
@@ -104,7 +104,7 @@ def _consecutive(at: Position, entries: Sequence[StreamEntry]) -> tuple[Sequence
             return entries[:count], _gap(at)
         if at.token and entry.after != at.token:
             return entries[:count], _diverged(at)
-        if entry.version != FORMAT_VERSION:
+        if entry.version not in READABLE_VERSIONS:
             return entries[:count], f"entry {entry.position.number} has a format that needs a newer cpu-tbe"
         at = entry.position
     return entries, None

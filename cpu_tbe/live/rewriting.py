@@ -11,13 +11,15 @@ import numpy as np
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.embedding.change import Change, TableChange
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import InvalidInput, SnapshotError, shown
+from cpu_tbe.errors import InvalidInput, SnapshotError, TableFull, shown
+from cpu_tbe.live import row_states
 from cpu_tbe.live.errors import CannotRollBack, ReplayConflict
 from cpu_tbe.live.history import History
 from cpu_tbe.live.loading import LoadedSnapshot
 from cpu_tbe.live.producers import SeenUpdate
 from cpu_tbe.live.update_log import LogFile, Record, RecordInfo, RecordLocation
-from cpu_tbe.model.id_rules import IdRuleChanged
+from cpu_tbe.model.id_rules import IdRuleChanged, IdRules
+from cpu_tbe.snapshot.key_file import read_keys
 from cpu_tbe.system.arrays import Bytes, Ints
 
 RuleOf: TypeAlias = Callable[[str, Ints], str | None]  # a table and its updated rows -> their id rule, if known
@@ -52,25 +54,21 @@ class _Marks:
         self._tables = tables
         self._bits = {name: np.zeros(table.stored_rows // 8 + 1, np.uint8) for name, table in tables.items()}
 
-    def flip(self, table: str, ids: Ints, marked: bool) -> Ints:
-        return _flip_marks(self._bits[table], self._tables[table].stored_rows_for(ids), marked)
+    def flip(self, table: str, change: TableChange, marked: bool) -> Ints:
+        return _flip_marks(self._bits[table], row_states.rows_named(self._tables[table], change), marked)
 
     def newest(self, locations: Sequence[RecordLocation], marked: bool) -> Iterator[_Piece]:
         for location in reversed(locations):
             for table, rows in location.read().change.tables.items():
-                if len(picked := self.flip(table, rows.ids, marked)):
-                    yield table, rows._replace(ids=rows.ids[picked], rows=rows.rows.take(picked, axis=0))
+                if len(positions := self.flip(table, rows, marked)):
+                    yield table, row_states.picked(rows, positions)
 
 
 def _joined(pieces: Iterable[_Piece]) -> Change:
     by_table: dict[str, list[TableChange]] = defaultdict(list)
     for table, rows in pieces:
         by_table[table].append(rows)
-    joined = {}
-    for table, parts in by_table.items():
-        ids, packed = np.concatenate([part.ids for part in parts]), np.concatenate([part.rows for part in parts])
-        joined[table] = parts[0]._replace(ids=ids, rows=packed)
-    return Change(joined)
+    return Change({table: row_states.joined(parts) for table, parts in by_table.items()})
 
 
 def restore(history: History, loaded: LoadedSnapshot) -> None:
@@ -112,21 +110,19 @@ def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record
         raise CannotRollBack(
             f"revision {target} is outside [{oldest}, {latest.revision}], the ones since the last refresh or compaction"
         )
-    tables, marks = loaded.model.tbe.tables, _Marks(loaded.model.tbe.tables)
+    marks = _Marks(loaded.model.tbe.tables)
     earlier, later = logged[: target - oldest], logged[target - oldest :]
     written = _joined(marks.newest(later, marked=False)).tables
     pieces = list(marks.newest(history.checkpointed() + earlier, marked=True)) if written else []
-    untouched, stored = {}, {}  # what is still marked was first written after `target`
-    for table, rows in written.items():
-        if len(ids := rows.ids[marks.flip(table, rows.ids, marked=True)]):
-            numbers = tables[table].stored_rows_for(ids)
-            order = numbers.argsort()
-            untouched[table], stored[table] = rows._replace(ids=ids[order]), numbers[order]
+    untouched = {  # what is still marked was first written after `target`
+        table: row_states.picked(rows, positions)
+        for table, rows in written.items()
+        if len(positions := marks.flip(table, rows, marked=True))
+    }
     try:
-        originals = loaded.store.original_rows(stored)
+        pieces += _from_snapshot(loaded, untouched)
     except (OSError, SnapshotError) as error:
         raise CannotRollBack(f"the earlier rows are in snapshot {loaded.snapshot.number}: {error}") from None
-    pieces += [(table, rows._replace(rows=originals[table])) for table, rows in untouched.items()]
     then = earlier[-1].info if earlier else history.oldest
     info = RecordInfo(
         kind="rollback",
@@ -137,6 +133,22 @@ def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record
         target=target,
     )
     return Record(info, _joined(pieces))
+
+
+def _from_snapshot(loaded: LoadedSnapshot, changes: Mapping[str, TableChange]) -> list[_Piece]:
+    """What gives the rows that these changes name the state that they have in the snapshot."""
+    tables, snapshot, undoing, wanted = loaded.model.tbe.tables, loaded.snapshot, {}, {}
+    keys = read_keys(snapshot.folder, snapshot.manifest) if any(rows.placement for rows in changes.values()) else {}
+    for table, rows in changes.items():
+        undoing[table], wanted[table] = rows, row_states.rows_named(tables[table], rows)
+        if rows.placement:
+            undoing[table], wanted[table] = row_states.as_in_snapshot(rows, np.sort(wanted[table]), keys[table])
+    found = loaded.store.original_rows({table: np.sort(rows) for table, rows in wanted.items() if len(rows)})
+    for table, numbers in wanted.items():
+        packed = np.empty((len(numbers), tables[table].codec.row_bytes), np.uint8)
+        packed[numbers.argsort()] = found.get(table, packed)
+        undoing[table] = undoing[table]._replace(rows=packed)
+    return list(undoing.items())
 
 
 def missing_from(history: History, included: Mapping[str, int]) -> list[RecordLocation]:
@@ -154,17 +166,26 @@ def missing_from(history: History, included: Mapping[str, int]) -> list[RecordLo
     ]
 
 
-def replay(locations: Iterable[RecordLocation], loaded: LoadedSnapshot, made_under: RuleOf) -> Iterator[Record]:
-    """Apply each update to weights that are not yet served, within their revision, and pass it on."""
+def replay(
+    locations: Iterable[RecordLocation], loaded: LoadedSnapshot, made_under: RuleOf, earlier: IdRules | None
+) -> Iterator[Record]:
+    """Apply each update to weights that are not yet served, within their revision, and pass it on.
+
+    Keys are placed afresh, as this snapshot may hold them in other rows. `earlier` has the old one's rules, if known.
+    """
     for location in locations:
-        record = location.read()
+        record, tables = location.read(), {}
         try:
             for table, rows in record.change.tables.items():
+                tables[table] = rows = rows._replace(placement=None)
+                if earlier and (now := loaded.model.tbe.tables.get(table)) and now.key_map and not rows.is_by_key:
+                    tables[table] = rows = earlier.by_key(table, rows)
                 loaded.model.id_rules.check(table, rows.ids, made_under(table, rows.ids))
-            loaded.prepare(record.change).apply(loaded.lock, loaded.lock.revision)
-        except (InvalidInput, IdRuleChanged) as error:
+            prepared = loaded.prepare(Change(tables)).place()
+            prepared.apply(loaded.lock, loaded.lock.revision)
+        except (InvalidInput, IdRuleChanged, TableFull) as error:
             raise ReplayConflict(
                 f"update {record.info.sequence} of producer {shown(record.info.producer)} is later than the snapshot "
                 f"but does not fit it: {error}; {_OR_DISCARD}"
             ) from None
-        yield record
+        yield Record(record.info, prepared.change)

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import BadValue, Error, InvalidInput, shown
 from cpu_tbe.live.broker import Broker
 from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 
-FORMAT_VERSION = b"1"
+FORMAT_VERSION = 2
+READABLE_VERSIONS = [b"%d" % version for version in range(1, FORMAT_VERSION + 1)]
 MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
 _SILENT_SECONDS = 25  # a primary pings its replicas every 10 by default, and a dead link takes 60 to count as down
 _FAILOVER_PAUSE_SECONDS = 0.1
@@ -108,10 +110,10 @@ class Stream:
         """
         if (producer is None) != (sequence is None) or producer == "":
             raise InvalidInput("a producer's name and a sequence go together; give both or neither")
-        _check(delta)
+        _check(change := read_delta(np.frombuffer(delta, UINT8)))
         sequence_text = f"{as_count(sequence or 0, 'sequence', 0, MAX_INT64):019}"
         retry = producer or "", sequence_text, xxhash.xxh3_128_hexdigest(compared or delta)
-        entry = FORMAT_VERSION, secrets.token_hex(8), delta, *retry
+        entry = str(change.format_version), secrets.token_hex(8), delta, *retry
         (outcome, number, token), *copies = self._send(entry, broker_replicas)
         if outcome == b"conflict":
             raise StreamConflict(
@@ -182,10 +184,15 @@ def check_entry_size(size: int) -> None:
         raise InvalidInput(f"the update has {size:,} bytes; a stream's entry holds {MAX_ENTRY_BYTES:,} at most")
 
 
-def _check(delta: bytes) -> None:
+def _check(change: Change) -> None:
     """An entry that cannot be applied halts every replica, so refuse here whatever needs no model to tell."""
-    for table, (ids, rows, *_) in read_delta(np.frombuffer(delta, UINT8)).tables.items():
-        if len(ids) != len(rows) or ids.min(initial=0) < 0:
-            raise InvalidInput(f"table {shown(table)}: an update needs one row for each id, and no negative id")
+    for table, given in change.tables.items():
+        where, rows = f"table {shown(table)}", given.rows
+        if len(given.ids) + len(given.keys or ()) != len(rows) or given.ids.min(initial=0) < 0:
+            raise InvalidInput(f"{where}: an update needs one row for each id or key, and no negative id")
         if rows.dtype != UINT8 and (bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))).size:
-            raise BadValue(f"table {shown(table)}: row {ids[bad[0]]} holds NaN or infinity")
+            raise BadValue(f"{where}: row {given.name_of(int(bad[0]))} holds NaN or infinity")
+        if given.keys and given.deleted:
+            deleted = set(map(str, given.deleted.tolist()))
+            if both := next((key for key in map(str, given.keys.tolist()) if key in deleted), None):
+                raise InvalidInput(f"{where}: key {shown(both)} is both written and deleted")

@@ -3,22 +3,24 @@
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import secrets
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
 
-from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.embedding.change import Change, Placement, TableChange
 from cpu_tbe.errors import Error
-from cpu_tbe.system.arrays import Bytes
+from cpu_tbe.snapshot.delta import key_parts, keys_from_parts
+from cpu_tbe.system.arrays import Array, Bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DRAFT_SUFFIX = ".partial"
 _FILE_MAGIC, _RECORD_MAGIC = b"CPUTBLOG", b"TBER"
 _FILE = struct.Struct("<8sII")  # magic, version, salt
@@ -60,10 +62,11 @@ class Record(NamedTuple):
     state: bytes = b"null"  # a checkpoint's JSON
 
 
-class _Description(msgspec.Struct, rename={"info": "entry"}):
+class _Description(msgspec.Struct, rename={"info": "entry"}, omit_defaults=True):
     info: RecordInfo
     tables: list[tuple[str, str, int, int, int]]  # name, format, dim, rows, bytes a row
     state: msgspec.Raw
+    tensors: tuple[tuple[str, Literal["int64", "uint8", "float32"], tuple[int, ...]], ...] = ()  # since version 2
 
 
 class RecordLocation(msgspec.Struct, frozen=True, gc=False):
@@ -84,14 +87,18 @@ def _with_checksum(header: bytes, salt: int) -> bytes:
 
 
 def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
-    tables = [
-        (name, rows.format or "", rows.dim or 0, len(rows.ids), rows.rows.shape[1])
-        for name, rows in record.change.tables.items()
-    ]
-    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state)))
+    tables, arrays, named = [], [], dict[str, Array]()
+    for name, rows in record.change.tables.items():
+        tables.append((name, rows.format or "", rows.dim or 0, len(rows.ids), rows.rows.shape[1]))
+        arrays += [rows.ids, rows.rows[: len(rows.ids)]]
+        if rows.placement:
+            by_key = {"packed": rows.rows[len(rows.ids) :], **key_parts(rows), **rows.placement._asdict()}
+            named |= {f"{name}/{part}": array for part, array in by_key.items()}
+    tensors: Any = tuple((name, array.dtype.name, array.shape) for name, array in named.items())
+    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state), tensors))
     parts = [memoryview(text + b" " * (-len(text) % 8))]
-    for ids, packed, *_ in record.change.tables.values():
-        parts += [ids.view(np.uint8).data, packed.reshape(-1).data, memoryview(bytes(-packed.size % 8))]
+    for array in (*arrays, *named.values()):
+        parts += [array.reshape(-1).view(np.uint8).data, memoryview(bytes(-array.nbytes % 8))]
     digest = xxhash.xxh3_64()
     for part in parts:
         digest.update(part)
@@ -108,7 +115,23 @@ def _parse(content: Bytes, at: int) -> Record:
         ids, at = content[at : at + 8 * count].view(np.int64), at + 8 * count
         tables[table] = TableChange(ids, content[at : at + count * width].reshape(count, width), format, dim)
         at += count * width + -(count * width) % 8
+    named: dict[str, dict[str, Array]] = {}
+    for name, dtype, shape in description.tensors:
+        size, (table, _, part) = math.prod(shape) * np.dtype(dtype).itemsize, name.rpartition("/")
+        named.setdefault(table, {})[part] = content[at : at + size].view(dtype).reshape(shape)
+        at += size + -size % 8
+    for table, parts in named.items():
+        tables[table] = _with_keys(tables[table], parts)
     return Record(description.info, Change(tables), bytes(description.state))
+
+
+def _with_keys(change: TableChange, parts: dict[str, Array]) -> TableChange:
+    keys, deleted = (keys_from_parts(parts, name, "a table") for name in ("keys", "delete"))
+    placement, packed = Placement(*(parts[name] for name in Placement._fields)), parts["packed"]
+    if keys is None or not len(keys) == len(packed) == len(placement.rows) == len(placement.stamps):
+        raise ValueError("its keys do not fit its rows")
+    rows = np.concatenate([change.rows, packed]) if len(change.ids) else packed
+    return change._replace(rows=rows, keys=keys, deleted=deleted, placement=placement)
 
 
 def _write(descriptor: int, parts: list[memoryview]) -> None:
@@ -132,27 +155,31 @@ def _sync(descriptor: int) -> None:
 class LogFile:
     """One file and the locations of its records. One thread appends; any may read."""
 
-    def __init__(self, path: Path, salt: int) -> None:
-        self.path, self.size = path, _FILE_BYTES
+    def __init__(self, path: Path, salt: int, version: int) -> None:
+        self.path, self.size, self.version = path, _FILE_BYTES, version
         self.locations: list[RecordLocation] = []
         self._salt = salt  # keeps a caller's rows from ever passing for a record
         self._descriptor: int | None = None
         self._inode = 0
 
     @classmethod
-    def draft(cls, path: Path, records: Iterable[Record] = ()) -> "LogFile":
-        """Write and sync a file under another name, for `publish`."""
-        file = cls(path, secrets.randbits(32))
+    def draft(cls, path: Path, records: Iterable[Record] = (), version: int = 1) -> "LogFile":
+        """Write and sync a file under another name, for `publish`. It gets a higher version if its records need one."""
+        file = cls(path, secrets.randbits(32), version)
         descriptor = os.open(file._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             file._inode = os.fstat(descriptor).st_ino
-            _write(descriptor, [memoryview(_with_checksum(_FILE.pack(_FILE_MAGIC, FORMAT_VERSION, file._salt), 0))])
+            _write(descriptor, [file._start()])
             synced = 0
             for record in records:
                 file._add(file._write_group(descriptor, [record]))
+                file.version = max(file.version, record.change.format_version)
                 if file.size - synced > _SYNC_EVERY:
                     _sync(descriptor)
                     synced = file.size
+            if file.version != version:
+                os.lseek(descriptor, 0, os.SEEK_SET)
+                _write(descriptor, [file._start()])
             _sync(descriptor)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -171,6 +198,9 @@ class LogFile:
                 self._draft.unlink()
             raise
         return self
+
+    def _start(self) -> memoryview:
+        return memoryview(_with_checksum(_FILE.pack(_FILE_MAGIC, self.version, self._salt), 0))
 
     @property
     def _draft(self) -> Path:
@@ -193,9 +223,9 @@ class LogFile:
             if len(header) < _FILE_BYTES or header != _with_checksum(_FILE_MAGIC + header[8 : _FILE.size], 0):
                 raise LogError(f"{path} is damaged at its start, or is not a cpu-tbe log")
             _, version, salt = _FILE.unpack_from(header)
-            if version != FORMAT_VERSION:
-                raise LogError(f"{path} has format version {version}, and this cpu-tbe reads {FORMAT_VERSION}")
-            file = cls(path, salt)
+            if not 1 <= version <= FORMAT_VERSION:
+                raise LogError(f"{path} has format version {version}, and this cpu-tbe reads up to {FORMAT_VERSION}")
+            file = cls(path, salt, version)
             file._inode = os.fstat(stream.fileno()).st_ino
             while record := file._read_at(stream, file.size, end):
                 file._add([RecordLocation(record.info, file, file.size, stream.tell() - file.size)])
@@ -274,7 +304,7 @@ class LogFile:
             return None
         try:
             return _parse(content, at)
-        except (msgspec.DecodeError, ValueError, OverflowError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, KeyError, OverflowError, RecursionError) as error:
             raise LogError(f"{self.path} has a record at byte {offset:,} that cannot be understood: {error}") from None
 
     def _has_later_group(self, stream: BinaryIO) -> bool:

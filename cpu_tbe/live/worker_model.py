@@ -35,7 +35,7 @@ def _attach(message: Load, blocks: list[SharedBlock], threads: int | None) -> Lo
     descriptors = [block.descriptor for block in blocks[1 + message.blocks :]]
     folder, manifest = snapshot.folder, snapshot.manifest
     store = open_store(folder, manifest, message.options, lambda _: next(memory).map(), message.handle, descriptors)
-    files = [block.map(populate=store.loads_whole_files) for block in memory]
+    files = [next(memory).map(populate=store.loads_whole_files) for _ in store.files]
     tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
     model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), manifest)
     model.warm()

@@ -1,11 +1,16 @@
 """A batch: what encoding produces, and what `Model.run` takes."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe.kernels.hash_map import SPAN_BITS
+from cpu_tbe.system.arrays import Bytes, Floats, Ints
+
+NOT_A_KEY, INTEGER_KEY, TEXT_KEY = range(3)
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,29 @@ class Fault:
         return self.kind(f"{where}: {self.problem}")
 
 
+class BatchKeys(NamedTuple):
+    """Which of a batch's ids are keys. A text key's id is its span in `text`."""
+
+    kinds: Ints  # one for each id
+    text: Bytes
+
+    @classmethod
+    def joined(cls, parts: Sequence["BatchKeys"], ids: Ints) -> "BatchKeys":
+        """For batches laid end to end. The spans among their `ids` are moved to match."""
+        kinds, starts = (
+            np.concatenate([part.kinds for part in parts]),
+            np.cumsum([0, *(len(p.text) for p in parts[:-1])]),
+        )
+        ids += np.repeat(starts << SPAN_BITS, [len(part.kinds) for part in parts]) * (kinds == TEXT_KEY)
+        return cls(kinds, np.concatenate([part.text for part in parts]))
+
+
 @dataclass(slots=True)
 class Batch:
     """Row numbers and transformed dense values for `size` samples. Arrays are contiguous and aligned.
 
-    Features and dense columns go by their positions in the model, in ascending order.
+    Features and dense columns go by their positions in the model, in ascending order. A feature of a keyed table has
+    keys in place of row numbers, as only `Model.run` may look them up. Without `keys`, each of its ids is an int64 key.
     """
 
     size: int
@@ -40,6 +63,7 @@ class Batch:
     dense_columns: tuple[int, ...] = ()
     faults: list[Fault] = field(default_factory=list)  # by row; such a row's result is meaningless
     unknown_values: int = 0  # how many took a vocabulary's rule for unknown ones
+    keys: BatchKeys | None = None
 
     @property
     def bags(self) -> Ints:
@@ -70,4 +94,11 @@ class Batch:
             weights=self.weights[picks] if len(self.weights) else self.weights,
             dense=self.dense[rows],
             faults=[],
+            keys=self.keys and BatchKeys(self.keys.kinds[picks], self.keys.text),
         )
+
+
+def by_row(*faults: Iterable[Fault]) -> list[Fault]:
+    """One for each row, in order. An earlier list goes first."""
+    first = {fault.row: fault for each in reversed(faults) for fault in each}
+    return [first[row] for row in sorted(first)]

@@ -1,10 +1,11 @@
 """What a model says of itself: the columns that it takes, the outputs that it gives, and what computes them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, TypeAlias
 
 import msgspec
 
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import imported
 from cpu_tbe.snapshot.config import FeatureConfig, IdKind
@@ -32,7 +33,7 @@ class ColumnInfo(msgspec.Struct, frozen=True, kw_only=True):
     separator: str | None = None
     optional: bool = False  # whether it may be left out altogether
     missing: float | Literal["error"] = "error"  # the number, or the row, that a null stands for; -1 is no row
-    unknown: int | Literal["error", "skip"] | None = None  # likewise for a value outside its vocabulary, if it has one
+    unknown: int | Literal["error", "skip"] | None = None  # likewise for a value outside its vocabulary or its keys
 
 
 class OutputInfo(msgspec.Struct, frozen=True):
@@ -63,8 +64,9 @@ def _feature_column(config: FeatureConfig, has_texts: bool) -> ColumnInfo:
     )
 
 
-def describe(definition: Definition, widths: Mapping[str, int]) -> Description:
+def describe(definition: Definition, widths: Mapping[str, int], tables: Iterable[Table]) -> Description:
     """`widths` is `Model.outputs`."""
+    key_types = {table.name: table.key_type for table in tables}
     inputs, head, columns = definition.inputs, definition.head, {}
     for number, name in enumerate(inputs.dense_columns):
         assert inputs.dense
@@ -74,9 +76,8 @@ def describe(definition: Definition, widths: Mapping[str, int]) -> Description:
         columns[name] = ColumnInfo(type="number", list=False, optional=inputs.dense.optional, missing=missing)
     for name, config in inputs.features.items():
         vocabulary = definition.vocabularies.get(name)
-        columns.setdefault(
-            config.column or name, _feature_column(config, vocabulary is not None and "text" in vocabulary.tensors)
-        )
+        has_texts = (key_types.get(config.table) if vocabulary is None else vocabulary.keys.type) == "text"
+        columns.setdefault(config.column or name, _feature_column(config, has_texts))
         if config.weights:
             columns.setdefault(
                 config.weights,

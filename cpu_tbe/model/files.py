@@ -1,7 +1,7 @@
 """A model, to and from a snapshot folder."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -10,20 +10,23 @@ import numpy as np
 from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.pruning import Pruning
+from cpu_tbe.embedding.stored_keys import MAX_CAPACITY, StoredKeys
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
-from cpu_tbe.snapshot.folder import MANIFEST, FileLoader, load_tensors, new_folder, write_file
+from cpu_tbe.snapshot.folder import MANIFEST, FileLoader, load_tensors, new_folder, tensors_under, write_file
+from cpu_tbe.snapshot.key_file import KEYS, key_tensors
 from cpu_tbe.snapshot.manifest import FORMAT_VERSION, HeadRecord, Manifest, encode_manifest, table_key
 from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.snapshot.shard_layout import ShardLayout
-from cpu_tbe.snapshot.table_record import PruningRecord, QuantizationRecord, TableRecord
+from cpu_tbe.snapshot.table_record import KeysRecord, PruningRecord, QuantizationRecord, TableRecord
 from cpu_tbe.snapshot.tensor_file import Tensor, file_chunks
-from cpu_tbe.system.arrays import UINT8, Array, Bytes
+from cpu_tbe.system.arrays import UINT8, Array, Bytes, as_count
+from cpu_tbe.system.background import in_background
 
 WEIGHTS = "weights.safetensors"
 
@@ -37,15 +40,30 @@ class TableSource:
     blocks: Iterable[Bytes]
     pruning: Pruning | None = None
     quantization: Callable[[], QuantizationRecord | None] = lambda: None
+    keys: StoredKeys | None = None
+
+    @classmethod
+    def of(cls, table: Table) -> "TableSource":
+        """The caller keeps writers out until it is written."""
+        keys = table.key_map.stored() if table.key_map else None
+        return cls(table.codec, table.rows_to_save(), table.blocks(), table.pruning, keys=keys)
+
+    def with_capacity(self, rows: int) -> "TableSource":
+        name = self.codec.table
+        if self.keys is None:
+            raise InvalidInput(f"table {name!r} has no keys, and so no capacity")
+        rows = as_count(rows, f"table {name!r}: its new capacity", self.keys.settings.capacity, MAX_CAPACITY)
+        return replace(self, keys=replace(self.keys, settings=replace(self.keys.settings, capacity=rows)))
 
     def record(self) -> TableRecord:
         codec, pruning = self.codec, self.pruning
         return TableRecord(
             format=codec.format.name,
-            rows=self.rows,
+            rows=self.keys.settings.capacity if self.keys else self.rows,
             dim=codec.dim,
             method=codec.method,
             pruning=PruningRecord(kind=pruning.kind, rows=pruning.rows) if pruning else None,
+            keys=KeysRecord.of(self.keys) if self.keys else None,
             quantization=self.quantization(),
         )
 
@@ -70,9 +88,10 @@ def write_snapshot(
         tensors += [Tensor.of(f"vocabulary/{feature}/{name}", array) for name, array in vocabulary.tensors.items()]
     if head := definition.head:
         tensors += [Tensor.of(f"head/{name}", array) for name, array in head.tensors.items()]
+    keys = key_tensors({table.codec.table: table.keys for table in tables if table.keys})
     sequences, token = _included(producers or {})
     with new_folder(path) as draft:
-        contents = {WEIGHTS: tensors, **shard_files}
+        contents = {WEIGHTS: tensors, **({KEYS: keys} if keys else {}), **shard_files}
         files = {name: write_file(draft / name, file_chunks(held)) for name, held in contents.items()}
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -107,18 +126,19 @@ def load_contents(store: SnapshotStore, load: FileLoader) -> tuple[list[Table], 
 
 def read_contents(store: SnapshotStore, tensors: Mapping[str, Array]) -> tuple[list[Table], Definition]:
     try:
-        return store.open_tables(tensors), _read_definition(store.manifest, tensors)
+        return store.open_tables(tensors), _read_definition(store, tensors)
     except Error as error:
         raise SnapshotError(f"snapshot {store.folder} is unusable: {error}") from None
 
 
-def _read_vocabularies(manifest: Manifest, tensors: Mapping[str, Array]) -> dict[str, Vocabulary]:
-    vocabularies = {}
-    for feature, config in manifest.inputs.features.items():
-        if config.ids == "vocab":
-            keys = {name: f"vocabulary/{feature}/{name}" for name in ("values", "text", "ends")}
-            vocabularies[feature] = Vocabulary({name: tensors[key] for name, key in keys.items() if key in tensors})
-    return vocabularies
+def _read_vocabularies(
+    manifest: Manifest, tensors: Mapping[str, Array], memory: Callable[[str], Bytes | None] = lambda feature: None
+) -> dict[str, Vocabulary]:
+    return {
+        feature: in_background(Vocabulary, tensors_under(tensors, f"vocabulary/{feature}"), memory(feature))
+        for feature, config in manifest.inputs.features.items()
+        if config.ids == "vocab"
+    }
 
 
 def read_id_rules(manifest: Manifest, tensors: Mapping[str, Array]) -> IdRules:
@@ -126,11 +146,11 @@ def read_id_rules(manifest: Manifest, tensors: Mapping[str, Array]) -> IdRules:
     return IdRules(manifest.inputs, rows, _read_vocabularies(manifest, tensors))
 
 
-def _read_definition(manifest: Manifest, tensors: Mapping[str, Array]) -> Definition:
-    head = None
+def _read_definition(store: SnapshotStore, tensors: Mapping[str, Array]) -> Definition:
+    manifest, head = store.manifest, None
     if manifest.head:
         stored = {
             key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")
         }
         head = Head(manifest.head.kind, stored, manifest.head.settings)
-    return Definition(manifest.inputs, _read_vocabularies(manifest, tensors), head)
+    return Definition(manifest.inputs, _read_vocabularies(manifest, tensors, store.id_maps.vocabulary_memory), head)

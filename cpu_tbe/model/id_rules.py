@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from cpu_tbe.embedding.change import TableChange
 from cpu_tbe.errors import Error, InvalidInput
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
@@ -61,7 +62,7 @@ class IdRules:
         """
         readers = self._readers.get(table, [])
         if made_under is None:
-            if any(self._features[name].ids != "row" for name in readers):
+            if len(rows) and any(self._features[name].ids != "row" for name in readers):
                 raise IdRuleChanged(f"table {table!r}: only the earlier snapshot can tell what its row numbers meant")
             return
         try:
@@ -79,6 +80,22 @@ class IdRules:
             change = changes[0] if all(changes) else None
         if change:
             raise IdRuleChanged(f"table {table!r}: the update's row numbers were made under another rule: {change}")
+
+    def by_key(self, table: str, change: TableChange) -> TableChange:
+        """The change with keys in place of its vocabulary's rows, if all the table's features have the same one."""
+        readers = [(self._features[name], self._vocabularies.get(name)) for name in self._readers.get(table, ())]
+        first, vocabulary = readers[0] if readers else (None, None)
+        if first is None or vocabulary is None:
+            return change
+        for feature, other in readers[1:]:
+            if other is None or feature.first_row != first.first_row or not other.keys.equals(vocabulary.keys):
+                return change
+        entries = change.ids - first.first_row
+        named = (entries >= 0) & (entries < len(vocabulary))
+        keys = vocabulary.keys.take(entries[named]).checked(f"table {table!r}: keys")
+        return change._replace(
+            ids=change.ids[~named], rows=np.concatenate([change.rows[~named], change.rows[named]]), keys=keys
+        )
 
     def _rule(self, name: str, rows: Ints | None) -> _FeatureRule:
         feature, entries = self._features[name], self._entries(name)
@@ -115,7 +132,7 @@ class IdRules:
     def _change(self, name: str, earlier: _FeatureRule, rows: Ints) -> str | None:
         """What has changed for these rows of a feature, if anything has."""
         feature, where = self._features[name], f"feature {name!r}"
-        if feature.ids != earlier.ids:
+        if feature.ids != earlier.ids and not _outside_former_vocabulary(feature, earlier, rows):
             return f'{where} went from ids = "{earlier.ids}" to "{feature.ids}"'
         if feature.first_row != earlier.first_row:
             return f"{where} started at row {earlier.first_row:,}, and now starts at row {feature.first_row:,}"
@@ -128,10 +145,20 @@ class IdRules:
         ):
             if before != now and before >= 0 and before in rows:
                 return f"row {before} of {where} no longer stands for {what} values"
-        if earlier.digest != self._digest(name, earlier.entries, rows if earlier.updated_only else None):
+            if before != now and feature.ids == "key" and now >= 0 and now in rows:
+                return f"row {now} of {where} now stands for {what} values"
+        if feature.ids != "key" and earlier.digest != self._digest(
+            name, earlier.entries, rows if earlier.updated_only else None
+        ):
             changed = "boundaries have changed" if feature.ids == "bucket" else "vocabulary was not just appended to"
             return f"{where}: its {changed}"
         return None
+
+
+def _outside_former_vocabulary(feature: FeatureConfig, earlier: _FeatureRule, rows: Ints) -> bool:
+    """When a vocabulary becomes keys, the rows that it never named can stay what they were."""
+    became_keys, entries = (earlier.ids, feature.ids) == ("vocab", "key"), rows - earlier.first_row
+    return became_keys and not ((entries >= 0) & (entries < earlier.entries)).any()
 
 
 def _stand_ins(feature: FeatureConfig) -> tuple[int, int]:

@@ -1,10 +1,13 @@
 """A model: raw columns in, outputs or embeddings out. Every way of reading one is `encode`, then `run`."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.backends.base import SnapshotStore
@@ -17,10 +20,11 @@ from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import warm_updates
-from cpu_tbe.errors import BadId, ConfigError, InvalidInput
+from cpu_tbe.errors import BadId, ConfigError, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.lookups import Request, Sources
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.graph.program import Program
+from cpu_tbe.model.batch import Batch, Fault, by_row
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import Description, describe
 from cpu_tbe.model.embeddings import Embeddings
@@ -31,7 +35,8 @@ from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.model.inputs.encoder import Encoder, Needs
 from cpu_tbe.model.inputs.padding import Padding
-from cpu_tbe.model.outputs import NeededProgram, Outputs, first_not_finite, overflow
+from cpu_tbe.model.keyed_tables import check_feature, link_tables
+from cpu_tbe.model.outputs import NeededProgram, Outputs, Piece, first_not_finite, overflow
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
@@ -43,11 +48,17 @@ __all__ = ["SCORE", "Model", "Result"]
 _NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
 _NEEDS_KEPT = 256
 
+# What is left for one program to compute; or else the outputs, side by side; then the embeddings, their revision, and
+# whether some value may not be finite. A plain tuple is faster than a named one.
+_Read: TypeAlias = tuple[tuple[Program, Batch, Floats, Floats] | None, Floats | None, dict[str, Floats], int, bool]
+
 
 class Result(NamedTuple):
     outputs: dict[str, Floats]  # each [batch], or [batch, k] where k > 1
     embeddings: dict[str, Floats]  # by feature, each [batch, dim]
     revision: int  # that all of it comes from
+    unknown_keys: int = 0  # how many took their feature's rule for unknown values
+    faults: Sequence[Fault] = ()  # the batch's, with those that its keys led to
 
 
 class Model:
@@ -68,7 +79,11 @@ class Model:
         tables, inputs, head = list(tables), definition.inputs, definition.head
         self.definition, self.manifest = definition, manifest
         rows = {table.name: table.rows for table in tables}
-        self.encoder = Encoder(inputs, rows, definition.vocabularies)
+        key_maps = {table.name: table.key_map for table in tables if table.key_map}
+        self.encoder = Encoder(inputs, rows, definition.vocabularies, key_maps)
+        for name, key_map in self.encoder.key_maps.items():
+            check_feature(name, inputs.features[name], key_map)
+        self._keyed = frozenset(number for number, name in enumerate(inputs.features) if name in self.encoder.key_maps)
         self.id_rules = IdRules(inputs, rows, definition.vocabularies)
         features = [
             Feature(name, config.table, config.pooling if config.is_bag else "sum")
@@ -91,6 +106,8 @@ class Model:
         if head:
             dims = {name: tbe.tables[inputs.features[name].table].dim for name in pooled}
             dense = build_head(head, HeadInputs(len(inputs.dense_columns), dims))
+            if key_maps and self._is_imported:
+                link_tables(dense, inputs, tbe.tables)
             no_row = frozenset(
                 name for name, config in inputs.features.items() if -1 in (config.missing, config.unknown)
             )
@@ -127,12 +144,15 @@ class Model:
 
     @classmethod
     def from_tbe(cls, tbe: TBE) -> "Model":
-        """A model without a head over the same tables, whose columns are the features' row numbers."""
+        """A model without a head over the same tables, whose columns are the features' row numbers or keys."""
         features = {}
         for feature in tbe.features:
             if feature.pooling == "none":
                 raise ConfigError(f'feature {feature.name!r}: a model\'s pooling is "sum" or "mean"')
-            features[feature.name] = FeatureConfig(table=feature.table, pooling=feature.pooling)
+            features[feature.name] = config = FeatureConfig(table=feature.table, pooling=feature.pooling)
+            if key_map := tbe.tables[feature.table].key_map:
+                fallback = "error" if key_map.settings.fallback is None else key_map.settings.fallback
+                features[feature.name] = msgspec.structs.replace(config, ids="key", unknown=fallback)
         return cls(tbe.tables.values(), Definition(InputConfig(features=features)), tbe.threads)
 
     @property
@@ -145,7 +165,7 @@ class Model:
 
     @property
     def unknown_values(self) -> int:
-        """How many raw values were not in their vocabulary, and took its rule for unknown ones."""
+        """How many raw values were outside their vocabulary or their table's keys, and took the rule for those."""
         return self.encoder.unknown_values
 
     @property
@@ -165,7 +185,7 @@ class Model:
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, and the engine that runs its head."""
-        return describe(self.definition, self.outputs)
+        return describe(self.definition, self.outputs, self._tbe.tables.values())
 
     def layers_for_int8(self) -> list[str]:
         """The head's layers that could gain from int8, by their weights' names."""
@@ -213,9 +233,8 @@ class Model:
         )
         if batch.size == 1 and not self._is_imported:  # a built-in head gives the same bits either way
             batch.shared = ()
-        if keep_faults and (faults := self._head().length_faults(batch)):
-            by_row = {fault.row: fault for fault in (*faults, *batch.faults)}
-            batch.faults = [by_row[row] for row in sorted(by_row)]
+        if keep_faults and not batch.keys and (faults := self._head().length_faults(batch)):
+            batch.faults = by_row(batch.faults, faults)
         return batch
 
     def needs(self, outputs: Sequence[str]) -> Needs:
@@ -232,77 +251,126 @@ class Model:
             needs = self._needs[key] = Needs(tuple(sorted(features)), tuple(sorted(dense)))
         return needs
 
-    def run(self, batch: Batch, outputs: Sequence[str] = (), embeddings: bool = False, check: bool = True) -> Result:
+    def run(
+        self,
+        batch: Batch,
+        outputs: Sequence[str] = (),
+        embeddings: bool = False,
+        check: bool = True,
+        keep_faults: bool = False,
+    ) -> Result:
         """The one read: the `outputs`, and the batch's `embeddings` if asked, all from one revision.
 
-        Without `check`, a result that overflowed is returned as it is.
+        Without `check`, a result that overflowed is returned as it is. With `keep_faults`, a row that is refused for
+        its keys is listed in the result instead of raised.
         """
+        outputs, unknown_keys = tuple(outputs), 0
+        if self._keyed and not self._keyed.isdisjoint(batch.features):
+            lock = self._tbe.plan.lock
+            (batch, read), _ = lock.read_or_refuse(self._read_keys, batch, outputs, embeddings, keep_faults)
+            self.encoder.count_unknown(unknown_keys := batch.unknown_values)
+        else:
+            read = self._read(batch, outputs, embeddings, False)
+        fetched, values, named, revision, suspect = read
+        if fetched:  # no write can overtake this part
+            head, (program, bags, pooled, floats) = self._head(), fetched
+            values, bad_row = head.compute(program, head.weights, bags, outputs, pooled, floats)
+            suspect = bad_row >= 0
+        by_name = {} if values is None else self._head().split(values, outputs)
+        if check and suspect:
+            if bad := first_not_finite(named):
+                raise overflow(bad[0], "pooled embedding")
+            if bad := first_not_finite(by_name):
+                raise overflow(bad[0], "score" if bad[1] == SCORE else f"output {bad[1]!r} is not a number, or")
+        return Result(by_name, named, revision, unknown_keys, batch.faults)
+
+    def _read_keys(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, keep: bool) -> tuple[Batch, _Read]:
+        """Inside the sequence lock, so that each row is read in the revision in which its key has it."""
+        batch = self.encoder.with_rows(batch, keep)
+        if keep and outputs:
+            batch.faults = by_row(batch.faults, self._head().length_faults(batch))
+        return batch, self._read(batch, outputs, embeddings, True)
+
+    def _read(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, in_lock: bool) -> _Read:
+        """All that reads a table. The batch has rows, not keys."""
         try:
-            result, suspect = self._run(batch, tuple(outputs), embeddings)
+            if not outputs:
+                named, revision, finite = self._embeddings.pool(batch)
+                return None, None, named, revision, not finite
+            head, bags = self._head(), self._padding.removed_from(batch) if self._padding else batch
+            if batch.size and not embeddings and (program := head.one_program(bags, outputs)):
+                pooled, floats, revision = head.fetch(program, bags)
+                return (program, bags, pooled, floats), None, {}, revision, False
+            groups = head.groups(bags, outputs) if batch.size else []
+            values = np.zeros((batch.size, sum(head.network.widths[name] for name in outputs)), np.float32)
+            read = functools.partial(self._read_in_pieces, batch if embeddings else None, bags, groups, outputs, values)
+            named, revision = (read(), self.revision) if in_lock else self._tbe.plan.lock.read(read)
+            return None, values, named, revision, True
         except BadId:
-            if self._padding:
+            if self._padding and outputs:
                 self._embeddings.check_ids(batch)  # raises too, with the id's position before padding was left out
             raise
-        if check and suspect:
-            if bad := first_not_finite(result.embeddings):
-                raise overflow(bad[0], "pooled embedding")
-            if bad := first_not_finite(result.outputs):
-                raise overflow(bad[0], "score" if bad[1] == SCORE else f"output {bad[1]!r} is not a number, or")
-        return result
 
-    def _run(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool) -> tuple[Result, bool]:
-        """Also says whether some value may not be finite."""
-        if not outputs:
-            named, revision, finite = self._embeddings.pool(batch)
-            return Result({}, named, revision), not finite
-        head, bags = self._head(), self._padding.removed_from(batch) if self._padding else batch
-        if batch.size and not embeddings and (program := head.one_program(bags, outputs)):
-            pooled, floats, revision = head.fetch(program, bags)  # only this part can be overtaken by a write
-            values, bad_row = head.compute(program, head.weights, bags, outputs, pooled, floats)
-            return Result(head.split(values, outputs), {}, revision), bad_row >= 0
-        groups = head.groups(bags, outputs) if batch.size else []
-        values = np.zeros((batch.size, sum(head.network.widths[name] for name in outputs)), np.float32)
+    def _read_in_pieces(
+        self, to_pool: Batch | None, bags: Batch, groups: Sequence[Piece], outputs: tuple[str, ...], values: Floats
+    ) -> dict[str, Floats]:
+        head, revision = self._head(), self.revision
+        for rows, piece, program in head.pieces(bags, groups):
+            pooled, floats, seen = head.fetch(program, piece)
+            if seen != revision:  # the lock will notice too, and call again
+                return {}
+            values[rows] = head.compute(program, head.weights, piece, outputs, pooled, floats)[0]
+        return self._embeddings.pool(to_pool)[0] if to_pool else {}
 
-        def read_in_pieces() -> dict[str, Floats]:
-            revision = self.revision
-            for rows, piece, program in head.pieces(bags, groups):
-                pooled, floats, seen = head.fetch(program, piece)
-                if seen != revision:  # the lock will notice too, and call again
-                    return {}
-                values[rows] = head.compute(program, head.weights, piece, outputs, pooled, floats)[0]
-            return self._embeddings.pool(batch)[0] if embeddings else {}
-
-        named, revision = self._tbe.plan.lock.read(read_in_pieces)
-        return Result(head.split(values, outputs), named, revision), True
+    def _as_run(self, batch: Batch) -> Batch:
+        """With the lengths that it would have if it ran now: keys may yet be skipped, and their lists cut or padded."""
+        if self._keyed and self._head().has_sequences:
+            with contextlib.suppress(InvalidInput):  # `run` will tell
+                return self.encoder.with_rows(batch, keep_faults=True)
+        return batch
 
     def nanoseconds(self, batch: Batch, outputs: Sequence[str] = ()) -> float:
         """Roughly how long `run` will take: infinite if it must compile first."""
         lookups = len(batch.ids) * self._nanoseconds_per_id + batch.size * self._tbe.total_dim * _NANOSECONDS_PER_VALUE
-        return lookups + (self._head().nanoseconds(batch, tuple(outputs)) if outputs and batch.size else 0.0)
+        return lookups + (
+            self._head().nanoseconds(self._as_run(batch), tuple(outputs)) if outputs and batch.size else 0.0
+        )
 
     def programs_for(self, batch: Batch, outputs: Sequence[str]) -> list[NeededProgram]:
         """What `run` would compile, one for each length of its sequences, for a caller that must choose when."""
-        return self._head().programs_for(batch, tuple(outputs))
+        return self._head().programs_for(self._as_run(batch), tuple(outputs))
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
-        """The row numbers, for `update`, of a feature's raw ids."""
+        """The row numbers, for `update`, of a feature's raw ids. A keyed table has none to give."""
         return self.encoder.rows_for(feature, raw_values)
 
     def update(self, updates: Updates | Change) -> int:
         """As `TBE.update`."""
         return self._tbe.update(updates)
 
-    def save(self, path: str | os.PathLike[str], *, producers: Mapping[str, int | str] | None = None) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        producers: Mapping[str, int | str] | None = None,
+        capacity: Mapping[str, int] | None = None,
+    ) -> None:
         """Write one revision as a new snapshot, sharded as this one is. Lookups go on meanwhile, and updates wait.
 
         `producers` records the last sequence of each producer's updates that these weights include. That of
-        "stream" may be text with the entry's token, as `Client.last_published` gives it.
+        "stream" may be text with the entry's token, as `Client.last_published` gives it. `capacity` raises that
+        of keyed tables.
         """
-        sources = [TableSource(t.codec, t.stored_rows, t.blocks(), t.pruning) for t in self._tbe.tables.values()]
-        layout = self.manifest.sharding if self.manifest else None
-        shards = (layout, shard_tensors(self._tbe.tables, layout)) if layout else None
+        tables, layout = self._tbe.tables, self.manifest.sharding if self.manifest else None
         with self._tbe.plan.lock.without_writers():
-            write_snapshot(Path(path), sources, self.definition, producers, shards=shards)
+            sources = {name: TableSource.of(table) for name, table in tables.items()}
+            for name, rows in (capacity or {}).items():
+                if name not in sources:
+                    raise unknown("table", name, sources)
+                sources[name] = sources[name].with_capacity(rows)
+                layout = layout and layout.with_rows(name, rows)
+            shards = (layout, shard_tensors(tables, layout)) if layout else None
+            write_snapshot(Path(path), list(sources.values()), self.definition, producers, shards=shards)
 
     def warm(self) -> None:
         """Compile all that updates and the usual requests will need."""

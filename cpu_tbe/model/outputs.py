@@ -48,6 +48,11 @@ class Outputs:
             if isinstance(size, str)
         ]
 
+    @property
+    def has_sequences(self) -> bool:
+        """Whether some input's length varies."""
+        return bool(self._sequences)
+
     def check_names(self, outputs: Sequence[str]) -> None:
         for name in outputs:
             if name not in self.network.widths:

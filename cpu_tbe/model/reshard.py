@@ -1,5 +1,6 @@
 """Copying a snapshot into another layout."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,6 @@ def reshard(source: Path, target: Path, layout: ShardLayout | None, progress: Pr
     for name, table in tables.items():
         blocks = piece_blocks(table, whole(table.stored_rows, table.dim, 0).pieces[0], progress)
         quantization = partial(getattr, manifest.tables[name], "quantization")
-        sources.append(TableSource(table.codec, table.stored_rows, blocks, table.pruning, quantization))
+        sources.append(replace(TableSource.of(table), blocks=blocks, quantization=quantization))
     shards = (layout, shard_tensors(tables, layout, progress)) if layout else None
     write_snapshot(target, sources, definition, manifest.includes, shards=shards)

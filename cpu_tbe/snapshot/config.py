@@ -8,7 +8,7 @@ import msgspec
 
 from cpu_tbe.errors import ConfigError, shown
 
-IdKind = Literal["row", "int", "hex", "hash", "vocab", "bucket", "integer", "number"]
+IdKind = Literal["row", "int", "hex", "hash", "vocab", "bucket", "integer", "number", "key"]
 _NOT_IDS = ("integer", "number")  # an imported model takes these as they are
 PerColumn = float | list[float]  # one number for all dense columns, or one for each
 MAX_LENGTH = 1 << 24
@@ -60,7 +60,9 @@ class FeatureConfig(Settings, frozen=True, kw_only=True):
     optional: bool = False
     separator: str | None = None  # between several values in one cell
     weights: str | None = None  # a column with a weight for each value
-    unknown: Literal["error", "skip"] | int = "error"  # for a value outside the vocabulary; a number is a row
+    unknown: Literal["error", "skip"] | int = (
+        "error"  # for a value outside the vocabulary or the keys; a number is a row
+    )
     boundaries: list[float] | None = None
     padding: int | None = None  # the row that is left out of every bag, and out of a mean's count
 
@@ -73,6 +75,11 @@ class FeatureConfig(Settings, frozen=True, kw_only=True):
     @property
     def is_bag(self) -> bool:
         return self.pooling != "none"
+
+    @property
+    def stand_in_rows(self) -> set[int]:
+        """Those that it reads for missing, unknown and padding values."""
+        return {row for row in (self.missing, self.unknown, self.padding) if isinstance(row, int) and row >= 0}
 
     def check(self, name: str, rows: int) -> None:
         key = f"features.{name}"
@@ -101,8 +108,8 @@ class FeatureConfig(Settings, frozen=True, kw_only=True):
                 raise ConfigError(
                     f"{key}.{setting} is {row}, but must be a row of {self.table!r}, in [0, {rows}), or -1 for none"
                 )
-        if self.unknown != "error" and self.ids != "vocab":
-            raise ConfigError(f'{key}.unknown applies only to ids = "vocab"')
+        if self.unknown != "error" and self.ids not in ("vocab", "key"):
+            raise ConfigError(f'{key}.unknown applies only to ids = "vocab" or "key"')
         if (self.boundaries is not None) != (self.ids == "bucket"):
             raise ConfigError(f'{key}: ids = "bucket" and boundaries go together')
         if self.boundaries is not None:

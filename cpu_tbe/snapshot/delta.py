@@ -1,24 +1,50 @@
 """Deltas: an update as a safetensors file. docs/formats.md gives the format. Clients use this without Numba."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from cpu_tbe.embedding.change import Change, TableChange, Updates
+from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.snapshot.tensor_file import Header, Tensor, file_chunks, read_header
-from cpu_tbe.system.arrays import UINT8, Array, Bytes, as_array, as_integers, from_bfloat16
+from cpu_tbe.system.arrays import FLOAT32, INT64, UINT8, Array, Bytes, as_array, as_integers, from_bfloat16
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Delta = bytes | bytearray | memoryview  # a file's contents
-_TYPES = {
-    "ids": ("I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8"),
-    "rows": ("F32", "F16", "BF16", "F64"),
-    "packed": ("U8",),
-}
+_INTEGERS = ("I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8")
+_TYPES = {"ids": _INTEGERS, "rows": ("F32", "F16", "BF16", "F64"), "packed": ("U8",)}
+_TYPES |= {"keys": _INTEGERS, "keys_text": ("U8",), "keys_ends": _INTEGERS}
+_TYPES |= {"delete": _INTEGERS, "delete_text": ("U8",), "delete_ends": _INTEGERS}
+_SUFFIXES = {"values": "", "text": "_text", "ends": "_ends"}  # of the tensors of a list of keys
+
+
+def key_parts(change: TableChange) -> dict[str, Array]:
+    """The tensors of its keys and its deletions, by the last part of their names. The log uses them too."""
+    lists = {name: keys for name, keys in (("keys", change.keys), ("delete", change.deleted)) if keys is not None}
+    return {name + _SUFFIXES[part]: array for name, keys in lists.items() for part, array in keys.tensors.items()}
+
+
+def keys_from_parts(parts: Mapping[str, Array], name: str, where: str) -> Keys | None:
+    """The inverse, for "keys" or "delete"."""
+    what, found = (
+        f"{where}: {name}",
+        {part: parts[name + end] for part, end in _SUFFIXES.items() if name + end in parts},
+    )
+    for part in found.keys() - {"text"}:
+        found[part] = as_integers(found[part], what).astype(INT64, copy=False)
+    return Keys.from_tensors(found, what) if found else None
+
+
+def naming_tensors(table: str, change: TableChange) -> list[Tensor]:
+    """All of a table's tensors but its rows."""
+    ids = {"ids": change.ids} if len(change.ids) or not change.is_by_key else {}
+    return [Tensor.of(f"{table}/{part}", array) for part, array in (ids | key_parts(change)).items()]
 
 
 def delta_chunks(tensors: Sequence[Tensor], change: Change) -> Iterator[bytes | memoryview]:
-    """A file of these tensors, with all that `change` says besides its ids and rows."""
-    metadata = {"format_version": str(FORMAT_VERSION), "base": change.base, "result": change.result}
+    """A file of these tensors, with all that `change` says besides its ids, keys and rows."""
+    metadata = {"format_version": str(change.format_version), "base": change.base, "result": change.result}
     metadata |= {f"{table}/format": rows.format for table, rows in change.tables.items()}
     metadata |= {f"{table}/id_rule": rows.id_rule for table, rows in change.tables.items()}
     return file_chunks(tensors, {key: value for key, value in metadata.items() if value})
@@ -28,7 +54,7 @@ def encode_delta(updates: Updates | Change) -> bytes:
     change, tensors = Change.of(updates), []
     for name, rows in change.tables.items():
         part = "packed" if rows.rows.dtype == UINT8 else "rows"
-        tensors += [Tensor.of(f"{name}/ids", rows.ids), Tensor.of(f"{name}/{part}", rows.wire_rows(name))]
+        tensors += [*naming_tensors(name, rows), Tensor.of(f"{name}/{part}", rows.wire_rows(name))]
     return b"".join(delta_chunks(tensors, change))
 
 
@@ -42,24 +68,32 @@ def read_delta(file: Bytes) -> Change:
 
 def _parse(file: Bytes, header: Header) -> Change:
     metadata = header.metadata
-    if (version := metadata.get("format_version", "1")) != str(FORMAT_VERSION):
-        raise InvalidInput(f"it has format version {shown(version)}, and this cpu-tbe reads {FORMAT_VERSION}")
+    if (version := metadata.get("format_version", "1")) not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise InvalidInput(f"it has format version {shown(version)}, and this cpu-tbe reads up to {FORMAT_VERSION}")
     found: dict[str, dict[str, Array]] = {}
     for key, entry in header.entries.items():
         table, _, part = key.rpartition("/")
         if not table or part not in _TYPES:
-            raise InvalidInput(f"tensor {shown(key)} is not named <table>/ids, <table>/rows or <table>/packed")
+            raise InvalidInput(f"tensor {shown(key)} is not named <table>/ids, or with {', '.join([*_TYPES][1:])}")
         if entry.dtype not in _TYPES[part]:
             raise InvalidInput(f"tensor {shown(key)} is {entry.dtype}; it must be one of {', '.join(_TYPES[part])}")
         array = header.tensor(file, key)
         found.setdefault(table, {})[part] = from_bfloat16(array) if entry.dtype == "BF16" else array
-    tables = {}
-    for table, parts in found.items():
-        if "ids" not in parts or len(parts) != 2:
-            raise InvalidInput(f"table {shown(table)} needs ids, and either rows or packed; it has {', '.join(parts)}")
-        packed, where = "packed" in parts, f"table {shown(table)}"
-        ids = as_integers(parts["ids"], f"{where}: ids")
-        rows = as_array(parts["packed" if packed else "rows"], f"{where}: rows", 2)
-        format = metadata.get(f"{table}/format") if packed else None
-        tables[table] = TableChange(ids, rows, format, id_rule=metadata.get(f"{table}/id_rule"))
+    tables = {table: _table_change(table, parts, metadata) for table, parts in found.items()}
     return Change(tables, metadata.get("base"), metadata.get("result"))
+
+
+def _table_change(table: str, parts: Mapping[str, Array], metadata: Mapping[str, str]) -> TableChange:
+    where, given = f"table {shown(table)}", [parts[part] for part in ("rows", "packed") if part in parts]
+    keys, deleted = (keys_from_parts(parts, name, where) for name in ("keys", "delete"))
+    names_rows = "ids" in parts or keys is not None
+    if len(given) > 1 or (not given if names_rows else deleted is None):
+        raise InvalidInput(f"{where} needs ids or keys, and either rows or packed; it has {', '.join(parts)}")
+    return TableChange(
+        as_integers(parts.get("ids", ()), f"{where}: ids"),
+        as_array(given[0], f"{where}: rows", 2) if given else np.empty((0, 0), FLOAT32),
+        metadata.get(f"{table}/format") if "packed" in parts else None,
+        id_rule=metadata.get(f"{table}/id_rule"),
+        keys=keys and keys.checked(f"{where}: keys"),
+        deleted=deleted and deleted.checked(f"{where}: delete"),
+    )

@@ -1,11 +1,10 @@
 """Snapshot folders: safetensors files and a manifest with their checksums. A folder appears whole or not at all."""
 
 import contextlib
-import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -45,27 +44,33 @@ def map_verified(path: Path, record: FileRecord) -> Bytes:
     return file
 
 
-def read_verified(path: Path, record: FileRecord, memory: Bytes | None = None, holes: Sequence[range] = ()) -> Bytes:
+def read_verified(
+    path: Path, record: FileRecord, memory: Bytes | None = None, holes: Mapping[range, Bytes | None] | None = None
+) -> Bytes:
     """A checked copy, in new memory or in the given one, which nothing on disk can change afterwards.
 
-    The bytes in `holes` are checked but not kept, so those pages of the memory are never touched.
+    The bytes of each of the `holes` go to other memory, or nowhere, so their own pages are never touched.
     """
     if memory is None:
         memory = allocate_zeros(record.bytes) if holes else allocate(record.bytes)
-    digest, done, scratch = xxhash.xxh3_128(), 0, aligned_empty(_READ_BYTES if holes else 0)
-    edges = sorted(edge for hole in holes for edge in (hole.start, hole.stop))
+    digest, done, parts = xxhash.xxh3_128(), 0, list[tuple[range, Bytes | None]]()
+    for hole, elsewhere in sorted((holes or {}).items(), key=lambda item: item[0].start):
+        parts += [(range(done, hole.start), memory[done : hole.start]), (hole, elsewhere)] if hole else []
+        done = hole.stop if hole else done
+    parts, done = [*parts, (range(done, record.bytes), memory[done:])], 0
     with path.open("rb", buffering=0) as file:
-        for stop, in_hole in zip([*edges, record.bytes], itertools.cycle([False, True])):
-            if not in_hole:
-                commit_huge_pages(memory[done:stop])
-            while done < stop:
-                part = (scratch if in_hole else memory[done:])[: min(_READ_BYTES, stop - done)]
-                if not (count := file.readinto(part.data)):
+        for part, kept in parts:
+            commit_huge_pages(buffer := aligned_empty(_READ_BYTES) if kept is None else kept)
+            while done < part.stop:
+                block = buffer[0 if kept is None else done - part.start :][: min(_READ_BYTES, part.stop - done)]
+                if not (count := file.readinto(block.data)):
                     break
-                digest.update(part[:count].data)
-                if in_hole and hasattr(os, "posix_fadvise"):
+                digest.update(block[:count].data)
+                if kept is None and hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(file.fileno(), done, count, os.POSIX_FADV_DONTNEED)
                 done += count
+            if done < part.stop:
+                break
     if done != record.bytes or digest.hexdigest() != record.xxh3_128:
         raise SnapshotError(f"{path} is damaged or still being copied: its checksum is not the manifest's")
     return memory
@@ -102,6 +107,11 @@ def tensor_named(tensors: Mapping[str, Array], key: str, dtype: str, shape: tupl
     if found.dtype != dtype or not fits:
         raise SnapshotError(f"tensor {key!r} is {found.dtype} {found.shape}, but the manifest implies {dtype} {shape}")
     return found
+
+
+def tensors_under(tensors: Mapping[str, Array], name: str) -> dict[str, Array]:
+    """Those that make up a list of keys."""
+    return {part: tensors[f"{name}/{part}"] for part in ("values", "text", "ends") if f"{name}/{part}" in tensors}
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:

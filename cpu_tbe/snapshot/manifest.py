@@ -56,6 +56,7 @@ def _lowest_version(manifest: Manifest) -> int:
     newer = any(
         feature.padding is not None or feature.length is not None or feature.rows is not None for feature in features
     )
+    newer = newer or any(table.keys for table in manifest.tables.values())
     return (
         2
         if newer or manifest.stream_token or (head and (head.kind == "imported" or "int8_layers" in head.settings))

@@ -3,6 +3,8 @@
 from collections.abc import Container, Mapping
 from typing import Literal, TypeAlias
 
+from msgspec.structs import replace
+
 from cpu_tbe.errors import SnapshotError, shown
 from cpu_tbe.formats import format_named
 from cpu_tbe.snapshot.config import Settings
@@ -27,6 +29,10 @@ class Piece(Settings, frozen=True, kw_only=True):
     def columns(self) -> range:
         return range(self.offsets[1], self.offsets[1] + self.sizes[1])
 
+    def below(self, stop: int) -> range:
+        """Its rows before that one, from which a keyed table's are spare."""
+        return range(self.rows.start, min(self.rows.stop, stop))
+
     def nbytes(self, format: str) -> int:
         return self.sizes[0] * format_named(format).row_bytes(self.sizes[1])
 
@@ -45,6 +51,13 @@ class ShardLayout(Settings, frozen=True, kw_only=True):
     def on(self, shard: int) -> dict[str, Piece]:
         """The shard's piece of each table that it has."""
         return {name: piece for name, split in self.tables.items() for piece in split.pieces if piece.shard == shard}
+
+    def with_rows(self, table: str, rows: int) -> "ShardLayout":
+        """The table grown to so many rows: its last piece of rows does, or each piece of columns."""
+        split = self.tables[table]
+        kept = len(split.pieces) - 1 if split.type == "row_wise" else 0
+        grown = [replace(piece, sizes=(int(rows) - piece.offsets[0], piece.sizes[1])) for piece in split.pieces[kept:]]
+        return replace(self, tables=self.tables | {table: replace(split, pieces=split.pieces[:kept] + grown)})
 
     def loads(self, tables: Mapping[str, TableRecord]) -> list[int]:
         """The bytes of rows on each shard."""

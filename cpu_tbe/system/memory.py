@@ -1,13 +1,19 @@
 """Memory for rows and outputs: on a cache line always, and on huge pages where that is possible."""
 
+import ctypes
 import mmap
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from cpu_tbe.system.arrays import CACHE_LINE, Bytes, address_of
-from cpu_tbe.system.huge_pages import HUGE_PAGE, prefer_huge_pages
+from cpu_tbe.system.huge_pages import HUGE_PAGE, libc, prefer_huge_pages
 
+Allocator: TypeAlias = Callable[[int], Bytes]  # gives zeroed memory, which other processes may share
+_MAP_FIXED = 0x10
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
 
 
@@ -45,8 +51,48 @@ def allocate_zeros(size: int, sparse: bool = True) -> Bytes:
     return memory
 
 
+def allocate_parts(allocator: Allocator, sizes: Mapping[str, int]) -> dict[str, Bytes]:
+    """Parts of one block, each on a cache line. For no parts, nothing is allocated."""
+    starts, end = {}, 0
+    for name, size in sizes.items():
+        starts[name], end = end, end + size + -size % CACHE_LINE
+    block = allocator(end) if sizes else aligned_empty(0)
+    return {name: block[start : start + sizes[name]] for name, start in starts.items()}
+
+
 def map_copy_on_write(path: Path) -> Bytes:
     """A file's bytes, read only when touched. Writes stay in this process."""
     with path.open("rb") as file:
         prefer_huge_pages(memory := _private_mapping(file.fileno(), 0, sparse=True))
     return memory
+
+
+def map_over(memory: Bytes, descriptor: int, flags: int, offset: int = 0) -> None:
+    """Map a file in place of some of `allocate_zeros`' memory, with which it is unmapped. Both start on a page."""
+    address, size = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    if libc().mmap(address, size, protection, flags | _MAP_FIXED, descriptor, ctypes.c_long(offset)) == -1:
+        raise MemoryError(f"cannot map {len(memory):,} bytes: {os.strerror(ctypes.get_errno())}")
+    prefer_huge_pages(memory)
+
+
+def map_with_room(path: Path, part: range, size: int) -> Bytes:
+    """`size` bytes that start with this part of a file, as `map_copy_on_write` gives it. The rest is arbitrary."""
+    lead = part.start % HUGE_PAGE
+    memory = allocate_zeros(lead + size)
+    with path.open("rb") as file:
+        if os.name != "posix":
+            file.seek(part.start)
+            file.readinto(memory[lead : lead + len(part)].data)
+        elif part:
+            map_over(memory[: lead + len(part)], file.fileno(), mmap.MAP_PRIVATE | _MAP_NORESERVE, part.start - lead)
+    return memory[lead:]
+
+
+def release_pages(memory: Bytes) -> None:
+    """Give back the whole pages in part of a mapping, shared or private, where the system can. They stay usable."""
+    lead = -address_of(memory) % mmap.PAGESIZE
+    if hasattr(mmap, "MADV_REMOVE") and (size := (len(memory) - lead) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        span = ctypes.c_void_p(address_of(memory) + lead), ctypes.c_size_t(size)
+        if libc().madvise(*span, mmap.MADV_REMOVE):  # which only shared memory takes
+            libc().madvise(*span, mmap.MADV_DONTNEED)

@@ -1,6 +1,5 @@
 """Memory and a lock that span processes. Linux only; a memfd, unlike /dev/shm, has no size limit of its own."""
 
-import ctypes
 import fcntl
 import mmap
 import os
@@ -9,12 +8,10 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from cpu_tbe.system.arrays import Bytes, address_of
+from cpu_tbe.system.arrays import Bytes
 from cpu_tbe.system.descriptors import naming_lack_of_descriptors
-from cpu_tbe.system.huge_pages import libc, prefer_huge_pages
-from cpu_tbe.system.memory import allocate_zeros
+from cpu_tbe.system.memory import allocate_zeros, map_over
 
-_MAP_FIXED = 0x10
 _QUEUE, _LOCK = range(2)  # the two bytes of the file that are locked
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -37,11 +34,7 @@ class SharedBlock:
         # Only a mapping that starts on a huge page can use them. Python's mmap takes no address, so the block is
         # mapped over a private mapping that does start there, and is unmapped with it.
         memory = allocate_zeros(os.fstat(self.descriptor).st_size)
-        address, size = ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(len(memory))
-        flags = mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_POPULATE if populate else 0)
-        if libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, self.descriptor, ctypes.c_long(0)) == -1:
-            raise MemoryError(f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
-        prefer_huge_pages(memory)
+        map_over(memory, self.descriptor, mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0))
         return memory
 
 

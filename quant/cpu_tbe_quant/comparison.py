@@ -20,6 +20,7 @@ from cpu_tbe_quant.checkpoint import find_tensor
 from cpu_tbe_quant.config import TableConfig
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.importers import is_onnx, open_checkpoint
+from cpu_tbe_quant.keyed_tables import with_vocabularies
 from cpu_tbe_quant.sample import read_sample, take_excerpt
 from cpu_tbe_quant.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe_quant.summary import describe
@@ -43,7 +44,10 @@ class Pair:
     """
 
     def __init__(self, model_dir: Path, original: Path) -> None:
-        self.model, self._names = Model.load(model_dir), {"model": str(model_dir), "original": str(original)}
+        self.model, self._names = (
+            with_vocabularies(Model.load(model_dir)),
+            {"model": str(model_dir), "original": str(original)},
+        )
         self._tables = describe(model_dir)["tables"]
         self._originals = {}
         for name, tensor in _original_tensors(original, model_dir).items():
@@ -130,7 +134,9 @@ def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor
     """From a checkpoint, or from another snapshot."""
     if (original / MANIFEST).is_file():
         outside: dict[str, StoredTensor] = {}
-        tensors = {name: _as_tensor(table) for name, table in Model.load(original).tbe.tables.items()}
+        tensors = {
+            name: _as_tensor(table) for name, table in with_vocabularies(Model.load(original)).tbe.tables.items()
+        }
     elif is_onnx(original):
         from cpu_tbe_quant.onnx_import.source import open_source
 

@@ -13,12 +13,14 @@ import msgspec
 import numpy as np
 
 from cpu_tbe.datafiles.text import is_unicode, read_text
+from cpu_tbe.embedding.keys import KeyType
+from cpu_tbe.embedding.stored_keys import Evict
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, Settings
 from cpu_tbe_quant.checkpoint import matches
-from cpu_tbe_quant.vocabularies import read_vocabulary
+from cpu_tbe_quant.vocabularies import FirstKeys, read_first_keys, read_vocabulary
 
 Section = TypeVar("Section", bound=Settings)
 METHODS = list(dict.fromkeys(method for format in BY_NAME.values() for method in format.encoders))
@@ -35,6 +37,15 @@ class TableConfig(Settings, frozen=True, kw_only=True):
     packed: str | None = None
     dim: int | None = None
     layout: Literal["torchrec", "prepack"] | None = None
+    # For a keyed table:
+    keys: str | list[Any] | None = None  # as a vocabulary is given
+    key_type: KeyType | None = None
+    capacity: int | None = None
+    evict: Evict | None = None
+
+    @property
+    def is_keyed(self) -> bool:
+        return any(setting is not None for setting in (self.keys, self.key_type, self.capacity, self.evict))
 
 
 class TowerConfig(Settings, frozen=True, kw_only=True):
@@ -146,7 +157,11 @@ def _syntax_hint(text: str, message: str) -> str:
 
 def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
     _check_keys(raw, "", ["columns", "ignore", "outputs", "inputs", "dense", "features", "tables", "head"])
-    features, vocabularies = {}, {}
+    tables, inputs = (_value(raw.get(key, {}), dict, key) for key in ("tables", "inputs"))
+    of_tables = ModelConfig(
+        folder, tables={name: _table(section, f"tables.{name}") for name, section in tables.items()}
+    )
+    features, vocabularies, first_keys = {}, {}, dict[str, FirstKeys]()
     for name, section in _value(raw.get("features", {}), dict, "features").items():
         key = f"features.{_value(name, str, 'features')}"
         if name in ("columns", "ignore", "outputs") and isinstance(section, list):
@@ -157,21 +172,41 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
         if "vocabulary" in section:
             vocabularies[name] = read_vocabulary(section.pop("vocabulary"), folder, f"{key}.vocabulary")
             section.setdefault("ids", "vocab")
+        if isinstance(table := section.get("table"), str) and of_tables.table(table).keys is not None:
+            section.setdefault("ids", "key")
+        if section.get("ids") == "key":
+            vocabularies[name] = _first_keys(key, table, vocabularies.get(name), of_tables, first_keys)
+            section["ids"] = "vocab"
         features[name] = _section(FeatureConfig, section, key)
-    tables, inputs = (_value(raw.get(key, {}), dict, key) for key in ("tables", "inputs"))
     return ModelConfig(
         folder,
         _value(raw["columns"], list[str], "columns") if "columns" in raw else None,
         _section(DenseConfig, raw["dense"], "dense") if "dense" in raw else None,
         features if "features" in raw else None,
         vocabularies,
-        {name: _table(section, f"tables.{name}") for name, section in tables.items()},
+        of_tables.tables,
         _head(raw["head"]) if "head" in raw else None,
         _value(raw.get("ignore", []), list[str], "ignore"),
         {name: _value(columns, list[str], f"inputs.{name}") for name, columns in inputs.items()},
         _value(raw["outputs"], list[str], "outputs") if "outputs" in raw else None,
         {name: list(section) for name, section in raw.get("features", {}).items()},
     )
+
+
+def _first_keys(
+    key: str, table: object, vocabulary: Vocabulary | None, config: ModelConfig, known: dict[str, FirstKeys]
+) -> FirstKeys:
+    """For a feature with ids = "key": its own vocabulary, or else its table's keys, which are read once."""
+    listing = [name for name, section in config.tables.items() if section.keys is not None]
+    table = listing[0] if table is None and vocabulary is None and len(listing) == 1 else table
+    section = config.table(table) if isinstance(table, str) else TableConfig()
+    if (vocabulary is None) == (section.keys is None):
+        raise ConfigError(f'{key}: ids = "key" needs a `table` that has `keys`, or else a `vocabulary`, but not both')
+    if vocabulary is not None:
+        return FirstKeys(vocabulary.tensors)
+    if str(table) not in known:
+        known[str(table)] = read_first_keys(section.keys, section.key_type, config.folder, f"tables.{table}.keys")
+    return known[str(table)]
 
 
 def _table(raw: Any, key: str) -> TableConfig:

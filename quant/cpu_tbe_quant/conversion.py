@@ -13,6 +13,7 @@ from cpu_tbe_quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
 from cpu_tbe_quant.config import METHODS, ModelConfig
 from cpu_tbe_quant.importers import is_onnx, open_checkpoint
 from cpu_tbe_quant.int8_layers import choose_int8_layers
+from cpu_tbe_quant.keyed_tables import with_keys
 from cpu_tbe_quant.original import Original, read_original
 from cpu_tbe_quant.sample import Sample, read_sample
 from cpu_tbe_quant.tables import DEFAULT_FORMAT, OriginalTable
@@ -83,6 +84,7 @@ def write_model(
         raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
     if options.dense_format == "int8" and definition.head is None:
         raise InvalidInput("--dense-format applies to a head's layers, but this model has no head")
+    keys, keyed_definition = with_keys(tables, definition)
     if options.sample is not None:
         sample = read_sample(options.sample, original.encoder(), tables, definition, SAMPLE_ROWS)
     if options.budget is None:
@@ -94,8 +96,8 @@ def write_model(
         head, reasons = choose_int8_layers(original, sample)
         definition, notes = replace(definition, head=head), notes + reasons
     with progress("Converting", sum(table.rows * table.dim for table in tables.values())) as advance:
-        sources = [table.source(codecs[name], advance) for name, table in tables.items()]
-        write_snapshot(path, sources, definition, producers, approve)
+        sources = [replace(table.source(codecs[name], advance), keys=keys.get(name)) for name, table in tables.items()]
+        write_snapshot(path, sources, replace(keyed_definition, head=definition.head), producers, approve)
     for eps in sorted(set(original.norms.values())):
         names = ", ".join(printable(name) for name, value in original.norms.items() if value == eps)
         notes += [f"folded BatchNorm with eps {eps:g} (head.batch_norm_eps): {names}"]

@@ -38,6 +38,7 @@ _FEATURES = """\
 #   ids = "row"     the values are row numbers
 #   ids = "int"     integers, modulo the table's rows; "hex" and "hash" (of any text) likewise
 #   ids = "vocab"   with vocabulary = "values.txt", and unknown = "error", "skip" or a row
+#   ids = "key"     the same, but live updates can add keys, up to `capacity` under [tables.NAME]
 #   ids = "bucket"  with boundaries = [18, 35, 65]
 # Also: pooling = "mean", missing = 0, separator = "|", padding = 0, weights = "a_column", optional = true."""
 _SEQUENCES = '# For a list: pad = "left" or "right", which needs padding; and keep = "first" or "last".'

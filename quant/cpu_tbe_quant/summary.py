@@ -50,7 +50,7 @@ def describe_interface(folder: Path) -> dict[str, Any]:
     """`Model.describe`, as JSON values."""
     tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_file)
     dims = {table.name: table.dim for table in tables}
-    described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, output_widths(definition, dims)))
+    described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, output_widths(definition, dims), tables))
     return described
 
 
@@ -70,12 +70,12 @@ def _describe_table(record: TableRecord) -> dict[str, Any]:
     return {
         "format": record.format,
         "method": record.method,
-        "rows": record.pruning.rows if record.pruning else record.rows,
-        "stored_rows": record.rows,
+        "rows": record.pruning.rows if record.pruning else record.saved_rows,
+        "stored_rows": record.saved_rows,
         "dim": record.dim,
-        "bytes": record.rows * format_named(record.format).row_bytes(record.dim),
+        "bytes": record.saved_rows * format_named(record.format).row_bytes(record.dim),
         "quantization": msgspec.to_builtins(record.quantization),
-    }
+    } | ({"keys": record.keys.count, "capacity": record.rows, "evict": record.keys.evict} if record.keys else {})
 
 
 def relative_error(table: Mapping[str, Any]) -> float:
@@ -101,6 +101,10 @@ def table_rows(tables: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
 
 def print_tables(tables: Mapping[str, Mapping[str, Any]]) -> None:
     print_table(TABLE_COLUMNS, table_rows(tables), text_columns=2)
+    for name, table in tables.items():
+        if "capacity" in table:
+            when_full = "evicts the oldest key" if table["evict"] else "refuses new keys"
+            print(f"{printable(name)}: {table['keys']:,} keys; at {table['capacity']:,} rows it {when_full}")
 
 
 def print_features(description: Mapping[str, Any]) -> None:

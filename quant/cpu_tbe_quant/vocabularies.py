@@ -6,10 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from cpu_tbe.datafiles.text import is_unicode, read_text
+from cpu_tbe.embedding.keys import Keys, KeyType
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+
+
+class FirstKeys(Vocabulary):
+    """The keys that a table starts with."""
+
+
+def read_first_keys(setting: object, key_type: KeyType | None, folder: Path, key: str) -> FirstKeys:
+    if setting == [] and key_type is None:
+        raise ConfigError(f'{key} is empty, so key_type must say whether they will be "int64" or "text"')
+    keys = Keys.none(key_type) if setting == [] and key_type else read_vocabulary(setting, folder, key).keys
+    return FirstKeys(keys.tensors)
 
 
 def read_vocabulary(setting: object, folder: Path, key: str) -> Vocabulary:

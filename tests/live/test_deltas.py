@@ -39,7 +39,7 @@ def test_files_from_the_safetensors_library_apply(root):
         ({"a/ids": IDS, "a/rows": VALUES[0]}, None, "2 axes"),
         ({"a/ids": IDS, "a/packed": np.full((1, 12), 255, np.uint8)}, None, "non-finite"),
         ({"a/ids": IDS, "a/packed": np.zeros((1, 12), np.uint8)}, {"a/format": "int8"}, "is fp32"),
-        ({"a/ids": IDS, "a/rows": VALUES}, {"format_version": "2"}, "format version"),
+        ({"a/ids": IDS, "a/rows": VALUES}, {"format_version": "3"}, "format version"),
     ],
 )
 def test_a_bad_delta_is_refused_by_its_cause(root, tensors, metadata, cause):

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.sharding.errors import ShardLoading, ShardSilent, ShardUnavailable
 from cpu_tbe.backends.sharding.shard import ActorNames, Answer, Arguments, Shard, Shards
 from cpu_tbe.errors import Error, SnapshotError
-from cpu_tbe.snapshot.folder import load_tensors, read_verified
+from cpu_tbe.snapshot.folder import load_tensors
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.shard_layout import shard_file
 from cpu_tbe.system.cluster import join_ray
@@ -40,7 +41,9 @@ class ShardActor:
         name = shard_file(number)
         while not isinstance(self._shard, Shard):
             try:
-                shard = Shard.of(manifest, number, load_tensors(folder, {name: manifest.files[name]}, read_verified))
+                store = SnapshotStore(folder, manifest)
+                tensors = load_tensors(folder, {name: manifest.files[name]}, store.read_verified)
+                shard = Shard.of(manifest, number, tensors, store.spare)
                 shard.compile(1)
                 self._shard = shard
             except Exception as error:  # the file may yet be put back

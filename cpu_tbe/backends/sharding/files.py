@@ -13,9 +13,9 @@ Progress = Callable[[int], None]  # is told of bytes of rows as they are written
 
 
 def piece_blocks(table: Table, piece: Piece, progress: Progress) -> Iterator[Bytes]:
-    for block in row_blocks(len(piece.rows), table.dim):
-        rows = piece.rows[block]
-        packed = cut(table.codec.format, table.store.read(table, slice(rows.start, rows.stop)), piece.columns)
+    rows = piece.below(table.rows_to_save())
+    for block in row_blocks(len(rows), table.dim):
+        packed = cut(table.codec.format, table.block(rows[block]), piece.columns)
         yield packed
         progress(packed.size)
 
@@ -23,11 +23,12 @@ def piece_blocks(table: Table, piece: Piece, progress: Progress) -> Iterator[Byt
 def shard_tensors(
     tables: Mapping[str, Table], layout: ShardLayout, progress: Progress = lambda _: None
 ) -> dict[str, list[Tensor]]:
-    """The contents of each shard's file. Rows are read only as they are written."""
+    """The contents of each shard's file. Rows are read only as they are written. The caller keeps writers out."""
     files: dict[str, list[Tensor]] = {shard_file(shard): [] for shard in range(layout.shards)}
     for name, table in tables.items():
+        saved = table.rows_to_save()
         for piece in layout.tables[name].pieces:
-            shape = piece.sizes[0], table.codec.format.row_bytes(piece.sizes[1])
+            shape = len(piece.below(saved)), table.codec.format.row_bytes(piece.sizes[1])
             tensor = Tensor(piece_key(piece.shard, name), UINT8, shape, piece_blocks(table, piece, progress))
             files[shard_file(piece.shard)].append(tensor)
     return files

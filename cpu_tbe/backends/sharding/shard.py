@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar, TypeVarTuple
 
+from cpu_tbe.backends.spare_rows import SpareRows
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.feature import Feature
 from cpu_tbe.embedding.plan import Plan, PlanSpec
@@ -39,12 +40,12 @@ class Shard:
         self._writing = threading.Lock()
 
     @classmethod
-    def of(cls, manifest: Manifest, shard: int, tensors: Mapping[str, Array]) -> "Shard":
+    def of(cls, manifest: Manifest, shard: int, tensors: Mapping[str, Array], spare: SpareRows) -> "Shard":
         assert manifest.sharding
         tables = []
         for name, piece in held_by(manifest.sharding, shard).items():
             codec, key = RowCodec(name, piece.sizes[1], manifest.tables[name].format), piece_key(shard, name)
-            data, shape = tensors.get(key), (piece.sizes[0], codec.row_bytes)
+            data, shape = spare.extended(tensors, [key]).get(key), (piece.sizes[0], codec.row_bytes)
             if data is None or data.shape != shape:
                 found = "lacks" if data is None else f"has the shape {data.shape}, not {shape}, for"
                 raise SnapshotError(f"shard {shard} {found} its piece of table {name!r}")

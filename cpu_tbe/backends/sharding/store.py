@@ -11,23 +11,22 @@ from pathlib import Path
 
 import numpy as np
 
-from cpu_tbe.backends.base import Allocator, SnapshotStore
+from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.sharding.columns import cut, paste
 from cpu_tbe.backends.sharding.errors import ShardUnavailable
 from cpu_tbe.backends.sharding.plan import ShardedPlan
 from cpu_tbe.backends.sharding.shard import Answer, Arguments, PieceWrites, Shard, Shards
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.plan import Plan, PlanSpec
-from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.embedding.row_store import RowWrite
-from cpu_tbe.embedding.stored_table import StoredTable
+from cpu_tbe.embedding.stored_table import IdMap, StoredTable
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import Error
 from cpu_tbe.formats import format_named
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.shard_layout import Piece, piece_key, shard_file
 from cpu_tbe.system.arrays import UINT8, Array, Bytes, Ints
-from cpu_tbe.system.memory import allocate_zeros
+from cpu_tbe.system.memory import Allocator, allocate_zeros
 
 _REPLAYED_BYTES, _REPLAYED_UPDATES = 4 << 20, 1024  # in one call
 
@@ -37,13 +36,13 @@ class ShardedStore(SnapshotStore):
         self, folder: Path, manifest: Manifest, actors: Shards | None = None, allocator: Allocator = allocate_zeros
     ) -> None:
         """Without `actors`, the shards are in this process. Of several processes, only one writes."""
-        super().__init__(folder, manifest)
+        super().__init__(folder, manifest, allocator)
         assert manifest.sharding
         self.layout, self.numbers = manifest.sharding, range(manifest.sharding.shards)
         self.shards = actors or Shards([])
         if actors:
             self.handle, remote = actors.actor_names, set(map(shard_file, self.numbers))
-            self.files = {name: record for name, record in manifest.files.items() if name not in remote}
+            self.files = {name: record for name, record in self.files.items() if name not in remote}
         shared = (allocator if actors else allocate_zeros)(8 + len(self.numbers))
         self._revision = shared[:8].view(np.int64)  # the count of updates
         self._offline = shared[8:].data  # 1 for each shard that is not asked, so that no call waits for it
@@ -52,11 +51,11 @@ class ShardedStore(SnapshotStore):
 
     def open_tables(self, tensors: Mapping[str, Array]) -> list[Table]:
         if not self.handle:
-            self.shards = Shards([Shard.of(self.manifest, number, tensors) for number in self.numbers])
+            self.shards = Shards([Shard.of(self.manifest, number, tensors, self.spare) for number in self.numbers])
         return super().open_tables(tensors)
 
-    def _open_table(self, codec: RowCodec, rows: int, pruning: Pruning | None, tensors: Mapping[str, Array]) -> Table:
-        return Table(codec, rows, pruning, self)
+    def _open_table(self, codec: RowCodec, rows: int, id_map: IdMap, tensors: Mapping[str, Array]) -> Table:
+        return Table(codec, rows, id_map, self)
 
     def plan(self, spec: PlanSpec) -> Plan:
         return ShardedPlan(spec, self.layout, self.shards, self.answers)

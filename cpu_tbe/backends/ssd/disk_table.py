@@ -15,7 +15,7 @@ from cpu_tbe.backends.ssd.row_file import RowFile
 from cpu_tbe.backends.ssd.settings import Geometry
 from cpu_tbe.backends.ssd.updated_rows import UpdatedRows
 from cpu_tbe.errors import StorageError
-from cpu_tbe.system.arrays import Bytes, Ints
+from cpu_tbe.system.arrays import Array, Bytes, Ints
 
 
 def identity_of(file: int | Path) -> tuple[int, int, int]:
@@ -30,6 +30,7 @@ class TableLocation:
 
     name: str
     rows: int
+    saved_rows: int  # in the snapshot's file; a keyed table's others are spare
     geometry: Geometry  # of one process's cache
     path: Path
     identity: tuple[int, int, int]
@@ -40,6 +41,10 @@ class TableLocation:
     @property
     def nbytes(self) -> int:
         return self.rows * self.geometry.row_bytes
+
+    @property
+    def saved_bytes(self) -> int:
+        return self.saved_rows * self.geometry.row_bytes
 
 
 class DiskTable:
@@ -86,12 +91,17 @@ class DiskTable:
         with self._trying_to("read its updated rows"):
             return self._overlay.read(self.location.overlay_start + rows * self._size, self._size)
 
+    def _in_overlay(self, rows: Ints) -> Array:
+        """It has zeros for a spare row, which only a lookup that overlaps a write can ask for."""
+        marked: Array = self.updated.in_overlay(rows) | (rows >= self.location.saved_rows)
+        return marked
+
     def original(self, rows: Ints) -> Bytes:
         return self._read_snapshot(rows, 1)[0]
 
     def read(self, rows: Ints) -> tuple[Bytes, int]:
         """The rows, and the bytes that reading them took. A row that is updated meanwhile may be stale or torn."""
-        in_overlay = self.updated.in_overlay(rows)
+        in_overlay = self._in_overlay(rows)
         if not in_overlay.any():
             return self._read_snapshot(rows, 1)
         packed = np.empty((len(rows), self._size), np.uint8)
@@ -102,8 +112,10 @@ class DiskTable:
     def read_block(self, block: range) -> Bytes:
         """Consecutive rows, in one read."""
         rows = np.arange(block.start, block.stop)
-        packed = self._read_snapshot(rows[:1], len(rows))[0].reshape(-1, self._size)
-        in_overlay = self.updated.in_overlay(rows)
+        packed, saved = np.empty((len(rows), self._size), np.uint8), np.count_nonzero(rows < self.location.saved_rows)
+        if saved:
+            packed[:saved] = self._read_snapshot(rows[:1], int(saved))[0].reshape(-1, self._size)
+        in_overlay = self._in_overlay(rows)
         packed[in_overlay] = self._read_overlay(rows[in_overlay])[0]
         return packed
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from cpu_tbe.backends.base import Allocator, SnapshotStore
+from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.ssd.disk_table import DiskTable, TableLocation, identity_of
 from cpu_tbe.backends.ssd.plan import SsdPlan
 from cpu_tbe.backends.ssd.row_file import PAGE, RowFile
@@ -15,9 +15,8 @@ from cpu_tbe.backends.ssd.settings import SSD, geometries
 from cpu_tbe.backends.ssd.updated_rows import UpdatedRows
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.plan import Plan, PlanSpec
-from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.embedding.row_store import RowWrite
-from cpu_tbe.embedding.stored_table import StoredTable
+from cpu_tbe.embedding.stored_table import IdMap, StoredTable
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, SnapshotError, StorageError, shown, unknown
 from cpu_tbe.formats import format_named
@@ -25,15 +24,13 @@ from cpu_tbe.snapshot.folder import FileRecord, check_present, read_verified
 from cpu_tbe.snapshot.manifest import Manifest, table_key
 from cpu_tbe.snapshot.tensor_file import read_header
 from cpu_tbe.system.arrays import Array, Bytes, Ints
-from cpu_tbe.system.memory import allocate_zeros, map_copy_on_write
+from cpu_tbe.system.memory import Allocator, allocate_zeros, map_copy_on_write
 
 logger = logging.getLogger("cpu_tbe.ssd")
 
 
 class SsdStore(SnapshotStore):
     """Another process joins it with the same locations, descriptors and shared memory."""
-
-    loads_whole_files = False
 
     def __init__(
         self,
@@ -44,7 +41,8 @@ class SsdStore(SnapshotStore):
         allocator: Allocator,
     ) -> None:
         """Takes copies of the descriptors: the overlay's, then each file's."""
-        super().__init__(folder, manifest)
+        super().__init__(folder, manifest, allocator)
+        self.loads_whole_files = False
         self.handle = self.locations = locations
         self._workers, shared = 1, allocator(locations[-1].shared_start + UpdatedRows.size(locations[-1].rows))
         overlay = RowFile(os.dup(descriptors[0]))
@@ -93,8 +91,8 @@ class SsdStore(SnapshotStore):
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads all but these tables."""
         inside = [table for table in self.locations if table.path == path]
-        holes = [range(table.start, table.start + table.nbytes) for table in inside]
-        memory = read_verified(path, record, memory, holes)
+        holes = {range(table.start, table.start + table.saved_bytes): None for table in inside}
+        memory = read_verified(path, record, memory, {**self.spare.destinations(path), **holes})
         if inside and identity_of(path) != inside[0].identity:  # it was checked by name, and is held by descriptor
             raise SnapshotError(f"{path} changed while it was being loaded")
         return memory
@@ -102,11 +100,11 @@ class SsdStore(SnapshotStore):
     @property
     def memory_bytes(self) -> int:
         caches = self._workers * sum(table.geometry.nbytes for table in self.locations)
-        return super().memory_bytes + caches - sum(table.nbytes for table in self.locations)
+        return super().memory_bytes + caches - sum(table.saved_bytes for table in self.locations)
 
-    def _open_table(self, codec: RowCodec, rows: int, pruning: Pruning | None, tensors: Mapping[str, Array]) -> Table:
-        table = super()._open_table(codec, rows, pruning, tensors)  # checks its shape, and touches no row
-        return Table(codec, rows, pruning, self) if table.name in self._tables else table
+    def _open_table(self, codec: RowCodec, rows: int, id_map: IdMap, tensors: Mapping[str, Array]) -> Table:
+        table = super()._open_table(codec, rows, id_map, tensors)  # checks its shape, and touches no row
+        return Table(codec, rows, id_map, self) if table.name in self._tables else table
 
     def plan(self, spec: PlanSpec) -> Plan:
         return SsdPlan(spec, self._tables, self._mutex)
@@ -150,8 +148,9 @@ def _locate(folder: Path, manifest: Manifest, storage: Mapping[str, SSD], worker
             raise SnapshotError(f"cannot read {path}: {error}") from None
         for table in storage:
             if entry := header.entries.get(table_key(table)):
-                rows, start = manifest.tables[table].rows, header.size + entry.data_offsets[0]
-                found = TableLocation(table, rows, shapes[table], path, identity, start, overlay_start, shared_start)
+                rows, saved = manifest.tables[table].rows, manifest.tables[table].saved_rows
+                starts = header.size + entry.data_offsets[0], overlay_start, shared_start
+                found = TableLocation(table, rows, saved, shapes[table], path, identity, *starts)
                 locations.append(found)
                 overlay_start += found.nbytes + -found.nbytes % PAGE
                 shared_start += UpdatedRows.size(rows)

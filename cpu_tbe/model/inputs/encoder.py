@@ -9,13 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from cpu_tbe.codegen.jit import warm
+from cpu_tbe.embedding.key_index import KeyIndex
+from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.errors import BadId, BadValue, ConfigError, InvalidInput, shown, unknown
-from cpu_tbe.model.batch import Batch, Fault
+from cpu_tbe.model.batch import Batch, BatchKeys, Fault, by_row
 from cpu_tbe.model.inputs import values as v
 from cpu_tbe.model.inputs.cells import OTHER, value_of
 from cpu_tbe.model.inputs.columns import Column, Columns, Context, RawColumns
 from cpu_tbe.model.inputs.from_numpy import read_arrays
 from cpu_tbe.model.inputs.from_python import decode
+from cpu_tbe.model.inputs.key_pass import keep_keys, resolve_keys
 from cpu_tbe.model.inputs.native_pass import DENSE_SETTINGS, FAULT, FIRST_SLOT, SLOT_STEP, transform
 from cpu_tbe.model.inputs.slots import read_slots
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
@@ -30,6 +33,8 @@ _PROBLEMS: dict[int, tuple[type[InvalidInput], str]] = {
     v.NOT_TEXT: (BadId, "{value} is neither text nor an exact integer"),
     v.OUT_OF_RANGE: (BadId, "id {value} is outside {range}{padding}"),
     v.NOT_IN_VOCABULARY: (BadId, "{value} is not in the vocabulary, and the config gives no `unknown` for it"),
+    v.NOT_INT64: (BadId, "{value} does not fit a signed 64-bit integer, as a key must"),
+    v.UNKNOWN_KEY: (BadId, "key {value} is not in table {table!r}, and the config gives no `unknown` for it"),
     v.NO_LOGARITHM: (BadValue, "{value} has no logarithm; it must be above {least:g}"),
     v.TOO_LARGE: (BadValue, "{value} is too large for float32"),
     v.NOT_ONE_VALUE: (BadValue, "a dense column takes one number, not a list"),
@@ -41,6 +46,8 @@ _PROBLEMS: dict[int, tuple[type[InvalidInput], str]] = {
 
 _SELECTIONS_KEPT = 256
 _NO_LIMIT = 2**62
+_ALL_INTEGER_KEYS = BatchKeys(np.empty(0, np.int64), np.empty(0, np.uint8))
+KnownTexts: typing.TypeAlias = KeyIndex | KeyMap
 
 
 class Needs(NamedTuple):
@@ -83,11 +90,24 @@ def _as_stored(config: FeatureConfig, value: int) -> int:
 
 class Encoder:
     def __init__(
-        self, config: InputConfig, table_rows: Mapping[str, int], vocabularies: Mapping[str, Vocabulary]
+        self,
+        config: InputConfig,
+        table_rows: Mapping[str, int],
+        vocabularies: Mapping[str, Vocabulary],
+        key_maps: Mapping[str, KeyMap] | None = None,
     ) -> None:
         config.check()
         self.config, self.vocabularies = config, vocabularies
-        self.unknown_values = 0  # how many took a vocabulary's rule for unknown values
+        # By feature.
+        self.key_maps = {
+            name: key_maps[f.table] for name, f in config.features.items() if key_maps and f.table in key_maps
+        }
+        # What finds the known texts of each feature that has a vocabulary or keys of text.
+        self.known_texts: dict[str, KnownTexts] = {
+            **{name: vocabulary.index for name, vocabulary in vocabularies.items() if vocabulary.keys.type == "text"},
+            **{name: key_map for name, key_map in self.key_maps.items() if key_map.settings.type == "text"},
+        }
+        self.unknown_values = 0  # how many took the rule for values outside a vocabulary, or for unknown keys
         self._counting = threading.Lock()
         self._names = list(config.features)
         self._known = dict.fromkeys([*config.used_columns(), *(config.columns or ())])
@@ -100,7 +120,7 @@ class Encoder:
         self._selections: dict[object, _Selection] = {}
 
     def _rule(self, name: str, config: FeatureConfig, table_rows: Mapping[str, int]) -> Ints:
-        rows = config.rows or table_rows.get(config.table, 0)
+        rows = config.rows or table_rows.get(config.table, 0) - (config.first_row if config.ids == "key" else 0)
         if config.table not in table_rows and (config.table or not (rows or config.ids in ("integer", "number"))):
             raise ConfigError(f"features.{name}.table: {unknown('table', config.table, table_rows)}")
         if config.table and not 0 <= config.first_row < config.first_row + rows <= table_rows[config.table]:
@@ -108,6 +128,9 @@ class Encoder:
                 f"features.{name}: its {rows} rows from {config.first_row} on are not all in {config.table!r}"
             )
         config.check(name, rows)
+        key_map = self.key_maps.get(name)
+        if config.ids == "key" and not key_map:
+            raise ConfigError(f'features.{name}: ids = "key" needs a keyed table, and {config.table!r} has no keys')
         vocabulary = self.vocabularies.get(name)
         if (vocabulary is not None) != (config.ids == "vocab"):
             raise ConfigError(f'features.{name}: ids = "vocab" and a vocabulary go together')
@@ -128,11 +151,13 @@ class Encoder:
                     f"features.{name}: the vocabulary has {len(vocabulary)} entries, but table {config.table!r} has "
                     f"{rows} rows"
                 )
-            rule[v.LIST :] = vocabulary.descriptor()
+            rule[v.LIST] = address_of(vocabulary.index.descriptor)
+        if key_map:
+            rule[v.LIST], rule[v.FIRST_ROW] = address_of(key_map.descriptor), config.first_row
         return rule
 
     def warm(self) -> None:
-        warm(decode, read_arrays, transform)
+        warm(decode, read_arrays, transform, *((keep_keys, resolve_keys) if self.key_maps else ()))
 
     def encode(
         self, data: Columns, context: Context | None = None, needs: Needs | None = None, keep_faults: bool = False
@@ -152,6 +177,10 @@ class Encoder:
             raise unknown("feature", feature, self._names)
         if not (config := self.config.features[feature]).table:
             raise InvalidInput(f"feature {feature!r} does not name the rows of one table")
+        if feature in self.key_maps:
+            raise InvalidInput(
+                f"feature {feature!r} reads keyed table {config.table!r}, whose rows change hands; update it with keys"
+            )
         raw = RawColumns({config.column or feature: raw_values}, None)
         selection = self._select(raw, Needs((self._names.index(feature),)), with_weights=False)
         selection.rules[0, [v.MISSING, v.UNKNOWN, v.SEPARATOR]] = v.NOT_SET
@@ -160,6 +189,36 @@ class Encoder:
         if (others := np.flatnonzero(np.diff(batch.offsets) != 1)).size:
             raise InvalidInput(f"feature {feature!r}, row {others[0]}: give exactly one raw id for each row")
         return np.where(batch.ids >= 0, batch.ids + config.first_row, batch.ids)
+
+    def with_rows(self, batch: Batch, keep_faults: bool) -> Batch:
+        """The batch with rows in place of its keys, and only their count of unknown values.
+
+        Call it inside the sequence lock, which tells whether the rows or an error are to be believed.
+        """
+        rules, keys = self._rules[list(batch.features)], batch.keys or _ALL_INTEGER_KEYS
+        for name in () if batch.keys else map(self._names.__getitem__, batch.features):
+            if name in self.key_maps and name in self.known_texts:
+                raise InvalidInput(f"feature {name!r} takes text keys, so it needs raw values, not a tensor of ids")
+        ids, offsets, weights, faults, unknown_keys = resolve_keys(
+            rules, batch.bags, batch.ids, batch.offsets, batch.weights, *keys, batch.size
+        )
+        found = []
+        for row in np.flatnonzero(faults[:, FAULT]).tolist() if len(faults) else ():
+            code, place, head, payload = faults[row].tolist()
+            feature = batch.features[place]
+            column, details = self._columns_of[feature][0], self._details(feature, code)
+            found.append(fault := _fault(row, column, code, head, payload, details, feature in batch.shared))
+            if fault.shared or not keep_faults:
+                raise fault.error()
+        layout, listed = (
+            (batch.size, batch.features, batch.shared),
+            by_row(batch.faults, found) if found else batch.faults,
+        )
+        return Batch(*layout, ids, offsets, weights, batch.dense, batch.dense_columns, listed, unknown_keys)
+
+    def count_unknown(self, values: int) -> None:
+        with self._counting:
+            self.unknown_values += values
 
     def _resolve(self, raw: RawColumns, needs: Needs | None) -> Needs:
         """Check the columns' names, and add the features that are wanted because they are given."""
@@ -212,10 +271,12 @@ class Encoder:
     def _apply(self, raw: RawColumns, selection: _Selection, keep_faults: bool) -> Batch:
         rows, cells, order = read_slots(raw, selection.given, selection.in_context, selection.required)
         places, needs = selection.places_for(order, raw.by_row), selection.needs
-        ids, offsets, weights, dense, faults, unknown_values = transform(
+        ids, offsets, weights, dense, faults, unknown_values, heads = transform(
             cells.cells, cells.bounds, places, selection.dense_rules, selection.rules, rows
         )
         batch = Batch(rows, needs.features, selection.shared if rows else (), ids, offsets, weights, dense, needs.dense)
+        if heads is not None:
+            batch.keys = BatchKeys(heads, keep_keys(selection.rules, batch.bags, offsets, ids, heads))
         if len(faults):
             for row in np.flatnonzero(faults[:, FAULT]).tolist():
                 fault = self._describe(selection, places, row, *faults[row].tolist())
@@ -224,24 +285,37 @@ class Encoder:
                 batch.faults.append(fault)
         if unknown_values:
             batch.unknown_values = unknown_values
-            with self._counting:
-                self.unknown_values += unknown_values
+            self.count_unknown(unknown_values)
         return batch
 
     def _describe(
         self, selection: _Selection, places: Ints, row: int, code: int, place: int, head: int, payload: int
     ) -> Fault:
-        kind, template = _PROBLEMS[code]
-        details: dict[str, object] = {"value": "a nested value" if head == OTHER else shown(value_of(head, payload))}
         if place < len(selection.dense_rules):
-            details["least"] = 0.0 - selection.dense_rules[place, DENSE_SETTINGS.index("log_shift")]
+            details: dict[str, object] = {
+                "least": 0.0 - selection.dense_rules[place, DENSE_SETTINGS.index("log_shift")]
+            }
         else:
-            feature = selection.needs.features[(place - len(selection.dense_rules)) // 2]
-            config, rows = self.config.features[self._names[feature]], self._rules[feature, v.ROWS]
-            details["range"] = (f"table {config.table!r}, " if config.table else "") + f"[0, {rows})"
-            details["padding"] = ", and is not the padding id -1" if self._rules[feature, v.LOWEST] else ""
-            details["length"] = "exactly one" if config.length == 1 else config.length
-            way_out = "padding` and `pad" if code == v.TOO_FEW else "keep"
-            details["way_out"] = "" if config.length == 1 else f"; the config can give it `{way_out}`"
+            details = self._details(selection.needs.features[(place - len(selection.dense_rules)) // 2], code)
         shared = places[place, FIRST_SLOT] >= 0 and not places[place, SLOT_STEP]
-        return Fault(row, selection.columns[place] or "", template.format(**details), kind, bool(shared))
+        return _fault(row, selection.columns[place] or "", code, head, payload, details, bool(shared))
+
+    def _details(self, feature: int, code: int) -> dict[str, object]:
+        """What a message about a feature may say."""
+        config, rows = self.config.features[self._names[feature]], self._rules[feature, v.ROWS]
+        way_out = "padding` and `pad" if code == v.TOO_FEW else "keep"
+        return {
+            "table": config.table,
+            "range": (f"table {config.table!r}, " if config.table else "") + f"[0, {rows})",
+            "padding": ", and is not the padding id -1" if self._rules[feature, v.LOWEST] else "",
+            "length": "exactly one" if config.length == 1 else config.length,
+            "way_out": "" if config.length == 1 else f"; the config can give it `{way_out}`",
+        }
+
+
+def _fault(
+    row: int, column: str, code: int, head: int, payload: int, details: Mapping[str, object], shared: bool
+) -> Fault:
+    kind, template = _PROBLEMS[code]
+    value = "a nested value" if head == OTHER else shown(value_of(head, payload))
+    return Fault(row, column, template.format(value=value, **details), kind, shared)

@@ -7,9 +7,8 @@ import numba
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.codegen.intrinsics import load_int64, load_uint8
+from cpu_tbe.codegen.intrinsics import load_int64, load_integer, load_uint8
 from cpu_tbe.codegen.jit import native, writable
-from cpu_tbe.kernels.resolve import load_integer
 from cpu_tbe.model.inputs.arrow_values import items_of
 from cpu_tbe.model.inputs.cells import NULL, TAG_BITS, TEXT, Cells
 from cpu_tbe.system.arrays import Ints

@@ -17,6 +17,7 @@ from cpu_tbe.model.inputs.values import (
     FILL,
     IS_MISSING,
     KEEP,
+    KEY,
     KIND,
     MISSING,
     MOST,
@@ -58,6 +59,12 @@ class _Source(NamedTuple):
     faults: Ints
 
 
+class _Made(NamedTuple):
+    ids: Ints
+    weights: Floats  # empty unless some feature has any
+    key_heads: Ints  # likewise: the head of each key's cell, and NULL for any other id
+
+
 @native(inline=True, borrows=True)
 def _first_slot(source: _Source, place: int) -> int:
     return int(source.places[place, FIRST_SLOT] + len(source.faults) * source.places[place, SLOTS_PER_ROW])
@@ -73,7 +80,7 @@ def _slot(source: _Source, place: int, row: int) -> tuple[int, int]:
 
 
 @native(borrows=True)
-def _blame(faults: Ints, row: int, fault: int, place: int, head: int, payload: int) -> None:
+def blame(faults: Ints, row: int, fault: int, place: int, head: int, payload: int) -> None:
     if faults[row, FAULT] == OK:
         faults[row, FAULT], faults[row, FAULT_PLACE] = fault, place
         faults[row, FAULT_HEAD], faults[row, FAULT_PAYLOAD] = head, payload
@@ -156,7 +163,7 @@ def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
             dense[row, column] = value
             if stop - start > 1 or not math.isfinite(dense[row, column]):
                 dense[row, column] = 0
-                _blame(source.faults, row, NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
+                blame(source.faults, row, NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
 
 
 @native(inline=True, borrows=True)
@@ -174,7 +181,7 @@ def _most_ids(source: _Source, place: int, separator: int, bags: int, fewest: in
 
 
 @native(borrows=True)
-def _fit(rule: Ints, ids: Ints, weights: Floats, first: int, count: int) -> tuple[int, int]:
+def fit(rule: Ints, ids: Ints, weights: Floats, first: int, count: int) -> tuple[int, int]:
     """Cut or pad the list at `first` in place. One that is refused still gets a length that the model takes."""
     if count > rule[MOST]:
         shift = count - rule[MOST] if rule[KEEP] == AT_END else 0
@@ -194,10 +201,10 @@ def _fit(rule: Ints, ids: Ints, weights: Floats, first: int, count: int) -> tupl
 
 @native(inline=True, borrows=True)
 def _fill_bag(
-    source: _Source, rule: Ints, place: int, row: int, ids: Ints, weights: Floats, count: int, digits: Bytes
+    source: _Source, rule: Ints, place: int, row: int, made: _Made, count: int, digits: Bytes
 ) -> tuple[int, int]:
     """Append one row's ids at `count`. Returns the new count, and how many values took the rule for unknown ones."""
-    cells, faults, separator = source.cells, source.faults, rule[SEPARATOR]
+    cells, faults, separator, ids, weights = source.cells, source.faults, rule[SEPARATOR], made.ids, made.weights
     weighted = source.places[place + 1, FIRST_SLOT] >= 0
     (cell, stop), (weight_cell, weight_stop) = _slot(source, place, row), _slot(source, place + 1, row)
     alone, skipped, weight_skipped, values, unknown, first = stop - cell == 1, 0, 0, 0, 0, count
@@ -210,11 +217,11 @@ def _fill_bag(
             fault, found = IS_MISSING if rule[MISSING] == NOT_SET else OK, rule[MISSING]
         else:
             fault, found = as_row(rule, head, payload, digits)
-        skip = False
+        skip, key_head = False, head
         if fault == NOT_IN_VOCABULARY and rule[UNKNOWN] != NOT_SET:
             fault, found, unknown, skip = OK, rule[UNKNOWN], unknown + 1, rule[UNKNOWN] == SKIP
         if fault != OK:
-            _blame(faults, row, fault, place, head, payload)
+            blame(faults, row, fault, place, head, payload)
         weight = np.float32(1)
         if weighted:
             no_id = head == NULL
@@ -224,25 +231,27 @@ def _fill_bag(
             weight = np.float32(1 if no_id and head <= NULL else as_number(head, payload))
             if not math.isfinite(weight):
                 fault = WEIGHT_COUNT if head <= NULL else NOT_A_NUMBER
-                _blame(faults, row, fault, place + 1, head, payload)
+                blame(faults, row, fault, place + 1, head, payload)
         if fault == OK and not skip:
             ids[count] = found
+            if rule[KIND] == KEY:
+                made.key_heads[count] = key_head
             if len(weights):
                 weights[count] = weight
             count += 1
     if weighted:
         head, payload, _, _ = _next_value(cells, weight_cell, weight_stop, weight_skipped, separator)
         if head > NULL:
-            _blame(faults, row, WEIGHT_COUNT, place + 1, head, payload)
+            blame(faults, row, WEIGHT_COUNT, place + 1, head, payload)
     if not values and (rule[MISSING] >= 0 or (rule[MISSING] == -1 and rule[FEWEST] == 1)):
         ids[count] = rule[MISSING]
         if len(weights):
             weights[count] = 1
         count += 1
-    if not rule[FEWEST] <= count - first <= rule[MOST]:
-        fault, length = _fit(rule, ids, weights, first, count - first)
+    if not rule[FEWEST] <= count - first <= rule[MOST] and rule[KIND] != KEY:
+        fault, length = fit(rule, ids, weights, first, count - first)
         if fault != OK:
-            _blame(faults, row, fault, place, INTEGER, count - first)
+            blame(faults, row, fault, place, INTEGER, count - first)
         count = first + length
     return count, unknown
 
@@ -254,27 +263,26 @@ def _bags(source: _Source, place: int) -> int:
 
 
 @native(borrows=True)
-def _measure(source: _Source, rules: Ints, place: int) -> tuple[int, int, bool]:
-    """The number of bags, the most ids that they can have, and whether any have weights."""
-    bags, most, weighted = 0, 0, False
+def _measure(source: _Source, rules: Ints, place: int) -> tuple[int, int, bool, bool]:
+    """The number of bags, the most ids that they can have, and whether any have weights, and any have keys."""
+    bags, most, weighted, keyed = 0, 0, False, False
     for feature in range(len(rules)):
+        keyed |= rules[feature, KIND] == KEY
         bags += _bags(source, place)
         most += _most_ids(source, place, rules[feature, SEPARATOR], _bags(source, place), rules[feature, FEWEST])
         weighted, place = weighted or source.places[place + 1, FIRST_SLOT] >= 0, place + 2
-    return bags, most, weighted
+    return bags, most, weighted, keyed
 
 
 @native(borrows=True)
-def _fill_features(
-    source: _Source, rules: Ints, place: int, offsets: Ints, ids: Ints, weights: Floats, digits: Bytes
-) -> int:
+def _fill_features(source: _Source, rules: Ints, place: int, offsets: Ints, made: _Made, digits: Bytes) -> int:
     offsets[0] = first = unknown = 0
     for feature in range(len(rules)):
         rule, ends = rules[feature], offsets[first : first + _bags(source, place) + 1]
-        is_plain = source.places[place, FIRST_SLOT] >= 0 and rule[KIND] == ROW and not len(weights)
-        if not (is_plain and _copy_rows(source, rule, place, ends, ids)):
+        is_plain = source.places[place, FIRST_SLOT] >= 0 and rule[KIND] == ROW and not len(made.weights)
+        if not (is_plain and _copy_rows(source, rule, place, ends, made.ids)):
             for row in range(len(ends) - 1):
-                ends[row + 1], count = _fill_bag(source, rule, place, row, ids, weights, ends[row], digits)
+                ends[row + 1], count = _fill_bag(source, rule, place, row, made, ends[row], digits)
                 unknown += count
         first, place = first + len(ends) - 1, place + 2
     return unknown
@@ -286,8 +294,8 @@ _MATRIX = readonly("int64", 2)
 @native(_MATRIX, readonly("int64"), _MATRIX, readonly("float64", 2), _MATRIX, numba.int64)
 def transform(
     cells: Ints, bounds: Ints, places: Ints, dense_rules: Array, rules: Ints, rows: int
-) -> tuple[Ints, Ints, Floats, Floats, Ints, int]:
-    """(ids, offsets, weights, dense, faults, unknown values).
+) -> tuple[Ints, Ints, Floats, Floats, Ints, int, Ints | None]:
+    """(ids, offsets, weights, dense, faults, unknown values, the heads of the keys' cells if there are any).
 
     A feature whose columns are the same for every row gets one bag. A faulty value is left out and recorded
     against its row; `faults` is empty if there is none. `weights` is empty if no feature has any.
@@ -295,9 +303,11 @@ def transform(
     source = _Source(cells, bounds, places, np.zeros((rows, 4), np.int64))
     dense = np.empty((rows, len(dense_rules)), np.float32)
     _fill_dense(source, dense_rules, dense)
-    bags, most, weighted = _measure(source, rules, len(dense_rules))
+    bags, most, weighted, keyed = _measure(source, rules, len(dense_rules))
     ids, weights = np.empty(most, np.int64), np.empty(most if weighted else 0, np.float32)
     offsets, digits = np.empty(bags + 1, np.int64), np.empty(MAX_INTEGER_LENGTH, np.uint8)
-    unknown = _fill_features(source, rules, len(dense_rules), offsets, ids, weights, digits)
+    heads = np.zeros(most, np.int64) if keyed else ids[:0]
+    unknown = _fill_features(source, rules, len(dense_rules), offsets, _Made(ids, weights, heads), digits)
     faults = source.faults if source.faults[:, FAULT].any() else source.faults[:0]
-    return ids[: offsets[-1]], offsets, weights[: offsets[-1]], dense, faults, unknown
+    count = offsets[-1]
+    return ids[:count], offsets, weights[:count], dense, faults, unknown, heads[:count] if keyed else None

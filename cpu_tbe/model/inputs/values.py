@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, load_int64, load_uint8
+from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, load_int64
 from cpu_tbe.codegen.jit import native
-from cpu_tbe.kernels.hash_map import ABSENT, find
+from cpu_tbe.kernels.hash_map import ABSENT, FORM, INTEGERS, find
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
 from cpu_tbe.model.inputs.text import parse_hex, parse_integer, parse_number, xxh64
 from cpu_tbe.system.arrays import Array, Bytes, Ints
 
-ROW, INT, HEX, HASH, VOCAB, BUCKET, AS_INTEGER, AS_NUMBER = range(8)  # in the order of `config.IdKind`
+ROW, INT, HEX, HASH, VOCAB, BUCKET, AS_INTEGER, AS_NUMBER, KEY = range(9)  # in the order of `config.IdKind`
 
-# A feature's rule, as one int64 row. LIST and its length are the vocabulary's hash map, or the boundaries.
+# A feature's rule, as one int64 row. LIST is the address of its vocabulary's or its keys' map, or of its boundaries.
 # A list must have FEWEST to MOST values; a shorter one is filled with FILL, and a longer one cut, if the rule says how.
 KIND, ROWS, LOWEST, MISSING, UNKNOWN, SEPARATOR, FEWEST, MOST, FILL, PAD, KEEP = range(11)
-LIST, LIST_LENGTH, TEXT_BOUNDS, TEXT_BYTES, RULE_COLUMNS = range(11, 16)
+LIST, LIST_LENGTH, FIRST_ROW, RULE_COLUMNS = range(11, 15)
 REFUSE, AT_START, AT_END = range(3)  # as PAD and as KEEP
 NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
 
@@ -37,7 +37,9 @@ NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
     WEIGHT_COUNT,
     TOO_FEW,
     TOO_MANY,
-) = range(14)
+    NOT_INT64,
+    UNKNOWN_KEY,
+) = range(16)
 
 _U64 = np.uint64
 _SIGN_BIT = _U64(1 << 63)
@@ -71,7 +73,7 @@ def _as_integer(head: int, payload: int) -> tuple[bool, bool, np.uint64]:
 
 
 @native(inline=True, borrows=True)
-def _as_text(head: int, payload: int, digits: Bytes) -> tuple[int, int]:
+def as_text(head: int, payload: int, digits: Bytes) -> tuple[int, int]:
     """An address and a length, which is -1 unless the value is text or an integer, written into `digits`."""
     if head & TAG_MASK == TEXT:
         return payload, head >> TAG_BITS
@@ -87,15 +89,9 @@ def _as_text(head: int, payload: int, digits: Bytes) -> tuple[int, int]:
 
 
 @native(inline=True, borrows=True)
-def _find_text(rule: Ints, text: int, length: int) -> int:
-    row = find(rule[LIST], rule[LIST_LENGTH], int(np.int64(xxh64(text, length))))
-    if row == ABSENT:
-        return row
-    start = load_int64(rule[TEXT_BOUNDS] + 8 * row)
-    same = load_int64(rule[TEXT_BOUNDS] + 8 * row + 8) - start == length
-    for at in range(length if same else 0):
-        same &= load_uint8(rule[TEXT_BYTES] + start + at) == load_uint8(text + at)
-    return row if same else ABSENT
+def takes_text(rule: Ints) -> bool:
+    """Of a feature with a vocabulary or keys."""
+    return bool(load_int64(rule[LIST] + 8 * FORM) != INTEGERS)
 
 
 def bucket_starts(boundaries: Sequence[float]) -> Array:
@@ -122,7 +118,7 @@ def _bucket(rule: Ints, value: float) -> int:
 
 @native(borrows=True)
 def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int]:
-    """(fault, row) for a value that is not missing."""
+    """(fault, row) for a value that is not missing. A key stays a key: an integer, or for a text, its payload."""
     kind, rows = rule[KIND], _U64(rule[ROWS])
     if kind == HEX:
         if head & TAG_MASK != TEXT:
@@ -137,11 +133,13 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
     if kind == BUCKET:
         value = as_number(head, payload)
         return OK if math.isfinite(value) else NOT_A_NUMBER, _bucket(rule, value)
-    if kind == HASH or (kind == VOCAB and rule[TEXT_BOUNDS]):
-        text, length = _as_text(head, payload, digits)
+    if kind == HASH or (kind in (VOCAB, KEY) and takes_text(rule)):
+        text, length = as_text(head, payload, digits)
         if length < 0:
             return NOT_TEXT, 0
-        row = int(np.int64(xxh64(text, length) % rows)) if kind == HASH else _find_text(rule, text, length)
+        if kind == KEY:
+            return OK, payload
+        row = int(np.int64(xxh64(text, length) % rows)) if kind == HASH else find(rule[LIST], text, length)
         return NOT_IN_VOCABULARY if row == ABSENT else OK, row
     valid, negative, magnitude = _as_integer(head, payload)
     if not valid:
@@ -155,5 +153,7 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
     fits = magnitude <= _SIGN_BIT if negative else magnitude < _SIGN_BIT
     if kind == AS_INTEGER:
         return OK if magnitude < _SIGN_BIT - _U64(1) else NOT_AN_INTEGER, signed
-    row = find(rule[LIST], rule[LIST_LENGTH], signed) if fits else ABSENT
+    if kind == KEY:
+        return OK if fits else NOT_INT64, signed
+    row = find(rule[LIST], signed, -1) if fits else ABSENT
     return NOT_IN_VOCABULARY if row == ABSENT else OK, row

@@ -9,7 +9,7 @@ import numpy as np
 
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.model.batch import Batch, BatchKeys
 from cpu_tbe.model.model import Result
 from cpu_tbe.system.arrays import Floats, Ints
 from cpu_tbe_server.service.query import Query
@@ -69,7 +69,7 @@ class Merger:
 def _samples_of(result: Result, start: int, stop: int) -> Result:
     outputs = result.outputs and {name: array[start:stop] for name, array in result.outputs.items()}
     embeddings = result.embeddings and {name: array[start:stop] for name, array in result.embeddings.items()}
-    return Result(outputs, embeddings, result.revision)
+    return Result(outputs, embeddings, result.revision, 0 if start else result.unknown_keys)  # counted once
 
 
 def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
@@ -86,6 +86,7 @@ def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
             query.embeddings,
             len(batch.weights) > 0,
             batch.dense_columns,
+            batch.keys is None,
         )
         group, samples = filling.get(kind) or ([], 0)
         if group and samples + batch.size > _MAX_MERGED_SAMPLES:
@@ -97,17 +98,19 @@ def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
 
 
 def merge(batches: Sequence[Batch]) -> Batch:
-    """One batch from several that have the same features, no shared bags, and weights in all or in none."""
+    """One batch from several that have the same features, no shared bags, and weights, and keys, in all or in none."""
     first, sizes = batches[0], [batch.size for batch in batches]
-    ids, offsets, weights = interleave(
-        np.array(sizes, np.int64),
-        len(first.features),
-        np.concatenate([batch.ids for batch in batches], dtype=np.int64),
-        np.concatenate([batch.offsets for batch in batches], dtype=np.int64),
-        np.concatenate([batch.weights for batch in batches]) if len(first.weights) else first.weights,
+    layout, ids = (
+        (np.array(sizes, np.int64), len(first.features)),
+        np.concatenate([b.ids for b in batches], dtype=np.int64),
     )
-    dense = np.concatenate([batch.dense for batch in batches])
-    return Batch(sum(sizes), first.features, (), ids, offsets, weights, dense, first.dense_columns)
+    offsets, keys = np.concatenate([batch.offsets for batch in batches], dtype=np.int64), None
+    weights = np.concatenate([batch.weights for batch in batches]) if len(first.weights) else first.weights
+    if first.keys:
+        keys = BatchKeys.joined([batch.keys for batch in batches if batch.keys], ids)
+        keys = keys._replace(kinds=interleave(*layout, keys.kinds, offsets, weights[:0])[0])
+    arrays, dense = interleave(*layout, ids, offsets, weights), np.concatenate([batch.dense for batch in batches])
+    return Batch(sum(sizes), first.features, (), *arrays, dense, first.dense_columns, keys=keys)
 
 
 @native(readonly("int64"), numba.int64, readonly("int64"), readonly("int64"), readonly("float32"), hold_gil=True)

@@ -31,9 +31,18 @@ class UpdateOptions(Write, kw_only=True):
 
 
 class TableRows(Strict):
-    ids: list[int]
-    rows: list[list[float]]
+    """`rows` has a row for each of `ids`, then one for each of `keys`."""
+
+    ids: list[int] | None = None
+    rows: list[list[float]] | None = None
     id_rule: str | None = None
+    keys: list[int | str] | None = None
+    delete: list[int | str] | None = None
+
+    def parts(self) -> dict[str, object]:
+        """As `Change.of` takes them."""
+        given = {"ids": self.ids, "rows": self.rows, "keys": self.keys, "delete": self.delete}
+        return {name: part for name, part in given.items() if part is not None}
 
 
 class UpdateRequest(UpdateOptions, kw_only=True):

@@ -30,7 +30,7 @@ def rows(request: HttpRequest) -> Reply:
 
 
 def update(request: HttpRequest) -> Reply:
-    """Overwrite rows, all or nothing, as one revision. Answers once they are on disk and every worker serves them.
+    """Write rows and keys, all or nothing, as one revision. Answers once they are on disk and served by every worker.
 
     The body is JSON or a delta file. With `producer` and `sequence`, sending it again is safe.
     """
@@ -48,7 +48,7 @@ def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     for name in m.UpdateOptions.__struct_fields__:
         if (value := getattr(message, name)) is not None and options.setdefault(name, value) != value:
             raise InvalidInput(f"{name} has one value in the query and another in the body")
-    change = Change.of({name: (table.ids, table.rows) for name, table in message.tables.items()})
+    change = Change.of({name: table.parts() for name, table in message.tables.items()})
     return change.under({name: table.id_rule for name, table in message.tables.items()}), options
 
 

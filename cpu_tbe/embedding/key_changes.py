@@ -1,0 +1,55 @@
+"""What can be checked of a change to a keyed table without knowing which keys the table holds."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cpu_tbe.embedding.change import TableChange
+from cpu_tbe.embedding.key_index import KeyIndex
+from cpu_tbe.embedding.key_map import KeyMap
+from cpu_tbe.embedding.keys import Keys
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import BadId, InvalidInput, shown
+from cpu_tbe.kernels.hash_map import ABSENT
+from cpu_tbe.system.arrays import Ints
+
+
+def check_ids(key_map: KeyMap, ids: Ints) -> None:
+    """Any other row may belong to another key by the time that the update arrives."""
+    if len(ids) and (bad := ids[~np.isin(ids, keyless := key_map.keyless_rows)]).size:
+        allowed = f", but for the rows that no key owns, {shown(keyless.tolist())}" if len(keyless) else ""
+        raise BadId(
+            f"table {key_map.table!r} is keyed, so row number {bad[0]} is refused; name its rows with keys{allowed}"
+        )
+
+
+def distinct_keys(key_map: KeyMap, change: TableChange) -> TableChange:
+    """With private keys of the table's type, each written once, where it was last named."""
+    where, key_type = f"table {key_map.table!r}", key_map.settings.type
+    keys, deleted = (
+        Keys.joined([given.as_type(key_type, f"{where}: {part}")]) if given else Keys.none(key_type)
+        for part, given in (("keys", change.keys), ("delete", change.deleted))
+    )
+    index, rows = KeyIndex(keys), change.rows
+    if len(deleted) and (both := np.flatnonzero(index.find(deleted) != ABSENT)).size:
+        raise InvalidInput(f"{where}: key {shown(deleted[both[0]])} is both written and deleted")
+    if len(index.repeats):
+        keys = keys.take(np.delete(np.arange(len(keys)), index.repeats))
+        rows = np.delete(rows, len(change.ids) + index.repeats, axis=0)
+    return change._replace(rows=rows, keys=keys, deleted=deleted)
+
+
+def require_same_keys(tables: Mapping[str, Table], changes: Mapping[str, TableChange]) -> None:
+    """Tables that a graph reads with one id must keep each key in the same row, and equal updates see to that."""
+    for name, change in changes.items():
+        for other in sorted(tables[name].linked):
+            twin = changes.get(other)
+            if not (_same(change.keys, twin and twin.keys) and _same(change.deleted, twin and twin.deleted)):
+                raise InvalidInput(
+                    f"the model reads tables {name!r} and {other!r} with the same key, so an update must write the "
+                    "same keys to both, in the same order, and delete the same"
+                )
+
+
+def _same(keys: Keys | None, others: Keys | None) -> bool:
+    return keys.equals(others) if keys and others else not keys and not others
