@@ -17,6 +17,7 @@ CACHE_LINE = 64
 INT32, INT64, FLOAT32, UINT8 = (np.dtype(name) for name in ("int32", "int64", "float32", "uint8"))
 _CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
 MAX_INT64 = 2**63 - 1
+_LISTED_AT_ONCE = 16_384, 256  # numbers, or rows: NumPy holds the GIL while it reads a list
 
 
 def as_array(value: object, what: str, ndim: int) -> Array:
@@ -29,7 +30,10 @@ def as_array(value: object, what: str, ndim: int) -> Array:
     if np.ma.is_masked(value):
         raise InvalidInput(f"{what} has masked entries; fill them first")
     try:
-        array = np.asarray(value)
+        if type(value) is list and len(value) > (step := _LISTED_AT_ONCE[ndim > 1]):
+            array = np.concatenate([np.asarray(value[at : at + step]) for at in range(0, len(value), step)])
+        else:
+            array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInput(f"{what} is not a rectangular array of numbers: {error}") from None
     if array.ndim != ndim:

@@ -23,6 +23,7 @@ TEXT = 4  # the payload is an address
 BOOLEAN = 5
 OTHER = 6  # a mapping, a nested list, or anything else that no transform reads
 TAG_BITS = 8
+SLOTS_AT_ONCE = 16_384  # of Python values: they stay in cache, and other threads soon get the GIL
 TAG_MASK = (1 << TAG_BITS) - 1
 FLOAT_PRECISION = {16: 11, 32: 24, 64: 53}  # in bits, by width
 

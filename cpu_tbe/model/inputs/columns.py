@@ -9,6 +9,8 @@ import numpy as np
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.model.inputs.cells import CellColumns
 
+_RECORDS_AT_ONCE = 512
+
 
 class Frame(Protocol):
     """An Arrow table, or a pandas or Polars frame."""
@@ -120,5 +122,7 @@ def _names_in(records: Sequence[Any]) -> Collection[Any]:
         if not issubclass(kind, Mapping):
             row = next(row for row, record in enumerate(records) if type(record) is kind)
             raise InvalidInput(f"row {row} must map column names to values, not {shown(records[row])}")
-    names: set[Any] = set().union(*records)
+    names: set[Any] = set()
+    for at in range(0, len(records), _RECORDS_AT_ONCE):  # so that other threads get the GIL
+        names.update(*records[at : at + _RECORDS_AT_ONCE])
     return names

@@ -16,10 +16,12 @@ from cpu_tbe.model.inputs.cells import (
     INTEGER,
     NULL,
     OTHER,
+    SLOTS_AT_ONCE,
     TAG_BITS,
     TEXT,
     UNSIGNED,
     Cells,
+    join,
 )
 from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
 from cpu_tbe.system.arrays import Bytes, Ints
@@ -104,24 +106,34 @@ def decode(data: Bytes, slots: int) -> tuple[Ints, Ints]:
     return cells[:count], bounds if slot == slots else bounds[:0]
 
 
-def cells_from_python(groups: Sequence[Sequence[Any]], names: Sequence[str], by_row: bool) -> Cells:
+def cells_from_python(groups: Sequence[Sequence[Any]], names: Sequence[str], by_row: bool, first_row: int = 0) -> Cells:
     """The slots of equally long lists, in order: a list for each of the named columns, or for each row."""
+    if not by_row and groups and len(groups) * len(groups[0]) > SLOTS_AT_ONCE:
+        return join(
+            [
+                cells_from_python([column[at : at + SLOTS_AT_ONCE]], [name], False, at)
+                for name, column in zip(names, groups, strict=True)
+                for at in range(0, len(column), SLOTS_AT_ONCE)
+            ]
+        )
     try:
         data = np.frombuffer(pack(groups), np.uint8)
     except PACKING_ERRORS as error:
-        raise _unreadable(groups, names, by_row, error) from None
+        raise _unreadable(groups, names, by_row, first_row, error) from None
     cells, bounds = decode(data, len(groups) * len(groups[0]) if groups else 0)
     if not len(bounds):
         raise InvalidInput("the columns changed while they were being read")
     return Cells(cells, bounds, data)
 
 
-def _unreadable(groups: Sequence[Sequence[Any]], names: Sequence[str], by_row: bool, cause: Exception) -> InvalidInput:
+def _unreadable(
+    groups: Sequence[Sequence[Any]], names: Sequence[str], by_row: bool, first_row: int, cause: Exception
+) -> InvalidInput:
     for outer, group in enumerate(groups):
         for inner, value in enumerate(group):
             try:
                 pack(value)
             except PACKING_ERRORS as error:
                 row, column = (outer, inner) if by_row else (inner, outer)
-                return InvalidInput(f"column {names[column]!r}, row {row}: {why_unpackable(value, error)}")
+                return InvalidInput(f"column {names[column]!r}, row {first_row + row}: {why_unpackable(value, error)}")
     return InvalidInput(f"cannot read the columns: {cause}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.cells import Cells, join
+from cpu_tbe.model.inputs.cells import SLOTS_AT_ONCE, Cells, join
 from cpu_tbe.model.inputs.columns import RawColumns, as_column, checked_column
 from cpu_tbe.model.inputs.from_numpy import cells_from_numpy, is_known_array
 from cpu_tbe.model.inputs.from_python import cells_from_python
@@ -24,8 +24,12 @@ def read_slots(
     if raw.cells:
         return raw.cells.rows, join([raw.cells.cells, *context]), raw.cells.names
     if raw.records is not None:
-        records = cells_from_python(_as_tuples(raw.records, names, required), names, True)
-        return len(raw.records), join([records, *context]), names
+        records, step = raw.records, max(1, SLOTS_AT_ONCE // (len(names) or 1))
+        parts = [
+            cells_from_python(_as_tuples(records[at : at + step], at, names, required), names, True, at)
+            for at in range(0, len(records) or 1, step)
+        ]
+        return len(records), join(parts + context), names
     if found := cells_from_numpy(raw.plain_columns(names), *context):
         return *found, names
     rows, columns = raw.columns(list(names), _as_readable)
@@ -53,14 +57,14 @@ def _as_readable(name: str, column: Any) -> Any:
 
 
 def _as_tuples(
-    records: Sequence[Mapping[str, Any]], names: Sequence[str], required: Collection[str]
+    records: Sequence[Mapping[str, Any]], first_row: int, names: Sequence[str], required: Collection[str]
 ) -> list[Sequence[Any]]:
     if len(names) > 1:
         try:
             return list(map(operator.itemgetter(*names), records))
         except KeyError:
             pass
-    for row, record in enumerate(records):
+    for row, record in enumerate(records, first_row):
         for name in names:
             if name in required and name not in record:
                 raise InvalidInput(f"row {row} lacks column {name!r}, which is not declared optional")

@@ -1,7 +1,8 @@
 """JSON in and out, in bounded time and memory."""
 
 import codecs
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from cpu_tbe.codegen.intrinsics import address, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.system.arrays import UINT8, Bytes, Floats
+from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats
 from cpu_tbe_server.errors import BadJson, TooLarge
+from cpu_tbe_server.protocols.json_pieces import decode_in_pieces
 from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.settings import Limits
 
@@ -19,9 +21,64 @@ _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'"\\,{}'
 _SQUARE_TO_CURLY = 0x20  # the bit that turns [ and ] into { and }
 _BRACKET_BIT = 0x40  # set in all four, and clear in digits and commas
 _ONES = 0x0101010101010101
-_FLOATS_AT_ONCE = 1 << 15
+_SPACE = ord(" ")
+_LISTED_FLOATS, _FLOATS_AT_ONCE = 2048, 8192
+_AT_ONCE = 256 * 1024  # bytes. Longer work is done in pieces, between which the event loop can have the GIL
+_GAP = b"\0"  # in JSON that is being encoded; no other such byte can be there
 
-encode_json = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder().encode
+
+
+class _Array:
+    """A JSON array that is too long to encode at once."""
+
+    def __init__(self, pieces: Iterable[list[Any]]) -> None:
+        self.pieces = pieces
+
+    def append_to(self, text: bytearray) -> None:
+        for number, piece in enumerate(self.pieces):
+            text += b"," if number else b"["
+            text += memoryview(_encode(piece))[1:-1]
+        text += b"]"
+
+
+def encode_json(content: object) -> bytes | bytearray:
+    arrays: list[_Array] = []
+
+    def leave_gap(array: _Array) -> msgspec.Raw:
+        arrays.append(array)
+        return msgspec.Raw(_GAP)
+
+    text = msgspec.json.encode(content, enc_hook=leave_gap)
+    if not arrays:
+        return text
+    first, *others = text.split(_GAP)
+    whole = bytearray(first)
+    for array, after in zip(arrays, others, strict=True):
+        array.append_to(whole)
+        whole += after
+    return whole
+
+
+def join_bytes(parts: Sequence[Any]) -> bytes | bytearray:
+    """As `b"".join`, for contiguous buffers of bytes."""
+    if sum(map(len, parts)) <= _AT_ONCE:
+        return b"".join(parts)
+    whole = bytearray()
+    for part in [memoryview(part) for part in parts]:
+        for at in range(0, len(part), _AT_ONCE):
+            whole += part[at : at + _AT_ONCE]
+    return whole
+
+
+def is_utf8(text: bytes | bytearray) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for at in range(0, len(text), _AT_ONCE):
+            decoder.decode(text[at : at + _AT_ONCE], final=at + _AT_ONCE >= len(text))
+    except UnicodeError:
+        return False
+    return True
 
 
 def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limits) -> Decoded:
@@ -30,6 +87,8 @@ def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limi
         body = memoryview(body)[3:]
     check_json_limits(body, limits)
     try:
+        if len(body) > _AT_ONCE:
+            return cast(Decoded, decode_in_pieces(memoryview(body), decoder.type))
         return decoder.decode(body or b"{}")
     except msgspec.ValidationError as error:
         raise InvalidInput(str(error)) from None
@@ -40,31 +99,33 @@ def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limi
 def check_json_limits(body: Body, limits: Limits) -> None:
     if len(body) > limits.max_body_bytes:
         raise TooLarge.beyond(f"the JSON has {len(body):,} bytes", limits.max_body_bytes, "max-body-bytes")
-    depth, values = measure_json(np.frombuffer(body, UINT8))
+    depth, values = (measure_json if len(body) <= _AT_ONCE else measure_long_json)(np.frombuffer(body, UINT8))
     if depth > limits.max_depth:
         raise BadJson(f"the JSON nests {depth:,} deep; the limit is {limits.max_depth} (--max-depth)")
     if values > limits.max_json_values:
         raise TooLarge.beyond(f"the JSON has {values:,} values", limits.max_json_values, "max-json-values")
 
 
-def json_floats(array: Floats) -> Any:
+def json_floats(array: Array) -> Any:
     """For `encode_json`. Each float32 is written as the double that equals it, so any parser gets its bits back."""
-    if array.size <= _FLOATS_AT_ONCE:
+    if array.size <= _LISTED_FLOATS:
         return array.tolist()
     # In pieces, so that a large reply neither holds the GIL for long nor exists as Python floats all at once.
     step = max(1, _FLOATS_AT_ONCE * len(array) // array.size)
-    return [msgspec.Raw(encode_json(array[at : at + step].tolist())[1:-1]) for at in range(0, len(array), step)]
+    return _Array(array[at : at + step].tolist() for at in range(0, len(array), step))
 
 
 def json_records(arrays: dict[str, Floats]) -> Any:
     """As `json_floats`, but an object for each row of the arrays, by their names."""
     rows, size = len(next(iter(arrays.values()))), sum(array.size for array in arrays.values())
-    step, pieces = max(1, _FLOATS_AT_ONCE * rows // max(size, 1) // 4), []
-    for at in range(0, rows, step):
-        columns = [array[at : at + step].tolist() for array in arrays.values()]
-        records = [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
-        pieces.append(msgspec.Raw(encode_json(records)[1:-1]))
-    return pieces
+    step = max(1, _FLOATS_AT_ONCE * rows // max(size, 1) // 4)
+
+    def pieces() -> Iterator[list[Any]]:
+        for at in range(0, rows, step):
+            columns = [array[at : at + step].tolist() for array in arrays.values()]
+            yield [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    return _Array(pieces()) if rows else []
 
 
 @native(inline=True)
@@ -76,7 +137,18 @@ def _matches(word: int, byte: int) -> int:
 
 @native(readonly("uint8"), hold_gil=True, borrows=True)
 def measure_json(text: Bytes) -> tuple[int, int]:
-    """How deeply the text nests, and about how many values it has, as msgspec limits neither. It may be invalid."""
+    """How deeply the text nests, and how many values its arrays and objects hold. It may be invalid."""
+    return _measure(text)
+
+
+@native(readonly("uint8"), borrows=True)
+def measure_long_json(text: Bytes) -> tuple[int, int]:
+    """The same, without the GIL."""
+    return _measure(text)
+
+
+@native(borrows=True)
+def _measure(text: Bytes) -> tuple[int, int]:
     depth = deepest = values = 0
     at, end = address(text), address(text) + len(text)
     while at < end:
@@ -93,7 +165,10 @@ def measure_json(text: Bytes) -> tuple[int, int]:
         elif byte == _COMMA:
             values += 1
         elif byte | _SQUARE_TO_CURLY == _OPEN:
-            depth, values, deepest = depth + 1, values + 1, max(deepest, depth + 1)
+            while at < end and load_uint8(at) <= _SPACE:
+                at += 1
+            is_empty = at < end and load_uint8(at) | _SQUARE_TO_CURLY == _CLOSE
+            depth, values, deepest = depth + 1, values + (not is_empty), max(deepest, depth + 1)
         elif byte | _SQUARE_TO_CURLY == _CLOSE:
             depth -= 1
     return deepest, values

@@ -14,6 +14,7 @@ from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
 from cpu_tbe_server.errors import Internal, Overloaded, UnknownModel
 from cpu_tbe_server.service.admission import Threads
+from cpu_tbe_server.service.freeing import freeing_in_pieces
 from cpu_tbe_server.service.service import ServedModel, Service
 from cpu_tbe_server.service.settings import LARGE_BYTES
 
@@ -123,10 +124,11 @@ class Request:
         is_first, self._has_waited_for = threads is not self._has_waited_for, threads
 
         def unless_late() -> T:
-            self._check_wait()
-            return step()
+            if is_first:
+                self._check_wait()
+            return freeing_in_pieces(step)
 
-        return threads.run(self._entered or self._started, unless_late if is_first else step)
+        return threads.run(self._entered or self._started, unless_late)
 
     def _check_wait(self) -> None:
         if self._entered:

@@ -138,7 +138,7 @@ def _start_of(reply: Reply) -> dict[str, Any]:
 
 async def send_reply(reply: Reply, send: Send) -> None:
     await send(_start_of(reply))
-    await send({"type": "http.response.body", "body": reply.body})
+    await send({"type": "http.response.body", "body": bytes(reply.body)})
 
 
 async def _send_in_pieces(request: HttpRequest, reply: Reply, send: Send, connection: Connection) -> None:

@@ -25,7 +25,7 @@ class HttpRequest(Request):
 
 @dataclass(slots=True)
 class Reply:
-    body: bytes
+    body: bytes | bytearray
     headers: tuple[tuple[bytes, bytes], ...] = _JSON
     status: int = 200
 

@@ -141,7 +141,7 @@ class UvicornConnection(HttpToolsProtocol):
             reply = error_reply(error)
             lines = [b"HTTP/1.1 %d %s" % (reply.status, HTTPStatus(reply.status).phrase.encode())]
             lines += [b"%s: %s" % header for header in reply.headers]
-            lines += [b"content-length: %d" % len(reply.body), b"connection: close", b"", reply.body]
+            lines += [b"content-length: %d" % len(reply.body), b"connection: close", b"", bytes(reply.body)]
             self.transport.write(b"\r\n".join(lines))
             self._discard_the_rest()
         self.discarding = True

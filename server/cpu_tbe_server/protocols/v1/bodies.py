@@ -9,7 +9,7 @@ from msgspec.json import Decoder
 
 from cpu_tbe.errors import Error, InvalidInput, unknown
 from cpu_tbe.model.model import Model
-from cpu_tbe_server.protocols.json_codec import check_json_limits, decode_json
+from cpu_tbe_server.protocols.json_codec import check_json_limits, decode_json, join_bytes
 from cpu_tbe_server.protocols.v1.arrow.stream import MARKER, read_stream
 from cpu_tbe_server.protocols.v1.json_cells import DEPTH, read_json_columns
 from cpu_tbe_server.protocols.v1.json_values import (
@@ -88,7 +88,7 @@ def _read_plain_json(model: Model, limits: Limits, decoder: Decoder[Any], body: 
     columns, start, stop = found
     yield 2 * _MSGSPEC_BYTE * (len(body) - stop + start)
     try:
-        message = _decode(model, limits, decoder, b"".join([body[:start], _PLACEHOLDER_TEXT, body[stop:]]))
+        message = _decode(model, limits, decoder, join_bytes([body[:start], _PLACEHOLDER_TEXT, body[stop:]]))
     except Error:
         return None
     if (message.instances, message.inputs) != ((_PLACEHOLDER, None) if columns.by_row else (None, _PLACEHOLDER)):

@@ -27,6 +27,7 @@ from cpu_tbe.model.inputs.cells import (
 )
 from cpu_tbe.model.inputs.text import parse_integer, parse_number, times_power_of_ten
 from cpu_tbe.system.arrays import UINT8, Bytes, Ints
+from cpu_tbe_server.protocols.json_codec import is_utf8, join_bytes
 from cpu_tbe_server.service.request import Body
 
 DEPTH = 4  # the deepest that it reads, with the request's own braces
@@ -236,17 +237,14 @@ def read_json_columns(body: Body, max_columns: int, max_values: int) -> tuple[Ce
     """With where they start and stop. The caller checks the rest of the body, and that these are its field's value."""
     if not (field := _FIELD.search(body, 0, _FIELD_WITHIN)):
         return None
-    text, by_row = b"".join([body, _SLACK]), field[1] is not None
+    text, by_row = join_bytes([body, _SLACK]), field[1] is not None
     cells, bounds, listed, rows, stop = read_cells(
         np.frombuffer(text, UINT8), field.end(), by_row, max_columns, max_values
     )
     if not stop:
         return None
-    if not text.isascii():
-        try:
-            text.decode()
-        except UnicodeError:
-            return None
+    if not (text.isascii() or is_utf8(text)):
+        return None
     names = _decode_names(listed.data)
     if len(set(names)) < len(names):
         return None

@@ -10,7 +10,7 @@ from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import Exported, Refreshed, RolledBack, Updated
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
-from cpu_tbe_server.protocols.json_codec import decode_json
+from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
 from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v1 import write_messages as m
 from cpu_tbe_server.service.access import Permission
@@ -24,9 +24,9 @@ def rows(request: HttpRequest) -> Reply:
     message = decode_json(request.body, _ROWS, request.limits)
     request.limits.check_batch(0, len(message.values))
     model, snapshot = request.current()
-    found = model.rows_for(message.feature, message.values).tolist()
+    found = model.rows_for(message.feature, message.values)
     table = model.definition.inputs.features[message.feature].table
-    return json_reply(m.RowsReply(table, found, snapshot, model.revision))
+    return json_reply(m.RowsReply(table, json_floats(found), snapshot, model.revision))
 
 
 def update(request: HttpRequest) -> Reply:

@@ -9,9 +9,10 @@ import cpu_tbe
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import Refreshed
 from cpu_tbe.model.model import Model, Result
+from cpu_tbe.system.arrays import UINT8
 from cpu_tbe_server.errors import Unhealthy, Unsupported
 from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply, Route, json_reply
-from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, json_floats
+from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, join_bytes, json_floats
 from cpu_tbe_server.protocols.v2 import messages as m
 from cpu_tbe_server.protocols.v2.layout import Layout, cached_layouts, layout_for, remember_layout
 from cpu_tbe_server.protocols.v2.signature import example_request, signature_of
@@ -69,12 +70,12 @@ def encode_infer(inference: Inference, result: Result, layout: Layout, name: str
     for output, array, is_binary in layout.results(result):
         if is_binary:
             outputs.append(m.OutputTensor(output, "FP32", array.shape, None, {"binary_data_size": array.nbytes}))
-            binary.append(array.ravel().data)
+            binary.append(array.ravel().view(UINT8).data)
         else:
             outputs.append(m.OutputTensor(output, "FP32", array.shape, json_floats(array.ravel())))
     parameters = m.ReplyParameters(**inference.revision_fields(result))
     text = encode_json(m.InferReply(name, str(inference.snapshot), parameters, outputs, request_id))
-    return Reply(b"".join([text, *binary]), (_BINARY, (_JSON_LENGTH, b"%d" % len(text)))) if binary else Reply(text)
+    return Reply(join_bytes([text, *binary]), (_BINARY, (_JSON_LENGTH, b"%d" % len(text)))) if binary else Reply(text)
 
 
 async def server_metadata(_request: HttpRequest) -> Reply:
