@@ -153,6 +153,11 @@ class KeyMap:
             Keys(self._words[rows]) if self.settings.type == "int64" else Keys(*w.gather_texts(self.descriptor, rows))
         )
 
+    def example(self) -> int | str:
+        """For documentation: a key that it holds, if one of its first rows does."""
+        rows = np.flatnonzero(np.unpackbits(self.held[:CACHE_LINE], bitorder="little"))[-1:]
+        return self.keys_at(rows)[0] if len(rows) else "example" if self.settings.type == "text" else 0
+
     def in_use(self, rows: range) -> Array:
         """Whether each of these consecutive rows holds a key or is reserved."""
         bits = np.unpackbits(self.held[rows.start >> 3 : rows.stop + 7 >> 3], bitorder="little").view(bool)

@@ -16,6 +16,8 @@ def _raw_id(model: Model, feature: str) -> Any:
         if "values" in stored:
             return stored["values"][:1].tolist()
         return stored["text"][: stored["ends"][:1].sum()].tobytes().decode(errors="replace")
+    if kind == "key":
+        return model.encoder.key_maps[feature].example()
     return {"hex": "68fd1e64", "hash": "example"}.get(kind, 0)
 
 
@@ -44,13 +46,16 @@ def lookup(model: Model) -> Any:
 
 
 def rows(model: Model) -> Any:
-    feature = model.tbe.features[0].name
+    with_tables = [name for name, feature in model.definition.inputs.features.items() if feature.table]
+    feature = min(with_tables or model.definition.inputs.features, key=model.encoder.key_maps.__contains__)
     return {"feature": feature, "values": [_raw_id(model, feature)]}
 
 
 def update(model: Model) -> Any:
     table = min(model.tbe.tables.values(), key=lambda table: table.dim)
-    return {"tables": {table.name: {"ids": [0], "rows": np.zeros((1, table.dim)).tolist()}}}
+    named = {"keys": [table.key_map.example()]} if table.key_map else {"ids": [0]}
+    tables = [table, *map(model.tbe.tables.__getitem__, sorted(table.linked))]
+    return {"tables": {each.name: {**named, "rows": np.zeros((1, each.dim)).tolist()} for each in tables}}
 
 
 def rollback(model: Model) -> Any:

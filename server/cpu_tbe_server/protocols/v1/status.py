@@ -5,6 +5,7 @@ import time
 import msgspec
 from msgspec import Struct
 
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.live.interface import StreamStatus
 from cpu_tbe.model.description import ColumnInfo, OutputInfo
 from cpu_tbe.model.model import Model
@@ -14,12 +15,22 @@ from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.service import STABLE
 
 
-class TableInfo(Struct):
+class KeysInfo(Struct):
+    type: str
+    held: int
+    capacity: int  # in keys
+    evict: str | None
+    keyless_rows: list[int]  # the only ones that an update may name by number
+    linked: list[str]  # the tables in which an update must write and delete the same keys
+
+
+class TableInfo(Struct, omit_defaults=True):
     format: str
     rows: int
     stored_rows: int
     dim: int
     bytes: int
+    keys: KeysInfo | None = None
 
 
 class FeatureInfo(Struct):
@@ -54,6 +65,7 @@ class ModelInfo(Struct, kw_only=True):
     stream: StreamStatus | None
     resident_bytes: int | None
     huge_page_bytes: int | None
+    evicted_keys: int  # since the server started
     head: str | None
     dense_columns: list[str]
     tables: dict[str, TableInfo]
@@ -107,10 +119,18 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
         "default_outputs": model.default_outputs if definition.head else (),
         "dense_columns": definition.inputs.dense_columns,
         "id_rules": model.id_rules.describe_all(),
-        "tables": {name: TableInfo(t.format, t.rows, t.stored_rows, t.dim, t.nbytes) for name, t in tables.items()},
+        "tables": {name: _table_info(table) for name, table in tables.items()},
         "features": {name: _feature_info(model, name) for name in definition.inputs.features},
     }
     return json_reply(msgspec.convert(info, ModelInfo))  # which leaves out the rest of the status
+
+
+def _table_info(table: Table) -> TableInfo:
+    info = TableInfo(table.format, table.rows, table.stored_rows, table.dim, table.nbytes)
+    if key_map := table.key_map:
+        settings, keyless = key_map.settings, key_map.keyless_rows.tolist()
+        info.keys = KeysInfo(settings.type, key_map.count, key_map.room, settings.evict, keyless, sorted(table.linked))
+    return info
 
 
 def _feature_info(model: Model, name: str) -> FeatureInfo:

@@ -16,6 +16,7 @@ from cpu_tbe_server.errors import Unsupported
 from cpu_tbe_server.protocols.v2 import tensors as t
 from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor, RequestedOutput
 from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, FeatureTensor, Role, Rule, signature_of
+from cpu_tbe_server.protocols.v2.texts import TextInput, read_texts
 from cpu_tbe_server.service.per_model import per_model
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Body
@@ -27,6 +28,7 @@ _FLOATS = {"FP32": (t.FLOAT, 4), "FP64": (t.FLOAT, 8)}
 # What a feature's values may come as, by the datatype that the model lists.
 _VALUE_TYPES = {
     "INT64": _INTEGERS,
+    "BYTES": {"BYTES": (t.SIGNED, 0)},
     "BOOL": {"BOOL": (t.BOOLEAN, 1)} | _INTEGERS,
     "FP32": {name: (t.FLOAT_BITS, size) for name, (_, size) in _FLOATS.items()},
 }
@@ -77,6 +79,7 @@ class Layout:
         self._descriptors: list[list[int]] = []  # one for each use of an input, with the columns that `tensors` names
         self._described: list[_Described] = []
         self._binary_bytes = 0
+        self._texts: dict[int, TextInput] = {}  # by descriptor
         by_feature, dense = self._describe_inputs(request.inputs)
         if packed := by_feature.pop(None, None):
             if by_feature:
@@ -108,11 +111,13 @@ class Layout:
                 0 if number is None else self._size * self._dense_columns.index(number)
             )
         self._assign_destinations([(parts, count * self._size) for _, parts, count, _ in groups], limits)
-        self.json_inputs = [
+        self._json_numbers = [
             described.input
             for described, row in zip(self._described, self._descriptors, strict=True)
             if row[t.SOURCE] == t.IN_JSON
         ]
+        self._texts = {n: x._replace(first_id=self._descriptors[n][t.DESTINATION]) for n, x in self._texts.items()}
+        self.json_inputs = self._json_numbers + [text.number for text in self._texts.values() if not text.binary]
         self._tensors = np.array(self._descriptors, np.int64)
         rules = [signature.features[number].rule for number in self._features]
         self._rules = np.array(rules, np.int64) if set(rules) - {Rule()} else None
@@ -140,14 +145,17 @@ class Layout:
                 ):
                     raise InvalidInput(f"input {name!r} is given twice")
                 kind, item_bytes = self._check_tensor(tensor, role)
-                if size is not None and size != count * item_bytes:
+                source = t.IN_JSON if size is None else self._binary_bytes
+                if tensor.datatype == "BYTES":
+                    binary = None if size is None else slice(source, source + size)
+                    missing = self._signature.features[role.number or 0].missing
+                    self._texts[at], source = TextInput(number, name, shape, binary, 0, missing), t.AS_TEXT
+                elif size is not None and size != count * item_bytes:
                     raise InvalidInput(
                         f"input {name!r}: shape {list(shape)} of {tensor.datatype} takes {count * item_bytes:,} "
                         f"bytes, but it has {shown(size)}"
                     )
-                self._descriptors.append(
-                    t.descriptor(kind, item_bytes, shape, t.IN_JSON if size is None else self._binary_bytes)
-                )
+                self._descriptors.append(t.descriptor(kind, item_bytes, shape, source))
                 self._described.append(_Described(number, name, shape))
             self._binary_bytes += size or 0
         return by_feature, dense
@@ -259,7 +267,7 @@ class Layout:
                 "the JSON, whose length Inference-Header-Content-Length gives"
             )
         text = _NO_BYTES
-        if numbers := self.json_inputs:
+        if numbers := self._json_numbers:
             text = np.frombuffer(t.END.join([*map(_data, map(inputs.__getitem__, numbers)), b""]), UINT8)
         size, integers, split = self._size, np.empty(self._integers, np.int64), self._dense_values
         floats = np.ones(split + self._ids, np.float32) if self._weighted else np.empty(split, np.float32)
@@ -269,6 +277,7 @@ class Layout:
             (kind, message), (_, name, shape) = _ERRORS[error], self._described[number]
             raise kind(f"input {name!r}: {message.format(at=at, shape=list(shape))}")
         ids, offsets, width = integers[: self._ids], integers[self._offsets_at :], len(self._dense_columns)
+        keys = read_texts([*self._texts.values()], inputs, binary, ids) if self._texts else None
         if self._rules is not None and (broken := t.check_rules(self._rules, size, ids, offsets))[0] != t.OK:
             error, number, sample, found = broken
             raise _broken_rule(self._signature.features[self._features[number]], error, sample, found)
@@ -276,7 +285,7 @@ class Layout:
             dense = np.ascontiguousarray(floats[:split].reshape(width, size).T)
         else:
             dense = floats[:split].reshape(size, width)
-        batch = Batch(size, self._features, (), ids, offsets, floats[split:], dense, self._dense_columns)
+        batch = Batch(size, self._features, (), ids, offsets, floats[split:], dense, self._dense_columns, keys=keys)
         return Query(model, batch, self._head_outputs, self._embeddings, *self._reply_floats)
 
     def results(self, result: Result) -> Iterator[tuple[str, Floats, bool]]:

@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct, field
 
 MAX_AXES = 8
 _Length = Annotated[int, Meta(ge=0, lt=2**31)]
-_ARRAY = {"type": "array", "items": {"type": ["number", "boolean", "array"]}}
+_ARRAY = {"type": "array", "items": {"type": ["number", "boolean", "string", "array"]}}
 
 
 class InputParameters(Struct, frozen=True, gc=False):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.model.heads import imported
 from cpu_tbe.model.model import Model
@@ -34,6 +35,7 @@ class FeatureTensor(NamedTuple):
     shape: tuple[int, ...] | None  # of one sample, with -1 for a length that varies; None for a bag
     rule: Rule
     weighted: bool
+    missing: int | None = None  # the row that an empty text key reads
 
 
 class Role(NamedTuple):
@@ -49,12 +51,17 @@ class OutputTensor(NamedTuple):
     shape: tuple[int, ...]  # of one sample
 
 
-def _feature_tensor(name: str, config: FeatureConfig, table_rows: int, read: Input | None) -> FeatureTensor:
+def _feature_tensor(name: str, config: FeatureConfig, table: Table | None, read: Input | None) -> FeatureTensor:
     most, weighted = config.length or MAX_INT64, config.weights is not None
+    key_datatype = table and table.key_type and {"int64": "INT64", "text": "BYTES"}[table.key_type]
+    if config.is_bag and key_datatype:
+        return FeatureTensor(name, key_datatype, None, Rule(), weighted, config.missing)
     if config.is_bag:  # the lookup itself checks ids against their table
         rule = Rule(-1, config.rows - 1, 0, most) if config.rows else Rule(most=most)
         return FeatureTensor(name, "INT64", None, rule, weighted)
-    if config.ids == "number":
+    if key_datatype:
+        datatype, rule = key_datatype, Rule()
+    elif config.ids == "number":
         datatype, rule = "FP32", Rule()
     elif read and read.kind == "bool":
         datatype, rule = "BOOL", Rule(0, 1)
@@ -62,11 +69,13 @@ def _feature_tensor(name: str, config: FeatureConfig, table_rows: int, read: Inp
         datatype, rule = "INT64", Rule(2 - MAX_INT64, MAX_INT64 - 1)
     else:
         lowest = -1 if -1 in (config.missing, config.unknown, config.padding) else 0
-        datatype, rule = "INT64", Rule(lowest, (config.rows or table_rows) - 1)
+        datatype, rule = "INT64", Rule(lowest, (config.rows or (table.rows if table else 0)) - 1)
     shape = tuple(-1 if isinstance(size, str) else size for size in read.shape) if read else (config.length or -1,)
     if config.length and shape.count(-1) == 1:  # the config has fixed it
         shape = tuple(config.length // -math.prod(shape) if size < 0 else size for size in shape)
-    return FeatureTensor(name, datatype, shape, rule._replace(fewest=config.length or 0, most=most), weighted)
+    # A list of keys is cut or padded as it is looked up.
+    rule = rule if key_datatype else rule._replace(fewest=config.length or 0, most=most)
+    return FeatureTensor(name, datatype, shape, rule, weighted, config.missing)
 
 
 def _free_name(name: str, suffix: str, taken: Container[str]) -> str:
@@ -79,7 +88,7 @@ class Signature:
     def __init__(self, model: Model) -> None:
         config, head, tables = model.definition.inputs, model.definition.head, model.tbe.tables
         self.features = [
-            _feature_tensor(name, f, tables[f.table].rows if f.table else 0, sample_inputs(model).get(name))
+            _feature_tensor(name, f, tables.get(f.table), sample_inputs(model).get(name))
             for name, f in config.features.items()
         ]
         self.dense_width = len(config.dense_columns) if head else 0
@@ -129,7 +138,7 @@ class Signature:
         for part in ("values", "lengths", "weights")[: 2 + any(feature.weighted for feature in self.features)]:
             self.inputs.setdefault(f"{PACKED}__{part}", [Role(None, part)])
         for feature in self.features:
-            for part, datatype in (("values", "INT64"), ("offsets", "INT64"), ("weights", "FP32"))[
+            for part, datatype in (("values", feature.datatype), ("offsets", "INT64"), ("weights", "FP32"))[
                 : 2 + feature.weighted
             ]:
                 self.listed_inputs.append(TensorMetadata(f"{feature.name}__{part}", datatype, [-1]))
@@ -170,10 +179,15 @@ signature_of = per_model(Signature)
 
 
 def example_request(model: Model) -> dict[str, Any]:
-    """For /docs: one sample, with row 0 of each feature."""
+    """For /docs: one sample, with row 0 or a key of each feature."""
     signature, inputs = signature_of(model), []
     for tensor in signature.listed_inputs:
         values = np.ones(np.abs(tensor.shape)) if tensor.datatype == "FP32" else np.zeros(np.abs(tensor.shape), int)
-        data = [0, 1] if signature.inputs[tensor.name][0].part == "offsets" else values.tolist()
+        number, part = signature.inputs[tensor.name][0]
+        key_map = (
+            model.encoder.key_maps.get(signature.features[number or 0].name) if part in ("ids", "values") else None
+        )
+        values = np.full(values.shape, key_map.example()) if key_map else values
+        data = [0, 1] if part == "offsets" else values.tolist()
         inputs.append({"name": tensor.name, "datatype": tensor.datatype, "shape": np.shape(data), "data": data})
     return {"inputs": inputs}

@@ -16,7 +16,7 @@ from cpu_tbe_server.protocols.v2.messages import MAX_AXES
 KIND, ITEM_BYTES, DESTINATION, SOURCE, AXES, SIZES = range(6)
 COUNT = SIZES
 SIGNED, UNSIGNED, BOOLEAN, FLOAT, FLOAT_BITS = range(5)  # as KIND; the last are floats that go among the integers
-IN_JSON = -1  # as SOURCE
+IN_JSON, AS_TEXT = -1, -2  # as SOURCE; `texts` reads the latter
 # The columns of a group's descriptor. A group is the bags of one feature, or of all if they are packed. Its bounds
 # are its offsets or lengths: BOUNDS_AT is their index in the integers, and BOUNDS_TENSOR their tensor's number.
 DIVIDED_BY, BAG_COUNT, ID_COUNT, BOUNDS_AT, BOUNDS_TENSOR, GROUP_COLUMNS = range(6)
@@ -62,7 +62,7 @@ def _integer(start: int) -> tuple[bool, int, int]:
     at = _value_end(at)
     valid, negative, magnitude = parse_integer(start, at - start)
     value = int(np.int64(magnitude))
-    return valid and value >= 0, -value if negative else value, at
+    return valid and (value >= 0 or (negative and value == -MAX_INT64 - 1)), -value if negative else value, at
 
 
 @native(inline=True)
@@ -194,6 +194,8 @@ def read_tensors(
     cursor, starts = address(text), np.empty(MAX_AXES, np.int64)
     for number in range(len(tensors)):
         tensor = tensors[number]
+        if tensor[SOURCE] == AS_TEXT:
+            continue
         start, source = tensor[DESTINATION], address(binary) + tensor[SOURCE]
         stop = start + tensor[COUNT]
         as_integers = integers[start:stop]
