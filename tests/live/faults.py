@@ -1,7 +1,7 @@
-"""A real server under writers, readers, refreshes, roll-backs and compactions, killed at random moments.
+"""A real server under writers, evictions, readers, refreshes, roll-backs and compactions, killed at random moments.
 
 A long run: python -m tests.live.faults --kills 200 --workers 2 --seed 1
-Other flags, such as --ssd b=2x2, go to the server.
+Other flags, such as --ssd b=2x2 --ssd texts=2x2, go to the server.
 """
 
 import argparse
@@ -19,17 +19,37 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
+import cpu_tbe
 from cpu_tbe.snapshot.delta import encode_delta
 from tests.backends.sharding.models import WAYS, split
-from tests.live.models import DIM, ROWS, save
-from tests.live.oracle import Read, Write, judge
+from tests.live.models import DIM, ROWS
+from tests.live.oracle import KEYS, Read, Write, first_keys, judge
 from tests.serving import Server
 
 MODEL = "/v1/models/m"
 PATIENCE = 300
-EVERY_ROW = {"instances": [{"a": row, "b": row} for row in range(ROWS)]}
+# How each keyed table spells the judge's keys.
+SPELLINGS = {"integers": lambda key: (key - 1) << 58, "texts": lambda key: f"{'k' * (key % 4)}{key}"}
+EVERY_ROW = [{"a": n % ROWS, "b": n % ROWS} for n in range(KEYS)]
+EVERY_KEY = [row | {table: spell(n) for table, spell in SPELLINGS.items()} for n, row in enumerate(EVERY_ROW)]
+
+
+def save(folder, number, producers):
+    """Each snapshot has its keys in other rows, and another capacity."""
+    tables = [cpu_tbe.Table.from_float(name, np.full((ROWS, DIM), -number), "fp32") for name in "ab"]
+    keys, capacity = first_keys(number)
+    rows, settings = (
+        [[-number, -1 if key is None else key, -number] for key in keys],
+        {"evict": "oldest", "fallback": 1},
+    )
+    for name, spell in SPELLINGS.items():
+        spelled = [None if key is None else spell(key) for key in keys]
+        tables.append(cpu_tbe.Table.from_float(name, rows, "fp32", keys=spelled, capacity=capacity, **settings))
+    cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables, threads=1)).save(folder, producers=producers)
+    return folder
 
 
 def workers_of(server):
@@ -69,10 +89,10 @@ class Run:
 
     def publish(self, number, producers=None):
         if self.shard_by:
-            whole = save(self.root.with_name(f"whole-{number}"), -number, producers=producers)
+            whole = save(self.root.with_name(f"whole-{number}"), number, producers)
             split(whole, self.root / str(number), self.shard_by, shards=2)
         else:
-            save(self.root / str(number), -number, producers=producers)
+            save(self.root / str(number), number, producers)
 
     def post(self, http, verb, refusals=(), **request):
         """The reply; None if it was lost; False if it is one of the expected refusals."""
@@ -95,7 +115,13 @@ class Run:
             value, ids = next(self.values), {table: rng.sample(range(ROWS), 5) for table in "ab"}
             rows = tuple((table, row) for table in ids for row in ids[table])
             self.writes.append(write := Write("update", self.acknowledged, value, rows, producer, sequence))
-            body = encode_delta({table: (rows, [[value] * DIM] * len(rows)) for table, rows in ids.items()})
+            named = rng.sample(range(KEYS), rng.choice([3, 3, 5]))
+            write.keys, write.deleted = named[:3], named[3:]
+            tables = {table: (rows, [[value] * DIM] * len(rows)) for table, rows in ids.items()}
+            for table, spell in SPELLINGS.items():
+                keys, deleted = ([*map(spell, each)] for each in (write.keys, write.deleted))
+                tables[table] = {"keys": keys, "rows": [[value, key, value] for key in write.keys], "delete": deleted}
+            body = encode_delta(tables)
             request = {"content": body, "params": {"producer": producer, "sequence": sequence}}
             request["headers"] = {"Content-Type": "application/octet-stream"}
             while not (reply := self.post(http, "update", **request)):
@@ -107,18 +133,21 @@ class Run:
                 write.revision = reply["revision"]
             self.sequences[producer] = sequence
             self.counts["retries found applied" if reply["duplicate"] else "updates"] += 1
+            self.counts["evictions"] += reply.get("evicted_keys", 0)
             time.sleep(rng.uniform(0, 0.03))
 
-    def read_once(self, http):
+    def read_once(self, http, instances=EVERY_KEY):
         after = self.acknowledged
-        if reply := self.post(http, "lookup", json=EVERY_ROW):
-            values = {(table, row): value for table in "ab" for row, value in enumerate(reply["embeddings"][table])}
-            self.reads.append(Read(after, reply["revision"], reply["snapshot"], values))
+        if reply := self.post(http, "lookup", json={"instances": instances}):
+            found = reply["embeddings"]
+            values = {(table, row): found[table][row] for table in "ab" for row in range(ROWS)}
+            by_key = [found[table] for table in SPELLINGS if table in found]
+            self.reads.append(Read(after, reply["revision"], reply["snapshot"], values, by_key))
         return reply
 
     def read(self, http, rng):
         while not self.done.wait(rng.uniform(0, 0.02)):
-            self.read_once(http)
+            self.read_once(http, rng.choice([EVERY_ROW, EVERY_KEY]))  # they take different paths
 
     def administer(self, http, rng):
         numbers = itertools.count(2)

@@ -8,6 +8,16 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tests.embedding.keyed import DictTable
+
+KEYS = 24  # that writers choose from
+
+
+def first_keys(snapshot):
+    """Each row's key in that snapshot's keyed tables, and their capacity. Row 1 is the fallback row."""
+    keys = [(5 * snapshot + 7 * row) % KEYS for row in range(4 + snapshot % 4)]
+    return [keys[0], None, *keys[1:]], 10 + snapshot % 3
+
 
 class Violation(AssertionError):
     pass
@@ -22,6 +32,8 @@ class Write:
     producer: str | None = None
     sequence: int = 0
     includes: dict = field(default_factory=dict)  # a snapshot's sequences
+    keys: tuple = ()  # that an update writes
+    deleted: tuple = ()
     revision: int | None = None
     applied_by: float = math.inf  # a retry was told that it had been applied, at this revision or before
 
@@ -32,24 +44,38 @@ class Read:
     revision: int
     snapshot: int
     values: dict  # {(table, row): its values}
+    by_key: list  # for each keyed table, each key's row: a value, the key that it was written for, and the value
 
 
 @dataclass(frozen=True)
 class World:
     snapshot: int  # whose rows all hold minus its number
     updates: dict  # for each revision since the last refresh, the updates in effect
+    keyed: dict  # and the keyed table
     used: frozenset = frozenset()
+
+    @classmethod
+    def of(cls, snapshot, revision, updates=(), used=frozenset()):
+        keys, capacity = first_keys(snapshot)
+        table = DictTable(keys, [-snapshot] * len(keys), capacity, "oldest", {1})
+        for update in updates:
+            table = table.after(update.keys, [update.value] * len(update.keys), update.deleted)
+        return cls(snapshot, {revision: updates}, {revision: table}, used)
+
+    def _with(self, revision, updates, table, used):
+        return World(self.snapshot, self.updates | {revision: updates}, self.keyed | {revision: table}, used)
 
     def then(self, write, revision, unanswered):
         used = self.used | {write} if unanswered else self.used
         updates = self.updates[revision - 1]
         if write.kind == "update":
-            return World(self.snapshot, self.updates | {revision: (*updates, write)}, used)
+            table = self.keyed[revision - 1].after(write.keys, [write.value] * len(write.keys), write.deleted)
+            return self._with(revision, (*updates, write), table, used)
         if write.kind == "rollback":
             found = self.updates.get(write.value)
-            return None if found is None else World(self.snapshot, self.updates | {revision: found}, used)
+            return None if found is None else self._with(revision, found, self.keyed[write.value], used)
         later = tuple(u for u in updates if u.sequence > write.includes.get(u.producer, math.inf))
-        return World(write.value, {revision: later}, used) if write.value > self.snapshot else None
+        return World.of(write.value, revision, later, used) if write.value > self.snapshot else None
 
     def explains(self, reads, revision):
         values = {row: update.value for update in self.updates[revision] for row in update.rows} if reads else {}
@@ -59,9 +85,19 @@ class World:
             for read in reads
         )
 
+    def explains_keys(self, reads, revision):
+        held, fallback = self.keyed[revision].values if reads else {}, [-self.snapshot, -1, -self.snapshot]
+        rows = [[held[key], key, held[key]] if key in held else fallback for key in range(KEYS)]
+        return all(found == rows for read in reads for found in read.by_key)
+
 
 def judge(writes, reads):
-    """Raise unless one order of the writes explains every answer."""
+    """Raise unless one order of the writes explains every answer. A fault that shows without keys is named first."""
+    for with_keys in (False, True):
+        _judge(writes, reads, with_keys)
+
+
+def _judge(writes, reads, with_keys):
     answered, reads_at = {}, defaultdict(list)
     for write in writes:
         if write.revision is None:
@@ -73,7 +109,7 @@ def judge(writes, reads):
             raise Violation(f"lost: a read got revision {read.revision} after {read.after} was acknowledged")
         reads_at[read.revision].append(read)
     unanswered = [write for write in writes if write.revision is None]
-    worlds = [World(1, {0: ()})]
+    worlds = [World.of(1, 0)]
     for revision in range(max(0, *answered, *reads_at) + 1):
         if revision in answered:
             worlds = [world.then(answered[revision], revision, False) for world in worlds]
@@ -87,6 +123,9 @@ def judge(writes, reads):
         worlds = [world for world in worlds if world.explains(reads_at[revision], revision)]
         if not worlds:
             raise Violation(f"torn: a read does not match revision {revision}, which it names")
+        worlds = [world for world in worlds if not with_keys or world.explains_keys(reads_at[revision], revision)]
+        if not worlds:
+            raise Violation(f"wrong keys: a read has other keys than revision {revision}, or other rows for them")
         if len(worlds) > 1:
             worlds = list(
                 {(world.snapshot, tuple(world.updates.items()), world.used): world for world in worlds}.values()

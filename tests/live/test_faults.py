@@ -14,7 +14,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="several workers need
 @pytest.mark.slow
 def test_several_workers_keep_their_promises_through_kills(tmp_path):
     counts = Run(tmp_path, workers=2, seed=1).go(["a worker", "everything", "a worker", "a worker", "the supervisor"])
-    assert counts["updates"] >= 30 and counts["reads"] >= 30
+    assert counts["updates"] >= 30 and counts["reads"] >= 30 and counts["evictions"] >= 30
 
 
 @pytest.mark.slow
@@ -35,3 +35,18 @@ def test_it_fails_without_the_log(tmp_path):
     run.administer = lambda http, rng: run.done.wait()  # a roll-back would trip over the missing log first
     with pytest.raises(Violation, match="lost"):
         run.go(["everything"])
+
+
+@linux
+@pytest.mark.slow
+def test_it_fails_if_keys_are_looked_up_outside_their_rows_revision(tmp_path):
+    with pytest.raises(Violation, match="wrong keys"):
+        Run(tmp_path, workers=2, seed=5, sabotage="keys").go([], (150, 150))
+
+
+@pytest.mark.slow
+def test_it_fails_if_the_log_loses_the_order_of_eviction(tmp_path):
+    run = Run(tmp_path, workers=1, seed=6, sabotage="order")
+    run.administer = lambda http, rng: run.done.wait()  # a refresh would start the order afresh
+    with pytest.raises(Violation, match="wrong keys"):
+        run.go(["everything"] * 2)
