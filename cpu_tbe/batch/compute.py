@@ -23,7 +23,7 @@ _PLACE = re.compile(r"column '(.*?)', row \d+: (.*)")
 class Computed(NamedTuple):
     values: dict[str, Floats]  # by the names of their columns
     faults: Faults
-    unknown_values: int  # that were outside a vocabulary
+    unknown_values: int  # that were outside a vocabulary, or their table's keys
 
 
 def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -> Computed:
@@ -35,40 +35,44 @@ def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -
     batch = model.encode(columns, None, names, keep_faults=True, embeddings=bool(outputs.dims))
     faults = {fault.row: (fault.column, fault.problem) for fault in batch.faults} | faults
     try:
-        values = _run(outputs, model, batch)
+        values, of_keys, unknown_keys = _run(outputs, model, batch)
+        faults = of_keys | faults
     except (BadId, ConfigError):  # an imported graph can refuse a row too: for an id that it computes, or its length
-        values = _run(outputs, model, batch.take(np.empty(0, np.int64)))
+        values = _run(outputs, model, batch.take(np.empty(0, np.int64))).values
         values = {name: np.zeros((batch.size, *array.shape[1:]), np.float32) for name, array in values.items()}
-        _run_halves(outputs, model, batch, np.setdiff1d(np.arange(batch.size), list(faults)), values, faults)
+        rows = np.setdiff1d(np.arange(batch.size), list(faults))
+        unknown_keys = _run_halves(outputs, model, batch, rows, values, faults)
     pinned.check_unchanged()
     for name, array in values.items():
         if not np.isfinite(array).all():
             for row in np.nonzero(~np.isfinite(array))[0].tolist():
                 faults.setdefault(row, (None, f"its {name} overflows float32"))
-    return Computed(values, faults, batch.unknown_values)
+    return Computed(values, faults, batch.unknown_values + unknown_keys)
 
 
-def _run(outputs: Outputs, model: Model, batch: Batch) -> dict[str, Floats]:
-    result = model.run(batch, list(outputs.head), embeddings=bool(outputs.dims), check=False)
+def _run(outputs: Outputs, model: Model, batch: Batch) -> Computed:
+    result = model.run(batch, list(outputs.head), embeddings=bool(outputs.dims), check=False, keep_faults=True)
     values = {column.name: result.outputs[name] for name, column in outputs.head.items()}
-    return values | {f"{name}_embedding": result.embeddings[name] for name in outputs.dims}
+    values |= {f"{name}_embedding": result.embeddings[name] for name in outputs.dims}
+    return Computed(values, {fault.row: (fault.column, fault.problem) for fault in result.faults}, result.unknown_keys)
 
 
 def _run_halves(
     outputs: Outputs, model: Model, batch: Batch, rows: Ints, values: dict[str, Floats], faults: Faults
-) -> None:
-    """Fills in these rows' values, splitting them until each one that is refused stands alone."""
+) -> int:
+    """Fills in these rows' values, splitting them until each one that is refused stands alone. Counts unknown keys."""
     try:
-        for name, array in _run(outputs, model, batch.take(rows)).items():
+        found = _run(outputs, model, batch.take(rows))
+        for name, array in found.values.items():
             values[name][rows] = array
-        return
+        faults.update({int(rows[row]): fault for row, fault in found.faults.items()})
+        return found.unknown_values
     except (BadId, ConfigError) as error:
         if len(rows) <= 1:
             place = _PLACE.fullmatch(str(error))
             faults.update(dict.fromkeys(rows.tolist(), (place[1], place[2]) if place else (None, str(error))))
-            return
-    for half in np.array_split(rows, 2):
-        _run_halves(outputs, model, batch, half, values, faults)
+            return 0
+    return sum(_run_halves(outputs, model, batch, half, values, faults) for half in np.array_split(rows, 2))
 
 
 def _with_empty_bags(outputs: Outputs, model: Model, named: dict[str, Column]) -> dict[str, Column]:

@@ -79,7 +79,7 @@ class ChunkScorer:
         self._pinned, self._settings = pinned, settings
 
     def __call__(self, chunk: Chunk) -> ScoredChunk:
-        settings, rows = self._settings, rows_of(chunk, self._pinned.model.encoder.vocabularies)
+        settings, rows = self._settings, rows_of(chunk, self._pinned.model.encoder.known_texts)
         try:
             values, faults, unknown_values = compute(settings.outputs, self._pinned, rows.columns)
         except InvalidInput as error:

@@ -16,7 +16,7 @@ from cpu_tbe.datafiles.rows import BadFile, Chunk, Chunks, ReadOptions, Rows, Wa
 from cpu_tbe.datafiles.sources import Source, opened
 from cpu_tbe.datafiles.text import is_unicode
 from cpu_tbe.datafiles.typed_values import read_typed_values
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.inputs.encoder import KnownTexts
 from cpu_tbe.snapshot.config import InputConfig
 
 # Checksums, notes, backups and unfinished copies.
@@ -51,7 +51,7 @@ def chunks_of(source: Source, wanted: WantedColumns, options: ReadOptions, threa
             yield from delimited_chunks(file, line, wanted, options)
 
 
-def rows_of(chunk: Chunk, vocabularies: Mapping[str, Vocabulary]) -> Rows:
+def rows_of(chunk: Chunk, known_texts: Mapping[str, KnownTexts]) -> Rows:
     """A chunk's rows, with the columns that its folders give, and the same values whatever its format."""
     rows, wanted, options = chunk.parse(), chunk.wanted, chunk.options
     untyped = list(rows.columns) if isinstance(chunk, DelimitedChunk) else []
@@ -61,7 +61,7 @@ def rows_of(chunk: Chunk, vocabularies: Mapping[str, Vocabulary]) -> Rows:
             untyped.append(name)
         if name in (*wanted.extra, *wanted.optional) and name not in rows.extra:
             rows.extra[name] = pa.repeat(pa.scalar(value, "string"), rows.size)
-    read_typed_values(rows, untyped, wanted.config, vocabularies, options)
+    read_typed_values(rows, untyped, wanted.config, known_texts, options)
     return rows
 
 
@@ -93,13 +93,13 @@ def read_batches(
     extra: Sequence[str] = (),
     optional: Sequence[str] = (),
     limit: int | None = None,
-    vocabularies: Mapping[str, Vocabulary] | None = None,
+    known_texts: Mapping[str, KnownTexts] | None = None,
 ) -> Iterator[Rows]:
     """The first `limit` rows, or all, with a model's columns and the `extra` ones. A malformed line raises."""
     wanted, options = WantedColumns(config, tuple(extra), tuple(optional)), ReadOptions()
     for source in data_files(find_sources(os.fspath(location)), wanted, options):
         for chunk in chunks_of(source, wanted, options):
-            rows = rows_of(chunk, vocabularies or {})
+            rows = rows_of(chunk, known_texts or {})
             last = limit is not None and rows.size >= limit
             if last:
                 rows = _first(rows, limit or 0)

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 
 from cpu_tbe.datafiles.rows import BadFile, ReadOptions, Rows, normalized
 from cpu_tbe.datafiles.spelling import SPACES, text_bytes
+from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.errors import shown
-from cpu_tbe.model.inputs.encoder import Encoder
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.inputs.encoder import KnownTexts
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 _NULL = r"NA|NaN|nan|NULL|null|<NA>|\\N"
@@ -87,16 +87,15 @@ def _tensor(text: str) -> Any:
         return _value(text)
 
 
-def _outside(vocabulary: Vocabulary, texts: list[str]) -> list[str]:
-    config = InputConfig(features={"id": FeatureConfig(table="t", ids="vocab", unknown=-1)})
-    rows = Encoder(config, {"t": len(vocabulary)}, {"id": vocabulary}).encode({"id": texts}).ids
+def _outside(known: KnownTexts, texts: list[str]) -> list[str]:
+    rows = known.find(Keys.of_texts([text.strip(_ASCII_SPACES).encode() for text in texts]))
     return [text for text, row in zip(texts, rows.tolist(), strict=True) if row < 0]
 
 
 def _numbers(column: pa.Array, features: Sequence[FeatureConfig]) -> dict[str, Any]:
     """{text: value} for a column that holds no text ids, where nothing is in doubt."""
     patterns = {r"\[.*\]": "[", "(?i:true|false)": "rRlL"}
-    if any(feature.ids in ("row", "int", "integer", "vocab") for feature in features):
+    if any(feature.ids in ("row", "int", "integer", "vocab", "key") for feature in features):
         patterns |= {_LONG_FLOAT: ".eE", _PADDED: _WIDE_SPACES}
     texts = _matching(column, patterns)
     read = _tensor if any(not feature.is_bag for feature in features) else _value
@@ -104,9 +103,9 @@ def _numbers(column: pa.Array, features: Sequence[FeatureConfig]) -> dict[str, A
 
 
 def _ids(
-    rows: Rows, name: str, features: Sequence[FeatureConfig], vocabularies: Sequence[Vocabulary], parse: bool
+    rows: Rows, name: str, features: Sequence[FeatureConfig], vocabularies: Sequence[KnownTexts], parse: bool
 ) -> dict[str, Any]:
-    """{text: value} for a column that is hashed, or matched against vocabularies of texts."""
+    """{text: value} for a column that is hashed, or matched against vocabularies or keys of text."""
     column, is_hashed = rows.columns[name], any(feature.ids == "hash" for feature in features)
     patterns = {_NULL: "Nn", _FLOAT: ".,+", _BRACKETS: "[({", _SURELY_TYPED: "[('"}
     texts = _matching(column, patterns | {_PADDED: _WIDE_SPACES, _HIVE_LIST: "\x02"})
@@ -150,7 +149,7 @@ def _ids(
 
 
 def read_typed_values(
-    rows: Rows, names: Sequence[str], config: InputConfig, vocabularies: Mapping[str, Vocabulary], options: ReadOptions
+    rows: Rows, names: Sequence[str], config: InputConfig, known_texts: Mapping[str, KnownTexts], options: ReadOptions
 ) -> None:
     """Changes the named columns of `rows`, which hold text from a file that declares no types."""
     readers: dict[str, dict[str, FeatureConfig]] = {name: {} for name in names}
@@ -158,7 +157,7 @@ def read_typed_values(
         readers.get(feature.column or name, {})[name] = feature
     for name, by_name in readers.items():
         column, features = rows.columns[name], list(by_name.values())
-        of_texts = [vocabularies[f] for f in by_name if f in vocabularies and "text" in vocabularies[f].tensors]
+        of_texts = [known_texts[feature] for feature in by_name if feature in known_texts]
         if not of_texts and all(feature.ids != "hash" for feature in features):
             values = _numbers(column, features)
         elif normalized(name) in map(normalized, options.verbatim):

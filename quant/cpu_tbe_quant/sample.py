@@ -50,7 +50,7 @@ class Sample:
 def read_batches_for(source: str, encoder: Encoder, **options: Any) -> Iterator[tuple[Rows, Batch]]:
     """A file's rows, encoded. A bad one is named by its line."""
     try:
-        for rows in read_batches(source, encoder.config, vocabularies=encoder.vocabularies, **options):
+        for rows in read_batches(source, encoder.config, known_texts=encoder.known_texts, **options):
             batch = encoder.encode(rows.columns, None, encoder.everything, keep_faults=True)
             rows.raise_first(batch.faults)
             yield rows, batch

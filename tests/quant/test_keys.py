@@ -12,6 +12,7 @@ from tests.quant.commands import (
     dlrm_rows,
     dlrm_scores,
     dlrm_state,
+    inputs_of,
     normal,
     refused,
     run,
@@ -97,6 +98,10 @@ def test_a_keyed_model_is_fitted_verified_reported_and_scored(tmp_path):
     run("convert", checkpoint, tmp_path / "1", "--config", tmp_path / "model.toml", *flags)
     assert json.loads(run("report", tmp_path / "1", checkpoint, data, "--json"))["drift"]["max"] == 0
     assert json.loads(run("inspect", tmp_path / "1", "--json"))["interface"]["columns"]["item"]["type"] == "text"
+    write_csv(data, inputs_of(rows) | {"item": ["i400", *(f"i{item}" for item in rows["item"][1:])]})
+    run("score", tmp_path / "1", data, tmp_path / "out.csv", "--rejects", tmp_path / "bad.csv")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "out.csv", skiprows=1), expected[1:], atol=1e-6)
+    assert "key 'i400' is not in table 'items'" in (tmp_path / "bad.csv").read_text()
 
 
 def test_an_imported_model_shares_keys_between_the_tables_that_one_id_reads(tmp_path):
@@ -122,3 +127,13 @@ capacity = 100
     assert "computes 'equal' of that id and 0" in " ".join(
         refused(path, config=config.replace(', padding = 0, pad = "left"', "")).split()
     )
+
+
+def test_score_reads_text_keys_as_it_reads_a_vocabulary(table):
+    words = '["?", "12", "7.0", "7", "[CLS]"]'
+    checkpoint, data = saved(table.parent, {"t": np.arange(5.0)[:, None]}), table.with_name("in.csv")
+    data.write_text("n,film\n1,12.0\n1,7.0\n1,[CLS]\n1,13.0\n")
+    (config := table.with_name("m.toml")).write_text(FILM.replace('"key"', '"key", unknown = 0') + f"keys = {words}")
+    run("convert", checkpoint, table.with_name("1"), "--config", config, "--format", "fp32")
+    run("score", table.with_name("1"), data, table.with_name("out.csv"))
+    assert np.loadtxt(table.with_name("out.csv"), skiprows=1).tolist() == [1, 2, 4, 0]

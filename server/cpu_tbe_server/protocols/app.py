@@ -23,6 +23,7 @@ from cpu_tbe_server.protocols.v1 import metadata, reads, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.tensors import check_rules, read_tensors
+from cpu_tbe_server.protocols.v2.texts import find_spans
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.merging import interleave
 from cpu_tbe_server.service.service import Service
@@ -66,7 +67,7 @@ async def _no_route(_request: Request, cause: Exception) -> Response:
 
 
 def create_app(service: Service) -> ASGIApp:
-    warm(measure_json, measure_long_json, cut_json, read_cells, read_tensors, check_rules, interleave)
+    warm(measure_json, measure_long_json, cut_json, read_cells, read_tensors, check_rules, find_spans, interleave)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
     hot_routes: dict[tuple[str, str], tuple[Endpoint, dict[str, str]]] = {}  # by method and path
