@@ -21,7 +21,7 @@ from cpu_tbe.bench import serve_load as load
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.memory import proportional_megabytes
-from cpu_tbe.bench.report import Report
+from cpu_tbe.bench.report import Report, against_baseline
 from cpu_tbe.bench.serve_load import CannotMeasure, Outcome, Request
 from cpu_tbe.client import Client
 from cpu_tbe.embedding.table import Table
@@ -91,18 +91,15 @@ def _p99(outcomes: Sequence[Outcome]) -> float:
     return 1e3 * float(np.percentile([outcome.latency for outcome in outcomes], 99))
 
 
-def _row(work: str, measured: float, baseline: float, against: str, target: str) -> dict[str, Any]:
-    figures = {"measured": measured, "baseline": baseline, "ratio": measured / baseline}
-    return {"work": work, **figures, "target": target, "the baseline is": against}
-
-
 def _update_rate(server: _Server, bulk: list[Request], bare: list[Any], core: int, seconds: int) -> dict[str, Any]:
     port = load.free_port()
     with load.running([sys.executable, "-m", "cpu_tbe.bench.live_bare", port, *bare], port, core):
         bulk[0].send(port).raise_for_status()
         rates = [[load.wrk(each, bulk, 1, seconds).per_second for each in (server.port, port)] for _ in range(_ROUNDS)]
     ours, theirs = _BULK_ROWS * np.median(rates, axis=0)
-    return _row("durable updates, rows/s", ours, theirs, "a bare upload, append, sync and scatter", ">= 0.5")
+    return against_baseline(
+        "durable updates, rows/s", ours, theirs, "a bare upload, append, sync and scatter", ">= 0.5"
+    )
 
 
 class _Traffic:
@@ -132,8 +129,8 @@ class _Traffic:
         p99 = beside(lambda: _p99(self._scheduled(_ROUNDS * self._seconds)), _ROUNDS * self._seconds)
         work = f"lookups beside {_STREAM_ROWS * _STREAM_RATE:,} rows/s"
         return [
-            _row(f"{work}, requests/s", busy, quiet, "no updates", ">= 0.8"),
-            _row(f"{work}, p99 ms", p99, self._quiet, "no updates", "<= 2"),
+            against_baseline(f"{work}, requests/s", busy, quiet, "no updates", ">= 0.8"),
+            against_baseline(f"{work}, p99 ms", p99, self._quiet, "no updates", "<= 2"),
         ]
 
     def during(self, work: str, action: Callable[[], object]) -> dict[str, Any]:
@@ -154,7 +151,7 @@ class _Traffic:
         if not (meanwhile := [outcome for outcome in outcomes if began <= outcome.due <= ended]):
             raise CannotMeasure(f"the {work} was over before a lookup was due; use a larger model")
         case = f"lookups during a {work} of {ended - began:.2f} s, p99 ms"
-        return _row(case, _p99(meanwhile), self._quiet, f"no {work}", "<= 3")
+        return against_baseline(case, _p99(meanwhile), self._quiet, f"no {work}", "<= 3")
 
 
 def _ready_to_compact(server: _Server, bulk: list[Request]) -> Callable[[], None]:
@@ -190,7 +187,10 @@ def _after_refreshes(server: _Server, count: int) -> list[dict[str, Any]]:
     for _ in range(count):
         _swap(server.client)
     after = _resources(server.pid)
-    return [_row(f"after {count} refreshes: {name}", after[name], before[name], "before", "<= 1.1") for name in before]
+    return [
+        against_baseline(f"after {count} refreshes: {name}", after[name], before[name], "before", "<= 1.1")
+        for name in before
+    ]
 
 
 def _file_system(folder: Path) -> str:
@@ -222,7 +222,7 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
             load.wrk(server.port, lookups, 4 * _WORKERS, seconds)
             total, allowed = proportional_megabytes(server.pid), table_megabytes + 250 * _WORKERS
             work = f"{_WORKERS} workers and their supervisor, PSS in MB"
-            report.rows.append(_row(work, total, allowed, "the tables, and 250 MB a worker", "<= 1"))
+            report.rows.append(against_baseline(work, total, allowed, "the tables, and 250 MB a worker", "<= 1"))
         report.summary["file system"] = _file_system(root)
     report.notes.append(
         f"The server has one core, and the load another. A lookup is {_BATCH} samples of {_BAG} uniform ids in each "

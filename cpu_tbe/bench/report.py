@@ -48,6 +48,12 @@ class Report:
             self.summary[f"{column}, worst"] = min(ratios)
 
 
+def against_baseline(work: str, measured: float, baseline: float, against: str, target: str) -> dict[str, Any]:
+    """A row of a report whose cases each have their own target."""
+    figures = {"measured": measured, "baseline": baseline, "ratio": measured / baseline}
+    return {"work": work, **figures, "target": target, "the baseline is": against}
+
+
 def machine() -> dict[str, Any]:
     from cpu_tbe.codegen.target import current_target
     from cpu_tbe.system.cgroups import usable_cpus

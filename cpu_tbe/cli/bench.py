@@ -242,6 +242,18 @@ def live(
 
 
 @_benchmark
+def keys(
+    timing: _Timing,
+    count: Annotated[int, typer.Option("--keys", min=1000, max=10**8, help="In the table, whose dim is 64.")] = 10**7,
+    folder: Folder = None,
+) -> "Report":
+    """Keyed tables: lookups beside row numbers and TorchRec, memory, start-up, inserts and eviction. Needs Linux."""
+    from cpu_tbe.bench.keys import measure
+
+    return measure(count, timing.run, folder)
+
+
+@_benchmark
 def replicas(
     rows: Annotated[int, typer.Option(min=1, help="Of the int8 table, whose dim is 64.")] = 1_000_000,
     rate: Annotated[int, typer.Option(min=1, help="Updated rows a second.")] = 10_000,

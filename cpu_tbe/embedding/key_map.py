@@ -64,7 +64,7 @@ class KeyMap:
     def __init__(self, table: str, settings: KeySettings, memory: Bytes | None = None) -> None:
         """`memory` is `reserved_bytes` of zeros, which `fill` must fill, or what another process has filled."""
         self.table, self.settings, sizes = table, settings, _part_sizes(settings)
-        self._memory = memory = allocate_zeros(sum(sizes)) if memory is None else memory
+        self.memory = memory = allocate_zeros(sum(sizes)) if memory is None else memory
         parts = [memory[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         state, self.held, tails, words, stamps, index, self._text = parts  # `held` has a bit for each row
         self._state, self._words, self._stamps = (part.view(np.int64) for part in (state, words, stamps))
@@ -135,6 +135,11 @@ class KeyMap:
     def room(self) -> int:
         """How many keys it can hold."""
         return self.settings.capacity - len(self.keyless_rows)
+
+    @property
+    def queue_bytes(self) -> int:
+        """What the writer holds besides `memory`."""
+        return self._oldest[0].nbytes
 
     def find(self, keys: Keys) -> Ints:
         """Each key's row, or ABSENT."""

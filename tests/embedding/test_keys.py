@@ -111,7 +111,7 @@ def test_text_takes_no_more_memory_as_keys_come_and_go():
 def test_spare_capacity_takes_no_memory(key_type):
     table = keyed_table([1, 2], capacity=500_000_000, evict="oldest", key_type=key_type)
     TBE([table], threads=1).update({"t": by_key(list(range(50_000)), range(50_000))})
-    assert memory_use([table.data, table.key_map._memory]).resident_bytes <= 10 * HUGE_PAGE
+    assert memory_use([table.data, table.key_map.memory]).resident_bytes <= 10 * HUGE_PAGE
 
 
 @pytest.mark.parametrize("key_type", KEY_TYPES)

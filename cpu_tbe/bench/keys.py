@@ -1,0 +1,288 @@
+"""What keys cost: lookups, memory, start-up, durable inserts, and eviction."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cpu_tbe.bench import RunOptions, WrongResult, has_fbgemm
+from cpu_tbe.bench.cases import make_table
+from cpu_tbe.bench.checks import pooled_in_float64, require_close
+from cpu_tbe.bench.memory import proportional_megabytes
+from cpu_tbe.bench.report import Report, against_baseline
+from cpu_tbe.bench.serve_load import CannotMeasure
+from cpu_tbe.bench.timing import Contender, race
+from cpu_tbe.embedding.codec import RowCodec
+from cpu_tbe.embedding.key_map import KeyMap
+from cpu_tbe.embedding.keys import KEY_TYPES, Keys, KeyType
+from cpu_tbe.embedding.stored_keys import StoredKeys
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.embedding.tbe import TBE
+from cpu_tbe.live.interface import LiveSettings
+from cpu_tbe.live.writer import open_live
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
+from cpu_tbe.snapshot.folder import read_verified
+from cpu_tbe.snapshot.manifest import read_manifest
+from cpu_tbe.system.arrays import Ints
+from cpu_tbe.system.huge_pages import memory_use
+
+_DIM, _IDS_PER_LOOKUP, _ROWS_PER_UPDATE = 64, 10_240, 10_000
+_TEXT_LENGTHS = 12, 28  # shortest and longest
+_STARTS, _WORKERS, _TURNOVERS = 5, 2, 10
+_SPREAD = 0x9E3779B97F4A7C15 - 2**64  # odd, so distinct numbers give distinct keys
+
+Row = dict[str, Any]
+
+
+def _keys(key_type: KeyType, numbers: Ints) -> Keys:
+    """Distinct for distinct numbers, and in no order. A text is letters that spell its number, and then more."""
+    if key_type == "int64":
+        return Keys(numbers * _SPREAD)
+    shortest, longest = _TEXT_LENGTHS
+    lengths = shortest + (numbers * _SPREAD >> 40) % (longest - shortest + 1)
+    ends = lengths.cumsum()
+    text = np.full(ends[-1:].sum(), ord("x"), np.uint8)
+    for place in range(8):
+        text[ends - lengths + place] = ord("a") + (numbers >> 4 * place & 15)
+    return Keys(ends, text)
+
+
+def _keyed(plain: Table, keys: Keys, capacity: int | None = None) -> Table:
+    """Evicting, as that takes the most memory."""
+    stored = StoredKeys.of(plain.name, len(keys), np.arange(len(keys)), capacity, "oldest")
+    stored = replace(stored, settings=replace(stored.settings, type=keys.type), keys=keys)
+    return Table(plain.codec, plain.data, KeyMap.of(plain.name, stored))
+
+
+def _map_bytes(table: Table) -> int:
+    if table.key_map is None or (use := memory_use([table.key_map.memory])) is None:
+        raise CannotMeasure("this benchmark needs Linux")
+    return use.resident_bytes + table.key_map.queue_bytes
+
+
+def _managed_collisions(plain: Table, keys: Ints, offsets: Ints) -> Contender:
+    """TorchRec's map in evaluation mode, and then FBGEMM's bare operator. Its last row is for unknown ids."""
+    import torch
+    from torchrec import JaggedTensor
+    from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
+
+    from cpu_tbe.bench import fbgemm
+
+    module, order = (
+        MCHManagedCollisionModule(len(keys) + 1, torch.device("cpu"), LRU_EvictionPolicy(), 1),
+        keys.argsort(),
+    )
+    module._mch_sorted_raw_ids[:-1], module._mch_remapped_ids_mapping[:-1] = fbgemm.as_tensors(keys[order], order)
+    pool = fbgemm.bare_operator(fbgemm.on_huge_pages(fbgemm.inference_module([plain])))
+    bounds, lengths = fbgemm.as_tensors(offsets, np.diff(offsets))
+
+    def call(wanted: Any) -> Any:
+        with torch.inference_mode():
+            return pool(
+                module.remap({"t": JaggedTensor(wanted, lengths=lengths, offsets=bounds)})["t"].values(), bounds
+            )
+
+    return Contender(call, lambda rows: fbgemm.as_tensors(keys[rows]))
+
+
+def _lookups(plain: Table, keyed: Table, keys: Ints, run: RunOptions) -> Iterator[Row]:
+    rng, by_row, by_key = np.random.default_rng(run.seed), *(TBE([t], threads=run.threads) for t in (plain, keyed))
+    for bag in (1, 20):
+        offsets = np.arange(0, _IDS_PER_LOOKUP + 1, bag)
+        contenders = {
+            "key": Contender(by_key.lookup, lambda rows, offsets=offsets: (keys[rows], offsets)),
+            "row": Contender(by_row.lookup, lambda rows, offsets=offsets: (rows, offsets)),
+        }
+        if run.peer and has_fbgemm() and importlib.util.find_spec("torchrec"):
+            contenders["peer"] = _managed_collisions(plain, keys, offsets)
+        rows = rng.integers(0, len(keys), _IDS_PER_LOOKUP)
+        for name, contender in contenders.items():
+            expected = pooled_in_float64([plain], rows, offsets, [len(offsets) - 1])[0]
+            require_close(f"the lookup by {name}", contender.result(rows), expected, 1e-3)
+        timings = race(contenders, lambda: [rng.integers(0, len(keys), _IDS_PER_LOOKUP)], run.seconds)
+        rates = {name: _IDS_PER_LOOKUP / timing.p50 / 1e6 for name, timing in timings.items()}
+        work = f"lookup by int64 key, bags of {bag}, million ids/s"
+        yield against_baseline(work, rates["key"], rates["row"], "by row number", ">= 0.5")
+        if "peer" in rates:
+            yield against_baseline(work, rates["key"], rates["peer"], "TorchRec's MCH, then FBGEMM", ">= 5")
+
+
+def _without_keys(keyed: Table, run: RunOptions) -> Row:
+    rng = np.random.default_rng(run.seed)
+    alone, beside = (
+        Model.from_tbe(TBE([make_table("plain", 2048, _DIM, "int8", rng), *others], threads=1))
+        for others in ([], [keyed])
+    )
+    contenders = {"alone": Contender(alone.lookup), "beside": Contender(beside.lookup)}
+    timings = race(contenders, lambda: [{"plain": rng.integers(0, 2048, 1)}], run.seconds)
+    rates = 1 / timings["beside"].p50, 1 / timings["alone"].p50
+    return against_baseline("a plain feature beside a keyed one, calls/s", *rates, "in a model without keys", ">= 0.95")
+
+
+@contextlib.contextmanager
+def _started(snapshot: Path, workers: int) -> Iterator[tuple[float, int]]:
+    """The seconds until a server is ready, and its process."""
+    command = [sys.executable, "-m", "cpu_tbe", "serve", str(snapshot), "--port", "0", "--workers", str(workers)]
+    environment, began = (
+        {name: x for name, x in os.environ.items() if not name.startswith("CPU_TBE_")},
+        time.perf_counter(),
+    )
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
+        try:
+            log = b""
+            while b'"message": "ready"' not in log:
+                if not (line := process.stdout and process.stdout.readline()):
+                    raise CannotMeasure(f"the server did not start:\n{log.decode(errors='replace')[-3000:]}")
+                log += line
+            yield time.perf_counter() - began, process.pid
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def _read_seconds(snapshot: Path) -> float:
+    began = time.perf_counter()
+    files = [read_verified(snapshot / name, record) for name, record in read_manifest(snapshot).files.items()]
+    seconds = time.perf_counter() - began
+    del files  # freeing them is no part of it
+    return seconds
+
+
+def _serving_texts(plain: Table, folder: Path) -> Iterator[Row]:
+    """The same texts as keys and as a vocabulary, each beside a model like it of one row."""
+    keys, tiny = _keys("text", np.arange(plain.rows)), Table(plain.codec, plain.data[:1])
+    allowed = plain.nbytes + (int(keys.words[-1]) + 24 * len(keys))
+    inputs = InputConfig(features={"t": FeatureConfig(table="t", ids="vocab")})
+    for kind in ("keys", "vocabulary"):
+        full, empty = folder / kind, folder / f"{kind}-empty"
+        for path, table, held in ((full, plain, keys), (empty, tiny, keys.take(np.arange(1)))):
+            if kind == "keys":
+                Model.from_tbe(TBE([_keyed(table, held)], threads=1)).save(path)
+            else:
+                Model([Table(table.codec, table.data)], Definition(inputs, {"t": Vocabulary(held.tensors)}), 1).save(
+                    path
+                )
+        seconds: dict[Path, list[float]] = {full: [], empty: []}
+        for path in [*seconds] * _STARTS:
+            with _started(path, 1) as (taken, _):
+                seconds[path].append(taken)
+        limit = 2 * min(_read_seconds(full) for _ in range(_STARTS)) + min(seconds[empty])
+        yield against_baseline(
+            f"start to ready with text {kind}, s",
+            min(seconds[full]),
+            limit,
+            "two reads and checks, and an empty start",
+            "<= 1",
+        )
+        megabytes = {}
+        for path in seconds:
+            with _started(path, _WORKERS) as (_, process):
+                megabytes[path] = proportional_megabytes(process)
+        work, added = f"what text {kind} add to {_WORKERS} workers, MB", megabytes[full] - megabytes[empty]
+        yield against_baseline(work, added, allowed / 1e6, "the rows, the text, and 24 bytes a key", "<= 1")
+
+
+def _half_full(plain: Table, name: str, key_type: KeyType) -> Table:
+    rows = Table(RowCodec(name, _DIM, "int8"), plain.data)
+    return _keyed(rows, _keys(key_type, np.arange(plain.rows // 2)), plain.rows)
+
+
+def _inserts(plain: Table, folder: Path, run: RunOptions) -> Iterator[Row]:
+    """The means, so that they count each rebuilding of an index. The tables go from half full to three quarters."""
+    rng, batch = np.random.default_rng(run.seed), min(_ROWS_PER_UPDATE, plain.rows // 100)
+    tables = [Table(plain.codec, plain.data), *(_half_full(plain, key_type, key_type) for key_type in KEY_TYPES)]
+    Model.from_tbe(TBE(tables, threads=1)).save(folder / "inserts")
+    values, seconds = rng.standard_normal((batch, _DIM), np.float32), defaultdict[str, float](float)
+    firsts = range(plain.rows // 2, plain.rows * 3 // 4, batch)
+    with contextlib.closing(open_live(LiveSettings("m", folder / "inserts", threads=1, log_bytes=1 << 40))) as live:
+        for first in firsts:
+            updates: dict[str, Any] = {"t": (rng.integers(0, plain.rows, batch), values)}
+            updates |= {
+                kind: {"keys": _keys(kind, np.arange(first, first + batch)), "rows": values} for kind in KEY_TYPES
+            }
+            for name, update in updates.items():
+                began = time.perf_counter()
+                live.update({name: update})
+                seconds[name] += time.perf_counter() - began
+        for kind in KEY_TYPES:
+            found = live.current().model.lookup({kind: updates[kind]["keys"].tolist()})[kind]
+            require_close(f"the insert of {kind} keys", found, Table.from_float("t", values).to_float(), 1e-5)
+    for kind in KEY_TYPES:
+        rates = batch * len(firsts) / seconds[kind], batch * len(firsts) / seconds["t"]
+        yield against_baseline(f"durable inserts of {kind} keys, rows/s", *rates, "overwrites by row number", ">= 0.5")
+
+
+def _eviction(capacity: int, key_type: KeyType, run: RunOptions) -> Iterator[Row]:
+    """Two tables that start full take turns: one on its first turnover, and one that has had all but its last."""
+    rng, batch = np.random.default_rng(run.seed), min(_ROWS_PER_UPDATE, capacity // 10)
+    fresh, worn = (
+        TBE([_keyed(make_table("t", capacity, _DIM, "int8", rng), _keys(key_type, np.arange(capacity)))], threads=1)
+        for _ in range(2)
+    )
+    values = rng.standard_normal((batch, _DIM), np.float32)
+
+    def insert(tbe: TBE) -> tuple[float, float]:
+        """Also returns the seconds to find as many of its keys."""
+        first, key_map = capacity + batch * tbe.revision, tbe.tables["t"].key_map
+        assert key_map
+        keys, held = (
+            _keys(key_type, np.arange(first, first + batch)),
+            _keys(key_type, first - rng.integers(1, capacity - batch, batch)),
+        )
+        began = time.perf_counter()
+        tbe.update({"t": {"keys": keys, "rows": values}})
+        between, rows = time.perf_counter(), key_map.find(held)
+        ended = time.perf_counter()
+        if rows.min() < 0 or key_map.count != capacity:
+            raise WrongResult("a key that is not among the oldest was evicted")
+        return between - began, ended - between
+
+    updates = capacity // batch
+    for _ in range((_TURNOVERS - 1) * updates):
+        insert(worn)
+    (first_write, first_find), (last_write, last_find) = np.array(
+        [(insert(fresh), insert(worn)) for _ in range(updates)]
+    ).sum(axis=0)
+    after, count = f"{key_type} keys after {_TURNOVERS} turnovers", updates * batch
+    yield against_baseline(f"{after}: inserts/s", count / last_write, count / first_write, "in the first", ">= 0.8")
+    yield against_baseline(f"{after}: finds/s", count / last_find, count / first_find, "in the first", ">= 0.8")
+    sizes = _map_bytes(worn.tables["t"]) / 1e6, _map_bytes(fresh.tables["t"]) / 1e6
+    yield against_baseline(f"{after}: the map, MB", *sizes, "after the first", "<= 1.05")
+
+
+def measure(count: int, run: RunOptions, folder: Path | None) -> Report:
+    report = Report(f"Keyed tables: {count:,} synthetic keys, int8 rows of dim {_DIM}", plotted="ratio")
+    plain = make_table("t", count, _DIM, "int8", np.random.default_rng(run.seed))
+    keys = _keys("int64", np.arange(count))
+    keyed = _keyed(plain, keys)
+    assert keyed.key_map
+    keyed.key_map.oldest(1)  # which queues rows for eviction
+    report.rows.append(
+        against_baseline("an int64 key's memory, bytes", _map_bytes(keyed) / count, 24.0, "the limit", "<= 1")
+    )
+    report.rows += _lookups(plain, keyed, keys.words, run)
+    report.rows.append(_without_keys(keyed, run))
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        report.rows += _serving_texts(plain, Path(temporary))
+        report.rows += _inserts(plain, Path(temporary), run)
+    for key_type in KEY_TYPES:
+        report.rows += _eviction(max(count // 10, 1000), key_type, run)
+    report.notes.append(
+        f"A lookup has {_IDS_PER_LOOKUP:,} uniform ids, on {run.threads} thread(s). A text has {_TEXT_LENGTHS[0]} to "
+        f"{_TEXT_LENGTHS[1]} bytes. Start-up is the best of {_STARTS}, from the page cache. An update has "
+        f"{_ROWS_PER_UPDATE:,} float rows, and goes to the writer without HTTP. Eviction runs at a tenth of the size."
+    )
+    return report
