@@ -49,6 +49,10 @@ class Server:
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         return self
 
+    @property
+    def grpc_address(self):
+        return re.findall(r'"grpc": "([^"]+)"', self.log())[-1]
+
     def log(self):
         """All that it has written, over every start."""
         descriptor = self._log.fileno()

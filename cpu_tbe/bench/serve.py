@@ -85,10 +85,12 @@ def _scores(request: Request, port: int) -> Array:
     return np.array(response.json()["outputs"][0]["data"])
 
 
-def _start_mlserver(venv: Path, folder: Path, port: int, core: int) -> contextlib.AbstractContextManager[Any]:
+def start_mlserver(
+    venv: Path, folder: Path, port: int, grpc_port: int, core: int
+) -> contextlib.AbstractContextManager[Any]:
     """At its best for one core: inference in the server's process, and no metrics, compression or access log."""
     folder.mkdir()
-    settings = {"host": HOST, "http_port": port, "grpc_port": free_port(), "parallel_workers": 0, "debug": False}
+    settings = {"host": HOST, "http_port": port, "grpc_port": grpc_port, "parallel_workers": 0, "debug": False}
     (folder / "settings.json").write_text(json.dumps(settings | {"metrics_endpoint": None, "gzip_enabled": False}))
     runtime = {"name": _NAME, "implementation": "cpu_tbe.bench.serve_mlserver.TorchRecDlrm"}
     (folder / "model-settings.json").write_text(json.dumps(runtime))
@@ -116,7 +118,7 @@ def measure(
         stack.enter_context(running(command, ports[EMPTY], core, Request("/")))
         if mlserver:
             ports[PEER] = free_port()
-            stack.enter_context(_start_mlserver(mlserver, folder / "mlserver", ports[PEER], core))
+            stack.enter_context(start_mlserver(mlserver, folder / "mlserver", ports[PEER], free_port(), core))
 
         cases = [_Case(EMPTY, "empty route", 0, False, [Request("/")])]
         for encoding, batch in (("JSON", 1), ("JSON", 100), ("binary", 100)):

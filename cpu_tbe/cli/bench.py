@@ -229,6 +229,35 @@ def soak(
 
 
 @_benchmark
+def grpc(
+    mlserver: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="A virtual environment with MLServer and TorchRec."),
+    ] = None,
+    callers: Annotated[int, typer.Option(min=1, max=256, help="Each with one call in progress.")] = 16,
+    seconds: Annotated[float, typer.Option(min=0.01, help="For each case in each round.")] = 1,
+    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
+) -> "Report":
+    """Requests a second over gRPC, beside MLServer's. Needs the `grpc` extra."""
+    if not importlib.util.find_spec("grpc"):
+        raise typer.BadParameter("this benchmark needs gRPC, which the `grpc` extra installs")
+    from cpu_tbe.bench.serve_grpc import measure
+
+    return measure(mlserver, callers, seconds, rounds)
+
+
+@_benchmark
+def client(
+    candidates: Annotated[int, typer.Option(min=1, max=65_536, help="In each request.")] = 500,
+    seconds: Annotated[float, typer.Option(min=0.001, help="For each contender in each case.")] = 2,
+) -> "Report":
+    """Raw columns through `Client` and a real server, beside the same call on the `Model`."""
+    from cpu_tbe.bench.client import measure
+
+    return measure(candidates, seconds)
+
+
+@_benchmark
 def live(
     gigabytes: Annotated[float, typer.Option(min=0.01, help="The model's size; twice this must fit in memory.")] = 2,
     seconds: Annotated[int, typer.Option(min=1, help="For each case in each of three rounds.")] = 1,

@@ -58,7 +58,7 @@ def _port(text: str) -> int:
     # Kubernetes gives every pod CPU_TBE_PORT=tcp://... when its namespace has a service called cpu-tbe.
     port = str(Settings.port) if str(text).startswith("tcp://") else str(text)
     if not (port.isascii() and port.isdigit() and int(port) < 1 << 16):
-        raise typer.BadParameter("must be from 0 to 65535")
+        raise typer.BadParameter("a port must be from 0 to 65535")
     return int(port)
 
 
@@ -73,6 +73,9 @@ def serve(
     ] = None,
     host: Annotated[str, _option("host", "The address to listen on.")] = Settings.host,
     port: Annotated[int, _option("port", "0 picks a free one.", parser=_port, metavar="PORT")] = Settings.port,
+    grpc_port: Annotated[
+        str | None, _option("grpc-port", "Also serve gRPC on this port; 0 picks a free one.", metavar="PORT")
+    ] = None,
     workers: Annotated[int, _option("workers", "Processes, over one copy of the tables.", min=1, max=256)] = 1,
     threads: Annotated[
         int | None, _option("threads", "Kernel threads in each worker. Default: cores / workers.", min=1)
@@ -137,6 +140,7 @@ def serve(
     settings = Settings(
         host=host,
         port=port,
+        grpc_port=None if grpc_port is None or grpc_port.startswith("tcp://") else _port(grpc_port),
         workers=workers,
         limits=Limits(
             max_body_bytes=max_body_bytes,

@@ -70,6 +70,14 @@ def test_serve_options():
 
 
 @needs_load_tools
+def test_grpc_and_client_options():
+    report = json.loads(bench("grpc", "--callers", "2", "--seconds", "0.01", "--rounds", "1", "--json"))
+    assert "2 callers" in report["title"] and [row["requests/s"] > 0 for row in report["rows"]] == [True] * 8
+    report = json.loads(bench("client", "--candidates", "40", "--seconds", "0.001", "--json"))
+    assert report["title"].startswith("40 raw candidates") and len(report["rows"]) == 5
+
+
+@needs_load_tools
 def test_the_baseline_for_durable_updates_keeps_what_it_is_sent(tmp_path):
     port, delta = free_port(), encode_delta({"t0": (np.array([9, 0]), np.ones((2, 68), np.uint8))})
     command = [sys.executable, "-m", "cpu_tbe.bench.live_bare", port, tmp_path / "log", 10, 68]

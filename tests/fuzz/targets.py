@@ -29,6 +29,8 @@ from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.manifest import _digest, read_manifest
 from cpu_tbe.snapshot.tensor_file import read_header
+from cpu_tbe_server.protocols.grpc import infer as grpc_infer
+from cpu_tbe_server.protocols.grpc import messages as grpc_messages
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.endpoint import is_local
 from cpu_tbe_server.protocols.json_codec import measure_json
@@ -156,6 +158,20 @@ def infer_binary(data: bytes) -> None:
 )
 def instances(data: bytes) -> None:
     run_and_encode(parse(every_transform(), bodies.LOOKUP, data).query, reads.encode_embeddings)
+
+
+def grpc_seeds() -> list[bytes]:
+    columns = models.imported_sample([2, 2])[0]
+    return [models.grpc_request("m", columns, raw, ["score"]).SerializeToString() for raw in (True, False)]
+
+
+@target(grpc_seeds)
+def infer_grpc(data: bytes) -> None:
+    """Also with a field that we pass over, long enough for the message to be measured first."""
+    for padded in (data, data + b"\x7a\x80\x80\x08" + bytes(1 << 17)):
+        message = grpc_messages.decode("InferRequest", padded, LIMITS)
+        query, layout = grpc_infer.parse_infer(imported(), message, LIMITS)
+        run_and_encode(query, grpc_infer.encode_infer, layout, "m", message.id)
 
 
 def predict(data: bytes) -> None:

@@ -23,7 +23,7 @@ def server(roots, tmp_path_factory):
     models.imported().save(folder / "imported")
     models.two_tower().save(folder / "towers")
     others = [folder / name for name in ("edit", "swap", "imported", "towers")]
-    with serving(*roots.values(), *others, "--state-dir", folder / "state") as server:
+    with serving(*roots.values(), *others, "--state-dir", folder / "state", "--grpc-port", 0) as server:
         server.folder = folder
         yield server
     assert "Traceback" not in server.log()

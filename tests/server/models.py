@@ -166,6 +166,25 @@ def infer_request(inputs, **more):
     return {"inputs": [tensor(name, array) for name, array in inputs.items()], **more}
 
 
+def grpc_request(model, inputs, raw=True, outputs=()):
+    """In tritonclient's generated code."""
+    from tritonclient.grpc import service_pb2
+
+    request = service_pb2.ModelInferRequest(model_name=model, outputs=[{"name": name} for name in outputs])
+    request.parameters["priority"].uint64_param = 1
+    for name, array in inputs.items():
+        datatype = tensor(name, array)["datatype"]
+        described = request.inputs.add(name=name, datatype=datatype, shape=array.shape)
+        if raw:
+            request.raw_input_contents.append(array.tobytes())
+        else:
+            field = (
+                datatype.lower() if datatype.endswith("64") or datatype == "FP32" else datatype.lower().rstrip("12368")
+            )
+            getattr(described.contents, f"{field}_contents").extend(array.ravel().tolist())
+    return request
+
+
 def infer_batch(model, text):
     """The batch that the server reads from this JSON."""
     message = msgspec.json.decode(text, type=InferRequest)

@@ -13,9 +13,10 @@ from cpu_tbe_server.service.request import Arguments, Request, T
 from cpu_tbe_server.service.steps import Steps, finish
 
 # A hand-over to a thread costs about 0.1 ms, so a step is quick up to about ten times that.
-_QUICK_BYTES, _QUICK_NANOSECONDS = 128 * 1024, 1_000_000
+_QUICK_NANOSECONDS = 1_000_000
 _LARGE_NANOSECONDS = 50_000_000  # a longer run would keep a thread from small requests
 _NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
+_QUICK_PARSING_NANOSECONDS = 128 * 1024 * _NANOSECONDS_PER_BYTE
 _BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
 _DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
 
@@ -23,21 +24,35 @@ _DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
 class Inference:
     """Get one from `start`, and await each step once, in order. All of them use `model`, whatever a refresh does."""
 
-    def __init__(self, request: Request, arrived: float) -> None:
+    def __init__(self, request: Request, arrived: float, paid: int | None) -> None:
         self._request, self._arrived, self._started = request, arrived, perf_counter()
+        self._paid = paid  # the nanoseconds on the loop that it has waited for; None if parsing is too long for that
         self.model, self.snapshot = request.current()
 
     @classmethod
-    async def start(cls, request: Request) -> Self:
-        arrived, size = perf_counter(), len(request.body)
-        if size <= _QUICK_BYTES:
-            await request.wait_for_loop(_NANOSECONDS_PER_REQUEST + _NANOSECONDS_PER_BYTE * size)
-        return cls(request, arrived)
+    async def start(cls, request: Request, nanoseconds_per_byte: int = _NANOSECONDS_PER_BYTE) -> Self:
+        arrived, cost = perf_counter(), nanoseconds_per_byte * len(request.body)
+        if cost > _QUICK_PARSING_NANOSECONDS:
+            return cls(request, arrived, None)
+        await request.wait_for_loop(_NANOSECONDS_PER_REQUEST + cost)
+        return cls(request, arrived, cost)
 
     async def parse(self, parser: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        if len(self._request.body) <= _QUICK_BYTES:
-            return parser(*arguments)
-        return await self._request.in_thread(parser, *arguments)
+        return await self._request.in_thread(parser, *arguments) if self._paid is None else parser(*arguments)
+
+    async def parse_in_steps(self, steps: Steps[T]) -> T:
+        """Steps run on the event loop while they are quick. The rest run as one, so little that is decoded waits."""
+        request, spent = self._request, 0.0
+        if self._paid is not None:
+            try:
+                while spent + (cost := next(steps)) <= _QUICK_PARSING_NANOSECONDS:
+                    spent += cost
+            except StopIteration as done:
+                return cast(T, done.value)
+            finally:
+                request.service.loop_budget.spend(max(0.0, spent - self._paid))
+            request.reserve(_DECODED_BYTES_PER_BYTE * len(request.body))
+        return await request.in_thread(finish, steps)
 
     async def run(self, query: Query) -> Result:
         request, served, batch = self._request, self._request.served, query.batch
@@ -74,21 +89,6 @@ class Inference:
         waiting = max(0.0, ran - self._arrived - parsing - self._run_seconds)
         request.served.metrics.count_inference(self._samples, parsing, waiting, self._run_seconds, encoding)
         return reply
-
-    async def parse_in_steps(self, steps: Steps[T]) -> T:
-        """Steps run on the event loop while they are quick. The rest run as one, so little that is decoded waits."""
-        request, spent = self._request, 0.0
-        paid = _NANOSECONDS_PER_BYTE * len(request.body) if len(request.body) <= _QUICK_BYTES else 0
-        try:
-            while spent + (cost := next(steps)) <= _QUICK_BYTES * _NANOSECONDS_PER_BYTE:
-                spent += cost
-        except StopIteration as done:
-            return cast(T, done.value)
-        finally:
-            request.service.loop_budget.spend(max(0.0, spent - paid))
-        if spent:
-            request.reserve(_DECODED_BYTES_PER_BYTE * len(request.body))
-        return await request.in_thread(finish, steps)
 
     def revision_fields(self, result: Result) -> dict[str, Any]:
         """For a reply: `revision`, and from a replica `position` and `stale`."""

@@ -58,6 +58,7 @@ class Settings:
     log_level: str = "info"
     access_log: bool = False
     drain_timeout: int = 25
+    grpc_port: int | None = None
 
     def __post_init__(self) -> None:
         for variable, token in ((WRITE_TOKEN_VARIABLE, self.write_token), (READ_TOKEN_VARIABLE, self.read_token)):

@@ -22,6 +22,7 @@ from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.service import Service
 from cpu_tbe_server.service.settings import Limits, Settings, Tls
 from cpu_tbe_server.supervisor.logs import configure_logs, flush_logs
+from cpu_tbe_server.supervisor.with_grpc import HttpAndGrpcServer, hold_port
 from cpu_tbe_server.supervisor.workers import OnReady, run_workers
 
 _log = logging.getLogger("cpu_tbe.server")
@@ -42,6 +43,9 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
         settings = dataclasses.replace(settings, host=host, port=port)
+        if settings.grpc_port is not None:
+            held = stack.enter_context(hold_port(listener, settings.grpc_port))
+            settings = dataclasses.replace(settings, grpc_port=held.getsockname()[1])
         listen = functools.partial(_listen, listener, [model.name for model in models], settings)
         if settings.workers == 1:
             live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
@@ -55,12 +59,16 @@ def _run_worker(
 ) -> None:
     """Serve in this process: one service, and the protocols over it."""
     service = Service(models, settings, peers)
-    server = HttpServer(create_app(service), listener, settings, service.loop_budget)
+    if settings.grpc_port is None:
+        server = HttpServer(create_app(service), listener, settings, service.loop_budget)
+    else:
+        server = HttpAndGrpcServer(create_app(service), listener, service, on_ready)
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_SECONDS)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-    on_ready()
+    if settings.grpc_port is None:  # gRPC can listen only once the event loop runs
+        on_ready()
     server.run()
     _log.info("stopped")
 
@@ -106,4 +114,7 @@ def _listen(listener: socket.socket, names: list[str], settings: Settings) -> No
         _log.warning(why)
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"{'https' if settings.tls else 'http'}://{host}:{settings.port}"
-    _log.info("ready", extra={"fields": {"url": url, "models": names, "workers": settings.workers}})
+    fields = {"url": url, "models": names, "workers": settings.workers}
+    _log.info(
+        "ready", extra={"fields": fields | ({"grpc": f"{host}:{settings.grpc_port}"} if settings.grpc_port else {})}
+    )

@@ -29,7 +29,8 @@ from cpu_tbe_server.service.steps import Steps
 PREDICT, LOOKUP = Decoder(PredictRequest), Decoder(LookupRequest)
 # Rough costs, in nanoseconds: of a byte or a value that is read natively, by msgspec or in Python.
 _NATIVE_BYTE, _MSGSPEC_BYTE, _PYTHON_BYTE, _NATIVE_VALUE, _MSGSPEC_VALUE = 2, 10, 100, 30, 100
-_JSON_FLOAT_BYTES, _MOST_BYTES_ON_LOOP = 24, 384 * 1024
+_JSON_FLOAT_BYTES = 24
+USUAL_NANOSECONDS_PER_BYTE = 7  # of all the steps together
 # It takes the place of the columns that were read natively. Finding it again proves that they were the message's own.
 _PLACEHOLDER = [secrets.randbits(62)]
 _PLACEHOLDER_TEXT = str(_PLACEHOLDER).encode()
@@ -55,7 +56,7 @@ def _padded_lengths(model: Model) -> list[tuple[str, int]]:
 
 
 def parse_body(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) -> Steps[Parsed]:
-    yield _NATIVE_BYTE * len(body) if len(body) <= _MOST_BYTES_ON_LOOP else math.inf
+    yield _NATIVE_BYTE * len(body)
     body = bytes(body) if isinstance(body, memoryview) else body
     start = body.find(MARKER[0])  # UTF-8 has no such byte, so this is where any JSON ends
     if body.startswith(b"ARROW1"):

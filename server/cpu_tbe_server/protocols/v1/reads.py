@@ -5,7 +5,7 @@ from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json
 from cpu_tbe_server.protocols.json_codec import json_floats, json_records
 from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v1 import messages as m
-from cpu_tbe_server.protocols.v1.bodies import LOOKUP, PREDICT, parse_body
+from cpu_tbe_server.protocols.v1.bodies import LOOKUP, PREDICT, USUAL_NANOSECONDS_PER_BYTE, parse_body
 from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
@@ -18,7 +18,7 @@ async def predict(request: HttpRequest) -> Reply:
 
     The body is JSON, an Arrow IPC stream of the columns, or JSON without columns and then such a stream.
     """
-    inference = await Inference.start(request)
+    inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
     query, names, by_row = await inference.parse_in_steps(
         parse_body(inference.model, request.limits, PREDICT, request.body)
     )
@@ -27,7 +27,7 @@ async def predict(request: HttpRequest) -> Reply:
 
 async def lookup(request: HttpRequest) -> Reply:
     """Pooled embeddings of the features whose columns are given."""
-    inference = await Inference.start(request)
+    inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
     query, _, _ = await inference.parse_in_steps(parse_body(inference.model, request.limits, LOOKUP, request.body))
     return await inference.encode(encode_embeddings, inference, await inference.run(query))
 

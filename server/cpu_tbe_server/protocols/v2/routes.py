@@ -5,26 +5,23 @@ from typing import Any
 
 from msgspec.json import Decoder
 
-import cpu_tbe
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import Refreshed
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import UINT8
-from cpu_tbe_server.errors import Unhealthy, Unsupported
+from cpu_tbe_server.errors import Unhealthy
 from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, join_bytes, json_floats
+from cpu_tbe_server.protocols.v2 import answers
 from cpu_tbe_server.protocols.v2 import messages as m
 from cpu_tbe_server.protocols.v2.layout import Layout, cached_layouts, layout_for, remember_layout
-from cpu_tbe_server.protocols.v2.signature import example_request, signature_of
-from cpu_tbe_server.protocols.v2.statistics import statistics
+from cpu_tbe_server.protocols.v2.signature import example_request
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Body
 
 _JSON_LENGTH, _BINARY = b"inference-header-content-length", (b"content-type", b"application/octet-stream")
-_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
-_PLATFORM = "cpu_tbe"
 _MAX_CACHED_JSON_BYTES = 64 * 1024
 _INFER, _INDEX, _LOAD = Decoder(m.InferRequest), Decoder(m.IndexRequest), Decoder(m.LoadRequest)
 
@@ -80,7 +77,7 @@ def encode_infer(inference: Inference, result: Result, layout: Layout, name: str
 
 async def server_metadata(_request: HttpRequest) -> Reply:
     """The server's name, version and protocol extensions."""
-    return json_reply(m.ServerMetadata("cpu-tbe", cpu_tbe.__version__, _EXTENSIONS))
+    return json_reply(answers.server_metadata())
 
 
 async def health(request: HttpRequest) -> Reply:
@@ -99,62 +96,43 @@ async def live(request: HttpRequest) -> Reply:
 
 async def model_ready(request: HttpRequest) -> Reply:
     """Whether this model, or this version of it, is being served."""
-    request.current()  # refuses any other version
-    if why := request.service.health.why_not_ready(request.served.name):
-        raise Unhealthy(why)
-    return json_reply(m.ModelReady(request.served.name, True))
+    return json_reply(answers.model_ready(request))
 
 
 async def model_metadata(request: HttpRequest) -> Reply:
     """The model's input and output tensors."""
-    model, snapshot = request.current()
-    tensors = signature_of(model).listed_inputs, signature_of(model).listed_outputs
-    return json_reply(m.ModelMetadata(request.served.name, [str(snapshot)], _PLATFORM, *tensors))
+    return json_reply(answers.model_metadata(request))
 
 
 async def model_config(request: HttpRequest) -> Reply:
-    """The same as Triton's ModelConfig. Values and offsets have no batch axis, so `max_batch_size` is 0."""
-    signature = signature_of(request.current().model)
-    inputs, outputs = (
-        [{"name": tensor.name, "data_type": f"TYPE_{tensor.datatype}", "dims": tensor.shape} for tensor in tensors]
-        for tensors in (signature.listed_inputs, signature.listed_outputs)
-    )
-    config = {"name": request.served.name, "platform": _PLATFORM, "backend": _PLATFORM, "max_batch_size": 0}
-    return json_reply(config | {"input": inputs, "output": outputs})
+    """The same as Triton's ModelConfig."""
+    return json_reply(answers.model_config(request))
 
 
 def all_statistics(request: HttpRequest) -> Reply:
     """Counts and times for every model, since the server started."""
-    snapshots = {name: served.live.current().snapshot for name, served in request.service.models.items()}
-    return json_reply(statistics(request.service.metrics, snapshots))
+    return json_reply(answers.all_statistics(request))
 
 
 def model_statistics(request: HttpRequest) -> Reply:
     """Counts and times for one model, since the server started."""
-    return json_reply(statistics(request.service.metrics, {request.served.name: request.current().snapshot}))
+    return json_reply(answers.model_statistics(request))
 
 
 def repository_index(request: HttpRequest) -> Reply:
     """Every snapshot of every model. Only the one being served is READY."""
-    only_ready, entries = decode_json(request.body, _INDEX, request.limits).ready, []
-    for name, served in request.service.models.items():
-        status = served.live.status()
-        for number in sorted({status.snapshot, *(() if only_ready else status.snapshots)}):
-            state = ("READY", "") if number == status.snapshot else ("UNAVAILABLE", "not being served")
-            entries.append(m.IndexEntry(name, str(number), *state))
-    return json_reply(entries)
+    return json_reply(answers.repository_index(request, decode_json(request.body, _INDEX, request.limits).ready))
 
 
 def repository_load(request: HttpRequest) -> Reply:
     """Refresh the model to its newest snapshot."""
-    for name in decode_json(request.body, _LOAD, request.limits).parameters or ():
-        raise Unsupported(f"a load takes no parameter {shown(name)}: models come only from the server's folders")
-    return json_reply(request.served.live.refresh())
+    parameters = decode_json(request.body, _LOAD, request.limits).parameters
+    return json_reply(answers.repository_load(request, parameters or ()))
 
 
 async def repository_unload(_request: HttpRequest) -> Reply:
     """Always refused: the server's models are fixed at its start."""
-    raise Unsupported("a model cannot be unloaded; restart the server without it")
+    answers.repository_unload()
 
 
 _MODEL, _READ, _WRITE = "/v2/models/{name}", Permission.READ, Permission.WRITE
