@@ -11,7 +11,7 @@ from cpu_tbe.embedding.row_store import MemoryStore
 from cpu_tbe.embedding.stored_table import IdMap
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.snapshot.folder import FileRecord, read_verified, tensor_named
+from cpu_tbe.snapshot.folder import FileRecord, tensor_named
 from cpu_tbe.snapshot.key_file import KEYS
 from cpu_tbe.snapshot.manifest import Manifest, table_key
 from cpu_tbe.snapshot.stored_rows import read_rows
@@ -23,13 +23,11 @@ from cpu_tbe.system.memory import Allocator, allocate_zeros, map_copy_on_write
 class SnapshotStore(MemoryStore):
     """Every process of one store asks its allocator for the same blocks, in the same order."""
 
-    id_maps: IdMaps  # once the tables are open
-
     def __init__(self, folder: Path, manifest: Manifest, allocator: Allocator = allocate_zeros) -> None:
-        self.folder, self.manifest, self._allocator = folder, manifest, allocator
+        self.folder, self.manifest = folder, manifest
         # Those that this process keeps in memory.
         self.files: Mapping[str, FileRecord] = {name: record for name, record in manifest.files.items() if name != KEYS}
-        self.spare = SpareRows(folder, manifest, allocator)
+        self.spare, self.id_maps = SpareRows(folder, manifest, allocator), IdMaps(folder, manifest, allocator)
         self.loads_whole_files = not self.spare  # False if parts of a loaded file are never touched
         # What another process needs in order to join this store.
         self.handle: object = None
@@ -56,14 +54,18 @@ class SnapshotStore(MemoryStore):
 
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads what belongs in memory."""
-        return read_verified(path, record, memory, self.spare.destinations(path))
+        self.id_maps.start()
+        return self.spare.read_verified(path, record, memory, self._left_on_disk(path))
+
+    def _left_on_disk(self, path: Path) -> list[range]:
+        return []
 
     def open_tables(self, tensors: Mapping[str, Array]) -> list[Table]:
         """Tables over the loaded files, without a copy."""
-        self.id_maps, tables = IdMaps(self.folder, self.manifest, tensors, self._allocator), []
+        id_maps, tables = self.id_maps.open(tensors), []
         for name, record in self.manifest.tables.items():
             codec = RowCodec(name, record.dim, record.format, record.method)
-            tables.append(self._open_table(codec, record.rows, self.id_maps.of_tables.get(name), tensors))
+            tables.append(self._open_table(codec, record.rows, id_maps.get(name), tensors))
         return tables
 
     def _open_table(self, codec: RowCodec, rows: int, id_map: IdMap, tensors: Mapping[str, Array]) -> Table:

@@ -1,9 +1,11 @@
-"""A snapshot's key maps, and the indexes of its vocabularies and hashed pruning maps, in one block of memory.
+"""A snapshot's key maps, and the indexes of its vocabularies and hashed pruning maps, in the store's memory.
 
 The process that loads the snapshot builds them, and any other finds them built.
 """
 
+import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from cpu_tbe.embedding import key_map
@@ -15,7 +17,7 @@ from cpu_tbe.snapshot.folder import tensor_named
 from cpu_tbe.snapshot.key_file import KEYS, read_keys
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.system.arrays import Array, Bytes
-from cpu_tbe.system.background import in_background
+from cpu_tbe.system.background import lower_priority
 from cpu_tbe.system.memory import Allocator, allocate_parts
 
 
@@ -40,20 +42,37 @@ def id_map_bytes(manifest: Manifest, shapes: Mapping[str, tuple[int, ...]]) -> i
 
 
 class IdMaps:
-    def __init__(self, folder: Path, manifest: Manifest, tensors: Mapping[str, Array], allocator: Allocator) -> None:
-        sizes = dict(_index_sizes(manifest, {name: tensor.shape for name, tensor in tensors.items()}))
+    def __init__(self, folder: Path, manifest: Manifest, allocator: Allocator) -> None:
+        self._folder, self._manifest, self._allocator = folder, manifest, allocator
         keyed = {name: settings for name, table in manifest.tables.items() if (settings := table.key_settings)}
-        sizes |= {f"keys/{name}": key_map.reserved_bytes(settings) for name, settings in keyed.items()}
-        self.memory = memory = allocate_parts(allocator, sizes)
-        maps = {name: KeyMap(name, settings, memory[f"keys/{name}"]) for name, settings in keyed.items()}
-        if not all(each.is_filled for each in maps.values()):
-            in_background(_fill, maps, folder, manifest)
-        self.of_tables: dict[str, IdMap] = {**maps}
-        for name, table in manifest.tables.items():
+        self.memory = allocate_parts(
+            allocator, {f"keys/{name}": key_map.reserved_bytes(s) for name, s in keyed.items()}
+        )
+        self._maps = {name: KeyMap(name, settings, self.memory[f"keys/{name}"]) for name, settings in keyed.items()}
+        self._filling: Future[None] | None = None
+
+    def start(self) -> None:
+        """Fill the key maps on another thread, while the rows are read."""
+        if self._filling is None and not all(each.is_filled for each in self._maps.values()):
+            is_refresh = threading.current_thread() is not threading.main_thread()
+            pool = ThreadPoolExecutor(1, "keys", lower_priority if is_refresh else None)
+            self._filling = pool.submit(_fill, self._maps, self._folder, self._manifest)
+            pool.shutdown(wait=False)
+
+    def open(self, tensors: Mapping[str, Array]) -> dict[str, IdMap]:
+        """By table, once the snapshot's other files are loaded."""
+        self.start()
+        sizes = _index_sizes(self._manifest, {name: tensor.shape for name, tensor in tensors.items()})
+        self.memory |= allocate_parts(self._allocator, dict(sizes))
+        found: dict[str, IdMap] = {**self._maps}
+        for name, table in self._manifest.tables.items():
             if kept := table.pruning:
                 dtype, shape = ("int32", (kept.rows,)) if kept.kind == "array" else ("int64", (None, 2))
-                entries, index = tensor_named(tensors, f"pruning/{name}", dtype, shape), memory.get(f"pruning/{name}")
-                self.of_tables[name] = Pruning.from_entries(entries, kept.rows, kept.kind, index)
+                entries, index = tensor_named(tensors, key := f"pruning/{name}", dtype, shape), self.memory.get(key)
+                found[name] = Pruning.from_entries(entries, kept.rows, kept.kind, index)
+        if self._filling:
+            self._filling.result()
+        return found
 
     def vocabulary_memory(self, feature: str) -> Bytes:
         """For its index."""
@@ -62,4 +81,4 @@ class IdMaps:
 
 def _fill(maps: Mapping[str, KeyMap], folder: Path, manifest: Manifest) -> None:
     for name, stored in read_keys(folder, manifest).items():
-        maps[name].fill(stored)
+        maps[name].fill(stored, may_repeat=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.formats import format_named
-from cpu_tbe.snapshot.folder import tensor_named
+from cpu_tbe.snapshot.folder import FileRecord, read_verified, tensor_named
 from cpu_tbe.snapshot.manifest import Manifest, table_key
 from cpu_tbe.snapshot.shard_layout import piece_key, shard_file
 from cpu_tbe.snapshot.tensor_file import read_header
@@ -43,12 +43,14 @@ class SpareRows:
     def __bool__(self) -> bool:
         return bool(self._shapes)
 
-    def destinations(self, path: Path) -> dict[range, Bytes]:
-        """Where parts of a file belong, for `read_verified`."""
-        found = {}
+    def read_verified(
+        self, path: Path, record: FileRecord, memory: Bytes | None = None, left_on_disk: Iterable[range] = ()
+    ) -> Bytes:
+        """A `FileLoader` that puts those tensors where they have room."""
+        holes: dict[range, Bytes | None] = {}
         for key, part in self._parts_of(path).items():
-            self.memory[key][0], found[part] = 1, self.memory[key][CACHE_LINE : CACHE_LINE + len(part)]
-        return found
+            self.memory[key][0], holes[part] = 1, self.memory[key][CACHE_LINE : CACHE_LINE + len(part)]
+        return read_verified(path, record, memory, holes | dict.fromkeys(left_on_disk))
 
     def extended(self, tensors: Mapping[str, Array], keys: Iterable[str]) -> dict[str, Array]:
         """Those of the named tensors that were loaded, each with its spare rows."""

@@ -53,7 +53,7 @@ class KeyIndex:
             commit_huge_pages(memory)
             choose_seeds(header)
             header[h.SIZE] = 2 * buckets_for(len(keys))
-            self.repeats = h.build(self.descriptor, header[h.SIZE], len(keys), 0)
+            self.repeats = h.build(self.descriptor, header[h.SIZE], len(keys), 0, True)
 
     def find(self, keys: Keys) -> Ints:
         """Each key's last position, or ABSENT."""

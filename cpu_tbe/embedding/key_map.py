@@ -87,21 +87,21 @@ class KeyMap:
     @classmethod
     def of(cls, table: str, stored: StoredKeys) -> "KeyMap":
         key_map = cls(table, stored.settings)
-        key_map.fill(stored)
+        key_map.fill(stored, may_repeat=True)
         return key_map
 
     @property
     def is_filled(self) -> bool:
         return bool(self._header[h.SIZE])
 
-    def fill(self, stored: StoredKeys) -> None:
-        """`stored` has been checked."""
+    def fill(self, stored: StoredKeys, may_repeat: bool) -> None:
+        """`stored` has been checked. The keys of a verified snapshot cannot repeat, and looking takes time."""
         keys, rows, self.was_filled_here = stored.keys, len(stored.ranks), True
         self._commit(rows, keys)
         if (bad := w.fill(self.descriptor, list_row(keys), stored.ranks, MAX_KEY_BYTES)) >= 0:
             raise BadId(f"table {self.table!r}: key {shown(keys[bad])} does not have 1 to {MAX_KEY_BYTES:,} bytes")
         choose_seeds(self._header)
-        self._header[h.SIZE], repeats = self._build_index(len(keys), 0)
+        self._header[h.SIZE], repeats = self._build_index(len(keys), 0, may_repeat)
         if len(repeats):
             key = self.keys_at(repeats[-1:])
             raise BadId(
@@ -244,13 +244,15 @@ class KeyMap:
         if self._next_size != self._last_size:
             release_pages(self._areas[self._last_size & 1])
 
-    def _build_index(self, keys: int, area: int) -> tuple[int, Ints]:
+    def _build_index(self, keys: int, area: int, may_repeat: bool = False) -> tuple[int, Ints]:
         """Index the keys now held, with room for so many. Returns its size word, and the rows of repeated keys."""
         buckets = buckets_for(min(max(keys, self.count, _FEWEST_KEYS), self.settings.capacity))
         commit_huge_pages(memory := self._areas[area, : CACHE_LINE * buckets])
         if self.is_filled:
             memory.fill(0)
-        return 2 * buckets + area, h.build(self.descriptor, 2 * buckets + area, self.end, address_of(self.held))
+        return 2 * buckets + area, h.build(
+            self.descriptor, 2 * buckets + area, self.end, address_of(self.held), may_repeat
+        )
 
     def _commit(self, end: int, keys: Keys) -> None:
         if end > self.end:

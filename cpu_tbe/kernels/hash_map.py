@@ -45,7 +45,7 @@ SLOTS = 15
 _PASSED = 4 * SLOTS  # where a bucket's count is
 _LOW_HALF = 0xFFFFFFFF
 GAP = 24  # keys between two steps of a pipeline
-_RING = 64  # holds the hashes of two gaps
+_BLOCK = 2048  # keys that are hashed together
 
 
 def _wide_product(e: Emitter, left: Value, right: Value) -> tuple[Value, Value]:
@@ -147,18 +147,24 @@ def _short_text(text: int, length: int) -> int:
 
 
 @native(inline=True)
+def _four_words(text: int, length: int) -> tuple[int, int, int, int]:
+    """All of 8 to 32 bytes, with no branch that lengths could make hard to predict."""
+    end, inner = text + length - 8, min(8, length - 8)
+    return load_int64(text), load_int64(text + inner), load_int64(end - inner), load_int64(end)
+
+
+@native(inline=True)
 def hash_of(index: Index, key: int, length: int) -> int:
     """Both factors of every product hold a secret, so no choice of keys collides under more than a few seeds."""
     if length < 0:
         return _hash_integer(index, key)
-    state, end = _mix(length ^ index.seeds[3], index.seeds[1]), key + length
+    state = _mix(length ^ index.seeds[3], index.seeds[1])
     if length < 8:
-        first = last = _short_text(key, length)
-    else:
-        while end - key > 16:
-            state, key = _mix(load_int64(key) ^ index.seeds[0], load_int64(key + 8) ^ state), key + 16
-        first, last = load_int64(min(key, end - 8)), load_int64(end - 8)
-    return int(_mix(_mix(first ^ index.seeds[0], last ^ state), index.seeds[2]))
+        return int(_mix(_mix(_short_text(key, length) ^ index.seeds[0], state), index.seeds[2]))
+    while length > 32:
+        state, key, length = _mix(load_int64(key) ^ index.seeds[0], load_int64(key + 8) ^ state), key + 16, length - 16
+    a, b, c, d = _four_words(key, length)
+    return int(_mix(_mix(c ^ index.seeds[0], d ^ _mix(a ^ index.seeds[0], b ^ state)), index.seeds[2]))
 
 
 @native(inline=True)
@@ -169,10 +175,12 @@ def holds(keys: KeyList, position: int, key: int, length: int) -> bool:
         return length == found_length and found == key
     if length < 8:
         return _short_text(found, length) == _short_text(key, length)
-    differs, at = load_int64(found + length - 8) ^ load_int64(key + length - 8), 0
-    while at < length - 8 and not differs:
-        differs, at = load_int64(found + at) ^ load_int64(key + at), at + 8
-    return not differs
+    while length > 32:
+        if load_int64(found) != load_int64(key):
+            return False
+        found, key, length = found + 8, key + 8, length - 8
+    (a, b, c, d), (e, f, g, h) = _four_words(found, length), _four_words(key, length)
+    return not (a ^ e) | (b ^ f) | (c ^ g) | (d ^ h)
 
 
 @native(inline=True)
@@ -328,29 +336,44 @@ def is_set(bits: int, position: int) -> bool:
     return bool(load_uint8(bits + (position >> 3)) >> (position & 7) & 1)
 
 
-@native(readonly("int64"), numba.int64, numba.int64, numba.int64)
-def build(map_row: Ints, size: int, count: int, chosen: int) -> Ints:
+@native(borrows=True)
+def _hash_block(keys: KeyList, index: Index, stop: int, chosen: int, hashes: Ints) -> None:
+    """Of the keys before `stop`, last first."""
+    for at in range(len(hashes)):
+        if not chosen or is_set(chosen, stop - 1 - at):
+            key, length = key_at(keys, stop - 1 - at)
+            hashes[np.uint64(at)] = hash_of(index, key, length)
+
+
+@native(borrows=True)
+def _add_block(keys: KeyList, index: Index, stop: int, chosen: int, hashes: Ints, repeats: Ints) -> int:
+    """With room for `repeats`, it lists those instead of adding them, and returns their number."""
+    found, last = 0, len(hashes) - 1
+    for at in range(-2 * GAP, len(hashes)):
+        prefetch(home(index, hashes[np.uint64(min(at + 2 * GAP, last))]))
+        prefetch(home(index, hashes[np.uint64(min(max(at + GAP, 0), last))]))
+        if at < 0 or (chosen and not is_set(chosen, stop - 1 - at)):
+            continue
+        hashed, position = hashes[np.uint64(at)], stop - 1 - at
+        bucket = home(index, hashed)
+        if len(repeats) and (_candidates(index, bucket, hashed) or load_int32(bucket + _PASSED)):
+            key, length = key_at(keys, position)
+            if probe(keys, index, hashed, key, length, False) != ABSENT:
+                repeats[found], found = position, found + 1
+                continue
+        add(index, hashed, position)
+    return found
+
+
+@native(readonly("int64"), numba.int64, numba.int64, numba.int64, numba.boolean)
+def build(map_row: Ints, size: int, count: int, chosen: int, may_repeat: bool) -> Ints:
     """Index the first `count` keys in zeroed buckets; or with the address of a bitmap, just those `chosen` among them.
 
-    Of a repeated key only the last is indexed. Returns the positions of the others, descending.
+    If keys `may_repeat`, only the last of each is indexed. Returns the positions of the others, descending.
     """
     keys, index = list_at(address(map_row)), index_of_size(address(map_row), size)
-    hashes, repeats, found = np.zeros(_RING, np.int64), np.empty(16, np.int64), 0
-    for step in range(count - 1, -1 - 2 * GAP, -1):
-        if step >= 0 and (not chosen or is_set(chosen, step)):
-            key, length = key_at(keys, step)
-            hashes[step & _RING - 1] = hashed = hash_of(index, key, length)
-            prefetch(home(index, hashed))
-        prefetch(home(index, hashes[step + GAP & _RING - 1]))
-        at = step + 2 * GAP
-        if at >= count or (chosen and not is_set(chosen, at)):
-            continue
-        hashed = hashes[at & _RING - 1]
-        if _candidates(index, home(index, hashed), hashed) or load_int32(home(index, hashed) + _PASSED):
-            key, length = key_at(keys, at)
-            if probe(keys, index, hashed, key, length, False) != ABSENT:
-                repeats = np.concatenate((repeats, repeats)) if found == len(repeats) else repeats
-                repeats[found], found = at, found + 1
-                continue
-        add(index, hashed, at)
-    return repeats[:found]
+    hashes, repeats, found = np.zeros(min(count, _BLOCK), np.int64), np.empty(count if may_repeat else 0, np.int64), 0
+    for stop in range(count, 0, -_BLOCK):
+        _hash_block(keys, index, stop, chosen, hashes[:stop])
+        found += _add_block(keys, index, stop, chosen, hashes[:stop], repeats[found:])
+    return repeats[:found].copy()

@@ -87,7 +87,12 @@ def _store_text(table: _Map, text: int, length: int) -> int:
             _set(table, TEXT_END, page + TEXT_PAGE)
         store_int64(pages + page, start)
         start = page + _LINK
-    copy_bytes(pages + start, text, length)
+    if 8 <= length <= 32:  # four words, which may overlap, take a fraction of the time of a call
+        inner = min(8, length - 8)
+        for at in (0, inner, length - 8 - inner, length - 8):
+            store_int64(pages + start + at, load_int64(text + at))
+    else:
+        copy_bytes(pages + start, text, length)
     store_int64(table.tails + 8 * length, start + length)
     return int(start << SPAN_BITS | length)
 

@@ -131,7 +131,7 @@ def test_text_is_compared_and_not_trusted_to_its_hash():
     index = KeyIndex(Keys.of_texts(texts[::2]))
     header = index._memory[:64].view(np.int64)
     index._memory[64:], header[hash_map.SEED :] = 0, 0
-    assert not len(hash_map.build(index.descriptor, header[hash_map.SIZE], len(index.keys), 0))
+    assert not len(hash_map.build(index.descriptor, header[hash_map.SIZE], len(index.keys), 0, True))
     assert index.find(Keys.of_texts(texts)).tolist() == [-1 if n % 2 else n // 2 for n in range(len(texts))]
 
 

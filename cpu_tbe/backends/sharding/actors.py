@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.sharding.errors import ShardLoading, ShardSilent, ShardUnavailable
 from cpu_tbe.backends.sharding.shard import ActorNames, Answer, Arguments, Shard, Shards
+from cpu_tbe.backends.spare_rows import SpareRows
 from cpu_tbe.errors import Error, SnapshotError
 from cpu_tbe.snapshot.folder import load_tensors
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.shard_layout import shard_file
 from cpu_tbe.system.cluster import join_ray
+from cpu_tbe.system.memory import allocate_zeros
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -41,9 +42,9 @@ class ShardActor:
         name = shard_file(number)
         while not isinstance(self._shard, Shard):
             try:
-                store = SnapshotStore(folder, manifest)
-                tensors = load_tensors(folder, {name: manifest.files[name]}, store.read_verified)
-                shard = Shard.of(manifest, number, tensors, store.spare)
+                spare = SpareRows(folder, manifest, allocate_zeros)
+                tensors = load_tensors(folder, {name: manifest.files[name]}, spare.read_verified)
+                shard = Shard.of(manifest, number, tensors, spare)
                 shard.compile(1)
                 self._shard = shard
             except Exception as error:  # the file may yet be put back

@@ -20,7 +20,7 @@ from cpu_tbe.embedding.stored_table import IdMap, StoredTable
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, SnapshotError, StorageError, shown, unknown
 from cpu_tbe.formats import format_named
-from cpu_tbe.snapshot.folder import FileRecord, check_present, read_verified
+from cpu_tbe.snapshot.folder import FileRecord, check_present
 from cpu_tbe.snapshot.manifest import Manifest, table_key
 from cpu_tbe.snapshot.tensor_file import read_header
 from cpu_tbe.system.arrays import Array, Bytes, Ints
@@ -91,11 +91,13 @@ class SsdStore(SnapshotStore):
     def read_verified(self, path: Path, record: FileRecord, memory: Bytes | None = None) -> Bytes:
         """A `FileLoader` that checks all of a file, and loads all but these tables."""
         inside = [table for table in self.locations if table.path == path]
-        holes = {range(table.start, table.start + table.saved_bytes): None for table in inside}
-        memory = read_verified(path, record, memory, {**self.spare.destinations(path), **holes})
+        memory = super().read_verified(path, record, memory)
         if inside and identity_of(path) != inside[0].identity:  # it was checked by name, and is held by descriptor
             raise SnapshotError(f"{path} changed while it was being loaded")
         return memory
+
+    def _left_on_disk(self, path: Path) -> list[range]:
+        return [range(table.start, table.start + table.saved_bytes) for table in self.locations if table.path == path]
 
     @property
     def memory_bytes(self) -> int:
