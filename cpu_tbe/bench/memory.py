@@ -48,6 +48,12 @@ def open_descriptors(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd")) + sum(map(open_descriptors, _children(pid)))
 
 
+def allocated_megabytes(pid: int) -> float:
+    """As `proportional_megabytes`, less the files that it maps, whose share changes as other programs come and go."""
+    taken = sum(_megabytes(f"/proc/{pid}/smaps_rollup", key) for key in ("Pss_Anon", "Pss_Shmem"))
+    return taken + sum(map(allocated_megabytes, _children(pid)))
+
+
 def proportional_megabytes(pid: int) -> float:
     """Of a process and its descendants, with what they share counted once."""
     return _megabytes(f"/proc/{pid}/smaps_rollup", "Pss") + sum(map(proportional_megabytes, _children(pid)))

@@ -189,11 +189,14 @@ async def ask(port: int, wire: bytes) -> int:
 
 
 async def open_loop(
-    port: int, requests: Sequence[Request], rate: float, seconds: float, delay: float = 0
+    port: int, requests: Sequence[Request], rate: float, seconds: float, delay: float = 0, opened: int = 0
 ) -> list[Outcome]:
-    """Send on a fixed schedule whatever the replies do, opening a connection whenever none is idle."""
+    """Send on a fixed schedule whatever the replies do, opening a connection whenever none is idle.
+
+    So many connections are `opened` first, and the schedule starts after the `delay`.
+    """
     loop, wires = asyncio.get_running_loop(), [request.wire() for request in requests]
-    idle: list[_Connection] = []
+    idle = [(await loop.create_connection(_Connection, HOST, port))[1] for _ in range(opened)]
     start = time.perf_counter() + delay
 
     async def send(number: int) -> Outcome:

@@ -9,7 +9,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from subprocess import PIPE
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import uvloop
 
 from cpu_tbe.bench.dlrm import SHAPES
 from cpu_tbe.bench.memory import reset_peak, resident_peak_megabytes
-from cpu_tbe.bench.serve_load import HOST, CannotMeasure, Request, ask, open_loop, p99_ms
+from cpu_tbe.bench.serve_load import HOST, CannotMeasure, Outcome, Request, ask, open_loop, p99_ms
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
@@ -28,7 +29,7 @@ NAME, WIDE = "dlrm", "wide"
 _PREDICT, _MAX_BATCH, _WIDE_TABLES = f"/v1/models/{NAME}:predict", 65_536, 150
 _INPUTS = SHAPES["small"].inputs()
 _INSTANCE = dict.fromkeys(_INPUTS.dense_columns, 1) | dict.fromkeys(_INPUTS.features, "68fd1e64")
-_SMALL_PER_SECOND = 200
+_SMALL_PER_SECOND, _SMALL_CONNECTIONS, _SETTLING_SECONDS = 200, 16, 0.2
 Round = Callable[[int], Awaitable[object]]  # takes the port
 
 
@@ -118,23 +119,34 @@ STRESSES: dict[str, Callable[[], Round]] = {
 }
 
 
+@contextlib.contextmanager
+def _prepared(name: str, port: int) -> Iterator[Callable[[], None]]:
+    """Yields the function that starts the stress."""
+    with subprocess.Popen([sys.executable, "-m", __name__, name, str(port)], stdin=PIPE, stdout=PIPE) as stress:
+        try:
+            assert stress.stdin and stress.stdout
+            stress.stdout.readline()
+            yield stress.stdin.close
+            if stress.poll() is not None:
+                raise CannotMeasure(f"the load of {name} failed; its error is above")
+        finally:
+            stress.kill()
+
+
 def measure_stresses(port: int, pid: int, seconds: float) -> list[dict[str, Any]]:
     """For a server that has the small DLRM as `NAME` and `wide_model` as `WIDE`."""
     small = [Request(_PREDICT, json.dumps({"instances": [_INSTANCE]}).encode())]
     uvloop.run(open_loop(port, small, _SMALL_PER_SECOND, 0.5))
     rows: list[dict[str, Any]] = []
+
+    async def small_requests(start_stress: Callable[[], object]) -> list[Outcome]:
+        asyncio.get_running_loop().call_later(_SETTLING_SECONDS, start_stress)
+        return await open_loop(port, small, _SMALL_PER_SECOND, seconds, _SETTLING_SECONDS, _SMALL_CONNECTIONS)
+
     for name in [None, *STRESSES]:
-        with contextlib.ExitStack() as stack:
-            reset_peak(pid)
-            if name:
-                command = [sys.executable, "-m", __name__, name, str(port)]
-                stress = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
-                stack.callback(stress.kill)
-                assert stress.stdout
-                stress.stdout.readline()
-            outcomes = uvloop.run(open_loop(port, small, _SMALL_PER_SECOND, seconds))
-            if name and stress.poll() is not None:
-                raise CannotMeasure(f"the load of {name} failed; its error is above")
+        reset_peak(pid)
+        with _prepared(name, port) if name else contextlib.nullcontext(lambda: None) as start:
+            outcomes = uvloop.run(small_requests(start))
         p99 = p99_ms(outcomes)
         row: dict[str, Any] = {"case": f"small requests, beside {name or 'nothing'}", "p99 ms": p99}
         row["refused"] = sum(outcome.status != 200 for outcome in outcomes)
@@ -148,7 +160,8 @@ def measure_stresses(port: int, pid: int, seconds: float) -> list[dict[str, Any]
 async def _repeat(name: str, port: int) -> None:
     one_round = STRESSES[name]()
     os.nice(19)
-    print("started", flush=True)
+    print("ready", flush=True)
+    sys.stdin.read()
     while True:
         await one_round(port)
 

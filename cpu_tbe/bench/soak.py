@@ -17,7 +17,7 @@ import uvloop
 
 from cpu_tbe.bench import SEED
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
-from cpu_tbe.bench.memory import open_descriptors, proportional_megabytes
+from cpu_tbe.bench.memory import open_descriptors, allocated_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import Request, ask, free_port, open_loop, p99_ms, running, separate_cores
 from cpu_tbe.snapshot.delta import encode_delta
@@ -82,7 +82,7 @@ def measure(minutes: float, workers: int, folder: Path | None) -> Report:
                 p99 = uvloop.run(one_round())
                 shutil.rmtree(root / str(number - 1))
                 time.sleep(_SETTLING_SECONDS)
-                memory, descriptors = proportional_megabytes(server.pid), open_descriptors(server.pid)
+                memory, descriptors = allocated_megabytes(server.pid), open_descriptors(server.pid)
                 minute = (time.monotonic() - start) / 60
                 rounds.append({"minute": minute, "MB": memory, "descriptors": descriptors, "read p99 ms": p99})
                 if minute >= minutes and len(rounds) >= 4:

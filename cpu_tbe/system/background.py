@@ -13,11 +13,11 @@ Result = TypeVar("Result")
 _NICENESS = 10  # a tenth of a contested core; with less, it could hold the GIL for long without running
 
 
-def lower_priority() -> None:
+def lower_priority(niceness: int = _NICENESS) -> None:
     """Lower this thread's priority for the rest of its life."""
     if sys.platform == "linux":  # elsewhere the whole process would be lowered
         with contextlib.suppress(OSError):
-            os.nice(_NICENESS)
+            os.nice(niceness)
 
 
 def in_background(function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:

@@ -182,7 +182,7 @@ def test_each_iteration_of_the_loop_does_a_bounded_share_in_order():
         budget, seen = LoopBudget(), []
 
         async def work(number):
-            if turn := budget.turn(4_000_000):
+            if turn := budget.turn(4_000_000, bulk=False):
                 await turn
             seen.append(number)
 

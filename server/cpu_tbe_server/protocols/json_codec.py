@@ -1,6 +1,8 @@
 """JSON in and out, in bounded time and memory."""
 
 import codecs
+import contextlib
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,7 +16,7 @@ from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats
 from cpu_tbe_server.errors import BadJson, TooLarge
 from cpu_tbe_server.protocols.json_pieces import decode_in_pieces
 from cpu_tbe_server.service.request import Body
-from cpu_tbe_server.service.settings import Limits
+from cpu_tbe_server.service.settings import MEDIUM_BYTES, Limits
 
 Decoded = TypeVar("Decoded")
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'"\\,{}'
@@ -22,18 +24,25 @@ _SQUARE_TO_CURLY = 0x20  # the bit that turns [ and ] into { and }
 _BRACKET_BIT = 0x40  # set in all four, and clear in digits and commas
 _ONES = 0x0101010101010101
 _SPACE = ord(" ")
-_LISTED_FLOATS, _FLOATS_AT_ONCE = 2048, 8192
+_LISTED_FLOATS, _FLOATS_AT_ONCE = 2048, 4096
+_BYTES_PER_NUMBER = 20  # about; a reply that is not of a large request then never waits for one that is
 _AT_ONCE = 256 * 1024  # bytes. Longer work is done in pieces, between which the event loop can have the GIL
 _GAP = b"\0"  # in JSON that is being encoded; no other such byte can be there
 
 _encode = msgspec.json.Encoder().encode
+_large_work = threading.Lock()
+
+
+def _one_at_a_time(size: int) -> contextlib.AbstractContextManager[object]:
+    """Two threads would be no faster, and would pass the GIL between them while the event loop waits for it."""
+    return _large_work if size > MEDIUM_BYTES else contextlib.nullcontext()
 
 
 class _Array:
     """A JSON array that is too long to encode at once."""
 
-    def __init__(self, pieces: Iterable[list[Any]]) -> None:
-        self.pieces = pieces
+    def __init__(self, pieces: Iterable[list[Any]], numbers: int) -> None:
+        self.pieces, self.numbers = pieces, numbers
 
     def append_to(self, text: bytearray) -> None:
         for number, piece in enumerate(self.pieces):
@@ -54,9 +63,10 @@ def encode_json(content: object) -> bytes | bytearray:
         return text
     first, *others = text.split(_GAP)
     whole = bytearray(first)
-    for array, after in zip(arrays, others, strict=True):
-        array.append_to(whole)
-        whole += after
+    with _one_at_a_time(_BYTES_PER_NUMBER * sum(array.numbers for array in arrays)):
+        for array, after in zip(arrays, others, strict=True):
+            array.append_to(whole)
+            whole += after
     return whole
 
 
@@ -88,7 +98,8 @@ def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limi
     check_json_limits(body, limits)
     try:
         if len(body) > _AT_ONCE:
-            return cast(Decoded, decode_in_pieces(memoryview(body), decoder.type))
+            with _one_at_a_time(len(body)):
+                return cast(Decoded, decode_in_pieces(memoryview(body), decoder.type))
         return decoder.decode(body or b"{}")
     except msgspec.ValidationError as error:
         raise InvalidInput(str(error)) from None
@@ -112,7 +123,7 @@ def json_floats(array: Array) -> Any:
         return array.tolist()
     # In pieces, so that a large reply neither holds the GIL for long nor exists as Python floats all at once.
     step = max(1, _FLOATS_AT_ONCE * len(array) // array.size)
-    return _Array(array[at : at + step].tolist() for at in range(0, len(array), step))
+    return _Array((array[at : at + step].tolist() for at in range(0, len(array), step)), array.size)
 
 
 def json_records(arrays: dict[str, Floats]) -> Any:
@@ -125,7 +136,7 @@ def json_records(arrays: dict[str, Floats]) -> Any:
             columns = [array[at : at + step].tolist() for array in arrays.values()]
             yield [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    return _Array(pieces()) if rows else []
+    return _Array(pieces(), size) if rows else []
 
 
 @native(inline=True)

@@ -24,6 +24,7 @@ PIECE_BYTES = 32 * 1024
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _OPEN_LIST, _CLOSE_LIST, _OPEN, _CLOSE = b'"\\,:[]{}'
 _SPACES = tuple(b" \t\r\n")
 _SMALL = -1  # in place of where a large member's value starts
+_BLANK = re.compile(rb"[ \t\r\n]*+")
 _FIRST_INDEX, _BYTE = re.compile(r"^\[(\d+)\]"), re.compile(r"(?<=\(byte )\d+")
 
 
@@ -131,11 +132,11 @@ class _Pieces:
         opening, closing = bytes([self._opening]), bytes([self._opening + 2])
         for start, end, value in self._runs:
             offset, head = self._offset + start - 1, self._text[start : end if value == _SMALL else value]
-            if len(self._runs) > 1 and value == _SMALL and not bytes(head).strip():
+            if len(self._runs) > 1 and value == _SMALL and _BLANK.fullmatch(head):
                 raise msgspec.DecodeError(f"JSON is malformed: a value is missing (byte {offset + 1})")
             if value == _SMALL:
                 yield _decode(b"".join([opening, head, closing]), kind, self._path, offset, len(so_far)), None
-            elif len(self._runs) == 1 and not bytes(self._text[start:end]).strip(bytes(_SPACES)):
+            elif len(self._runs) == 1 and _BLANK.fullmatch(self._text, start, end):
                 return
             else:
                 (key,) = _decode(b"".join([opening, head, b"0", closing]), Any, self._path, offset)

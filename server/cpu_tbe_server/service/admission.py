@@ -12,11 +12,13 @@ from queue import PriorityQueue
 from time import perf_counter
 from typing import Any, TypeVar
 
+from cpu_tbe.system.background import lower_priority
 from cpu_tbe_server.errors import Overloaded
 
 T = TypeVar("T")
 _MIN_QUEUE = 32  # so few callers are never refused for --max-wait
 _AVERAGED_REQUESTS = 32
+_NICENESS = 5  # a thread that shares the event loop's core gets a quarter of it while the loop is busy
 
 
 class RequestQueue:
@@ -35,6 +37,9 @@ class RequestQueue:
         if self._requests >= _MIN_QUEUE and self._max_wait and self._requests * self._interval > self._max_wait:
             waiting = f"the {self._requests:,} {self._name} that are waiting"
             raise self._refusal(f"{waiting} will take over {self._max_wait:g} s (--max-wait)")
+
+    def is_overloaded(self) -> bool:
+        return perf_counter() - self._last_refusal < (self._max_wait or 0)
 
     def check_wait(self, entered: float) -> None:
         """When a request's turn comes. The estimate that let it in can be wrong, most of all as overload begins.
@@ -112,8 +117,9 @@ class Room:
 class Threads:
     """Runs the oldest request's step first, so that a request of several steps waits for its turn only once."""
 
-    def __init__(self, count: int) -> None:
-        self._pool, self._numbers = ThreadPoolExecutor(count, "cpu-tbe"), itertools.count()
+    def __init__(self, count: int, gives_way: bool = False) -> None:
+        self._pool = ThreadPoolExecutor(count, "cpu-tbe", lower_priority, (_NICENESS * gives_way,))
+        self._numbers = itertools.count()
         self._steps = PriorityQueue[tuple[float, int, Callable[[], Any], Future[Any]]]()
 
     def run(self, arrived: float, step: Callable[[], T]) -> asyncio.Future[T]:

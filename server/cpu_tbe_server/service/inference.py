@@ -9,12 +9,12 @@ from cpu_tbe.live.positions import stream_fields
 from cpu_tbe.model.model import Result
 from cpu_tbe_server.errors import TooLarge
 from cpu_tbe_server.service.query import Query
-from cpu_tbe_server.service.request import Arguments, Request, T
+from cpu_tbe_server.service.request import LARGE, MEDIUM, Arguments, Request, T
 from cpu_tbe_server.service.steps import Steps, finish
 
 # A hand-over to a thread costs about 0.1 ms, so a step is quick up to about ten times that.
 _QUICK_NANOSECONDS = 1_000_000
-_LARGE_NANOSECONDS = 50_000_000  # a longer run would keep a thread from small requests
+_LARGE_NANOSECONDS = 50_000_000  # a longer run would keep a thread from ordinary requests
 _NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
 _QUICK_PARSING_NANOSECONDS = 128 * 1024 * _NANOSECONDS_PER_BYTE
 _BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
@@ -50,7 +50,7 @@ class Inference:
             except StopIteration as done:
                 return cast(T, done.value)
             finally:
-                request.service.loop_budget.spend(max(0.0, spent - self._paid))
+                request.spend_on_loop(max(0.0, spent - self._paid))
             request.reserve(_DECODED_BYTES_PER_BYTE * len(request.body))
         return await request.in_thread(finish, steps)
 
@@ -67,12 +67,12 @@ class Inference:
                     return self._count(query, *await request.service.compiler.run(query.run))
         cost = query.nanoseconds
         on_loop = cost <= _QUICK_NANOSECONDS and not self.model.tbe.plan.waits
-        request.service.loop_budget.spend(encoding_cost + cost * on_loop)
+        request.spend_on_loop(encoding_cost + cost * on_loop)
         if on_loop:
             result, self._run_seconds = await served.merger.submit(query)
             return result
-        if cost > _LARGE_NANOSECONDS:
-            request.become_large()
+        if cost > _QUICK_NANOSECONDS:
+            request.grow_to(LARGE if cost > _LARGE_NANOSECONDS else MEDIUM)
         threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.lane.threads
         return self._count(query, *await request.run_in(threads, query.run))
 

@@ -16,11 +16,12 @@ from cpu_tbe_server.errors import Internal, Overloaded, UnknownModel
 from cpu_tbe_server.service.admission import Threads
 from cpu_tbe_server.service.freeing import freeing_in_pieces
 from cpu_tbe_server.service.service import ServedModel, Service
-from cpu_tbe_server.service.settings import LARGE_BYTES
+from cpu_tbe_server.service.settings import MEDIUM_BYTES, SMALL_BODY_BYTES, SMALL_BYTES
 
 Body: TypeAlias = bytes | bytearray | memoryview
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+SMALL, MEDIUM, LARGE = range(3)
 _PROGRESS_BYTES = 256 * 1024  # a transfer has stalled for as long as it takes to move this much
 _log = logging.getLogger("cpu_tbe.server")
 
@@ -28,16 +29,17 @@ _log = logging.getLogger("cpu_tbe.server")
 class Request:
     served: ServedModel  # set only where the request names a model
     eviction: Overloaded | None = None  # set once its room has been taken back
-    is_large = False
+    size = SMALL
     _entered: float | None = None  # when it joined the queue, while it is there
     _has_waited_for: Threads | None = None
     _drop: Callable[[Error], None] | None = None  # set while it waits for its caller
     _moved_bytes = 0
-    _timed_out = False
+    _timed_out = _is_bulk = False
 
     def __init__(self, service: Service, route: str, is_write: bool) -> None:
         self.service, self.limits = service, service.settings.limits
-        self.lane = service.writes if is_write else service.reads
+        self._lanes = service.write_lanes if is_write else service.read_lanes
+        self.lane = self._lanes[SMALL]
         self.body: Body = b""
         self._route, self._is_write, self._started = route, is_write, perf_counter()
         self._model_name, self._reserved_bytes = "", 0
@@ -53,14 +55,14 @@ class Request:
 
     def expect(self, size: int) -> None:
         """Before a body of at least this size is read, which is not worth doing if its queue is full."""
-        if size > LARGE_BYTES:
-            self.become_large()
+        if size > SMALL_BODY_BYTES:
+            self.grow_to(LARGE if size > MEDIUM_BYTES else MEDIUM)
         self.lane.queue.refuse_if_full()
 
     def reserve(self, size: int) -> None:
         """Count memory until `close`."""
-        if self._reserved_bytes + size > LARGE_BYTES:
-            self.become_large()
+        if (total := self._reserved_bytes + size) > SMALL_BYTES:
+            self.grow_to(LARGE if total > MEDIUM_BYTES else MEDIUM)
         self.lane.room.reserve(size, self._reserved_bytes, self._evict)
         self._reserved_bytes += size
 
@@ -71,25 +73,34 @@ class Request:
         self.reserve(size)
 
     def become_large(self) -> None:
-        """Leave the lane of small requests, for good."""
-        if self.is_large:
-            return
-        small, large = self.lane, self.service.large_writes if self._is_write else self.service.large_reads
-        if self._entered:
-            large.queue.refuse_if_full()
-        large.room.reserve(self._reserved_bytes, 0, self._evict)
-        small.room.release(self._reserved_bytes)
-        self.stop_waiting_for_caller()
-        self.lane, self.is_large = large, True
-        if self._entered:
-            small.queue.leave()
-            large.queue.enter()
+        self.grow_to(LARGE)
 
-    def enter(self) -> None:
+    def grow_to(self, size: int) -> None:
+        """Move to the lane for `MEDIUM` or `LARGE` requests, unless it is already past it."""
+        if size <= self.size:
+            return
+        old, new = self.lane, self._lanes[size]
+        if new is not old:
+            if self._entered:
+                new.queue.refuse_if_full()
+            new.room.reserve(self._reserved_bytes, 0, self._evict)
+            old.room.release(self._reserved_bytes)
+            self.stop_waiting_for_caller()
+            if self._entered:
+                old.queue.leave()
+                new.queue.enter()
+        self.lane, self.size = new, size
+
+    def enter(self, seconds_unread: Callable[[], float] = lambda: 0.0) -> None:
+        """Under overload a request also waits before it is read, for as long as `seconds_unread` says."""
         if self._drop:
             self.stop_waiting_for_caller()
-        self.lane.queue.enter()
-        self._entered = perf_counter()
+        queue, arrived = self.lane.queue, perf_counter()
+        if queue.is_overloaded():
+            queue.refuse_if_full()
+            queue.check_wait(arrived := arrived - seconds_unread())
+        queue.enter()
+        self._entered = arrived
 
     def leave(self) -> None:
         self.lane.queue.leave(served=not self._timed_out)
@@ -113,9 +124,14 @@ class Request:
 
     async def wait_for_loop(self, nanoseconds: float) -> None:
         """Before work of about this length on the event loop."""
-        if turn := self.service.loop_budget.turn(nanoseconds):
+        self._is_bulk = self.size > SMALL
+        if turn := self.service.loop_budget.turn(nanoseconds, self._is_bulk):
             await turn
             self._check_wait()
+
+    def spend_on_loop(self, nanoseconds: float) -> None:
+        """For work that `wait_for_loop` did not foresee."""
+        self.service.loop_budget.spend(nanoseconds, self._is_bulk)
 
     def in_thread(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> Awaitable[T]:
         return self.run_in(self.lane.threads, lambda: function(*arguments))

@@ -13,10 +13,10 @@ from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.merging import Merger
 from cpu_tbe_server.service.metrics import Metrics, ModelMetrics
 from cpu_tbe_server.service.peers import Peers
-from cpu_tbe_server.service.settings import LARGE_BYTES, Limits, Settings
+from cpu_tbe_server.service.settings import MEDIUM_BYTES, SMALL_BYTES, Limits, Settings
 
 STABLE = "stable"  # the label of the current snapshot
-_SMALL_TRANSFERS = 32  # that have room beside a full queue
+_TRANSFERS = 32  # that have room beside a full queue
 _STALLED_SECONDS = 1.0
 
 
@@ -44,7 +44,7 @@ class ServedModel:
 
 
 class Service:
-    """Reads and writes, small and large, have separate lanes, so that a flood of one kind cannot shut out another."""
+    """Reads and writes of each size have separate lanes, so that a flood of one kind cannot shut out another."""
 
     def __init__(self, models: Mapping[str, LiveModel], settings: Settings, peers: Peers | None = None) -> None:
         self.settings, limits, peers = settings, settings.limits, peers or Peers()
@@ -56,19 +56,25 @@ class Service:
         read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
         write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)
         # The kernels bring their own threads, so two are enough for reads. Updates that wait together share one sync.
-        self.reads = _small_lane("reads", limits, limits.max_wait, read_bytes, threads=2)
-        self.writes = _small_lane("writes", limits, None, write_bytes, threads=16)
-        self.large_reads = _large_lane("large reads", limits, limits.max_wait, read_bytes)
-        self.large_writes = _large_lane("large writes", limits, None, write_bytes)
+        self.writes = _lane("writes", limits, None, write_bytes, MEDIUM_BYTES, Threads(16))
+        self.write_lanes = self.writes, self.writes, _lane("large writes", limits, None, write_bytes, None, Threads(2))
+        # Under a flood of medium reads the event loop must keep up with refusing them. The threads of large ones do
+        # not give way, as they would then be kept from a busy core while they hold the GIL.
+        self.read_lanes = (
+            _lane("small reads", limits, limits.max_wait, read_bytes, SMALL_BYTES, Threads(2)),
+            _lane("reads", limits, limits.max_wait, read_bytes, MEDIUM_BYTES, Threads(2, gives_way=True)),
+            _lane("large reads", limits, limits.max_wait, read_bytes, None, Threads(2)),
+        )
         self.io_threads = Threads(16)  # for small reads that wait for a disk or a network
         self.status_threads = Threads(2)  # for requests that do not queue
 
 
-def _small_lane(name: str, limits: Limits, max_wait: float | None, max_bytes: int, threads: int) -> Lane:
-    """With the default limits a full queue cannot fill its room, and slow callers lose their part of it at once."""
-    room = Room(name, min(max_bytes, (limits.max_queue + _SMALL_TRANSFERS) * LARGE_BYTES), patience=0)
-    return Lane(RequestQueue(name, limits.max_queue, max_wait), room, Threads(threads))
-
-
-def _large_lane(name: str, limits: Limits, max_wait: float | None, max_bytes: int) -> Lane:
-    return Lane(RequestQueue(name, limits.max_queue, max_wait), Room(name, max_bytes, _STALLED_SECONDS), Threads(2))
+def _lane(
+    name: str, limits: Limits, max_wait: float | None, max_bytes: int, bytes_each: int | None, threads: Threads
+) -> Lane:
+    """Where each request's bytes are bounded, there is room for a full queue, and slow callers lose theirs at once."""
+    if bytes_each:
+        room = Room(name, min(max_bytes, (limits.max_queue + _TRANSFERS) * bytes_each), patience=0)
+    else:
+        room = Room(name, max_bytes, _STALLED_SECONDS)
+    return Lane(RequestQueue(name, limits.max_queue, max_wait), room, threads)

@@ -8,7 +8,8 @@ from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe_server.errors import TooLarge
 
 MIB = 1 << 20
-LARGE_BYTES = MIB  # a request that holds more, with its inputs and its reply, is large
+# A request is small, medium or large, by the bytes of its body, and then by all that it holds, with its reply.
+SMALL_BODY_BYTES, SMALL_BYTES, MEDIUM_BYTES = 8 * 1024, 64 * 1024, MIB
 WRITE_TOKEN_VARIABLE, READ_TOKEN_VARIABLE = "CPU_TBE_WRITE_TOKEN", "CPU_TBE_READ_TOKEN"
 KEY_PASSWORD_VARIABLE = "CPU_TBE_SSL_KEYFILE_PASSWORD"
 _MAX_NAME_BYTES = 128

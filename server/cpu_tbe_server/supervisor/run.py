@@ -1,6 +1,7 @@
 """Starting and stopping: bind, load the models, serve them on uvicorn, drain."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -20,13 +21,14 @@ from cpu_tbe_server.protocols.http.accepting import HttpServer
 from cpu_tbe_server.service.access import Access
 from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.service import Service
-from cpu_tbe_server.service.settings import Limits, Settings, Tls
+from cpu_tbe_server.service.settings import MIB, Limits, Settings, Tls
 from cpu_tbe_server.supervisor.logs import configure_logs, flush_logs
 from cpu_tbe_server.supervisor.with_grpc import HttpAndGrpcServer, hold_port
 from cpu_tbe_server.supervisor.workers import OnReady, run_workers
 
 _log = logging.getLogger("cpu_tbe.server")
 _BACKLOG = 4096
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OPEN_FILES, _SPARE_FILES = 16_384, 512  # the spare ones are for refreshes, the update log and refusals
 _ALLOCATIONS_PER_COLLECTION = 100_000  # requests make no cycles, and a full collection walks all of Numba
 _SWITCH_SECONDS = 0.00025  # how long a thread that parses a large body can keep the GIL from the event loop
@@ -65,12 +67,20 @@ def _run_worker(
         server = HttpAndGrpcServer(create_app(service), listener, service, on_ready)
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_SECONDS)
+    _keep_large_blocks_off_the_heap()
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     if settings.grpc_port is None:  # gRPC can listen only once the event loop runs
         on_ready()
     server.run()
     _log.info("stopped")
+
+
+def _keep_large_blocks_off_the_heap() -> None:
+    """glibc comes to put blocks of up to 32 MiB there, where a growing body is copied, and a freed one is kept."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
 
 
 def _within_open_file_limit(limits: Limits) -> Limits:

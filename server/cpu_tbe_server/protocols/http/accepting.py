@@ -10,7 +10,6 @@ import errno
 import logging
 import socket
 import ssl
-from time import perf_counter
 from typing import Any
 
 import uvicorn
@@ -23,7 +22,7 @@ from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.settings import Settings, Tls
 
 _log = logging.getLogger("cpu_tbe.server")
-_BURST_QUOTA, _BURST_SECONDS, _MAX_QUOTA = 16, 0.05, 2048
+_IDLE_QUOTA, _MAX_QUOTA = 2, 2048
 _MAX_REFUSED, _REFUSED_SECONDS = 64, 0.1  # connections past the limit, and how long each surely stays open
 _IDLE_SECONDS = 75  # above the 60 of most load balancers, which must be the side that closes
 _PAUSE_SECONDS, _STARTING_SECONDS = 0.5, 0.02
@@ -54,7 +53,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._listener, self._limits, self._budget = listener, settings.limits, budget
         self._open, self._refused = OpenConnections(settings.limits.max_connections), OpenConnections(_MAX_REFUSED)
-        self._quota, self._behind_since = 1, 0.0
+        self._quota, self._answered = 1, 0
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
@@ -72,7 +71,7 @@ class HttpServer(uvicorn.Server):
     def _accept(self) -> None:
         """The quota doubles while connections wait. It starts small, so that idle workers share a burst.
 
-        A burst is spread over short iterations. Only a backlog that lasts is taken in long ones.
+        It keeps in step with the requests answered, so that a crowd which only connects leaves iterations short.
         """
         loop, accepted = asyncio.get_running_loop(), 0
         for _ in range(self._quota):
@@ -89,10 +88,8 @@ class HttpServer(uvicorn.Server):
                 break
             accepted += 1
             self._take(sock)
-        if accepted < self._quota or self._quota == 1:
-            self._behind_since = perf_counter()
-        is_burst = perf_counter() - self._behind_since < _BURST_SECONDS
-        self._quota = max(1, min(2 * accepted, _BURST_QUOTA if is_burst else _MAX_QUOTA))
+        answered, self._answered = self.server_state.total_requests - self._answered, self.server_state.total_requests
+        self._quota = max(1, min(2 * accepted, _IDLE_QUOTA + 2 * answered, _MAX_QUOTA))
 
     def _take(self, sock: socket.socket) -> None:
         """A connection past the limit is opened only to be told so."""

@@ -5,6 +5,9 @@ objects, and a pipelined request stays bytes until the one before it is answered
 """
 
 import asyncio
+import socket
+import struct
+import sys
 from typing import Protocol
 
 import uvicorn
@@ -23,6 +26,7 @@ _BULK_BYTES = 32 * 1024  # in one read
 _STEPS_PER_TURN, _NANOSECONDS_PER_STEP = 256, 1000  # a step is one feed, or one chunk of a body
 _NANOSECONDS_PER_PIPELINED_REQUEST = 150_000
 _LINGER_SECONDS = 5.0
+_TCP_INFO = struct.Struct("52xI")  # as far as tcpi_last_data_recv, in milliseconds
 
 
 class Registry(Protocol):
@@ -63,6 +67,13 @@ class Connection(UvicornConnection):
     def waits_for_caller(self) -> bool:
         """Whether it is idle, or waits for a request to be sent or a reply to be read."""
         return self._receiving or self.is_sending() or not (self.is_answering() or self._unparsed)
+
+    def seconds_unread(self) -> float:
+        """Since the last bytes reached this machine, which only Linux tells."""
+        if sys.platform != "linux" or self.transport.is_closing():
+            return 0.0
+        info = self.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        return float(_TCP_INFO.unpack(info)[0] / 1000)
 
     def data_received(self, data: bytes) -> None:
         if not self.discarding:

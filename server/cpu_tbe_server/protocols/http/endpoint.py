@@ -15,9 +15,9 @@ from cpu_tbe_server.protocols.http.connection import NANOSECONDS_PER_BYTE, Conne
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply
 from cpu_tbe_server.service.access import Permission
-from cpu_tbe_server.service.request import Body
+from cpu_tbe_server.service.request import LARGE, Body
 from cpu_tbe_server.service.service import Service
-from cpu_tbe_server.service.settings import LARGE_BYTES, is_loopback
+from cpu_tbe_server.service.settings import MEDIUM_BYTES, is_loopback
 
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
 _BUFFERED_BYTES = 64 * 1024  # a connection takes so much of a reply without waiting for its caller
@@ -70,7 +70,7 @@ class Endpoint:
         self._check_size(size)
         request.expect(size)
         request.body = await self._receive_body(request, receive, connection)
-        request.enter()
+        request.enter(connection.seconds_unread)
         try:
             if (encoding := request.headers.get(b"content-encoding", b"").lower()) not in (b"", b"identity"):
                 request.body = await self._decompress(request, encoding)
@@ -99,11 +99,11 @@ class Endpoint:
 
     async def _decompress(self, request: HttpRequest, encoding: bytes) -> Body:
         """Its size is known only afterwards, so a body that turns out large starts again, as a large request."""
-        if not request.is_large and self._max_bytes > LARGE_BYTES:
+        if request.size < LARGE and self._max_bytes > MEDIUM_BYTES:
             try:
-                return await request.in_thread(decompress, request.body, encoding, LARGE_BYTES, self._flag)
+                return await request.in_thread(decompress, request.body, encoding, MEDIUM_BYTES, self._flag)
             except TooLarge:
-                request.become_large()
+                request.grow_to(LARGE)
         return await request.in_thread(decompress, request.body, encoding, self._max_bytes, self._flag)
 
 
