@@ -1,11 +1,14 @@
+import os
 import shutil
 import ssl
 import subprocess
+import sys
 
 import httpx
 import pytest
 
 import cpu_tbe
+from cpu_tbe.snapshot.delta import encode_delta
 from cpu_tbe_server.errors import Forbidden, Unauthorized
 from cpu_tbe_server.protocols.app import ROUTES
 from cpu_tbe_server.service.access import Access
@@ -57,6 +60,11 @@ def test_tokens_guard_every_route_over_tls(roots, tmp_path):
         assert "history" not in http.get("/openapi.json").raise_for_status().text
         with cpu_tbe.Client(server.url, "ctr", token="w-secret", verify=trust) as client:
             assert client.update({"users": ([0], [[1.0] * 4])})["revision"] == 1
+        (delta := tmp_path / "delta").write_bytes(encode_delta({"users": ([0], [[0.5] * 4])}))
+        push = [sys.executable, "-m", "cpu_tbe", "push", delta, "--model", "ctr", "--url", server.url, "--cacert", cert]
+        for more, words in [(["--key", key], "needs --cert"), (["--cert", cert, "--key", key], "1 rows updated")]:
+            pushed = subprocess.run([*push, *more], env=os.environ | env, capture_output=True, text=True, check=False)
+            assert words in pushed.stdout + pushed.stderr
     assert "secret" not in server.log()
 
 

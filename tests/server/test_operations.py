@@ -41,6 +41,17 @@ def read_reply(connection):
     return httpx.Response(response.status, headers=response.getheaders(), content=response.read())
 
 
+@contextlib.contextmanager
+def paused(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        while psutil.Process(server.process.pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.001)
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
 def all_at_once(server, requests):
     """The server is paused while they are sent, so it finds them all waiting."""
     with contextlib.ExitStack() as stack:
@@ -48,14 +59,9 @@ def all_at_once(server, requests):
         for connection in connections:
             connection.sendall(b"GET /v2/health/live HTTP/1.1\r\n\r\n")
         assert all(read_reply(connection).is_success for connection in connections)
-        server.process.send_signal(signal.SIGSTOP)
-        try:
-            while psutil.Process(server.process.pid).status() != psutil.STATUS_STOPPED:
-                time.sleep(0.001)
+        with paused(server):
             for connection, request in zip(connections, requests, strict=True):
                 connection.sendall(request)
-        finally:
-            server.process.send_signal(signal.SIGCONT)
         return [read_reply(connection) for connection in connections]
 
 
@@ -119,6 +125,29 @@ def test_each_limit(strict):
         assert flag(post("/v2/models/plain/infer", json={"inputs": [tensor("t", [0], shape=shape)]})) == limit
     assert "max-depth" in refused(post(LOOKUP, json={"instances": [{"t": [[[0]]]}]}), 400, "bad_json")
     refused(post(LOOKUP, json={"instances": [{"t": '[[[[\\"[[[[' * 20}]}), 400, "bad_id")  # text does not nest
+
+
+def test_each_limit_is_exact(strict):
+    def past(at_the_limit, beyond, path=LOOKUP, **options):
+        """What the first gets, once the second is known to be refused for its size."""
+        first, second = (
+            body if isinstance(body, bytes) else json.dumps(body).encode() for body in (at_the_limit, beyond)
+        )
+        assert "(--max-" in strict.http.post(path, content=second, **options).json()["error"]
+        reply = strict.http.post(path, content=first, **options)
+        return reply.status_code if reply.is_success else reply.json()["code"]
+
+    def bag(*values):
+        return {"instances": [{"t": list(values)}]}
+
+    spaces = [b'{"instances": []}'.ljust(size) for size in (20_000, 20_001)]
+    assert past(*map(gzip.compress, spaces), headers={"Content-Encoding": "gzip"}) == 200
+    assert past(bytes(30_000), bytes(30_001), "/v1/models/plain:update") != "too_large"
+    assert past(bag(*[0] * 100), bag(*[0] * 101)) == 200
+    assert past(bag(*[[]] * 497), bag(*[[]] * 498)) == "bad_id"  # with `instances`, its row and the bag: 500 values
+    assert past(bag([0]), bag([[0]])) == "bad_id"
+    binary = [{"inputs": [tensor("u", [0] * n)], "parameters": {"binary_data_output": True}} for n in (39, 40)]
+    assert past(*binary, "/v2/models/plain/infer") == 200  # 256 bytes a row
 
 
 def test_slow_and_malformed_senders(strict):

@@ -177,6 +177,35 @@ def test_the_queue_is_as_long_as_can_be_served_in_time(monkeypatch, seconds_each
         queue.enter()
 
 
+def test_bulk_work_gets_one_turn_an_iteration_while_there_are_small_requests():
+    async def started_in_each_iteration(with_small):
+        budget, counts = LoopBudget(), []
+        if with_small:
+            assert budget.turn(1, bulk=False) is None
+        turns = [budget.turn(500_000, bulk=True) for _ in range(30)]
+        for _ in range(4):
+            await asyncio.sleep(0)
+            counts.append(sum(turn is None or turn.done() for turn in turns))
+        return np.diff(counts).tolist()
+
+    assert asyncio.run(started_in_each_iteration(True)) == [1, 1, 1]
+    assert asyncio.run(started_in_each_iteration(False)) == [4, 4, 4]
+
+
+def test_a_late_request_is_refused_only_if_another_was_meanwhile(monkeypatch):
+    now, queue = 10, RequestQueue("reads", 1, 0.5)
+    monkeypatch.setattr("cpu_tbe_server.service.admission.perf_counter", lambda: now)
+    queue.enter()
+    queue.check_wait(entered=1)
+    with pytest.raises(Overloaded):
+        queue.enter()
+    queue.check_wait(entered=9.5)
+    with pytest.raises(Overloaded, match="has waited"):
+        queue.check_wait(entered=9.49)
+    now = 20
+    queue.check_wait(entered=11)
+
+
 def test_each_iteration_of_the_loop_does_a_bounded_share_in_order():
     async def events():
         budget, seen = LoopBudget(), []

@@ -138,9 +138,12 @@ def test_a_dead_shard_gives_503_and_returns_with_its_updates(ray_cluster, tmp_pa
         revision = post(server, "update", tables=change).json()["revision"]
         eventually(lambda: look(server, ["table"]).status_code == 200)
         eventually(lambda: "shard 1 cannot load" in look(server).text)
+        health = [server.http.get(path) for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/m/ready")]
+        assert [reply.status_code for reply in health] == [200, 503, 503] and "shard 1" in health[2].text
 
         shutil.move(tmp_path / "away", folder / "shard-1.safetensors")
         eventually(lambda: look(server).status_code == 200)
+        assert server.http.get("/v2/health/ready").is_success
         reply = look(server).json()
         expected = {"table": [0, 0, 0, 0, 5, 0], "row": [3, 0, 0, 0, 5, 3], "column": [0, 4, 0, 0, 5, 0]}
         assert reply["embeddings"] == {name: [[value] * DIM for value in values] for name, values in expected.items()}
