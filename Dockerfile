@@ -1,6 +1,6 @@
 FROM python:3.11-slim AS build
 # The image has no pip, so its extras are chosen here: docker build --build-arg EXTRAS=stream,ray .
-ARG EXTRAS=onnx,stream
+ARG EXTRAS=grpc,onnx,stream
 COPY pyproject.toml README.md /src/
 COPY cpu_tbe /src/cpu_tbe
 COPY server /src/server

@@ -17,7 +17,7 @@ import uvloop
 
 from cpu_tbe.bench import SEED
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
-from cpu_tbe.bench.memory import open_descriptors, allocated_megabytes
+from cpu_tbe.bench.memory import allocated_megabytes, open_descriptors
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.serve_load import Request, ask, free_port, open_loop, p99_ms, running, separate_cores
 from cpu_tbe.snapshot.delta import encode_delta

@@ -38,7 +38,8 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in progress."""
     configure_logs(settings)
     _check_tls(settings.tls)
-    settings = dataclasses.replace(settings, limits=_within_open_file_limit(settings.limits))
+    limits = _within_open_file_limit(settings.limits, ports=1 if settings.grpc_port is None else 2)
+    settings = dataclasses.replace(settings, limits=limits)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while loading; as PID 1 it would otherwise be ignored
     with contextlib.ExitStack() as stack:
         stack.callback(flush_logs)
@@ -83,14 +84,14 @@ def _keep_large_blocks_off_the_heap() -> None:
         mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
 
 
-def _within_open_file_limit(limits: Limits) -> Limits:
+def _within_open_file_limit(limits: Limits, ports: int) -> Limits:
     """Raises that limit if it may. Connections must never take all descriptors, or nothing else could have one."""
-    (soft, hard), wanted = resource.getrlimit(resource.RLIMIT_NOFILE), max(_OPEN_FILES, 2 * limits.max_connections)
-    if 0 <= soft < wanted:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := max(_OPEN_FILES, ports * limits.max_connections + _SPARE_FILES)):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if not 0 <= (most := max(soft // 2, soft - _SPARE_FILES)) < limits.max_connections:
+    if not 0 <= (most := max(soft // 2, soft - _SPARE_FILES) // ports) < limits.max_connections:
         return limits
     _log.warning("the limit of %d open files (ulimit -n) lowers --max-connections to %d", soft, most)
     return dataclasses.replace(limits, max_connections=most)
