@@ -4,7 +4,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import UINT8, Floats
 from cpu_tbe_server.errors import Unsupported
+from cpu_tbe_server.protocols.json_codec import join_bytes
 from cpu_tbe_server.protocols.v2 import tensors as t
 from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor, RequestedOutput
 from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, FeatureTensor, Role, Rule, signature_of
@@ -268,7 +269,9 @@ class Layout:
             )
         text = _NO_BYTES
         if numbers := self._json_numbers:
-            text = np.frombuffer(t.END.join([*map(_data, map(inputs.__getitem__, numbers)), b""]), UINT8)
+            parts: list[Any] = [t.END] * (2 * len(numbers))
+            parts[::2] = map(_data, map(inputs.__getitem__, numbers))
+            text = np.frombuffer(join_bytes(parts), UINT8)
         size, integers, split = self._size, np.empty(self._integers, np.int64), self._dense_values
         floats = np.ones(split + self._ids, np.float32) if self._weighted else np.empty(split, np.float32)
         raw = np.frombuffer(binary, UINT8) if self._binary_bytes else _NO_BYTES
