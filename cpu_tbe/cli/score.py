@@ -210,7 +210,8 @@ def _warnings(summary: "Summary", rejects: str | None, escaped: bool) -> Iterato
     if counts.skipped:
         yield f"Skipped {_count(counts.skipped, 'line')} with no data: blank, above the header, or the header again."
     if counts.unknown_values:
-        yield f"{_count(counts.unknown_values, 'value')} outside a vocabulary took its rule for unknown ones."
+        values = _count(counts.unknown_values, "value")
+        yield f"{values} outside a vocabulary or keyed table took its rule for unknown ones."
     if counts.formulas and not escaped:
         yield (
             f"A spreadsheet would run {_count(counts.formulas, 'kept value')} as formulas; "

@@ -15,6 +15,7 @@ from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v2.signature import example_request
 from cpu_tbe_server.service.merging import merge
 from tests.embedding.keyed import by_key, keyed_table
+from tests.server.test_grpc import connect, tensors
 from tests.server.test_v2 import triton_inputs
 from tests.serving import serving
 
@@ -37,7 +38,8 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
     for name in ("m", "edit"):
         keyed_model().save(folder / name)
-    with serving(folder / "m", folder / "edit", "--workers", 2 if sys.platform == "linux" else 1) as server:
+    workers = 2 if sys.platform == "linux" else 1
+    with serving(folder / "m", folder / "edit", "--workers", workers, "--grpc-port", 0) as server:
         yield server
     assert "Traceback" not in server.log()
 
@@ -95,6 +97,15 @@ def test_tensors_of_keys(server, binary):
                 [6, 5],
             )
         assert client.get_model_metadata("m")["inputs"][0]["datatype"] == "BYTES"
+        assert client.get_model_config("m")["input"][0]["data_type"] == "TYPE_STRING"
+
+
+def test_tensors_of_keys_over_grpc(server):
+    inputs = {"film": np.array([["Zoë", "a"], ["new", ""]], object), "user": np.array([-(2**63), -1])}
+    with connect(server) as client:
+        result = client.infer("m", tensors(inputs))
+        assert [result.as_numpy(name)[:, 0].tolist() for name in inputs] == [[110, 1], [6, 5]]
+        assert client.get_model_config("m", as_json=True)["config"]["input"][0]["data_type"] == "TYPE_STRING"
 
 
 def test_bad_tensors_of_keys_are_refused(server):

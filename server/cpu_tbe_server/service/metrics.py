@@ -61,7 +61,7 @@ _COUNTED = {
     "batch_size": ("Samples in each answered request.",),
     "merged_batch_size": ("Samples in each call into the kernels.",),
     "stage_seconds": ("Time that answered requests spent in each stage.", "stage"),
-    "skipped_ids": ("Raw values outside a vocabulary that took its `unknown` rule.",),
+    "skipped_ids": ("Values outside a vocabulary or keyed table that took its `unknown` rule.",),
     **{f"ssd_{event}": (meaning, "table") for event, meaning in _CACHE_COUNTERS.items()},
     _LAST_INFERENCE: ("When a request for scores or embeddings was last answered.",),
 }

@@ -71,7 +71,7 @@ _FIELDS = {
     "Index": "1 *IndexEntry models",
     "LoadRequest": "2 string name, 3 *bytes parameters",
 }
-DATA_TYPES = {"TYPE_BOOL": 1, "TYPE_INT64": 9, "TYPE_FP32": 11, "TYPE_BYTES": 13}  # in a TensorConfig
+DATA_TYPES = {"TYPE_BOOL": 1, "TYPE_INT64": 9, "TYPE_FP32": 11, "TYPE_STRING": 13}  # in a TensorConfig
 
 
 def _define() -> dict[str, Any]:

@@ -33,11 +33,15 @@ def model_metadata(request: Request) -> m.ModelMetadata:
     return m.ModelMetadata(request.served.name, versions, _PLATFORM, signature.listed_inputs, signature.listed_outputs)
 
 
+def _config_type(datatype: str) -> str:
+    return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+
+
 def model_config(request: Request) -> dict[str, Any]:
     """As Triton's ModelConfig. Values and offsets have no batch axis, so `max_batch_size` is 0."""
     signature = signature_of(request.current().model)
     inputs, outputs = (
-        [{"name": tensor.name, "data_type": f"TYPE_{tensor.datatype}", "dims": tensor.shape} for tensor in tensors]
+        [{"name": tensor.name, "data_type": _config_type(tensor.datatype), "dims": tensor.shape} for tensor in tensors]
         for tensors in (signature.listed_inputs, signature.listed_outputs)
     )
     config = {"name": request.served.name, "platform": _PLATFORM, "backend": _PLATFORM, "max_batch_size": 0}

@@ -27,7 +27,7 @@ _INFER, _INDEX, _LOAD = Decoder(m.InferRequest), Decoder(m.IndexRequest), Decode
 
 
 async def infer(request: HttpRequest) -> Reply:
-    """Outputs or embeddings from row numbers and transformed dense values, as JSON or binary tensors."""
+    """Outputs or embeddings from row numbers or keys, and transformed dense values, as JSON or binary tensors."""
     inference = await Inference.start(request)
     query, layout, request_id = await inference.parse(parse_infer, request, inference.model)
     result = await inference.run(query)
