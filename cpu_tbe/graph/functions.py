@@ -145,6 +145,7 @@ FUNCTIONS = {
     "less": _comparison("<", np.less),
     "at_most": _comparison("<=", np.less_equal),
     "quotient": Function(lambda x, y: (x - np.fmod(x, y)) // y, lambda e, x, y: _trunc(e, e.ir.fdiv(x, y))),
+    "checked": Function(lambda x, _is_valid: x),  # refuses the sample where the second is false
     "pow": Function(np.power),
     "sin": Function(np.sin),
     "cos": Function(np.cos),

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import bits_float, float_bits
+from cpu_tbe.codegen.intrinsics import bits_float, float_bits, load_int64
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.graph.definition import Unsupported
-from cpu_tbe.graph.steps import Flags, Integers, Map, Step
-from cpu_tbe.system.arrays import Array, Ints
+from cpu_tbe.graph.steps import Flags, Integers, Map, Step, Take
+from cpu_tbe.system.arrays import Array, Ints, address_of
 
 NO_ID = -(2**63)  # a missing or unknown value that reads no row, whatever is added to it on the way
 
@@ -34,9 +34,10 @@ _NAMES = [
     "bit_xor",
     "copy",
 ]
-_NAMES += ["where", "equal", "differs", "less", "at_most", "to_bits", "from_bits", "constant", "spread"]
+_NAMES += ["where", "equal", "differs", "less", "at_most", "to_bits", "from_bits", "checked", "take"]
+_NAMES += ["constant", "spread"]
 ADD, SUB, MUL, NEG, ABS, MAX, MIN, RELU, QUOTIENT, MOD, FMOD, POW, AND, OR, XOR, COPY = range(16)
-WHERE, EQUAL, DIFFERS, LESS, AT_MOST, TO_BITS, FROM_BITS, CONSTANT, SPREAD = range(16, 25)
+WHERE, EQUAL, DIFFERS, LESS, AT_MOST, TO_BITS, FROM_BITS, CHECKED, TAKE, CONSTANT, SPREAD = range(16, 27)
 OPCODE, OUT, X, Y, Z, SHARED, INSTRUCTION_COLUMNS = range(7)
 
 
@@ -79,8 +80,11 @@ def _other(opcode: int, x: int, y: int, z: int) -> int:
 
 
 @native(borrows=True)
-def interpret(instructions: Ints, registers: Ints) -> None:
-    """What all samples share is computed for the first alone, and spread where the others need it."""
+def interpret(instructions: Ints, registers: Ints) -> tuple[int, int]:
+    """Returns the instruction that finds a position out of range, or -1, and the row.
+
+    What all samples share is computed for the first alone, and spread where the others need it.
+    """
     for at in range(len(instructions)):
         opcode, out = instructions[at, OPCODE], instructions[at, OUT]
         x, y, z = instructions[at, X], instructions[at, Y], instructions[at, Z]
@@ -89,6 +93,17 @@ def interpret(instructions: Ints, registers: Ints) -> None:
             value = x if opcode == CONSTANT else registers[out, 0]
             for row in range(rows):
                 registers[out, row] = value
+        elif opcode == TAKE:  # from the z values at address y
+            for row in range(rows):
+                value = registers[x, row]
+                if value != NO_ID and not -z <= value < z:
+                    return at, row
+                registers[out, row] = value if value == NO_ID else load_int64(y + 8 * (value % z))
+        elif opcode == CHECKED:
+            for row in range(rows):
+                if not registers[y, row]:
+                    return at, row
+                registers[out, row] = registers[x, row]
         elif opcode >= WHERE:
             for row in range(rows):
                 registers[out, row] = _other(opcode, registers[x, row], registers[y, row], registers[z, row])
@@ -96,6 +111,7 @@ def interpret(instructions: Ints, registers: Ints) -> None:
             for row in range(rows):
                 left, right = registers[x, row], registers[y, row]
                 registers[out, row] = NO_ID if NO_ID in (left, right) else _arithmetic(opcode, left, right)
+    return -1, 0
 
 
 def instructions_for(steps: Sequence[Step], register_of: Array, varies: Flags) -> Ints:
@@ -118,6 +134,10 @@ def instructions_for(steps: Sequence[Step], register_of: Array, varies: Flags) -
                 add("spread", fresh, fresh, shared=False)
                 spread[fresh] = True
             operands = [register_of[elements] for elements in step.operands]
+            if isinstance(step, Take):
+                place = np.array([address_of(step.values), len(step.values)])
+                add("take", step.out, operands[0][:, 0], *place, shared=shared)
+                continue
             if isinstance(step.expression, tuple):
                 add(step.expression[0], step.out, *(terms[:, 0] for terms in operands), shared=shared)
                 continue

@@ -10,7 +10,7 @@ from cpu_tbe.codegen.intrinsics import address, copy_bytes, store_int32
 from cpu_tbe.codegen.jit import native, readonly, warm
 from cpu_tbe.errors import BadId, InvalidInput
 from cpu_tbe.graph.definition import Input
-from cpu_tbe.graph.id_arithmetic import NO_ID, instructions_for, interpret
+from cpu_tbe.graph.id_arithmetic import NO_ID, OUT, instructions_for, interpret
 from cpu_tbe.graph.kernels.base import FLOAT
 from cpu_tbe.graph.steps import Column, Elements, Flags, FromBits, Map, Rows, Step
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_STRIDE
@@ -64,7 +64,9 @@ class _Call(NamedTuple):
     floats: Floats
 
 
-_Fault: TypeAlias = tuple[int, int, int]  # the source, or -1 for none; the row; and its id, or _WRONG_LENGTH
+_Fault: TypeAlias = tuple[
+    int, int, int
+]  # the source, an instruction after those, or -1; the row; and its id, or _WRONG_LENGTH
 
 
 @native(inline=True, borrows=True)
@@ -122,7 +124,9 @@ def _fill(sources: Ints, instructions: Ints, sizes: Ints, given: _Given, call: _
             value = given.registers[number - sizes[_LOADS_AT], row]
             if not 0 <= value < source[LIMIT] and value != NO_ID:
                 return number, row, value
-    interpret(instructions, given.registers)
+    at, row = interpret(instructions, given.registers)
+    if at >= 0:
+        return len(sources) + at, row, 0
     offsets[0] = 0
     for number in range(sizes[_FLOATS_AT]):
         source, count, ends = sources[number], offsets[bags], offsets[bags + 1 : bags + 1 + call.segments[number, BAGS]]
@@ -218,6 +222,7 @@ class Lookups:
             for position, element in enumerate(step.out.tolist())
         }
         loaded, registers = self._plan_registers(exact)
+        self._exact = exact  # the instructions point into the constants of these
         self._instructions = instructions_for(exact, self._register_of, varies)
         self._origins: list[tuple[str, str]] = []  # the column and the table of each source
         lookups, numbers = self._plan_sources(*pooled), self._plan_sources(*floats)
@@ -313,6 +318,11 @@ class Lookups:
         )
         if number < 0:
             return (segments, BAGS_PER_SEGMENT, ids, offsets, weights), floats
+        if number >= len(self._all_sources):
+            element = int((self._register_of == self._instructions[number - len(self._all_sources), OUT]).argmax())
+            column = self._blamed[element]
+            where = f"column {column!r}, row {row}" if self._varies[element] else f"context column {column!r}"
+            raise BadId(f"{where}: it leads to a position that the model does not have")
         (column, table), source = self._origins[number], self._all_sources[number]
         where = f"context column {column!r}" if source[SHARED] else f"column {column!r}, row {row}"
         if value == _WRONG_LENGTH:

@@ -126,6 +126,13 @@ class Map(Step):
         return np.asarray(reduce.reduce(terms, axis=1)) if reduce else terms[:, 0]
 
 
+@dataclass(eq=False, kw_only=True)
+class Take(Map):
+    """Exact: the entries of a constant list, such as each item's category, at the positions in its one operand."""
+
+    values: Ints
+
+
 @dataclass(eq=False)
 class Linear(Step):
     """out = initial + x W, summed in the order of x, then ReLU if asked.

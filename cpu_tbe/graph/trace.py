@@ -120,9 +120,9 @@ def _describe(node: Node) -> str:
 def trace(graph: Graph, tensors: Mapping[str, Array], lengths: Mapping[str, int], outputs: Sequence[str]) -> Trace:
     interpreter, found = Interpreter(graph, tensors, {**graph.lengths, **lengths}), {}
     nodes = nodes_for(graph.nodes, [graph.outputs[name].value for name in outputs])
-    for node in nodes:  # before any other fault, as this is the one that a user can act on
-        if node.op not in OPERATIONS:
-            raise Unsupported(f"the compiler has no operator {shown(node.op)}")
+    # Before any other fault, as this is the one that a user can act on.
+    if lacking := sorted({node.op for node in nodes} - OPERATIONS.keys()):
+        raise Unsupported(f"the compiler has no operator {' or '.join(map(shown, lacking[:8]))}")
     interpreter.run(nodes)
     for step in interpreter.tracer.steps:
         if isinstance(step, Linear):

@@ -11,7 +11,7 @@ from cpu_tbe.torch.arguments import Path, is_jagged_batch, leaves, mapped, named
 from cpu_tbe.torch.padded_bags import NO_ID, PaddedBags, PaddedKey, jagged_batch, padded
 
 _LEAST_BATCH = 3  # an exporter takes a size of 1 for a constant
-_LEAST_BAG = 4  # so that a sum, a mean and a first id all differ
+_BAG_LENGTH = 8  # to export with; a bag then takes any number of ids
 _LARGEST_BUFFER = 1 << 20  # values, of one that is put back if a call changes it
 
 
@@ -81,7 +81,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
                         f"number of ids, not {lengths}; pad them with to_padded_dense(length)"
                     )
                 self._widths[name] = lengths[0]
-        self._widths |= self.dense_lengths
+        self._widths |= dict.fromkeys(self.short_keys, _BAG_LENGTH) | self.dense_lengths
         self.example = self._columns(found)
         if all(x.shape[:1] == (1,) for x in self.example.values()):
             self.example = {name: torch.cat([x] * _LEAST_BATCH) for name, x in self.example.items()}
@@ -98,7 +98,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
             if found[path].variable_stride_per_key():
                 raise InvalidInput("the example's keys have different batch sizes; give one in which they are the same")
             part = found[path][key]
-            width = self._widths.get(name) or max(_LEAST_BAG, int(part.lengths().max()))
+            width = self._widths.get(name) or max(1, int(part.lengths().max()))
             columns[name] = padded(part.values(), part.lengths(), width, NO_ID)
             if (weights := part.weights_or_none()) is not None:
                 columns[f"{name}_weights"] = padded(weights.detach(), part.lengths(), width, 0)

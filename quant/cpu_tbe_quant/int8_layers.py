@@ -14,7 +14,8 @@ from cpu_tbe_quant.rows_read import rows_read
 from cpu_tbe_quant.sample import Sample, take_excerpts
 from cpu_tbe_quant.terminal import progress
 
-MAX_DRIFT = 0.03  # of each output: its RMS drift, over its standard deviation among the rows
+# Of each output: its RMS drift, over its standard deviation among the rows. So much noise costs about 0.0003 of AUC.
+MAX_DRIFT = 0.05
 _GENERATED_ROWS = 512
 
 

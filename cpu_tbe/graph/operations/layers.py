@@ -3,6 +3,7 @@
 import functools
 import math
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,22 +37,48 @@ def gemm(t: Tracer, call: Call, left: Tensor, right: Tensor, bias: Tensor | None
     return product if bias is None else t("add", product, scaled(bias, "beta"))
 
 
-@operation("Conv")
-def convolution(t: Tracer, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """A layer over each window."""
-    axes, groups, size = x.ndim - 2, call.get("group", 1), weight.shape[2:]
-    if call.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        raise Unsupported("it pads a convolution automatically")
-    pads, strides, gaps = call.get("pads", [0] * 2 * axes), *(call.get(k, [1] * axes) for k in ("strides", "dilations"))
-    x = padded(t, x, [(0, 0), (0, 0), *zip(pads[:axes], pads[axes:], strict=True)], zero_like(x))
-    check_size([x.size, *size])
+def _windows(t: Tracer, call: Call, x: Tensor, size: Sequence[int], filler: Tensor) -> Any:
+    """[batch, *places, channels, *size]."""
+    axes = x.ndim - 2
+    strides, gaps = (call.get(name, [1] * axes) for name in ("strides", "dilations"))
+    spans = [(count - 1) * gap + 1 for count, gap in zip(size, gaps, strict=True)]
+    pads = call.get("pads", [0] * 2 * axes)
+    if call.get("ceil_mode") and max(strides) > 1:
+        raise Unsupported("it keeps windows that stick out")
+    if call.get("auto_pad", "").startswith("SAME"):
+        lacking = [max(0, (n - 1) // s * s + span - n) for n, s, span in zip(x.shape[2:], strides, spans, strict=True)]
+        less, more = [n // 2 for n in lacking], [n - n // 2 for n in lacking]
+        pads = less + more if call["auto_pad"] == "SAME_UPPER" else more + less
+    x = padded(t, x, [(0, 0), (0, 0), *zip(pads[:axes], pads[axes:], strict=True)], filler)
+    check_size([*x.shape[:2], *(n - span + 1 for n, span in zip(x.shape[2:], spans, strict=True)), *size])
 
     def windows(x: Array) -> Array:
-        spans = [(count - 1) * gap + 1 for count, gap in zip(size, gaps, strict=True)]
         view = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))
         return np.moveaxis(view[:, :, *(slice(None, None, step) for step in (*strides, *gaps))], 1, 1 + axes)
 
-    seen = t.move(windows, x)  # [batch, *places, channels, *size]
+    return t.move(windows, x)
+
+
+@operation("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+def pool(t: Tracer, call: Call, x: Tensor) -> Any:
+    if any(call.node.outputs[1:]):
+        raise Unsupported("it gives the positions of its maxima")
+    size = call.get("kernel_shape", x.shape[2:])
+
+    def reduced(name: str, x: Tensor, filler: float) -> Any:
+        values = t.reduce(name, _windows(t, call, x, size, np.array(filler, np.float32)), range(-len(size), 0), False)
+        return t.move(lambda y: np.moveaxis(y, -1, 1), values)
+
+    if "Max" in call.node.op:
+        return reduced("max", x, -math.inf)
+    counts = reduced("add", np.ones((1, 1, *x.shape[2:]), np.float32), call.get("count_include_pad", 0))
+    return t("div", reduced("add", x, 0), counts)
+
+
+@operation("Conv")
+def convolution(t: Tracer, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """A layer over each window."""
+    axes, groups, seen = x.ndim - 2, call.get("group", 1), _windows(t, call, x, weight.shape[2:], zero_like(x))
     rows = t.move(lambda x: x.reshape(-1, groups, math.prod(weight.shape[1:])).swapaxes(0, 1), seen)
     out = t.matmul(rows, t.move(lambda w: w.reshape(groups, len(w) // groups, -1).swapaxes(1, 2), weight))
     out = t.move(lambda y: y.swapaxes(0, 1).reshape(*seen.shape[: 1 + axes], -1), out)

@@ -40,6 +40,15 @@ def reduction(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> 
     return _REDUCTIONS[call.node.op](t, x, axes, bool(call.get("keepdims", 1)))
 
 
+@operation("ArgMax", "ArgMin")
+def position_of_extreme(t: Tracer, call: Call, x: Tensor) -> Tensor:
+    axis, is_last = call.get("axis", 0) % x.ndim, call.get("select_last_index", 0)
+    is_extreme = t("equal", x, t.reduce(call.node.op[3:].lower(), x, [axis]))
+    places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
+    found = t("where", is_extreme, places, 0 if is_last else x.shape[axis] - 1)
+    return t.reduce("max" if is_last else "min", found, [axis], bool(call.get("keepdims", 1)))
+
+
 @operation("CumSum")
 def running_sum(t: Tracer, call: Call, x: Tensor, given: Tensor) -> Any:
     axis = int(known(given, "axis").item())

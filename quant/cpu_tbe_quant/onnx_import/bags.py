@@ -156,7 +156,7 @@ class _Probe:
 
 def find_bags_with_offsets(source: Source, lookups: Mapping[str, str]) -> tuple[list[Bag], Signature]:
     """Those of an EmbeddingBag that takes all the batch's ids in one list. They decide the model's signature."""
-    plain, bags = read_signature(source.inputs), list[Bag]()
+    plain, bags = read_signature(source), list[Bag]()
     flat = {value.name: value.type.tensor_type.shape.dim for value in source.inputs}
     inputs, offsets_of = dict[str, SourceInput](), dict[str, bool]()
     for group in _groups(source, lookups):
@@ -179,7 +179,7 @@ def find_bags_with_offsets(source: Source, lookups: Mapping[str, str]) -> tuple[
             if found := probe.bags(signature, ids, next(iter(weights), None)):
                 bags, inputs, offsets_of[offsets] = bags + found, inputs | roles, has_end
                 break
-    rest = read_signature([value for value in source.inputs if value.name not in inputs])
+    rest = read_signature(source, without=inputs)
     inputs = {name: inputs.get(name) or rest.inputs[name] for name in plain.inputs}
     lengths = {str(input.shape[0]): _USUAL_LENGTH for input in inputs.values() if input.offsets}
     return bags, Signature(inputs, rest.batch if rest.inputs else None, offsets_of, lengths)

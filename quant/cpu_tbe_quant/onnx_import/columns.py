@@ -158,7 +158,9 @@ class _Wirer:
     def _batch_moved(self, name: str, value: str) -> None:
         input = self._signature.inputs[name]
         if input.batch_axis is None:
-            self._add("Reshape", value, [-1 if isinstance(size, str) else size for size in input.shape], output=name)
+            self._add(
+                "Gather", value, self._source.constant(np.array(0)), output=name
+            )  # a trace is of the first sample
         else:
             order = list(range(1, len(input.shape) + 1))
             self._add("Transpose", value, output=name, perm=[*order[: input.batch_axis], 0, *order[input.batch_axis :]])

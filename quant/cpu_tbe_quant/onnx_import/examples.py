@@ -124,7 +124,10 @@ class Examples:
                 if number == math.inf:
                     view[row] = np.where(chosen & (limits > 0), limits - 1, view[row])
                     continue
-                is_taken = column.kind != "int" or number in self._choices.get(column.name, ())
+                # A vast float would only show how each engine overflows.
+                is_taken = (
+                    number in self._choices.get(column.name, ()) if column.kind == "int" else number not in _LARGE[1:]
+                )
                 fits = np.where(limits, (number < limits) & (number >= 0) & (number == int(number)), is_taken)
                 if (chosen & fits).any():
                     view[row] = np.where(chosen & fits, int(number) if column.kind == "int" else number, view[row])

@@ -119,6 +119,8 @@ class _Builder:
             )
         if ids not in _AS_THEY_ARE and any(limits):
             self._agree(name, given, "table", rows.get("table", ""))
+            if given.get("rows", 0) > (most := max(limits)) and any(x.is_field for each in column.ranges for x in each):
+                self._agree(name, given, "rows", most)
             self._agree(name, given, "first_row", rows.get("first_row", 0))
         settings = {"pooling": "none", "length": column.length, "ids": ids, **({} if ids in _AS_THEY_ARE else rows)}
         plain = FeatureConfig(ids="number" if ids == "number" else "integer", pooling="none", length=column.length)
@@ -129,7 +131,8 @@ class _Builder:
         checked = tuple(fields) if any(fields) and (ids in _AS_THEY_ARE or not rows) else ()
         return replace(column, kind="float" if ids == "number" else "int", limits=checked)
 
-    def bag(self, column: Column, bag: Bag, is_alone: bool) -> None:
+    def bag(self, column: Column, bag: Bag, is_read: bool, is_alone: bool) -> None:
+        """`is_read` says that the graph reads the column value by value too, and `is_alone` that nothing else does."""
         given, table = dict(self.config.given(column.name)), self.tables[bag.tensor]
         for key, found in (("pooling", bag.pooling), ("table", table), ("first_row", 0)) if is_alone else ():
             self._agree(column.name, given, key, found)
@@ -137,7 +140,7 @@ class _Builder:
             self._agree(column.name, given, "padding", bag.padding)
         if given.get("ids") in _AS_THEY_ARE or ("weights" in given and is_alone and not bag.weights):
             raise ConfigError(f"features.{column.name}: the model pools the rows of these ids, in a way of its own")
-        length = given.get("length", None if bag.any_length and column.name not in self.features else column.length)
+        length = given.get("length", None if bag.any_length and not is_read else column.length)
         plain = FeatureConfig(table=table, pooling=bag.pooling, padding=bag.padding, weights=bag.weights)
         weights = bag.weights and given.get("weights", self.config.given(bag.weights).get("column", bag.weights))
         settings = {"padding": bag.padding, **given, "table": table, "pooling": bag.pooling, "weights": weights}
@@ -202,7 +205,7 @@ def make_features(
             builder._add(name, name, unread, FeatureConfig(ids="number", pooling="none"))
             builder.vocabularies.pop(name, None)
         for bag in own_bags:
-            builder.bag(column, bag, len(own_bags) == 1 and column.input not in read)
+            builder.bag(column, bag, column.input in read, len(own_bags) == 1 and column.input not in read)
         if signature.inputs[column.input].is_double:
             _check_doubles(column)
         made.append(column)

@@ -143,8 +143,8 @@ def _external(proto: TensorProto, where: str, nbytes: int, model: Path | None) -
             raise ValueError("there is no such file; copy it along with the model")
         if int(place.get("length") or nbytes) != nbytes:
             raise ValueError(f"its shape takes {nbytes:,} bytes, not {shown(place['length'])}")
-        if not 0 <= offset <= (size := path.stat().st_size) - nbytes:
-            raise ValueError(f"its {nbytes:,} bytes from {shown(offset)} on are not all among the file's {size:,}")
+        if offset < 0 or offset + nbytes > path.stat().st_size:
+            raise ValueError(f"its {nbytes:,} bytes from {shown(offset)} on are not all in that file")
     except (ValueError, TypeError, OSError, RuntimeError) as error:  # the last is a loop of links
         raise CheckpointError(f"{where} is kept in {shown(location, 200)}, but {error}") from None
     return path, offset

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
 import numpy as np
 from onnx import NodeProto, helper
 
@@ -15,10 +14,27 @@ from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.columns import Wiring
 from cpu_tbe_quant.onnx_import.sizes import Sizes
 from cpu_tbe_quant.onnx_import.source import Source, needed, reads
-from cpu_tbe_quant.onnx_import.survey import Survey, batch_to_trace
+from cpu_tbe_quant.onnx_import.survey import Engine, Survey
 from cpu_tbe_quant.onnx_import.writing import declared, native_nodes, onnx_model, tensors_read
 
 _LARGEST_INSIDE = 1 << 20  # bytes of a constant that goes in the ONNX model itself
+_LEAST_DIM_TO_TELL, _SPECIAL_ROWS = 3, 4
+
+
+def _has_copy(source: Source, tensors: Mapping[str, Array], table: str) -> bool:
+    """Under its own name; or as an exporter folds it: transposed, scaled or normalised, less a few rows at its ends."""
+    stored = source.tensors[table].as_matrix()
+    count, dim = stored.shape
+    matrices = (x.squeeze() for x in tensors.values() if x.dtype == np.float32 and x.squeeze().ndim == 2)
+    for copy in (side for x in matrices for side in (x, x.T)):
+        if copy.shape[1] == dim >= _LEAST_DIM_TO_TELL and 0 <= count - len(copy) <= _SPECIAL_ROWS:
+            probes = np.arange(1, 4) * len(copy) // 4
+            for first in range(count - len(copy) + 1):
+                rows = stored.rows(probes + first).reshape(-1, dim).astype(np.float64)
+                squares = (rows * copy[probes]).sum(1) ** 2, (rows**2).sum(1) * (copy[probes].astype("f8") ** 2).sum(1)
+                if squares[1].any() and np.allclose(*squares, 1e-4, 0):
+                    return True
+    return table in tensors
 
 
 @dataclass(frozen=True)
@@ -26,7 +42,7 @@ class HeadPlan:
     sizes: Sizes
     survey: Survey
     tables: Mapping[str, str]  # by tensor
-    reason: str | None  # why the compiler cannot take the model
+    engine: Engine
     state: Mapping[str, str]  # as in `Imported`
 
     def head(self, source: Source, wiring: Wiring) -> Head:
@@ -36,8 +52,8 @@ class HeadPlan:
                 order = [axis, *(other for other in range(output.axes) if other != axis)]
                 nodes.append(helper.make_node("Transpose", [outputs[name]], [source.fresh(name)], perm=order))
                 outputs[name] = nodes[-1].output[0]
-        if self.reason is not None:
-            return self._with_onnxruntime(source, wiring, nodes, outputs, self.reason)
+        if self.engine.reason is not None:
+            return self._with_onnxruntime(source, wiring, nodes, outputs, self.engine.reason)
         return self._head(source, wiring, nodes, {name: Output(value) for name, value in outputs.items()}, {})
 
     def _head(
@@ -63,14 +79,14 @@ class HeadPlan:
             weights=[name for name, x in tensors.items() if name in source.parameters and np.isfinite(x).all()],
             lengths={name: length for name, length in self.sizes.signature.lengths.items() if name in lengths},
             opset=source.opsets[""],
-            batch=batch_to_trace(self.sizes.signature),
+            batch=self.engine.batch,
         )
         known = {*self.tables, *graph.weights}
         settings = Imported(
             outputs={name: output.width for name, output in self.sizes.outputs.items()},
             onnxruntime=fallback[0] if fallback else None,
             tables=dict(self.tables),
-            copied=tuple(table for tensor, table in self.tables.items() if tensor in tensors),
+            copied=tuple(table for tensor, table in self.tables.items() if _has_copy(source, tensors, tensor)),
             state={key: name for key, name in self.state.items() if name in known},
         )
         return imported_head(graph, tensors, settings, fallback[1] if fallback else None)
@@ -90,10 +106,10 @@ class HeadPlan:
         external = {name: x for name, x in tensors.items() if name in source.parameters or x.nbytes > _LARGEST_INSIDE}
         inside = {name: x for name, x in tensors.items() if name not in external}
         model, names = onnx_model(source, rest, inputs, outputs.values(), inside, external)
-        fallback = Fallback(reason=reason, outputs=dict(zip(outputs, names, strict=True)), weights=tuple(external))
-        if signature.batch or batch_to_trace(signature) == 1:
-            fallback = msgspec.structs.replace(fallback, batch=batch_to_trace(signature))
-        else:
-            fallback = msgspec.structs.replace(fallback, fewest=self.sizes.fewest)
+        batch = self.engine.batch if signature.batch or signature.shared else None
+        named = dict(zip(outputs, names, strict=True))
+        fallback = Fallback(
+            reason=reason, outputs=named, weights=tuple(external), batch=batch, fewest=self.sizes.fewest
+        )
         fed = {name: Output(name, axis) for name, axis in feeds.items()}
         return self._head(source, wiring, needed(nodes, feeds), fed, external, (fallback, model))

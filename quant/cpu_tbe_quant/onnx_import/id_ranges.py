@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cpu_tbe.graph.steps import Column, Integers, Map, Rows
+from cpu_tbe.graph.steps import Column, Integers, Map, Rows, Take
 from cpu_tbe.graph.tracer import Tracer
 
 _MOST_SPECIAL_ROWS = 4  # that a model keeps for padding and the like, by adding to its ids
@@ -16,7 +16,7 @@ _GUARDS = ("where", "max", "min", "relu", "mod", "fmod", "mul")
 class Range(NamedTuple):
     """The value x, from 0 to `rows` - 1, reads row `first_row` + `step` * x."""
 
-    tensor: str
+    tensor: str  # "" for a constant list of integers
     first_row: int
     step: int
     rows: int
@@ -49,24 +49,25 @@ def _combined(name: str, operands: list[_Line | None]) -> _Line | None:
     return varying[0]._replace(is_guarded=True) if name in _GUARDS and len(varying) == 1 else None
 
 
-def _reads(tracer: Tracer) -> dict[str, dict[tuple[str, int], set[_Line]]]:
-    """By table, then by input and position."""
+def _reads(tracer: Tracer) -> dict[str | int, dict[tuple[str, int], set[_Line]]]:
+    """By table, or by the length of a constant list; then by input and position."""
     lines, places = dict[int, _Line](), dict[int, tuple[str, int]]()
-    found: dict[str, dict[tuple[str, int], set[_Line]]] = defaultdict(lambda: defaultdict(set))
+    found: dict[str | int, dict[tuple[str, int], set[_Line]]] = defaultdict(lambda: defaultdict(set))
     for step in tracer.steps:
         if isinstance(step, Column):
             for position, element in enumerate(step.out.tolist()):
                 lines[element], places[element] = _Line(element, 1, 0), (str(step.input.feature), position)
         elif isinstance(step, Integers):
             lines |= {out: _Line(0, 0, n) for out, n in zip(step.out.tolist(), step.values.tolist(), strict=True)}
+        elif isinstance(step, Rows | Take):
+            table = step.table if isinstance(step, Rows) else len(step.values)
+            for line in filter(None, map(lines.get, step.reads()[0].ravel().tolist())):
+                if line.element and line.step > 0 and line.start >= 0:
+                    found[table][places[line.element]].add(line)
         elif isinstance(step, Map) and step.exact and isinstance(step.expression, tuple):
             for out, *operands in zip(step.out.tolist(), *(x[:, 0].tolist() for x in step.operands), strict=True):
-                if line := _combined(step.expression[0], [lines.get(element) for element in operands]):
-                    lines[out] = line
-        elif isinstance(step, Rows):
-            for line in filter(None, map(lines.get, step.ids.tolist())):
-                if line.element and line.step > 0 and line.start >= 0:
-                    found[step.table][places[line.element]].add(line)
+                if result := _combined(step.expression[0], [lines.get(element) for element in operands]):
+                    lines[out] = result
     return found
 
 
@@ -74,17 +75,18 @@ def id_ranges(tracer: Tracer, table_rows: Mapping[str, int]) -> Ranges:
     """A field's rows end where the next one's begin."""
     ranges: Ranges = defaultdict(lambda: defaultdict(list))
     for table, by_place in _reads(tracer).items():
-        if table not in table_rows:
+        if isinstance(table, str) and table not in table_rows:
             continue
+        tensor = table if isinstance(table, str) else ""
         starts = sorted({line.start for lines in by_place.values() for line in lines if line.step == 1})
         lowest = {place: min(line.start for line in lines) for place, lines in by_place.items()}
         differ_in_a_list = len({(name, start) for (name, _), start in lowest.items()}) > len({n for n, _ in lowest})
         are_fields = len(set(lowest.values())) > 1 and (differ_in_a_list or max(lowest.values()) > _MOST_SPECIAL_ROWS)
         for (name, position), lines in by_place.items():
             for line in sorted(lines):
-                is_field, end = are_fields and line.step == 1, table_rows[table]
+                is_field, end = are_fields and line.step == 1, table if isinstance(table, int) else table_rows[table]
                 if is_field:
                     end = min([*starts, end][np.searchsorted(starts, line.start, "right")], end)
                 if (rows := -((line.start - end) // line.step)) > 0:
-                    ranges[name][position].append(Range(table, line.start, line.step, rows, line.is_guarded, is_field))
+                    ranges[name][position].append(Range(tensor, line.start, line.step, rows, line.is_guarded, is_field))
     return ranges

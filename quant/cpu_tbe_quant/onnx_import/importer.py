@@ -1,5 +1,6 @@
 """From an ONNX model to a proven `Original`: its tables, its features and its head."""
 
+import contextlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -24,9 +25,12 @@ from cpu_tbe_quant.onnx_import.proof import Mismatch, Module, Proof
 from cpu_tbe_quant.onnx_import.signature import Signature, check_sizes, read_signature
 from cpu_tbe_quant.onnx_import.sizes import find_sizes
 from cpu_tbe_quant.onnx_import.source import Source, needed, reads, walk
-from cpu_tbe_quant.onnx_import.survey import Survey, survey
+from cpu_tbe_quant.onnx_import.survey import Engine, Survey, survey
+from cpu_tbe_quant.onnx_import.variants import with_batch
 from cpu_tbe_quant.original import Original
 from cpu_tbe_quant.tables import open_table
+
+_LARGE_BATCH = 8  # above it, a trace of a fixed batch is slow enough to try a smaller one first
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,8 @@ class _Importer:
         _check_config(source, config)
         self._positions = list(range(len(source.outputs)))  # of the outputs that are kept, among the source's
         self._keep_outputs(config.outputs or source.outputs)
-        check_sizes(read_signature(source.inputs))
+        _refuse_randomness(source)
+        check_sizes(read_signature(source))
         self._gathers = gathers(source)
         if not self._gathers:
             raise CheckpointError(
@@ -88,11 +93,31 @@ class _Importer:
         # Where a list is read value by value too, it cannot be empty, and one of any length would be of no use.
         return [bag for bag in bags if bag.ids not in read or isinstance(signature.inputs[bag.ids].shape[0], int)]
 
-    def _survey(self, feeds_onnxruntime: bool) -> Survey:
-        source, signature = self._source, self._signature
+    def _traced(self, source: Source, engine: Engine) -> Source:
+        fixed = self._signature.batch
+        return with_batch(source, fixed, engine.batch) if fixed and fixed != engine.batch else source
+
+    def original(self) -> Original:
+        """Compiled if possible, and otherwise with onnxruntime behind our lookups."""
+        fixed, shared = self._signature.batch, self._signature.shared
+        if fixed and fixed > _LARGE_BATCH:
+            with contextlib.suppress(Mismatch, MixesSamples, CheckpointError):
+                return self._original(Engine(2))
+        try:
+            return self._original(Engine(fixed or 2))
+        except Mismatch as error:
+            if shared and (fixed or 1) > 1:
+                raise Mismatch(
+                    f"{error}. To run in onnxruntime, the model must be exported with a dynamic batch"
+                ) from None
+            # Each sample has a value of its own for an input that has no batch axis, so they then run one by one.
+            return self._original(Engine(fixed or (1 if shared else 2), str(error)))
+
+    def _survey(self, engine: Engine) -> Survey:
+        source, signature = self._traced(self._source, engine), self._signature
         wiring = c.wire(source, signature, c.whole_columns(signature), {bag.value: bag for bag in self._bags})
         varies, nodes = dependencies(source, list(signature.inputs)), wiring.nodes
-        found = survey(source, signature, wiring.inputs, nodes, self._gathers, feeds_onnxruntime)
+        found = survey(source, signature, wiring.inputs, nodes, self._gathers, engine)
         tables = {bag.tensor for bag in self._bags} | {t for out, t in found.lookups.items() if varies.get(out)}
         for bag in self._bags:
             rows = Range(bag.tensor, 0, 1, source.tensors[bag.tensor].shape[0], False, False)
@@ -100,9 +125,8 @@ class _Importer:
                 found.ranges[bag.ids][position].append(rows)
         return replace(found, lookups={out: tensor for out, tensor in found.lookups.items() if tensor in tables})
 
-    def original(self, reason: str | None) -> Original:
-        """For the compiler, unless there is a `reason` why that cannot take it."""
-        source, signature, config, found = self._source, self._signature, self._config, self._survey(reason is not None)
+    def _original(self, engine: Engine) -> Original:
+        source, signature, config, found = self._source, self._signature, self._config, self._survey(engine)
         used = {*found.lookups.values(), *(bag.tensor for bag in self._bags)}
         tensors = {name: source.tensors[name].as_matrix() for name in self._gathers.values() if name in used}
         if not tensors:
@@ -116,9 +140,10 @@ class _Importer:
         columns = [c.with_ranges(column, signature, found.ranges) for column in c.split_columns(signature, config)]
         read, _ = c.inputs_read(source, signature, self._bags)
         features = make_features(columns, signature, read, self._bags, tensors, names, config, self._origin.defaults)
-        plan = HeadPlan(self._sizes, found, names, reason, self._origin.state)
+        plan = HeadPlan(self._sizes, found, names, engine, self._origin.state)
 
         def head_of(source: Source) -> Head:
+            source = self._traced(source, engine)
             return plan.head(
                 source, c.wire(source, signature, features.columns, features.bags, features.inputs.dense_columns)
             )
@@ -162,6 +187,14 @@ class _Importer:
         return [*notes, f"proved the float form against {against} on {proof.rows:,} generated rows"]
 
 
+def _refuse_randomness(source: Source) -> None:
+    for node in walk(source.nodes):
+        if node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial"):
+            raise CheckpointError(f"the model draws random numbers ({node.op_type}), so a row has no one result")
+        if node.op_type == "Dropout" and any(x in source.tensors and source.array(x).any() for x in node.input[2:]):
+            raise CheckpointError("the model was exported in training mode, with dropout; call eval() first")
+
+
 def _check_config(source: Source, config: ModelConfig) -> None:
     if config.head or config.ignore:
         raise ConfigError(
@@ -173,13 +206,8 @@ def _check_config(source: Source, config: ModelConfig) -> None:
 
 
 def import_source(source: Source, config: ModelConfig, origin: Origin | None = None) -> Original:
-    """Compiled if possible, and otherwise with onnxruntime behind our lookups."""
     try:
-        importer = _Importer(source, config, origin or Origin())
-        try:
-            return importer.original(None)
-        except Mismatch as error:
-            return importer.original(str(error))
+        return _Importer(source, config, origin or Origin()).original()
     except MixesSamples as error:
         raise MixesSamples(
             f"the model cannot be served, as a server merges requests and its rows are not independent: {error}. "

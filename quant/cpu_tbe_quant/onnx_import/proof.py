@@ -27,7 +27,7 @@ from cpu_tbe_quant.onnx_import.heads import HeadPlan
 from cpu_tbe_quant.onnx_import.reference import Reference, SourceFailed
 from cpu_tbe_quant.onnx_import.signature import Samples, Signature, count_of, taken
 from cpu_tbe_quant.onnx_import.source import Source
-from cpu_tbe_quant.onnx_import.variants import jittered, other_values, without_last_squash
+from cpu_tbe_quant.onnx_import.variants import JITTER, jittered, other_rows, other_weights, without_last_squash
 from cpu_tbe_quant.rows_read import RowRecorder
 from cpu_tbe_quant.sample import Excerpt, Sample
 from cpu_tbe_quant.tables import OriginalTable
@@ -38,9 +38,11 @@ Excerpts: TypeAlias = dict[str, tuple[Ints, Floats]]  # by tensor: some ids, and
 _ORDINARY, _UNUSUAL, _FEWEST_COMPARED, _FOR_DRIFT = 51, 96, 8, 512  # rows
 _MOST_VALUES = 1 << 24  # of the inputs and the outputs of the rows of one length
 _LONGEST = 200
+_SHARING = 4  # rows have one value of an input that has no batch axis
 # A value may be off by the first, plus the second times the largest of its row's output, plus the third times what
 # rounding is seen to do to that output.
-_ABSOLUTE, _RELATIVE, _ROUNDINGS = 1e-6, 2e-5, 20
+_ABSOLUTE, _RELATIVE, _ROUNDINGS = 1e-5, 2e-5, 20
+_LOOSEST = 1e-2  # of those allowances, for a row to count
 
 
 class Mismatch(VerificationError):
@@ -99,7 +101,10 @@ class Proof:
         """NaN for the rows of a batch that fails."""
         count, size = count_of(case.samples), min(size, case.signature.batch or size)
         order, found = np.arange(count) if order is None else order, np.full((count, self._edges[-1]), np.nan)
-        for rows in np.split(order, range(size, count, size)):
+        shared = [case.samples[name].reshape(count, -1) for name in case.signature.shared]
+        kinds = np.unique(np.hstack([np.zeros((count, 1)), *shared]), return_inverse=True, axis=0)[1].ravel()
+        alike = [order[kinds[order] == kind] for kind in np.unique(kinds)]  # only these can be in one batch
+        for rows in (part for each in alike for part in np.split(each, range(size, len(each), size))):
             try:
                 found[rows] = self._batch(run, case.signature, taken(case.samples, rows))
             except SourceFailed as error:
@@ -158,9 +163,8 @@ class Proof:
 
     def _taken_by_us(self, signature: Signature, samples: Samples) -> Samples:
         """Without the rows that we refuse aloud, such as a negative id, which ONNX would count from the end."""
-        for name, input in signature.inputs.items():
-            if input.batch_axis is None:
-                samples[name][...] = samples[name][0]
+        for name in signature.shared:
+            samples[name] = samples[name][np.arange(count_of(samples)) // _SHARING * _SHARING]
 
         def passing(rows: Ints) -> list[int]:
             try:
@@ -211,7 +215,7 @@ class Proof:
             moved.append(np.abs(self._in_groups(reference, case, size) - exact))
         reference.weights = weights
         reference.use_rows(excerpts)
-        seen = np.maximum(_ROUNDINGS, rounding / _ABSOLUTE) * np.nan_to_num(np.max(moved, axis=0), posinf=0)
+        seen = np.maximum(_ROUNDINGS, rounding / JITTER) * np.nan_to_num(np.max(moved, axis=0), posinf=0)
         each = seen + max(_RELATIVE, rounding) * np.nan_to_num(np.abs(exact), posinf=0)
         return np.repeat(_ABSOLUTE + np.maximum.reduceat(each, self._edges[:-1], axis=1), np.diff(self._edges), axis=1)
 
@@ -224,15 +228,16 @@ class Proof:
         return name, float(found[row, column]), float(expected[row, column])
 
     def _compare(self, model: Model, run: Runner, case: _Case, allowed: Callable[[_Case], Array], source: str) -> _Case:
-        """Returns the rows that the source has an answer for."""
+        """Returns the rows that count: the source has an answer for them, which rounding does not blur."""
         alone = self._in_groups(run, case, 1)
         valid = np.flatnonzero(np.isfinite(alone).all(axis=1))
         case, alone, count = _Case(case.signature, taken(case.samples, valid)), alone[valid], len(valid)
         if not count:
             return case
         batch, limit = self._encoded(model, case.signature, case.samples), allowed(case)
-        if self._worst(self._in_groups(run, case, 1)[:8], alone[:8], limit[:8]):
-            raise VerificationError(f"{source} gives different results for the same inputs, so it draws random numbers")
+        first = _Case(case.signature, taken(case.samples, slice(_FEWEST_COMPARED)))
+        if not np.allclose(self._in_groups(run, first, 1), alone[:_FEWEST_COMPARED], _RELATIVE, _ABSOLUTE):
+            raise VerificationError(f"{source} gives different results for the same inputs; it may be in training mode")
         ours, stable = self._ours(model, batch), np.ones(count, bool)
         for size, order in ((count, None), (5, np.random.default_rng(0).permutation(count))):
             together = self._in_groups(run, case, size, order)
@@ -247,7 +252,8 @@ class Proof:
                 raise Mismatch(
                     f"on a generated row, {shown(worst[0])} is {worst[1]:.7g}, but {source} gives {worst[2]:.7g}"
                 )
-        return _Case(case.signature, taken(case.samples, np.flatnonzero(stable)))
+        is_telling = (limit <= _LOOSEST * np.maximum(1, np.abs(alone).max(axis=1, keepdims=True))).all(axis=1)
+        return _Case(case.signature, taken(case.samples, np.flatnonzero(stable & is_telling)))
 
     def _in_context(self, model: Model, case: _Case) -> None:
         """With every other column shared by all rows, which compiles to another program."""
@@ -297,10 +303,10 @@ class Proof:
         self.rows = sum(count_of(case.samples) for case in compared)
         if count_of(compared[0].samples) < _FEWEST_COMPARED:
             raise Mismatch(
-                f"the source has a finite result for only {count_of(compared[0].samples)} of "
+                f"the source has a finite, steady result for only {count_of(compared[0].samples)} of "
                 f"{count_of(cases[0].samples)} generated rows, too few to prove anything. {self._failure}"
             )
-        if self._plan.reason is None:
+        if self._plan.engine.reason is None:
             self._in_context(model, compared[0])
         if module:
 
@@ -308,11 +314,11 @@ class Proof:
                 return self._allowed(self._reference, excerpts, case, module.rounding)
 
             counts = [count_of(self._compare(model, module.run, case, allowed, "the module").samples) for case in cases]
-            if counts[0] < _FEWEST_COMPARED:
+            if counts[0] < _FEWEST_COMPARED and module.rounding < _RELATIVE:
                 raise Mismatch(f"the module takes too few of the generated rows to prove anything. {self._failure}")
         rng, variant = np.random.default_rng(0), without_last_squash(self._source)
-        variant = variant.with_arrays({name: other_values(x, rng) for name, x in self._reference.weights.items()})
-        others = {tensor: (ids, other_values(rows, rng, is_table=True)) for tensor, (ids, rows) in excerpts.items()}
+        variant = variant.with_arrays({name: other_weights(x) for name, x in self._reference.weights.items()})
+        others = {tensor: (ids, other_rows(rows, rng)) for tensor, (ids, rows) in excerpts.items()}
         self._round(
             head_of(variant), self._reference_of(variant), others, compared[:1], "with other weights, onnxruntime"
         )

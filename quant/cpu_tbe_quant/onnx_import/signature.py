@@ -1,7 +1,7 @@
 """A model's inputs, and how the values of single samples become the tensors that it takes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from cpu_tbe.errors import check_name, shown
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.files import DTYPES
+from cpu_tbe_quant.onnx_import.source import Source
 from cpu_tbe_quant.stored_tensor import FLOAT_TYPES
 
 MAX_SAMPLE_VALUES = 1 << 20  # in one input
@@ -36,6 +37,10 @@ class Signature:
     batch: int | None  # if it takes no other size
     offsets: dict[str, bool]  # the inputs that hold offsets, and whether each ends with the number of ids
     lengths: dict[str, int]  # a number that works for each length that varies
+
+    @property
+    def shared(self) -> list[str]:
+        return [name for name, input in self.inputs.items() if input.batch_axis is None]
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.lengths[size] if isinstance(size, str) else size for size in self.inputs[name].shape)
@@ -101,7 +106,7 @@ def _sizes(value: ValueInfoProto) -> list[int | str]:
     ]
 
 
-def _batch_axes(shapes: Mapping[str, list[int | str]]) -> tuple[dict[str, int | None], int | None]:
+def _batch_axes(shapes: Mapping[str, list[int | str]], likely: int) -> tuple[dict[str, int | None], int | None]:
     """Each input's, and the batch size if that is fixed."""
     axes: dict[str, int | None] = {}
     for name, shape in shapes.items():
@@ -115,15 +120,19 @@ def _batch_axes(shapes: Mapping[str, list[int | str]]) -> tuple[dict[str, int | 
             if axis and shapes[name][0] == 1 and shapes[name][axis] not in batches and batches:
                 axes[name] = None
         return axes, None
-    first = next((size for size in leading if all(size in shape for shape in shapes.values() if shape)), None)
-    size = first or next((size for size in leading if size != 1), 1)
+    common = [size for size in (likely, *leading) if all(size in shape for shape in shapes.values() if shape)]
+    size = next(iter(common), likely if likely in leading else max(leading, default=1))
     return {name: shape.index(size) if size in shape else None for name, shape in shapes.items()}, size
 
 
-def read_signature(values: Sequence[ValueInfoProto]) -> Signature:
-    """The batch axis is the one that is named so, or else the first that varies, or else the first."""
+def read_signature(source: Source, without: Collection[str] = ()) -> Signature:
+    """The batch axis is the one that is named so, or else the first that varies, or else the first.
+
+    Where no size varies, the first output's tells which is the batch.
+    """
+    values = [value for value in source.inputs if value.name not in without]
     shapes = {check_name("input", value.name): _sizes(value) for value in values}
-    (axes, batch), inputs = _batch_axes(shapes), {}
+    (axes, batch), inputs = _batch_axes(shapes, source.output_rows), {}
     for value in values:
         name = DTYPES[value.type.tensor_type.elem_type]
         shape = tuple(size for axis, size in enumerate(shapes[value.name]) if axis != axes[value.name])

@@ -62,15 +62,20 @@ def _working(source: Source, signature: Signature, trials: _Trials) -> Signature
     """An exporter declares as dynamic whatever it is told to, even where the graph has the example's size in it."""
     numbers = whole_numbers_near(notable_numbers(source, source.nodes))
     numbers += [size for tensor in source.tensors.values() for size in tensor.shape]
-    guesses = [number for number in dict.fromkeys([*numbers, 1]) if 0 < number <= _LARGEST_GUESS]
+    guesses = [number for number in dict.fromkeys(numbers) if 1 < number <= _LARGEST_GUESS]
     shapes = [input.shape for input in signature.inputs.values()]
     names = [size for shape in shapes for size in shape if isinstance(size, str) and size not in signature.lengths]
-    lengths = [_USUAL_LENGTH, *guesses] if names else [0]
+    lengths = list(dict.fromkeys([_USUAL_LENGTH, *guesses, *range(2, 65), 1])) if names else [0]
     for batch, length in itertools.product(
-        [signature.batch] if signature.batch else [None, *guesses[:_MOST_GUESSES]], lengths
+        [signature.batch] if signature.batch else [None, *guesses[:_MOST_GUESSES], 1], lengths
     ):
         sized = replace(signature, batch=batch, lengths=signature.lengths | dict.fromkeys(names, length))
-        if trials.run(sized) and (batch or trials.run(sized, 3)):
+        results = trials.run(sized)
+        # One row may be broadcast to the example's size, so a guess must show in the result.
+        fits = results and (
+            batch == signature.batch or batch in (np.shape(results[0]) or [1])[: 1 if batch == 1 else None]
+        )
+        if fits and (batch or trials.run(sized, 3)):
             return sized
     raise CheckpointError(
         f"onnxruntime cannot run the model on inputs of ones or zeros: {trials.failure}. If a list must have a certain "

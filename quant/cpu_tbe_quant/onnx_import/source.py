@@ -4,7 +4,7 @@ import graphlib
 import itertools
 import math
 import re
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,6 +36,7 @@ class Source:
     outputs: dict[str, str] = field(default_factory=dict)  # our name for each -> its value
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     parameters: set[str] = field(default_factory=set)  # the tensors that training may have changed
+    output_rows: int = 0  # the first size that its first output declares, if that is a number
     resolved: dict[str, str] = field(default_factory=dict)  # a name in the model as it came -> its name here
     names: set[str] = field(default_factory=set)
     _arrays: dict[str, Array] = field(default_factory=dict)
@@ -129,6 +130,17 @@ def _inlined(model: ModelProto) -> ModelProto:
         raise CheckpointError(f"the model's functions cannot be inlined: {error}") from None
 
 
+def _check_text(message: ModelProto) -> None:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    for kind, value in message.ListFields():
+        if kind.type in (kind.TYPE_STRING, kind.TYPE_MESSAGE) and kind.name not in ("doc_string", "metadata_props"):
+            for item in [value] if isinstance(value, str | bytes) or hasattr(value, "ListFields") else value:
+                if isinstance(item, bytes):
+                    raise CheckpointError(f"the name {shown(item)} is not UTF-8")
+                if not isinstance(item, str):
+                    _check_text(item)
+
+
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     before = {number: {makers[name] for name in reads(node) if name in makers} for number, node in enumerate(nodes)}
@@ -145,8 +157,6 @@ class _Reader:
         self._source, self._path = source, path
 
     def define(self, name: str, scope: MutableMapping[str, str]) -> str:
-        if not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
-            raise CheckpointError(f"the name {shown(name)} is not UTF-8")
         scope[name] = self._source.fresh(name)
         return scope[name]
 
@@ -158,20 +168,24 @@ class _Reader:
     def nodes(self, graph: GraphProto, scope: MutableMapping[str, str]) -> list[NodeProto]:
         if graph.sparse_initializer:
             raise CheckpointError("the model has sparse tensors, which are not read")
+        given = {value.name for value in (*graph.input, *graph.initializer)}
+        for name, count in Counter([*given, *(name for node in graph.node for name in node.output if name)]).items():
+            if count > 1:
+                raise CheckpointError(f"the graph defines {shown(name, 200)} twice")
         for proto in graph.initializer:
             self.add_tensor(proto, proto.name, scope)
-        return [node for given in _in_order(graph.node) if (node := self._node(given, scope))]
+        return [node for each in _in_order(graph.node) for node in self._node(each, scope)]
 
     def resolve(self, name: str, scope: Mapping[str, str]) -> str:
         if name not in scope:
             raise CheckpointError(f"the graph reads {shown(name, 200)}, which nothing defines")
         return scope[name]
 
-    def _node(self, given: NodeProto, scope: MutableMapping[str, str]) -> NodeProto | None:
+    def _node(self, given: NodeProto, scope: MutableMapping[str, str]) -> list[NodeProto]:
         inputs = [name and self.resolve(name, scope) for name in given.input]
         domain = "" if given.domain == "ai.onnx" else given.domain
         if not any(given.output) or (not domain and self._folded(given, inputs, scope)):
-            return None
+            return []
         node = helper.make_node(given.op_type, inputs, [], domain=domain or None)
         if node.op_type == "CastLike" and inputs[1:] and self._source.is_float(inputs[1]):  # so that a table stays one
             node = helper.make_node("Cast", inputs[:1], [], to=TensorProto.FLOAT)
@@ -187,7 +201,10 @@ class _Reader:
             elif copy.graphs or copy.tensors or copy.sparse_tensors or copy.HasField("sparse_tensor"):
                 raise CheckpointError(f"attribute {shown(copy.name)} of a {shown(node.op_type)} has a type not read")
         node.output.extend(name and self.define(name, scope) for name in given.output)
-        return node
+        if node.op_type == "GatherND" and inputs[1:]:  # PyTorch's exporter gives it int32, which ONNX does not allow
+            node.input[1] = self._source.fresh("positions")
+            return [helper.make_node("Cast", inputs[1:2], node.input[1:], to=TensorProto.INT64), node]
+        return [node]
 
     def _folded(self, node: NodeProto, inputs: Sequence[str], scope: MutableMapping[str, str]) -> bool:
         """Gives a node's output a meaning without the node, if it is a constant or another name for its input."""
@@ -254,7 +271,7 @@ def read_source(
     model: ModelProto, path: Path | None, names: Mapping[str, str] = {}, given: Mapping[str, StoredTensor] = {}
 ) -> Source:
     """`names` renames inputs. `given` are tensors that the graph reads but lacks; those with one key are one tensor."""
-    model = _inlined(model)
+    _check_text(model := _inlined(model))
     source = Source({"" if each.domain == "ai.onnx" else each.domain: each.version for each in model.opset_import})
     graph, reader, scope = model.graph, _Reader(source, path), source.resolved
     if "" not in source.opsets or not graph.output:
@@ -273,10 +290,14 @@ def read_source(
     for name in filter(source.is_float, (scope[name] for name in (*stored, *given))):
         if math.prod(source.tensors[name].shape) > 1 or not _MADE_UP_NAME.fullmatch(name):
             source.parameters.add(name)
+    source.output_rows = next((size.dim_value for size in graph.output[0].type.tensor_type.shape.dim), 0)
     for name, value in zip(_output_names(graph), graph.output, strict=True):
         source.outputs[name] = reader.resolve(value.name, scope)
     return source
 
 
 def open_source(path: Path) -> Source:
-    return read_source(read_graph(path), path)
+    try:
+        return read_source(read_graph(path), path)
+    except (TypeError, IndexError, AttributeError) as error:  # a node with the wrong inputs or attributes
+        raise CheckpointError(f"{path} is not a valid ONNX model: {error!r}") from None

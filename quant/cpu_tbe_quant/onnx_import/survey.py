@@ -19,16 +19,17 @@ from cpu_tbe_quant.onnx_import.writing import native_nodes, tensors_read
 
 
 @dataclass(frozen=True)
+class Engine:
+    batch: int  # to trace with
+    reason: str | None = None  # why it is onnxruntime, and not the compiler
+
+
+@dataclass(frozen=True)
 class Survey:
     lookups: dict[str, str]  # a gather's output -> its tensor
     refused: dict[str, str]  # a tensor -> why some gather of it cannot be a lookup
     batch_axes: dict[str, int]  # of what the nodes that hold those lookups make, where it is to feed onnxruntime
     ranges: Ranges
-
-
-def batch_to_trace(signature: Signature) -> int:
-    """A value that the whole batch shares becomes each sample's, so the samples then run one by one."""
-    return signature.batch or (1 if any(input.batch_axis is None for input in signature.inputs.values()) else 2)
 
 
 def _batch_axis(value: object, batch: int, mates: Flags) -> int | None:
@@ -48,16 +49,14 @@ def survey(
     inputs: list[Input],
     nodes: Sequence[NodeProto],
     gathers: Mapping[str, str],
-    feeds_onnxruntime: bool,
+    engine: Engine,
 ) -> Survey:
     holders = [node for node in nodes if any(inner.output[0] in gathers for inner in walk([node]))]
     protos = needed(nodes, [name for node in holders for name in node.output])
     written = [native_nodes(source, [proto], gathers) for proto in protos]
     tensors = tensors_read(source, [node for part in written for node in part], [])
     weights = [name for name in tensors if name in source.parameters]
-    graph = Graph(
-        inputs=inputs, nodes=[], outputs={}, weights=weights, opset=source.opsets[""], batch=batch_to_trace(signature)
-    )
+    graph = Graph(inputs=inputs, nodes=[], outputs={}, weights=weights, opset=source.opsets[""], batch=engine.batch)
     interpreter, faults = Interpreter(graph, tensors, signature.lengths), dict[str, str]()
     for proto, part in zip(protos, written, strict=True):
         try:
@@ -72,7 +71,7 @@ def survey(
     for node in holders:
         held = {inner.output[0]: gathers[inner.output[0]] for inner in walk([node]) if inner.output[0] in gathers}
         fault = faults.get(node.output[0])
-        if feeds_onnxruntime and not fault:
+        if engine.reason is not None and not fault:
             found = {name: _batch_axis(interpreter.value(name), graph.batch, mates) for name in used & {*node.output}}
             fault = "its rows are read with no batch axis" if None in found.values() else None
             axes |= {name: axis for name, axis in found.items() if axis is not None and not fault}

@@ -1,5 +1,6 @@
-"""Changes to a model that bring out what its trained weights would hide."""
+"""Changes to a model that bring out what its trained weights would hide, or that suit it to the compiler."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -8,26 +9,31 @@ from onnx import helper
 from cpu_tbe.system.arrays import Floats
 from cpu_tbe_quant.onnx_import.source import Source, needed
 
-_LAST_BITS = 1e-6
+JITTER = 1e-6  # relative: a float32's last few bits
 _SQUASHING = ("Sigmoid", "Tanh")
 _LAYERS = ("MatMul", "Gemm", "Einsum", "Conv")
 _LEAST_SPREAD = 0.1
+_SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 
 
 def jittered(values: Floats, rng: np.random.Generator) -> Floats:
     """Whole numbers stay, as they may be masks or sizes."""
-    moved = values * (1 + _LAST_BITS * rng.standard_normal(values.shape, np.float32))
+    moved = values * (1 + JITTER * rng.standard_normal(values.shape, np.float32))
     return np.where(values == np.rint(values), values, moved)
 
 
-def other_values(values: Floats, rng: np.random.Generator, is_table: bool = False) -> Floats:
-    """Rows are drawn afresh. A weight keeps its sign, as a variance must, and one that is all zero stops being so."""
-    noise = rng.standard_normal(values.shape, np.float32)
-    if is_table:
-        return noise * np.float32(np.clip(values.std() if values.size else 0, _LEAST_SPREAD, 1))
+def other_rows(rows: Floats, rng: np.random.Generator) -> Floats:
+    spread = np.clip(rows.std(dtype=np.float64) if rows.size else 0, _LEAST_SPREAD, 1)
+    return rng.standard_normal(rows.shape, np.float32) * np.float32(spread)
+
+
+def other_weights(values: Floats) -> Floats:
+    """Signs stay, as a variance's must. So do equal values, as an exporter may repeat a weight along the batch."""
     if not values.any():
-        return np.asarray(np.abs(noise) * np.float32(_LEAST_SPREAD))
-    return values if (values == np.rint(values)).all() else np.asarray(values * np.exp(noise * np.float32(0.1)))
+        return np.full_like(values, _LEAST_SPREAD)
+    if (values == np.rint(values)).all():
+        return values
+    return np.asarray(values * np.exp(np.sin(values.view(np.int32)) / 8), np.float32)
 
 
 def without_last_squash(source: Source) -> Source:
@@ -42,4 +48,19 @@ def without_last_squash(source: Source) -> Source:
         else node
         for node in source.nodes
     ]
+    return replace(source, nodes=nodes)
+
+
+def with_batch(source: Source, fixed: int, batch: int) -> Source:
+    """A guess at an export of a `fixed` batch size for another: a shape's first multiple of that size is scaled."""
+    nodes = []
+    for node in source.nodes:
+        at = _SHAPE_INPUTS.get(node.op_type)
+        if at is not None and node.input[at] in source.tensors:
+            shape = source.array(node.input[at]).copy()
+            axes = np.flatnonzero((shape > 0) & (shape % fixed == 0))[:1]
+            shape[axes] = shape[axes] // fixed * batch
+            node = copy.deepcopy(node)
+            node.input[at] = source.constant(shape)
+        nodes.append(node)
     return replace(source, nodes=nodes)
