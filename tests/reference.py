@@ -3,12 +3,28 @@
 import numpy as np
 
 FORMATS = ["fp32", "fp16", "bf16", "fp8", "int8", "int4", "int2"]
+HEADERLESS = ["int8x", "int4x"]  # their dims are multiples of 64
 T = np.array([[0, 15, 3, 6], [15, 0, 9, 12], [1, 16, 4, 7], [-15, 0, -5, -10]], np.float32)
 
 
 def fp8_values():
     sizes = [m / 8 * 2.0**-6 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)]
     return np.array(sizes + [-size for size in sizes])
+
+
+def small_float(code, mantissa_bits):
+    exponent, mantissa = code >> mantissa_bits, code % 2**mantissa_bits
+    return np.where(exponent == 0, mantissa, (2**mantissa_bits + mantissa) * 2.0 ** (exponent - 1))
+
+
+def decode_headerless(packed, bits):
+    digits = np.unpackbits(packed, axis=1, bitorder="little").reshape(-1, 64, bits)
+    codes = digits @ 2 ** np.arange(bits)
+    groups = np.arange(64) * bits // 8 % 16
+    header = sum(codes[:, groups == bit].sum(axis=1, keepdims=True) % 2 << bit for bit in range(16))
+    scale = small_float(header >> 7, 4) * 2.0**-27
+    centre = small_float(header % 64, 3) * np.where(header & 64, -1, 1) * 2.0 ** (bits - 7)
+    return (scale * (codes - 2 ** (bits - 1) + centre)).reshape(len(packed), packed.shape[1] * 8 // bits)
 
 
 def decode(packed, format, dim):
@@ -19,6 +35,8 @@ def decode(packed, format, dim):
         return np.pad(packed.reshape(len(packed), dim, 2), ((0, 0), (0, 0), (2, 0))).view("<f4")[:, :, 0].astype(float)
     if format == "fp8":
         return fp8_values()[packed]
+    if format in HEADERLESS:
+        return decode_headerless(packed, int(format[3]))
     bits = int(format[3:])
     scale, bias = packed[:, :4].copy().view("<f2").astype(np.float64).T[:, :, None]
     digits = np.unpackbits(packed[:, 4:], axis=1, bitorder="little")[:, : dim * bits].reshape(len(packed), dim, bits)

@@ -30,6 +30,7 @@ def measure(cases: Sequence[Case], run: RunOptions, from_snapshot: bool) -> Repo
         report.summarize(column)
     report.notes += [
         "Floor: one thread that only touches the rows, prefetching at its best; '% of floor' is its time over ours.",
+        "With output: the same for bags of one id, where the floor also writes as many bytes as we do.",
         run.fbgemm_note("bounds checks off, the fastest of module, TorchScript and bare operator, on any pages"),
         "Its module: checks off, the faster of eager and TorchScript, on its default pages. Its defaults: checks on.",
     ]
@@ -57,6 +58,8 @@ def _measure_case(case: Case, run: RunOptions, folder: Path | None) -> dict[str,
     for name, contender in contenders.items():
         require_close(name, contender.result(ids, offsets), expected, 1e-4 * case.bag)
 
+    if case.bag == 1 and not case.ragged:  # the output is then larger than the rows
+        contenders |= floor_contenders(tables, case.batch)
     timings = race(contenders | floor_contenders(tables), lambda: make_batch(case, rng), run.seconds)
     rows, us = case.tables * case.batch * case.bag, timings["us"]
     floor = min(timing.p50 for name, timing in timings.items() if name.startswith("floor"))
@@ -69,6 +72,8 @@ def _measure_case(case: Case, run: RunOptions, folder: Path | None) -> dict[str,
         "% of floor": 100 * floor / us.p50,
         "compile ms": compile_seconds * 1e3,
     }
+    if writing := fastest(timings, "writing"):
+        row["% with output"] = 100 * writing.p50 / us.p50
     if peer := fastest(timings, "peer"):
         row |= {"FBGEMM ns/row": peer.p50 / rows * 1e9, "FBGEMM p99 us": peer.p99 * 1e6, "speedup": peer.p50 / us.p50}
     if module := fastest(timings, "peer module"):

@@ -57,7 +57,7 @@ def _times(folder: Path, rounds: int, peer: bool) -> dict[str, float]:
     return {name: min(seconds) for name, seconds in sorted(times.items())}
 
 
-def measure(calls: int, peer: bool, rounds: int = 5) -> Report:
+def measure(calls: int, peer: bool, rounds: int) -> Report:
     rng = np.random.default_rng(SEED)
     tbe, report = TBE(make_tables(_CASE, rng)), Report("Start-up and memory", plotted="seconds")
     with tempfile.TemporaryDirectory() as folder:

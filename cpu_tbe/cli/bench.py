@@ -142,6 +142,32 @@ def lookup(
 
 
 @_benchmark
+def headerless(
+    timing: _Timing,
+    rows: Annotated[int, typer.Option(min=1, max=2**31 - 1, help="In each table.")] = 2**20,
+    ratings: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="MovieLens's CSV, to train embeddings on.")
+    ] = None,
+) -> "Report":
+    """int8x and int4x beside our int8 and int4: speed in and out of cache, and error."""
+    from cpu_tbe.bench.headerless import measure
+
+    return measure(timing.run, rows, ratings)
+
+
+@_benchmark
+def workers(
+    gigabytes: Annotated[float, typer.Option(min=0.001, help="Of tables; three servers each load them.")] = 2,
+    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 30,
+    folder: Folder = None,
+) -> "Report":
+    """Lookups in one of two workers, beside a lone worker's, with and without huge pages. Needs Linux."""
+    from cpu_tbe.bench.workers import measure
+
+    return measure(gigabytes, rounds, folder)
+
+
+@_benchmark
 def vbe(shape: _BagShape, timing: _Timing) -> "Report":
     """Variable batch sizes, beside FBGEMM's CPU training module."""
     from cpu_tbe.bench import cases, lookup
@@ -191,11 +217,12 @@ def startup(
     calls: Annotated[int, typer.Option(min=10, help="Lookups over which to watch memory.")] = 20_000,
     isa: IsaOption = Isa.native,
     peer: Peer = True,
+    rounds: Annotated[int, typer.Option(min=1, help="Of later runs; the best is reported.")] = 5,
 ) -> "Report":
-    """Time from start to the first lookup, beside importing FBGEMM; and memory over many batch sizes."""
+    """First and later runs of commands and lookups, beside importing what they need; and memory over many lookups."""
     from cpu_tbe.bench.startup import measure
 
-    return measure(calls, peer)
+    return measure(calls, peer, rounds)
 
 
 @_benchmark

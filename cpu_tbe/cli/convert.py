@@ -35,7 +35,9 @@ def convert(
         list[str] | None,
         typer.Option(metavar="PRODUCER=N", help="The last update that the checkpoint includes; stream=N for replicas."),
     ] = None,
-    format: Annotated[str | None, _size("int8 (the default), int4, int2, fp8, fp16, bf16 or fp32.")] = None,
+    format: Annotated[
+        str | None, _size("int8 (the default), int4, int2, int8x, int4x, fp8, fp16, bf16 or fp32.")
+    ] = None,
     method: Annotated[str, _size("minmax gives TorchRec's bytes; search is slower and has less error.")] = "minmax",
     dense_format: Annotated[str, _size("fp32, or int8 for the layers that it speeds up and harms little.")] = "fp32",
     budget: Annotated[str | None, _size("Choose a format for each table to fit, say, 2GB.", "SIZE")] = None,

@@ -6,6 +6,7 @@ why every variant of a kernel gives the same bits.
 """
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from cpu_tbe.codegen.target import Target
-from cpu_tbe.system.arrays import CACHE_LINE
+from cpu_tbe.system.arrays import CACHE_LINE, Array
 
 Value: TypeAlias = Any  # llvmlite ships no types
 Type: TypeAlias = Any
@@ -91,6 +92,17 @@ class Emitter:
         slot = cgutils.alloca_once(self.ir, ir.ArrayType(I8, size))
         slot.align = CACHE_LINE
         return self.ir.ptrtoint(slot, I64)
+
+    def constants(self, table: Array) -> Value:
+        """The address of a copy that is part of the code."""
+        content, module = bytearray(table.tobytes()), self.ir.module
+        name = f"constants_{zlib.crc32(content):x}"
+        while (stored := module.globals.get(name)) and stored.initializer.constant != content:
+            name += "_"
+        if stored is None:
+            stored = cgutils.global_constant(module, name, ir.Constant(ir.ArrayType(I8, len(content)), content))
+            stored.align = CACHE_LINE
+        return self.ir.ptrtoint(stored, I64)
 
     def minimum(self, left: Value, right: Value) -> Value:
         return self.call("llvm.smin.i64", I64, [left, right])

@@ -26,6 +26,8 @@ class RowCodec:
         self.format = format_named(format)
         if not isinstance(method, str) or method not in self.format.encoders:
             raise unknown(f"method for {format}", method, self.format.encoders)
+        if not self.format.suits(self.dim):
+            raise InvalidInput(f"table {table!r} has dim {dim}, but {format} needs a multiple of {self.format.block}")
         self.method = method
         self.row_bytes = self.format.row_bytes(self.dim)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cpu_tbe.codegen.jit import readonly, writable
-from cpu_tbe.codegen.vectors import Emitter, Value
+from cpu_tbe.codegen.vectors import I16, I32, Emitter, Value
 from cpu_tbe.system.arrays import Array, Bytes, Floats
 
 MAX_DIM = 8192
@@ -19,9 +19,29 @@ Encoder: TypeAlias = Callable[[Floats, Bytes], int]
 ENCODER_TYPES = (readonly("float32", 2), writable("uint8", 2))
 
 
+class Header(NamedTuple):
+    """In a kernel. Each format has the scale, and the pair, in fewer steps than one could be made from the other."""
+
+    scale: Value  # float32
+    pair: Value  # a vector of the scale and the bias
+
+
+def _read_halves(packed: Bytes) -> tuple[Floats, Floats]:
+    header = packed[:, :HEADER_BYTES].view("<f2").astype(np.float32)
+    return header[:, :1], header[:, 1:]
+
+
+def _emit_halves(e: Emitter, row: Value) -> Header:
+    header = e.from_half(e.load(row, I16, 2))
+    return Header(e.ir.extract_element(header, I32(0)), header)
+
+
 @dataclass(frozen=True)
 class Format:
-    """One row layout. A row is an optional header, then units: a unit is one value, or one byte of small codes."""
+    """One row layout. A row is an optional header, then units: a unit is one value, or one byte of small codes.
+
+    A format with a `block` has no bytes of header. Each block of its row hides a header of its own in its codes.
+    """
 
     name: str
     bits: int = field(repr=False)
@@ -36,10 +56,16 @@ class Format:
     emit_load: Callable[[Emitter, Value, int], list[Value]] = field(repr=False, compare=False)
     # The exponent field, in a value or a header entry, that is all ones for NaN and infinity; 0 if there are none.
     exponent_mask: int = field(repr=False)
+    # Values in a block. 0: the row is one block, of any dim.
+    block: int = field(default=0, repr=False)
+    # Rows -> their scales and their biases, each [rows, blocks].
+    read_headers: Callable[[Bytes], tuple[Floats, Floats]] = field(default=_read_halves, repr=False, compare=False)
+    # (emitter, the address of a block) -> its scale and bias.
+    emit_header: Callable[[Emitter, Value], Header] = field(default=_emit_halves, repr=False, compare=False)
 
     @property
     def header_bytes(self) -> int:
-        return HEADER_BYTES if self.scaled else 0
+        return HEADER_BYTES if self.scaled and not self.block else 0
 
     @property
     def per_unit(self) -> int:
@@ -49,6 +75,14 @@ class Format:
     def unit_bytes(self) -> int:
         return max(1, self.bits // 8)
 
+    @property
+    def column_step(self) -> int:
+        """A row can be cut at the multiples of this."""
+        return self.block or self.per_unit
+
+    def suits(self, dim: int) -> bool:
+        return not self.block or dim % self.block == 0
+
     def units(self, dim: int) -> int:
         return -(-dim // self.per_unit)
 
@@ -57,11 +91,12 @@ class Format:
 
     def decode(self, packed: Bytes, dim: int) -> Floats:
         """float32 [rows, dim] from contiguous rows."""
-        values = self.unpack(packed[:, self.header_bytes :])[:, :dim].astype(np.float32)
+        values = self.unpack(packed[:, self.header_bytes :])[:, :dim].astype(np.float32, order="C")
         if self.scaled:
-            header = packed[:, :HEADER_BYTES].view("<f2").astype(np.float32)
-            values *= header[:, :1]
-            values += header[:, 1:]
+            scales, biases = self.read_headers(packed)
+            blocks = values.reshape(*scales.shape, self.block or dim)
+            blocks *= scales[:, :, None]
+            blocks += biases[:, :, None]
         return values
 
     def first_non_finite(self, packed: Bytes) -> int:

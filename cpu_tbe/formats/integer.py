@@ -100,14 +100,14 @@ def _encode(method: Callable[..., int], bits: int, values: Floats, packed: Bytes
     return method(values, packed, bits, compile_kernel(RowRanges(dim)), compile_kernel(RowCodes(dim, bits)))
 
 
-def _unpack(bits: int, units: Bytes) -> Array:
+def unpack_codes(bits: int, units: Bytes) -> Array:
     if bits == 8:
         return units
     planes = [units >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(planes, axis=2).reshape(len(units), units.shape[1] * len(planes))
 
 
-def _emit_load(bits: int, e: Emitter, at: Value, lanes: int) -> list[Value]:
+def emit_codes(bits: int, e: Emitter, at: Value, lanes: int) -> list[Value]:
     units = e.load(at, I8, lanes)
     wide = e.ir.zext(units, shaped_like(units, I32))
     shifted = [e.ir.lshr(wide, constant_like(wide, shift)) for shift in range(0, 8, bits)]
@@ -122,8 +122,8 @@ FORMATS = [
         scaled=True,
         holds=f"finite rows whose minimum is from -65504 to 65504 and whose range is at most {65504 * (2**bits - 1)}",
         encoders={DEFAULT_METHOD: partial(_encode, _min_max, bits), "search": partial(_encode, _search, bits)},
-        unpack=partial(_unpack, bits),
-        emit_load=partial(_emit_load, bits),
+        unpack=partial(unpack_codes, bits),
+        emit_load=partial(emit_codes, bits),
         exponent_mask=EXPONENT,
     )
     for bits in (8, 4, 2)

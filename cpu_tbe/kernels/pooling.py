@@ -8,34 +8,17 @@ pointed padding at a row of zeros. Column j of a bag is always computed as
 so neither the variant, the tiling nor the other columns can change its bits.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TypeAlias
 
-from cpu_tbe.codegen.target import Target
-from cpu_tbe.codegen.vectors import (
-    F32,
-    I16,
-    I32,
-    I64,
-    Emitter,
-    Value,
-    constant_like,
-    cover,
-    lanes_of,
-    shaped_like,
-    zeros,
-)
+from cpu_tbe.codegen.vectors import F32, I16, I32, I64, Emitter, Value, constant_like, lanes_of, shaped_like, zeros
 from cpu_tbe.formats import Format
+from cpu_tbe.kernels.tiling import Tile, Tiling, Vector, tiling_for
 from cpu_tbe.system.arrays import CACHE_LINE
 
 OUTPUT_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-_SPARE_REGISTERS = 4  # for the scale, the bias sum and the values in flight
 _FEW_SUMS = 3
-
-Block: TypeAlias = tuple[int, int]  # a vector's worth of units: the first one within its tile, and how many
 
 
 class Variant(IntEnum):
@@ -43,26 +26,6 @@ class Variant(IntEnum):
     STREAMING = 1  # any bags; prefetches each row twice, because a CPU that is short of buffers drops prefetches
     WEIGHTED = 2  # STREAMING with a weight for each id
     ONE_ID = 3  # every bag holds exactly one id, so there is no inner loop
-
-
-@dataclass(frozen=True)
-class _Tile:
-    """Columns whose sums stay in registers during one pass over a bag."""
-
-    blocks: list[Block]
-    columns: int
-
-
-def _tiles(format: Format, dim: int, target: Target) -> tuple[int, _Tile, _Tile]:
-    """A row too wide for the registers is a loop over equal tiles, then a last one: (repeats, tile, last)."""
-    blocks = cover(format.units(dim), target.lanes)
-    most = (target.registers - _SPARE_REGISTERS) // format.per_unit
-    per_tile = math.ceil(len(blocks) / math.ceil(len(blocks) / most))
-    repeats = (len(blocks) - 1) // per_tile
-    done = repeats * per_tile * target.lanes
-    rest = [(unit - done, lanes) for unit, lanes in blocks[repeats * per_tile :]]
-    repeated = _Tile(blocks[:per_tile], per_tile * target.lanes * format.per_unit)
-    return repeats, repeated, _Tile(rest, dim - done * format.per_unit)
 
 
 @dataclass(frozen=True)
@@ -106,8 +69,7 @@ class Pooling:
         `mean` is 0 or 1. `next_ids` is only prefetched from, so that the driver finds its next chunk in cache.
         """
         b = e.ir
-        repeats, repeated, last = _tiles(self.format, self.dim, e.target)
-        units_per_tile = self.format.units(repeated.columns)
+        tiling = tiling_for(self.format, self.dim, e.target)
         twice = self.variant in (Variant.STREAMING, Variant.WEIGHTED)
         later = [e.offset(rows, distance, 8) for distance in ([ahead, b.lshr(ahead, I64(1))] if twice else [ahead])]
         first, one = e.load(offsets, I64), b.sitofp(b.or_(mean, I64(1)), F32)
@@ -118,66 +80,71 @@ class Pooling:
                 start, stop = (e.load(e.offset(offsets, e.offset(number, side), 8), I64) for side in (0, 1))
                 e.prefetch_span(e.offset(next_ids, start, id_bytes), 2 * CACHE_LINE, CACHE_LINE)
             bag = _Bag(rows, later, weights, start, stop, mean, one, e.offset(out, number, out_stride))
-            if repeats:
-                with e.loop(0, repeats * units_per_tile, units_per_tile) as first_unit:
-                    self._pool_tile(e, bag, repeated, first_unit)
-            self._pool_tile(e, bag, last, I64(repeats * units_per_tile))
+            if tiling.repeats:
+                with e.loop(0, tiling.repeats) as turn:
+                    self._pool_tile(e, bag, tiling, tiling.repeated, turn)
+            self._pool_tile(e, bag, tiling, tiling.last, I64(tiling.repeats))
 
-    def _pool_tile(self, e: Emitter, bag: _Bag, tile: _Tile, first_unit: Value) -> None:
-        format, item = self.format, OUTPUT_BYTES[self.output]
-        sums = _Sums(e, format, tile, first_unit)
+    def _pool_tile(self, e: Emitter, bag: _Bag, tiling: Tiling, tile: Tile, turn: Value) -> None:
+        b, item = e.ir, OUTPUT_BYTES[self.output]
+        first_byte, first_column = b.mul(turn, I64(tiling.step_bytes)), b.mul(turn, I64(tiling.repeated.columns))
+        sums, lists = _Sums(e, self.format, tile, first_byte), bag.rows_to_prefetch
+        if tiling.shares_lines and len(lists) == 2:
+            lists = [b.select(b.icmp_signed("!=", b.and_(turn, I64(1)), I64(0)), *reversed(lists))]
+
+        def add_row(position: Value) -> None:
+            for rows in lists if tile.lines else ():
+                later = b.add(e.load(e.offset(rows, position, 8), I64), first_byte)
+                for offset in tile.lines:
+                    e.prefetch(e.offset(later, offset))
+            sums.add(e.load(e.offset(bag.rows, position, 8), I64), self._weight(e, bag, tile, position))
+
         if bag.stop is None:
-            self._add_row(e, bag, sums, bag.start)
+            add_row(bag.start)
             sums.add_biases()
         else:
             with e.loop(bag.start, bag.stop) as position:
-                self._add_row(e, bag, sums, position)
+                add_row(position)
             sums.add_biases()
-            with e.ir.if_then(e.ir.icmp_signed("!=", bag.mean, I64(0))):
-                sums.multiply(_mean_factor(e, e.ir.sub(bag.stop, bag.start)))
-        out = e.offset(bag.out, first_unit, format.per_unit * item)
-        for block in tile.blocks:
-            values, column = _narrow(e, sums.pooled(block), self.output), block[0] * format.per_unit
+            with b.if_then(b.icmp_signed("!=", bag.mean, I64(0))):
+                sums.multiply(_mean_factor(e, b.sub(bag.stop, bag.start)))
+        out = e.offset(bag.out, first_column, item)
+        for vector in tile.vectors:
+            values, column = _narrow(e, sums.pooled(vector), self.output), vector[0] * self.format.per_unit
             if column + lanes_of(values) > tile.columns:  # the last byte of an odd row has unused codes
                 values = e.take(values, range(tile.columns - column))
             e.store(e.offset(out, column, item), values)
 
-    def _add_row(self, e: Emitter, bag: _Bag, sums: "_Sums", position: Value) -> None:
-        format = self.format
-        # Each pass fetches only its own slice of a later row, which keeps requests to memory evenly spread.
-        size = format.row_bytes(sums.tile.columns)
-        alignment = math.gcd(format.row_bytes(self.dim), size, 0 if sums.tile.columns == self.dim else 8)
-        for rows in bag.rows_to_prefetch:
-            later = e.load(e.offset(rows, position, 8), I64)
-            e.prefetch_span(e.offset(later, sums.first_unit, format.unit_bytes), size, alignment)
+    def _weight(self, e: Emitter, bag: _Bag, tile: Tile, position: Value) -> Value | None:
         if self.variant is Variant.WEIGHTED:
-            weight = e.load(e.offset(bag.weights, position, 4), F32)
-        else:
-            # On Zen, adds share their ports with conversions, so a multiply-add by 1 runs twice as fast.
-            # But it takes longer to finish, which is all that counts where there are few sums.
-            by_one = e.target.has_fma and not format.scaled and len(sums.tile.blocks) > _FEW_SUMS
-            weight = bag.one if by_one else None
-        sums.add(e.load(e.offset(bag.rows, position, 8), I64), weight)
+            return e.load(e.offset(bag.weights, position, 4), F32)
+        # On Zen, adds share their ports with conversions, so a multiply-add by 1 runs twice as fast.
+        # But it takes longer to finish, which is all that counts where there are few sums.
+        return bag.one if e.target.has_fma and not self.format.scaled and len(tile.vectors) > _FEW_SUMS else None
 
 
 class _Sums:
     """The running sums of one tile. Small codes are summed in planes, and interleaved once at the bag's end."""
 
-    def __init__(self, e: Emitter, format: Format, tile: _Tile, first_unit: Value) -> None:
-        self._e, self._format, self.tile, self.first_unit = e, format, tile, first_unit
-        self._planes = {block: [e.variable(zeros(block[1])) for _ in range(format.per_unit)] for block in tile.blocks}
+    def __init__(self, e: Emitter, format: Format, tile: Tile, first_byte: Value) -> None:
+        self._e, self._format, self._first_byte = e, format, first_byte
+        self._planes = {
+            vector: [e.variable(zeros(vector[1])) for _ in range(format.per_unit)] for vector in tile.vectors
+        }
         self._headers = e.variable(zeros(2))  # lane 1 sums the biases; extracting it first would cost a shuffle
+        self._block_start = e.ir.and_(first_byte, I64(-format.row_bytes(format.block) if format.block else 0))
 
     def add(self, row: Value, weight: Value | None) -> None:
         e, b, format = self._e, self._e.ir, self._format
         scale = weight
         if format.scaled:
-            header = e.from_half(e.load(row, I16, 2))
+            scale, header = format.emit_header(e, b.add(row, self._block_start))
             if weight is not None:
                 header = b.fmul(header, e.splat(weight, 2))
-            b.store(b.fadd(b.load(self._headers), header), self._headers)
-            scale = b.extract_element(header, I32(0))
-        units = e.offset(e.offset(row, format.header_bytes), self.first_unit, format.unit_bytes)
+                scale = b.extract_element(header, I32(0))
+            # LLVM fuses this only with a product that allows it too.
+            b.store(b.fadd(b.load(self._headers), header, flags=["contract"] * (weight is None)), self._headers)
+        units = b.add(e.offset(row, format.header_bytes), self._first_byte)
         for (unit, lanes), slots in self._planes.items():
             loaded = format.emit_load(e, e.offset(units, unit, format.unit_bytes), lanes)
             for values, slot in zip(loaded, slots, strict=True):
@@ -198,9 +165,9 @@ class _Sums:
             for slot in slots:
                 self._e.ir.store(operation(self._e.ir.load(slot), self._e.splat(scalar, lanes)), slot)
 
-    def pooled(self, block: Block) -> Value:
-        """The columns of a block, in order."""
-        return self._e.interleave([self._e.ir.load(slot) for slot in self._planes[block]])
+    def pooled(self, vector: Vector) -> Value:
+        """The columns of one vector of units, in order."""
+        return self._e.interleave([self._e.ir.load(slot) for slot in self._planes[vector]])
 
 
 def _mean_factor(e: Emitter, length: Value) -> Value:

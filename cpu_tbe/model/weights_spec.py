@@ -42,6 +42,6 @@ def weights_spec(model: Model | str | os.PathLike[str], module: str = "ebc") -> 
             key, fqn = f"{module}.tbes.{shard}.{place}.{name}.weight", f"{module}.embedding_bags.{name}.weight"
             kind = layout.tables[name].type
             spec[key] = WeightSpec(fqn, list(piece.offsets), list(piece.sizes), kind)
-            for part in ("_qscale", "_qbias") if format_named(tables[name][0]).scaled else ():
+            for part in ("_qscale", "_qbias") if format_named(tables[name][0]).header_bytes else ():
                 spec[key + part] = WeightSpec(fqn + part, [piece.offsets[0], 0], [piece.sizes[0], _HALF_BYTES], kind)
     return spec

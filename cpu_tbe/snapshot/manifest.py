@@ -8,6 +8,7 @@ import msgspec
 import xxhash
 
 from cpu_tbe.errors import Error, SnapshotError
+from cpu_tbe.formats import format_named
 from cpu_tbe.snapshot.config import InputConfig, Settings
 from cpu_tbe.snapshot.folder import MANIFEST, FileName, FileRecord, check_present
 from cpu_tbe.snapshot.position import STREAM, Position
@@ -56,7 +57,7 @@ def _lowest_version(manifest: Manifest) -> int:
     newer = any(
         feature.padding is not None or feature.length is not None or feature.rows is not None for feature in features
     )
-    newer = newer or any(table.keys for table in manifest.tables.values())
+    newer = newer or any(table.keys or format_named(table.format).block for table in manifest.tables.values())
     return (
         2
         if newer or manifest.stream_token or (head and (head.kind == "imported" or "int8_layers" in head.settings))

@@ -113,8 +113,8 @@ def _check_split(split: Split, table: TableRecord, shards: int) -> None:
             raise SnapshotError(f"a gap: {unit} [{end}, {start}), before {where}, are on no shard")
         if start < end:
             raise SnapshotError(f"an overlap: {where} starts at {start}, but {unit} up to {end} come before it")
-        if piece.sizes[0] < 0 or piece.sizes[1] < 1 or piece.offsets[1] % format_named(table.format).per_unit:
-            raise SnapshotError(f"{where} has impossible sizes, {piece.sizes}, or starts inside a byte")
+        if piece.sizes[0] < 0 or piece.sizes[1] < 1 or piece.offsets[1] % format_named(table.format).column_step:
+            raise SnapshotError(f"{where} has impossible sizes, {piece.sizes}, or starts inside a byte or a block")
         end = start + size
         used.add(piece.shard)
     if end < shape[along]:

@@ -48,7 +48,36 @@ def fit_budget(
     sizes = {name: {f: tables[name].rows * codec.row_bytes for f, codec in codecs[name].items()} for name in tables}
     _check_reachable(sizes, budget)
     costs, together = _drift(original, codecs, sample, advance) if sample else _weight_error(original, codecs, advance)
-    sizes = {name: {format: sizes[name][format] for format in costs[name]} for name in costs}
+    measure = "weight error" if not sample else "score drift" if original.definition.head else "embedding drift"
+    while True:
+        choice = _choose(tables, codecs, costs, together, budget, measure)
+        # A sample's rows may suit a format that refuses others.
+        refused = [name for name, codec in choice.codecs.items() if sample and not _holds(tables[name], codec)]
+        if not refused:
+            return choice
+        for name in refused:
+            del costs[name][choice.codecs[name].format.name]
+
+
+def _holds(table: OriginalTable, codec: RowCodec) -> bool:
+    """Only the formats without headers refuse rows of ordinary size, so only they are worth a pass over the table."""
+    try:
+        for _ in table.encoded(codec) if codec.format.block and not table.config.format else ():
+            pass
+    except BadValue:
+        return False
+    return True
+
+
+def _choose(
+    tables: Mapping[str, OriginalTable],
+    codecs: Mapping[str, Mapping[str, RowCodec]],
+    costs: Costs,
+    together: Callable[[Formats], float],
+    budget: int,
+    measure: str,
+) -> Choice:
+    sizes = {name: {f: tables[name].rows * codecs[name][f].row_bytes for f in costs[name]} for name in costs}
     _check_reachable(sizes, budget)
 
     def nbytes(formats: Formats) -> int:
@@ -65,14 +94,14 @@ def fit_budget(
     error = together(best)
     if single and errors[single] < error:
         best, error = singles[single], errors[single]
-    measure = "weight error" if not sample else "score drift" if original.definition.head else "embedding drift"
     chosen = {name: codecs[name][format] for name, format in best.items()}
     best_single = (single, math.sqrt(errors[single])) if single else None
     return Choice(chosen, nbytes(best), measure, math.sqrt(error), best_single)
 
 
 def _candidates(table: OriginalTable) -> list[str]:
-    return [table.config.format] if table.config.format else list(BY_NAME)
+    suited = [name for name, format in BY_NAME.items() if format.suits(table.dim)]
+    return [table.config.format] if table.config.format else suited
 
 
 def _check_reachable(sizes: Mapping[str, Mapping[str, int]], budget: int) -> None:

@@ -7,8 +7,10 @@ from pathlib import Path
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.errors import InvalidInput, printable, unknown
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.formats.base import HEADER_BYTES
 from cpu_tbe.model.files import write_snapshot
 from cpu_tbe.system.sizes import parse_size
+from cpu_tbe_quant.advice import headerless_advice
 from cpu_tbe_quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
 from cpu_tbe_quant.config import METHODS, ModelConfig
 from cpu_tbe_quant.importers import is_onnx, open_checkpoint
@@ -56,7 +58,7 @@ def read_model(
 def _codec(table: OriginalTable, options: Options, is_imported: bool) -> RowCodec:
     """Nobody chose an imported model's tables, so one that its format would not shrink, as at dim 1, stays exact."""
     format = format_named(options.format or DEFAULT_FORMAT)
-    is_futile = is_imported and format.header_bytes + table.dim * format.bits / 8 >= 4 * table.dim
+    is_futile = is_imported and HEADER_BYTES * format.scaled + table.dim * format.bits / 8 >= 4 * table.dim
     return table.codec("fp32" if is_futile else options.format, options.method)
 
 
@@ -89,6 +91,7 @@ def write_model(
         sample = read_sample(options.sample, original.encoder(), tables, definition, SAMPLE_ROWS)
     if options.budget is None:
         codecs = {name: _codec(table, options, original.is_imported) for name, table in tables.items()}
+        notes += headerless_advice(tables, codecs)
     else:
         codecs, note = _fit(original, options.budget, options.method, sample)
         notes.append(note)

@@ -76,6 +76,8 @@ def describe_packed(
             'first) or "prepack" (last, as from PyTorch\'s embedding_bag_*_prepack)'
         )
     stated = config.packed or tensor.packed_as
+    if stated and BY_NAME[stated].block:
+        raise ConfigError(f"{tensor} cannot be packed as {stated}, which FBGEMM and PyTorch do not have")
     claimed, dim = stated or config.format or asked_format, config.dim if config.dim is not None else head_dim
     if dim is None and stated and layout != "torchrec" and BY_NAME[stated].scaled:  # no padding hides it
         dim = (tensor.shape[1] - _extra_bytes(BY_NAME[stated], layout)) * BY_NAME[stated].per_unit
@@ -119,6 +121,8 @@ def _extra_bytes(format: Format, layout: str) -> int:
 
 
 def _widths(format: Format, dim: int, layout: str) -> tuple[int, ...]:
+    if format.block:  # ours alone
+        return ()
     if layout == "torchrec":
         return format.row_bytes(dim), -(-format.row_bytes(dim) // _ALIGNMENT) * _ALIGNMENT
     return (format.units(dim) + _extra_bytes(format, layout),) if format.scaled else ()

@@ -95,3 +95,11 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr("cpu_tbe.embedding.tbe.TBE.lookup", lambda *_: np.zeros((4, 16), np.float32))
     with pytest.raises(WrongResult, match="us is off by"):
         lookup.measure([cases.Case("int8", 2, 50, 8, 3, batch=4)], RunOptions(1, False, 0.001, 0), from_snapshot=False)
+
+
+def test_headerless_trains_on_the_ratings_that_it_is_given(tmp_path):
+    (ratings := tmp_path / "ratings.csv").write_text("user,film\n" + "".join(f"{n % 7},{n}\n" for n in range(99)))
+    report = quick("headerless", "--rows", "100", "--ratings", str(ratings))
+    assert [row["case"] for row in report["rows"]][:2] == ["int8x dim 64", "int4x dim 128"]
+    assert all(0.8 < row["RMS error over min-max's"] < 1.3 for row in report["rows"])
+    assert "ratings.csv" in report["notes"][-1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpu_tbe import TBE, Feature, Table
 from cpu_tbe.kernels import driver
-from tests.reference import FORMATS, assert_pooled, pool, values_of
+from tests.reference import FORMATS, HEADERLESS, assert_pooled, pool, values_of
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -45,6 +45,7 @@ def check(format, dim, at_end):
 
 if __name__ == "__main__":
     cases = list(itertools.product(FORMATS, (1, 2, 5, 15, 17, 67, 261), (False, True)))
+    cases += itertools.product(HEADERLESS, (64, 192), (False, True))
     for case in cases:
         check(*case)
     print(f"{len(cases)} tables checked")

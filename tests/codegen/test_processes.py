@@ -42,7 +42,7 @@ def run(*arguments, **environment):
 
 @posix_only
 def test_no_kernel_touches_a_byte_outside_its_arrays():
-    assert "98 tables checked" in run("-m", "tests.codegen.guard_pages")
+    assert "106 tables checked" in run("-m", "tests.codegen.guard_pages")
 
 
 KERNEL_CHECKS = """
@@ -101,7 +101,7 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
     except RuntimeError:
         pytest.skip(f"this build of LLVM has no {triple}")
     assert (target.lanes, target.registers, target.has_fma, target.has_half) == (lanes, 32, True, True)
-    kernels = [Pooling(format, 133, "fp16", Variant.WEIGHTED) for format in BY_NAME.values()]
+    kernels = [Pooling(format, 3 * format.block or 133, "fp16", Variant.WEIGHTED) for format in BY_NAME.values()]
     layers = [
         kernel
         for wide in (False, True)

@@ -8,7 +8,7 @@ import cpu_tbe
 from cpu_tbe import TBE, Table
 from cpu_tbe.formats import BY_NAME
 from tests import reference
-from tests.reference import FORMATS, T
+from tests.reference import FORMATS, HEADERLESS, T
 
 
 def hard_rows(dim):
@@ -21,7 +21,7 @@ def hard_rows(dim):
 
 
 def test_every_format_is_covered_here():
-    assert sorted(BY_NAME) == sorted(FORMATS)
+    assert sorted(BY_NAME) == sorted(FORMATS + HEADERLESS)
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import cpu_tbe
-from cpu_tbe.formats import BY_NAME
 from cpu_tbe_quant.budget import cheapest_within
 from tests.quant.commands import (
     CONFIG,
@@ -22,6 +21,7 @@ from tests.quant.commands import (
     saved,
     write_csv,
 )
+from tests.reference import FORMATS
 
 
 def size(model):
@@ -51,7 +51,7 @@ def test_the_knapsack_is_optimal(seed):
 def test_score_drift_is_never_worse_than_a_single_format(tmp_path, budget):
     state, rows = dlrm_state(), dlrm_rows()
     checkpoint, sample = saved(tmp_path, state), write_csv(tmp_path / "rows.csv", rows)
-    singles = [converted(checkpoint, "--format", format, config=CONFIG) for format in BY_NAME]
+    singles = [converted(checkpoint, "--format", format, config=CONFIG) for format in FORMATS]
 
     def drift(model):
         return np.sqrt(((model.predict(inputs_of(rows)) - dlrm_scores(state, rows)) ** 2).mean())

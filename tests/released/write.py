@@ -20,7 +20,6 @@ import msgspec
 import numpy as np
 
 from cpu_tbe import TBE, Client, Model, Pruning, Table
-from cpu_tbe.formats import BY_NAME
 from cpu_tbe.live import refreshing
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
@@ -28,6 +27,7 @@ from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
 from tests.live.faults import wait_until
 from tests.live.models import SMALL_LOG, fill, opened, save
+from tests.reference import FORMATS, HEADERLESS
 from tests.released import models
 from tests.released.broker import broker, read_stream
 from tests.released.test_replicas import LAST_UPDATE
@@ -74,7 +74,7 @@ def command(*arguments):
 
 def write_tables(folder):
     """Every format and kind of pruning, whole and sharded."""
-    tables = [Table.from_float(format, normal(ROWS, 8), format) for format in BY_NAME]
+    tables = [Table.from_float(format, normal(ROWS, 8), format) for format in FORMATS]
     tables.append(Table.from_float("searched", normal(ROWS, 8), "int4", method="search"))
     for kind in ("array", "hash"):
         tables.append(Table.from_float(kind, normal(3, 8), pruning=Pruning.from_kept([4, 0, 3], ROWS, kind)))
@@ -136,6 +136,16 @@ def write_padded(folder):
     (folder / "padded_answers.json").write_text(json.dumps([answer]) + "\n")
 
 
+def write_headerless(folder):
+    """The formats that came with version 2."""
+    model = Model.from_tbe(TBE([Table.from_float(format, normal(2, 64), format) for format in HEADERLESS]))
+    model.save(folder / "headerless")
+    raw = {format: [1] for format in HEADERLESS}
+    embeddings = {name: values.tolist() for name, values in model.lookup(raw).items()}
+    answer = {"snapshots": ["headerless"], "raw": raw, "embeddings": embeddings}
+    (folder / "headerless_answers.json").write_text(json.dumps([answer]) + "\n")
+
+
 def recorded_root(path):
     """A checkpoint records its root's path, which should not be this machine's."""
     base = refreshing.Base
@@ -172,7 +182,7 @@ def write_stream(folder):
 
 
 KINDS = {"snapshots": write_snapshots, "onnx": write_onnx, "live": write_live, "stream": write_stream}
-KINDS |= {"padded": write_padded}
+KINDS |= {"padded": write_padded, "headerless": write_headerless}
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])

@@ -36,11 +36,11 @@ def _by_rows(table: TableRecord, shards: list[int]) -> Split:
 
 
 def _by_columns(table: TableRecord, shards: list[int]) -> Split:
-    """As evenly as whole bytes allow."""
-    format = format_named(table.format)
-    chosen = sorted(shards[: format.units(table.dim)])
-    each, extra = divmod(format.units(table.dim), len(chosen))
-    bounds = [min((n * each + min(n, extra)) * format.per_unit, table.dim) for n in range(len(chosen) + 1)]
+    """As evenly as whole bytes or blocks allow."""
+    step = format_named(table.format).column_step
+    chosen = sorted(shards[: -(-table.dim // step)])
+    each, extra = divmod(-(-table.dim // step), len(chosen))
+    bounds = [min((n * each + min(n, extra)) * step, table.dim) for n in range(len(chosen) + 1)]
     pieces = [
         Piece(shard=shard, offsets=(0, start), sizes=(table.rows, stop - start))
         for shard, (start, stop) in zip(chosen, itertools.pairwise(bounds), strict=True)
@@ -51,8 +51,9 @@ def _by_columns(table: TableRecord, shards: list[int]) -> Split:
 def _by_columns_if_wide(table: TableRecord, shards: list[int]) -> Split:
     """Columns keep a lookup's bits and spread hot rows, so they come first."""
     format = format_named(table.format)
-    each, extra = divmod(format.units(table.dim), len(shards))
-    return (_by_columns if not extra and each * format.unit_bytes >= _NARROWEST_BYTES else _by_rows)(table, shards)
+    each, extra = divmod(-(-table.dim // format.column_step), len(shards))
+    is_wide = each * format.column_step * format.bits >= 8 * _NARROWEST_BYTES
+    return (_by_columns if is_wide and not extra else _by_rows)(table, shards)
 
 
 def _arrange(tables: Tables, shards: int, to_split: int, splitter: Splitter) -> ShardLayout:

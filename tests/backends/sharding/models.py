@@ -12,13 +12,13 @@ WAYS = ["table", "row", "column", "auto"]
 
 
 def mixed_model(seed=0):
-    """Every format at an odd dim, a table with fewer rows and columns than shards, and both kinds of pruning."""
+    """Every format at an odd dim or number of blocks, a table with fewer rows and columns than shards, and both kinds of pruning."""
     rng = np.random.default_rng(seed)
 
     def table(name, rows, dim, format, pruning=None):
         return cpu_tbe.Table.from_float(name, rng.standard_normal((rows, dim)), format, pruning=pruning)
 
-    tables = [table(format, 23, 11, format) for format in BY_NAME]
+    tables = [table(name, 23, 3 * format.block or 11, name) for name, format in BY_NAME.items()]
     tables += [
         table("tiny", 2, 1, "int8"),
         table("large", 900, 11, "int8"),

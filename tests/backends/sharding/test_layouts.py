@@ -53,7 +53,7 @@ def test_a_column_piece_is_the_header_and_its_own_bytes(folders):
 
 SHAPES = st.builds(
     TableRecord, format=st.sampled_from(list(BY_NAME)), rows=st.integers(0, 60), dim=st.sampled_from([1, 3, 7, 64, 130])
-)
+).filter(lambda table: BY_NAME[table.format].suits(table.dim))
 
 
 @given(st.lists(SHAPES, min_size=1, max_size=6), st.integers(1, 9), st.sampled_from(WAYS))
