@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 from numba import _dynfunc, types
 from numba.core import typing
 from numba.core.compiler_lock import global_compiler_lock
@@ -20,7 +21,7 @@ from numba.core.registry import CPUDispatcher
 from numba.core.runtime import _nrt_python
 
 from cpu_tbe.codegen import machine_code
-from cpu_tbe.codegen.lowering import Types, environment_symbol, object_file, only_lowering
+from cpu_tbe.codegen.lowering import ARRAY_TYPE, Types, environment_symbol, object_file, only_lowering
 from cpu_tbe.codegen.sources import identify
 
 LOOPS: dict[str, list["Loop"]] = {}  # those with argument types, by module
@@ -29,6 +30,7 @@ LOOPS: dict[str, list["Loop"]] = {}  # those with argument types, by module
 @cache
 def _link_runtime() -> None:
     """Tell the linker where Numba's allocator is. Numba does that only after compiling more of its runtime."""
+    llvm.add_symbol(ARRAY_TYPE, id(np.ndarray))
     for name, address in _nrt_python.c_helpers.items():
         llvm.add_symbol(name if name.startswith("_") else f"NRT_{name}", address)
 

@@ -7,19 +7,24 @@ helper is only lowered to LLVM IR, and the function that Python calls is optimis
 import contextlib
 import operator
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.pythonapi import PythonAPI
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from cpu_tbe.codegen.target import current_target
 
 Types = tuple[Any, ...]
+ARRAY_TYPE = "cpu_tbe_array_type"  # a symbol at the address of np.ndarray
 _ADDRESS = "numba.dynamic.globals"  # how Numba names a constant that is an address in this process
 _signatures: dict[tuple[Any, Types], Any] = {}
 
@@ -79,6 +84,18 @@ class _Wrapper(_Library):
         return False
 
 
+class _PythonApi(PythonAPI):  # type: ignore[misc]
+    """Numba unpickles the type of every array that it returns, which takes longer than making the array."""
+
+    def serialize_object(self, value: object) -> Any:
+        return value if value is np.ndarray else super().serialize_object(value)
+
+    def unserialize(self, value: Any) -> Any:
+        if value is not np.ndarray:
+            return super().unserialize(value)
+        return self.module.globals.get(ARRAY_TYPE) or ir.GlobalVariable(self.module, self.pyobj.pointee, ARRAY_TYPE)
+
+
 def _resolve_once(function: Any, args: Types, kws: Mapping[str, Any]) -> Any:
     """Numba tries dozens of overloads afresh for every `+` and every index, in each round of type inference."""
     context = cpu_target.typing_context
@@ -114,9 +131,9 @@ def environment_symbol(symbol: str) -> str:
 def object_file(lowered: Any, symbol: str, release_gil: bool) -> bytes:
     """Machine code in which `symbol` is a C function that Python can call."""
     context, description = lowered.target_context, lowered.fndesc
-    if not context.data_model_manager[description.restype].contains_nrt_meminfo():
-        # No view of an argument outlives the call, so the wrapper need not allocate a reference count for each.
-        context = context.subtarget(enable_nrt=False)
+    # Unless a view of an argument can outlive the call, the wrapper need not allocate a reference count for each.
+    context = context.subtarget(enable_nrt=context.data_model_manager[description.restype].contains_nrt_meminfo())
+    context.get_python_api = partial(_PythonApi, context)
     library = _Wrapper(context.codegen(), symbol)
     with only_lowering(), context.push_code_library(library):
         context.add_linking_libs([lowered.library, rtsys.library])

@@ -28,12 +28,12 @@ class RowCodec:
             raise unknown(f"method for {format}", method, self.format.encoders)
         if not self.format.suits(self.dim):
             raise InvalidInput(f"table {table!r} has dim {dim}, but {format} needs a multiple of {self.format.block}")
-        self.method = method
+        self.method, self.encoder = method, self.format.encoders[method]
         self.row_bytes = self.format.row_bytes(self.dim)
 
     def warm(self) -> None:
         """Compile all that `encode` needs."""
-        self.format.encoders[self.method](np.empty((0, self.dim), FLOAT32), np.empty((0, self.row_bytes), UINT8))
+        self.encoder(np.empty((0, self.dim), FLOAT32), np.empty((0, self.row_bytes), UINT8))
 
     def encode(self, values: Array, packed: Bytes, row_number: Callable[[int], int | str] = int) -> None:
         """Quantize numbers [n, dim] into `packed`. `row_number` turns a position into the row to blame."""
@@ -41,7 +41,7 @@ class RowCodec:
             raise InvalidInput(f"table {self.table!r}: rows have {values.shape[1]} values, but its dim is {self.dim}")
         for block in row_blocks(len(values), self.dim):
             floats = as_floats(values[block], f"table {self.table!r}: rows", 2)
-            if (bad := self.format.encoders[self.method](floats, packed[block])) >= 0:
+            if (bad := self.encoder(floats, packed[block])) >= 0:
                 row = values[block.start + bad]
                 finite = np.isfinite(row)
                 found = f"spans {row.min():g} to {row.max():g}" if finite.all() else f"holds {row[~finite][0]}"

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from cpu_tbe.kernels import driver
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, REFUSED, drive
 from cpu_tbe.kernels.pooling import OUTPUT_BYTES, Pooling, Variant
 from cpu_tbe.kernels.resolve import TABLE_COLUMNS
+from cpu_tbe.kernels.sequence import TORN
 from cpu_tbe.kernels.tuning import Tuner
-from cpu_tbe.system.arrays import UINT8, Array, Floats, Ints, as_floats, as_integers
+from cpu_tbe.system.arrays import Array, Floats, Ints, as_floats, as_integers
 from cpu_tbe.system.memory import aligned_empty
 
 # NumPy has no bfloat16, so those outputs are its bits.
@@ -77,7 +79,7 @@ class Plan:
             row[driver.MEAN] = feature.pooling == "mean"
             row[driver.OUT_BYTES] = table.dim * OUTPUT_BYTES[output]
         self.tuner = Tuner(self.descriptors, threads)
-        drive.warm(threads)
+        driver.warm_driver(threads)
 
     def side_by_side(self, features: Sequence[int]) -> Ints:
         """Segments that put these features next to each other in [batch, their total dim]."""
@@ -124,9 +126,13 @@ class Plan:
         self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int
     ) -> tuple[int, int]:
         """The number of skipped ids, or REFUSED, and the revision. A row store's plan overrides this."""
-        workers, raw_ids, raw_offsets = self.tuner.workers(len(ids), out.nbytes), ids.view(UINT8), offsets.view(UINT8)
-        inputs = raw_ids, ids.itemsize, raw_offsets, offsets.itemsize, weights
-        return self.lock.read(drive, workers, self.descriptors, segments, batch, *inputs, out.view(UINT8), flags)
+        workers, lock = self.tuner.workers(len(ids), out.nbytes), self.lock
+        result = drive(workers, self.descriptors, segments, batch, ids, offsets, weights, out, flags, lock.address)
+        if result[1] != TORN:
+            return result
+        call = partial(drive, workers, self.descriptors, segments, batch, ids, offsets, weights, out, flags)
+        (skipped, _), revision = lock.read(call, tried=1)
+        return skipped, revision
 
     def cache_stats(self) -> dict[str, dict[str, int]]:
         return {}

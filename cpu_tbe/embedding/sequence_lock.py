@@ -13,47 +13,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, fence_acquire, fence_full, load_acquire, store_release
-from cpu_tbe.codegen.jit import native, warm, writable
+from cpu_tbe.codegen.jit import warm
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.system.arrays import Ints
+from cpu_tbe.kernels.sequence import REVISION, TORN, begin_read, begin_write, end_read, end_write
+from cpu_tbe.system.arrays import Ints, address_of
 from cpu_tbe.system.locks import ReadWriteLock, ThreadLock, fork_lock
 
 Result = TypeVar("Result")
 
-SEQUENCE, REVISION = range(2)
 COUNTERS = 4  # the last two are spare
-_TORN = -1
 _OPTIMISTIC_TRIES = 2
 _REPLAY_POLL_SECONDS = 0.002
-
-
-@native(writable("int64"), hold_gil=True)
-def _begin_read(counters: Ints) -> int:
-    return int(load_acquire(address(counters) + 8 * SEQUENCE))
-
-
-@native(writable("int64"), numba.int64, hold_gil=True)
-def _end_read(counters: Ints, sequence: int) -> int:
-    revision = load_acquire(address(counters) + 8 * REVISION)
-    fence_acquire()
-    return int(revision) if load_acquire(address(counters) + 8 * SEQUENCE) == sequence else _TORN
-
-
-@native(writable("int64"), hold_gil=True)
-def _begin_write(counters: Ints) -> None:
-    store_release(address(counters) + 8 * SEQUENCE, counters[SEQUENCE] | 1)
-    fence_full()
-
-
-@native(writable("int64"), numba.int64, hold_gil=True)
-def _end_write(counters: Ints, revision: int) -> None:
-    fence_full()  # large copies use streaming stores, which a release alone does not order
-    store_release(address(counters) + 8 * REVISION, revision)
-    store_release(address(counters) + 8 * SEQUENCE, (counters[SEQUENCE] | 1) + 1)
 
 
 class SequenceLock:
@@ -61,27 +33,28 @@ class SequenceLock:
 
     def __init__(self, counters: Ints | None = None, queue_lock: ReadWriteLock | None = None) -> None:
         self._counters = np.zeros(COUNTERS, np.int64) if counters is None else counters
+        self.address = address_of(self._counters)  # for native readers
         self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
         self._queue_lock = queue_lock or ThreadLock()
         self.placing = ThreadLock()  # held from choosing rows for keys until they are written; readers ignore it
-        warm(_begin_read, _end_read, _begin_write, _end_write)
+        warm(begin_read, end_read, begin_write, end_write)
 
     @property
     def revision(self) -> int:
         return int(self._counters[REVISION])
 
-    def read(self, function: Callable[..., Result], *arguments: Any) -> tuple[Result, int]:
+    def read(self, function: Callable[..., Result], *arguments: Any, tried: int = 0) -> tuple[Result, int]:
         """`function`'s result over exactly one revision, and that revision.
 
         It may run up to three times, and must neither fail on torn rows nor take this lock itself.
         """
-        for _ in range(_OPTIMISTIC_TRIES):
-            sequence = _begin_read(self._counters)
+        for _ in range(tried, _OPTIMISTIC_TRIES):
+            sequence = begin_read(self.address)
             if sequence & 1:
                 break
             result = function(*arguments)
-            revision = _end_read(self._counters, sequence)
-            if revision != _TORN:
+            revision = end_read(self.address, sequence)
+            if revision != TORN:
                 return result, revision
         with self.without_writers():
             return function(*arguments), self.revision
@@ -108,7 +81,7 @@ class SequenceLock:
         """For a read that is too long to repeat. Other reads go on, as the sequence stays still."""
         while True:
             with self._queue_lock.shared():
-                if not _begin_read(self._counters) & 1:
+                if not begin_read(self.address) & 1:
                     yield
                     return
             time.sleep(_REPLAY_POLL_SECONDS)
@@ -118,8 +91,8 @@ class SequenceLock:
         with self._queue_lock.exclusive(), fork_lock.shared():
             revision = self.revision + 1 if revision is None else revision
             try:
-                _begin_write(self._counters)
+                begin_write(self.address)
                 change()
             finally:
-                _end_write(self._counters, revision)
+                end_write(self.address, revision)
         return revision

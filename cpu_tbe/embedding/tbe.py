@@ -12,6 +12,7 @@ from cpu_tbe.embedding import variable
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.embedding.feature import Feature
 from cpu_tbe.embedding.key_lookup import KeyLookup
+from cpu_tbe.embedding.plain_updates import PlainUpdates
 from cpu_tbe.embedding.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
 from cpu_tbe.embedding.refusals import check_offsets
 from cpu_tbe.embedding.row_store import MEMORY
@@ -88,6 +89,7 @@ class TBE:
         self.plan = plan = next(iter(stores), MEMORY).plan(spec)
         is_keyed = any(table.key_map for table in spec.tables)
         self._by_key = KeyLookup(plan, self._threads, spec.skip_bad_ids) if is_keyed else None
+        self._plain_updates = PlainUpdates(self._tables.values(), plan.lock)
         self._run = (self._by_key or plan).run
         self._segments = plan.side_by_side(range(len(listed)))
         self._total_dim = int(plan.dims.sum())
@@ -198,6 +200,8 @@ class TBE:
         Rows are numbers [n, dim], or packed uint8 [n, bytes]. Ids are row numbers before pruning; for a repeated
         one the last row wins. A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead.
         """
+        if type(updates) is dict and (revision := self._plain_updates.apply(updates)) is not None:
+            return revision
         prepared, lock = prepare(self._tables, Change.of(updates)), self.plan.lock
         if prepared.unplaced:
             with lock.placing.exclusive():

@@ -233,6 +233,8 @@ class Lookups:
         self._all_sources = np.concatenate([lookups, numbers, loads])
         float_sizes = [sum(step.out.size for step in steps) for steps in floats]
         self._sizes = np.array([len(lookups), len(lookups) + len(numbers), registers, *float_sizes])
+        # What `assemble` takes before a batch.
+        self.arguments: tuple[Ints, Ints, Ints] = self._all_sources, self._instructions, self._sizes
         # A batch of plain bags, all of them needed, is already in the driver's form.
         whole = [
             feature
@@ -301,16 +303,15 @@ class Lookups:
                 self._origins.append((feature, table))
         return np.array(listed, np.int64).reshape(-1, SOURCE_COLUMNS)
 
+    def check_shapes(self, rows: int, offsets: Ints, dense: Floats) -> None:
+        if dense.shape != (rows, len(self._dense)) or len(offsets) != self._bags_fixed + self._bags_per_row * rows + 1:
+            raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
+
     def call(
         self, rows: int, ids: Ints, offsets: Ints, weights: Floats, dense: Floats
     ) -> tuple[tuple[Ints, int, Ints, Ints, Floats], Floats]:
         """What `Plan.run` takes before its output; and the floats that the batch carried beside its ids."""
-        if (
-            len(dense) != rows
-            or dense.shape[1] != len(self._dense)
-            or len(offsets) != self._bags_fixed + self._bags_per_row * rows + 1
-        ):
-            raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
+        self.check_shapes(rows, offsets, dense)
         if self._segments is not None:
             return (self._segments, rows, ids, offsets, weights), dense.reshape(-1)
         segments, ids, offsets, weights, floats, (number, row, value) = assemble(

@@ -136,7 +136,7 @@ class Program:
             [self.pooled_sizes[0], shared_inputs - shared_pooled, width, inputs - width, shared_size, size, 0, 0],
             np.int64,
         )
-        self._outputs = places[outputs]
+        self._outputs, self.width = places[outputs], len(outputs)
         self._memory = [Memory(wide, places, varies, constants, shared_size) for wide in (False, True)]
         self._rectified = np.zeros(len(varies), bool)
         for step in (*self._shared_steps, *self._sample_steps):
@@ -198,10 +198,13 @@ class Program:
 
         `pooled` holds what `lookups.call` fetched, and `floats` is what it gave.
         """
+        arguments = self.arguments(weights, rows)
+        out = np.empty((rows, self.width), np.float32)
+        workers = 1 if threads == 1 else workers_for(rows * self.nanoseconds, min(threads, math.ceil(rows / BLOCK)))
+        return out, runtime.run(workers, *arguments, pooled, floats, out)
+
+    def arguments(self, weights: Weights, rows: int) -> tuple[Ints, Ints, Ints, Array, Floats]:
+        """What the runtime takes before the inputs. They point into `weights`, which the caller keeps."""
         lone = self._bound(self._lone_calls, weights)
         blocks = self._bound(self._block_calls, weights).rows if rows > runtime.MOST_LONE_SAMPLES else _NO_CALLS
-        out = np.empty((rows, len(self._outputs)), np.float32)
-        workers = 1 if threads == 1 else workers_for(rows * self.nanoseconds, min(threads, math.ceil(rows / BLOCK)))
-        return out, runtime.run(
-            workers, self._sizes, lone.rows, blocks, self._outputs, lone.constants, pooled, floats, out
-        )
+        return self._sizes, lone.rows, blocks, self._outputs, lone.constants

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, prefetch
+from cpu_tbe.codegen.array_objects import CONTIGUOUS, FLAGS, bytes_of, data_of
+from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, load_int32, prefetch
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.formats.fp16 import EXPONENT as HALF_EXPONENT
 from cpu_tbe.formats.fp32 import EXPONENT
 from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
+from cpu_tbe.kernels.sequence import TORN, begin_read, end_read
 from cpu_tbe.kernels.threads import Threaded, new_cursor
 from cpu_tbe.system.arrays import CACHE_LINE, Array, Bytes, Floats, Ints
 
@@ -201,7 +203,8 @@ def _work(job: _Job, cursor: Ints, out: int, skip_bad_ids: bool) -> int:
             _pool_chunk(job, segment, first_bag, stop_bag, rows, out)
 
 
-def _drive(
+@native()
+def pool_bags(
     workers: int,
     plan: Ints,
     segments: Ints,
@@ -211,7 +214,7 @@ def _drive(
     raw_offsets: Bytes,
     offset_bytes: int,
     weights: Floats,
-    out: Bytes,
+    out: int,
     flags: int,
 ) -> int:
     """Returns the number of skipped ids, or REFUSED. The caller vouches that the segments fit `out`.
@@ -224,7 +227,7 @@ def _drive(
         return REFUSED
     cuts, skip = _cut(plan, segments, firsts, offsets, workers), flags & SKIP_BAD_IDS != 0
     ids_at, weights_at, bad = address(ids), address(weights) if len(weights) else 0, 0
-    for destination in (0, address(out)):
+    for destination in (0, out):
         if destination or (flags & CHECK_FIRST and not skip):
             job = _Job(plan, segments, firsts, cuts, offsets, ids_at, id_bytes, weights_at)
             found = on_threads(workers, _work, (job, new_cursor(), destination, skip))
@@ -234,19 +237,60 @@ def _drive(
     return bad
 
 
-drive = Threaded(
-    _drive,
-    writable("int64", 2),
-    readonly("int64", 2),
-    numba.int64,
-    readonly("uint8"),
-    numba.int64,
-    readonly("uint8"),
-    numba.int64,
-    readonly("float32"),
-    writable("uint8", 2),
-    numba.int64,
-)
+def _drive(
+    workers: int,
+    plan: Ints,
+    segments: Ints,
+    batch: int,
+    ids: int,
+    id_count: int,
+    id_bytes: int,
+    offsets: int,
+    offset_count: int,
+    offset_bytes: int,
+    weights: Floats,
+    out: int,
+    flags: int,
+    counters: int,
+) -> tuple[int, int]:
+    """`pool_bags` over array objects, and the revision that it read under the sequence lock's `counters`, or TORN."""
+    if not load_int32(ids + FLAGS) & load_int32(offsets + FLAGS) & load_int32(out + FLAGS) & CONTIGUOUS:
+        raise TypeError("the driver takes contiguous arrays")
+    sequence = begin_read(counters) if counters else 0
+    if sequence & 1:
+        return 0, TORN
+    raw_ids, raw_offsets = bytes_of(ids, id_count * id_bytes), bytes_of(offsets, offset_count * offset_bytes)
+    to = data_of(out)
+    skipped = pool_bags(
+        workers, plan, segments, batch, raw_ids, id_bytes, raw_offsets, offset_bytes, weights, to, flags
+    )
+    return skipped, end_read(counters, sequence) if counters else 0
+
+
+_TYPES = writable("int64", 2), readonly("int64", 2), *[numba.int64] * 7, readonly("float32"), *[numba.int64] * 3
+_driver = Threaded(_drive, *_TYPES)
+warm_driver = _driver.warm
+
+
+def drive(
+    workers: int,
+    plan: Ints,
+    segments: Ints,
+    batch: int,
+    ids: Array,
+    offsets: Array,
+    weights: Floats,
+    out: Array,
+    flags: int,
+    counters: int = 0,
+) -> tuple[int, int]:
+    """The arrays are contiguous, and ids and offsets are int32 or int64. Without `counters`, the caller locks."""
+    run = _driver.function if workers == 1 else _driver
+    return run(
+        workers, plan, segments, batch,
+        id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize,
+        weights, id(out), flags, counters,
+    )  # fmt: skip
 
 
 @native(readonly("uint16", 2))

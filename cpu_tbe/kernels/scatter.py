@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 import numba
 import numpy as np
 
+from cpu_tbe.codegen.array_objects import data_of
 from cpu_tbe.codegen.intrinsics import address, call, copy_bytes
 from cpu_tbe.codegen.jit import compile_kernel, native, readonly, warm, writable
 from cpu_tbe.codegen.vectors import I8, I64, Emitter, Value, cover
-from cpu_tbe.system.arrays import CACHE_LINE, Bytes, Ints, address_of
+from cpu_tbe.system.arrays import CACHE_LINE, Bytes, Ints
 
 _BYTES_AHEAD = 4096
 _UNROLLED_BYTES = 256
@@ -40,10 +42,16 @@ class Scatter:
         e.in_steps(self.size, _UNROLLED_BYTES, part)
 
 
+@cache
+def _kernel(size: int) -> int:
+    warm(scatter)
+    return compile_kernel(Scatter(size))
+
+
 def warm_scatter(row_sizes: Iterable[int]) -> None:
     warm(scatter)
     for size in row_sizes:
-        compile_kernel(Scatter(size))
+        _kernel(size)
 
 
 def scatter_jobs(writes: Iterable[tuple[Bytes, Ints, Bytes]]) -> Ints:
@@ -51,22 +59,20 @@ def scatter_jobs(writes: Iterable[tuple[Bytes, Ints, Bytes]]) -> Ints:
 
     The caller keeps the arrays, which are contiguous, and vouches that the numbers are in range.
     """
-    warm(scatter)
-    jobs = [
-        (compile_kernel(Scatter(table.shape[1])), address_of(table), address_of(rows), address_of(source), len(rows))
-        for table, rows, source in writes
-    ]
-    return np.array(jobs, np.int64).reshape(-1, 5)
+    jobs: list[int] = []
+    for table, rows, source in writes:
+        jobs += _kernel(table.shape[1]), id(table), id(rows), id(source), len(rows)
+    return np.array(jobs, np.int64)
 
 
-@native(readonly("int64", 2))
+@native(readonly("int64"))
 def scatter(jobs: Ints) -> None:
     """Write every job's rows in order, so the last of a repeated row number wins.
 
     All tables go in one call, which no signal handler or KeyboardInterrupt can cut short.
     """
-    for job in jobs:
-        call(job[0], (job[1], job[2], job[3], job[4]))
+    for at in range(0, len(jobs), 5):
+        call(jobs[at], (data_of(jobs[at + 1]), data_of(jobs[at + 2]), data_of(jobs[at + 3]), jobs[at + 4]))
 
 
 @native(readonly("uint8", 2), readonly("int64"), writable("uint8", 2), numba.int64)

@@ -75,7 +75,7 @@ class Threaded(Generic[Result]):
     """
 
     def __init__(self, function: Callable[..., Result], *argument_types: Any) -> None:
-        self._function = native(numba.int64, *argument_types)(function)
+        self.function = native(numba.int64, *argument_types)(function)
 
     def __call__(self, workers: int, *arguments: Any) -> Result:
         if workers > 1 and _pool.usable and _pool.free.acquire(blocking=False):
@@ -83,16 +83,16 @@ class Threaded(Generic[Result]):
                 workers = min(workers, _start_pool())
                 before = numba.get_num_threads()
                 try:
-                    return self._function(workers, *arguments)
+                    return self.function(workers, *arguments)
                 finally:
                     numba.set_num_threads(before)  # the pool leaves its number in this thread, for the user's loops
             finally:
                 _pool.free.release()
-        return self._function(1, *arguments)
+        return self.function(1, *arguments)
 
     def warm(self, threads: int) -> None:
         """Compile and start now whatever calls with up to `threads` workers will need."""
-        warm(self._function)
+        warm(self.function)
         if threads > 1 and _pool.usable:
             with _pool.free:
                 _start_pool()

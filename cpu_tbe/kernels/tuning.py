@@ -143,6 +143,13 @@ class Tuner:
     def _nanoseconds(self, ids: int, output_bytes: int) -> float:
         return ids * self._nanoseconds_per_id + output_bytes * _NANOSECONDS_PER_OUTPUT_BYTE
 
+    def can_skip_notice(self) -> bool:
+        """Whether the next call would go unobserved. If so, it is counted."""
+        if self._calls < _FIRST_CALLS or not (self._calls + 1) % _THEN_EVERY:
+            return False
+        self._calls += 1
+        return True
+
     def notice(self, segments: Ints, batch: int, ids: Array, offsets: Array, output_bytes: int) -> None:
         """Take note of a call that the driver accepted."""
         self._calls += 1

@@ -299,6 +299,8 @@ class Model:
                 return None, None, named, revision, not finite
             head, bags = self._head(), self._padding.removed_from(batch) if self._padding else batch
             if batch.size and not embeddings and (program := head.one_program(bags, outputs)):
+                if done := head.in_one_call(program, head.weights, bags):
+                    return None, done[0], {}, done[1], False
                 pooled, floats, revision = head.fetch(program, bags)
                 return (program, bags, pooled, floats), None, {}, revision, False
             groups = head.groups(bags, outputs) if batch.size else []

@@ -7,17 +7,21 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from cpu_tbe.codegen.jit import warm
 from cpu_tbe.embedding.plan import Plan
 from cpu_tbe.errors import BadValue, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.kernels.base import BLOCK
 from cpu_tbe.graph.lookups import Request, Sources, warm_lookups
 from cpu_tbe.graph.network import Dense, Network
+from cpu_tbe.graph.one_call import fetch_and_run
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.weights import Weights
+from cpu_tbe.kernels.sequence import TORN
 from cpu_tbe.model.batch import Batch, Fault
 from cpu_tbe.system.arrays import Array, Floats, Ints
 
+_FEW_IDS = 4096
 _ONNX_NANOSECONDS = 100_000  # for a call; and as a guess, for each sample
 _NANOSECONDS_PER_LENGTH = 100_000  # to pick out the samples of one length among several
 
@@ -38,6 +42,7 @@ class Outputs:
     def __init__(self, dense: Dense, sources: Sources, plan: Plan, threads: int) -> None:
         self.network, self.weights = Network(dense, sources), Weights(dense.tensors)
         self._plan, self._threads, self._names = plan, threads, sources.features
+        self._all_here = type(plan) is Plan and not dense.onnx  # tables in memory, and native code
         self._numbers = {name: number for number, name in enumerate(sources.features)}
         self._raw = [input for input in dense.graph.inputs if input.kind != "pooled"] if dense.onnx else []
         # The inputs whose length varies: each one's feature, the length's name, and its values for each step.
@@ -145,6 +150,19 @@ class Outputs:
                 (rows[at : at + step], batch.take(rows[at : at + step]), program) for at in range(0, len(rows), step)
             )
 
+    def in_one_call(self, program: Program, weights: Weights, batch: Batch) -> tuple[Floats, int] | None:
+        """The outputs side by side, all finite, and their revision. None if it takes `fetch` and `compute`."""
+        plan, rows, lookups = self._plan, batch.size, program.lookups
+        if rows > BLOCK or len(batch.ids) > _FEW_IDS or not self._all_here or not plan.tuner.can_skip_notice():
+            return None
+        lookups.check_shapes(rows, batch.offsets, batch.dense)
+        out = np.empty((rows, program.width), np.float32)
+        revision = fetch_and_run(
+            plan.descriptors, plan.lock.address, *lookups.arguments, *program.arguments(weights, rows),
+            batch.ids, batch.offsets, batch.weights, batch.dense, out,
+        )  # fmt: skip
+        return None if revision == TORN else (out, revision)
+
     def fetch(self, program: Program, batch: Batch) -> tuple[Floats, Floats, int]:
         """The rows that the program reads, the floats that it is given, and the revision of the rows."""
         call, floats = program.lookups.call(batch.size, batch.ids, batch.offsets, batch.weights, batch.dense)
@@ -207,6 +225,7 @@ class Outputs:
 
     def warm(self, request: Request) -> None:
         warm_lookups()
+        warm(*[fetch_and_run] * self._all_here)
         request = request._replace(
             lengths=tuple(
                 (name, self.network.graph.lengths[name])

@@ -20,6 +20,16 @@ MAX_INT64 = 2**63 - 1
 _LISTED_AT_ONCE = 16_384, 256  # numbers, or rows: NumPy holds the GIL while it reads a list
 
 
+def is_plain(value: Any, dtype: np.dtype[Any], ndim: int) -> bool:
+    """Whether native code can read it as it is."""
+    return (
+        type(value) is np.ndarray
+        and value.dtype is dtype
+        and value.ndim == ndim
+        and value.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+    )
+
+
 def as_array(value: object, what: str, ndim: int) -> Array:
     """`value` as an array with `ndim` axes, without a copy where it already is one."""
     if type(value) is np.ndarray and value.ndim == ndim:

@@ -3,8 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 
@@ -24,36 +23,44 @@ class ThreadLock:
     def _reset(self) -> None:
         self._mutex = threading.RLock()
         self._changed = threading.Condition(self._mutex)
-        self._queue: list[list[bool]] = []  # holders first, then waiters; each entry is [exclusive]
+        self._queue: list[_Ticket] = []  # holders first, then waiters
 
     def shared(self) -> AbstractContextManager[None]:
-        return self._hold(exclusive=False)
+        return _Ticket(self, False)
 
     def exclusive(self) -> AbstractContextManager[None]:
-        return self._hold(exclusive=True)
+        return _Ticket(self, True)
 
-    def _may_enter(self, ticket: list[bool]) -> bool:
-        for earlier in self._queue:
-            if earlier is ticket:
-                break
-            if earlier[0] or ticket[0]:
-                return False
-        return True
+    def enter(self, ticket: "_Ticket") -> None:
+        with self._mutex:
+            self._queue.append(ticket)
+            while self._queue[0] is not ticket and not self._can_share(ticket):
+                self._changed.wait()
 
-    @contextmanager
-    def _hold(self, exclusive: bool) -> Iterator[None]:
-        ticket = [exclusive]
+    def _can_share(self, ticket: "_Ticket") -> bool:
+        return not any(other.is_exclusive for other in self._queue[: self._queue.index(ticket) + 1])
+
+    def leave(self, ticket: "_Ticket") -> None:
+        with self._mutex:
+            if ticket in self._queue:  # a fork empties it
+                self._queue.remove(ticket)
+            if self._queue:
+                self._changed.notify_all()
+
+
+class _Ticket:
+    def __init__(self, lock: ThreadLock, is_exclusive: bool) -> None:
+        self._lock, self.is_exclusive = lock, is_exclusive
+
+    def __enter__(self) -> None:
         try:
-            with self._mutex:
-                self._queue.append(ticket)
-                while not self._may_enter(ticket):
-                    self._changed.wait()
-            yield
-        finally:
-            with self._mutex:
-                self._queue = [other for other in self._queue if other is not ticket]
-                if self._queue:
-                    self._changed.notify_all()
+            self._lock.enter(self)
+        except BaseException:  # such as KeyboardInterrupt while it waits
+            self._lock.leave(self)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.leave(self)
 
 
 _locks: weakref.WeakSet[ThreadLock] = weakref.WeakSet()

@@ -112,3 +112,18 @@ def test_a_saved_model_gives_the_same_bits(tmp_path):
     assert loaded.describe() == model.describe()
     for name, found in loaded.predict_all(columns).items():
         np.testing.assert_array_equal(found, model.predict_all(columns)[name])
+
+
+def test_a_small_request_reads_alike_however_often_it_is_made():
+    """After the first few, most take one native call, and leave whatever is amiss to the separate ones."""
+    model, columns = attention_model(), {"history": np.array([[1, 2, 3]]), "item": np.array([4])}
+    first = model.predict(columns)
+    for _ in range(70):
+        np.testing.assert_array_equal(model.predict(columns), first)
+    model.update({"t": ([4], np.full((1, 4), 3e38))})
+    with pytest.raises(cpu_tbe.BadValue, match="row 0"):
+        model.predict(columns)
+    model.update({"t": ([4], TABLE[5:6])})
+    result = model.run(model.encode(columns, outputs=["score"]), ["score"])
+    assert result.revision == 2
+    np.testing.assert_allclose(result.outputs["score"], [expected([1, 2, 3], 5)["score"]], atol=1e-6)

@@ -126,13 +126,12 @@ class SsdPlan(Plan):
             return REFUSED, 0
         fetches = [RowFetch(self._disk_tables[name], spans[name], rows, addresses) for name in spans]
         disks, threads = [self._disk_tables[name] for name in spans], self.tuner.workers(len(ids), out.nbytes)
-        inputs = addresses.view(UINT8), 8, offsets.view(UINT8), 8, weights
 
         def attempt() -> int | None:
             with self._mutex if fetches else contextlib.nullcontext():
                 if not all([fetch.locate() for fetch in fetches]):  # noqa: C419 - each must learn what it misses
                     return None
-                skipped = drive(threads, self.descriptors, segments, batch, *inputs, out.view(UINT8), flags)
+                skipped, _ = drive(threads, self.descriptors, segments, batch, addresses, offsets, weights, out, flags)
                 for fetch in fetches:
                     fetch.fill_cache()
                 return skipped

@@ -1,13 +1,11 @@
-"""Cells from NumPy columns, in one native call. Asking Python about each of forty arrays would outlast the model.
-
-It reads the fields of the tuple and of each array where the C interfaces of Python and NumPy declare them.
-"""
+"""Cells from NumPy columns, in one native call. Asking Python about each of forty arrays would outlast the model."""
 
 from typing import Any
 
 import numba
 import numpy as np
 
+from cpu_tbe.codegen.array_objects import AXES, DATA, DTYPE, SHAPE, STRIDES, TYPE
 from cpu_tbe.codegen.intrinsics import (
     address,
     copy_bytes,
@@ -21,9 +19,7 @@ from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.model.inputs.cells import BOOLEAN, FLOAT, FLOAT_PRECISION, INTEGER, TAG_BITS, UNSIGNED, Cells
 from cpu_tbe.system.arrays import Ints
 
-_HEAD = object.__basicsize__  # of every object; it ends with the type
-_TYPE, _FIRST_ITEM = _HEAD - 8, tuple.__basicsize__
-_DATA, _AXES, _SHAPE, _STRIDES, _DTYPE = (_HEAD + 8 * field for field in (0, 1, 2, 3, 5))
+_FIRST_ITEM = tuple.__basicsize__
 _INT64, _INT32, _FLOAT32, _FLOAT64, _BOOL, _UINT64 = range(6)
 _KNOWN = np.array([*(id(np.dtype(name)) for name in ("i8", "i4", "f4", "f8", "?", "u8")), id(np.ndarray)], np.int64)
 _KNOWN_DTYPES = frozenset(_KNOWN[:-1].tolist())
@@ -34,9 +30,9 @@ _SINGLE, _DOUBLE = (FLOAT | FLOAT_PRECISION[bits] << TAG_BITS for bits in (32, 6
 @native(inline=True, borrows=True)
 def _kind(array: int, known: Ints) -> int:
     """Or -1 for anything but a plain array of one or two axes."""
-    if load_int64(array + _TYPE) == known[-1] and 1 <= load_int32(array + _AXES) <= 2:
+    if load_int64(array + TYPE) == known[-1] and 1 <= load_int32(array + AXES) <= 2:
         for kind in range(len(known) - 1):
-            if load_int64(array + _DTYPE) == known[kind]:
+            if load_int64(array + DTYPE) == known[kind]:
                 return kind
     return -1
 
@@ -57,9 +53,9 @@ def _cell(kind: int, at: int) -> tuple[int, int]:
 @native(inline=True, borrows=True)
 def _read_array(array: int, kind: int, cells: Ints, bounds: Ints) -> None:
     """Fills `bounds` after its first entry, which is the first cell to fill."""
-    data, strides, cell = load_int64(array + _DATA), load_int64(array + _STRIDES), bounds[0]
-    is_matrix, row_step = load_int32(array + _AXES) == 2, load_int64(strides)
-    width, step = (load_int64(load_int64(array + _SHAPE) + 8), load_int64(strides + 8)) if is_matrix else (1, 0)
+    data, strides, cell = load_int64(array + DATA), load_int64(array + STRIDES), bounds[0]
+    is_matrix, row_step = load_int32(array + AXES) == 2, load_int64(strides)
+    width, step = (load_int64(load_int64(array + SHAPE) + 8), load_int64(strides + 8)) if is_matrix else (1, 0)
     for row in range(len(bounds) - 1):
         for at in range(width):
             cells[np.uint64(cell), 0], cells[np.uint64(cell), 1] = _cell(kind, data + row * row_step + at * step)
@@ -73,11 +69,11 @@ def _measure(items: int, count: int, known: Ints) -> tuple[int, int]:
     rows = total = 0
     for number in range(count):
         array = load_int64(items + 8 * number)
-        if _kind(array, known) < 0 or (number and load_int64(load_int64(array + _SHAPE)) != rows):
+        if _kind(array, known) < 0 or (number and load_int64(load_int64(array + SHAPE)) != rows):
             return -1, 0
-        shape = load_int64(array + _SHAPE)
+        shape = load_int64(array + SHAPE)
         rows = load_int64(shape)
-        total += rows * (load_int64(shape + 8) if load_int32(array + _AXES) == 2 else 1)
+        total += rows * (load_int64(shape + 8) if load_int32(array + AXES) == 2 else 1)
     return rows, total
 
 

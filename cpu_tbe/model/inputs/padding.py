@@ -3,30 +3,38 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numba
 import numpy as np
 
-from cpu_tbe.codegen.jit import native, readonly, warm
+from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.system.arrays import Floats, Ints
 
 _NONE = -2  # -1 can be the padding id
+_LAYOUTS_KEPT = 256
 
 
-@native(*[readonly("int64")] * 4, readonly("float32"), hold_gil=True)
-def _drop(padding: Ints, bags: Ints, ids: Ints, offsets: Ints, weights: Floats) -> tuple[Ints, Ints, Floats]:
-    kept_ids, kept_weights = np.empty(len(ids), np.int64), np.empty(len(weights), np.float32)
-    kept_offsets = np.zeros(len(offsets), np.int64)
-    bag = count = 0
-    for feature in range(len(bags)):
-        for _ in range(bags[feature]):
+@native(
+    readonly("int64", 2), numba.int64, *[readonly("int64")] * 2, readonly("float32"), *[writable("int64")] * 2,
+    writable("float32"), hold_gil=True,
+)  # fmt: skip
+def _drop(
+    features: Ints, rows: int, ids: Ints, offsets: Ints, weights: Floats, kept_ids: Ints, kept_offsets: Ints,
+    kept_weights: Floats,
+) -> int:  # fmt: skip
+    """Each of `features` is its padding id, and whether all rows share its bag. Returns how many ids are kept."""
+    kept_offsets[0] = bag = count = 0
+    for feature in range(len(features)):
+        padding = features[feature, 0]
+        for _ in range(1 if features[feature, 1] else rows):
             for at in range(offsets[bag], offsets[bag + 1]):
                 kept_ids[count] = ids[at]
                 if len(weights):
                     kept_weights[count] = weights[at]
-                count += ids[at] != padding[feature] or padding[feature] == _NONE
+                count += ids[at] != padding or padding == _NONE
             bag += 1
             kept_offsets[bag] = count
-    return kept_ids[:count], kept_offsets, kept_weights[:count]
+    return count
 
 
 class Padding:
@@ -35,6 +43,7 @@ class Padding:
     def __init__(self, ids: Iterable[int | None]) -> None:
         self._ids = np.array([_NONE if padding is None else padding for padding in ids], np.int64)
         self._is_used = bool((self._ids != _NONE).any())
+        self._layouts: dict[object, Ints] = {}
 
     def __bool__(self) -> bool:
         return self._is_used
@@ -45,7 +54,10 @@ class Padding:
 
     def removed_from(self, batch: Batch) -> Batch:
         """The batch's offsets must have been checked; its ids need not."""
-        ids, offsets, weights = _drop(
-            self._ids[list(batch.features)], batch.bags, batch.ids, batch.offsets, batch.weights
-        )
-        return replace(batch, ids=ids, offsets=offsets, weights=weights)
+        if (features := self._layouts.get(key := (batch.features, batch.shared))) is None:
+            features = np.array([(self._ids[n], n in batch.shared) for n in batch.features], np.int64).reshape(-1, 2)
+            if len(self._layouts) < _LAYOUTS_KEPT:
+                self._layouts[key] = features
+        ids, offsets, weights = np.empty_like(batch.ids), np.empty_like(batch.offsets), np.empty_like(batch.weights)
+        count = _drop(features, batch.size, batch.ids, batch.offsets, batch.weights, ids, offsets, weights)
+        return replace(batch, ids=ids[:count], offsets=offsets, weights=weights[:count])
