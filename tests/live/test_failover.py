@@ -9,11 +9,22 @@ import redis
 import cpu_tbe
 from cpu_tbe import Client
 from cpu_tbe.bench.serve_load import HOST, free_port
-from tests.live.test_replicas import KEY, NO_SERVER, change, column, eventually, publish, reaches, replica, save
+from tests.live import test_replicas
+from tests.live.test_replicas import KEY, NO_SERVER, change, column, publish, reaches, replica, save
 from tests.released.broker import PROGRAM
 
 pytestmark = pytest.mark.slow
 NODE = 'save ""', "repl-diskless-sync-delay 0", "repl-ping-replica-period 1"
+
+
+def eventually(probe):
+    """A node drops its clients when it changes role, and is loading while it syncs. Both mean "not yet"."""
+
+    def holds():
+        with contextlib.suppress(redis.ConnectionError, ConnectionError):
+            return probe()
+
+    return test_replicas.eventually(holds)
 
 
 class Node:
@@ -29,8 +40,7 @@ class Node:
 
     def answers(self):
         assert self.process.poll() is None
-        with contextlib.suppress(redis.ConnectionError):
-            return self.client.ping()
+        return self.client.ping()
 
     def is_linked(self):
         return self.client.info("replication").get("master_link_status") == "up"
