@@ -42,5 +42,5 @@ $(BIN)/python:
 .venv/peers: .venv/dev
 	$(BIN)/python -m pip install --quiet torch==2.13.0 fbgemm-gpu-cpu==1.8.0 torchmetrics tensordict iopath pyre-extensions tqdm
 	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
-	$(BIN)/python -m pip install --quiet onnxscript torch-rechub==0.9.0
+	$(BIN)/python -m pip install --quiet onnxscript torch-rechub==0.9.0 faiss-cpu
 	touch $@

@@ -310,6 +310,20 @@ def keys(
 
 
 @_benchmark
+def search(
+    timing: _Timing,
+    rows: Annotated[int, typer.Option(min=1, max=10**8, help="A second table has ten times as many.")] = 1_000_000,
+    dim: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. Default: 64 and 128.")] = None,
+    format: Annotated[str, typer.Option(help="Row format.")] = "int8",
+    cosine: Annotated[bool, typer.Option(help="In place of dot products.")] = False,
+) -> "Report":
+    """The top 100 rows of a table, beside Faiss; then on two threads, beside updates, and in a larger table."""
+    from cpu_tbe.bench.search import measure
+
+    return measure(rows, dim or [64, 128], format, "cosine" if cosine else "dot", timing.run)
+
+
+@_benchmark
 def replicas(
     rows: Annotated[int, typer.Option(min=1, help="Of the int8 table, whose dim is 64.")] = 1_000_000,
     rate: Annotated[int, typer.Option(min=1, help="Updated rows a second.")] = 10_000,

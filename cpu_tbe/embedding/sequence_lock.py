@@ -8,9 +8,10 @@ A writer's process may die part-way. That frees its lock but leaves the sequence
 later write, which must be the replay of the same rows, makes it even.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,13 @@ _OPTIMISTIC_TRIES = 2
 _REPLAY_POLL_SECONDS = 0.002
 
 
+class _Held(threading.local):
+    """What one thread has of the readers-writer lock."""
+
+    shared = exclusive = False
+    together: ExitStack | None = None
+
+
 class SequenceLock:
     """Guards the rows of some tables. For several processes, give it shared `counters` and a lock that spans them."""
 
@@ -35,7 +43,7 @@ class SequenceLock:
         self._counters = np.zeros(COUNTERS, np.int64) if counters is None else counters
         self.address = address_of(self._counters)  # for native readers
         self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
-        self._queue_lock = queue_lock or ThreadLock()
+        self._queue_lock, self._held = queue_lock or ThreadLock(), _Held()
         self.placing = ThreadLock()  # held from choosing rows for keys until they are written; readers ignore it
         warm(begin_read, end_read, begin_write, end_write)
 
@@ -79,16 +87,37 @@ class SequenceLock:
     @contextmanager
     def without_writers(self) -> Iterator[None]:
         """For a read that is too long to repeat. Other reads go on, as the sequence stays still."""
+        if (held := self._held).shared:  # to queue again behind a writer would be a deadlock
+            yield
+            return
         while True:
             with self._queue_lock.shared():
                 if not begin_read(self.address) & 1:
-                    yield
+                    try:
+                        held.shared = True
+                        yield
+                    finally:
+                        held.shared = False
                     return
             time.sleep(_REPLAY_POLL_SECONDS)
 
+    @contextmanager
+    def writing_together(self) -> Iterator[None]:
+        """This thread's writes meanwhile queue once between them, and not each behind a long read of its own."""
+        held = self._held
+        with ExitStack() as together:
+            try:
+                held.together = together
+                yield
+            finally:
+                held.together, held.exclusive = None, False
+
     def write(self, change: Callable[[], None], revision: int | None = None) -> int:
         """Run `change`, which must not fail part-way, as the next revision or as the one given."""
-        with self._queue_lock.exclusive(), fork_lock.shared():
+        if (held := self._held).together and not held.exclusive:
+            held.together.enter_context(self._queue_lock.exclusive())
+            held.exclusive = True
+        with nullcontext() if held.exclusive else self._queue_lock.exclusive(), fork_lock.shared():
             revision = self.revision + 1 if revision is None else revision
             try:
                 begin_write(self.address)

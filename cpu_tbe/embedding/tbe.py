@@ -16,12 +16,13 @@ from cpu_tbe.embedding.plain_updates import PlainUpdates
 from cpu_tbe.embedding.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
 from cpu_tbe.embedding.refusals import check_offsets
 from cpu_tbe.embedding.row_store import MEMORY
+from cpu_tbe.embedding.search import Found, IdLists, Metric, Search
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table, common_lock
 from cpu_tbe.embedding.updates import prepare
 from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, OUT_AT, OUT_STRIDE
-from cpu_tbe.system.arrays import Array, Floats, as_count
+from cpu_tbe.system.arrays import Array, Floats, as_array, as_count
 from cpu_tbe.system.cgroups import usable_cpus
 
 Named = TypeVar("Named", Table, Feature)
@@ -193,6 +194,28 @@ class TBE:
         inverse = variable.checked_inverse(plan, inverse_indices, sizes)
         pooled = variable.split_by_feature(plan, *variable.pool_flat(plan, self._run, sizes, ids, offsets, weights))
         return variable.expand_features(plan, pooled, inverse)
+
+    def search(
+        self,
+        table: str,
+        queries: ArrayLike,
+        k: int = 100,
+        metric: Metric = "dot",
+        exclude: IdLists | None = None,
+        allow: IdLists | None = None,
+    ) -> Found:
+        """The ids or keys of the k rows that score highest with each of `queries` [n, dim], and their scores.
+
+        `exclude` and `allow` have a list of ids for each query. Ties go to the lower id. Updates wait meanwhile.
+        """
+        if table not in self._tables:
+            raise unknown("table", table, self._tables)
+        queries = as_array(queries, "queries", 2)
+        search = Search(self._tables[table], len(queries), k, metric, exclude, allow)
+        checked = search.checked(queries)
+        search.warm(self._threads)
+        with self.plan.lock.without_writers():
+            return search.run(checked, self._threads)
 
     def update(self, updates: Updates | Change) -> int:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. Returns the new revision.

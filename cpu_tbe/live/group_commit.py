@@ -67,14 +67,18 @@ class GroupCommit:
         try:
             if group:
                 state.log([record for _, record in group])
-            for update, record in group:
-                assert update.prepared is not None
-                revision = state.apply(update.prepared, record)
-                rows, skipped = update.prepared.rows, update.prepared.pruned_rows
-                counts = update.prepared.key_counts
-                keys = {f"{name}_keys": count for name, count in counts._asdict().items()} if counts else {}
-                update.outcome = Updated(state.loaded.snapshot.number, revision, rows, skipped, False, **keys)
-                state.counts.update(updates=1, updated_rows=rows, skipped_rows=skipped, **keys)
+            with state.loaded.lock.writing_together():  # or searches would let one update through for each scan
+                for update, record in group:
+                    self._apply(update, record)
         except Exception as error:
             for update, _ in group:
                 update.outcome = update.outcome or StorageFailed(f"the update was not applied: {error}")
+
+    def _apply(self, update: PendingUpdate, record: Record) -> None:
+        assert update.prepared is not None
+        state, prepared = self._state, update.prepared
+        revision, rows, skipped = state.apply(prepared, record), prepared.rows, prepared.pruned_rows
+        counts = prepared.key_counts
+        keys = {f"{name}_keys": count for name, count in counts._asdict().items()} if counts else {}
+        update.outcome = Updated(state.loaded.snapshot.number, revision, rows, skipped, False, **keys)
+        state.counts.update(updates=1, updated_rows=rows, skipped_rows=skipped, **keys)

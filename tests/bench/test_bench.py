@@ -53,6 +53,13 @@ def test_vbe_update_and_model_options():
     assert "uniform ids" in report["title"]
 
 
+def test_search_options():
+    report = quick("search", "--rows", "300", "--dim", "12", "--format", "int4", "--cosine")
+    assert report["title"].startswith("Top 100 of 300 int4 rows by cosine")
+    assert [row["case"] for row in report["rows"]] == ["dim 12, 1 at once", "dim 12, 32 at once"]
+    assert all(row["beside updates"] > 0 for row in report["rows"])
+
+
 needs_load_tools = pytest.mark.skipif(
     not (shutil.which("wrk") and shutil.which("taskset") and len(os.sched_getaffinity(0)) > 1),
     reason="needs wrk, taskset and two cores",

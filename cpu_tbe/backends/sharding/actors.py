@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 CALL_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 20e6  # or a large update could never be delivered in time
+_FEWEST_PRODUCTS_PER_SECOND = 1e9  # likewise for a search
 _PLACING_SECONDS = 120.0  # for Ray to find room for an actor and start it
 _RELOAD_SECONDS = 2.0
 _POLL_SECONDS = 0.1
@@ -135,6 +136,8 @@ class RayShards(Shards):
             message = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
             verified = arguments[1].bytes if method is Shard.original_rows else 0  # it reads all of its file
             seconds += (len(message) + verified) / _SLOWEST_BYTES_PER_SECOND
+            if method is Shard.search:
+                seconds += arguments[1].rows * arguments[1].queries.size / _FEWEST_PRODUCTS_PER_SECOND
             try:
                 replies[shard] = self._actors[shard].call.remote(method.__name__, message)
             except Exception as error:  # as when Ray's object store is full; a write must not raise

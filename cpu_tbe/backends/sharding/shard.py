@@ -9,6 +9,7 @@ from cpu_tbe.backends.spare_rows import SpareRows
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.feature import Feature
 from cpu_tbe.embedding.plan import Plan, PlanSpec
+from cpu_tbe.embedding.scan import Best, Scan, scan_rows
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.stored_table import StoredTable
 from cpu_tbe.errors import Error, SnapshotError
@@ -75,6 +76,10 @@ class Shard:
     def take(self, table: str, rows: slice | Ints) -> tuple[int, Bytes]:
         """The caller keeps writers out."""
         return self._revision, self._tables[table].data[rows]
+
+    def search(self, table: str, scan: Scan, threads: int) -> tuple[int, Best]:
+        """The caller keeps writers out."""
+        return self._revision, scan_rows(self._tables[table].codec, self._tables[table].data, scan, threads)
 
     def write(self, writes: PieceWrites, after: int, revision: int) -> bool:
         """Refused unless the shard is at revision `after`, so that no update is skipped or applied late."""

@@ -19,9 +19,10 @@ from cpu_tbe.backends.sharding.shard import Answer, Arguments, PieceWrites, Shar
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.plan import Plan, PlanSpec
 from cpu_tbe.embedding.row_store import RowWrite
+from cpu_tbe.embedding.scan import Best, Scan, merged
 from cpu_tbe.embedding.stored_table import IdMap, StoredTable
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import Error
+from cpu_tbe.errors import Error, InvalidInput
 from cpu_tbe.formats import format_named
 from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.shard_layout import Piece, piece_key, shard_file
@@ -93,6 +94,22 @@ class ShardedStore(SnapshotStore):
         if isinstance(parts := self.answers(Shard.take, calls), Error):
             raise parts
         return self._joined(table.name, wanted, {piece_key(n, table.name): part for n, part in parts.items()})
+
+    def check_search(self, table: StoredTable) -> None:
+        if self.layout.tables[table.name].pieces[0].sizes[1] != table.dim:
+            raise InvalidInput(
+                f"table {table.name!r} is sharded by columns, so it cannot be searched; shard it by rows"
+            )
+
+    def search(self, table: StoredTable, scan: Scan, threads: int) -> Best:
+        """Each shard gives its own best."""
+        pieces = [piece for piece in self.layout.tables[table.name].pieces if piece.below(scan.rows)]
+        threads = 1 if self.handle else threads  # an actor runs several calls at once instead
+        calls = {piece.shard: (table.name, scan.within(piece.rows), threads) for piece in pieces}
+        if isinstance(answers := self.answers(Shard.search, calls), Error):
+            raise answers
+        parts = [(answers[piece.shard], piece.rows.start) for piece in pieces]
+        return merged([Best(np.where(rows < 0, rows, rows + first), scores) for (rows, scores), first in parts], scan)
 
     def original_rows(self, wanted: Mapping[str, Ints]) -> dict[str, Bytes]:
         """The given stored rows, in ascending order, as the snapshot has them. Each shard reads its own file."""

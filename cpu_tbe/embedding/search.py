@@ -1,0 +1,169 @@
+"""Exact search of one table: from a caller's queries and ids to a scan of stored rows, and back to ids or keys."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cpu_tbe.embedding.key_index import list_row
+from cpu_tbe.embedding.keys import Keys, listed
+from cpu_tbe.embedding.pruning import Pruning
+from cpu_tbe.embedding.scan import Scan, warm_scan
+from cpu_tbe.embedding.table import Table
+from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
+from cpu_tbe.kernels.resolve import PADDING, PRUNED
+from cpu_tbe.kernels.top_k import NO_ROW
+from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints, as_count, as_floats, as_integers
+
+Metric: TypeAlias = Literal["dot", "cosine"]
+METRICS: tuple[Metric, ...] = ("dot", "cosine")
+IdLists: TypeAlias = Sequence[Collection[int | str] | None] | Array  # a list of ids or keys for each query
+MAX_K = 10_000
+MAX_RESULTS = 1 << 24  # queries times k
+MAX_SCORES = 1 << 32  # queries times rows
+_NO_ROWS: Ints = np.empty(0, np.int64)
+
+
+class Found(NamedTuple):
+    """Each is [queries, k], the best first. Where there are fewer, a score is minus infinity, and its id -1 or None."""
+
+    ids: Array  # int64, or objects for text keys
+    scores: Floats
+
+
+class _KeptIds(NamedTuple):
+    """A pruning map the other way round."""
+
+    ids: Ints  # of each stored row
+    held: Bytes
+
+
+_kept_ids: weakref.WeakKeyDictionary[Pruning, _KeptIds] = weakref.WeakKeyDictionary()
+
+
+def _kept_ids_of(table: Table, pruning: Pruning) -> _KeptIds:
+    if (kept := _kept_ids.get(pruning)) is None or len(kept.ids) != table.stored_rows:
+        ids = np.flatnonzero(pruning.entries != PRUNED) if pruning.kind == "array" else pruning.entries[:, 0]
+        rows, by_row = (
+            pruning.entries[ids] if pruning.kind == "array" else pruning.entries[:, 1],
+            np.full(table.stored_rows, -1),
+        )
+        by_row[rows] = ids
+        if (others := ids[by_row[rows] != ids]).size:
+            raise InvalidInput(
+                f"table {table.name!r} cannot be searched, as id {others[0]} shares its stored row with another"
+            )
+        kept = _kept_ids[pruning] = _KeptIds(by_row, np.packbits(by_row >= 0, bitorder="little"))
+    return kept
+
+
+def searched_rows(table: Table) -> int:
+    return table.key_map.end if table.key_map else table.stored_rows
+
+
+class Search:
+    """All is checked here, before writers are kept out for `run`."""
+
+    def __init__(
+        self,
+        table: Table,
+        count: int,
+        k: int,
+        metric: Metric = "dot",
+        exclude: IdLists | None = None,
+        allow: IdLists | None = None,
+        max_scores: int = MAX_SCORES,
+    ) -> None:
+        """For `count` queries."""
+        table.store.check_search(table)
+        if metric not in METRICS:
+            raise unknown("metric", metric, METRICS)
+        self._table, self._count, self._k, self._cosine = table, count, as_count(k, "k", 1, MAX_K), metric == "cosine"
+        if count * self._k > MAX_RESULTS:
+            raise InvalidInput(
+                f"{count:,} queries with k = {k:,} make over {MAX_RESULTS:,} results; send fewer at once"
+            )
+        self._excluded, self._allowed = self._lists(exclude, "exclude"), self._lists(allow, "allow")
+        rows = searched_rows(table)
+        self.scores = sum(rows if ids is None else len(ids) for ids in self._allowed)  # that it will compute
+        if self.scores > max_scores:
+            raise InvalidInput(
+                f"{count:,} queries over the {rows:,} rows of table {table.name!r} make {self.scores:,} scores, and "
+                f"the limit is {max_scores:,}; send fewer at once"
+            )
+        self._kept = _kept_ids_of(table, table.pruning) if table.pruning else None
+
+    def _lists(self, given: IdLists | None, what: str) -> list[Keys | Ints | None]:
+        """Keys, or else stored rows. Queries that were given the very same list get the same again."""
+        if given is None:
+            return [None] * self._count
+        lists = list(listed(given, what)) if isinstance(given, Collection) and not isinstance(given, str) else None
+        if lists is None or len(lists) != self._count:
+            raise InvalidInput(
+                f"{what} must have a list of ids for each of the {self._count:,} queries, not {shown(given)}"
+            )
+        read: dict[int, Keys | Ints | None] = {id(None): None}
+        for query, ids in enumerate(lists):
+            if id(ids) not in read:
+                read[id(ids)] = self._read([*ids] if isinstance(ids, set | frozenset) else ids, f"{what}[{query}]")
+        return [read[id(ids)] for ids in lists]
+
+    def _read(self, ids: object, what: str) -> Keys | Ints:
+        if key_type := self._table.key_type:
+            return Keys.of(ids, what).as_type(key_type, what)
+        given = as_integers(ids, what).astype(np.int64)
+        return _distinct(self._table.stored_rows_for(given[given != PADDING]))
+
+    def _rows(self, lists: Sequence[Keys | Ints | None]) -> list[Ints | None]:
+        """A key that the table does not hold is passed over, as it may just have been deleted."""
+        if (key_map := self._table.key_map) is None:
+            return [None if isinstance(rows, Keys) else rows for rows in lists]
+        distinct = {id(keys): keys for keys in lists if isinstance(keys, Keys)}
+        found = {identity: _distinct(key_map.find(keys)) for identity, keys in distinct.items()}
+        return [found.get(id(keys)) for keys in lists]
+
+    def checked(self, queries: ArrayLike) -> Floats:
+        """What `run` takes."""
+        table, vectors = self._table, as_floats(queries, "queries", 2)
+        if vectors.shape != (self._count, table.dim):
+            raise InvalidInput(
+                f"the queries have {vectors.shape[1]} values each, but table {table.name!r} has dim {table.dim}"
+            )
+        lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
+        if (bad := np.flatnonzero(~np.isfinite(lengths))).size:
+            raise BadValue(f"query {bad[0]} holds NaN or infinity")
+        if not self._cosine:
+            return vectors.copy()  # which the caller cannot change meanwhile
+        if (bad := np.flatnonzero(lengths == 0)).size:
+            raise BadValue(f"query {bad[0]} is all zeros, so it has no cosine with anything")
+        return np.asarray(vectors / lengths, np.float32)
+
+    def warm(self, threads: int) -> None:
+        """Compile now, so that no writer waits for that."""
+        warm_scan(self._table.codec, self._cosine, threads)
+
+    def run(self, queries: Floats, threads: int) -> Found:
+        """The caller keeps writers out."""
+        table, key_map = self._table, self._table.key_map
+        excluded = [_NO_ROWS if rows is None else rows for rows in self._rows(self._excluded)]
+        scan = Scan(queries, self._k, self._cosine, searched_rows(table), excluded, self._rows(self._allowed))
+        if key_map:
+            scan = replace(scan, held=key_map.held, keys=key_map.descriptor)
+        elif self._kept:
+            scan = replace(scan, held=self._kept.held, keys=list_row(Keys(self._kept.ids)))
+        rows, scores = table.store.search(table, scan, threads)
+        if not key_map and not self._kept:
+            return Found(rows, scores)
+        ids, real = np.full(rows.shape, None if table.key_type == "text" else -1), rows != NO_ROW
+        if key_map:
+            ids[real] = keys.words if (keys := key_map.keys_at(rows[real])).text is None else keys.tolist()
+        elif self._kept:
+            ids[real] = self._kept.ids[rows[real]]
+        return Found(ids, scores)
+
+
+def _distinct(rows: Ints) -> Ints:
+    return np.unique(rows[rows >= 0])

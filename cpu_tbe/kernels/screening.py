@@ -1,0 +1,91 @@
+"""A quick upper bound on dot products with integer rows, from queries that are rounded to bytes.
+
+A row whose bound is below a query's floor cannot be among its best, so only a few rows need their real scores.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from cpu_tbe.codegen.byte_products import LARGEST_SUM, add_byte_products
+from cpu_tbe.codegen.target import Target
+from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like
+from cpu_tbe.formats import Format
+from cpu_tbe.kernels.similarity import (
+    along_a_row,
+    columns_of,
+    fold,
+    group_header,
+    has_one_header,
+    row_groups,
+    store_hits,
+    widened,
+)
+from cpu_tbe.system.arrays import Floats
+
+_STEP, _CENTER, _SLACK, _SUM = range(4)  # the floats after a query's bytes
+
+
+def can_screen(format: Format, dim: int, target: Target) -> bool:
+    return has_one_header(format, dim) and target.byte_products is not None
+
+
+def round_queries(queries: Floats, format: Format, lanes: int) -> Floats:
+    """Each query's bytes in the order of a row's codes, then a vector that starts with its four floats."""
+    columns, middle = columns_of(format, queries.shape[1], 4 * lanes).ravel(), ((1 << format.bits) - 1) / 2
+    exact = np.where(columns >= 0, queries[:, columns], 0).astype(np.float64)
+    sizes = np.abs(exact)
+    steps = np.maximum((sizes[:, ::2] + sizes[:, 1::2]).max(axis=1) / (LARGEST_SUM - 1.01), 1e-30).astype(np.float32)
+    codes = np.rint(exact / steps[:, None])
+    errors = exact - codes * steps[:, None]
+    rounded = np.zeros((len(queries), len(columns) // 4 + lanes), np.float32)
+    rounded[:, :-lanes], floats = np.ascontiguousarray(codes, np.int8).view(np.float32), rounded[:, -lanes:]
+    # A row's codes are within `middle` of it. The second term covers float32's rounding, here and in the real score.
+    slack = middle * np.abs(errors).sum(axis=1) + middle * sizes.sum(axis=1) * (len(columns) + 16) * 2.0**-22
+    floats[:, _STEP], floats[:, _CENTER], floats[:, _SLACK] = steps, middle * errors.sum(axis=1), slack * 1.001
+    floats[:, _SUM] = queries.sum(axis=1, dtype=np.float64)
+    return rounded
+
+
+@dataclass(frozen=True)
+class Screening:
+    format: Format
+    dim: int
+
+    def emit(
+        self, e: Emitter, rows: Value, count: Value, queries: Value, query_count: Value, floors: Value, hits: Value
+    ) -> None:
+        """As `Similarity`, but gives only hits, and a few too many."""
+        b, lanes = e.ir, e.target.lanes
+        width = columns_of(self.format, self.dim, 4 * lanes).size
+        for first, starts in row_groups(e, self.format, self.dim, rows, count):
+            scales, biases = group_header(e, self.format, starts)
+            with e.loop(0, query_count) as number:
+                query = e.offset(queries, number, width + 4 * lanes)
+                step, center, slack, total = (
+                    e.splat(e.load(e.offset(query, width + 4 * at), F32), lanes)
+                    for at in (_STEP, _CENTER, _SLACK, _SUM)
+                )
+                products = b.sitofp(self._products(e, starts, query), step.type)
+                slack = e.call(f"llvm.copysign.v{lanes}f32", step.type, [slack, scales])
+                bound = e.multiply_add(products, step, b.fadd(center, slack))
+                store_hits(e, e.multiply_add(bound, scales, b.fmul(total, biases)), floors, hits, number, first)
+
+    def _products(self, e: Emitter, starts: Sequence[Value], query: Value) -> Value:
+        b, lanes = e.ir, e.target.lanes
+        sums = [e.variable(ir.Constant(ir.VectorType(I32, lanes), None)) for _ in starts]
+        for vector, unit, units, _ in along_a_row(e, self.format, self.dim, 4 * lanes):
+            for start, slot in zip(starts, sums, strict=True):
+                for plane, codes in enumerate(self._codes(e, e.offset(start, unit), units)):
+                    weights = e.load(e.offset(query, e.offset(vector, plane), 4 * lanes), I32, lanes)
+                    b.store(add_byte_products(e, b.load(slot), [codes], [weights]), slot)
+        return fold(e, [*map(b.load, sums)], b.add)
+
+    def _codes(self, e: Emitter, at: Value, units: int) -> Iterator[Value]:
+        b, lanes, bits = e.ir, e.target.lanes, self.format.bits
+        loaded = widened(e, e.load(e.offset(at, self.format.header_bytes), I8, units), 4 * lanes)
+        words = b.bitcast(loaded, ir.VectorType(I32, lanes))
+        for shift in range(0, 8, bits):
+            yield b.and_(b.lshr(words, constant_like(words, shift)), constant_like(words, 0x01010101 * (2**bits - 1)))
