@@ -33,6 +33,8 @@ class Client(Reads):
 
     With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow, and
     return once `broker_replicas` of the broker's own replicas have the entry.
+
+    With a `version` or a `label`, such as "canary", it reads that snapshot, and sends no updates.
     """
 
     def __init__(
@@ -46,8 +48,10 @@ class Client(Reads):
         verify: ssl.SSLContext | bool = True,
         stream: str | None = None,
         broker_replicas: int = 0,
+        version: int | None = None,
+        label: str | None = None,
     ) -> None:
-        super().__init__(Transport(url, token, timeout, retries, verify), model)
+        super().__init__(Transport(url, token, timeout, retries, verify), model, version, label)
         self._stream = Stream(stream, model, timeout) if stream else None
         self._broker_replicas = as_count(broker_replicas, "broker_replicas", 0, 1000)
         if broker_replicas and not stream:
@@ -114,6 +118,18 @@ class Client(Reads):
         """Serve the newest snapshot, or the one named."""
         return self._write("refresh", snapshot=snapshot, discard_updates=discard_updates, if_revision=if_revision)
 
+    def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> dict[str, Any]:
+        """Serve the newest snapshot, or the one named, beside the current one, under the label "canary"."""
+        return self._write("load_canary", snapshot=snapshot, if_revision=if_revision)
+
+    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> dict[str, Any]:
+        """Refresh to the canary, which is already loaded."""
+        return self._write("promote", discard_updates=discard_updates, if_revision=if_revision)
+
+    def drop_canary(self, *, if_revision: int | None = None) -> dict[str, Any]:
+        """Stop serving the canary."""
+        return self._write("drop_canary", if_revision=if_revision)
+
     def rollback(self, revision: int, *, if_revision: int | None = None) -> dict[str, Any]:
         """Undo the updates after `revision`, as a new revision."""
         return self._write("rollback", revision=revision, if_revision=if_revision)
@@ -135,7 +151,7 @@ class Client(Reads):
 
     def _write(self, verb: str, **options: object) -> dict[str, Any]:
         body = wire.encode_json(options)
-        reply = self._http.send(f"{self._v1}:{verb}", lambda: body, wire.JSON, writes=True, repeatable=False)
+        reply = self._http.send(f"{self._model_path}:{verb}", lambda: body, wire.JSON, writes=True, repeatable=False)
         return wire.decode_json(reply.content)
 
     def _send_delta(
@@ -147,6 +163,8 @@ class Client(Reads):
         if_revision: int | None,
         compared: bytes | None = None,
     ) -> dict[str, Any]:
+        if self._v1 != self._model_path:
+            raise InvalidInput("updates go to the stable snapshot, so send them from a client with no version or label")
         if self._stream:
             if if_revision is not None:
                 raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")

@@ -16,7 +16,7 @@ from cpu_tbe.client.raw_values import RawRequest, Status
 from cpu_tbe.client.transport import Transport
 from cpu_tbe.errors import InvalidInput, UnknownName, unknown
 from cpu_tbe.model.inputs.columns import Columns, Context, RawColumns
-from cpu_tbe.system.arrays import Floats
+from cpu_tbe.system.arrays import MAX_INT64, Floats, as_count
 
 _SCORE = "score"
 _ASK_AGAIN_SECONDS = 60.0  # of a server that takes only rows of JSON, as it may be upgraded
@@ -42,9 +42,16 @@ class Embeddings:
 
 
 class Reads:
-    def __init__(self, http: Transport, model: str) -> None:
-        self._http = http
-        self._v1, self._infer = f"/v1/models/{quote(model, safe='')}", f"/v2/models/{quote(model, safe='')}/infer"
+    def __init__(self, http: Transport, model: str, version: int | None = None, label: str | None = None) -> None:
+        self._http, path = http, f"models/{quote(model, safe='')}"
+        self._model_path = f"/v1/{path}"  # writes name no version
+        if version is not None and label is not None:
+            raise InvalidInput("give a version or a label, not both")
+        if version is not None:
+            path += f"/versions/{as_count(version, 'version', 0, MAX_INT64)}"
+        if label is not None:
+            path += f"/labels/{quote(label, safe='')}"
+        self._v1, self._infer = f"/v1/{path}", f"/v2/{path}/infer"
         self._known: tuple[Status, float] = {}, 0.0  # an earlier status, and until when it is trusted
 
     def predict(

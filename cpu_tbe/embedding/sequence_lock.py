@@ -24,7 +24,7 @@ from cpu_tbe.system.locks import ReadWriteLock, ThreadLock, fork_lock
 
 Result = TypeVar("Result")
 
-COUNTERS = 4  # the last two are spare
+COUNTERS = 5  # the last three are spare
 _OPTIMISTIC_TRIES = 2
 _REPLAY_POLL_SECONDS = 0.002
 

@@ -47,6 +47,18 @@ class CannotRollBack(LiveError):
     code = "cannot_roll_back"
 
 
+class NoCanary(LiveError):
+    """A promotion with nothing to promote."""
+
+    code = "no_canary"
+
+
+class CanaryRefused(LiveError):
+    """A canary of the snapshot that is already served, or on a server that cannot hold one."""
+
+    code = "canary_refused"
+
+
 class UnknownSnapshot(LiveError):
     code = "unknown_snapshot"
 

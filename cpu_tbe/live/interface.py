@@ -68,6 +68,14 @@ class Refreshed(_Result, frozen=True):
     replayed_updates: int
 
 
+class CanarySet(_Result, frozen=True):
+    """`snapshot` and `revision` are the stable version's."""
+
+    canary: int | None  # its snapshot; None once it is dropped
+    changed: bool
+    pinned: bool
+
+
 class RolledBack(_Result, frozen=True):
     rows: int
     undone_updates: int
@@ -83,6 +91,14 @@ class StreamStatus(msgspec.Struct, frozen=True):
     lag: int  # in entries, as of the last contact with the broker
     stale: bool
     problem: str | None
+
+
+class CanaryStatus(_Result, frozen=True):
+    """Its revision counts from 0, which is the snapshot as it is on disk."""
+
+    digest: str | None
+    resident_bytes: int | None = None
+    huge_page_bytes: int | None = None
 
 
 class Status(_Result, frozen=True):
@@ -110,15 +126,19 @@ class Status(_Result, frozen=True):
     inserted_keys: int = 0
     deleted_keys: int = 0
     evicted_keys: int = 0
+    canary: CanaryStatus | None = None  # until it is promoted or dropped
 
 
 class LiveModel(Protocol):
-    """Every method is thread-safe. All but `current` and `why_not_ready` may block, so keep them off the event loop."""
+    """Every method is thread-safe. All but `current`, `canary` and `why_not_ready` may block an event loop."""
 
     name: str
 
     def current(self) -> Serving:
         """What one request should use. Keeping it for longer keeps replaced weights in memory."""
+
+    def canary(self) -> Serving | None:
+        """As `current`, for a request to the canary. After its promotion the two are the same."""
 
     def why_not_ready(self) -> str | None:
         """Why reads would fail now, as when a shard is dead."""
@@ -137,6 +157,14 @@ class LiveModel(Protocol):
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
     ) -> Refreshed:
         """Serve the snapshot of that number, or the newest."""
+
+    def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> CanarySet:
+        """The first half of a refresh: serve that snapshot, or the newest, beside this one. It takes no updates."""
+
+    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> Refreshed:
+        """The second half: the canary takes over."""
+
+    def drop_canary(self, *, if_revision: int | None = None) -> CanarySet: ...
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
         """Bring back the rows of an earlier revision, as a new one."""

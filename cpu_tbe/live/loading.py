@@ -93,8 +93,8 @@ class Loader:
         """Make it ready to serve, with no request yet seeing it."""
         return self._copy_and_warm(snapshot, allocate_zeros, None)
 
-    def activate(self, loaded: LoadedSnapshot) -> None:
-        """Send other processes' requests to a loaded snapshot, all at one instant. This cannot fail."""
+    def activate(self, loaded: LoadedSnapshot, canary: LoadedSnapshot | None = None) -> None:
+        """Send other processes' requests to these loaded snapshots, all at one instant. This cannot fail."""
 
     def release(self, loaded: LoadedSnapshot) -> None:
         retire(loaded)

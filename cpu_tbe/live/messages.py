@@ -10,6 +10,9 @@ from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.shared_memory import ProcessLock, SharedBlock
 
+STABLE, CANARY = range(2)  # the places of the generations that serve, in the memory that `Joined` brings
+NO_GENERATION = 0
+
 
 @dataclass(frozen=True)
 class Load:
@@ -29,7 +32,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Joined:
-    """A new worker has now been sent every generation. The memory with the active one's number comes with it."""
+    """A new worker has now been sent every generation. With it comes the memory that says which ones serve."""
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from cpu_tbe.snapshot.manifest import Manifest
 from cpu_tbe.snapshot.position import STREAM, Position
 
 # Kept beside the sequence lock's counter, in memory that every worker sees. Each revision of one snapshot is one
-# entry, so a reply's position is its revision plus a constant.
-_STATE, _OFFSET = range(2)
+# entry, so a reply's position is its revision plus a constant. A canary has none until it is promoted.
+_STATE, _OFFSET, _FIRST_REVISION = range(3)
 _NOT_A_REPLICA, _CURRENT, _STALE = range(3)
 
 
@@ -60,16 +60,16 @@ def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position
 
 
 def share(model: Model, position: Position | None = None, stale: bool = False) -> None:
-    """Set what `stream_fields` reports. Give `position`, that of the current revision, only before it is served."""
+    """Set what `stream_fields` reports. Give `position`, that of the current revision, only before it takes over."""
     words = model.tbe.plan.lock.spare
     if position is not None:
-        words[_OFFSET] = position.number - model.revision
+        words[_OFFSET], words[_FIRST_REVISION] = position.number - model.revision, model.revision
     words[_STATE] = _STALE if stale else _CURRENT
 
 
 def stream_fields(model: Model, revision: int) -> dict[str, Any]:
     """What a replica adds to a reply that names this revision."""
     words = model.tbe.plan.lock.spare
-    if words[_STATE] == _NOT_A_REPLICA:
+    if words[_STATE] == _NOT_A_REPLICA or revision < words[_FIRST_REVISION]:
         return {}
     return {"position": revision + words[_OFFSET], "stale": words[_STATE] == _STALE}

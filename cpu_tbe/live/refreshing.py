@@ -1,4 +1,7 @@
-"""Swapping in another snapshot while requests go on, when asked or when the watcher finds one."""
+"""Swapping in another snapshot while requests go on, when asked or when the watcher finds one.
+
+A refresh has two halves: the snapshot is loaded and verified, and then it takes over. A canary is served in between.
+"""
 
 import contextlib
 import os
@@ -6,13 +9,13 @@ from collections.abc import Iterator
 
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.live import positions, rewriting
-from cpu_tbe.live.errors import ReplayConflict, RevisionMismatch, UnknownSnapshot
+from cpu_tbe.live.errors import CanaryRefused, NoCanary, ReplayConflict, RevisionMismatch, UnknownSnapshot
 from cpu_tbe.live.history import Base, History
-from cpu_tbe.live.interface import Refreshed, logger
+from cpu_tbe.live.interface import CanarySet, CanaryStatus, Refreshed, logger
 from cpu_tbe.live.loading import LoadedSnapshot, Loader
 from cpu_tbe.live.pending import check_revision
 from cpu_tbe.live.state import LiveState
-from cpu_tbe.live.update_log import RecordInfo, RecordLocation
+from cpu_tbe.live.update_log import Record, RecordInfo, RecordLocation
 from cpu_tbe.model.files import WEIGHTS, read_id_rules
 from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.snapshot.folder import load_tensors, map_verified
@@ -27,19 +30,47 @@ class Refresher:
         self._state, self._root, self._loader, self.last_error = state, root, loader, last_error
 
     def refresh(self, number: int | None, discard_updates: bool, if_revision: int | None) -> Refreshed:
-        state, root = self._state, self._root
-        with state.maintenance.exclusive():
-            check_revision(if_revision, state.history.latest.revision)
-            served = state.history.base.snapshot
+        with self._maintaining(if_revision), self._recording_failure():
+            chosen = self._choose(number)
+            return self._swap_to(chosen, number is not None and self._needs_pin(chosen), discard_updates, if_revision)
+
+    def load_canary(self, number: int | None, if_revision: int | None) -> CanarySet:
+        history = self._state.history
+        if self._loader.options.ray_address:
+            raise CanaryRefused("a server with --ray-shards cannot hold a canary; start a second server for it")
+        with self._maintaining(if_revision), self._recording_failure():
+            chosen, served = self._choose(number), history.base.snapshot
+            if chosen.number == served:
+                raise CanaryRefused(f"snapshot {served} is already being served; a canary needs another number")
+            with self._loading(chosen) as held:
+                # Or a restart, or the watcher, would promote it.
+                if chosen.number > served and not history.base.pinned:
+                    history.pin(True)
+                return self._set_canary(held[0])
+
+    def promote(self, discard_updates: bool, if_revision: int | None) -> Refreshed:
+        state = self._state
+        with self._maintaining(if_revision):
+            if state.canary is None:
+                raise NoCanary("there is no canary to promote; a restart drops it, so load it again")
+            snapshot = state.canary.snapshot
+            if state.canary is state.loaded:  # a retry, which must not discard the updates made since
+                return Refreshed(snapshot.number, state.loaded.model.revision, False, state.history.base.pinned, 0, 0)
             with self._recording_failure():
-                if number is None:
-                    chosen, pinned = root.newest(served), False
-                    if chosen.number < served:  # the newest was deleted, which is no request to go back
-                        chosen = state.loaded.snapshot
-                else:
-                    chosen = _numbered(root, as_count(number, "snapshot", 0, MAX_INT64))
-                    pinned = chosen.number < served or any(root.complete(chosen.number + 1))
-                return self._swap_to(chosen, pinned, discard_updates, if_revision)
+                if not _is_same(_numbered(self._root, snapshot.number), snapshot):  # a restart would need it
+                    raise SnapshotError(f"snapshot {snapshot.number} was replaced on disk; load the canary again")
+                return self._swap_to(snapshot, self._needs_pin(snapshot), discard_updates, if_revision)
+
+    def drop_canary(self, if_revision: int | None) -> CanarySet:
+        with self._maintaining(if_revision), self._loading(None):
+            return self._set_canary(None)
+
+    def canary_status(self) -> CanaryStatus | None:
+        if (canary := self._state.waiting_canary()) is None:
+            return None
+        revision, memory = canary.model.revision, canary.memory._asdict() if canary.memory else {}
+        digest = None if revision else canary.snapshot.manifest.digest
+        return CanaryStatus(canary.snapshot.number, revision, digest, **memory)
 
     def take_watched(self, snapshot: Snapshot) -> None:
         history = self._state.history
@@ -54,12 +85,36 @@ class Refresher:
                 self._swap_to(snapshot, False, False, latest.revision if replaced else None)
 
     @contextlib.contextmanager
+    def _maintaining(self, if_revision: int | None) -> Iterator[None]:
+        with self._state.maintenance.exclusive():
+            self._state.require_open()
+            check_revision(if_revision, self._state.history.latest.revision)
+            yield
+
+    def _choose(self, number: int | None) -> Snapshot:
+        if number is not None:
+            return _numbered(self._root, as_count(number, "snapshot", 0, MAX_INT64))
+        served = self._state.loaded.snapshot
+        newest = self._root.newest(served.number)
+        return served if newest.number < served.number else newest  # a deletion is no request to go back
+
+    def _needs_pin(self, snapshot: Snapshot) -> bool:
+        return snapshot.number < self._state.history.base.snapshot or any(self._root.complete(snapshot.number + 1))
+
+    def _set_canary(self, canary: LoadedSnapshot | None) -> CanarySet:
+        state, base, number = self._state, self._state.history.base, canary.snapshot.number if canary else None
+        if changed := canary is not state.canary:
+            self._serve(state.loaded, canary)
+            logger.info("%s: %s", state.name, f"snapshot {number} is the canary" if canary else "the canary is dropped")
+        return CanarySet(base.snapshot, state.loaded.model.revision, number, changed, base.pinned)
+
+    @contextlib.contextmanager
     def _recording_failure(self) -> Iterator[None]:
         state = self._state
         try:
             with naming_lack_of_descriptors():
                 yield
-        except RevisionMismatch:
+        except (RevisionMismatch, CanaryRefused):
             raise
         except Error as error:
             state.counts["failed_refreshes"] += 1
@@ -77,24 +132,56 @@ class Refresher:
             return Refreshed(snapshot.number, state.loaded.model.revision, False, pinned, 0, 0)
         keep = not discard and snapshot.number >= history.base.snapshot
         _to_replay(history, snapshot, keep)  # refuse before the long load
-        try:
-            spare = self._loader.load(snapshot)
-        except InvalidInput as error:  # the request is valid
-            raise SnapshotError(f"snapshot {snapshot.number} does not suit this server's settings: {error}") from None
-        try:
-            with state.writes.exclusive():
-                check_revision(if_revision, history.latest.revision)
-                done = commit_refresh(history, self._root, spare, keep, pinned, state.loaded.model.id_rules)
-                if history.follows_stream:
-                    positions.share(spare.model, stale=positions.stream_fields(state.loaded.model, 0)["stale"])
-                self._loader.activate(spare)
-                state.loaded, spare = spare, state.loaded
-        finally:
-            self._loader.release(spare)
-            del spare  # a traceback would keep it
+        with self._loading(snapshot) as held, state.writes.exclusive():
+            check_revision(if_revision, history.latest.revision)
+            done = self._take_over(held[0], keep, pinned)
         state.counts["refreshes"] += 1
         log_refresh(state.name, done)
         return done
+
+    @contextlib.contextmanager
+    def _loading(self, snapshot: Snapshot | None) -> Iterator[list[LoadedSnapshot]]:
+        """The first half of a refresh. Afterwards, whatever does not serve is released.
+
+        The snapshot comes first in a list that is then emptied, since a traceback would keep a variable's memory.
+        """
+        state = self._state
+        held = [self._load(snapshot)] if snapshot else []
+        held += filter(None, [state.loaded, state.canary])
+        try:
+            yield held
+        finally:
+            while held:
+                if held[-1] not in (state.loaded, state.canary, *held[:-1]):
+                    self._loader.release(held[-1])
+                held.pop()
+
+    def _load(self, snapshot: Snapshot) -> LoadedSnapshot:
+        canary = self._state.waiting_canary()
+        # A promotion that failed part-way has moved the canary on from revision 0.
+        if canary and _is_same(canary.snapshot, snapshot) and canary.model.revision == 0:
+            return canary
+        try:
+            return self._loader.load(snapshot)
+        except InvalidInput as error:  # the request is valid
+            raise SnapshotError(f"snapshot {snapshot.number} does not suit this server's settings: {error}") from None
+
+    def _take_over(self, loaded: LoadedSnapshot, keep: bool, pinned: bool) -> Refreshed:
+        """The second half."""
+        state, history, canary = self._state, self._state.history, self._state.waiting_canary()
+        done = commit_refresh(history, self._root, loaded, keep, pinned, state.loaded.model.id_rules, loaded is canary)
+        if history.follows_stream:
+            positions.share(loaded.model, stale=positions.stream_fields(state.loaded.model, MAX_INT64)["stale"])
+        self._serve(loaded, loaded if canary and canary.snapshot.number == loaded.snapshot.number else canary)
+        return done
+
+    def _serve(self, loaded: LoadedSnapshot, canary: LoadedSnapshot | None) -> None:
+        self._loader.activate(loaded, canary)
+        self._state.loaded, self._state.canary = loaded, canary
+
+
+def _is_same(one: Snapshot, other: Snapshot) -> bool:
+    return (one.number, one.manifest.digest) == (other.number, other.manifest.digest)
 
 
 def _numbered(root: Root, number: int) -> Snapshot:
@@ -148,6 +235,7 @@ def commit_refresh(
     keep_updates: bool,
     pinned: bool = False,
     served: IdRules | None = None,
+    is_canary: bool = False,
 ) -> Refreshed:
     """Commit a loaded snapshot as the next revision. If this raises, the history is as it was.
 
@@ -175,8 +263,18 @@ def commit_refresh(
         position=position and str(position),
         time=latest.time,
     )
-    loaded.lock.write(lambda: None, oldest.revision)
-    history.restart(base, oldest, rewriting.replay(later, loaded, *_made_under(history, root, served)) if later else ())
+
+    def replayed() -> Iterator[Record]:
+        rules = _made_under(history, root, served)
+        if is_canary:  # it is being served, so a conflict must be found before its first row changes
+            for _ in rewriting.replay(later, loaded, *rules, apply=False):
+                pass
+        yield from rewriting.replay(later, loaded, *rules)
+        loaded.lock.write(lambda: None, oldest.revision)
+
+    if not later:
+        loaded.lock.write(lambda: None, oldest.revision)
+    history.restart(base, oldest, replayed() if later else ())
     history.is_new = False
     if position:
         positions.share(loaded.model, position)

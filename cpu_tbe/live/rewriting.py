@@ -167,9 +167,13 @@ def missing_from(history: History, included: Mapping[str, int]) -> list[RecordLo
 
 
 def replay(
-    locations: Iterable[RecordLocation], loaded: LoadedSnapshot, made_under: RuleOf, earlier: IdRules | None
+    locations: Iterable[RecordLocation],
+    loaded: LoadedSnapshot,
+    made_under: RuleOf,
+    earlier: IdRules | None,
+    apply: bool = True,
 ) -> Iterator[Record]:
-    """Apply each update to weights that are not yet served, within their revision, and pass it on.
+    """Apply each update to weights that have yet to take over, or only check that it fits, and pass it on.
 
     Keys are placed afresh, as this snapshot may hold them in other rows. `earlier` has the old one's rules, if known.
     """
@@ -181,8 +185,10 @@ def replay(
                 if earlier and (now := loaded.model.tbe.tables.get(table)) and now.key_map and not rows.is_by_key:
                     tables[table] = rows = earlier.by_key(table, rows)
                 loaded.model.id_rules.check(table, rows.ids, made_under(table, rows.ids))
-            prepared = loaded.prepare(Change(tables)).place()
-            prepared.apply(loaded.lock, loaded.lock.revision)
+            prepared = loaded.prepare(Change(tables))
+            if apply:  # each as a revision of its own, for a canary's readers
+                prepared = prepared.place()
+                prepared.apply(loaded.lock)
         except (InvalidInput, IdRuleChanged, TableFull) as error:
             raise ReplayConflict(
                 f"update {record.info.sequence} of producer {shown(record.info.producer)} is later than the snapshot "

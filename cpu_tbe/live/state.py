@@ -32,12 +32,18 @@ class LiveState:
     writes: ThreadLock = field(default_factory=ThreadLock)
     counts: Counter[str] = field(default_factory=Counter)
     closed: bool = False
+    canary: LoadedSnapshot | None = None  # takes no updates; once promoted, it is `loaded`
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Meanwhile neither the history nor the weights change."""
         with self.maintenance.exclusive(), self.writes.exclusive():
             yield
+
+    def waiting_canary(self) -> LoadedSnapshot | None:
+        """The canary, unless it has been promoted."""
+        canary = self.canary
+        return None if canary is self.loaded else canary
 
     def position(self) -> Position:
         return positions.position_at(self.history.latest, self.loaded.snapshot.manifest)

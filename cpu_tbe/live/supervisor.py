@@ -15,7 +15,19 @@ from cpu_tbe.errors import Error
 from cpu_tbe.live.errors import NotEnoughMemory, Unavailable
 from cpu_tbe.live.interface import LiveModel, logger
 from cpu_tbe.live.loading import LoadedSnapshot, Loader
-from cpu_tbe.live.messages import Joined, Load, Loaded, MethodCall, Release, ToSupervisor, ToWorker, lock_in
+from cpu_tbe.live.messages import (
+    CANARY,
+    NO_GENERATION,
+    STABLE,
+    Joined,
+    Load,
+    Loaded,
+    MethodCall,
+    Release,
+    ToSupervisor,
+    ToWorker,
+    lock_in,
+)
 from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Bytes
 from cpu_tbe.system.channel import Channel, DescriptorsLost
@@ -84,7 +96,7 @@ class SharedLoader(Loader):
 
     def __init__(self, workers: int = 1) -> None:
         super().__init__(1, workers)
-        self._generation_memory = SharedBlock.new(8)
+        self._generation_memory = SharedBlock.new(16)
         self._active = self._generation_memory.map().view(np.int64)
         self._numbers = itertools.count(1)
         self._generations: dict[LoadedSnapshot, tuple[Load, list[SharedBlock]]] = {}
@@ -123,8 +135,9 @@ class SharedLoader(Loader):
             raise Unavailable(f"a worker could not take snapshot {snapshot.number}: {failures[0]}")
         return loaded
 
-    def activate(self, loaded: LoadedSnapshot) -> None:
-        self._active[0] = self._generations[loaded][0].generation
+    def activate(self, loaded: LoadedSnapshot, canary: LoadedSnapshot | None = None) -> None:
+        self._active[STABLE] = self._generations[loaded][0].generation
+        self._active[CANARY] = self._generations[canary][0].generation if canary else NO_GENERATION
 
     def release(self, loaded: LoadedSnapshot) -> None:
         with self._sending:

@@ -12,9 +12,33 @@ from cpu_tbe.backends.choose import open_store
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import Error
 from cpu_tbe.live.errors import Unavailable
-from cpu_tbe.live.interface import Exported, LiveModel, Refreshed, RolledBack, Serving, Status, Update, Updated, logger
+from cpu_tbe.live.interface import (
+    CanarySet,
+    Exported,
+    LiveModel,
+    Refreshed,
+    RolledBack,
+    Serving,
+    Status,
+    Update,
+    Updated,
+    logger,
+)
 from cpu_tbe.live.loading import LoadedSnapshot, retire
-from cpu_tbe.live.messages import Connect, Joined, Load, Loaded, MethodCall, Release, ToSupervisor, ToWorker, lock_in
+from cpu_tbe.live.messages import (
+    CANARY,
+    NO_GENERATION,
+    STABLE,
+    Connect,
+    Joined,
+    Load,
+    Loaded,
+    MethodCall,
+    Release,
+    ToSupervisor,
+    ToWorker,
+    lock_in,
+)
 from cpu_tbe.model.files import read_contents
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.delta import Delta
@@ -96,12 +120,18 @@ class WorkerModel:
         return None
 
     def _active(self) -> LoadedSnapshot:
-        while (loaded := self._loaded.get(self._generation[0])) is None:  # released between the two reads
+        while (loaded := self._loaded.get(self._generation[STABLE])) is None:  # released between the two reads
             pass
         return loaded
 
     def current(self) -> Serving:
         return self._active().serving
+
+    def canary(self) -> Serving | None:
+        while (generation := self._generation[CANARY]) != NO_GENERATION:
+            if loaded := self._loaded.get(generation):  # unless released between the two reads
+                return loaded.serving
+        return None
 
     def why_not_ready(self) -> str | None:
         return self._active().store.why_unavailable()
@@ -122,6 +152,15 @@ class WorkerModel:
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
     ) -> Refreshed:
         return self._forward(LiveModel.refresh, snapshot, discard_updates=discard_updates, if_revision=if_revision)
+
+    def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> CanarySet:
+        return self._forward(LiveModel.load_canary, snapshot, if_revision=if_revision)
+
+    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> Refreshed:
+        return self._forward(LiveModel.promote, discard_updates=discard_updates, if_revision=if_revision)
+
+    def drop_canary(self, *, if_revision: int | None = None) -> CanarySet:
+        return self._forward(LiveModel.drop_canary, if_revision=if_revision)
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
         return self._forward(LiveModel.rollback, revision, if_revision=if_revision)

@@ -9,6 +9,7 @@ from cpu_tbe.live.errors import IsReplica, ReadOnly
 from cpu_tbe.live.group_commit import GroupCommit
 from cpu_tbe.live.history import History, storage_errors
 from cpu_tbe.live.interface import (
+    CanarySet,
     Exported,
     LiveModel,
     LiveSettings,
@@ -94,6 +95,9 @@ class Writer:
     def current(self) -> Serving:
         return self.state.loaded.serving
 
+    def canary(self) -> Serving | None:
+        return canary.serving if (canary := self.state.canary) else None
+
     def why_not_ready(self) -> str | None:
         return self.state.loaded.store.why_unavailable()
 
@@ -112,6 +116,15 @@ class Writer:
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
     ) -> Refreshed:
         return self.refresher.refresh(snapshot, discard_updates, if_revision)
+
+    def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> CanarySet:
+        return self.refresher.load_canary(snapshot, if_revision)
+
+    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> Refreshed:
+        return self.refresher.promote(discard_updates, if_revision)
+
+    def drop_canary(self, *, if_revision: int | None = None) -> CanarySet:
+        return self.refresher.drop_canary(if_revision)
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
         state, target = self.state, as_count(revision, "revision", 0, MAX_INT64)
@@ -170,6 +183,7 @@ class Writer:
             why_not_writable=why_not,
             state_dir=str(history.folder) if history.folder else None,
             stream=replica.status(positions.stream_fields(model, revision)["position"]) if replica else None,
+            canary=self.refresher.canary_status(),
             **(memory._asdict() if (memory := self.state.loaded.memory) else {}),
             **self.state.counts,
         )

@@ -6,7 +6,7 @@ import math
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import prometheus_client as prometheus
@@ -28,6 +28,7 @@ _SAMPLES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
 # A model's live state is the same in every worker, so it is read, not added up. Each is named after its field.
 _LIVE_GAUGES = {
     "snapshot": "The number of the snapshot being served.",
+    "canary_snapshot": "The number of the canary's snapshot, until it is promoted or dropped.",
     "revision": "The revision being served.",
     "oldest_revision": "The oldest revision that a roll-back can reach.",
     "log_bytes": "The size of the update log.",
@@ -57,6 +58,7 @@ _CACHE_COUNTERS = {
 _LAST_INFERENCE = "last_inference_timestamp_seconds"  # the one gauge
 _COUNTED = {
     "request_seconds": ("From a request's headers to its reply.", "route", "status"),
+    "canary_request_seconds": ("Those of request_seconds that reached a canary.", "route", "status"),
     "errors": ("Refused requests.", "route", "code"),
     "batch_size": ("Samples in each answered request.",),
     "merged_batch_size": ("Samples in each call into the kernels.",),
@@ -68,6 +70,7 @@ _COUNTED = {
 # A histogram's row holds a count for each bucket and one for the rest, and then the sum.
 _BUCKETS: dict[str, tuple[float, ...]] = {
     "request_seconds": _SECONDS,
+    "canary_request_seconds": _SECONDS,
     "batch_size": _SAMPLES,
     "merged_batch_size": _SAMPLES,
 }
@@ -96,6 +99,8 @@ def _fields(status: Status) -> dict[str, Any]:
     fields = asdict(status)
     if status.last_update_time is not None:
         fields["update_age_seconds"] = max(0.0, time.time() - status.last_update_time)
+    if status.canary:
+        fields["canary_snapshot"] = status.canary.snapshot
     stream = asdict(status.stream) if status.stream else {}
     return fields | {f"stream_{name}": value for name, value in stream.items()}
 
@@ -159,10 +164,14 @@ class ModelMetrics:
     def __init__(self, metrics: Metrics, name: str) -> None:
         self._name, self._metrics = name, metrics
         self.count_run = metrics.histogram("merged_batch_size", name)
+        self._canary_latency = cache(partial(metrics.histogram, "canary_request_seconds", name))
         self._unknown_values = metrics.counter("skipped_ids", name)
         self._batch_size = metrics.histogram("batch_size", name)
         self._parse, self._wait, self._run, self._encode = (metrics.counter("stage_seconds", name, s) for s in STAGES)
         self._last_inference = metrics.counter(_LAST_INFERENCE, name)
+
+    def count_canary_request(self, route: str, status: int, seconds: float) -> None:
+        self._canary_latency(route, status)(seconds)
 
     def count_unknown_values(self, count: int) -> None:
         self._unknown_values[0] += count

@@ -34,7 +34,7 @@ class Request:
     _has_waited_for: Threads | None = None
     _drop: Callable[[Error], None] | None = None  # set while it waits for its caller
     _moved_bytes = 0
-    _timed_out = _is_bulk = False
+    _timed_out = _is_bulk = _to_canary = False
 
     def __init__(self, service: Service, route: str, is_write: bool) -> None:
         self.service, self.limits = service, service.settings.limits
@@ -51,7 +51,10 @@ class Request:
 
     def current(self) -> Serving:
         """The model and its snapshot's number, for the request's version or label if it names one."""
-        return self.served.resolve(*self._version)
+        if self._version == (None, None):
+            return self.served.live.current()
+        serving, self._to_canary = self.served.resolve(*self._version)
+        return serving
 
     def expect(self, size: int) -> None:
         """Before a body of at least this size is read, which is not worth doing if its queue is full."""
@@ -168,10 +171,13 @@ class Request:
         """Count the request and log it. Only our own names are logged, never anything that the caller wrote."""
         seconds = perf_counter() - self._started
         self.service.metrics.count_request(self._model_name, self._route, status, error_code, seconds)
+        if self._to_canary:
+            self.served.metrics.count_canary_request(self._route, status, seconds)
         # A refresh, roll-back or export is logged even without --access-log. Updates are too frequent for that.
         if self.service.settings.access_log or (self._is_write and not error_code and self._route != "update"):
             fields = {"route": self._route, "model": self._model_name, "status": status, "ms": round(seconds * 1e3, 3)}
             fields |= {"client": client[0]} if client else {}
+            fields |= {"canary": True} if self._to_canary else {}
             _log.info("request", extra={"fields": fields | ({"code": error_code} if error_code else {})})
 
     def close(self) -> None:

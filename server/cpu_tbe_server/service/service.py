@@ -15,7 +15,7 @@ from cpu_tbe_server.service.metrics import Metrics, ModelMetrics
 from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.settings import MEDIUM_BYTES, SMALL_BYTES, Limits, Settings
 
-STABLE = "stable"  # the label of the current snapshot
+STABLE, CANARY = "stable", "canary"  # the labels of the current snapshot, and of the one beside it
 _TRANSFERS = 32  # that have room beside a full queue
 _STALLED_SECONDS = 1.0
 
@@ -27,17 +27,19 @@ class ServedModel:
         self.merger = Merger(self.metrics.count_run)
 
     def versions(self) -> dict[str, Serving]:
-        """Every snapshot that is being served, by its label."""
-        return {STABLE: self.live.current()}
+        """Every snapshot that is being served, by its label. A promoted canary has both."""
+        canary, stable = self.live.canary(), self.live.current()
+        return {STABLE: stable, CANARY: canary} if canary else {STABLE: stable}
 
-    def resolve(self, version: str | None, label: str | None) -> Serving:
-        """The one that a request names by its number or its label; if it names neither, the current one."""
-        if version is None and label is None:
-            return self.live.current()
+    def numbers(self) -> list[int]:
+        return list(dict.fromkeys(serving.snapshot for serving in self.versions().values()))
+
+    def resolve(self, version: str | None, label: str | None) -> tuple[Serving, bool]:
+        """The one that a request names by its number or its label, and whether that is not the stable one."""
         versions = self.versions()
         for name, serving in versions.items():
             if name == label or str(serving.snapshot) == version:
-                return serving
+                return serving, serving.model is not versions[STABLE].model
         served = " and ".join(f"version {serving.snapshot} (label {name!r})" for name, serving in versions.items())
         asked = f"version {shown(version, 40)}" if label is None else f"label {shown(label, 40)}"
         raise UnknownVersion(f"model {self.name!r} is serving {served}, not {asked}")

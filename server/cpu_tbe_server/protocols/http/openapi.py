@@ -37,7 +37,9 @@ def _operation(route: Route, schemas: Mapping[Any, Any], models: Mapping[str, Se
     serving = {name: served.live.current() for name, served in models.items()}
     if route.path.endswith(":predict"):
         serving = {name: current for name, current in serving.items() if current.model.definition.head}
-    values = {"name": list(serving), "version": [str(snapshot) for _, snapshot in serving.values()], "label": [STABLE]}
+    versions = [(label, each.snapshot) for name in serving for label, each in models[name].versions().items()]
+    values = {"name": list(serving), "version": [str(number) for _, number in versions]}
+    values["label"] = [STABLE, *(label for label, _ in versions)]
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         | {"examples": {value: {"value": value} for value in values[name]}}

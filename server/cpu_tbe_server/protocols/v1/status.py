@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.live.interface import StreamStatus
+from cpu_tbe.live.interface import CanaryStatus, Status, StreamStatus
 from cpu_tbe.model.description import ColumnInfo, OutputInfo
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
@@ -81,6 +81,8 @@ class ModelInfo(Struct, kw_only=True):
     ready: bool  # as KServe asks it
     model_version_status: list[VersionStatus]  # as TensorFlow Serving gives it
     labels: dict[str, int]
+    canary: CanaryStatus | None
+    updates_go_to: int  # the stable snapshot, whichever version this describes
 
 
 class ModelNames(Struct):
@@ -102,16 +104,19 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
     while True:
         (model, snapshot), status = request.current(), served.live.status()
         labels = {label: serving.snapshot for label, serving in served.versions().items()}
-        if labels[STABLE] == status.snapshot and snapshot in labels.values():
+        numbers = [status.snapshot, *([status.canary.snapshot] if status.canary else [])]
+        if set(labels.values()) == set(numbers) and labels[STABLE] == status.snapshot and snapshot in numbers:
             break
         time.sleep(0.01)  # a refresh is taking over
-    definition, tables = model.definition, model.tbe.tables
+    definition, tables, stable = model.definition, model.tbe.tables, status.snapshot
+    status = status if snapshot == stable else _of_canary(status)
     why_not = request.service.access.why_no_writes or status.why_not_writable
     info = msgspec.structs.asdict(status) | msgspec.structs.asdict(model.describe())
     info |= {
         "name": served.name,
-        "model_version_status": [VersionStatus(str(n)) for n in ([snapshot] if only_one else labels.values())],
+        "model_version_status": [VersionStatus(str(n)) for n in ([snapshot] if only_one else numbers)],
         "labels": labels,
+        "updates_go_to": stable,
         "ready": not request.service.health.why_not_ready(served.name),
         "writable": why_not is None,
         "why_not_writable": why_not,
@@ -123,6 +128,14 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
         "features": {name: _feature_info(model, name) for name in definition.inputs.features},
     }
     return json_reply(msgspec.convert(info, ModelInfo))  # which leaves out the rest of the status
+
+
+def _of_canary(status: Status) -> Status:
+    assert status.canary
+    why_not = f"this is a canary: updates go to snapshot {status.snapshot} until it is promoted"
+    history = {"oldest_revision": status.canary.revision, "log_bytes": 0, "last_update_time": None, "stream": None}
+    fields = msgspec.structs.asdict(status.canary) | history
+    return msgspec.structs.replace(status, **fields, why_not_writable=why_not, pinned=False, evicted_keys=0)
 
 
 def _table_info(table: Table) -> TableInfo:

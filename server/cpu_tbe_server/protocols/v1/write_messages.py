@@ -54,5 +54,13 @@ class RefreshRequest(Write, kw_only=True):
     discard_updates: bool = False
 
 
+class CanaryRequest(Write, kw_only=True):
+    snapshot: Count | None = None
+
+
+class PromoteRequest(Write, kw_only=True):
+    discard_updates: bool = False
+
+
 class RollbackRequest(Write, kw_only=True):
     revision: Count

@@ -8,11 +8,12 @@ from msgspec.json import Decoder
 
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.live.interface import Exported, Refreshed, RolledBack, Updated
+from cpu_tbe.live.interface import CanarySet, Exported, Refreshed, RolledBack, Updated
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
 from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v1 import write_messages as m
+from cpu_tbe_server.protocols.v1.paths import at_each_version
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import Body
 
@@ -73,6 +74,27 @@ def refresh(request: HttpRequest) -> Reply:
     return json_reply(request.served.live.refresh(**_parse_arguments(request, m.RefreshRequest)))
 
 
+def load_canary(request: HttpRequest) -> Reply:
+    """Serve the newest snapshot, or the one named, beside the current one, at /labels/canary and /versions/N.
+
+    It is served as it is on disk. Updates go on to the current snapshot only, which is pinned if it is the older.
+    """
+    return json_reply(request.served.live.load_canary(**_parse_arguments(request, m.CanaryRequest)))
+
+
+def promote(request: HttpRequest) -> Reply:
+    """Refresh to the canary, without loading it again.
+
+    As in any refresh, the updates that its snapshot says it lacks are replayed, and the others are superseded.
+    """
+    return json_reply(request.served.live.promote(**_parse_arguments(request, m.PromoteRequest)))
+
+
+def drop_canary(request: HttpRequest) -> Reply:
+    """Stop serving the canary, and free its memory. The current snapshot stays pinned."""
+    return json_reply(request.served.live.drop_canary(**_parse_arguments(request, m.Write)))
+
+
 def rollback(request: HttpRequest) -> Reply:
     """Undo the updates after a revision, as a new revision."""
     return json_reply(request.served.live.rollback(**_parse_arguments(request, m.RollbackRequest)))
@@ -91,9 +113,12 @@ def _parse_arguments(request: HttpRequest, kind: type[m.Write]) -> dict[str, Any
 
 _MODEL, _READ, _WRITE = "/v1/models/{name}", Permission.READ, Permission.WRITE
 ROUTES = [
-    Route("POST", f"{_MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows),
+    *at_each_version(Route("POST", f"{_MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows)),
     Route("POST", f"{_MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
     Route("POST", f"{_MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
+    Route("POST", f"{_MODEL}:load_canary", _WRITE, load_canary, CanarySet, m.CanaryRequest),
+    Route("POST", f"{_MODEL}:promote", _WRITE, promote, Refreshed, m.PromoteRequest),
+    Route("POST", f"{_MODEL}:drop_canary", _WRITE, drop_canary, CanarySet, m.Write),
     Route("POST", f"{_MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
     Route("POST", f"{_MODEL}:export", _WRITE, export, Exported, m.Write),
 ]

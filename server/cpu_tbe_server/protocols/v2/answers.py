@@ -29,7 +29,7 @@ def model_ready(request: Request) -> m.ModelReady:
 
 def model_metadata(request: Request) -> m.ModelMetadata:
     signature = signature_of(request.current().model)
-    versions = [str(serving.snapshot) for serving in request.served.versions().values()]
+    versions = list(map(str, request.served.numbers()))
     return m.ModelMetadata(request.served.name, versions, _PLATFORM, signature.listed_inputs, signature.listed_outputs)
 
 
@@ -60,7 +60,7 @@ def model_statistics(request: Request) -> m.Statistics:
 def repository_index(request: Request, only_ready: bool) -> list[m.IndexEntry]:
     entries = []
     for name, served in request.service.models.items():
-        ready = {serving.snapshot for serving in served.versions().values()}
+        ready = set(served.numbers())
         for number in sorted(ready.union(() if only_ready else served.live.status().snapshots)):
             state = ("READY", "") if number in ready else ("UNAVAILABLE", "not being served")
             entries.append(m.IndexEntry(name, str(number), *state))

@@ -120,7 +120,7 @@ def model_statistics(request: HttpRequest) -> Reply:
 
 
 def repository_index(request: HttpRequest) -> Reply:
-    """Every snapshot of every model. Only the one being served is READY."""
+    """Every snapshot of every model. Only those being served are READY."""
     return json_reply(answers.repository_index(request, decode_json(request.body, _INDEX, request.limits).ready))
 
 
@@ -150,6 +150,7 @@ ROUTES = [
     Route("GET", "/v2/models/stats", _READ, all_statistics, m.Statistics),
     *_MODEL_ROUTES,
     *(dataclasses.replace(r, path=r.path.replace(_MODEL, _MODEL + "/versions/{version}")) for r in _MODEL_ROUTES),
+    dataclasses.replace(_MODEL_ROUTES[0], path=_MODEL + "/labels/{label}/infer"),
     Route("POST", "/v2/repository/index", _READ, repository_index, list[m.IndexEntry], m.IndexRequest),
     Route("POST", "/v2/repository/models/{name}/load", _WRITE, repository_load, Refreshed, m.LoadRequest),
     Route("POST", "/v2/repository/models/{name}/unload", _WRITE, repository_unload, ErrorReply),
