@@ -8,13 +8,11 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.live import errors, history, loading, rewriting
-from cpu_tbe.live.positions import stream_fields
 from tests.backends.sharding.models import split
-from tests.live import test_keys, test_replicas
+from tests.live import test_keys
 from tests.live.faults import wait_until
 from tests.live.models import ROWS, column, fill, opened, save
 from tests.live.test_refresh import send
-from tests.released.broker import broker
 
 
 def canary_rows(live):
@@ -71,14 +69,14 @@ def test_each_step_of_a_promotion_is_a_revision_of_its_own(root, monkeypatch):
 
 
 def test_keys_are_placed_in_the_canary_at_promotion(tmp_path):
-    root = test_keys.save(tmp_path / "m/1", [10, 11], [1, 1]).parent
+    root = test_keys.save(tmp_path / "m/1", [10, 11], [1, 1], capacity=4).parent
     with opened(root) as live:
-        test_keys.save(root / "2", [11, 12], [2, 2], producers={"p": 0})
+        test_keys.save(root / "2", [11, 12], [2, 2], producers={"p": 0}, capacity=4)
         live.load_canary()
         live.update({"t": {"keys": [13], "rows": test_keys.rows_of([7])}}, producer="p", sequence=1)
         live.update({"t": {"delete": [11]}}, producer="p", sequence=2)
         live.promote()
-        assert test_keys.values_of(live, [10, 11, 12, 13]) == [0, 0, 2, 7]
+        assert test_keys.values_of(live, [12, 13]) == [2, 7] and test_keys.table_of(live).key_map.count == 2
 
 
 def test_neither_the_watcher_nor_a_restart_promotes_a_canary(root):
@@ -166,7 +164,6 @@ def test_a_canary_whose_promotion_was_not_recorded_is_loaded_again(root):
         save(root / "2", 2, producers={"p": 0})
         live.load_canary()
         send(live, 1)
-        full = mock.patch.object(history.LogFile, "publish", autospec=True)
         publish = history.LogFile.publish
 
         def all_but_the_checkpoint(file):
@@ -174,27 +171,10 @@ def test_a_canary_whose_promotion_was_not_recorded_is_loaded_again(root):
                 raise OSError(28, "No space left on device")
             return publish(file)
 
-        with full as patched, pytest.raises(errors.StorageFailed):
-            patched.side_effect = all_but_the_checkpoint
+        with mock.patch.object(history.LogFile, "publish", all_but_the_checkpoint), pytest.raises(errors.StorageFailed):
             live.promote()
         assert (live.status().snapshot, live.status().canary.digest) == (1, None)
         live.rollback(0)
         live.update(fill([2], 7), producer="p", sequence=2)
         live.promote()
         assert column(live)[:4] == [2, 2, 7, 2]
-
-
-def test_a_canary_on_a_replica_has_a_position_only_once_promoted(tmp_path):
-    test_replicas.save(tmp_path / "m/1")
-    with broker(tmp_path, test_replicas.free_port()) as url, test_replicas.replica(tmp_path, url) as live:
-        test_replicas.save(tmp_path / "m/2", 9, position=1)
-        live.load_canary()
-        test_replicas.publish(url, 1, 2)
-        test_replicas.reaches(live, 2)
-        model = live.canary().model
-        assert stream_fields(model, model.revision) == {}
-        live.promote()
-        assert stream_fields(model, 0) == {}  # a reply that was already on its way
-        test_replicas.publish(url, 3)
-        test_replicas.reaches(live, 3)
-        assert test_replicas.column(live, 4) == [9, 9, 2, 3]

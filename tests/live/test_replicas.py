@@ -321,3 +321,18 @@ def test_an_entry_is_not_applied_under_another_id_rule(tmp_path, url):
         with replica(tmp_path / words, url) as live:
             reaches(live, 0 if problem else 1, problem)
             assert values_of(live, words) == values
+
+
+def test_a_canary_on_a_replica_has_a_position_only_once_promoted(tmp_path, url):
+    with replica(tmp_path, url) as live:
+        save(tmp_path / "m/2", 9, position=1)
+        live.load_canary()
+        publish(url, 1, 2)
+        reaches(live, 2)
+        model = live.canary().model
+        assert stream_fields(model, model.revision) == {}
+        live.promote()
+        assert stream_fields(model, 0) == {}  # a reply that was already on its way
+        publish(url, 3)
+        reaches(live, 3)
+        assert column(live, 4) == [9, 9, 2, 3]

@@ -116,9 +116,9 @@ ROUTES = [
     *at_each_version(Route("POST", f"{_MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows)),
     Route("POST", f"{_MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
     Route("POST", f"{_MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
+    Route("POST", f"{_MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
+    Route("POST", f"{_MODEL}:export", _WRITE, export, Exported, m.Write),
     Route("POST", f"{_MODEL}:load_canary", _WRITE, load_canary, CanarySet, m.CanaryRequest),
     Route("POST", f"{_MODEL}:promote", _WRITE, promote, Refreshed, m.PromoteRequest),
     Route("POST", f"{_MODEL}:drop_canary", _WRITE, drop_canary, CanarySet, m.Write),
-    Route("POST", f"{_MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
-    Route("POST", f"{_MODEL}:export", _WRITE, export, Exported, m.Write),
 ]
