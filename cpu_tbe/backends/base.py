@@ -24,7 +24,7 @@ class SnapshotStore(MemoryStore):
     """Every process of one store asks its allocator for the same blocks, in the same order."""
 
     def __init__(self, folder: Path, manifest: Manifest, allocator: Allocator = allocate_zeros) -> None:
-        self.folder, self.manifest = folder, manifest
+        self.folder, self.manifest, self.allocator = folder, manifest, allocator
         # Those that this process keeps in memory.
         self.files: Mapping[str, FileRecord] = {name: record for name, record in manifest.files.items() if name != KEYS}
         self.spare, self.id_maps = SpareRows(folder, manifest, allocator), IdMaps(folder, manifest, allocator)

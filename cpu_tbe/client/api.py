@@ -13,7 +13,7 @@ from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.reads import Embeddings, Predictions, Reads
 from cpu_tbe.client.transport import Body, Transport
-from cpu_tbe.embedding.change import Change, Updates
+from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live.stream import Stream, check_entry_size
 from cpu_tbe.model.inputs.columns import Column
@@ -69,19 +69,22 @@ class Client(Reads):
 
     def update(
         self,
-        updates: Updates | Change,
+        updates: Updates | Change | None = None,
         *,
+        head: HeadUpdate | None = None,
         producer: str | None = None,
         sequence: int | None = None,
         if_revision: int | None = None,
     ) -> dict[str, Any]:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed.
 
-        A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead.
+        A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead. `head` has new weights, named as in
+        `status()["head_weights"]`, which join the same revision.
         """
-        delta = encode_delta(Change.of(updates).under(self._id_rules.for_update(ask_server=self._stream is not None)))
+        change = Change.of({} if updates is None else updates, head)
+        delta = encode_delta(change.under(self._id_rules.for_update(ask_server=self._stream is not None)))
         # A retry is known by its rows alone, as the first try may not have named its id rules.
-        compared = encode_delta(updates) if self._stream and producer else None
+        compared = encode_delta(change) if self._stream and producer else None
         try:
             return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision, compared)
         except ServerError:

@@ -1,7 +1,7 @@
 """A change to a model: the one record that updates, deltas, the log and the stream all carry. Needs no Numba."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.errors import InvalidInput, shown, unknown
-from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, Ints, as_array, as_floats, as_integers
+from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, Floats, Ints, as_array, as_floats, as_integers
 
 # As users write a change: {table: (ids, rows)}, or {table: {"keys": ..., "rows": ..., "delete": ...}}.
 Updates: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike] | Mapping[str, Any]]
+HeadUpdate: TypeAlias = Mapping[str, ArrayLike]  # weights, by their names in the source
 _PARTS = ("ids", "keys", "rows", "delete")
 
 
@@ -81,6 +82,12 @@ class TableChange(NamedTuple):
         return np.ascontiguousarray(self.rows) if packed else as_floats(self.rows, f"table {shown(table)}: rows", 2)
 
 
+def _head_weights(given: HeadUpdate) -> dict[str, Floats]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) and name for name in given):
+        raise InvalidInput("`head` maps the names of weights to their new values")
+    return {name: as_floats(values, f"head weight {shown(name, 200)}", None) for name, values in given.items()}
+
+
 @dataclass(frozen=True)
 class Change:
     """Applied whole or not at all, as one revision."""
@@ -88,9 +95,13 @@ class Change:
     tables: Mapping[str, TableChange]
     base: str | None = None  # the digest of the snapshot that it applies to
     result: str | None = None  # the digest of the snapshot that the model then equals
+    head: Mapping[str, Floats] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, updates: "Updates | Change") -> "Change":
+    def of(cls, updates: "Updates | Change", head: HeadUpdate | None = None) -> "Change":
+        if head is not None:
+            change = cls.of(updates)
+            return replace(change, head={**change.head, **_head_weights(head)})
         if isinstance(updates, Change):
             return updates
         if not isinstance(updates, Mapping):
@@ -103,7 +114,7 @@ class Change:
     @property
     def format_version(self) -> int:
         """The lowest version of a delta, a log or a stream's entry that can hold it."""
-        return 2 if any(table.is_by_key for table in self.tables.values()) else 1
+        return 2 if self.head or any(table.is_by_key for table in self.tables.values()) else 1
 
     def under(self, id_rules: Mapping[str, str | None]) -> "Change":
         """The same, saying which rules its ids were made under."""

@@ -18,7 +18,9 @@ from cpu_tbe.system.arrays import FLOAT32, INT64, UINT8, is_plain
 class PlainUpdates:
     def __init__(self, tables: Iterable[Table], lock: SequenceLock) -> None:
         self._tables = {
-            table.name: table for table in tables if table.in_memory and not (table.pruning or table.key_map)
+            table.name: table
+            for table in tables
+            if table.in_memory and not (table.pruning or table.key_map or table.has_copy)
         }
         self._lock = lock
 

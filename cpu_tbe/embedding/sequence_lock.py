@@ -44,7 +44,7 @@ class SequenceLock:
         self.address = address_of(self._counters)  # for native readers
         self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
         self._queue_lock, self._held = queue_lock or ThreadLock(), _Held()
-        self.placing = ThreadLock()  # held from choosing rows for keys until they are written; readers ignore it
+        self.placing = ThreadLock()  # held from placing a change until it is written; readers ignore it
         warm(begin_read, end_read, begin_write, end_write)
 
     @property

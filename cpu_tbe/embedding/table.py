@@ -31,6 +31,7 @@ class Table(StoredTable):
     def __init__(self, codec: RowCodec, data: Bytes | int, id_map: IdMap = None, store: RowStore = MEMORY) -> None:
         super().__init__(codec, data, id_map)
         self.store = store
+        self.has_copy = False  # in a model's head, which an update would not reach
         self.linked: frozenset[str] = frozenset()  # the tables that must hold the same keys in the same rows
         self._lock: Callable[[], SequenceLock | None] = lambda: None
 

@@ -19,7 +19,7 @@ from cpu_tbe.embedding.row_store import MEMORY
 from cpu_tbe.embedding.search import Found, IdLists, Metric, Search
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table, common_lock
-from cpu_tbe.embedding.updates import prepare
+from cpu_tbe.embedding.updates import HeadStore, prepare
 from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, OUT_AT, OUT_STRIDE
 from cpu_tbe.system.arrays import Array, Floats, as_array, as_count
@@ -96,6 +96,7 @@ class TBE:
         self._total_dim = int(plan.dims.sum())
         self._pools_all = not plan.unpooled.any()
         self._skipped_rows = self._evicted_keys = 0
+        self.head_store: HeadStore | None = None  # of the model that it is part of
         self._counting = threading.Lock()
 
     @property
@@ -225,8 +226,8 @@ class TBE:
         """
         if type(updates) is dict and (revision := self._plain_updates.apply(updates)) is not None:
             return revision
-        prepared, lock = prepare(self._tables, Change.of(updates)), self.plan.lock
-        if prepared.unplaced:
+        prepared, lock = prepare(self._tables, Change.of(updates), self.head_store), self.plan.lock
+        if prepared.unplaced or prepared.unplaced_head:
             with lock.placing.exclusive():
                 revision = (prepared := prepared.place()).apply(lock)
         else:

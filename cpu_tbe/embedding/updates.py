@@ -1,10 +1,12 @@
 """Changes in steps: `prepare` and `place` do all that can fail, and `apply` cannot. A server logs before the last.
 
-`prepare` needs no lock. `place` chooses the rows for keys, so no other writer may come between it and `apply`.
+`prepare` needs no lock. `place` chooses the rows for keys and joins head weights to the current ones, so no other
+writer may come between it and `apply`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
 from cpu_tbe.kernels.scatter import warm_scatter
-from cpu_tbe.system.arrays import UINT8
+from cpu_tbe.system.arrays import UINT8, Floats
 
 
 class KeyWrite(NamedTuple):
@@ -30,8 +32,23 @@ class KeyWrite(NamedTuple):
     placement: Placement
 
 
+class HeadWrite(NamedTuple):
+    share: Callable[[], None]  # before the sequence lock is taken
+    switch: Callable[[], None]  # inside it
+
+
+class HeadStore(Protocol):
+    """Whatever holds a model's head weights."""
+
+    def checked(self, given: Mapping[str, Floats]) -> dict[str, Floats]:
+        """Private copies, once their names, shapes and values are known to fit."""
+
+    def stage(self, given: Mapping[str, Floats]) -> HeadWrite:
+        """Do all that can fail in joining checked weights to the current ones."""
+
+
 class Prepared(NamedTuple):
-    """A change that is known to fit, but for the keys of `unplaced` tables."""
+    """A change that is known to fit, but for the keys of `unplaced` tables and an `unplaced_head`."""
 
     change: Change  # packed, and with its pruned rows, for a replay onto a snapshot that keeps them
     tables: Mapping[str, Table]
@@ -40,6 +57,8 @@ class Prepared(NamedTuple):
     key_writes: Sequence[KeyWrite] = ()
     unplaced: Sequence[str] = ()
     key_counts: KeyCounts | None = None  # over all tables, once it has placed keys
+    unplaced_head: HeadStore | None = None
+    head_write: HeadWrite | None = None
 
     @property
     def rows(self) -> int:
@@ -50,7 +69,13 @@ class Prepared(NamedTuple):
         return sum(len(rows.rows) for rows in self.change.tables.values()) - self.rows
 
     def place(self, waiting: dict[str, FutureKeys] | None = None) -> "Prepared":
-        """With its keys in rows. Changes that will be applied in turn share one `waiting`, which starts empty."""
+        """With its keys in rows. Changes that will be applied in turn share one `waiting`, which starts empty.
+
+        Only one of them may have head weights.
+        """
+        if store := self.unplaced_head:
+            write = store.stage(self.change.head)
+            return self._replace(unplaced_head=None).place(waiting)._replace(head_write=write)
         if not self.unplaced:
             return self
         waiting, changes, counts = {} if waiting is None else waiting, dict(self.change.tables), {}
@@ -60,15 +85,17 @@ class Prepared(NamedTuple):
             future = waiting[name] = waiting.get(name) or FutureKeys(key_map)
             placement, counts[name] = future.place(change.keys, change.deleted)
             changes[name] = change._replace(placement=placement)
-        placed = _staged(self.tables, Change(changes), self.writes, self.unplaced)
+        placed = _staged(self.tables, replace(self.change, tables=changes), self.writes, self.unplaced)
         for name in self.unplaced:  # only now is it sure to be applied
             waiting[name].add(changes[name], counts[name])
         return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))))
 
     def apply(self, lock: SequenceLock, revision: int | None = None) -> int:
         """Write it as one revision, the next unless one is given, and return that."""
-        assert not self.unplaced
-        if not self.key_writes:
+        assert not self.unplaced and not self.unplaced_head
+        if self.head_write:
+            self.head_write.share()
+        elif not self.key_writes:
             return lock.write(self._write, revision)
         for table, key_map, keys, placement in self.key_writes:
             if table.in_memory:
@@ -84,6 +111,8 @@ class Prepared(NamedTuple):
             write()
         for _, key_map, keys, placement in self.key_writes:
             key_map.write(keys, placement)
+        if self.head_write:
+            self.head_write.switch()
 
     def _write_whole(self) -> None:
         try:
@@ -93,13 +122,27 @@ class Prepared(NamedTuple):
             raise
 
 
-def prepare(tables: Mapping[str, Table], change: Change) -> Prepared:
-    """Check the ids and keys, and quantize the rows. A change from the log is already placed."""
+def prepare(tables: Mapping[str, Table], change: Change, head: HeadStore | None = None) -> Prepared:
+    """Check the ids, keys and head weights, and quantize the rows. The keys of a change from the log are placed."""
+    if not change.head:
+        return _prepare_tables(tables, change)
+    if head is None:
+        raise InvalidInput(f"the update has head weight {shown(next(iter(change.head)))}, but the model has no head")
+    weights, prepared = head.checked(change.head), _prepare_tables(tables, change)
+    return prepared._replace(change=replace(prepared.change, head=weights), unplaced_head=head)
+
+
+def _prepare_tables(tables: Mapping[str, Table], change: Change) -> Prepared:
     packed, writes, keyed = {}, [], []
     for name, rows in change.tables.items():
         if name not in tables:
             raise unknown("table", name, tables)
         table, ids = tables[name], rows.ids.astype(np.int64)
+        if table.has_copy and (len(rows.rows) or rows.deleted):
+            raise InvalidInput(
+                f"table {name!r} takes no updates: the model also uses it whole, from a copy that they would not "
+                "reach; refresh to a new snapshot instead"
+            )
         if table.key_map is not None:
             check_ids(table.key_map, ids)
             fitted = TableChange(ids, _packed(table, rows), table.format, table.dim, None, *rows[5:])

@@ -224,7 +224,8 @@ FORMATS = [
         block=BLOCK,
         holds=(
             f"finite rows with at most {_WORST:g} times int{bits}'s error, which rules out one that spans over "
-            f"{_SCALES[-1] * (2**bits - 1):g}, or is over about 8 times as far from zero as it spans; int{bits} holds more"
+            f"{_SCALES[-1] * (2**bits - 1):g}, or is over about 8 times as far from zero as it spans; "
+            f"int{bits} holds more"
         ),
         encoders={DEFAULT_METHOD: partial(_encode_rows, bits)},
         unpack=partial(unpack_codes, bits),

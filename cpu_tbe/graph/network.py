@@ -14,7 +14,7 @@ from cpu_tbe.graph.lookups import Request, Sources
 from cpu_tbe.graph.onnx_runtime import OnnxPart
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.rewrites import prune
-from cpu_tbe.graph.steps import Column, Linear
+from cpu_tbe.graph.steps import Column, Linear, Step
 from cpu_tbe.graph.trace import trace
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.system.arrays import Array, Floats
@@ -102,6 +102,28 @@ class Network:
             while spare and (len(kept) > MAX_PROGRAMS or sum(p.elements for p in kept.values()) > _MAX_KEPT_ELEMENTS):
                 del kept[spare.pop()]
         return program
+
+    def pack_like(self, old: Weights, new: Weights) -> None:
+        """Make `new` ready for the usual program, and for those that have run with `old`. Others pack on first use."""
+        new.since = next(self._uses)
+        with self._listing:
+            programs = [p for request, p in self._programs.items() if request == self.usual or p.last_use >= old.since]
+        for program in programs:
+            program.pack_like(old, new)
+        if self.onnx:
+            self.onnx.open_like(old, new)
+
+    @cached_property
+    def _fixed(self) -> tuple[int, Sequence[tuple[int, str | Floats]], Sequence[Step]]:
+        t = trace(self.graph, self.tensors, {}, list(self.graph.outputs)).tracer
+        return t.fixed_count, t.fixed_sources, t.fixed_steps
+
+    def not_finite(self, weights: Weights) -> int:
+        """How many of the values that are computed from the weights alone are NaN or infinite."""
+        if not (steps := self._fixed[2]):
+            return 0
+        values = weights.fixed_values(*self._fixed)
+        return sum(int(np.count_nonzero(~np.isfinite(values[~step.out]))) for step in steps)
 
     def finish(
         self,

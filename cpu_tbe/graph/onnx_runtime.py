@@ -12,6 +12,7 @@ from cpu_tbe.errors import BadValue, ConfigError
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.system.arrays import Array, Floats
 
+MODEL = "onnx model"  # a tensor among the weights that takes the place of a model which has its weights inside it
 _FATAL_ONLY = 4  # errors are raised, so they need not be logged too
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -80,9 +81,14 @@ class OnnxPart:
         if key not in sessions:
             with self._opening:
                 external = {name: weights.tensors[name] for name in self.weights}
-                sessions[key] = sessions.get(key) or open_session(self.model, threads, external)
+                model = weights.tensors[MODEL].tobytes() if MODEL in weights.tensors else self.model
+                sessions[key] = sessions.get(key) or open_session(model, threads, external)
                 self.dtypes = input_dtypes(sessions[key])
         return sessions[key]
+
+    def open_like(self, old: Weights, new: Weights) -> None:
+        for threads, _ in list(cast(dict[tuple[int, int], Any], old.bound.get(self, {}))):
+            self.session(new, threads)
 
     def run(
         self, weights: Weights, threads: int, feeds: Mapping[str, tuple[Array, int]], outputs: Sequence[str]

@@ -100,7 +100,7 @@ class Program:
         for listed in pooled:  # as the batch has them, so that it may need no copy
             listed.sort(key=lambda step: order.get(step.input.feature, 0) if isinstance(step, Column) else len(order))
         self.pooled_features = [str(step.input.feature) for step in pooled[1] if isinstance(step, Column)]
-        self.lookups = Lookups(
+        self.lookups: Lookups = Lookups(
             [step for step in steps if _kind(step) == "exact"], pooled, floats, varies, request, sources
         )
         self.nanoseconds = sum(map(_nanoseconds, self._sample_steps))  # for one sample, roughly
@@ -187,6 +187,12 @@ class Program:
         runtime.run.warm(threads)
         for calls in (self._lone_calls, self._block_calls):
             self._bound(calls, weights)
+
+    def pack_like(self, old: Weights, new: Weights) -> None:
+        """Pack `new` for the calls that `old` is packed for."""
+        for name in ("_lone_calls", "_block_calls"):
+            if (calls := vars(self).get(name)) and calls in old.bound:
+                self._bound(calls, new)
 
     def is_prepared(self, weights: Weights, rows: int) -> bool:
         """Whether `run` would neither compile nor pack."""

@@ -35,6 +35,7 @@ class Weights:
 
     def __init__(self, tensors: Mapping[str, Array]) -> None:
         self.tensors = tensors
+        self.since = 0  # how many times the network's programs had been used when these were packed
         self.bound: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()  # by whoever needs them
         self._packed: weakref.WeakValueDictionary[int, Floats] = weakref.WeakValueDictionary()
         self._sharing = threading.Lock()

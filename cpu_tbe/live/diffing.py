@@ -1,7 +1,7 @@
 """The delta that turns one snapshot into another, streamed in little memory."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +13,15 @@ from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live import key_diffing
-from cpu_tbe.model.files import read_id_rules
-from cpu_tbe.model.heads import imported
+from cpu_tbe.model.files import read_head, read_id_rules
+from cpu_tbe.model.heads import Head, imported
+from cpu_tbe.model.heads.recipe import RECIPE, without_recipe
+from cpu_tbe.model.heads.source_weights import source_weights
 from cpu_tbe.snapshot.delta import delta_chunks, naming_tensors
 from cpu_tbe.snapshot.folder import load_tensors, map_verified, write_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
 from cpu_tbe.snapshot.tensor_file import Tensor
-from cpu_tbe.system.arrays import INT64, UINT8, Array, Bytes, Ints
+from cpu_tbe.system.arrays import INT64, UINT8, Array, Bytes, Floats, Ints
 
 _STREAMED = np.empty((0, 0), UINT8)  # in place of rows that are read only as they are written
 
@@ -29,13 +31,15 @@ class Difference:
     rows: dict[str, int]  # changed or new, for each table that differs
     deleted: dict[str, int]  # keys, for each table that lost any
     bytes: int
+    head_weights: int = 0
 
 
 @dataclass(frozen=True)
 class _Contents:
     manifest: Manifest
     tables: dict[str, Table]
-    others: dict[str, Array]  # every tensor that is not a table's rows
+    others: dict[str, Array]  # every tensor that is neither a table's rows nor the head's
+    head: Head | None
 
     @classmethod
     def open(cls, folder: Path) -> "_Contents":
@@ -43,8 +47,8 @@ class _Contents:
         store = open_store(folder, manifest)
         tensors = load_tensors(folder, store.files, map_verified)
         tables = {table.name: table for table in store.open_tables(tensors)}
-        others = {key: tensor for key, tensor in tensors.items() if not key.startswith(("tables/", "shards/"))}
-        return cls(manifest, tables, others)
+        others = {key: tensor for key, tensor in tensors.items() if not key.startswith(("tables/", "shards/", "head/"))}
+        return cls(manifest, tables, others, read_head(manifest, tensors))
 
 
 def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
@@ -61,9 +65,35 @@ def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
         yield "their inputs differ"
     if old.manifest.head != new.manifest.head:
         yield "their heads differ"
-    for key in sorted(old.others.keys() | new.others.keys()):
-        if key not in old.others or key not in new.others or not np.array_equal(old.others[key], new.others[key]):
-            yield f"tensor {key!r} differs"
+    yield from (f"tensor {key!r} differs" for key in _differing(old.others, new.others))
+
+
+def _differing(old: Mapping[str, Array], new: Mapping[str, Array]) -> list[str]:
+    keys = sorted(old.keys() | new.keys())
+    return [key for key in keys if key not in old or key not in new or not np.array_equal(old[key], new[key], True)]
+
+
+def _refusal(difference: str, new_folder: Path) -> InvalidInput:
+    return InvalidInput(
+        f"a delta holds only table rows, keys and head weights, but {difference}; refresh to {new_folder} instead"
+    )
+
+
+def _changed_head(old: Head, new: Head, new_folder: Path) -> dict[str, Floats]:
+    """By the names that a server of the old snapshot knows."""
+    if RECIPE in _differing(old.tensors, new.tensors):  # only their layers can be compared
+        had_recipe, old, new = RECIPE in old.tensors, without_recipe(old), without_recipe(new)
+        if had_recipe and _differing(old.tensors, new.tensors):
+            raise _refusal("their heads differ, and were not converted in the same way", new_folder)
+    if not _differing(old.tensors, new.tensors):
+        return {}
+    before, after = source_weights(old), source_weights(new)
+    if before.shapes() != after.shapes():
+        raise _refusal("their heads' weights have other names or shapes", new_folder)
+    # With the same weights, any difference is in the graph or its constants.
+    if rest := _differing(before.head_with(after.values).tensors, after.head_with(after.values).tensors):
+        raise _refusal(f"tensor {'head/' + rest[0]!r} differs", new_folder)
+    return {name: after.values[name] for name in _differing(before.values, after.values)}
 
 
 def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
@@ -94,7 +124,8 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
         raise InvalidInput(f"cannot write the delta to {output}; name a file in an existing folder")
     old, new = _Contents.open(old_folder), _Contents.open(new_folder)
     if difference := next(_other_differences(old, new), None):
-        raise InvalidInput(f"a delta holds only table rows and keys, but {difference}; refresh to {new_folder} instead")
+        raise _refusal(difference, new_folder)
+    head = _changed_head(old.head, new.head, new_folder) if old.head and new.head else {}
     tensors, changed, rules = [], {}, read_id_rules(new.manifest, new.others)
     is_imported = new.manifest.head is not None and new.manifest.head.kind == imported.KIND
     by_key, counts = key_diffing.changed_keys(old.tables, new.tables, is_imported), {}
@@ -105,13 +136,12 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
             changed[name] = TableChange(ids, _STREAMED, table.format, table.dim, rule, keys, deleted)
             packed = Tensor(f"{name}/packed", UINT8, (len(stored), table.codec.row_bytes), _blocks(table, stored))
             tensors += [*naming_tensors(name, changed[name]), packed]
-    digests = () if any_base else (old.manifest.digest, new.manifest.digest)
+    base, result = (None, None) if any_base else (old.manifest.digest, new.manifest.digest)
     draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
     try:
-        written = write_file(draft, delta_chunks(tensors, Change(changed, *digests)))
+        written = write_file(draft, delta_chunks(tensors, Change(changed, base, result, head)))
         draft.replace(output)
     finally:
         draft.unlink(missing_ok=True)
-    return Difference(
-        counts, {name: len(rows.deleted) for name, rows in changed.items() if rows.deleted}, written.bytes
-    )
+    deleted_keys = {name: len(rows.deleted) for name, rows in changed.items() if rows.deleted}
+    return Difference(counts, deleted_keys, written.bytes, len(head))

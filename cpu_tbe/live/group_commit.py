@@ -56,6 +56,8 @@ class GroupCommit:
                     producers |= {update.producer} - {None}
                     latest = record.info
                     keys += sum(len(t.keys or ()) + len(t.deleted or ()) for t in record.change.tables.values())
+                    if record.change.head:  # the next head is joined to this one, so this one must be applied first
+                        break
                 else:
                     update.outcome = Updated(loaded.snapshot.number, loaded.model.revision, 0, 0, duplicate=True)
             except Exception as error:  # it belongs to that update's caller

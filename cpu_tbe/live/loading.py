@@ -49,7 +49,7 @@ class LoadedSnapshot:
         return self.model.tbe.plan.lock
 
     def prepare(self, change: Change) -> Prepared:
-        return prepare(self.model.tbe.tables, change)
+        return prepare(self.model.tbe.tables, change, self.model.tbe.head_store)
 
 
 def retire(loaded: LoadedSnapshot) -> None:

@@ -42,6 +42,14 @@ class Loaded:
 
 
 @dataclass(frozen=True)
+class PackHead:
+    """New head weights are about to be served. The worker sends this back once it is ready for them."""
+
+    generation: int
+    ticket: int
+
+
+@dataclass(frozen=True)
 class Connect:
     """With it comes a socket on which the worker will send `MethodCall`s, once the supervisor has sent None on it."""
 
@@ -55,8 +63,8 @@ class MethodCall:
     keywords: dict[str, Any]
 
 
-ToWorker: TypeAlias = Load | Release | Joined
-ToSupervisor: TypeAlias = Loaded | Connect
+ToWorker: TypeAlias = Load | Release | Joined | PackHead
+ToSupervisor: TypeAlias = Loaded | Connect | PackHead
 
 
 def lock_in(block: SharedBlock) -> SequenceLock:

@@ -39,6 +39,9 @@ def _content_hash(change: Change) -> str:
             if len(array):
                 digest.update(ascii((part, len(array))).encode())
                 digest.update(array.data)
+    for name in sorted(change.head):
+        digest.update(ascii((name, change.head[name].shape)).encode())
+        digest.update(change.head[name].reshape(-1).data)
     return digest.hexdigest()
 
 
@@ -95,7 +98,7 @@ class PendingUpdate:
         if self.change.base and self.change.result:
             digest: str | None = self.change.result
         else:
-            digest = None if packed.tables else latest.digest
+            digest = None if packed.tables or packed.head else latest.digest
         info = RecordInfo(
             kind="update",
             revision=latest.revision + 1,

@@ -1,4 +1,4 @@
-"""Rows rebuilt from the history: for a restart, a compaction, a roll-back, and a replay onto a new snapshot."""
+"""Changes rebuilt from the history: for a restart, a compaction, a roll-back, and a replay onto a new snapshot."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from cpu_tbe.live.producers import SeenUpdate
 from cpu_tbe.live.update_log import LogFile, Record, RecordInfo, RecordLocation
 from cpu_tbe.model.id_rules import IdRuleChanged, IdRules
 from cpu_tbe.snapshot.key_file import read_keys
-from cpu_tbe.system.arrays import Bytes, Ints
+from cpu_tbe.system.arrays import Bytes, Floats, Ints
 
 RuleOf: TypeAlias = Callable[[str, Ints], str | None]  # a table and its updated rows -> their id rule, if known
 _Piece: TypeAlias = tuple[str, TableChange]
@@ -53,29 +53,35 @@ class _Marks:
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self._tables = tables
         self._bits = {name: np.zeros(table.stored_rows // 8 + 1, np.uint8) for name, table in tables.items()}
+        self.head: dict[str, Floats] = {}  # the last value of each weight in those records
 
     def flip(self, table: str, change: TableChange, marked: bool) -> Ints:
         return _flip_marks(self._bits[table], row_states.rows_named(self._tables[table], change), marked)
 
     def newest(self, locations: Sequence[RecordLocation], marked: bool) -> Iterator[_Piece]:
         for location in reversed(locations):
-            for table, rows in location.read().change.tables.items():
+            change = location.read().change
+            self.head |= {name: values.copy() for name, values in change.head.items() if name not in self.head}
+            for table, rows in change.tables.items():
                 if len(positions := self.flip(table, rows, marked)):
                     yield table, row_states.picked(rows, positions)
 
 
-def _joined(pieces: Iterable[_Piece]) -> Change:
+def _joined(pieces: Iterable[_Piece], head: Mapping[str, Floats] | None = None) -> Change:
     by_table: dict[str, list[TableChange]] = defaultdict(list)
     for table, rows in pieces:
         by_table[table].append(rows)
-    return Change({table: row_states.joined(parts) for table, parts in by_table.items()})
+    return Change({table: row_states.joined(parts) for table, parts in by_table.items()}, head=head or {})
 
 
 def restore(history: History, loaded: LoadedSnapshot) -> None:
     """Replay the whole history onto its snapshot."""
+    head: dict[str, Floats] = {}  # only the last weights are packed
     for location in history.records():
-        loaded.prepare(location.read().change).apply(loaded.lock)
-    loaded.lock.write(lambda: None, history.latest.revision)
+        change = location.read().change
+        head |= {name: values.copy() for name, values in change.head.items()}
+        loaded.prepare(Change(change.tables)).apply(loaded.lock)
+    loaded.prepare(Change({}, head=head)).place().apply(loaded.lock, history.latest.revision)
 
 
 def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, seen: list[SeenUpdate]) -> None:
@@ -98,13 +104,13 @@ def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, se
             if size >= _MERGED_RECORD_BYTES or len(pieces) >= _MERGED_RECORD_PIECES:
                 yield Record(info, _joined(pieces))
                 pieces, size = [], 0
-        yield Record(info, _joined(pieces))
+        yield Record(info, _joined(pieces, marks.head))
 
     history.compact(due, msgspec.structs.replace(history.base, merged=merged, seen_updates=seen), records())
 
 
 def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record:
-    """The record that gives every row written since revision `target` the value that it had then."""
+    """The record that gives every row and head weight written since revision `target` the value that it had then."""
     oldest, latest, logged = history.oldest.revision, history.latest, history.logged()
     if not oldest <= target <= latest.revision:
         raise CannotRollBack(
@@ -113,7 +119,10 @@ def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record
     marks = _Marks(loaded.model.tbe.tables)
     earlier, later = logged[: target - oldest], logged[target - oldest :]
     written = _joined(marks.newest(later, marked=False)).tables
-    pieces = list(marks.newest(history.checkpointed() + earlier, marked=True)) if written else []
+    replaced, marks.head = list(marks.head), {}
+    pieces = list(marks.newest(history.checkpointed() + earlier, marked=True)) if written or replaced else []
+    versions = loaded.model.head_versions
+    head = {name: marks.head.get(name, versions.source.values[name]) for name in replaced} if versions else {}
     untouched = {  # what is still marked was first written after `target`
         table: row_states.picked(rows, positions)
         for table, rows in written.items()
@@ -132,7 +141,7 @@ def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record
         time=latest.time,
         target=target,
     )
-    return Record(info, _joined(pieces))
+    return Record(info, _joined(pieces, head))
 
 
 def _from_snapshot(loaded: LoadedSnapshot, changes: Mapping[str, TableChange]) -> list[_Piece]:
@@ -185,7 +194,7 @@ def replay(
                 if earlier and (now := loaded.model.tbe.tables.get(table)) and now.key_map and not rows.is_by_key:
                     tables[table] = rows = earlier.by_key(table, rows)
                 loaded.model.id_rules.check(table, rows.ids, made_under(table, rows.ids))
-            prepared = loaded.prepare(Change(tables))
+            prepared = loaded.prepare(Change(tables, head=record.change.head))
             if apply:  # each as a revision of its own, for a canary's readers
                 prepared = prepared.place()
                 prepared.apply(loaded.lock)

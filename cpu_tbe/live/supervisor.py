@@ -1,10 +1,12 @@
 """The supervisor's side of several workers: it shares its tables with them, and makes the writes that they forward."""
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ from cpu_tbe.live.messages import (
     Load,
     Loaded,
     MethodCall,
+    PackHead,
     Release,
     ToSupervisor,
     ToWorker,
@@ -34,6 +37,7 @@ from cpu_tbe.system.channel import Channel, DescriptorsLost
 from cpu_tbe.system.shared_memory import SharedBlock
 
 _LOADING_SECONDS = 300.0  # enough to compile every kernel on a busy machine
+_PACKING_SECONDS = 5.0  # after that, a worker packs new head weights when a request needs them
 
 
 class _Worker:
@@ -43,6 +47,7 @@ class _Worker:
         self.alive, self._channel, self._live, self._kill = True, channel, live, kill
         self._answered = threading.Condition()
         self._answers: dict[int, str | None] = {}  # by generation: why loading failed
+        self._packed = 0  # the last ticket that it has sent back
         threading.Thread(target=self._listen, name="worker link", daemon=True).start()
 
     def send(self, message: ToWorker, blocks: Sequence[SharedBlock] = ()) -> None:
@@ -57,6 +62,10 @@ class _Worker:
                 self._answered.wait_for(lambda: not self.alive)
             return self._answers.pop(generation, None)
 
+    def wait_until_packed(self, ticket: int, deadline: float) -> None:
+        with self._answered:
+            self._answered.wait_for(lambda: self._packed >= ticket or not self.alive, deadline - time.monotonic())
+
     def _listen(self) -> None:
         with contextlib.closing(self._channel), contextlib.suppress(OSError, EOFError):
             while True:
@@ -64,10 +73,12 @@ class _Worker:
                     message, descriptors = self._channel.receive()
                 except DescriptorsLost:  # of a `Connect`; the worker sees its socket close
                     continue
-                if isinstance(message, Loaded):
-                    with self._answered:
+                with self._answered:
+                    if isinstance(message, Loaded):
                         self._answers[message.generation] = message.failure
-                        self._answered.notify_all()
+                    elif isinstance(message, PackHead):
+                        self._packed = message.ticket
+                    self._answered.notify_all()
                 for descriptor in descriptors:  # of a `Connect`
                     calls = Channel[Any, MethodCall](socket.socket(fileno=descriptor))
                     threading.Thread(target=self._answer_calls, args=(calls,), name="worker calls", daemon=True).start()
@@ -98,7 +109,7 @@ class SharedLoader(Loader):
         super().__init__(1, workers)
         self._generation_memory = SharedBlock.new(16)
         self._active = self._generation_memory.map().view(np.int64)
-        self._numbers = itertools.count(1)
+        self._numbers, self._tickets = itertools.count(1), itertools.count(1)
         self._generations: dict[LoadedSnapshot, tuple[Load, list[SharedBlock]]] = {}
         self._workers: list[_Worker] = []
         self._sending = threading.Lock()  # so that a worker that joins hears of each generation exactly once
@@ -133,7 +144,18 @@ class SharedLoader(Loader):
         if failures := list(filter(None, [worker.wait_until_loaded(generation) for worker in workers])):
             self.release(loaded)
             raise Unavailable(f"a worker could not take snapshot {snapshot.number}: {failures[0]}")
+        if versions := loaded.model.head_versions:
+            versions.tell_workers = functools.partial(self._pack_head, generation)
         return loaded
+
+    def _pack_head(self, generation: int) -> None:
+        with self._sending:
+            message, workers = PackHead(generation, next(self._tickets)), self._workers
+            for worker in workers:
+                worker.send(message)
+        deadline = time.monotonic() + _PACKING_SECONDS
+        for worker in workers:
+            worker.wait_until_packed(message.ticket, deadline)
 
     def activate(self, loaded: LoadedSnapshot, canary: LoadedSnapshot | None = None) -> None:
         self._active[STABLE] = self._generations[loaded][0].generation

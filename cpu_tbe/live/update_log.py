@@ -67,6 +67,7 @@ class _Description(msgspec.Struct, rename={"info": "entry"}, omit_defaults=True)
     tables: list[tuple[str, str, int, int, int]]  # name, format, dim, rows, bytes a row
     state: msgspec.Raw
     tensors: tuple[tuple[str, Literal["int64", "uint8", "float32"], tuple[int, ...]], ...] = ()  # since version 2
+    head: tuple[tuple[str, tuple[int, ...]], ...] = ()  # likewise: the name and shape of each float32 weight
 
 
 class RecordLocation(msgspec.Struct, frozen=True, gc=False):
@@ -95,9 +96,10 @@ def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
             by_key = {"packed": rows.rows[len(rows.ids) :], **key_parts(rows), **rows.placement._asdict()}
             named |= {f"{name}/{part}": array for part, array in by_key.items()}
     tensors: Any = tuple((name, array.dtype.name, array.shape) for name, array in named.items())
-    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state), tensors))
+    head = tuple((name, array.shape) for name, array in record.change.head.items())
+    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state), tensors, head))
     parts = [memoryview(text + b" " * (-len(text) % 8))]
-    for array in (*arrays, *named.values()):
+    for array in (*arrays, *named.values(), *record.change.head.values()):
         parts += [array.reshape(-1).view(np.uint8).data, memoryview(bytes(-array.nbytes % 8))]
     digest = xxhash.xxh3_64()
     for part in parts:
@@ -115,14 +117,21 @@ def _parse(content: Bytes, at: int) -> Record:
         ids, at = content[at : at + 8 * count].view(np.int64), at + 8 * count
         tables[table] = TableChange(ids, content[at : at + count * width].reshape(count, width), format, dim)
         at += count * width + -(count * width) % 8
+
+    def next_tensor(dtype: str, shape: tuple[int, ...]) -> Array:
+        nonlocal at
+        start, size = at, math.prod(shape) * np.dtype(dtype).itemsize
+        at += size + -size % 8
+        return content[start : start + size].view(dtype).reshape(shape)
+
     named: dict[str, dict[str, Array]] = {}
     for name, dtype, shape in description.tensors:
-        size, (table, _, part) = math.prod(shape) * np.dtype(dtype).itemsize, name.rpartition("/")
-        named.setdefault(table, {})[part] = content[at : at + size].view(dtype).reshape(shape)
-        at += size + -size % 8
+        table, _, part = name.rpartition("/")
+        named.setdefault(table, {})[part] = next_tensor(dtype, shape)
+    head = {name: next_tensor("float32", shape) for name, shape in description.head}
     for table, parts in named.items():
         tables[table] = _with_keys(tables[table], parts)
-    return Record(description.info, Change(tables), bytes(description.state))
+    return Record(description.info, Change(tables, head=head), bytes(description.state))
 
 
 def _with_keys(change: TableChange, parts: dict[str, Array]) -> TableChange:

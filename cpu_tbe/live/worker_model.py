@@ -34,6 +34,7 @@ from cpu_tbe.live.messages import (
     Load,
     Loaded,
     MethodCall,
+    PackHead,
     Release,
     ToSupervisor,
     ToWorker,
@@ -61,7 +62,7 @@ def _attach(message: Load, blocks: list[SharedBlock], threads: int | None) -> Lo
     store = open_store(folder, manifest, message.options, lambda _: next(memory).map(), message.handle, descriptors)
     files = [next(memory).map(populate=store.loads_whole_files) for _ in store.files]
     tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
-    model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), manifest)
+    model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), manifest, store.allocator)
     model.warm()
     return LoadedSnapshot(snapshot, model, store, files)
 
@@ -106,6 +107,11 @@ class WorkerModel:
                 self._control.send(Loaded(message.generation, self._load(message, blocks)))
             case Release() if loaded := self._loaded.pop(message.generation, None):
                 retire(loaded)
+            case PackHead():
+                if (loaded := self._loaded.get(message.generation)) and loaded.model.head_versions:
+                    with contextlib.suppress(MemoryError):  # a request will try again
+                        loaded.model.head_versions.get_ready()
+                self._control.send(message)
             case Joined():
                 self._generation, self._joined = blocks[0].map().data.cast("q"), True
 

@@ -134,7 +134,7 @@ class Writer:
             with storage_errors("read the update log"):
                 record = rewriting.rolled_back(state.history, state.loaded, target)
             undone = max(0, state.history.latest.updates - record.info.updates)
-            prepared, snapshot = state.loaded.prepare(record.change), state.loaded.snapshot.number
+            prepared, snapshot = state.loaded.prepare(record.change).place(), state.loaded.snapshot.number
             state.log([record])
             revision = state.apply(prepared, record)
         logger.info("%s: revision %d rolls back to revision %d", self.name, revision, target)

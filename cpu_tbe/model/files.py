@@ -146,11 +146,11 @@ def read_id_rules(manifest: Manifest, tensors: Mapping[str, Array]) -> IdRules:
     return IdRules(manifest.inputs, rows, _read_vocabularies(manifest, tensors))
 
 
+def read_head(manifest: Manifest, tensors: Mapping[str, Array]) -> Head | None:
+    stored = {key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")}
+    return Head(manifest.head.kind, stored, manifest.head.settings) if manifest.head else None
+
+
 def _read_definition(store: SnapshotStore, tensors: Mapping[str, Array]) -> Definition:
-    manifest, head = store.manifest, None
-    if manifest.head:
-        stored = {
-            key.removeprefix("head/"): np.array(array) for key, array in tensors.items() if key.startswith("head/")
-        }
-        head = Head(manifest.head.kind, stored, manifest.head.settings)
+    manifest, head = store.manifest, read_head(store.manifest, tensors)
     return Definition(manifest.inputs, _read_vocabularies(manifest, tensors, store.id_maps.vocabulary_memory), head)

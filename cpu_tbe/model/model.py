@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.choose import StoreOptions, open_store
 from cpu_tbe.backends.sharding.files import shard_tensors
 from cpu_tbe.backends.ssd import SSD
-from cpu_tbe.embedding.change import Change, Updates
+from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.embedding.feature import Feature
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
@@ -23,12 +24,15 @@ from cpu_tbe.embedding.updates import warm_updates
 from cpu_tbe.errors import BadId, ConfigError, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.lookups import Request, Sources
+from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.program import Program
+from cpu_tbe.graph.weights import Weights
 from cpu_tbe.model.batch import Batch, Fault, by_row
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import Description, describe
 from cpu_tbe.model.embeddings import Embeddings
 from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
+from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
@@ -41,6 +45,7 @@ from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
 from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe.system.memory import Allocator, allocate_zeros
 
 __all__ = ["SCORE", "Model", "Result"]
 
@@ -48,9 +53,10 @@ __all__ = ["SCORE", "Model", "Result"]
 _NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
 _NEEDS_KEPT = 256
 
+_Fetched: TypeAlias = tuple[Program, Weights, Batch, Floats, Floats]
 # What is left for one program to compute; or else the outputs, side by side; then the embeddings, their revision, and
 # whether some value may not be finite. A plain tuple is faster than a named one.
-_Read: TypeAlias = tuple[tuple[Program, Batch, Floats, Floats] | None, Floats | None, dict[str, Floats], int, bool]
+_Read: TypeAlias = tuple[_Fetched | None, Floats | None, dict[str, Floats], int, bool]
 
 
 class Result(NamedTuple):
@@ -75,6 +81,7 @@ class Model:
         threads: int | None = None,
         lock: SequenceLock | None = None,
         manifest: Manifest | None = None,
+        allocator: Allocator = allocate_zeros,
     ) -> None:
         tables, inputs, head = list(tables), definition.inputs, definition.head
         self.definition, self.manifest = definition, manifest
@@ -98,14 +105,18 @@ class Model:
             raise ConfigError(f'features.{plain[0]} needs a table, and a pooling of "sum" or "mean"')
         if self._is_imported:  # its graph reads single rows of any table
             features += [Feature(f"rows of table {number}", name) for number, name in enumerate(rows)]
+        copied = head.parsed(imported.Imported).copied if head and self._is_imported else ()
+        for table in tables:
+            table.has_copy |= table.name in copied
         self._tbe = tbe = TBE(tables, features, threads, _lock=lock)
         self._embeddings = Embeddings(inputs.features, pooled, tbe.plan)
         self._outputs: Outputs | None = None
+        self.head_versions: HeadVersions | None = None
         self._needs: dict[tuple[str, ...], Needs] = {}
         bags: Iterable[str | int] = ()
         if head:
             dims = {name: tbe.tables[inputs.features[name].table].dim for name in pooled}
-            dense = build_head(head, HeadInputs(len(inputs.dense_columns), dims))
+            dense = build_head(head, head_inputs := HeadInputs(len(inputs.dense_columns), dims))
             if key_maps and self._is_imported:
                 link_tables(dense, inputs, tbe.tables)
             no_row = frozenset(
@@ -113,7 +124,9 @@ class Model:
             )
             by_table = {name: (len(pooled) + number, count) for number, (name, count) in enumerate(rows.items())}
             sources = Sources(list(inputs.features), no_row, pooled, by_table if self._is_imported else {})
-            self._outputs = Outputs(dense, sources, tbe.plan, tbe.threads)
+            network = Network(dense, sources)
+            self.head_versions = tbe.head_store = HeadVersions(head, head_inputs, network, allocator)
+            self._outputs = Outputs(network, self.head_versions, sources, tbe.plan, tbe.threads)
             bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
         self._padding = Padding(config.padding if name in bags else None for name, config in inputs.features.items())
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
@@ -140,7 +153,7 @@ class Model:
         cls, store: SnapshotStore, load: FileLoader, threads: int | None = None, lock: SequenceLock | None = None
     ) -> "Model":
         """A model over a snapshot's files, in whatever memory `load` puts them."""
-        return cls(*load_contents(store, load), threads, lock, store.manifest)
+        return cls(*load_contents(store, load), threads, lock, store.manifest, store.allocator)
 
     @classmethod
     def from_tbe(cls, tbe: TBE) -> "Model":
@@ -273,8 +286,8 @@ class Model:
             read = self._read(batch, outputs, embeddings, False)
         fetched, values, named, revision, suspect = read
         if fetched:  # no write can overtake this part
-            head, (program, bags, pooled, floats) = self._head(), fetched
-            values, bad_row = head.compute(program, head.weights, bags, outputs, pooled, floats)
+            program, weights, bags, pooled, floats = fetched
+            values, bad_row = self._head().compute(program, weights, bags, outputs, pooled, floats)
             suspect = bad_row >= 0
         by_name = {} if values is None else self._head().split(values, outputs)
         if check and suspect:
@@ -299,10 +312,12 @@ class Model:
                 return None, None, named, revision, not finite
             head, bags = self._head(), self._padding.removed_from(batch) if self._padding else batch
             if batch.size and not embeddings and (program := head.one_program(bags, outputs)):
-                if done := head.in_one_call(program, head.weights, bags):
+                version = head.versions.current()
+                if (done := head.in_one_call(program, version.weights, bags)) and head.versions.is_current(version):
                     return None, done[0], {}, done[1], False
                 pooled, floats, revision = head.fetch(program, bags)
-                return (program, bags, pooled, floats), None, {}, revision, False
+                if head.versions.is_current(version):  # or else the lock below picks the head and the rows together
+                    return (program, version.weights, bags, pooled, floats), None, {}, revision, False
             groups = head.groups(bags, outputs) if batch.size else []
             values = np.zeros((batch.size, sum(head.network.widths[name] for name in outputs)), np.float32)
             read = functools.partial(self._read_in_pieces, batch if embeddings else None, bags, groups, outputs, values)
@@ -317,11 +332,12 @@ class Model:
         self, to_pool: Batch | None, bags: Batch, groups: Sequence[Piece], outputs: tuple[str, ...], values: Floats
     ) -> dict[str, Floats]:
         head, revision = self._head(), self.revision
+        weights = head.versions.current().weights
         for rows, piece, program in head.pieces(bags, groups):
             pooled, floats, seen = head.fetch(program, piece)
             if seen != revision:  # the lock will notice too, and call again
                 return {}
-            values[rows] = head.compute(program, head.weights, piece, outputs, pooled, floats)[0]
+            values[rows] = head.compute(program, weights, piece, outputs, pooled, floats)[0]
         return self._embeddings.pool(to_pool)[0] if to_pool else {}
 
     def _as_run(self, batch: Batch) -> Batch:
@@ -346,9 +362,25 @@ class Model:
         """The row numbers, for `update`, of a feature's raw ids. A keyed table has none to give."""
         return self.encoder.rows_for(feature, raw_values)
 
-    def update(self, updates: Updates | Change) -> int:
-        """As `TBE.update`."""
-        return self._tbe.update(updates)
+    def update(self, updates: Updates | Change | None = None, *, head: HeadUpdate | None = None) -> int:
+        """As `TBE.update`. `head` has new weights, named as in `head_weights`, which join the same revision."""
+        tables = {} if updates is None else updates
+        return self._tbe.update(tables if head is None else Change.of(tables, head))
+
+    @property
+    def head_weights(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight that an update may replace, by its name in the source."""
+        return self.head_versions.source.shapes() if self.head_versions else {}
+
+    @property
+    def source_tables(self) -> dict[str, str]:
+        """The table that each embedding of the source became, where the snapshot of a model with a head says so."""
+        return dict(self.head_versions.source.tables) if self.head_versions else {}
+
+    def _updated_definition(self) -> Definition:
+        """`definition` keeps the head that the model started with."""
+        versions = self.head_versions
+        return replace(self.definition, head=versions.current().head) if versions else self.definition
 
     def save(
         self,
@@ -372,7 +404,7 @@ class Model:
                 sources[name] = sources[name].with_capacity(rows)
                 layout = layout and layout.with_rows(name, rows)
             shards = (layout, shard_tensors(tables, layout)) if layout else None
-            write_snapshot(Path(path), list(sources.values()), self.definition, producers, shards=shards)
+            write_snapshot(Path(path), list(sources.values()), self._updated_definition(), producers, shards=shards)
 
     def warm(self) -> None:
         """Compile all that updates and the usual requests will need."""
@@ -393,4 +425,4 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Compiled rules hold addresses, so a copy is built afresh.
-        return Model, (list(self._tbe.tables.values()), self.definition, self._tbe.threads)
+        return Model, (list(self._tbe.tables.values()), self._updated_definition(), self._tbe.threads)

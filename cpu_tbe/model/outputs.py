@@ -13,12 +13,13 @@ from cpu_tbe.errors import BadValue, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.kernels.base import BLOCK
 from cpu_tbe.graph.lookups import Request, Sources, warm_lookups
-from cpu_tbe.graph.network import Dense, Network
+from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.one_call import fetch_and_run
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.kernels.sequence import TORN
 from cpu_tbe.model.batch import Batch, Fault
+from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.system.arrays import Array, Floats, Ints
 
 _FEW_IDS = 4096
@@ -39,16 +40,16 @@ class NeededProgram(NamedTuple):
 
 
 class Outputs:
-    def __init__(self, dense: Dense, sources: Sources, plan: Plan, threads: int) -> None:
-        self.network, self.weights = Network(dense, sources), Weights(dense.tensors)
+    def __init__(self, network: Network, versions: HeadVersions, sources: Sources, plan: Plan, threads: int) -> None:
+        self.network, self.versions = network, versions
         self._plan, self._threads, self._names = plan, threads, sources.features
-        self._all_here = type(plan) is Plan and not dense.onnx  # tables in memory, and native code
+        self._all_here = type(plan) is Plan and not network.onnx  # tables in memory, and native code
         self._numbers = {name: number for number, name in enumerate(sources.features)}
-        self._raw = [input for input in dense.graph.inputs if input.kind != "pooled"] if dense.onnx else []
+        self._raw = [input for input in network.graph.inputs if input.kind != "pooled"] if network.onnx else []
         # The inputs whose length varies: each one's feature, the length's name, and its values for each step.
         self._sequences = [
             (self._numbers[str(input.feature)], size, math.prod(n for n in input.shape if isinstance(n, int)))
-            for input in dense.graph.inputs
+            for input in network.graph.inputs
             for size in input.shape
             if isinstance(size, str)
         ]
@@ -157,8 +158,9 @@ class Outputs:
             return None
         lookups.check_shapes(rows, batch.offsets, batch.dense)
         out = np.empty((rows, program.width), np.float32)
+        sources, instructions, sizes = lookups.arguments
         revision = fetch_and_run(
-            plan.descriptors, plan.lock.address, *lookups.arguments, *program.arguments(weights, rows),
+            plan.descriptors, plan.lock.address, sources, instructions, sizes, *program.arguments(weights, rows),
             batch.ids, batch.offsets, batch.weights, batch.dense, out,
         )  # fmt: skip
         return None if revision == TORN else (out, revision)
@@ -205,11 +207,13 @@ class Outputs:
             groups = self.groups(batch, outputs) if self._sequences else [(None, request)]
         except InvalidInput:
             return 0.0
+        if (version := self.versions.current_if_ready()) is None:
+            return math.inf
         total = _ONNX_NANOSECONDS * (len(groups) + batch.size / BLOCK) if self.network.onnx else 0.0
         for rows, request in groups:
             program = self.network.compiled(request)
             size = batch.size if rows is None else len(rows)
-            if program is None or not program.is_prepared(self.weights, size):
+            if program is None or not program.is_prepared(version.weights, size):
                 return math.inf
             total += program.shared_nanoseconds + size * program.nanoseconds
         return total + _NANOSECONDS_PER_LENGTH * (len(groups) - 1)
@@ -221,7 +225,7 @@ class Outputs:
         ]
 
     def _prepare(self, request: Request) -> None:
-        self.network.program(request).prepare(self.weights, self._threads)
+        self.network.program(request).prepare(self.versions.current().weights, self._threads)
 
     def warm(self, request: Request) -> None:
         warm_lookups()
@@ -235,7 +239,7 @@ class Outputs:
         self.network.usual = request
         self._prepare(request)
         if self.network.onnx:
-            self.network.onnx.session(self.weights, self._threads)
+            self.network.onnx.session(self.versions.current().weights, self._threads)
 
 
 def overflow(row: int, what: str) -> BadValue:

@@ -16,6 +16,7 @@ _INTEGERS = ("I64", "I32", "I16", "I8", "U64", "U32", "U16", "U8")
 _TYPES = {"ids": _INTEGERS, "rows": ("F32", "F16", "BF16", "F64"), "packed": ("U8",)}
 _TYPES |= {"keys": _INTEGERS, "keys_text": ("U8",), "keys_ends": _INTEGERS}
 _TYPES |= {"delete": _INTEGERS, "delete_text": ("U8",), "delete_ends": _INTEGERS}
+_TYPES["head"] = _TYPES["rows"]  # after the name of a weight, not of a table
 _SUFFIXES = {"values": "", "text": "_text", "ends": "_ends"}  # of the tensors of a list of keys
 
 
@@ -44,6 +45,7 @@ def naming_tensors(table: str, change: TableChange) -> list[Tensor]:
 
 def delta_chunks(tensors: Sequence[Tensor], change: Change) -> Iterator[bytes | memoryview]:
     """A file of these tensors, with all that `change` says besides its ids, keys and rows."""
+    tensors = [*tensors, *(Tensor.of(f"{name}/head", values) for name, values in change.head.items())]
     metadata = {"format_version": str(change.format_version), "base": change.base, "result": change.result}
     metadata |= {f"{table}/format": rows.format for table, rows in change.tables.items()}
     metadata |= {f"{table}/id_rule": rows.id_rule for table, rows in change.tables.items()}
@@ -79,8 +81,9 @@ def _parse(file: Bytes, header: Header) -> Change:
             raise InvalidInput(f"tensor {shown(key)} is {entry.dtype}; it must be one of {', '.join(_TYPES[part])}")
         array = header.tensor(file, key)
         found.setdefault(table, {})[part] = from_bfloat16(array) if entry.dtype == "BF16" else array
-    tables = {table: _table_change(table, parts, metadata) for table, parts in found.items()}
-    return Change(tables, metadata.get("base"), metadata.get("result"))
+    head = {name: parts.pop("head") for name, parts in found.items() if "head" in parts}
+    tables = {table: _table_change(table, parts, metadata) for table, parts in found.items() if parts}
+    return Change.of(Change(tables, metadata.get("base"), metadata.get("result")), head)
 
 
 def _table_change(table: str, parts: Mapping[str, Array], metadata: Mapping[str, str]) -> TableChange:

@@ -30,8 +30,8 @@ def is_plain(value: Any, dtype: np.dtype[Any], ndim: int) -> bool:
     )
 
 
-def as_array(value: object, what: str, ndim: int) -> Array:
-    """`value` as an array with `ndim` axes, without a copy where it already is one."""
+def as_array(value: object, what: str, ndim: int | None) -> Array:
+    """`value` as an array with `ndim` axes, or any number, without a copy where it already is one."""
     if type(value) is np.ndarray and value.ndim == ndim:
         return value
     if hasattr(value, "detach"):  # a PyTorch tensor; NumPy refuses gradients and has no bfloat16
@@ -40,13 +40,13 @@ def as_array(value: object, what: str, ndim: int) -> Array:
     if np.ma.is_masked(value):
         raise InvalidInput(f"{what} has masked entries; fill them first")
     try:
-        if type(value) is list and len(value) > (step := _LISTED_AT_ONCE[ndim > 1]):
+        if type(value) is list and len(value) > (step := _LISTED_AT_ONCE[ndim != 1]):
             array = np.concatenate([np.asarray(value[at : at + step]) for at in range(0, len(value), step)])
         else:
             array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInput(f"{what} is not a rectangular array of numbers: {error}") from None
-    if array.ndim != ndim:
+    if ndim is not None and array.ndim != ndim:
         raise InvalidInput(f"{what} must have {ndim} {'axis' if ndim == 1 else 'axes'}, not shape {array.shape}")
     return array
 
@@ -75,7 +75,7 @@ def as_integers(value: object, what: str, ndim: int = 1, too_large: type[Invalid
     return np.require(array, INT32 if array.dtype == INT32 else INT64, ["C", "A", "E"])
 
 
-def as_floats(value: object, what: str, ndim: int) -> Floats:
+def as_floats(value: object, what: str, ndim: int | None) -> Floats:
     """A contiguous float32 array. What overflows becomes infinite, for the caller's finiteness check to name."""
     array = as_array(value, what, ndim)
     if array.dtype is FLOAT32 and array.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED:

@@ -1,33 +1,16 @@
-"""BatchNorm in evaluation mode, where it only scales and shifts, and so can be folded into a linear layer."""
+"""Finding the BatchNorms of a checkpoint, and their places among its layers."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from cpu_tbe.errors import ConfigError, shown
-from cpu_tbe.system.arrays import Array
+from cpu_tbe.errors import BadValue, ConfigError, shown
+from cpu_tbe.model.heads.recipe import Norm, NormSlice
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.stored_tensor import StoredTensor
 
 DEFAULT_EPS = 1e-5  # PyTorch's; a checkpoint does not record it
 RELU = "relu"  # among the names of layers
 _PARTS = ("running_mean", "running_var", "weight", "bias")
-
-
-class Norm(NamedTuple):
-    """x * scale + shift, in float64."""
-
-    scale: Array
-    shift: Array
-
-    def after(self, weight: Array, bias: Array) -> tuple[Array, Array]:
-        """The linear layer that equals this one followed by the norm."""
-        return weight * self.scale[:, None], bias * self.scale + self.shift
-
-    def before(self, weight: Array, bias: Array) -> tuple[Array, Array]:
-        return weight * self.scale, bias + weight @ self.shift
 
 
 def is_norm(module: str, tensors: Mapping[str, StoredTensor]) -> bool:
@@ -48,11 +31,11 @@ def read_norm(module: str, tensors: Mapping[str, StoredTensor], eps: float) -> N
     stored = norm_tensors(module, tensors)
     if len({tensor.shape for tensor in stored.values()}) > 1:
         raise CheckpointError(f"the tensors of BatchNorm {shown(module, 200)} differ in shape")
-    parts = {part: tensor.floats(1).astype(np.float64) for part, tensor in stored.items()}
-    if (variance := parts["running_var"] + eps).min() <= 0:
-        raise CheckpointError(f"{stored['running_var']} plus an eps of {eps:g} must be above 0")
-    scale = parts.get("weight", 1.0) / np.sqrt(variance)
-    return Norm(scale, parts.get("bias", 0.0) - parts["running_mean"] * scale)
+    parts = {f"{module}.{part}": tensor.floats(1) for part, tensor in stored.items()}
+    try:
+        return NormSlice(stored["running_var"].shape[0], module, eps).read(parts)
+    except BadValue:
+        raise CheckpointError(f"{stored['running_var']} plus an eps of {eps:g} must be above 0") from None
 
 
 def with_relus(layers: Sequence[str], tensors: Mapping[str, StoredTensor], relu_last: bool) -> list[str]:

@@ -4,10 +4,9 @@ import itertools
 import re
 from collections.abc import Mapping
 
-import numpy as np
-
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.model.heads import Head
+from cpu_tbe.model.heads.recipe import Reorder
 from cpu_tbe_quant.batch_norm import is_norm, with_relus
 from cpu_tbe_quant.checkpoint import plain_key
 from cpu_tbe_quant.errors import CheckpointError
@@ -108,5 +107,5 @@ def _original(weights: HeadWeights, prefix: str, interaction: str | None) -> Hea
     itself = first.shape[1] > dim + len(pairs)
     theirs = {pair: at for at, pair in enumerate((low, high) for high in range(count) for low in range(high + itself))}
     ours = [(vector, vector) for vector in range(count if itself else 0)] + pairs
-    weights.tensors["top.0.weight"] = np.ascontiguousarray(first[:, [*range(dim), *(dim + theirs[p] for p in ours)]])
+    weights.run(Reorder("top.0.weight", [*range(dim), *(dim + theirs[pair] for pair in ours)]))
     return Head("dlrm", weights.tensors, {"self_products": True} if itself else {})

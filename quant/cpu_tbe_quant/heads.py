@@ -7,7 +7,8 @@ import numpy as np
 
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.model.heads import Head
-from cpu_tbe_quant.batch_norm import RELU, Norm, with_relus
+from cpu_tbe.model.heads.recipe import NormSlice
+from cpu_tbe_quant.batch_norm import RELU, with_relus
 from cpu_tbe_quant.checkpoint import plain_key
 from cpu_tbe_quant.config import ModelConfig
 from cpu_tbe_quant.dlrm import has_dlrm, read_dlrm
@@ -110,19 +111,17 @@ def fold_input_norms(weights: HeadWeights, head: Head, config: ModelConfig, dims
     else:
         stacks = {"mlp": head.settings["inputs"]} if head.kind == "mlp" else {"bottom": list(range(dense))}
     known = {"dense" if isinstance(part, int) else part for inputs in stacks.values() for part in inputs}
-    norms: dict[str | int, Norm] = {}  # as `_inputs` names them
+    norms: dict[str | int, NormSlice] = {}  # as `_inputs` names them
     for name, module in names.items():
         if name not in known:
             raise ConfigError(f"head.input_norms: {unknown('input of a first layer', name, sorted(known))}")
         layer = weights.find_norm(module, f"head.input_norms.{name}")
         norms[name] = norm = weights.take_norm(layer, dims.get(name, dense), f"{shown(name)} has")
         if name not in dims:
-            norms |= {column: Norm(norm.scale[[column]], norm.shift[[column]]) for column in range(dense)}
+            norms |= {column: NormSlice(1, layer, norm.eps, column) for column in range(dense)}
     for stack, inputs in stacks.items():
         if norms.keys() & set(inputs):
-            widths = [dims.get(part, 1) for part in inputs]
-            parts = [norms.get(part, Norm(np.ones(n), np.zeros(n))) for part, n in zip(inputs, widths, strict=True)]
-            weights.fold_into_first(stack, Norm(*map(np.concatenate, zip(*parts, strict=True))))
+            weights.fold_into_first(stack, [norms.get(part, NormSlice(dims.get(part, 1))) for part in inputs])
 
 
 def _onnx_graph(config: ModelConfig, file: str) -> bytes:

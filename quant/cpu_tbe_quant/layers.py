@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from cpu_tbe.errors import ConfigError, shown
+from cpu_tbe.model.heads import Head
+from cpu_tbe.model.heads.recipe import Fill, Fold, NormSlice, Recipe, Step, Take
 from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe.system.ordering import natural_order
-from cpu_tbe_quant.batch_norm import DEFAULT_EPS, RELU, Norm, is_norm, norm_tensors, norms_in, read_norm
-from cpu_tbe_quant.checkpoint import by_plain_key, find_tensor
+from cpu_tbe_quant.batch_norm import DEFAULT_EPS, RELU, is_norm, norm_tensors, norms_in, read_norm
+from cpu_tbe_quant.checkpoint import by_plain_key, find_tensor, plain_key
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.stored_tensor import StoredTensor
 
@@ -21,6 +21,8 @@ class HeadWeights:
     def __init__(self, checkpoint: Mapping[str, StoredTensor], eps: float | Mapping[str, float] | None = None) -> None:
         self.checkpoint = by_plain_key(checkpoint)
         self.tensors: dict[str, Array] = {}
+        self._steps: list[Step] = []  # that made them
+        self._sources: dict[str, Array] = {}  # what those read, by plain key
         self.origins: dict[str, str] = {}  # our name -> the checkpoint's key
         self.used: set[str] = set()  # the checkpoint's keys
         self.modules: list[str] = []  # prefixes under which every tensor belongs to the head
@@ -50,20 +52,35 @@ class HeadWeights:
         layers = (layer for layer in (*linear, *norms_in(self.checkpoint)) if layer.startswith(prefix))
         return sorted(layers, key=natural_order)
 
+    def run(self, step: Step) -> None:
+        self._steps.append(step)
+        self.tensors.update(step.run(self._sources, self.tensors))
+
+    def with_recipe(self, head: Head, tables: Mapping[str, str]) -> Head:
+        """The head as a snapshot keeps it, once all its steps have run. `tables` has their names, by key."""
+        recipe = Recipe(self._steps, {plain_key(key): table for key, table in tables.items()})
+        return replace(head, tensors=recipe.head_tensors(self._sources)) if self._steps else head
+
+    def _read(self, key: str, ndim: int) -> Floats:
+        self.used.add(self.checkpoint[key].key)
+        values = self._sources[key] = self.checkpoint[key].floats(ndim)
+        return values
+
     def take(self, name: str, key: str, ndim: int) -> Floats:
         if key not in self.checkpoint:
             raise CheckpointError(f"the head needs tensor {shown(key, 200)}, which the checkpoint lacks")
-        self.tensors[name], self.origins[name] = self.checkpoint[key].floats(ndim), self.checkpoint[key].key
-        self.used.add(self.origins[name])
-        return self.tensors[name]
+        values, self.origins[name] = self._read(key, ndim), self.checkpoint[key].key
+        self.run(Take(name, key))
+        return values
 
-    def take_norm(self, module: str, width: int | None, place: str) -> Norm:
-        self.folded[module] = self._eps.get(module, self._usual_eps)
-        self.used.update(tensor.key for tensor in norm_tensors(module, self.checkpoint).values())
-        norm = read_norm(module, self.checkpoint, self.folded[module])
-        if width not in (None, len(norm.scale)):
-            raise ConfigError(f"BatchNorm {shown(module, 200)} takes {len(norm.scale)} values, but {place} {width}")
-        return norm
+    def take_norm(self, module: str, width: int | None, place: str) -> NormSlice:
+        self.folded[module] = eps = self._eps.get(module, self._usual_eps)
+        found = len(read_norm(module, self.checkpoint, eps).scale)
+        if width not in (None, found):
+            raise ConfigError(f"BatchNorm {shown(module, 200)} takes {found} values, but {place} {width}")
+        for part in norm_tensors(module, self.checkpoint):
+            self._read(f"{module}.{part}", 1)
+        return NormSlice(found, module, eps)
 
     def take_stack(self, stack: str, steps: Sequence[str], need_bias: bool) -> bool:
         """Linear layers, with each BatchNorm among `steps` folded into one. Returns whether a ReLU comes last."""
@@ -77,23 +94,23 @@ class HeadWeights:
                 self._fold_waiting(f"{stack}.{depth}", waiting)
                 depth, waiting, is_open = depth + 1, [], True
             elif is_open:
-                weight, bias = self._layer(layer := f"{stack}.{depth - 1}")
-                self._store(layer, *self.take_norm(step, len(weight), "the layer before it gives").after(weight, bias))
+                width = len(self.tensors[f"{stack}.{depth - 1}.weight"])
+                self.run(Fold(f"{stack}.{depth - 1}", [self.take_norm(step, width, "the layer before it gives")], True))
             else:
                 waiting.append(step)
         if waiting:
-            self._store_identity(f"{stack}.{depth}", self.checkpoint[f"{waiting[0]}.running_mean"].shape[0])
+            self._add_identity(f"{stack}.{depth}", self.checkpoint[f"{waiting[0]}.running_mean"].shape[0])
             self.origins[f"{stack}.{depth}.weight"] = waiting[0]
             self._fold_waiting(f"{stack}.{depth}", waiting)
         return steps[-1] == RELU
 
-    def fold_into_first(self, stack: str, norm: Norm) -> None:
+    def fold_into_first(self, stack: str, norms: list[NormSlice]) -> None:
         """A stack that takes another number of inputs is left for `compile_head` to refuse."""
+        width = sum(norm.width for norm in norms)
         if f"{stack}.0.weight" not in self.tensors:
-            self._store_identity(f"{stack}.0", len(norm.scale))
-        weight, bias = self._layer(f"{stack}.0")
-        if weight.shape[1] == len(norm.scale):
-            self._store(f"{stack}.0", *norm.before(weight, bias))
+            self._add_identity(f"{stack}.0", width)
+        if self.tensors[f"{stack}.0.weight"].shape[1] == width:
+            self.run(Fold(f"{stack}.0", norms))
 
     def _take_linear(self, layer: str, module: str, need_bias: bool) -> None:
         if (tensor := self.checkpoint.get(f"{module}.weight")) and len(tensor.shape) == 1:
@@ -103,26 +120,18 @@ class HeadWeights:
             )
         weight = self.take(f"{layer}.weight", f"{module}.weight", 2)
         if not need_bias and f"{module}.bias" not in self.checkpoint:
-            self.tensors[f"{layer}.bias"] = np.zeros(len(weight), np.float32)
+            self.run(Fill(f"{layer}.bias", len(weight)))
         elif len(self.take(f"{layer}.bias", f"{module}.bias", 1)) != len(weight):
             raise CheckpointError(f"{self.checkpoint[f'{module}.bias']} does not fit its layer's {len(weight)} outputs")
 
     def _fold_waiting(self, layer: str, norms: list[str]) -> None:
         for module in reversed(norms):
-            weight, bias = self._layer(layer)
-            self._store(layer, *self.take_norm(module, weight.shape[1], "the next layer takes").before(weight, bias))
+            width = self.tensors[f"{layer}.weight"].shape[1]
+            self.run(Fold(layer, [self.take_norm(module, width, "the next layer takes")]))
 
-    def _layer(self, layer: str) -> tuple[Array, Array]:
-        return self.tensors[f"{layer}.weight"], self.tensors[f"{layer}.bias"]
-
-    def _store(self, layer: str, weight: Array, bias: Array) -> None:
-        with np.errstate(over="ignore"):  # `compile_head` refuses infinity
-            self.tensors[f"{layer}.weight"] = weight.astype(np.float32)
-            self.tensors[f"{layer}.bias"] = bias.astype(np.float32)
-
-    def _store_identity(self, layer: str, width: int) -> None:
-        """For a norm with no linear layer to join."""
-        self._store(layer, np.eye(width), np.zeros(width))
+    def _add_identity(self, layer: str, width: int) -> None:
+        self.run(Fill(f"{layer}.weight", width, identity=True))
+        self.run(Fill(f"{layer}.bias", width))
 
     def numbered(self, template: str, step: int = 1) -> list[str]:
         """`template` with 0, step, 2 * step... for `#`, up to the highest in the checkpoint, so that a gap shows."""

@@ -86,6 +86,8 @@ def read_original(
             raise ConfigError(weights.in_their_words(str(error)) + hint) from None
         if doubts and not will_verify:
             raise doubts_error(doubts, has_head=True)
+        head = weights.with_recipe(head, {table.tensor.key: name for name, table in tables.items()})
+        original = replace(original, definition=replace(original.definition, head=head))
     unused |= {key: "ignored by the config" for key in unused if key in ignored}
     return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts)
 

@@ -1,4 +1,4 @@
-"""A real server under writers, evictions, readers, refreshes, roll-backs and compactions, killed at random moments.
+"""A real server under readers, new rows, keys and heads, refreshes, roll-backs and compactions, killed at random.
 
 A long run: python -m tests.live.faults --kills 200 --workers 2 --seed 1
 Other flags, such as --ssd b=2x2 --ssd texts=2x2, go to the server.
@@ -23,9 +23,10 @@ import numpy as np
 import psutil
 
 import cpu_tbe
+from cpu_tbe.embedding.change import Change
 from cpu_tbe.snapshot.delta import encode_delta
 from tests.backends.sharding.models import WAYS, split
-from tests.live.models import DIM, ROWS
+from tests.live.models import DIM, ROWS, TOWERS, tower_bias, with_towers
 from tests.live.oracle import KEYS, Read, Write, first_keys, judge
 from tests.serving import Server
 
@@ -48,7 +49,7 @@ def save(folder, number, producers):
     for name, spell in SPELLINGS.items():
         spelled = [None if key is None else spell(key) for key in keys]
         tables.append(cpu_tbe.Table.from_float(name, rows, "fp32", keys=spelled, capacity=capacity, **settings))
-    cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables, threads=1)).save(folder, producers=producers)
+    with_towers(tables, -number).save(folder, producers=producers)
     return folder
 
 
@@ -121,7 +122,8 @@ class Run:
             for table, spell in SPELLINGS.items():
                 keys, deleted = ([*map(spell, each)] for each in (write.keys, write.deleted))
                 tables[table] = {"keys": keys, "rows": [[value, key, value] for key in write.keys], "delete": deleted}
-            body = encode_delta(tables)
+            write.towers = [tower for tower in TOWERS if rng.random() < 0.3]
+            body = encode_delta(Change.of(tables, {f"{tower}.0.bias": tower_bias(value) for tower in write.towers}))
             request = {"content": body, "params": {"producer": producer, "sequence": sequence}}
             request["headers"] = {"Content-Type": "application/octet-stream"}
             while not (reply := self.post(http, "update", **request)):
@@ -134,6 +136,7 @@ class Run:
             self.sequences[producer] = sequence
             self.counts["retries found applied" if reply["duplicate"] else "updates"] += 1
             self.counts["evictions"] += reply.get("evicted_keys", 0)
+            self.counts["heads"] += bool(write.towers)
             time.sleep(rng.uniform(0, 0.03))
 
     def read_once(self, http, instances=EVERY_KEY):
@@ -145,9 +148,20 @@ class Run:
             self.reads.append(Read(after, reply["revision"], reply["snapshot"], values, by_key))
         return reply
 
+    def predict_once(self, http, rows):
+        after, request = self.acknowledged, {"instances": EVERY_ROW[:rows], "outputs": list(TOWERS)}
+        if reply := self.post(http, "predict", json=request):
+            found = {tower: [each[tower] for each in reply["predictions"]] for tower in TOWERS}
+            values = {(TOWERS[t], n % ROWS): row[:1] for t in TOWERS for n, row in enumerate(found[t])}
+            biases = {tower: {row[1] for row in found[tower]} for tower in TOWERS}
+            self.reads.append(Read(after, reply["revision"], reply["snapshot"], values, [], biases))
+
     def read(self, http, rng):
-        while not self.done.wait(rng.uniform(0, 0.02)):
-            self.read_once(http, rng.choice([EVERY_ROW, EVERY_KEY]))  # they take different paths
+        while not self.done.wait(rng.uniform(0, 0.02)):  # each of these takes another path
+            if rng.random() < 0.6:
+                self.read_once(http, rng.choice([EVERY_ROW, EVERY_KEY]))
+            else:
+                self.predict_once(http, rng.choice([2, KEYS]))
 
     def administer(self, http, rng):
         numbers = itertools.count(2)
@@ -221,6 +235,7 @@ class Run:
             for client in clients:
                 client.result()
             wait_until(lambda: self.read_once(self.server.http))
+            self.predict_once(self.server.http, KEYS)
         finally:
             self.server.kill()
         judge(self.writes, self.reads)

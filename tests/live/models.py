@@ -8,10 +8,12 @@ import cpu_tbe
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.writer import open_live
 from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.heads import Head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 ROWS, DIM = 16, 3
+TOWERS = {"query": "a", "item": "b"}
 SMALL_LOG = 1 << 16  # compaction comes after eight records
 
 
@@ -20,6 +22,20 @@ def save(folder, value=0, *, rows=ROWS, dim=DIM, format="fp32", names="ab", prod
     tables = [cpu_tbe.Table.from_float(name, weights, format, pruning=pruning) for name in names]
     cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables, threads=1)).save(folder, producers=producers)
     return folder
+
+
+def tower_bias(value):
+    return np.array([0, value, 0], np.float32)
+
+
+def with_towers(tables, value):
+    """Output "query" is [table a's value, its bias, 0], and "item" likewise for b. Both biases start at `value`."""
+    tensors, settings = {}, {"activation": "none", "normalize": False, "scale": 1.0}
+    for tower, table in TOWERS.items():
+        tensors |= {f"{tower}.0.weight": np.diag(np.float32([1, 0, 0])), f"{tower}.0.bias": tower_bias(value)}
+        settings[tower] = {"inputs": [table], "relu_last": False}
+    inputs = cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables, threads=1)).definition.inputs
+    return cpu_tbe.Model(tables, Definition(inputs, head=Head("two_tower", tensors, settings)), 1)
 
 
 def save_words(folder, words=None, *, rows=4, producers=None, name="word", **feature):

@@ -34,6 +34,7 @@ class Write:
     includes: dict = field(default_factory=dict)  # a snapshot's sequences
     keys: tuple = ()  # that an update writes
     deleted: tuple = ()
+    towers: tuple = ()  # whose biases an update writes
     revision: int | None = None
     applied_by: float = math.inf  # a retry was told that it had been applied, at this revision or before
 
@@ -45,6 +46,7 @@ class Read:
     snapshot: int
     values: dict  # {(table, row): its values}
     by_key: list  # for each keyed table, each key's row: a value, the key that it was written for, and the value
+    biases: dict = field(default_factory=dict)  # {tower: the values that its bias had, over the batch}
 
 
 @dataclass(frozen=True)
@@ -90,14 +92,18 @@ class World:
         rows = [[held[key], key, held[key]] if key in held else fallback for key in range(KEYS)]
         return all(found == rows for read in reads for found in read.by_key)
 
+    def explains_head(self, reads, revision):
+        biases = {tower: update.value for update in self.updates[revision] for tower in update.towers} if reads else {}
+        return all(found == {biases.get(t, -self.snapshot)} for read in reads for t, found in read.biases.items())
+
 
 def judge(writes, reads):
-    """Raise unless one order of the writes explains every answer. A fault that shows without keys is named first."""
-    for with_keys in (False, True):
-        _judge(writes, reads, with_keys)
+    """Raise unless one order of the writes explains every answer. A fault that shows in rows alone is named first."""
+    for in_full in (False, True):
+        _judge(writes, reads, in_full)
 
 
-def _judge(writes, reads, with_keys):
+def _judge(writes, reads, in_full):
     answered, reads_at = {}, defaultdict(list)
     for write in writes:
         if write.revision is None:
@@ -123,9 +129,12 @@ def _judge(writes, reads, with_keys):
         worlds = [world for world in worlds if world.explains(reads_at[revision], revision)]
         if not worlds:
             raise Violation(f"torn: a read does not match revision {revision}, which it names")
-        worlds = [world for world in worlds if not with_keys or world.explains_keys(reads_at[revision], revision)]
+        worlds = [world for world in worlds if not in_full or world.explains_keys(reads_at[revision], revision)]
         if not worlds:
             raise Violation(f"wrong keys: a read has other keys than revision {revision}, or other rows for them")
+        worlds = [world for world in worlds if not in_full or world.explains_head(reads_at[revision], revision)]
+        if not worlds:
+            raise Violation(f"wrong head: a read has the rows of revision {revision} and the head of another")
         if len(worlds) > 1:
             worlds = list(
                 {(world.snapshot, tuple(world.updates.items()), world.used): world for world in worlds}.values()

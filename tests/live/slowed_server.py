@@ -1,11 +1,12 @@
-"""`cpu-tbe`, pausing inside each update and each read by key, so that reads, writes and kills often overlap.
+"""`cpu-tbe`, pausing inside each update and between the parts of a read, so that reads, writes and kills often overlap.
 
-SABOTAGE also takes away the "lock", the "log", the lock around "keys", or the "order" of eviction in the log, to show
-that the fault test notices. Workers import this too.
+SABOTAGE also takes away the "lock", the "log", the lock around "keys", the check of the "head", or from the log the
+"order" of eviction or the head's "weights", to show that the fault test notices. Workers import this too.
 """
 
 import os
 import time
+from dataclasses import replace
 
 from cpu_tbe.backends.sharding.shard import Shard
 from cpu_tbe.backends.ssd.disk_table import DiskTable
@@ -15,6 +16,7 @@ from cpu_tbe.embedding import row_store
 from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.live import update_log
+from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.inputs.encoder import Encoder
 
 scatter = row_store.scatter
@@ -40,6 +42,7 @@ slow_scatter.overloads = scatter.overloads  # so that it counts as compiled
 row_store.scatter = slow_scatter
 DiskTable.write, Shard.write = and_pause(DiskTable.write), and_pause(Shard.write)
 KeyMap.write, Encoder.with_rows = and_pause(KeyMap.write), and_pause(Encoder.with_rows)
+HeadVersions.current = and_pause(HeadVersions.current)
 
 if os.environ.get("SABOTAGE") == "lock":
     SequenceLock.read = lambda lock, function, *arguments: (function(*arguments), lock.revision)
@@ -50,6 +53,11 @@ if os.environ.get("SABOTAGE") == "keys":  # rows are still read in one revision,
 if os.environ.get("SABOTAGE") == "order":
     with_keys = update_log._with_keys
     update_log._with_keys = lambda change, parts: with_keys(change, parts | {"stamps": parts["rows"] + 1})
+if os.environ.get("SABOTAGE") == "head":
+    HeadVersions.is_current = lambda versions, version: True
+if os.environ.get("SABOTAGE") == "weights":
+    encode = update_log._encode
+    update_log._encode = lambda record, *rest: encode(record._replace(change=replace(record.change, head={})), *rest)
 
 if __name__ == "__main__":
     main()

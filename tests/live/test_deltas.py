@@ -115,9 +115,9 @@ def test_diff_refuses_more_than_rows(root, tmp_path, change):
     assert not (tmp_path / "delta").exists()
 
 
-def test_diff_refuses_another_head(dlrm, tmp_path):
+def test_diff_refuses_a_head_of_another_shape(dlrm, tmp_path):
     model = cpu_tbe.Model.load(dlrm["int8"])
-    model.definition.head.tensors["top.2.bias"][0] += 1
+    model.definition.head.tensors["top.2.bias"] = np.zeros(2, np.float32)
     model.save(tmp_path / "new")
-    with pytest.raises(cpu_tbe.InvalidInput, match=r"head/top\.2\.bias"):
+    with pytest.raises(cpu_tbe.InvalidInput, match="other names or shapes"):
         write_diff(dlrm["int8"], tmp_path / "new", tmp_path / "delta")

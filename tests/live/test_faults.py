@@ -14,7 +14,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="several workers need
 @pytest.mark.slow
 def test_several_workers_keep_their_promises_through_kills(tmp_path):
     counts = Run(tmp_path, workers=2, seed=1).go(["a worker", "everything", "a worker", "a worker", "the supervisor"])
-    assert counts["updates"] >= 30 and counts["reads"] >= 30 and counts["evictions"] >= 30
+    assert counts["updates"] >= 30 and counts["reads"] >= 30 and counts["evictions"] >= 30 and counts["heads"] >= 10
 
 
 @pytest.mark.slow
@@ -50,3 +50,17 @@ def test_it_fails_if_the_log_loses_the_order_of_eviction(tmp_path):
     run.administer = lambda http, rng: run.done.wait()  # a refresh would start the order afresh
     with pytest.raises(Violation, match="wrong keys"):
         run.go(["everything"] * 2)
+
+
+@linux
+@pytest.mark.slow
+def test_it_fails_if_the_head_is_picked_outside_its_rows_revision(tmp_path):
+    with pytest.raises(Violation, match="wrong head"):
+        Run(tmp_path, workers=2, seed=7, sabotage="head").go([], (200, 200))
+
+
+@pytest.mark.slow
+def test_it_fails_if_the_log_loses_head_weights(tmp_path):
+    run = Run(tmp_path, workers=1, seed=8, sabotage="weights")
+    with pytest.raises(Violation, match="wrong head"):  # in a roll-back, a replay or a restart
+        run.go(["everything"], (60, 60))

@@ -1,7 +1,7 @@
 """Writes synthetic samples of what users store. Run it for each new format version, with the kinds that changed:
 
     python -m tests.released.write tests/released/version_1 snapshots onnx live stream
-    python -m tests.released.write tests/released/version_2 padded
+    python -m tests.released.write tests/released/version_2 padded headerless imported online
 
 Samples are never written again: they stand for files that are already on users' disks. To add a kind that a version
 lacks, run this in a checkout of the release that wrote that version.
@@ -20,13 +20,18 @@ import msgspec
 import numpy as np
 
 from cpu_tbe import TBE, Client, Model, Pruning, Table
+from cpu_tbe.embedding.change import Change
 from cpu_tbe.live import refreshing
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
+from cpu_tbe.model.heads.recipe import Fill, Fold, NormSlice, Recipe, Take
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
+from cpu_tbe.snapshot.delta import encode_delta
 from tests.live.faults import wait_until
-from tests.live.models import SMALL_LOG, fill, opened, save
+from tests.live.models import SMALL_LOG, fill, opened, save, tower_bias, with_towers
+from tests.quant import onnx_models
+from tests.quant.commands import converted as cli_converted
 from tests.reference import FORMATS, HEADERLESS
 from tests.released import models
 from tests.released.broker import broker, read_stream
@@ -181,8 +186,48 @@ def write_stream(folder):
     (root / ".state/lock").unlink()
 
 
+def write_imported(folder):
+    """A whole model's graph, and the recipe of a head with a folded BatchNorm."""
+    with tempfile.TemporaryDirectory() as scratch:
+        graph, logit = onnx_models.ranker()
+        cli_converted(graph.save(Path(scratch), score=logit)).save(folder / "imported")
+    sources = {"net.weight": normal(1, DIM), "bn.running_mean": normal(1), "bn.running_var": np.float32([2])}
+    steps = [Take("mlp.0.weight", "net.weight"), Fill("mlp.0.bias", 1), Fold("mlp.0", [NormSlice(1, "bn", 1e-5)], True)]
+    head = Head("mlp", Recipe(steps, {"t.weight": "t"}).head_tensors(sources), {"activation": "none", "inputs": ["t"]})
+    inputs = msgspec.toml.decode(b'features.t = { table = "t" }', type=InputConfig)
+    Model([Table.from_float("t", normal(ROWS, DIM))], Definition(inputs, head=head)).save(folder / "recipe")
+    rows = {"imported": {name: x.tolist() for name, x in onnx_models.ranker_rows(2).items()}, "recipe": {"t": [0, 5]}}
+    answers = [
+        {"snapshots": [name], "raw": raw, "scores": Model.load(folder / name).predict(raw).tolist()}
+        for name, raw in rows.items()
+    ]
+    (folder / "imported_answers.json").write_text(json.dumps(answers) + "\n")
+
+
+def write_online(folder):
+    """Keys and head weights: in a snapshot, a checkpoint, a log, a delta and a stream's entry."""
+    texts = Table.from_float("a", np.zeros((1, 3)), "fp32", keys=["first"], capacity=4, evict="oldest")
+    numbers = Table.from_float("b", np.zeros((1, 3)), "fp32", keys=[-1], capacity=4, evict="oldest")
+    with_towers([texts, numbers], 0).save(folder / "online/1")
+
+    def change(n):
+        tables = {"a": {"keys": [f"key {n}"], "rows": [[n] * 3]}, "b": {"keys": [n << 40], "rows": [[n] * 3]}}
+        return Change.of(tables, {f"{'query' if n == 1 else 'item'}.0.bias": tower_bias(n)})
+
+    with recorded_root("/models/online"), opened(folder / "online", log_bytes=SMALL_LOG) as live:
+        for n in range(1, 11):
+            live.update(change(n), producer="trainer", sequence=n)
+        wait_until(lambda: live.status().compactions)
+    (folder / "online/.state/lock").unlink()
+    last = Change.of({"a": {"keys": ["key 11"], "rows": [[11] * 3], "delete": ["key 9"]}}, change(11).head)
+    (folder / "online.safetensors").write_bytes(encode_delta(last))
+    with broker() as (url, connection), Client("http://127.0.0.1", "m", stream=url) as client:
+        client.push(folder / "online.safetensors")
+        (folder / "online_stream.json").write_text(json.dumps(read_stream(connection, "m"), indent=1) + "\n")
+
+
 KINDS = {"snapshots": write_snapshots, "onnx": write_onnx, "live": write_live, "stream": write_stream}
-KINDS |= {"padded": write_padded, "headerless": write_headerless}
+KINDS |= {"padded": write_padded, "headerless": write_headerless, "imported": write_imported, "online": write_online}
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])

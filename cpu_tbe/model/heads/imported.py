@@ -18,7 +18,7 @@ from cpu_tbe.snapshot.config import Settings
 from cpu_tbe.system.arrays import Array
 
 KIND = "imported"
-_TENSORS = "tensors/"
+TENSORS = "tensors/"
 
 
 class Fallback(Settings, frozen=True, kw_only=True):
@@ -42,12 +42,12 @@ class Imported(Settings, frozen=True, kw_only=True):
 def imported_head(graph: Graph, tensors: Mapping[str, Array], settings: Imported, onnx: bytes | None = None) -> Head:
     stored: dict[str, Array] = {"graph": np.frombuffer(msgspec.json.encode(graph), np.uint8)}
     stored |= {"onnx": np.frombuffer(onnx, np.uint8)} if onnx else {}
-    return Head(KIND, stored | {_TENSORS + name: x for name, x in tensors.items()}, msgspec.to_builtins(settings))
+    return Head(KIND, stored | {TENSORS + name: x for name, x in tensors.items()}, msgspec.to_builtins(settings))
 
 
 def build(head: Head, _inputs: HeadInputs) -> Dense:
     settings = head.parsed(Imported)
-    tensors = {name.removeprefix(_TENSORS): x for name, x in head.tensors.items() if name.startswith(_TENSORS)}
+    tensors = {name.removeprefix(TENSORS): x for name, x in head.tensors.items() if name.startswith(TENSORS)}
     try:
         graph = msgspec.json.decode(head.tensors["graph"].data, type=Graph)
         if not (fallback := settings.onnxruntime):

@@ -10,7 +10,7 @@ import numpy as np
 
 from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
 from cpu_tbe.graph.network import Dense
-from cpu_tbe.graph.onnx_runtime import OnnxPart, open_session
+from cpu_tbe.graph.onnx_runtime import MODEL, OnnxPart, open_session
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.model.heads.base import SCORE, Activation, GraphWriter, Head, HeadInputs, Value
 from cpu_tbe.snapshot.config import Settings
@@ -55,4 +55,5 @@ def build(head: Head, inputs: HeadInputs) -> Dense:
         part.run(Weights({}), 1, {name: (np.zeros((3, 1, *sample)), 0) for name, (_, sample) in feeds.items()}, [SCORE])
     except BadValue as error:
         raise ConfigError(str(error)) from None
-    return g.finish({name: value for name, (value, _) in feeds.items()})._replace(onnx=part)
+    graph, tensors, _ = g.finish({name: value for name, (value, _) in feeds.items()})
+    return Dense(graph, {**tensors, MODEL: head.tensors["graph"]}, part)

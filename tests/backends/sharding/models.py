@@ -12,7 +12,7 @@ WAYS = ["table", "row", "column", "auto"]
 
 
 def mixed_model(seed=0):
-    """Every format at an odd dim or number of blocks, a table with fewer rows and columns than shards, and both kinds of pruning."""
+    """Every format at an odd width, a table with fewer rows and columns than shards, and both kinds of pruning."""
     rng = np.random.default_rng(seed)
 
     def table(name, rows, dim, format, pruning=None):

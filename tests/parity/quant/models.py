@@ -52,6 +52,14 @@ def torch_saved(folder, content, **options):
     return folder / "model.pt"
 
 
+def update_to(model, module):
+    """Every table and head weight, by its key in the state dict."""
+    state = module.state_dict()
+    tables = {name: (range(len(state[key])), state[key]) for key, name in model.source_tables.items()}
+    model.update(tables, head={key: state[key] for key in model.head_weights})
+
+
 def assert_scores(checkpoint, module, *flags, config=None):
     model = converted(checkpoint, "--format", "fp32", *flags, config=config or mlp_config())
     np.testing.assert_allclose(model.predict(COLUMNS), scores_of(module), atol=2e-6)
+    return model

@@ -1,6 +1,8 @@
 """BatchNorm folded into the built-in heads, and what the starter config proposes, against trained modules."""
 
+import copy
 import re
+import tempfile
 
 import numpy as np
 import pytest
@@ -9,15 +11,17 @@ from torch import nn
 from torch.nn import BatchNorm1d as Norm
 from torch.nn import Dropout, Linear, ReLU
 
+import cpu_tbe
+from tests.parity.quant import models
 from tests.parity.quant.models import (
     COLUMNS,
     INPUTS,
     Ranker,
-    assert_scores,
     mlp_config,
     scores_of,
     torch_saved,
     trained,
+    update_to,
 )
 from tests.quant.commands import converted, refused, run
 
@@ -37,6 +41,29 @@ NETS = {
     "bare": lambda: [Linear(10, 6, bias=False), Norm(6, affine=False), ReLU(), Linear(6, 1)],
     "blocks": lambda: [*(nn.Sequential(Linear(n, 6), Norm(6), ReLU()) for n in (10, 6)), Linear(6, 1)],
 }
+
+
+def assert_scores(checkpoint, module, config=None):
+    """As converted; and after more training, with the weights and statistics sent as an update and saved."""
+    model, later = models.assert_scores(checkpoint, module, config=config), trained(copy.deepcopy(module), 2)
+    assert np.abs(model.predict(COLUMNS) - scores_of(later)).max() > 1e-4
+    update_to(model, later)
+    model.save(saved := tempfile.mkdtemp(dir=checkpoint.parent) + "/saved")
+    for each in (model, again := cpu_tbe.Model.load(saved)):
+        np.testing.assert_allclose(each.predict(COLUMNS), scores_of(later), atol=2e-6)
+    update_to(again, module)
+    np.testing.assert_allclose(again.predict(COLUMNS), scores_of(module), atol=2e-6)
+
+
+def test_one_statistic_can_change_alone_but_no_variance_can_be_negative(tmp_path):
+    module = trained(Ranker(*NETS["before"]()))
+    model = models.assert_scores(torch_saved(tmp_path, module.state_dict()), module)
+    with pytest.raises(cpu_tbe.BadValue, match=r"'net\.1\.running_var' plus an eps"):
+        model.update(head={"net.1.running_var": -np.ones(6)})
+    with pytest.raises(cpu_tbe.InvalidInput, match="no head weight, but table 'users'"):
+        model.update(head={"users.weight": module.users.weight})
+    assert model.update(head={"net.1.running_mean": module.net[1].running_mean.add_(0.5)}) == 1
+    np.testing.assert_allclose(model.predict(COLUMNS), scores_of(module), atol=2e-6)
 
 
 def starter(checkpoint):

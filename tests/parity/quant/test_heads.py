@@ -33,6 +33,11 @@ def check(tmp_path, module, theirs, config):
     model = converted(tmp_path / "model.pt", "--format", "fp32", config=config)
     assert theirs.std() > 1e-3  # a saturated or constant score would prove nothing
     np.testing.assert_allclose(model.predict(COLUMNS), theirs.flatten(), rtol=1e-5, atol=1e-6)
+    model.update(head={name: np.full(shape, 0.01) for name, shape in model.head_weights.items()})
+    assert not np.allclose(model.predict(COLUMNS), theirs.flatten(), atol=1e-3)
+    state = module.state_dict()  # an ONNX head was exported on its own, so its names lack "head."
+    model.update(head={name: state.get(name, state.get(f"head.{name}")) for name in model.head_weights})
+    np.testing.assert_allclose(model.predict(COLUMNS), theirs.flatten(), rtol=1e-5, atol=1e-6)
 
 
 def collection(dim):

@@ -12,6 +12,7 @@ import cpu_tbe
 import cpu_tbe.torch
 from cpu_tbe.model.heads import HeadInputs, build_head
 from cpu_tbe.model.heads.imported import Imported
+from tests.parity.quant.models import update_to
 from tests.parity.torch import usual_models as usual
 from tests.parity.torch.usual_models import ITEMS, assert_matches, built, export, history, randint
 from tests.quant.commands import converted
@@ -72,6 +73,19 @@ def test_a_live_module(kind, batch, outputs, tmp_path):
     model = live(module, tmp_path, **module.example(batch, 0))
     assert list(model.outputs) == outputs
     assert_matches(model, module)
+    for values in module.state_dict().values():
+        values.mul_(1 + torch.rand_like(values) if values.is_floating_point() else 1)
+    update_to(model, module)
+    assert_matches(model, module)
+
+
+def test_a_batch_norm_takes_new_statistics_but_no_negative_variance(tmp_path):
+    module = built(usual.NCF)
+    model = live(module, tmp_path, **module.example(3, 0))
+    with pytest.raises(cpu_tbe.BadValue, match="negative variance"):
+        model.update(head={"mlp.1.running_var": -np.ones(24)})
+    model.update(head={"mlp.1.running_var": module.mlp[1].running_var.mul_(3)})
+    assert_matches(model, module)
 
 
 def test_a_module_in_training_is_read_in_evaluation_mode_and_left_as_it_was(tmp_path):
@@ -100,6 +114,8 @@ def test_each_key_of_the_state_dict_leads_to_its_table_or_its_weight(tmp_path):
 def test_a_table_that_the_exporter_copied_into_a_layer_is_known_as_copied(tmp_path):
     model = converted(export(built(usual.SASRec), tmp_path / "m.onnx"))
     assert model.definition.head.parsed(Imported).copied == ("items",)
+    with pytest.raises(cpu_tbe.InvalidInput, match="'items' takes no updates"):
+        model.update({"items": (np.array([1]), np.zeros((1, usual.DIM), np.float32))})
 
 
 def test_a_config_as_a_dict_takes_raw_values(tmp_path):

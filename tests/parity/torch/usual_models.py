@@ -18,7 +18,9 @@ def randint(high, *shape, seed, low=0):
 def history(count, seed, left=False):
     """Ids padded with 0, and how many each row has."""
     lengths, steps = randint(LENGTH + 1, count, seed=seed, low=1), torch.arange(LENGTH)
-    return randint(ITEMS, count, LENGTH, seed=seed, low=1) * ((steps.flip(0) if left else steps) < lengths[:, None]), lengths
+    return randint(ITEMS, count, LENGTH, seed=seed, low=1) * (
+        (steps.flip(0) if left else steps) < lengths[:, None]
+    ), lengths
 
 
 class NCF(nn.Module):
@@ -27,7 +29,9 @@ class NCF(nn.Module):
         self.user_gmf, self.item_gmf = nn.Embedding(90, 8), nn.Embedding(ITEMS, 8)
         self.user_mlp, self.item_mlp = nn.Embedding(90, DIM), nn.Embedding(ITEMS, DIM)
         self.item_bias = nn.Parameter(torch.randn(ITEMS))
-        self.mlp = nn.Sequential(nn.Linear(2 * DIM, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Dropout(0.2), nn.Linear(24, 8))
+        self.mlp = nn.Sequential(
+            nn.Linear(2 * DIM, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Dropout(0.2), nn.Linear(24, 8)
+        )
         self.out = nn.Linear(16, 1)
 
     def forward(self, user, item):
@@ -103,7 +107,9 @@ class Encoder(nn.Module):
         self.encoder, self.out = nn.TransformerEncoder(layer, 2), nn.Linear(DIM, 1)
 
     def forward(self, seen, is_padding):
-        steps = self.encoder(self.items(seen) * math.sqrt(DIM) + self.positions[: seen.size(1)], src_key_padding_mask=is_padding)
+        steps = self.encoder(
+            self.items(seen) * math.sqrt(DIM) + self.positions[: seen.size(1)], src_key_padding_mask=is_padding
+        )
         return self.out(steps.masked_fill(is_padding[..., None], 0).sum(1) / (~is_padding).sum(1, keepdim=True))
 
     def example(self, count, seed):
@@ -168,7 +174,9 @@ class Caser(nn.Module):
 
     def forward(self, seen):
         maps = [F.relu(convolution(self.items(seen).unsqueeze(1)).squeeze(3)) for convolution in self.convolutions]
-        pooled = [F.max_pool1d(x, int(x.size(2))).squeeze(2) for x in maps] + [F.adaptive_avg_pool1d(maps[0], 1)[..., 0]]
+        pooled = [F.max_pool1d(x, int(x.size(2))).squeeze(2) for x in maps] + [
+            F.adaptive_avg_pool1d(maps[0], 1)[..., 0]
+        ]
         last = seen.gather(1, (seen != 0).sum(1, keepdim=True).clamp(min=1) - 1).squeeze(1)
         return self.out(torch.cat([*pooled, self.items(last)], 1))
 
@@ -208,7 +216,19 @@ class OneUser(nn.Module):
         return {"seen": history(1, seed)[0], "item": randint(ITEMS, count, seed=seed)}
 
 
-MODELS = [NCF, FieldOffsets, FloatMatrix, TargetAttention, Encoder, SASRec, GRU4Rec, StepsFirst, Caser, SideTables, OneUser]
+MODELS = [
+    NCF,
+    FieldOffsets,
+    FloatMatrix,
+    TargetAttention,
+    Encoder,
+    SASRec,
+    GRU4Rec,
+    StepsFirst,
+    Caser,
+    SideTables,
+    OneUser,
+]
 
 
 def built(kind):
@@ -219,14 +239,18 @@ def built(kind):
 def batch_axes(module):
     """Of each argument that has one."""
     small, large = module.example(3, 0), module.example(4, 0)
-    return {name: axis for name, x in small.items() for axis in range(x.dim()) if x.shape[axis] != large[name].shape[axis]}
+    return {
+        name: axis for name, x in small.items() for axis in range(x.dim()) if x.shape[axis] != large[name].shape[axis]
+    }
 
 
 def export(module, path, dynamo=False, batch=3, dynamic=True):
     example, axes = module.example(batch, 0), {name: {axis: "batch"} for name, axis in batch_axes(module).items()}
     shapes = {"dynamic_shapes": [axes.get(name) for name in example]} if dynamo else {"dynamic_axes": axes}
     options = shapes if dynamic else {}
-    torch.onnx.export(module, tuple(example.values()), path, input_names=list(example), dynamo=dynamo, verbose=False, **options)
+    torch.onnx.export(
+        module, tuple(example.values()), path, input_names=list(example), dynamo=dynamo, verbose=False, **options
+    )
     return path
 
 

@@ -67,6 +67,8 @@ class ModelInfo(Struct, kw_only=True):
     huge_page_bytes: int | None
     evicted_keys: int  # since the server started
     head: str | None
+    head_weights: dict[str, tuple[int, ...]]  # those that an update may replace, with their shapes
+    source_tables: dict[str, str]
     dense_columns: list[str]
     tables: dict[str, TableInfo]
     features: dict[str, FeatureInfo]
@@ -121,6 +123,8 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
         "writable": why_not is None,
         "why_not_writable": why_not,
         "head": definition.head.kind if definition.head else None,
+        "head_weights": model.head_weights,
+        "source_tables": model.source_tables,
         "default_outputs": model.default_outputs if definition.head else (),
         "dense_columns": definition.inputs.dense_columns,
         "id_rules": model.id_rules.describe_all(),

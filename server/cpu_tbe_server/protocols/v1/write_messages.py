@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from cpu_tbe_server.protocols.v1.messages import RawValue, Strict
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Tensor = float | list[float | list[float | list[float | list[float | list[float]]]]]  # of up to five axes
 
 
 class RowsRequest(Strict):
@@ -46,7 +47,8 @@ class TableRows(Strict):
 
 
 class UpdateRequest(UpdateOptions, kw_only=True):
-    tables: dict[str, TableRows]
+    tables: dict[str, TableRows] | UnsetType = UNSET
+    head: dict[str, Tensor] | UnsetType = UNSET
 
 
 class RefreshRequest(Write, kw_only=True):

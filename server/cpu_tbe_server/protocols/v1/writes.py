@@ -31,9 +31,10 @@ def rows(request: HttpRequest) -> Reply:
 
 
 def update(request: HttpRequest) -> Reply:
-    """Write rows and keys, all or nothing, as one revision. Answers once they are on disk and served by every worker.
+    """Write rows, keys and head weights, all or nothing, as one revision.
 
-    The body is JSON or a delta file. With `producer` and `sequence`, sending it again is safe.
+    Answers once they are on disk and served by every worker. The body is JSON or a delta file.
+    With `producer` and `sequence`, sending it again is safe.
     """
     change, options = parse_update(request)
     return json_reply(request.served.live.update(change, **options))
@@ -49,8 +50,11 @@ def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     for name in m.UpdateOptions.__struct_fields__:
         if (value := getattr(message, name)) is not None and options.setdefault(name, value) != value:
             raise InvalidInput(f"{name} has one value in the query and another in the body")
-    change = Change.of({name: table.parts() for name, table in message.tables.items()})
-    return change.under({name: table.id_rule for name, table in message.tables.items()}), options
+    if message.tables is message.head is msgspec.UNSET:
+        raise InvalidInput("an update needs `tables`, `head` or both")
+    tables = message.tables or {}
+    change = Change.of({name: table.parts() for name, table in tables.items()}, message.head or {})
+    return change.under({name: table.id_rule for name, table in tables.items()}), options
 
 
 def _parse_update_options(query_string: bytes) -> dict[str, Any]:
