@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -34,10 +35,12 @@ from cpu_tbe_server.protocols.grpc import messages as grpc_messages
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.endpoint import is_local
 from cpu_tbe_server.protocols.json_codec import measure_json
+from cpu_tbe_server.protocols.json_pieces import PIECE_BYTES, decode_in_pieces
 from cpu_tbe_server.protocols.v1 import bodies, examples, reads, writes
 from cpu_tbe_server.protocols.v1.arrow.stream import read_stream
 from cpu_tbe_server.protocols.v1.json_cells import read_json_columns
 from cpu_tbe_server.protocols.v1.json_values import known_columns
+from cpu_tbe_server.protocols.v1.messages import PredictRequest
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.signature import example_request
 from cpu_tbe_server.service.access import Access
@@ -174,6 +177,64 @@ def infer_grpc(data: bytes) -> None:
         run_and_encode(query, grpc_infer.encode_infer, layout, "m", message.id)
 
 
+@cache
+def keyed() -> cpu_tbe.Model:
+    table = cpu_tbe.Table.from_float("t", np.ones((3, 2)), "fp32", keys=[None, "a", "é"], capacity=5, fallback=0)
+    inputs = InputConfig(features={"k": FeatureConfig(table="t", ids="key", unknown=0, missing=-1)})
+    return cpu_tbe.Model([table], Definition(inputs))
+
+
+TEXTS = {"name": "k", "datatype": "BYTES", "shape": [2, 1]}
+RAW_TEXTS = b"\1\0\0\0a\2\0\0\0\xc3\xa9"
+
+
+@target(
+    lambda: [
+        {"inputs": [TEXTS | {"data": [["a"], ["é"]]}]},
+        json.dumps({"inputs": [TEXTS | {"parameters": {"binary_data_size": 11}}]}).encode() + b"\n" + RAW_TEXTS,
+    ]
+)
+def infer_texts(data: bytes) -> None:
+    headers = {b"inference-header-content-length": b"%d" % (data.find(b"\n") + 1 or len(data))}
+    infer(request_with(data, headers), keyed)
+
+
+def grpc_text_seeds() -> list[bytes]:
+    encode = grpc_messages.encode
+    typed = encode("InputTensor", **TEXTS, contents=[encode("Contents", bytes_contents=[b"a", b"new"])])
+    raw = encode("InferRequest", inputs=[encode("InputTensor", **TEXTS)], raw_input_contents=[RAW_TEXTS])
+    return [raw, encode("InferRequest", inputs=[typed])]
+
+
+@target(grpc_text_seeds)
+def infer_grpc_texts(data: bytes) -> None:
+    query, layout = grpc_infer.parse_infer(keyed(), grpc_messages.decode("InferRequest", data, LIMITS), LIMITS)
+    run_and_encode(query, grpc_infer.encode_infer, layout, "m", "")
+
+
+@target(lambda: [{"tables": {"t": {"keys": ["b", "é"], "rows": [[1, 2], [3, 4]], "delete": ["a"]}}}])
+def update_keys(data: bytes) -> None:
+    change, _ = writes.parse_update(request_with(data))
+    if isinstance(change, Change):
+        updates.prepare(keyed().tbe.tables, change).place()
+
+
+@target(lambda: [{"inputs": {"a": ["@", 1, ["@", '\\"]'], "@"], "b:": "@"}, "context": {"c": {"b64": "@"}}}])
+def large_json(data: bytes) -> None:
+    """Each @ stands for a long text, so that the whole is cut into pieces."""
+    text = data.replace(b"@", b"x" * (PIECE_BYTES // 2 + 1), 16)
+    if measure_json(np.frombuffer(text, np.uint8))[0] > LIMITS.max_depth:
+        return
+
+    def outcome(decode: Callable[[], Any]) -> str | None:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            return repr(decode())
+        return None
+
+    whole = outcome(lambda: msgspec.json.decode(text, type=PredictRequest))
+    assert outcome(lambda: decode_in_pieces(memoryview(text), PredictRequest)) == whole
+
+
 def predict(data: bytes) -> None:
     query, names, by_row = parse(imported(), bodies.PREDICT, data)
     run_and_encode(query, reads.encode_predictions, names, by_row)
@@ -238,6 +299,7 @@ def arrow_seeds() -> list[bytes]:
         {"row": pa.array([1, None, -1], pa.int8()), "x": pa.array(np.float16([1, 0.5, 6e-8])), "hash": texts},
         {"vocab": pa.array(texts).dictionary_encode(), "hash": pa.array(texts, pa.string_view()), "hex": pa.nulls(3)},
         {"bag": [[1, 2], None, []], "w": pa.array([[True, False], [None, True], None], pa.list_(pa.bool_(), 2))},
+        {"row": [0, 1, 6], "vocab": pa.array(["a", "é", "a"]).dictionary_encode(), "hash": ["a", "b", "c"]},
     ]
     return [models.arrow_stream(pa.table(table), max_chunksize=2) for table in tables]
 
