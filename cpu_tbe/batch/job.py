@@ -21,6 +21,7 @@ from cpu_tbe.batch.draft import Draft, JobError
 from cpu_tbe.batch.local import ScoredChunks, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
 from cpu_tbe.batch.outputs import Outputs, split_pair
+from cpu_tbe.batch.recommending import TopK
 from cpu_tbe.batch.scorer import REJECTS, Counts, Label, OutputSettings, label_parts
 from cpu_tbe.datafiles.destination import Destination
 from cpu_tbe.datafiles.folders import find_sources
@@ -56,6 +57,7 @@ class JobOptions:
     reading: ReadOptions = field(default_factory=ReadOptions)
     model_outputs: Sequence[str] = ()
     output_labels: Sequence[str] = ()
+    search: TopK | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,12 @@ class Job:
         snapshot = Root(options.model).newest()
         store = StoreOptions(parse_storage(options.ssd), ray_address=options.ray_shards, await_restarts=True)
         sources = find_sources(options.input, options.ignore_table_log)
-        outputs = Outputs.of(snapshot, options.emit, options.features, options.score_name, options.model_outputs)
+        if options.search is None:
+            outputs = Outputs.of(snapshot, options.emit, options.features, options.score_name, options.model_outputs)
+        elif options.emit or options.features:
+            raise InvalidInput("--search writes items and their scores, so it takes no --emit or --feature")
+        else:
+            outputs = Outputs.to_search(snapshot, options.search, options.score_name, options.model_outputs)
         labels = _labels(options, outputs)
         self._output = Destination.of(options.output, options.output_format, options.escape_formulas)
         self._rejects = Destination.of(options.rejects, None, True) if options.rejects else None
@@ -104,9 +111,10 @@ class Job:
                 if len(outputs.head) == 1
                 else "--model-output OUTPUT=COLUMN renames one"
             )
-            advice = f"; {flag}" * bool(outputs.head)
+            advice = f"; {flag}" * bool(outputs.head and (not outputs.search or twice[0] == options.score_name))
             raise InvalidInput(f"the output would have two columns named {shown(twice[0])}{advice}")
         extra = (*keep, *(label.column for label in labels if label.required))
+        extra += (options.search.exclude,) if options.search and options.search.exclude else ()
         optional = tuple(label.column for label in labels if not label.required)
         wanted = WantedColumns(outputs.config, extra, optional, outputs.rows_per_chunk)
         files = data_files(sources, wanted, options.reading)
@@ -215,7 +223,8 @@ class Job:
                 "cpu_tbe.snapshot_digest": snapshot.manifest.digest,
             }
             finished = draft.folder / "output.finished"
-            floats = frozenset(column.name for column in self._work.settings.outputs.fields)
+            made = self._work.settings.outputs.fields
+            floats = frozenset(column.name for column in made if column.type == pa.float32() or column.type.num_fields)
             write_parquet(spooled(draft.path("output")), schema.with_metadata(record), finished, floats)
             files.append((finished, self._output))
         elif not self._output.is_stream:

@@ -1,15 +1,17 @@
 """Which outputs and embeddings to emit, what they need, and the names of their columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
 
+from cpu_tbe.batch.recommending import TopK
 from cpu_tbe.errors import InvalidInput, check_name, shown, unknown
 from cpu_tbe.model.heads import imported
 from cpu_tbe.model.inputs.encoder import Needs
+from cpu_tbe.model.item_vectors import check_output
 from cpu_tbe.model.model import SCORE, Model
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.root import Snapshot
@@ -18,6 +20,7 @@ from cpu_tbe.system.arrays import Floats
 _EMITS = ("scores", "embeddings", "both")
 _CHUNK_BYTES = 16 << 20  # of one chunk's values
 _CELL_BYTES = 24  # that a sequence takes for each step, on the way to its ids
+_RESULT_BYTES = 64  # of a search, with the columns kept beside it
 _ROWS_PER_CHUNK = (16, 16384)  # least and most
 
 
@@ -32,6 +35,8 @@ class Outputs:
     head: dict[str, HeadColumn]  # by the model's name for the output
     dims: dict[str, int]  # of the features whose embeddings are emitted
     rows_per_chunk: int
+    search: TopK | None = None  # by the one output, which is then not emitted
+    results: tuple[pa.Field, ...] = ()  # of that search
 
     @classmethod
     def of(
@@ -71,8 +76,21 @@ class Outputs:
             size += 4 * dims.get(name, 0) + (0 if feature.is_bag else _CELL_BYTES * (feature.length or 1))
         return cls(config, head, chosen, min(max(_CHUNK_BYTES // max(size, 1), _ROWS_PER_CHUNK[0]), _ROWS_PER_CHUNK[1]))
 
+    @classmethod
+    def to_search(cls, snapshot: Snapshot, search: TopK, score_name: str, outputs: Sequence[str]) -> "Outputs":
+        results, widths = search.fields(snapshot.manifest, score_name), Model.load(snapshot.folder, threads=1).outputs
+        if len(outputs) != 1:
+            vectors = [name for name, width in widths.items() if width > 1]
+            raise InvalidInput(f"--search needs one --model-output to make the queries, out of {shown(vectors)}")
+        output = check_output(widths, outputs[0], search.table, snapshot.manifest.tables[search.table].dim)
+        plain = cls.of(snapshot, None, outputs={output: output})
+        rows = max(min(plain.rows_per_chunk, _CHUNK_BYTES // (_RESULT_BYTES * search.k)), _ROWS_PER_CHUNK[0])
+        return replace(plain, rows_per_chunk=rows, search=search, results=tuple(results))
+
     @property
     def fields(self) -> list[pa.Field]:
+        if self.search:
+            return list(self.results)
         head = [
             pa.field(name, pa.float32() if width == 1 else pa.list_(pa.float32(), width))
             for name, width in self.head.values()
@@ -81,12 +99,12 @@ class Outputs:
 
     @property
     def vectors(self) -> frozenset[str]:
-        return frozenset(field.name for field in self.fields if field.type != pa.float32())
+        return frozenset(field.name for field in self.fields if field.type.num_fields)
 
     @property
     def scores(self) -> list[str]:
         """The outputs that are one number for a row, which labels can measure."""
-        return [name for name, column in self.head.items() if column.width == 1]
+        return [name for name, column in self.head.items() if column.width == 1 and not self.search]
 
 
 def split_pair(text: str, names: Sequence[str]) -> tuple[str, str | None]:

@@ -13,6 +13,7 @@ from cpu_tbe.batch.compute import Faults, compute
 from cpu_tbe.batch.metrics import NOT_A_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.batch.recommending import ITEM, Recommender
 from cpu_tbe.datafiles.json_lines import RAW_JSON
 from cpu_tbe.datafiles.reading import rows_of
 from cpu_tbe.datafiles.rows import BadFile, BadRow, Chunk, Reject, Rows
@@ -76,7 +77,8 @@ class ScoredChunk:
 
 class ChunkScorer:
     def __init__(self, pinned: PinnedModel, settings: OutputSettings) -> None:
-        self._pinned, self._settings = pinned, settings
+        self._pinned, self._settings, search = pinned, settings, settings.outputs.search
+        self._recommender = Recommender(pinned.model, search) if search else None
 
     def __call__(self, chunk: Chunk) -> ScoredChunk:
         settings, rows = self._settings, rows_of(chunk, self._pinned.model.encoder.known_texts)
@@ -87,6 +89,12 @@ class ChunkScorer:
         labels = {
             n: _labels(label, rows, faults) for n, label in enumerate(settings.labels) if label.column in rows.extra
         }
+        if self._recommender:
+            (queries,) = (
+                array.reshape(rows.size, array.shape[1] if array.ndim > 1 else 1) for array in values.values()
+            )
+            excluded, of_search = self._recommender.excluded(queries, rows.extra)
+            faults = of_search | faults
         if not settings.keep_going:  # describe only the first
             faults = dict(sorted(faults.items())[:1])
         rejects = rows.rejects + [rows.reject(row, *fault) for row, fault in faults.items()]
@@ -94,13 +102,20 @@ class ChunkScorer:
         if rejects and not settings.keep_going:
             raise BadRow(f"{rejects[0].error()} (--rejects FILE sets bad rows aside)")
         kept = {name: self._kept(rows.extra[name]) for name in settings.keep}
-        batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(array) for name, array in values.items()})
         good: Any = slice(None)
         if faults:
             good = np.ones(rows.size, bool)
             good[list(faults)] = False
-            batch = batch.filter(good)
-        counts = Counts(len(batch), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values)
+        if self._recommender:
+            of_row, results = self._recommender.best(queries, excluded, np.arange(rows.size)[good])
+            best = {f.name: pa.array(array, f.type) for f, array in zip(settings.outputs.fields, results, strict=True)}
+            batch = pa.RecordBatch.from_pydict({name: column.take(of_row) for name, column in kept.items()} | best)
+        else:
+            batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(array) for name, array in values.items()})
+            batch = batch.filter(good) if faults else batch
+        counts = Counts(
+            rows.size - len(faults), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values
+        )
         result = ScoredChunk(batch.schema, counts, chunk.fraction_read)
         result.parts["output"] = settings.format.encode(batch, settings.outputs.vectors)
         if rejects:
@@ -121,7 +136,7 @@ class ChunkScorer:
     def _count_formulas(self, batch: pa.RecordBatch) -> int:
         if not self._settings.format.separator:
             return 0
-        columns = [batch.column(name) for name in self._settings.keep]
+        columns = [batch.column(name) for name in (*self._settings.keep, *[ITEM] * bool(self._recommender))]
         texts = [as_text(column) for column in columns if not pa.types.is_primitive(column.type)]
         return sum(pc.sum(risky).as_py() for risky in map(formulas, texts) if risky is not None)
 

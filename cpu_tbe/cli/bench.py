@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import typer
 
 from cpu_tbe.bench import SEED, RunOptions
 from cpu_tbe.cli.app import app
+from cpu_tbe.cli.option_groups import with_groups
 from cpu_tbe.cli.shard import Way
 
 if TYPE_CHECKING:
@@ -104,24 +105,16 @@ class _BagShape(_Shape):
 
 
 def _benchmark(measure: "Callable[..., Report]") -> None:
-    """Add a command that prints the report. Typer has no groups of options, so a dataclass stands for its fields."""
-    plain = dict(inspect.signature(measure).parameters)
-    groups = {name: plain.pop(name).annotation for name in list(plain) if is_dataclass(plain[name].annotation)}
-    grouped = [
-        option for group in (*groups.values(), _Output) for option in inspect.signature(group).parameters.values()
-    ]
+    """Add a command that prints the report."""
 
-    def command(as_json: bool, plot: Path | None, **options: Any) -> None:
+    def command(output: _Output, **options: Any) -> None:
         from cpu_tbe.bench.report import print_report
 
-        for name, group in groups.items():
-            options[name] = group(*(options.pop(field.name) for field in fields(group)))
-        print_report(measure(**options), as_json, plot)
+        print_report(measure(**options), output.as_json, output.plot)
 
-    signature = inspect.Signature([*plain.values(), *grouped])
-    command.__signature__ = signature  # type: ignore[attr-defined]
-    command.__annotations__ = {name: option.annotation for name, option in signature.parameters.items()}
-    bench.command(measure.__name__, help=measure.__doc__)(command)
+    last = inspect.Parameter("output", inspect.Parameter.KEYWORD_ONLY, annotation=_Output)
+    command.__signature__ = inspect.Signature([*inspect.signature(measure).parameters.values(), last])  # type: ignore[attr-defined]
+    bench.command(measure.__name__, help=measure.__doc__)(with_groups(command))
 
 
 @_benchmark

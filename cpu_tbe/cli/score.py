@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cpu_tbe.cli.app import app
+from cpu_tbe.cli.option_groups import with_groups
+from cpu_tbe.cli.reading import Reading, option_in
 from cpu_tbe.errors import InvalidInput, printable
 from cpu_tbe.system.imports import importing, never_import
 
@@ -22,18 +24,13 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 30  # between progress lines where there is no terminal
 Emit = StrEnum("Emit", ["scores", "embeddings", "both"])
 Kind = StrEnum("Kind", ["csv", "tsv", "jsonl", "parquet"])
-EmptyRows = StrEnum("EmptyRows", ["skip", "score"])
+Metric = StrEnum("Metric", ["dot", "cosine"])
 Engine = StrEnum("Engine", ["local", "ray"])
-
-
-def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **settings)
-
-
-_output, _reading, _running = (functools.partial(_option, name) for name in ("Output", "Ambiguous input", "Running"))
+_output, _search, _running = (functools.partial(option_in, name) for name in ("Output", "Recommending", "Running"))
 
 
 @app.command()
+@with_groups
 def score(
     model_dir: Annotated[Path, typer.Argument(help="A snapshot, or a folder of numbered ones for the newest.")],
     input: Annotated[str, typer.Argument(help="A file, a folder, a quoted glob, a URL, or - for standard input.")],
@@ -57,26 +54,12 @@ def score(
     escape_formulas: Annotated[
         bool, _output("Put ' before kept text that a spreadsheet would run.", "--escape-formulas")
     ] = False,
-    separator: Annotated[str | None, _reading("Between fields, such as ; or :: or tab.", metavar="TEXT")] = None,
-    columns: Annotated[str | None, _reading("The columns of a file with no header.", metavar="A,B,...")] = None,
-    skip_lines: Annotated[int, _reading("Pass over the first lines of each file.", min=0, metavar="N")] = 0,
-    encoding: Annotated[str | None, _reading("If not UTF-8 or UTF-16, such as cp1252.", metavar="NAME")] = None,
-    decimal: Annotated[str | None, _reading("The decimal mark: . or ,", metavar="MARK")] = None,
-    missing: Annotated[list[str] | None, _reading("Text for no value, such as NA. Repeatable.", metavar="TEXT")] = None,
-    quoting: Annotated[bool | None, _reading('Whether " encloses fields.', "--quoting/--no-quoting")] = None,
-    backslash_escapes: Annotated[
-        bool | None, _reading('Whether \\" is a quote inside quotes.', "--backslash-escapes/--no-backslash-escapes")
-    ] = None,
-    verbatim: Annotated[
-        list[str] | None, _reading("Its 12.0, NA or [1, 2] is an id. Repeatable.", metavar="COLUMN")
-    ] = None,
-    parse: Annotated[
-        list[str] | None, _reading("Its 12.0 is 12, and [1, 2] a list. Repeatable.", metavar="COLUMN")
-    ] = None,
-    ignore_table_log: Annotated[
-        bool, _reading("Read every file of a Delta, Iceberg or Hudi table.", "--ignore-table-log")
-    ] = False,
-    empty_rows: Annotated[EmptyRows | None, _reading("What to do with a row of bare separators.")] = None,
+    search: Annotated[str | None, _search("Write each row's best items of this table.", metavar="TABLE")] = None,
+    top: Annotated[int | None, _search("How many; 10 by default.", min=1, metavar="K")] = None,
+    metric: Annotated[Metric | None, _search("dot by default.")] = None,
+    exclude: Annotated[str | None, _search("Lists the items to leave out for each row.", metavar="COLUMN")] = None,
+    *,
+    reading: Reading,
     resume: Annotated[bool, _running("Go on from where this job was stopped, if it was.", "--resume")] = False,
     workers: Annotated[
         int | None, _running("Threads, or Ray actors; by default one a core.", min=1, metavar="N")
@@ -101,26 +84,17 @@ def score(
     with importing():
         from cpu_tbe.batch.job import Job, JobOptions
         from cpu_tbe.batch.local import run_locally
-        from cpu_tbe.datafiles.rows import ReadOptions
+        from cpu_tbe.batch.recommending import TopK
         from cpu_tbe.system.cgroups import usable_cpus
 
     if ray_address and engine is not Engine.ray:
         raise InvalidInput("--ray-address goes with --engine ray")
     if ray_shards and engine is Engine.ray:
         raise InvalidInput("--ray-shards goes with the local engine; --engine ray maps all shards on every node")
-    reading = ReadOptions(
-        separator="\t" if separator in ("tab", "\\t") else separator,
-        columns=None if columns is None else tuple(name.strip() for name in columns.split(",")),
-        skip_lines=skip_lines,
-        encoding=encoding,
-        decimal=decimal,
-        missing=tuple(missing or ()),
-        quoting=quoting,
-        backslash_escapes=backslash_escapes,
-        verbatim=tuple(verbatim or ()),
-        parse=tuple(parse or ()),
-        empty_rows=empty_rows and empty_rows.value,
-    )
+    if search is None and (top or metric or exclude):
+        raise InvalidInput("--top, --metric and --exclude go with --search")
+    chosen: dict[str, Any] = {"k": top, "metric": metric and metric.value, "exclude": exclude}
+    top_k = None if search is None else TopK(search, **{name: value for name, value in chosen.items() if value})
     options = JobOptions(
         model_dir,
         input,
@@ -134,12 +108,13 @@ def score(
         output_format=output_format and output_format.value,
         escape_formulas=escape_formulas,
         resume=resume,
-        ignore_table_log=ignore_table_log,
+        ignore_table_log=reading.ignore_table_log,
         ssd=ssd or (),
         ray_shards=ray_shards,
-        reading=reading,
+        reading=reading.options(),
         model_outputs=model_output or (),
         output_labels=output_label or (),
+        search=top_k,
     )
     job, start = Job(options), time.perf_counter()
     run = functools.partial(run_locally, threads=workers or usable_cpus())

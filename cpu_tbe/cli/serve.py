@@ -108,6 +108,9 @@ def serve(
     max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values,
     max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
     max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids,
+    max_search_scores: Annotated[
+        int, _limit("max-search-scores", "Queries times rows in a search.")
+    ] = Limits.max_search_scores,
     max_connections: Annotated[int, _limit("max-connections", "Open at once.")] = Limits.max_connections,
     max_queue: Annotated[int, _limit("max-queue", "Requests of one kind in progress.")] = Limits.max_queue,
     max_wait: Annotated[
@@ -150,6 +153,7 @@ def serve(
             max_json_values=max_json_values,
             max_batch=max_batch,
             max_ids=max_ids,
+            max_search_scores=max_search_scores,
             max_connections=max_connections,
             max_queue=max_queue,
             max_wait=max_wait,

@@ -2,7 +2,7 @@
 
 import os
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -11,21 +11,22 @@ from cpu_tbe.client import wire
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.raw_values import RawRequest
-from cpu_tbe.client.reads import Embeddings, Predictions, Reads
+from cpu_tbe.client.reads import Embeddings, Predictions
+from cpu_tbe.client.search import Matches, Searches
 from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.stream import Stream, check_entry_size
-from cpu_tbe.model.inputs.columns import Column
+from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.snapshot.delta import encode_delta
 from cpu_tbe.system.arrays import Ints, as_count
 
-__all__ = ["Client", "Embeddings", "Predictions"]
+__all__ = ["Client", "Embeddings", "Matches", "Predictions"]
 
 _CHUNK_BYTES = 1 << 20
 
 
-class Client(Reads):
+class Client(Searches):
     """One model of one server. Safe to share between threads.
 
     Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
@@ -90,6 +91,18 @@ class Client(Reads):
         except ServerError:
             self._id_rules.forget_served()
             raise
+
+    def add_items(
+        self, table: str, keys: Collection[int | str], columns: Columns, context: Context | None = None
+    ) -> dict[str, Any]:
+        """Compute items' vectors from their raw columns, and insert or overwrite them as one update."""
+        while True:
+            if (made := self.status().get("vectors", {}).get(table)) is None:
+                raise InvalidInput(f"table {shown(table)} was not made by `cpu-tbe index`, so no output gives its rows")
+            vectors = self.predict(columns, context, outputs=[made["output"]])
+            done = self.update({table: {"keys": keys, "rows": vectors.predictions}})
+            if done.get("snapshot", vectors.snapshot) == vectors.snapshot:  # or another tower has taken over
+                return done
 
     def push(
         self,

@@ -74,28 +74,28 @@ class Reads:
         if names == []:
             raise InvalidInput("outputs is empty; leave it out to get the model's default ones")
         if _is_raw(columns, context, ids, dense):
-            reply = self._read_raw("predict", _raw_columns(columns, context), {"outputs": names} if names else {})
+            reply = self._read_raw("predict", raw_columns(columns, context), {"outputs": names} if names else {})
             arrays = self._outputs_in(reply)
         else:
             arrays, reply = self._infer_binary(ids or {}, dense, names or [], "head")
             # An older server has no output but the score, and gives a feature's embedding for any other name.
             if (doubtful := (arrays.keys() - {_SCORE}).intersection(ids or ())) and not self._known_status():
                 raise unknown("output", min(doubtful), [_SCORE]) if names else unknown("output", _SCORE, arrays)
-        return Predictions(next(iter(arrays.values())), *_version(reply), arrays)
+        return Predictions(next(iter(arrays.values())), *version_of(reply), arrays)
 
     def lookup(
         self, columns: Columns | None = None, context: Context | None = None, *, ids: wire.Ids | None = None
     ) -> Embeddings:
         """Pooled embeddings of the features given, as raw `columns` or as `ids`; see `predict`."""
         if _is_raw(columns, context, ids, None):
-            reply = self._read_raw("lookup", raw := _raw_columns(columns, context), {})
+            reply = self._read_raw("lookup", raw := raw_columns(columns, context), {})
             arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
             if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
                 features = RawRequest(self.status).named(raw)
                 arrays = {name: np.empty((0, feature["dim"]), np.float32) for name, feature in features.items()}
-            return Embeddings(arrays, *_version(reply))
+            return Embeddings(arrays, *version_of(reply))
         outputs, reply = self._infer_binary(ids or {}, None, list(ids or {}), "features")
-        return Embeddings(outputs, *_version(reply))
+        return Embeddings(outputs, *version_of(reply))
 
     def status(self) -> dict[str, Any]:
         """The model's columns, outputs, tables, features and live state."""
@@ -106,7 +106,7 @@ class Reads:
 
     def _read_raw(self, verb: str, raw: RawColumns, options: Mapping[str, Any]) -> dict[str, Any]:
         def read(known: Status) -> dict[str, Any]:
-            return self._read(verb, *RawRequest(self.status).body(raw, verb == "predict", options, known))
+            return self._read(verb, *RawRequest(self.status).body(raw, verb != "lookup", options, known))
 
         known = self._known_status() if raw.records is None else {}
         try:
@@ -149,7 +149,7 @@ class Reads:
         return results, reply["parameters"] | {"snapshot": int(reply["model_version"])}
 
 
-def _version(reply: Mapping[str, Any]) -> tuple[int, int, int | None, bool]:
+def version_of(reply: Mapping[str, Any]) -> tuple[int, int, int | None, bool]:
     """Which weights answered."""
     return reply["snapshot"], reply["revision"], reply.get("position"), reply.get("stale", False)
 
@@ -161,7 +161,7 @@ def _is_raw(columns: object, context: object, ids: object, dense: object) -> boo
     return is_raw
 
 
-def _raw_columns(columns: Any, context: Context | None) -> RawColumns:
+def raw_columns(columns: Any, context: Context | None) -> RawColumns:
     """Plain records are sent as they are, so their columns' names, which are slow to gather, are left to the server."""
     if type(columns) is not list or set(map(type, columns)) != {dict}:
         return RawColumns(columns, context)

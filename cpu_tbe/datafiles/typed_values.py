@@ -66,7 +66,7 @@ def _is_rounded(text: str) -> bool:
     return bool(found and len(found[1]) < int(found[3]) and (len(found[1]) >= 5 or found[2] == "E"))
 
 
-def _value(text: str) -> Any:
+def spelled_value(text: str) -> Any:
     """The float or the list that the text spells in full, or else the text without stray spaces."""
     text = text.strip(SPACES)
     try:
@@ -80,11 +80,11 @@ def _value(text: str) -> Any:
 
 
 def _tensor(text: str) -> Any:
-    """As `_value`, but a list may also hold booleans, any floats, or lists, as Python and JSON write them."""
+    """As `spelled_value`, but a list may also hold booleans, any floats, or lists, as Python and JSON write them."""
     try:
         return _decode_tensor(text.replace("True", "true").replace("False", "false").replace("None", "null"))
     except (msgspec.DecodeError, RecursionError):
-        return _value(text)
+        return spelled_value(text)
 
 
 def _outside(known: KnownTexts, texts: list[str]) -> list[str]:
@@ -98,7 +98,7 @@ def _numbers(column: pa.Array, features: Sequence[FeatureConfig]) -> dict[str, A
     if any(feature.ids in ("row", "int", "integer", "vocab", "key") for feature in features):
         patterns |= {_LONG_FLOAT: ".eE", _PADDED: _WIDE_SPACES}
     texts = _matching(column, patterns)
-    read = _tensor if any(not feature.is_bag for feature in features) else _value
+    read = _tensor if any(not feature.is_bag for feature in features) else spelled_value
     return {text: _BOOLEANS.get(text.strip().lower(), read(text)) for text in texts}
 
 
@@ -124,7 +124,7 @@ def _ids(
         )
 
     for text in texts:
-        bare, value = text.strip(_ASCII_SPACES), _value(text)
+        bare, value = text.strip(_ASCII_SPACES), spelled_value(text)
         if re.fullmatch(_NULL, bare):
             if takes_any_text and any(feature.missing != feature.unknown for feature in features):
                 for row in pc.indices_nonzero(pc.equal(column, text)).to_pylist():

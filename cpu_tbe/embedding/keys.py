@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -13,6 +13,7 @@ from cpu_tbe.system.arrays import INT64, UINT8, Array, Bytes, Ints, as_integers
 
 KeyType: TypeAlias = Literal["int64", "text"]
 KEY_TYPES: tuple[KeyType, ...] = ("int64", "text")
+IdLists: TypeAlias = Sequence[Collection[int | str] | None] | Array  # a list of ids or keys for each query
 MAX_KEY_BYTES = 1024
 SPACES = b" \t\n\v\f\r"  # what is taken off both ends of a raw value, and so of a key
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
@@ -159,6 +160,16 @@ def listed(values: Any, what: str) -> Array | Sequence[Any]:
     if not isinstance(values, list | tuple | range):
         raise InvalidInput(f"{what} must be a list of integers or of texts, not {shown(values)}")
     return values
+
+
+def id_lists(given: IdLists, what: str) -> list[Any]:
+    """Each query's, or None. Queries that were given the very same one get the same again."""
+    if isinstance(given, str) or not isinstance(given, Collection):
+        raise InvalidInput(f"{what} must have a list of ids for each query, not {shown(given)}")
+    lists = list(listed(given, what))
+    of_sets = {id(ids): ids for ids in lists if isinstance(ids, set | frozenset)}
+    as_lists = {identity: list(ids) for identity, ids in of_sets.items()}
+    return [as_lists.get(id(ids), ids) for ids in lists]
 
 
 def _is_integer(item: object) -> bool:

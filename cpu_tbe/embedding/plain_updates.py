@@ -31,6 +31,8 @@ class PlainUpdates:
             if type(pair) is not tuple or len(pair) != 2 or (table := self._tables.get(name)) is None:
                 return None
             (ids, values), codec = pair, table.codec
+            if table.on_write:
+                return None
             if not (is_plain(ids, INT64, 1) and is_plain(values, FLOAT32, 2)) or values.shape != (len(ids), codec.dim):
                 return None
             rows, packed = np.empty(len(ids), INT64), np.empty((len(ids), codec.row_bytes), UINT8)

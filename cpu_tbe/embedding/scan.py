@@ -87,6 +87,11 @@ def warm_scan(codec: RowCodec, cosine: bool, threads: int) -> None:
     _kernels(codec.format, codec.dim, cosine)
 
 
+def scan_nanoseconds(dim: int, rows: int, scores: int) -> float:
+    """Roughly, on one thread."""
+    return dim * (rows / _VALUES_PER_NANOSECOND + scores / _PRODUCTS_PER_NANOSECOND)
+
+
 def scan_rows(codec: RowCodec, data: Bytes, scan: Scan, threads: int) -> Best:
     """The caller keeps writers out."""
     passes: dict[int, list[int]] = {}
@@ -113,7 +118,7 @@ def _one_pass(codec: RowCodec, data: Bytes, scan: Scan, threads: int) -> Best:
     settings[[top_k.ROW_BYTES, top_k.ROWS, top_k.LANES]] = codec.row_bytes, rows, target.lanes
     for at, array in ((top_k.DATA, data), (top_k.LISTED, listed), (top_k.HELD, scan.held), (top_k.KEYS, scan.keys)):
         settings[at] = 0 if array is None else address_of(array)
-    nanoseconds = rows * codec.dim * (1 / _VALUES_PER_NANOSECOND + count / _PRODUCTS_PER_NANOSECOND)
+    nanoseconds = scan_nanoseconds(codec.dim, rows, rows * count)
     workers = workers_for(nanoseconds, min(threads, math.ceil(rows / top_k.CHUNK)))
     found, scores = _none((workers, count, scan.k))
     excluded, bounds = np.concatenate([_NO_ROWS, *scan.excluded]), np.cumsum([0, *map(len, scan.excluded)])

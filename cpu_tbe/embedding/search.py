@@ -1,7 +1,7 @@
 """Exact search of one table: from a caller's queries and ids to a scan of stored rows, and back to ids or keys."""
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpu_tbe.embedding.key_index import list_row
-from cpu_tbe.embedding.keys import Keys, listed
+from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
 from cpu_tbe.embedding.pruning import Pruning
-from cpu_tbe.embedding.scan import Scan, warm_scan
+from cpu_tbe.embedding.scan import Scan, scan_nanoseconds, warm_scan
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
 from cpu_tbe.kernels.resolve import PADDING, PRUNED
@@ -20,7 +20,6 @@ from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints, as_count, as_float
 
 Metric: TypeAlias = Literal["dot", "cosine"]
 METRICS: tuple[Metric, ...] = ("dot", "cosine")
-IdLists: TypeAlias = Sequence[Collection[int | str] | None] | Array  # a list of ids or keys for each query
 MAX_K = 10_000
 MAX_RESULTS = 1 << 24  # queries times k
 MAX_SCORES = 1 << 32  # queries times rows
@@ -75,7 +74,6 @@ class Search:
         metric: Metric = "dot",
         exclude: IdLists | None = None,
         allow: IdLists | None = None,
-        max_scores: int = MAX_SCORES,
     ) -> None:
         """For `count` queries."""
         table.store.check_search(table)
@@ -89,26 +87,26 @@ class Search:
         self._excluded, self._allowed = self._lists(exclude, "exclude"), self._lists(allow, "allow")
         rows = searched_rows(table)
         self.scores = sum(rows if ids is None else len(ids) for ids in self._allowed)  # that it will compute
-        if self.scores > max_scores:
+        if self.scores > MAX_SCORES:
             raise InvalidInput(
                 f"{count:,} queries over the {rows:,} rows of table {table.name!r} make {self.scores:,} scores, and "
-                f"the limit is {max_scores:,}; send fewer at once"
+                f"the limit is {MAX_SCORES:,}; send fewer at once"
             )
+        self.nanoseconds = scan_nanoseconds(table.dim, min(rows, self.scores), self.scores)
         self._kept = _kept_ids_of(table, table.pruning) if table.pruning else None
 
     def _lists(self, given: IdLists | None, what: str) -> list[Keys | Ints | None]:
         """Keys, or else stored rows. Queries that were given the very same list get the same again."""
         if given is None:
             return [None] * self._count
-        lists = list(listed(given, what)) if isinstance(given, Collection) and not isinstance(given, str) else None
-        if lists is None or len(lists) != self._count:
+        if len(lists := id_lists(given, what)) != self._count:
             raise InvalidInput(
                 f"{what} must have a list of ids for each of the {self._count:,} queries, not {shown(given)}"
             )
         read: dict[int, Keys | Ints | None] = {id(None): None}
         for query, ids in enumerate(lists):
             if id(ids) not in read:
-                read[id(ids)] = self._read([*ids] if isinstance(ids, set | frozenset) else ids, f"{what}[{query}]")
+                read[id(ids)] = self._read(ids, f"{what}[{query}]")
         return [read[id(ids)] for ids in lists]
 
     def _read(self, ids: object, what: str) -> Keys | Ints:

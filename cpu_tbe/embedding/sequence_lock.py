@@ -24,7 +24,8 @@ from cpu_tbe.system.locks import ReadWriteLock, ThreadLock, fork_lock
 
 Result = TypeVar("Result")
 
-COUNTERS = 5  # the last three are spare
+COUNTERS = 8  # those after the marks are spare
+_MARKS = REVISION + 1
 _OPTIMISTIC_TRIES = 2
 _REPLAY_POLL_SECONDS = 0.002
 
@@ -42,7 +43,7 @@ class SequenceLock:
     def __init__(self, counters: Ints | None = None, queue_lock: ReadWriteLock | None = None) -> None:
         self._counters = np.zeros(COUNTERS, np.int64) if counters is None else counters
         self.address = address_of(self._counters)  # for native readers
-        self.spare = self._counters[REVISION + 1 :].data  # for what the owner wants every reader to see
+        self.spare = self._counters[_MARKS + 1 :].data  # for what the owner wants every reader to see
         self._queue_lock, self._held = queue_lock or ThreadLock(), _Held()
         self.placing = ThreadLock()  # held from placing a change until it is written; readers ignore it
         warm(begin_read, end_read, begin_write, end_write)
@@ -50,6 +51,15 @@ class SequenceLock:
     @property
     def revision(self) -> int:
         return int(self._counters[REVISION])
+
+    @property
+    def marks(self) -> int:
+        """Bits that writes have set, for every process to see."""
+        return int(self._counters[_MARKS])
+
+    def mark(self, bits: int) -> None:
+        """Only as part of a write."""
+        self._counters[_MARKS] |= bits
 
     def read(self, function: Callable[..., Result], *arguments: Any, tried: int = 0) -> tuple[Result, int]:
         """`function`'s result over exactly one revision, and that revision.

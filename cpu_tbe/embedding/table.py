@@ -34,6 +34,7 @@ class Table(StoredTable):
         self.has_copy = False  # in a model's head, which an update would not reach
         self.linked: frozenset[str] = frozenset()  # the tables that must hold the same keys in the same rows
         self._lock: Callable[[], SequenceLock | None] = lambda: None
+        self.on_write: Callable[[], None] | None = None  # called inside the sequence lock
 
     @classmethod
     def from_float(

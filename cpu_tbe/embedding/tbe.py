@@ -12,11 +12,12 @@ from cpu_tbe.embedding import variable
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.embedding.feature import Feature
 from cpu_tbe.embedding.key_lookup import KeyLookup
+from cpu_tbe.embedding.keys import IdLists
 from cpu_tbe.embedding.plain_updates import PlainUpdates
 from cpu_tbe.embedding.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
 from cpu_tbe.embedding.refusals import check_offsets
 from cpu_tbe.embedding.row_store import MEMORY
-from cpu_tbe.embedding.search import Found, IdLists, Metric, Search
+from cpu_tbe.embedding.search import Found, Metric, Search
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table, common_lock
 from cpu_tbe.embedding.updates import HeadStore, prepare

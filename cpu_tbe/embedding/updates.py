@@ -177,7 +177,9 @@ def _staged(tables: Mapping[str, Table], change: Change, writes: Sequence[RowWri
         )
     for write in writes:
         by_store.setdefault(tables[write.table.name].store, []).append(write)
-    return Prepared(change, tables, writes, [store.stage(held) for store, held in by_store.items()], key_writes)
+    staged = [store.stage(held) for store, held in by_store.items()]
+    staged += filter(None, (tables[name].on_write for name in change.tables))
+    return Prepared(change, tables, writes, staged, key_writes)
 
 
 def _packed(table: Table, change: TableChange) -> np.ndarray:

@@ -71,7 +71,10 @@ class GroupCommit:
                 state.log([record for _, record in group])
             with state.loaded.lock.writing_together():  # or searches would let one update through for each scan
                 for update, record in group:
-                    self._apply(update, record)
+                    if not record.change.head:
+                        self._apply(update, record)
+            if group and group[-1][1].change.head:  # only the last has one, and no read should wait while it is packed
+                self._apply(*group[-1])
         except Exception as error:
             for update, _ in group:
                 update.outcome = update.outcome or StorageFailed(f"the update was not applied: {error}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
+from cpu_tbe.snapshot.table_record import VectorsRecord
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,4 @@ class Definition:
     inputs: InputConfig
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)  # by feature
     head: Head | None = None
+    vectors: tuple[VectorsRecord, ...] = ()  # the tables that hold one of its outputs for each item

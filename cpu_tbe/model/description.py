@@ -8,6 +8,7 @@ import msgspec
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import imported
+from cpu_tbe.model.item_vectors import VectorsInfo
 from cpu_tbe.snapshot.config import FeatureConfig, IdKind
 
 ColumnType: TypeAlias = Literal["number", "integer", "text", "hex text", "text or integer"]
@@ -46,6 +47,7 @@ class Description(msgspec.Struct, frozen=True):
     engine: Literal["native", "onnxruntime"] | None  # of the head
     engine_reason: str | None
     int8_layers: tuple[str, ...]  # by their weights
+    vectors: dict[str, VectorsInfo] = {}  # by table
 
 
 def _feature_column(config: FeatureConfig, has_texts: bool) -> ColumnInfo:

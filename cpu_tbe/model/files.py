@@ -98,6 +98,7 @@ def write_snapshot(
             tables={table.codec.table: table.record() for table in tables},
             inputs=definition.inputs,
             head=HeadRecord(kind=head.kind, settings=dict(head.settings)) if head else None,
+            vectors=definition.vectors,
             producers=sequences,
             stream_token=token,
             sharding=layout,
@@ -126,7 +127,7 @@ def load_contents(store: SnapshotStore, load: FileLoader) -> tuple[list[Table], 
 
 def read_contents(store: SnapshotStore, tensors: Mapping[str, Array]) -> tuple[list[Table], Definition]:
     try:
-        return store.open_tables(tensors), _read_definition(store, tensors)
+        return store.open_tables(tensors), replace(_read_definition(store, tensors), vectors=store.manifest.vectors)
     except Error as error:
         raise SnapshotError(f"snapshot {store.folder} is unusable: {error}") from None
 

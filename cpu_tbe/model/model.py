@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cpu_tbe.backends.base import SnapshotStore
 from cpu_tbe.backends.choose import StoreOptions, open_store
@@ -17,6 +19,9 @@ from cpu_tbe.backends.sharding.files import shard_tensors
 from cpu_tbe.backends.ssd import SSD
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.embedding.feature import Feature
+from cpu_tbe.embedding.keys import IdLists
+from cpu_tbe.embedding.scan import warm_scan
+from cpu_tbe.embedding.search import Found, Metric, Search
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
@@ -39,11 +44,13 @@ from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.model.inputs.encoder import Encoder, Needs
 from cpu_tbe.model.inputs.padding import Padding
+from cpu_tbe.model.item_vectors import ItemVectors, check_output, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.model.outputs import NeededProgram, Outputs, Piece, first_not_finite, overflow
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
+from cpu_tbe.snapshot.table_record import VectorsRecord
 from cpu_tbe.system.arrays import Floats, Ints
 from cpu_tbe.system.memory import Allocator, allocate_zeros
 
@@ -130,6 +137,7 @@ class Model:
             bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
         self._padding = Padding(config.padding if name in bags else None for name, config in inputs.features.items())
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
+        self._vectors = ItemVectors(definition.vectors, tbe)
 
     @classmethod
     def load(
@@ -197,8 +205,11 @@ class Model:
         return self._outputs.network.graph.inputs if self._outputs else []
 
     def describe(self) -> Description:
-        """Its columns with their rules, its outputs' shapes, and the engine that runs its head."""
-        return describe(self.definition, self.outputs, self._tbe.tables.values())
+        """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
+        vectors = self._vectors.describe(self._head().versions.current().weights.tensors) if self._outputs else {}
+        return msgspec.structs.replace(
+            describe(self.definition, self.outputs, self._tbe.tables.values()), vectors=vectors
+        )
 
     def layers_for_int8(self) -> list[str]:
         """The head's layers that could gain from int8, by their weights' names."""
@@ -225,6 +236,59 @@ class Model:
     def lookup(self, columns: Columns, context: Context | None = None) -> dict[str, Floats]:
         """{feature: float32 [batch, dim]} for the features whose columns are given."""
         return self.run(self.encode(columns, context), embeddings=True).embeddings
+
+    def search(
+        self,
+        table: str,
+        columns: Columns | None = None,
+        context: Context | None = None,
+        *,
+        output: str | None = None,
+        vectors: ArrayLike | None = None,
+        k: int = 100,
+        metric: Metric = "dot",
+        exclude: IdLists | None = None,
+        allow: IdLists | None = None,
+    ) -> Found:
+        """As `TBE.search`, for `vectors`, or for the `output` of each row of `columns`, from the same revision."""
+        if columns is None and vectors is not None and not context and not output:
+            return self._tbe.search(table, vectors, k, metric, exclude, allow)
+        if columns is None or vectors is not None:
+            raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
+        if table not in (tables := self._tbe.tables):
+            raise unknown("table", table, tables)
+        output = check_output(self._head().network.widths, output, table, tables[table].dim)
+        batch = self.encode(columns, context, (output,))
+        return self.run_search(Search(tables[table], batch.size, k, metric, exclude, allow), (batch, output))[0]
+
+    def run_search(self, search: Search, queries: Floats | tuple[Batch, str]) -> tuple[Found, Result]:
+        """`queries` are checked vectors, or a batch and the output that makes them. Updates wait meanwhile."""
+        threads, lock = self._tbe.threads, self._tbe.plan.lock
+        search.warm(threads)
+        if not isinstance(queries, tuple):
+            with lock.without_writers():
+                return search.run(queries, threads), Result({}, {}, self.revision)
+        batch, output = queries
+        if self.nanoseconds(batch, (output,)) == math.inf:  # compile now, so that no writer waits for that
+            for program in self.programs_for(batch, (output,)):
+                program.prepare()
+        with lock.without_writers():
+            result = self.run(batch, (output,))
+            vectors = result.outputs[output].reshape(batch.size, self._head().network.widths[output])
+            return search.run(search.checked(vectors), threads), result
+
+    def add_items(
+        self, table: str, keys: Collection[int | str], columns: Columns, context: Context | None = None
+    ) -> int:
+        """Compute items' vectors from their raw columns, and insert or overwrite them. Returns the new revision."""
+        output = self._vectors.output_of(table)
+        return self.update({table: {"keys": keys, "rows": self.predict_all(columns, context, [output])[output]}})
+
+    def vectors_record(self, table: str, output: str) -> VectorsRecord:
+        """For a new table that holds this output as it is now."""
+        head = self._head()
+        head.check_names([output])
+        return record_of(table, output, self.definition.inputs, head.network, head.versions.current().weights.tensors)
 
     def encode(
         self,
@@ -378,9 +442,9 @@ class Model:
         return dict(self.head_versions.source.tables) if self.head_versions else {}
 
     def _updated_definition(self) -> Definition:
-        """`definition` keeps the head that the model started with."""
-        versions = self.head_versions
-        return replace(self.definition, head=versions.current().head) if versions else self.definition
+        """`definition` stays as the model started."""
+        head = self.head_versions.current().head if self.head_versions else None
+        return replace(self.definition, head=head, vectors=self._vectors.records())
 
     def save(
         self,
@@ -411,6 +475,8 @@ class Model:
         self.encoder.warm()
         self._embeddings.warm()
         warm_updates(self._tbe.tables.values())
+        for table in (self._tbe.tables[record.table] for record in self.definition.vectors):
+            warm_scan(table.codec, False, self._tbe.threads)
         if self._outputs:
             needs = self.needs(self.default_outputs)
             self._outputs.warm(Request(needs.features, (), needs.dense, (), self.default_outputs))

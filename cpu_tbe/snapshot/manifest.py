@@ -13,7 +13,7 @@ from cpu_tbe.snapshot.config import InputConfig, Settings
 from cpu_tbe.snapshot.folder import MANIFEST, FileName, FileRecord, check_present
 from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.snapshot.shard_layout import ShardLayout, check_layout
-from cpu_tbe.snapshot.table_record import TableRecord
+from cpu_tbe.snapshot.table_record import TableRecord, VectorsRecord
 
 FORMAT_VERSION = 2
 _MAX_BYTES = 64 << 20
@@ -29,6 +29,7 @@ class Manifest(Settings, frozen=True, kw_only=True):
     tables: dict[str, TableRecord]
     inputs: InputConfig
     head: HeadRecord | None = None
+    vectors: tuple[VectorsRecord, ...] = ()
     # The last sequence of each producer's updates that these weights include.
     producers: dict[str, int] = msgspec.field(default_factory=dict)
     stream_token: str = ""  # of the stream's entry that `producers` names

@@ -72,3 +72,14 @@ class TableRecord(Settings, frozen=True, kw_only=True):
     def key_settings(self) -> KeySettings | None:
         keys = self.keys
         return KeySettings(keys.type, self.rows, keys.evict, keys.reserved, keys.fallback) if keys else None
+
+
+class VectorsRecord(Settings, frozen=True, kw_only=True):
+    """What a table of item vectors was computed from."""
+
+    table: str
+    output: str
+    tables: tuple[str, ...]  # that the output reads
+    tables_changed: bool = False  # since
+    tensors: tuple[str, ...]  # of the graph, that it reads
+    digest: str  # of those, as they were

@@ -1,1 +1,1 @@
-from tests.batch.scoring import ctr, imported, score, score_text, small_chunks  # noqa: F401
+from tests.batch.scoring import command, ctr, imported, score, score_text, small_chunks  # noqa: F401

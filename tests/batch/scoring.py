@@ -3,6 +3,7 @@
 import csv
 import io
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -107,18 +108,23 @@ def rows_read(run, feature):
 
 
 @pytest.fixture
-def score(capsysbinary, monkeypatch, tmp_path):
-    """Runs the command in a folder of its own."""
+def command(capsysbinary, monkeypatch, tmp_path):
+    """Runs a command in a folder of its own."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["cpu-tbe", "score", *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", ["cpu-tbe", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
             main()
         out, err = capsysbinary.readouterr()
         return SimpleNamespace(status=exit.value.code, out=out.decode(errors="replace"), err=err.decode(), raw=out)
 
     return run
+
+
+@pytest.fixture
+def score(command):
+    return partial(command, "score")
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-from tests.batch.scoring import bags, ctr, model_of, score, score_text, small_chunks  # noqa: F401
+from tests.batch.scoring import bags, command, ctr, model_of, score, score_text, small_chunks  # noqa: F401

@@ -19,7 +19,7 @@ from cpu_tbe_server.protocols.http.openapi import describe_api
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
 from cpu_tbe_server.protocols.json_codec import measure_json, measure_long_json
 from cpu_tbe_server.protocols.json_pieces import cut_json
-from cpu_tbe_server.protocols.v1 import metadata, reads, status, writes
+from cpu_tbe_server.protocols.v1 import metadata, reads, search, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.tensors import check_rules, read_tensors
@@ -43,6 +43,7 @@ def openapi(request: HttpRequest) -> Reply:
 
 ROUTES = [
     *reads.ROUTES,
+    *search.ROUTES,
     *writes.ROUTES,
     *status.ROUTES,
     *metadata.ROUTES,

@@ -66,7 +66,7 @@ class Inference:
                 if query.nanoseconds == math.inf:
                     return self._count(query, *await request.service.compiler.run(query.run))
         cost = query.nanoseconds
-        on_loop = cost <= _QUICK_NANOSECONDS and not self.model.tbe.plan.waits
+        on_loop = cost <= _QUICK_NANOSECONDS and not query.waits
         request.spend_on_loop(encoding_cost + cost * on_loop)
         if on_loop:
             result, self._run_seconds = await served.merger.submit(query)

@@ -25,6 +25,11 @@ class Query:
     def estimate(self) -> None:
         self.nanoseconds = self.model.nanoseconds(self.batch, self.outputs)
 
+    @property
+    def waits(self) -> bool:
+        """Whether it may block, however little work it is."""
+        return self.model.tbe.plan.waits
+
     def run(self, merged: Batch | None = None) -> tuple[Result, float]:
         """The result for its batch, or for a `merged` one that includes it, and the seconds that the model took."""
         start = perf_counter()

@@ -30,6 +30,7 @@ class Limits:
     max_queue: int = 256
     max_wait: float = 0.5
     transfer_timeout: float = 30.0
+    max_search_scores: int = 250_000_000
 
     def check_batch(self, samples: int, ids: int) -> None:
         if samples > self.max_batch:

@@ -1,4 +1,4 @@
-"""From the body of `:predict` or `:lookup` to a query: to columns, in whichever form they came, and then to a batch."""
+"""From the body of a read to a query: to columns, in whichever form they came, and then to a batch."""
 
 import math
 import secrets
@@ -19,7 +19,7 @@ from cpu_tbe_server.protocols.v1.json_values import (
     make_plain,
     tensor_columns,
 )
-from cpu_tbe_server.protocols.v1.messages import DEFAULT_SIGNATURE, LookupRequest, PredictRequest
+from cpu_tbe_server.protocols.v1.messages import DEFAULT_SIGNATURE, LookupRequest, PredictRequest, SearchRequest
 from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model
 from cpu_tbe_server.service.query import Query
 from cpu_tbe_server.service.request import Body
@@ -56,6 +56,11 @@ def _padded_lengths(model: Model) -> list[tuple[str, int]]:
 
 
 def parse_body(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) -> Steps[Parsed]:
+    return _encode(model, limits, *(yield from read_columns(model, limits, decoder, body)))
+
+
+def read_columns(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) -> Steps[tuple[LookupRequest, Any]]:
+    """The message, and its columns as `Model.encode` takes them. The last step is the cost of that call."""
     yield _NATIVE_BYTE * len(body)
     body = bytes(body) if isinstance(body, memoryview) else body
     start = body.find(MARKER[0])  # UTF-8 has no such byte, so this is where any JSON ends
@@ -70,7 +75,7 @@ def parse_body(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) 
     padded = columns.rows * sum([length for name, length in _padded_lengths(model) if name in columns.names])
     limits.check_batch(columns.rows, padded)
     yield columns.nanoseconds + _NATIVE_VALUE * padded
-    return _encode(model, limits, columns.message, columns.data)
+    return columns.message, columns.data
 
 
 def _decode(model: Model, limits: Limits, decoder: Decoder[Any], text: Body) -> LookupRequest:
@@ -101,6 +106,8 @@ def _read_plain_json(model: Model, limits: Limits, decoder: Decoder[Any], body: 
 def _read_json(model: Model, limits: Limits, decoder: Decoder[Any], body: bytes | bytearray) -> Steps[_Columns]:
     yield _MSGSPEC_BYTE * len(body)
     message = _decode(model, limits, decoder, body)
+    if isinstance(message, SearchRequest) and message.vectors is not None:
+        return _Columns(message, None, (), len(message.vectors), 0)
     data, names, rows = columns_of(model, message, limits)
     if unusual := names if b'"b64"' in body else names & tensor_columns(model).keys():
         yield _PYTHON_BYTE * len(body)

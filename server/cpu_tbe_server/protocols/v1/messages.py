@@ -4,6 +4,8 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 
+from cpu_tbe.embedding.search import MAX_K, Metric
+
 DEFAULT_SIGNATURE = "serving_default"
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 _BYTES = {"type": "object", "properties": {"b64": {"type": "string"}}, "required": ["b64"]}
@@ -47,6 +49,18 @@ class PredictRequest(LookupRequest, kw_only=True):
     signature_name: str = ""
 
 
+class SearchRequest(LookupRequest, kw_only=True):
+    """Give either `vectors`, or `instances` or `inputs` with an `output`. A filter has a list for each query."""
+
+    table: str
+    k: Annotated[int, Meta(ge=1, le=MAX_K)] = 100
+    metric: Metric = "dot"
+    vectors: list[list[float]] | None = None
+    output: str | None = None
+    exclude: list[list[int | str] | None] | None = None
+    allow: list[list[int | str] | None] | None = None
+
+
 class _Origin(Struct, kw_only=True, omit_defaults=True):
     snapshot: int
     revision: int
@@ -60,6 +74,13 @@ class Predictions(_Origin, kw_only=True):
     predictions: list[Annotated[Any, _any_of(_NUMBERS, _by_name(_NUMBERS))]] | None = None
     outputs: Annotated[Any, _any_of(_list_of(_NUMBERS), _by_name(_list_of(_NUMBERS)))] = None
     output_names: tuple[str, ...] | None = None  # unless there is only the score
+
+
+class Matches(_Origin):
+    """For each query `k`, or as many as there are."""
+
+    ids: list[list[int | str]]
+    scores: list[list[float]]
 
 
 class Embeddings(_Origin):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.live.interface import CanaryStatus, Status, StreamStatus
 from cpu_tbe.model.description import ColumnInfo, OutputInfo
+from cpu_tbe.model.item_vectors import VectorsInfo
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.v1.paths import MODEL, VERSIONS
@@ -79,6 +80,7 @@ class ModelInfo(Struct, kw_only=True):
     engine: str | None
     engine_reason: str | None
     int8_layers: tuple[str, ...]
+    vectors: dict[str, VectorsInfo]
     request_forms: tuple[str, ...] = ("instances", "inputs", "arrow")
     ready: bool  # as KServe asks it
     model_version_status: list[VersionStatus]  # as TensorFlow Serving gives it

@@ -1,0 +1,117 @@
+"""`:search` and `Client.search` on a real server with two workers, and the staleness that GET reports."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import cpu_tbe
+from tests.batch import two_towers
+from tests.batch.two_towers import FILMS, assert_best, best
+from tests.server.models import refused
+from tests.serving import serving
+
+NAMED = FILMS | {"film": [f"f{n}" for n in range(60)]}
+PATH, BY_USER = "/v1/models/films:search", {"table": "films", "output": "query", "instances": [{"user": 3}]}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("search")
+    roots = {"films": FILMS, "named": NAMED, "edit": FILMS}
+    for name, films in roots.items():
+        two_towers.indexed(tmp_path_factory.mktemp(name), folder / name / "1", films)
+    flags = ["--workers", 2, "--max-search-scores", 6000, "--log-bytes", "64KiB", "--state-dir", folder / "state"]
+    with serving(*(folder / name for name in roots), *flags) as server:
+        server.folder = folder
+        yield server
+    assert "Traceback" not in server.log()
+
+
+def test_instances_vectors_and_fewer_than_k(server):
+    reply = server.http.post(PATH, json=BY_USER | {"k": 4}).json()
+    assert_best(reply["ids"][0], reply["scores"][0], 3, 4)
+    assert (reply["snapshot"], reply["revision"]) == (1, 0)
+    query = server.http.post("/v1/models/films:predict", json={"instances": [{"user": 3}], "outputs": ["query"]})
+    body = {"table": "films", "k": 4, "vectors": query.json()["predictions"] * 3}
+    same = server.http.post(PATH, json=body | {"allow": [None, [*reply["ids"][0][:2], 5], []]}).json()
+    for field in ("ids", "scores"):
+        assert same[field] == [reply[field][0], reply[field][0][:2], []]
+    assert 'route="search"' in server.http.get("/metrics").text
+
+
+@pytest.mark.parametrize(("name", "films"), [("films", FILMS), ("named", NAMED)])
+@pytest.mark.parametrize(
+    "columns", [[{"user": 3}, {"user": 7}], {"user": [3, 7]}, pa.table({"user": [3, 7]})], ids=type
+)
+def test_the_client_answers_as_the_library_does(server, name, films, columns):
+    model = cpu_tbe.Model.load(server.folder / name / "1")
+    options = {"exclude": [set(best(3, 2, films=films)[0]), None], "allow": [None, np.array(films["film"][:3])]}
+    asked = [
+        options | {"columns": columns, "output": "query"},
+        {"vectors": np.eye(2, 6), "metric": "cosine"},
+        {"vectors": np.eye(1, 6), "allow": [[]]},
+        {"vectors": np.eye(0, 6)},
+    ]
+    with cpu_tbe.Client(server.url, name) as client:
+        for arguments in asked:
+            found, expected = (side.search("films", k=5, **arguments) for side in (client, model))
+            np.testing.assert_array_equal(found.ids, expected.ids, strict=True)
+            np.testing.assert_array_equal(found.scores, expected.scores, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "code", "message"),
+    [
+        ({"table": "film"}, 400, "unknown_name", "did you mean 'films'"),
+        ({"k": 10_001}, 400, "invalid_input", "10000"),
+        ({"output": None}, 400, "invalid_input", "name the output"),
+        ({"vectors": [[1] * 6]}, 400, "invalid_input", "either `vectors`"),
+        ({"instances": None, "output": None, "vectors": [[1] * 6, [1]]}, 400, "invalid_input", "queries"),
+        ({"instances": None, "output": None, "vectors": [[1e39] * 6]}, 400, "bad_value", "query 0"),
+        ({"exclude": [[2**70]]}, 400, None, "exclude"),
+        ({"exclude": [[], []]}, 400, "invalid_input", "each of the 1 queries"),
+        ({"instances": [{"user": 3}] * 101}, 413, "too_large", "--max-search-scores"),
+    ],
+)
+def test_refusals(server, changes, status, code, message):
+    response = server.http.post(PATH, json=BY_USER | changes)
+    refused(response, status, code or response.json()["code"])
+    assert message in response.json()["error"]
+
+
+@pytest.mark.slow
+def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(server):
+    def stale():
+        (answer,) = {  # each new connection may reach either worker
+            server.http.get("/v1/models/edit", headers={"Connection": "close"}).json()["vectors"]["films"]["stale"]
+            for _ in range(12)
+        }
+        return answer
+
+    def fill_the_log():
+        for _ in range(12):
+            client.update({"users": (np.arange(1000) % 2, np.ones((1000, 4)))})
+
+    new = {"film": [5], "genre": [2], "year": [-40.0]}
+    with cpu_tbe.Client(server.url, "edit") as client:
+        assert client.add_items("films", [5], [{"genre": 2, "year": -40}])["inserted_keys"] == 1
+        fill_the_log()
+        found = client.search("films", [{"user": 3}], output="query", k=61)
+        assert_best(found.ids[0], found.scores[0], 3, 61, films={name: FILMS[name] + new[name] for name in FILMS})
+        assert not stale()
+        revision = client.update(head={"item.0.bias": np.ones(6)})["revision"]
+        assert stale()
+        client.rollback(revision - 1)
+        assert not stale()
+        revision = client.update({"genres": ([0], np.ones((1, 4)))})["revision"]
+        assert stale()
+        while client.status()["oldest_revision"] <= revision:
+            fill_the_log()
+        server.stop()
+        server.start()
+        assert stale()
+        (export,) = (server.folder / "state").rglob(client.export()["path"])
+        assert cpu_tbe.Model.load(export).describe().vectors["films"].stale
+        two_towers.indexed(server.folder, server.folder / "edit" / "2")
+        client.refresh()
+        assert not stale()
