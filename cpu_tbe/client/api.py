@@ -19,6 +19,7 @@ from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.stream import Stream, check_entry_size
 from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.snapshot.delta import encode_delta
+from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Ints, as_count
 
 __all__ = ["Client", "Embeddings", "Matches", "Predictions"]
@@ -153,6 +154,10 @@ class Client(Searches):
     def export(self, *, if_revision: int | None = None) -> dict[str, Any]:
         """Have the server write its live weights as a snapshot under its state folder."""
         return self._write("export", if_revision=if_revision)
+
+    def stream_end(self) -> Position | None:
+        """The last entry that anyone has published, or None for a client without a stream."""
+        return self._stream.end() if self._stream else None
 
     def close(self) -> None:
         self._http.close()

@@ -101,6 +101,10 @@ class Reads:
         """The model's columns, outputs, tables, features and live state."""
         return wire.decode_json(self._http.send(self._v1).content)
 
+    def digests(self, table: str, start: int = 0) -> dict[str, Any]:
+        """A page of a table: a digest of each row from `start` on, and its key."""
+        return self._read("digests", wire.encode_json({"table": table, "start": start}))
+
     def _read(self, verb: str, body: bytes, headers: Mapping[str, str] = wire.JSON) -> dict[str, Any]:
         return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, headers).content)
 

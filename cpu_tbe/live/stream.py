@@ -148,6 +148,10 @@ class Stream:
                     raise StreamError(f"stream {self.name}: {error}{_IN_DOUBT * in_doubt}") from None
             time.sleep(_FAILOVER_PAUSE_SECONDS)
 
+    def end(self) -> Position:
+        """Its last entry, even if that has been trimmed."""
+        return self.read(MAX_INT64, 1, 0).end
+
     def read(self, after: int, count: int, wait_seconds: float) -> StreamRead:
         """The next entries that the stream still has."""
         try:

@@ -13,8 +13,17 @@ from cpu_tbe.errors import InvalidInput
 from cpu_tbe.snapshot.folder import require_new
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.torch.flat_module import FlatModule, evaluating
+from cpu_tbe.torch.managed_collisions import (
+    ManagedTable,
+    check_ids_only_find_rows,
+    managed_tables,
+    with_row_numbers,
+    without_maps,
+)
 from cpu_tbe.torch.padded_bags import NO_ID
 from cpu_tbe.torch.sources import refuse_unsupported_parts
+from cpu_tbe.torch.state import identity
+from cpu_tbe_quant.managed_collisions import IdMap
 
 if TYPE_CHECKING:
     from cpu_tbe_quant.config import ModelConfig
@@ -49,8 +58,15 @@ def convert(
         config_of(config) if isinstance(config, Mapping) else read_config(None if config is None else Path(config))
     )
     require_new(Path(path))
-    refuse_unsupported_parts(module)
-    original = _imported(module, args if type(args) in (tuple, list) else (args,), kwargs or {}, settings)
+    managed = managed_tables(module)
+    refuse_unsupported_parts(module, but=[table.collection for table in managed])
+    example = tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
+    maps = [table.id_map() for table in managed]
+    if managed:
+        check_ids_only_find_rows(module, managed, example, maps)
+        example = with_row_numbers(managed, example)
+    with without_maps(managed):
+        original = _imported(module, *example, settings, list(zip(managed, maps, strict=True)))
     for note in write_model(original, Path(path), options):
         logging.getLogger("cpu_tbe").info("%s", note)
 
@@ -83,24 +99,32 @@ def _reference(flat: FlatModule) -> "Module":
 
 
 def _imported(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], config: "ModelConfig"
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    config: "ModelConfig",
+    managed: Sequence[tuple[ManagedTable, IdMap]],
 ) -> "Original":
     """By the first exporter whose graph passes the proof."""
     from cpu_tbe.torch.exporting import EXPORTERS, ExportFailed, source_of
     from cpu_tbe_quant.errors import CheckpointError, VerificationError
     from cpu_tbe_quant.onnx_import.importer import Origin, import_source
 
+    maps = {identity(table.weight): id_map for table, id_map in managed}
+    spare_rows = {key: x.unknown for table, x in managed for key in table.features if isinstance(x.unknown, int)}
     with evaluating(module):
-        flat = FlatModule(_unwrapped(module), args, kwargs)
+        flat = FlatModule(_unwrapped(module), args, kwargs, spare_rows)
     defaults = {name: {"pad": "right", "padding": NO_ID} for name in flat.short_keys}
     defaults |= {name: defaults[name] | {"keep": "first"} for name in flat.dense_lengths}
-    failures = []
+    failures, named = [], module.named_parameters(remove_duplicate=False)
+    by_key = {key: maps[identity(weight)] for key, weight in named if identity(weight) in maps}
     for name, export in EXPORTERS.items():
         try:
             with evaluating(module):
                 source, state = source_of(export(flat), flat, module)
+            id_maps = {state[key]: id_map for key, id_map in by_key.items() if key in state}
             with evaluating(module):
-                return import_source(source, config, Origin(_reference(flat), flat.bags, defaults, state))
+                return import_source(source, config, Origin(_reference(flat), flat.bags, defaults, state, id_maps))
         except (ExportFailed, CheckpointError, VerificationError) as error:
             failures.append((name, error))
     reasons = {str(error): name for name, error in reversed(failures)}

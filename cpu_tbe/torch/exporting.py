@@ -14,6 +14,7 @@ from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.torch.flat_module import FlatModule
+from cpu_tbe.torch.state import identity
 from cpu_tbe_quant.importers.torch_tensors import to_numpy, type_name
 from cpu_tbe_quant.onnx_import.files import DTYPES
 from cpu_tbe_quant.onnx_import.source import Source, read_source
@@ -108,10 +109,6 @@ def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
 def _stored(key: str, tensor: torch.Tensor) -> StoredTensor:
     """Read a block at a time, wherever the tensor is."""
     if tensor.is_meta or tensor.is_quantized or type_name(tensor.dtype) not in _CODES:
@@ -132,8 +129,8 @@ def source_of(model: onnx.ModelProto, flat: FlatModule, outer: torch.nn.Module) 
     state = {key: x for key, x in outer.state_dict(keep_vars=True).items() if isinstance(x, torch.Tensor)}
     keys: dict[object, str] = {}
     for key, tensor in (*state.items(), *_tensors(outer).items()):
-        keys.setdefault(_identity(tensor), key)
-    given = {name: _stored(keys[_identity(x)], x) for name, x in _tensors(flat).items()}
+        keys.setdefault(identity(tensor), key)
+    given = {name: _stored(keys[identity(x)], x) for name, x in _tensors(flat).items()}
     inputs = _names(len(flat.example), "input")
     del model.graph.input[:]  # an exporter leaves out those that are not used, and names the batch axis as it likes
     for name, x, axes in zip(inputs, flat.example.values(), _free_axes(flat), strict=True):
@@ -143,4 +140,4 @@ def source_of(model: onnx.ModelProto, flat: FlatModule, outer: torch.nn.Module) 
     values = [source.resolved[value.name] for value in model.graph.output]
     source = replace(source, outputs=dict(zip(flat.outputs, values, strict=True)))
     names = {tensor.key: source.resolved[name] for name, tensor in given.items()}
-    return source, {key: names[first] for key, x in state.items() if (first := keys[_identity(x)]) in names}
+    return source, {key: names[first] for key, x in state.items() if (first := keys[identity(x)]) in names}

@@ -48,9 +48,12 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """`forward` takes the `example`'s columns in order, and has stand-ins. `call` is the module as its user runs it."""
 
-    def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], spare_rows: Mapping[str, int]
+    ) -> None:
+        """`spare_rows` has, for some keys of jagged batches, a row of their table that no id will ever take."""
         super().__init__()
-        self.module, self.training = module, False
+        self.module, self.training, self._spare_rows = module, False, spare_rows
         # Kept out of the module's attributes, where an exporter would take their tensors for weights.
         self._arguments: Callable[[], Any] = lambda: (tuple(args), dict(kwargs))
         self._read_example(parameter_names(module, len(args)))
@@ -110,7 +113,12 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
                 return columns[self._names[path, None]]
             names = {key: name for (at, key), name in self._names.items() if at == path}
             return batch_of(
-                {key: PaddedKey(name, columns[name], columns.get(f"{name}_weights")) for key, name in names.items()}
+                {
+                    key: PaddedKey(
+                        name, columns[name], columns.get(f"{name}_weights"), self._spare_rows.get(key or "", 0)
+                    )
+                    for key, name in names.items()
+                }
             )
 
         return mapped(self._arguments(), leaf)

@@ -22,6 +22,7 @@ class PaddedKey:
     column: str
     ids: torch.Tensor
     weights: torch.Tensor | None
+    spare_row: int = 0  # which padding reads before it is masked
 
 
 def padded(values: torch.Tensor, lengths: torch.Tensor, width: int, filler: int) -> torch.Tensor:
@@ -110,7 +111,10 @@ class PaddedBags(TorchFunctionMode):  # type: ignore[misc]
         self.has_offsets |= function is functional.embedding_bag
         if function is functional.embedding and (key := self._key(args[0])):
             self.looked_up.add(key.column)
-            return function(args[0].clamp(min=0) if self._may_be_short(key.column) else args[0], *args[1:], **kwargs)
+            ids = args[0]
+            if self._may_be_short(key.column):
+                ids = torch.where(ids == NO_ID, key.spare_row, ids) if key.spare_row else ids.clamp(min=0)
+            return function(ids, *args[1:], **kwargs)
         if name == "asynchronous_complete_cumsum" and self._key(args[0]):
             return args[0]  # the lengths stand for the offsets too
         if name == "jagged_to_padded_dense" and (key := self._key(args[1][0])):

@@ -24,11 +24,15 @@ _FBGEMM_POOLINGS: tuple[Any, ...] = ("sum", "mean", "none")
 _FBGEMM_OUTPUTS = {0: "fp32", 1: "fp16", 5: "bf16"}
 _TORCH_OUTPUTS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
 _ID_MAP = "maps ids to rows, which is not supported; remap the ids first, and pass the collection inside it"
+_MANAGED = (
+    "maps ids to rows, which cpu_tbe.torch.convert imports from a float collection; or remap the ids first, and pass "
+    "the collection inside it"
+)
 _ID_WEIGHTS = "has feature processors, which are not supported; pass their weights as weights"
 # By the name of a part, in TorchRec's float and quantized modules.
 _UNSUPPORTED_PARTS = {
-    "_managed_collision_collection": _ID_MAP,
-    "_managed_collision_modules": _ID_MAP,
+    "_managed_collision_collection": _MANAGED,
+    "_managed_collision_modules": _MANAGED,
     "_itep_module": _ID_MAP,
     "feature_processor": _ID_WEIGHTS,
     "_feature_processors": _ID_WEIGHTS,
@@ -84,10 +88,11 @@ def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def refuse_unsupported_parts(module: torch.nn.Module) -> None:
+def refuse_unsupported_parts(module: torch.nn.Module, but: Iterable[torch.nn.Module] = ()) -> None:
     """What comes between an id and its pooled row. Reading just the tables would give other results."""
-    for path, _ in module.named_modules() if isinstance(module, torch.nn.Module) else ():
-        if problem := _UNSUPPORTED_PARTS.get(path.rpartition(".")[2]):
+    handled = {inner for part in but for inner in part.modules()}
+    for path, part in module.named_modules() if isinstance(module, torch.nn.Module) else ():
+        if part not in handled and (problem := _UNSUPPORTED_PARTS.get(path.rpartition(".")[2])):
             raise InvalidInput(f"this {type(module).__name__} {problem} (it holds {path!r})")
 
 

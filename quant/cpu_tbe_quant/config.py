@@ -42,6 +42,7 @@ class TableConfig(Settings, frozen=True, kw_only=True):
     key_type: KeyType | None = None
     capacity: int | None = None
     evict: Evict | None = None
+    raw_ids: bool | None = None  # that its managed collisions hold ids as callers send them, which no checkpoint says
 
     @property
     def is_keyed(self) -> bool:
@@ -174,6 +175,8 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
             section.setdefault("ids", "vocab")
         if isinstance(table := section.get("table"), str) and of_tables.table(table).keys is not None:
             section.setdefault("ids", "key")
+        if section.get("ids") == "key" and isinstance(table, str) and of_tables.table(table).raw_ids is not None:
+            del section["ids"]  # its keys are in the checkpoint
         if section.get("ids") == "key":
             vocabularies[name] = _first_keys(key, table, vocabularies.get(name), of_tables, first_keys)
             section["ids"] = "vocab"

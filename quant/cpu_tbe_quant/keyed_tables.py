@@ -18,7 +18,7 @@ from cpu_tbe.model.keyed_tables import linked_pairs
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe_quant.tables import OriginalTable
-from cpu_tbe_quant.vocabularies import FirstKeys
+from cpu_tbe_quant.vocabularies import FirstKeys, ScatteredKeys
 
 _MOST_LEADING_ROWS = 16  # that a model keeps for padding and the like; more belong to other fields
 
@@ -38,7 +38,8 @@ def with_keys(tables: Mapping[str, OriginalTable], definition: Definition) -> tu
     inputs = msgspec.structs.replace(definition.inputs, features=features | changed)
     definition = Definition(inputs, {f: v for f, v in vocabularies.items() if f not in changed}, definition.head)
     if keys and definition.head and definition.head.kind == imported.KIND:
-        _share_with_linked(keys, tables, definition)
+        managed = {features[name].table for name, listed in vocabularies.items() if isinstance(listed, ScatteredKeys)}
+        _share_with_linked(keys, tables, definition, managed)
     if unread := [name for name, table in tables.items() if table.config.is_keyed and name not in keys]:
         raise ConfigError(f'tables.{unread[0]} is to be keyed, but no feature with ids = "key" reads it')
     return keys, definition
@@ -64,6 +65,8 @@ def _stored_keys(
     stand_ins = {feature.first_row + row for other in readers.values() for row in other.stand_in_rows}
     held, given = np.zeros(table.rows, bool), vocabularies[first].keys
     held[feature.first_row : feature.first_row + len(given)] = True
+    if isinstance(scattered := vocabularies[first], ScatteredKeys):
+        held, given = scattered.held, given.take(np.flatnonzero(scattered.held))
     try:
         given = given.as_type(config.key_type or given.type, f"{where}: its keys").checked(f"{where}: its keys")
         capacity, reserved = table.rows if config.capacity is None else config.capacity, {*range(feature.first_row)}
@@ -77,7 +80,7 @@ def _stored_keys(
 
 
 def _share_with_linked(
-    keys: dict[str, StoredKeys], tables: Mapping[str, OriginalTable], definition: Definition
+    keys: dict[str, StoredKeys], tables: Mapping[str, OriginalTable], definition: Definition, managed: set[str]
 ) -> None:
     """Give the same keys to each table that the graph reads with a keyed one's id, as a DeepFM does its wide part."""
     assert definition.head
@@ -91,7 +94,8 @@ def _share_with_linked(
             settings, config = stored.settings, table.config
             agrees = config.capacity in (None, settings.capacity) and config.evict in (None, settings.evict)
             if (
-                table.rows != len(stored.ranks)
+                needed.keyed_table in managed  # the source reads the other table by raw id, not by this row
+                or table.rows != len(stored.ranks)
                 or not agrees
                 or any(feature.table == table.name for feature in definition.inputs.features.values())
             ):
@@ -116,14 +120,17 @@ def with_vocabularies(model: Model) -> Model:
         tables[name] = Table(table.codec, table.store.read(table, slice(0, rows)))
     for name, feature in features.items():
         if keys := stored.get(feature.table):
-            if not np.array_equal(keys.rows, feature.first_row + np.arange(len(keys.keys))):
+            vocabulary = Vocabulary(keys.keys.tensors)
+            has_gaps = not np.array_equal(keys.rows, feature.first_row + np.arange(len(keys.keys)))
+            record = model.manifest.tables[feature.table]
+            # Managed collisions leave gaps. An export may too, but has no record of a conversion.
+            if has_gaps and record.quantization and keys.keys.type == "int64" and not feature.first_row:
+                vocabulary = ScatteredKeys.at(keys.keys, keys.rows, record.saved_rows)
+            elif has_gaps:
                 raise InvalidInput(
                     f"table {feature.table!r} has gaps between its keys, so it is not as it was converted"
                 )
-            features[name], vocabularies[name] = (
-                msgspec.structs.replace(feature, ids="vocab"),
-                Vocabulary(keys.keys.tensors),
-            )
+            features[name], vocabularies[name] = msgspec.structs.replace(feature, ids="vocab"), vocabulary
     inputs = msgspec.structs.replace(model.definition.inputs, features=features)
     vocabularies |= model.definition.vocabularies
     return Model(tables.values(), replace(model.definition, inputs=inputs, vocabularies=vocabularies))

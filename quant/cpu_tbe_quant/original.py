@@ -14,6 +14,7 @@ from cpu_tbe_quant.dlrm import check_feature_order, dlrm_widths
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.heads import fold_input_norms, read_head
 from cpu_tbe_quant.layers import HeadWeights
+from cpu_tbe_quant.managed_collisions import checkpoint_maps, with_id_maps
 from cpu_tbe_quant.packed import refuse_pruned
 from cpu_tbe_quant.sample import Sample
 from cpu_tbe_quant.stored_tensor import StoredTensor
@@ -57,14 +58,16 @@ def read_original(
     for pattern in config.tables:
         if not any(matches(name, pattern) for name in chosen):
             raise ConfigError(f"tables.{pattern}: no feature uses it: {unknown('table', pattern, chosen)}")
-    ignored = ignored_keys(checkpoint, config.ignore)
+    maps, of_maps = checkpoint_maps(checkpoint, chosen, config)
+    ignored = ignored_keys(checkpoint, config.ignore) | of_maps
     doubts = [doubt for doubt in lookup_doubts(checkpoint, chosen.values()) if doubt[0].key not in ignored]
     if doubts and not will_verify:
         raise doubts_error(doubts, head is not None)
     tables = {name: open_table(name, chosen[name], rest, config.table(name), head_dim, asked_format) for name in chosen}
     features = {name: FeatureConfig(table=name) for name in tables} if config.features is None else config.features
+    features, vocabularies = with_id_maps(features, config.vocabularies, maps, config)
     inputs = InputConfig(features=features, dense=config.dense, columns=config.columns)
-    original = Original(tables, Definition(inputs, config.vocabularies, head), {}, doubts, weights.folded)
+    original = Original(tables, Definition(inputs, vocabularies, head), {}, doubts, weights.folded)
     original.encoder()  # checks the config against the tables' sizes
     dims = {check_name("feature", name): tables[feature.table].dim for name, feature in features.items()}
     if head_dim:
@@ -73,6 +76,7 @@ def read_original(
         fold_input_norms(weights, head, config, dims)
     used = weights.used | {tensor.key for table in tables.values() for tensor in table.tensors}
     unused = {key: why_not_a_table(rest[key], rest) or "no feature uses it" for key in rest if key not in used}
+    unused = {key: why for key, why in unused.items() if key not in of_maps}
     if head:
         of_head, in_graph = head_doubts(checkpoint, used, head, weights.modules)
         doubts = doubts + [doubt for doubt in of_head if doubt[0].key not in ignored]

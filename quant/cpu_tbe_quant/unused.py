@@ -16,13 +16,18 @@ from cpu_tbe_quant.stored_tensor import FLOAT_TYPES, StoredTensor
 Doubts = list[tuple[StoredTensor, str]]  # each with why it may matter, as the rest of a sentence about it
 
 _ID_MAP = "belongs to a map from ids to rows, which convert does not import; without it, ids would read other ids' rows"
+_MANAGED = (
+    "belongs to a map from ids to rows, of TorchRec's managed collisions. To import that as the table's keys, put "
+    'raw_ids = true under [tables."*"], or under that table: it says what a checkpoint does not record, that the map '
+    "has neither an input_hash_func nor inference_dispatch_div_train_world_size"
+)
 _ID_WEIGHTS = "holds learnt weights for the ids in a bag, which convert does not apply"
 _ADAPTER = "is a LoRA adapter that changes a table's rows; merge it into the table before saving"
 _TO_ONNX = 'export the dense network to ONNX and use [head] kind = "onnx"'
 
 # What frameworks put between an id and its pooled row. Where a key names an owner or a table, it concerns only those.
 _LOOKUP_PARTS = {
-    r"(?P<owner>.*?)_managed_collision_collection\._managed_collision_modules\.(?P<table>[^.]+)\..*": _ID_MAP,
+    r"(?P<owner>.*?)_managed_collision_collection\._managed_collision_modules\.(?P<table>[^.]+)\..*": _MANAGED,
     r"(?P<owner>.*?)_itep_module\.(?P<table>.+)_itp_address_lookup": _ID_MAP,
     r"(?P<owner>.*?)tbes\.\d+\.index_remapping(s_array|_hash_table)": _ID_MAP,
     r"(.*\.)?(_mch_(sorted_raw_ids|remapped_ids_mapping)|_hash_zch_identities|compressed_indices_mapping)": _ID_MAP,
@@ -52,7 +57,8 @@ def lookup_doubts(checkpoint: Checkpoint, tables: Collection[StoredTensor]) -> D
         why = _lookup_part(plain_key(key), tensor, names, is_selected=key in checkpoint.tensors)
         if why and tensor.nbytes and not (why == _ID_WEIGHTS and _is_all_ones(tensor)):
             doubts.append((tensor, why))
-    return sorted(doubts, key=lambda doubt: -doubt[0].nbytes * (doubt[1] == _ID_MAP))  # the map before its counters
+    # A map comes before its counters.
+    return sorted(doubts, key=lambda doubt: -doubt[0].nbytes * (doubt[1] in (_ID_MAP, _MANAGED)))
 
 
 def _lookup_part(key: str, tensor: StoredTensor, tables: set[str], is_selected: bool) -> str | None:

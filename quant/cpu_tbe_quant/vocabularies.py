@@ -5,16 +5,37 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cpu_tbe.datafiles.text import is_unicode, read_text
+from cpu_tbe.embedding.key_index import among
 from cpu_tbe.embedding.keys import Keys, KeyType
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.system.arrays import Array, Ints
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class FirstKeys(Vocabulary):
     """The keys that a table starts with."""
+
+
+class ScatteredKeys(FirstKeys):
+    """Keys in any rows. A vocabulary has no gaps, so placeholders fill the rows that are not `held`."""
+
+    held: Array
+
+    @classmethod
+    def at(cls, keys: Keys, rows: Ints, table_rows: int) -> "ScatteredKeys":
+        """Of int64 keys."""
+        held, spare = np.zeros(table_rows, bool), np.arange(table_rows) + np.iinfo(np.int64).min
+        held[rows] = True
+        values = np.empty(table_rows, np.int64)
+        values[rows], values[~held] = keys.words, spare[~among(spare, keys.words)][: table_rows - len(rows)]
+        made = cls({"values": values})
+        made.held = held
+        return made
 
 
 def read_first_keys(setting: object, key_type: KeyType | None, folder: Path, key: str) -> FirstKeys:

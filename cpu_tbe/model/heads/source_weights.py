@@ -42,6 +42,13 @@ class SourceWeights:
         return found
 
 
+def has_state_dict_names(head: Head) -> bool:
+    """Not so from an ONNX file, whose exporter may have folded BatchNorm into a weight and kept that one's name."""
+    if head.kind == imported.KIND:
+        return bool(head.parsed(imported.Imported).state)
+    return head.kind != "onnx" and RECIPE in head.tensors
+
+
 def source_weights(head: Head) -> SourceWeights:
     if head.kind == imported.KIND:
         return _of_imported(head)

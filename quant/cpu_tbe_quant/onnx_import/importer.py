@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from cpu_tbe.errors import ConfigError, printable, shown, unknown
 from cpu_tbe.graph.definition import MixesSamples
 from cpu_tbe.model.definition import Definition
@@ -15,10 +17,11 @@ from cpu_tbe.model.heads.imported import Imported
 from cpu_tbe_quant.checkpoint import matches
 from cpu_tbe_quant.config import ModelConfig
 from cpu_tbe_quant.errors import CheckpointError
+from cpu_tbe_quant.managed_collisions import IdMap, with_id_maps
 from cpu_tbe_quant.onnx_import import columns as c
 from cpu_tbe_quant.onnx_import.bags import Bag, find_bags, find_bags_with_offsets
 from cpu_tbe_quant.onnx_import.dataflow import dependencies, gathers
-from cpu_tbe_quant.onnx_import.features import make_features, table_names
+from cpu_tbe_quant.onnx_import.features import Features, make_features, table_names
 from cpu_tbe_quant.onnx_import.heads import HeadPlan
 from cpu_tbe_quant.onnx_import.id_ranges import Range
 from cpu_tbe_quant.onnx_import.proof import Mismatch, Module, Proof
@@ -41,6 +44,7 @@ class Origin:
     bags: Collection[str] = ()  # the inputs that an EmbeddingBag takes
     defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # settings of features, by column
     state: Mapping[str, str] = field(default_factory=dict)  # as in `Imported`
+    id_maps: Mapping[str, IdMap] = field(default_factory=dict)  # by the names of their tables' tensors
 
 
 class _Importer:
@@ -140,6 +144,7 @@ class _Importer:
         columns = [c.with_ranges(column, signature, found.ranges) for column in c.split_columns(signature, config)]
         read, _ = c.inputs_read(source, signature, self._bags)
         features = make_features(columns, signature, read, self._bags, tensors, names, config, self._origin.defaults)
+        features = self._with_id_maps(features, names)
         plan = HeadPlan(self._sizes, found, names, engine, self._origin.state)
 
         def head_of(source: Source) -> Head:
@@ -166,6 +171,17 @@ class _Importer:
         except ConfigError as error:  # from the compiler
             raise Mismatch(str(error)) from None
         return replace(original, notes=self._notes(found, names, head, proof), generate=proof.sample)
+
+    def _with_id_maps(self, features: Features, names: Mapping[str, str]) -> Features:
+        maps = {names[tensor]: id_map for tensor, id_map in self._origin.id_maps.items() if tensor in names}
+        for table in names.values():
+            if table not in maps and self._config.table(table).raw_ids is not None:
+                raise ConfigError(f"tables.{table}.raw_ids is for managed collisions, and that table has none")
+            if table in maps and not any(feature.table == table for feature in features.inputs.features.values()):
+                raise ConfigError(f"table {table!r} has managed collisions, so it needs a column of ids of its own")
+        changed, vocabularies = with_id_maps(features.inputs.features, features.vocabularies, maps, self._config)
+        inputs = msgspec.structs.replace(features.inputs, features=changed)
+        return replace(features, inputs=inputs, vocabularies=vocabularies)
 
     def _module(self) -> Module | None:
         if (module := self._origin.module) is None:

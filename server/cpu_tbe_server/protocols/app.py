@@ -12,6 +12,7 @@ from starlette import convertors, routing
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cpu_tbe.codegen.jit import warm
+from cpu_tbe.model.digests import row_digests
 from cpu_tbe_server.protocols.http.docs_page import docs_routes
 from cpu_tbe_server.protocols.http.endpoint import Endpoint
 from cpu_tbe_server.protocols.http.errors import HttpError
@@ -19,7 +20,7 @@ from cpu_tbe_server.protocols.http.openapi import describe_api
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
 from cpu_tbe_server.protocols.json_codec import measure_json, measure_long_json
 from cpu_tbe_server.protocols.json_pieces import cut_json
-from cpu_tbe_server.protocols.v1 import metadata, reads, search, status, writes
+from cpu_tbe_server.protocols.v1 import digests, metadata, reads, search, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.tensors import check_rules, read_tensors
@@ -45,6 +46,7 @@ ROUTES = [
     *reads.ROUTES,
     *search.ROUTES,
     *writes.ROUTES,
+    *digests.ROUTES,
     *status.ROUTES,
     *metadata.ROUTES,
     *v2.ROUTES,
@@ -69,6 +71,7 @@ async def _no_route(_request: Request, cause: Exception) -> Response:
 
 def create_app(service: Service) -> ASGIApp:
     warm(measure_json, measure_long_json, cut_json, read_cells, read_tensors, check_rules, find_spans, interleave)
+    warm(row_digests)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
     hot_routes: dict[tuple[str, str], tuple[Endpoint, dict[str, str]]] = {}  # by method and path
