@@ -18,6 +18,8 @@ import cpu_tbe
 from cpu_tbe.batch import BatchScorer, on_ray
 from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
+from cpu_tbe.batch.recommending import TopK
+from tests.batch import two_towers
 from tests.batch.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
 from tests.server.models import as_records, imported_sample
 from tests.system.ray_cluster import ray_cluster  # noqa: F401
@@ -50,6 +52,21 @@ def test_the_callable_returns_what_it_is_given(ctr, batch):
 def test_the_callable_raises_on_a_bad_row(ctr):
     with pytest.raises(cpu_tbe.Error, match="row 1 of a batch, column 'C1': 'x'"):
         BatchScorer(ctr)(pd.DataFrame({"I1": [1, 2], "I2": [1, 2], "C1": ["a", "x"], "C2": ["a", "b"]}))
+
+
+@pytest.mark.slow
+def test_recommendations_are_those_of_one_machine(ray_cluster, tmp_path):  # noqa: F811
+    model, rows = two_towers.indexed(tmp_path, tmp_path / "1"), np.arange(3000)
+    (tmp_path / "in.csv").write_text(two_towers.csv_of({"user": rows % 20, "seen": 1000 + rows % 60}))
+    engines = {
+        "local": partial(run_locally, threads=1),
+        "ray": partial(on_ray.run_on_ray, address=ray_cluster, actors=1),
+    }
+    for name, engine in engines.items():
+        options = {"keep": ["user"], "model_outputs": ["query"], "search": TopK("films", 200, exclude="seen")}
+        Job(JobOptions(model, str(tmp_path / "in.csv"), str(tmp_path / f"{name}.csv"), **options)).run(engine)
+    written = (tmp_path / "ray.csv").read_bytes()
+    assert written == (tmp_path / "local.csv").read_bytes() and written.count(b"\n") == 1 + 3000 * 59
 
 
 @pytest.mark.slow

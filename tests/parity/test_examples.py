@@ -50,8 +50,10 @@ def test_criteo(data, tmp_path):
 
 def test_movielens(data, tmp_path):
     files = {"MOVIES": data / "movielens_movies.csv", "RATINGS": data / "movielens_ratings.csv"}
-    _, converted, recommended = walk_through("movielens", folder := tmp_path / "movielens", **files)
+    _, converted, indexed, recommended, _ = walk_through("movielens", folder := tmp_path / "movielens", **files)
     assert "verified 610 scores" in converted
+    assert "9,742 vectors of dim 32" in indexed
+    assert len((folder / "out/best.csv").read_text().splitlines()) == 1 + 610 * 10
     heading, *films = recommended.splitlines()
     assert "rated 2,698 films; the best of the other 7,044" in heading
     scores = [float(line.split()[0]) for line in films]
