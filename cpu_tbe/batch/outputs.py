@@ -1,5 +1,6 @@
 """Which outputs and embeddings to emit, what they need, and the names of their columns."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _CHUNK_BYTES = 16 << 20  # of one chunk's values
 _CELL_BYTES = 24  # that a sequence takes for each step, on the way to its ids
 _RESULT_BYTES = 64  # of a search, with the columns kept beside it
 _ROWS_PER_CHUNK = (16, 16384)  # least and most
+_log = logging.getLogger("cpu_tbe.batch")
 
 
 class HeadColumn(NamedTuple):
@@ -78,11 +80,14 @@ class Outputs:
 
     @classmethod
     def to_search(cls, snapshot: Snapshot, search: TopK, score_name: str, outputs: Sequence[str]) -> "Outputs":
-        results, widths = search.fields(snapshot.manifest, score_name), Model.load(snapshot.folder, threads=1).outputs
+        results, model = search.fields(snapshot.manifest, score_name), Model.load(snapshot.folder, threads=1)
+        widths, made = model.outputs, model.describe().vectors.get(search.table)
         if len(outputs) != 1:
             vectors = [name for name, width in widths.items() if width > 1]
             raise InvalidInput(f"--search needs one --model-output to make the queries, out of {shown(vectors)}")
         output = check_output(widths, outputs[0], search.table, snapshot.manifest.tables[search.table].dim)
+        if made and made.stale:
+            _log.warning("The vectors of table %r are stale; `cpu-tbe index` makes them afresh.", search.table)
         plain = cls.of(snapshot, None, outputs={output: output})
         rows = max(min(plain.rows_per_chunk, _CHUNK_BYTES // (_RESULT_BYTES * search.k)), _ROWS_PER_CHUNK[0])
         return replace(plain, rows_per_chunk=rows, search=search, results=tuple(results))

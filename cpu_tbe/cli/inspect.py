@@ -37,3 +37,5 @@ def inspect(
     summary.print_interface(description["interface"], description["features"])
     if layers := description["interface"]["int8_layers"]:
         print(f"int8 layers: {', '.join(map(printable, layers))}")
+    for table, made in description["interface"]["vectors"].items():
+        print(printable(f"{table}: {'stale ' * made['stale']}vectors of output {made['output']}"))

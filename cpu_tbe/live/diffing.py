@@ -65,6 +65,8 @@ def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
         yield "their inputs differ"
     if old.manifest.head != new.manifest.head:
         yield "their heads differ"
+    if {r.table: r.output for r in old.manifest.vectors} != {r.table: r.output for r in new.manifest.vectors}:
+        yield "their tables of vectors hold different outputs"
     yield from (f"tensor {key!r} differs" for key in _differing(old.others, new.others))
 
 

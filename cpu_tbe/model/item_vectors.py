@@ -46,6 +46,14 @@ def record_of(
     )
 
 
+def describe_vectors(records: Iterable[VectorsRecord], tensors: Mapping[str, Array]) -> dict[str, VectorsInfo]:
+    """`tensors` are the graph's, as they are now."""
+    return {
+        r.table: VectorsInfo(r.output, r.tables, r.tables_changed or _digest(tensors, r.tensors) != r.digest)
+        for r in records
+    }
+
+
 def check_output(widths: Mapping[str, int], output: str | None, table: str, dim: int) -> str:
     """The output to search a table by."""
     if output is None:
@@ -83,10 +91,3 @@ class ItemVectors:
             msgspec.structs.replace(record, tables_changed=True) if self._lock.marks >> number & 1 else record
             for number, record in enumerate(self._records)
         )
-
-    def describe(self, tensors: Mapping[str, Array]) -> dict[str, VectorsInfo]:
-        """`tensors` are the graph's, as they are now."""
-        return {
-            r.table: VectorsInfo(r.output, r.tables, r.tables_changed or _digest(tensors, r.tensors) != r.digest)
-            for r in self.records()
-        }

@@ -44,7 +44,7 @@ from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.model.inputs.encoder import Encoder, Needs
 from cpu_tbe.model.inputs.padding import Padding
-from cpu_tbe.model.item_vectors import ItemVectors, check_output, record_of
+from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.model.outputs import NeededProgram, Outputs, Piece, first_not_finite, overflow
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
@@ -206,7 +206,8 @@ class Model:
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
-        vectors = self._vectors.describe(self._head().versions.current().weights.tensors) if self._outputs else {}
+        tensors = self.head_versions.current().weights.tensors if self.head_versions else {}
+        vectors = describe_vectors(self._vectors.records(), tensors)
         return msgspec.structs.replace(
             describe(self.definition, self.outputs, self._tbe.tables.values()), vectors=vectors
         )

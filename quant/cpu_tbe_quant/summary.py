@@ -13,12 +13,13 @@ from cpu_tbe.backends.choose import open_store
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.graph.lookups import Sources
-from cpu_tbe.graph.network import Network
+from cpu_tbe.graph.network import Dense, Network
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import describe as describe_model
 from cpu_tbe.model.files import load_contents
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
+from cpu_tbe.model.item_vectors import describe_vectors
 from cpu_tbe.snapshot.folder import map_file
 from cpu_tbe.snapshot.manifest import read_complete_manifest
 from cpu_tbe.snapshot.table_record import TableRecord
@@ -51,19 +52,28 @@ def describe_interface(folder: Path) -> dict[str, Any]:
     tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_file)
     dims = {table.name: table.dim for table in tables}
     described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, output_widths(definition, dims), tables))
+    if definition.vectors:
+        described["vectors"] = msgspec.to_builtins(
+            describe_vectors(definition.vectors, _dense(definition, dims).tensors)
+        )
     return described
 
 
 def output_widths(definition: Definition, dims: Mapping[str, int]) -> dict[str, int]:
     """`Model.outputs`, without its tables, and without onnxruntime. `dims` go by table."""
-    head, inputs = definition.head, definition.inputs
+    head = definition.head
     if head is None or head.kind == "onnx":
         return {SCORE: 1} if head else {}
     if head.kind == imported.KIND and (known := head.parsed(imported.Imported).outputs):
         return known
+    return Network(_dense(definition, dims), Sources([], frozenset(), {}, {})).widths
+
+
+def _dense(definition: Definition, dims: Mapping[str, int]) -> Dense:
+    head, inputs = definition.head, definition.inputs
+    assert head
     pooled = {name: dims[feature.table] for name, feature in inputs.features.items() if feature.table}
-    dense = build_head(head, HeadInputs(len(inputs.dense_columns), pooled))
-    return Network(dense, Sources([], frozenset(), {}, {})).widths
+    return build_head(head, HeadInputs(len(inputs.dense_columns), pooled))
 
 
 def _describe_table(record: TableRecord) -> dict[str, Any]:

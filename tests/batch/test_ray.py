@@ -60,7 +60,7 @@ def test_recommendations_are_those_of_one_machine(ray_cluster, tmp_path):  # noq
     (tmp_path / "in.csv").write_text(two_towers.csv_of({"user": rows % 20, "seen": 1000 + rows % 60}))
     engines = {
         "local": partial(run_locally, threads=1),
-        "ray": partial(on_ray.run_on_ray, address=ray_cluster, actors=1),
+        "ray": partial(on_ray.run_on_ray, address=ray_cluster.address, actors=1),
     }
     for name, engine in engines.items():
         options = {"keep": ["user"], "model_outputs": ["query"], "search": TopK("films", 200, exclude="seen")}

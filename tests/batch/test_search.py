@@ -104,15 +104,25 @@ def test_only_the_item_towers_weights_make_them_stale(films, tmp_path):
     assert not is_stale(model)
 
 
-def test_indexing_again_makes_them_fresh(films, command):
+def test_indexing_again_makes_them_fresh(films, command, caplog):
     (model := Model.load(films)).update({"genres": ([2], np.ones((1, 4)))})
     model.save("stale")
+    assert "films: stale vectors of output item" in command("inspect", "stale").out
+    Path("users.csv").write_text("user\n1\n")
+    command("score", "stale", "users.csv", "-", *SEARCH)
+    assert "'films' are stale" in caplog.text
     run = command("index", split(Path("stale"), Path("sharded"), "row"), films.parent / "films.csv", "new", *INDEX)
     assert "60 vectors of dim 6 in int8, under int64 keys, with room for 120" in run.out
     new = Model.load("new")
     assert not is_stale(new)
     expected = model.predict_all({"genre": FILMS["genre"], "year": FILMS["year"]}, outputs=["item"])["item"]
     np.testing.assert_allclose(new.tbe.tables["films"].to_float(), expected, atol=abs(expected).max() / 200)
+
+
+def test_no_delta_leads_to_vectors_of_another_output(films, command):
+    Path("users.csv").write_text(csv_of({"film": FILMS["film"], "user": [1] * 60}))
+    command("index", films, "users.csv", "other", *INDEX, "--output", "query", "--format", "fp32")
+    assert "hold different outputs" in command("diff", films, "other", "delta").err
 
 
 def test_the_tower_and_the_scan_are_of_one_revision(films):

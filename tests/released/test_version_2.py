@@ -1,4 +1,4 @@
-"""Stored keys and head weights, which came with version 2."""
+"""Stored keys, head weights and item vectors, which came with version 2."""
 
 import json
 import shutil
@@ -27,6 +27,14 @@ def test_a_state_folder_and_a_delta(tmp_path):
         for gone in ("key 6", "key 9"):  # evicted, and deleted
             with pytest.raises(cpu_tbe.InvalidInput, match=gone):
                 towers(live, gone, 8 << 40)
+
+
+def test_item_vectors_are_still_fresh():
+    model = cpu_tbe.Model.load(STORED / "indexed")
+    assert not model.describe().vectors["films"].stale
+    assert sorted(model.search("films", {"user": [3]}, output="query", k=3).ids[0]) == [1000, 1001, 1002]
+    model.update({"genres": ([0], np.ones((1, 4)))})
+    assert model.describe().vectors["films"].stale
 
 
 @pytest.mark.skipif(not PROGRAM, reason="needs valkey-server or redis-server")

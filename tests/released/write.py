@@ -28,6 +28,7 @@ from cpu_tbe.model.heads.recipe import Fill, Fold, NormSlice, Recipe, Take
 from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.delta import encode_delta
+from tests.batch import two_towers
 from tests.live.faults import wait_until
 from tests.live.models import SMALL_LOG, fill, opened, save, tower_bias, with_towers
 from tests.quant import onnx_models
@@ -226,8 +227,16 @@ def write_online(folder):
         (folder / "online_stream.json").write_text(json.dumps(read_stream(connection, "m"), indent=1) + "\n")
 
 
+def write_indexed(folder):
+    """A table of item vectors, with the record of what they were made from."""
+    with tempfile.TemporaryDirectory() as scratch:
+        films = {name: column[:3] for name, column in two_towers.FILMS.items()}
+        two_towers.indexed(Path(scratch), folder / "indexed", films)
+
+
 KINDS = {"snapshots": write_snapshots, "onnx": write_onnx, "live": write_live, "stream": write_stream}
 KINDS |= {"padded": write_padded, "headerless": write_headerless, "imported": write_imported, "online": write_online}
+KINDS |= {"indexed": write_indexed}
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])

@@ -87,6 +87,9 @@ def live_a_life(server, root):
     while writer.is_alive():
         value, revision = value_of(look(server))
         assert value == revision
+    for table in ("table", "row"):
+        found = post(server, "search", table=table, vectors=[[1] * DIM], k=4, exclude=[[1]]).json()
+        assert (found["ids"], found["scores"], found["revision"]) == ([[0, 2, 3, 4]], [[40 * DIM] * 4], 40)
     exported = post(server, "export").json()["path"]
     assert cpu_tbe.weights_spec(root / ".state" / exported) == cpu_tbe.weights_spec(root / "1")
     assert set(packed(Model.load(root / ".state" / exported)).values()) == {np.full((ROWS, DIM), 40, "f4").tobytes()}
