@@ -148,7 +148,7 @@ class Publisher:
     def _current(self) -> _Served:
         end = self._client.stream_end()
         try:
-            status: _Status = self._client.status()
+            status = self._status()
         except (Unreachable, ServerError):
             if end is None or not self._served or self._served.version.position != end:
                 raise
@@ -162,10 +162,16 @@ class Publisher:
             self._served = _Served(version, status, tables)
         return self._served
 
+    def _status(self) -> _Status:
+        """Without the tables of item vectors, for which the module has no tensor."""
+        status = self._client.status()
+        vectors = status.get("vectors", ())
+        return status | {"tables": {name: table for name, table in status["tables"].items() if name not in vectors}}
+
     def _caught_up(self, end: Position) -> _Status:
         deadline = time.monotonic() + _CATCH_UP_SECONDS
         while True:
-            if not (stream := (status := self._client.status())["stream"]):
+            if not (stream := (status := self._status())["stream"]):
                 raise InvalidInput("the client publishes to a stream, so its URL must be that of a replica")
             if stream["position"] >= end.number and not stream["stale"]:
                 return status

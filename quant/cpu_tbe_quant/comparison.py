@@ -144,8 +144,10 @@ def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor
     else:
         checkpoint = open_checkpoint(original)
         tensors, outside = checkpoint.tensors, checkpoint.outside
-    found = {}
-    for name, record in read_manifest(model_dir).tables.items():
+    found, manifest = {}, read_manifest(model_dir)
+    for name, record in manifest.tables.items():
+        if any(made.table == name for made in manifest.vectors):
+            continue
         key = record.quantization.tensor if record.quantization else None
         recorded = (outside | tensors).get(key or "")
         found[name] = recorded or find_tensor(name, tensors, f"{original}, table {shown(name)}")

@@ -114,6 +114,8 @@ def with_vocabularies(model: Model) -> Model:
     if not model.manifest or not any(table.key_map for table in model.tbe.tables.values()):
         return model
     tables, features, vocabularies = dict(model.tbe.tables), dict(model.definition.inputs.features), {}
+    for made in model.definition.vectors:  # which were computed, not converted
+        del tables[made.table]
     stored = {name: table.key_map.stored() for name, table in tables.items() if table.key_map}
     for name in stored:
         table, rows = tables[name], model.manifest.tables[name].saved_rows
@@ -133,4 +135,4 @@ def with_vocabularies(model: Model) -> Model:
             features[name], vocabularies[name] = msgspec.structs.replace(feature, ids="vocab"), vocabulary
     inputs = msgspec.structs.replace(model.definition.inputs, features=features)
     vocabularies |= model.definition.vocabularies
-    return Model(tables.values(), replace(model.definition, inputs=inputs, vocabularies=vocabularies))
+    return Model(tables.values(), replace(model.definition, inputs=inputs, vocabularies=vocabularies, vectors=()))

@@ -119,6 +119,12 @@ def test_indexing_again_makes_them_fresh(films, command, caplog):
     np.testing.assert_allclose(new.tbe.tables["films"].to_float(), expected, atol=abs(expected).max() / 200)
 
 
+def test_a_report_leaves_out_the_vectors(films, command):
+    Path("in.csv").write_text("user,genre,year\n1,2,0.5\n")
+    run = command("report", films, films.parent / "towers", "in.csv", "--json")
+    assert list(json.loads(run.out)["tables"]) == ["users", "genres"]
+
+
 def test_no_delta_leads_to_vectors_of_another_output(films, command):
     Path("users.csv").write_text(csv_of({"film": FILMS["film"], "user": [1] * 60}))
     command("index", films, "users.csv", "other", *INDEX, "--output", "query", "--format", "fp32")

@@ -99,7 +99,11 @@ def server(snapshot, tmp_path_factory):
     convert(Tied(), folder / "tied/1", (torch.arange(3),))
     torch.onnx.export(Tied(), (torch.arange(3),), folder / "tied.onnx", dynamo=False)
     run("convert", folder / "tied.onnx", folder / "file/1")
-    models = [folder / name for name in ("m", "mch", "saved", "mpzch", "large", "tied", "file")]
+    convert(Towers(), folder / "towers", (torch.arange(3),) * 2, format="fp32")
+    (folder / "items.csv").write_text("item\n" + "\n".join("0123456789"))
+    naming = "--output", "item_vector", "--key", "item", "--table", "vectors", "--format", "fp32"
+    run("index", folder / "towers", folder / "items.csv", folder / "indexed/1", *naming)
+    models = [folder / name for name in ("m", "mch", "saved", "mpzch", "large", "tied", "file", "indexed")]
     with serving(*models, "--max-delta-bytes", BODY_LIMIT, "--workers", 2) as server:
         server.folder = folder
         yield server
@@ -261,6 +265,33 @@ def test_mpzch_publishes_by_raw_id(server):
             deleted.append(publisher.publish().deleted_keys)
             assert_close(client.predict(columns).predictions, module(jagged(columns)))
         assert deleted[1] > deleted[0] == 0
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.users, self.items = nn.Embedding(5, 8), nn.Embedding(10, 8)
+        self.user_tower, self.item_tower = nn.Linear(8, 4), nn.Linear(8, 4)
+
+    def forward(self, user, item):
+        return {"query": self.user_tower(self.users(user)), "item_vector": self.item_tower(self.items(item))}
+
+
+def test_item_vectors_are_left_alone_and_go_stale_with_their_tower(server):
+    with cpu_tbe.Client(server.url, "indexed") as client:
+        publisher = Publisher(module := Towers(), client)
+        for weight in (module.users.weight, module.user_tower.weight):
+            weight.data.neg_()[1] += 1
+        publisher.publish()
+        towers = module(torch.tensor([1]), torch.arange(10))
+        best = (towers["query"] @ towers["item_vector"].T).topk(3)
+        found = client.search("vectors", [{"user": 1}], output="query", k=3)
+        assert found.ids.tolist() == best.indices.tolist()
+        assert not client.status()["vectors"]["vectors"]["stale"]
+        module.item_tower.bias.data += 1
+        publisher.publish()
+        assert client.status()["vectors"]["vectors"]["stale"]
 
 
 class Tied(nn.Module):
