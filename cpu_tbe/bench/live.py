@@ -1,4 +1,4 @@
-"""What live weights cost a real server: durable updates, lookups beside them, refresh, compaction and memory."""
+"""What live weights cost a real server: durable updates, lookups beside them, refresh, compaction, heads, memory."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.bench import SEED, WrongResult
+from cpu_tbe.bench import SEED, WrongResult, dlrm
 from cpu_tbe.bench import serve_load as load
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.checks import require_close
@@ -24,6 +24,7 @@ from cpu_tbe.bench.memory import proportional_megabytes
 from cpu_tbe.bench.report import Report, against_baseline
 from cpu_tbe.bench.serve_load import CannotMeasure, Outcome, Request
 from cpu_tbe.client import Client
+from cpu_tbe.embedding.change import Change
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.model.model import Model
@@ -34,6 +35,8 @@ _BATCH, _BAG = 64, 20
 _BULK_ROWS, _STREAM_ROWS, _STREAM_RATE = 10_000, 1000, 50
 _LOG_BYTES = 256 << 20
 _DISTINCT_REQUESTS, _ROUNDS, _WORKERS = 32, 3, 4
+_BINARY = (("Content-Type", "application/octet-stream"),)
+_MILLION_WEIGHTS = dlrm.Shape("head", 1000, (512, 256, 64), (768, 512, 256, 1))
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,7 @@ def _write_model(root: Path, rows: int, rng: np.random.Generator) -> None:
 def _updates(rows: int, count: int, rng: np.random.Generator) -> list[Request]:
     packed = make_table("t0", count, _DIM, "int8", rng).packed()
     bodies = (encode_delta({"t0": (rng.integers(0, rows, count), packed)}) for _ in range(_DISTINCT_REQUESTS))
-    headers = (("Content-Type", "application/octet-stream"),)
-    return [Request(f"/v1/models/{_NAME}:update", body, headers) for body in bodies]
+    return [Request(f"/v1/models/{_NAME}:update", body, _BINARY) for body in bodies]
 
 
 def _lookup(rows: int, rng: np.random.Generator) -> Request:
@@ -154,6 +156,31 @@ class _Traffic:
         return against_baseline(case, _p99(meanwhile), self._quiet, f"no {work}", "<= 3")
 
 
+def _beside_new_heads(root: Path, core: int, seconds: int, rng: np.random.Generator) -> dict[str, Any]:
+    """Quiet and busy rounds take turns."""
+    model = dlrm.our_model(_MILLION_WEIGHTS, dlrm.random_state(_MILLION_WEIGHTS), 1, raw=False)
+    model.save(root / "1")
+    heads = [{name: rng.normal(0, 0.05, shape) for name, shape in model.head_weights.items()} for _ in range(2)]
+    updates = [Request(f"/v1/models/{_NAME}:update", encode_delta(Change.of({}, head)), _BINARY) for head in heads]
+    inputs = model.definition.inputs
+    columns = {name: rng.integers(0, _MILLION_WEIGHTS.rows, _BATCH).tolist() for name in inputs.features}
+    columns |= {name: rng.random(_BATCH).round(3).tolist() for name in inputs.dense_columns}
+    predictions = [Request(f"/v1/models/{_NAME}:predict", json.dumps({"inputs": columns}).encode())]
+    with _serving(root, core, 1) as server, ThreadPoolExecutor(1) as pool:
+        server.client.update(head=heads[0])
+        model.update(head=heads[0])
+        require_close("the server", server.client.predict(columns).scores, model.predict(columns), 1e-5)
+        rate, span = load.wrk(server.port, predictions, 8, seconds).per_second / 2, _ROUNDS * seconds
+        quiet, busy = list[Outcome](), list[Outcome]()
+        for _ in range(_ROUNDS):
+            quiet += asyncio.run(load.open_loop(server.port, predictions, rate, span))
+            sending = pool.submit(asyncio.run, load.open_loop(server.port, updates, 1, span))
+            busy += asyncio.run(load.open_loop(server.port, predictions, rate, span))
+            _p99(sending.result())
+    work = f"predictions beside a new head of {sum(x.size for x in heads[0].values()):,} weights a second, p99 ms"
+    return against_baseline(work, _p99(busy), _p99(quiet), "no updates", "<= 2")
+
+
 def _ready_to_compact(server: _Server, bulk: list[Request]) -> Callable[[], None]:
     """Fill the log almost to its limit. The returned function passes the limit, and waits for the compaction."""
     client, changes = server.client, [read_delta(np.frombuffer(request.body, np.uint8)) for request in bulk]
@@ -218,6 +245,7 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
             report.rows.append(traffic.during("compaction", _ready_to_compact(server, bulk)))
             _swap(server.client)
             report.rows += _after_refreshes(server, refreshes)
+        report.rows.append(_beside_new_heads(Path(temporary, "head", _NAME), core, seconds, rng))
         with _serving(root, core, _WORKERS) as server:
             load.wrk(server.port, lookups, 4 * _WORKERS, seconds)
             total, allowed = proportional_megabytes(server.pid), table_megabytes + 250 * _WORKERS
@@ -227,6 +255,6 @@ def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None)
     report.notes.append(
         f"The server has one core, and the load another. A lookup is {_BATCH} samples of {_BAG} uniform ids in each "
         f"table, in binary. Latency is of {traffic.rate:,.0f} lookups a second on a fixed schedule; none failed. "
-        f"Durable updates are {_BULK_ROWS:,} packed rows each, one at a time, with compaction load.running."
+        f"Durable updates are {_BULK_ROWS:,} packed rows each, one at a time, with compaction running."
     )
     return report
