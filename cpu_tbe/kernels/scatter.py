@@ -13,6 +13,7 @@ from cpu_tbe.codegen.jit import compile_kernel, native, readonly, warm, writable
 from cpu_tbe.codegen.vectors import I8, I64, Emitter, Value, cover
 from cpu_tbe.system.arrays import CACHE_LINE, Bytes, Ints
 
+JOB_WORDS = 5  # a flat list is quicker to build than a matrix
 _BYTES_AHEAD = 4096
 _UNROLLED_BYTES = 256
 
@@ -71,7 +72,7 @@ def scatter(jobs: Ints) -> None:
 
     All tables go in one call, which no signal handler or KeyboardInterrupt can cut short.
     """
-    for at in range(0, len(jobs), 5):
+    for at in range(0, len(jobs), JOB_WORDS):
         call(jobs[at], (data_of(jobs[at + 1]), data_of(jobs[at + 2]), data_of(jobs[at + 3]), jobs[at + 4]))
 
 

@@ -147,7 +147,7 @@ def test_a_bad_row_on_ray_stops_the_job_cleanly_in_the_local_words(ray_cluster, 
 def test_the_callable_in_a_pipeline(ray_cluster, ctr):  # noqa: F811
     import ray
 
-    ray.init(ray_cluster.address)  # the fixture leaves Ray later, when the pipeline's threads have ended
+    ray.init(ray_cluster.address, ignore_reinit_error=True)  # the fixture leaves Ray, once its threads have ended
     pool = ray.data.ActorPoolStrategy(size=1)
     dataset = ray.data.from_arrow(TYPED).map_batches(BatchScorer, fn_constructor_args=(ctr,), compute=pool)
     found = [row["score"] for row in dataset.take_all()]
@@ -164,7 +164,7 @@ def test_sequences_and_several_outputs_on_ray(ray_cluster, imported, score, tmp_
     command = [sys.executable, "-m", "cpu_tbe", "score", imported, "in.jsonl", "-", *on_cluster]
     assert subprocess.run(command, capture_output=True, check=True).stdout == score(imported, "in.jsonl", "-").raw
 
-    ray.init(ray_cluster.address)
+    ray.init(ray_cluster.address, ignore_reinit_error=True)
     dataset = ray.data.range(1).map_batches(lambda _: columns)  # which makes tensors of the arrays in each row
     options = {"fn_constructor_args": (imported,), "fn_constructor_kwargs": {"outputs": ["score", "priced"]}}
     pool = ray.data.ActorPoolStrategy(size=1)

@@ -15,6 +15,7 @@ from cpu_tbe.codegen.jit import warm
 from cpu_tbe.embedding import row_store
 from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.kernels.scatter import JOB_WORDS
 from cpu_tbe.live import update_log
 from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.inputs.encoder import Encoder
@@ -23,9 +24,9 @@ scatter = row_store.scatter
 
 
 def slow_scatter(jobs):
-    for at in range(len(jobs)):
+    for at, job in enumerate(jobs.reshape(-1, JOB_WORDS)):
         time.sleep(0.002 * at)
-        scatter(jobs[at : at + 1])
+        scatter(job)
 
 
 def and_pause(write):
