@@ -61,10 +61,10 @@ def pool(values, ids, offsets, weights=None, pooling="sum"):
     bounds = np.arange(offsets[0], offsets[-1] + 1) if pooling == "none" else offsets
     sums, allowed = np.zeros((len(bounds) - 1, values.shape[1])), np.zeros((len(bounds) - 1, 1))
     for bag in range(len(sums)):
-        own = rows[bounds[bag] : bounds[bag + 1]]
-        divisor = max(len(own), 1) if pooling == "mean" else 1
-        sums[bag] = own.sum(axis=0) / divisor
-        allowed[bag] = max(1e-5, len(own) * 2.0**-23) * np.abs(own).max(axis=1, initial=0).sum() / divisor
+        members = rows[bounds[bag] : bounds[bag + 1]]
+        divisor = max(len(members), 1) if pooling == "mean" else 1
+        sums[bag] = members.sum(axis=0) / divisor
+        allowed[bag] = max(1e-5, len(members) * 2.0**-23) * np.abs(members).max(axis=1, initial=0).sum() / divisor
     return sums, allowed
 
 
@@ -82,5 +82,5 @@ def values_of(table):
 def random_bags(rng, limits, sizes, longest=6, dtype=np.int64, padding=True):
     """Feature-major ids and offsets: `sizes[f]` bags of ids below `limits[f]`."""
     lengths = [rng.integers(0, longest + 1, size) for size in sizes]
-    ids = [rng.integers(-padding, limit, own.sum()) for limit, own in zip(limits, lengths, strict=True)]
+    ids = [rng.integers(-padding, limit, sizes.sum()) for limit, sizes in zip(limits, lengths, strict=True)]
     return np.concatenate(ids).astype(dtype), np.concatenate([[0], *lengths]).cumsum().astype(dtype)

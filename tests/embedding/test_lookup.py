@@ -40,9 +40,9 @@ options = {"seed": st.integers(0, 2**32), "weighted": st.booleans(), "dtype": st
 def expected_for(tbe, ids, offsets, weights, sizes):
     firsts = np.cumsum([0, *sizes])
     for n, feature in enumerate(tbe.features):
-        own = offsets[firsts[n] : firsts[n + 1] + 1]
-        mine = np.where((np.arange(len(ids)) >= own[0]) & (np.arange(len(ids)) < own[-1]), ids, -1)
-        yield pool(values_of(tbe.tables[feature.table]), mine, own, weights, feature.pooling)
+        bounds = offsets[firsts[n] : firsts[n + 1] + 1]
+        mine = np.where((np.arange(len(ids)) >= bounds[0]) & (np.arange(len(ids)) < bounds[-1]), ids, -1)
+        yield pool(values_of(tbe.tables[feature.table]), mine, bounds, weights, feature.pooling)
 
 
 @given(draws=shapes("sum", "mean"), batch=st.integers(0, 40), longest=st.sampled_from([1, 6, 70]), **options)
@@ -53,8 +53,8 @@ def test_any_mix_of_features_matches_float64(draws, batch, longest, seed, weight
     found = tbe.lookup(ids, offsets.astype([np.int32, np.int64][seed % 3 == 0]), weights)
     assert found.dtype == np.float32
     columns = np.split(found, np.cumsum([dim for _, dim, _ in draws])[:-1], axis=1)
-    for own, expected in zip(columns, expected_for(tbe, ids, offsets, weights, [batch] * len(draws)), strict=True):
-        assert_pooled(own, expected)
+    for pooled, expected in zip(columns, expected_for(tbe, ids, offsets, weights, [batch] * len(draws)), strict=True):
+        assert_pooled(pooled, expected)
 
 
 @given(draws=shapes("sum", "mean", "none"), **options)
@@ -64,8 +64,8 @@ def test_variable_batches_match_float64(draws, seed, weighted, dtype):
     ids, offsets = random_bags(rng, [23] * len(draws), sizes, dtype=dtype)
     weights = rng.standard_normal(len(ids)).astype(np.float32) if weighted else None
     found = tbe.lookup_variable(ids, offsets, sizes, weights)
-    for own, expected in zip(found, expected_for(tbe, ids, offsets, weights, sizes), strict=True):
-        assert_pooled(own, expected)
+    for pooled, expected in zip(found, expected_for(tbe, ids, offsets, weights, sizes), strict=True):
+        assert_pooled(pooled, expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -46,7 +46,7 @@ KeyMap.write, Encoder.with_rows = and_pause(KeyMap.write), and_pause(Encoder.wit
 HeadVersions.current = and_pause(HeadVersions.current)
 
 if os.environ.get("SABOTAGE") == "lock":
-    SequenceLock.read = lambda lock, function, *arguments: (function(*arguments), lock.revision)
+    SequenceLock.read = lambda lock, function, *arguments, **_: (function(*arguments), lock.revision)
 if os.environ.get("SABOTAGE") == "log":
     update_log.LogFile.append = lambda file, records: None
 if os.environ.get("SABOTAGE") == "keys":  # rows are still read in one revision, but perhaps not in their keys'

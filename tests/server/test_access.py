@@ -16,7 +16,8 @@ from cpu_tbe_server.service.settings import Settings
 from tests.server.models import refused
 from tests.serving import serving
 
-WRITES = (":update", ":refresh", ":rollback", ":export", "/load", "/unload")
+CANARY_WRITES = (":load_canary", ":promote", ":drop_canary")
+WRITES = (":update", ":refresh", ":rollback", ":export", *CANARY_WRITES, "/load", "/unload")
 
 
 def test_tokens_guard_every_route_over_tls(roots, tmp_path):

@@ -38,8 +38,8 @@ def test_predict_equals_the_library_bit_for_bit(http):
     instances = [INSTANCE | {"age": age, "history": list(range(age))} for age in range(5)]
     reply = http.post(PREDICT, json={"instances": instances}).json()
     assert reply == {"predictions": models.ranker().predict(instances).tolist(), "snapshot": 1, "revision": 0}
-    own = [{name: value for name, value in row.items() if name != "user"} for row in instances]
-    assert http.post(PREDICT, json={"instances": own, "context": {"user": "bob"}}).json() == reply
+    candidates = [{name: value for name, value in row.items() if name != "user"} for row in instances]
+    assert http.post(PREDICT, json={"instances": candidates, "context": {"user": "bob"}}).json() == reply
     assert http.post(PREDICT, json={"instances": []}).json()["predictions"] == []
 
 
