@@ -169,7 +169,7 @@ def _beside_new_heads(root: Path, core: int, seconds: int, rng: np.random.Genera
     with _serving(root, core, 1) as server, ThreadPoolExecutor(1) as pool:
         server.client.update(head=heads[0])
         model.update(head=heads[0])
-        require_close("the server", server.client.predict(columns).scores, model.predict(columns), 1e-5)
+        require_close("the server", server.client.predict(columns).predictions, model.predict(columns), 1e-5)
         rate, span = load.wrk(server.port, predictions, 8, seconds).per_second / 2, _ROUNDS * seconds
         quiet, busy = list[Outcome](), list[Outcome]()
         for _ in range(_ROUNDS):

@@ -29,7 +29,7 @@ def modules_with_loops() -> Iterator[str]:
 
 
 def _warm_model(model: "Model", contexts: list[str]) -> None:
-    from cpu_tbe.graph.lookups import Request
+    from cpu_tbe.graph.lookups import RequestKind
 
     model.warm()
     inputs, choices = model.definition.inputs, [(name,) for name in model.outputs]
@@ -41,7 +41,7 @@ def _warm_model(model: "Model", contexts: list[str]) -> None:
         for outputs in dict.fromkeys([model.default_outputs, *choices]) if choices else ():
             features, dense = model.needs(outputs)[:2]
             read = tuple(sorted(number for number in shared if number in features or ~number in dense))
-            model._head().warm(Request(features, read, dense, (), outputs))
+            model._head().warm(RequestKind(features, read, dense, (), outputs))
 
 
 @app.command()

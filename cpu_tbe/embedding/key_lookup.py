@@ -96,7 +96,7 @@ class KeyLookup:
     """Stands in front of a plan, which takes rows, so it serves every row store."""
 
     def __init__(self, plan: Plan, threads: int, skip_bad_ids: bool) -> None:
-        self._plan, self._threads, self._skips = plan, threads, skip_bad_ids
+        self._plan, self._threads = plan, threads
         self.skipped_ids = self.unknown_keys = 0
         self._counting = threading.Lock()
         self._features = np.empty((len(plan.tables), 3), np.int64)

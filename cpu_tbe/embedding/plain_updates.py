@@ -20,6 +20,7 @@ class PlainUpdates:
         self._tables = {
             table.name: table
             for table in tables
+            # Each rule that `updates.py` has for a table must keep that table out here.
             if table.in_memory and not (table.pruning or table.key_map or table.has_copy)
         }
         self._lock = lock

@@ -156,8 +156,11 @@ class Search:
         if not key_map and not self._kept:
             return Found(rows, scores)
         ids, real = np.full(rows.shape, None if table.key_type == "text" else -1), rows != NO_ROW
-        if key_map:
-            ids[real] = keys.words if (keys := key_map.keys_at(rows[real])).text is None else keys.tolist()
+        if key_map and table.key_type == "text":  # queries share one text for each key, as keys can be long
+            distinct, places = np.unique(rows[real], return_inverse=True)
+            ids[real] = np.array(key_map.keys_at(distinct).tolist(), object)[places]
+        elif key_map:
+            ids[real] = key_map.keys_at(rows[real]).words
         elif self._kept:
             ids[real] = self._kept.ids[rows[real]]
         return Found(ids, scores)

@@ -122,8 +122,8 @@ class SequenceLock:
             finally:
                 held.together, held.exclusive = None, False
 
-    def write(self, change: Callable[[], None], revision: int | None = None) -> int:
-        """Run `change`, which must not fail part-way, as the next revision or as the one given."""
+    def write(self, action: Callable[[], None], revision: int | None = None) -> int:
+        """Run `action`, which must not fail part-way, as the next revision or as the one given."""
         if (held := self._held).together and not held.exclusive:
             held.together.enter_context(self._queue_lock.exclusive())
             held.exclusive = True
@@ -131,7 +131,7 @@ class SequenceLock:
             revision = self.revision + 1 if revision is None else revision
             try:
                 begin_write(self.address)
-                change()
+                action()
             finally:
                 end_write(self.address, revision)
         return revision

@@ -228,7 +228,7 @@ class TBE:
         if type(updates) is dict and (revision := self._plain_updates.apply(updates)) is not None:
             return revision
         prepared, lock = prepare(self._tables, Change.of(updates), self.head_store), self.plan.lock
-        if prepared.unplaced or prepared.unplaced_head:
+        if prepared.unplaced or prepared.head_to_stage:
             with lock.placing.exclusive():
                 revision = (prepared := prepared.place()).apply(lock)
         else:

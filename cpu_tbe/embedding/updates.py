@@ -1,7 +1,7 @@
-"""Changes in steps: `prepare` and `place` do all that can fail, and `apply` cannot. A server logs before the last.
+"""Changes in steps: `prepare` and `place` do all that can fail, and `apply` needs only memory and the lock.
 
 `prepare` needs no lock. `place` chooses the rows for keys and joins head weights to the current ones, so no other
-writer may come between it and `apply`.
+writer may come between it and `apply`. A server logs the change between those two.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -48,7 +48,7 @@ class HeadStore(Protocol):
 
 
 class Prepared(NamedTuple):
-    """A change that is known to fit, but for the keys of `unplaced` tables and an `unplaced_head`."""
+    """A change that is known to fit, but for the keys of `unplaced` tables and the `head_to_stage`."""
 
     change: Change  # packed, and with its pruned rows, for a replay onto a snapshot that keeps them
     tables: Mapping[str, Table]
@@ -57,7 +57,7 @@ class Prepared(NamedTuple):
     key_writes: Sequence[KeyWrite] = ()
     unplaced: Sequence[str] = ()
     key_counts: KeyCounts | None = None  # over all tables, once it has placed keys
-    unplaced_head: HeadStore | None = None
+    head_to_stage: HeadStore | None = None
     head_write: HeadWrite | None = None
 
     @property
@@ -66,42 +66,42 @@ class Prepared(NamedTuple):
 
     @property
     def pruned_rows(self) -> int:
-        return sum(len(rows.rows) for rows in self.change.tables.values()) - self.rows
+        return sum(len(part.rows) for part in self.change.tables.values()) - self.rows
 
-    def place(self, waiting: dict[str, FutureKeys] | None = None) -> "Prepared":
-        """With its keys in rows. Changes that will be applied in turn share one `waiting`, which starts empty.
+    def place(self, future_keys: dict[str, FutureKeys] | None = None) -> "Prepared":
+        """With its keys in rows. Changes that will be applied in turn share one `future_keys`, which starts empty.
 
         Only one of them may have head weights.
         """
-        if store := self.unplaced_head:
-            write = store.stage(self.change.head)
-            return self._replace(unplaced_head=None).place(waiting)._replace(head_write=write)
-        if not self.unplaced:
-            return self
-        waiting, changes, counts = {} if waiting is None else waiting, dict(self.change.tables), {}
+        head_write = self.head_to_stage.stage(self.change.head) if self.head_to_stage else self.head_write
+        placed = self._place_keys({} if future_keys is None else future_keys) if self.unplaced else self
+        return placed._replace(head_to_stage=None, head_write=head_write) if head_write else placed
+
+    def _place_keys(self, future_keys: dict[str, FutureKeys]) -> "Prepared":
+        changes, counts = dict(self.change.tables), {}
         for name in self.unplaced:
             key_map, change = self.tables[name].key_map, changes[name]
             assert key_map is not None and change.keys is not None and change.deleted is not None
-            future = waiting[name] = waiting.get(name) or FutureKeys(key_map)
+            future = future_keys[name] = future_keys.get(name) or FutureKeys(key_map)
             placement, counts[name] = future.place(change.keys, change.deleted)
             changes[name] = change._replace(placement=placement)
         placed = _staged(self.tables, replace(self.change, tables=changes), self.writes, self.unplaced)
         for name in self.unplaced:  # only now is it sure to be applied
-            waiting[name].add(changes[name], counts[name])
+            future_keys[name].add(changes[name], counts[name])
         return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))))
 
     def apply(self, lock: SequenceLock, revision: int | None = None) -> int:
         """Write it as one revision, the next unless one is given, and return that."""
-        assert not self.unplaced and not self.unplaced_head
+        assert not self.unplaced and not self.head_to_stage
         if self.head_write:
             self.head_write.share()
-        elif not self.key_writes:
+        elif not self.key_writes:  # rows alone need no room made
             return lock.write(self._write, revision)
         for table, key_map, keys, placement in self.key_writes:
             if table.in_memory:
                 commit_growth(table.data, key_map.end, int(placement.rows.max(initial=0)) + 1 - key_map.end)
             key_map.make_room(keys, placement)
-        revision = lock.write(self._write_whole, revision)
+        revision = lock.write(self._write_even_if_interrupted, revision)
         for _, key_map, _, _ in self.key_writes:
             key_map.release_old_index()
         return revision
@@ -114,7 +114,7 @@ class Prepared(NamedTuple):
         if self.head_write:
             self.head_write.switch()
 
-    def _write_whole(self) -> None:
+    def _write_even_if_interrupted(self) -> None:
         try:
             self._write()
         except BaseException:  # such as KeyboardInterrupt, which must not leave a new row under its old key
@@ -129,31 +129,33 @@ def prepare(tables: Mapping[str, Table], change: Change, head: HeadStore | None 
     if head is None:
         raise InvalidInput(f"the update has head weight {shown(next(iter(change.head)))}, but the model has no head")
     weights, prepared = head.checked(change.head), _prepare_tables(tables, change)
-    return prepared._replace(change=replace(prepared.change, head=weights), unplaced_head=head)
+    return prepared._replace(change=replace(prepared.change, head=weights), head_to_stage=head)
 
 
 def _prepare_tables(tables: Mapping[str, Table], change: Change) -> Prepared:
     packed, writes, keyed = {}, [], []
-    for name, rows in change.tables.items():
+    for name, part in change.tables.items():
         if name not in tables:
             raise unknown("table", name, tables)
-        table, ids = tables[name], rows.ids.astype(np.int64)
-        if table.has_copy and (len(rows.rows) or rows.deleted):
+        table, ids = tables[name], part.ids.astype(np.int64)
+        if table.has_copy and (len(part.rows) or part.deleted):
             raise InvalidInput(
                 f"table {name!r} takes no updates: the model also uses it whole, from a copy that they would not "
                 "reach; refresh to a new snapshot instead"
             )
         if table.key_map is not None:
             check_ids(table.key_map, ids)
-            fitted = TableChange(ids, _packed(table, rows), table.format, table.dim, None, *rows[5:])
+            fitted = TableChange(
+                ids, _packed(table, part), table.format, table.dim, None, part.keys, part.deleted, part.placement
+            )
             fitted = fitted if fitted.placement else distinct_keys(table.key_map, fitted)
             if len(fitted.rows) or fitted.deleted or (fitted.placement and len(fitted.placement.freed)):
                 packed[name] = fitted
                 keyed.append(name)
             continue
-        if rows.is_by_key:
+        if part.is_by_key:
             raise InvalidInput(f"table {name!r} has no keys; update it by row number, with ids and rows")
-        stored, data = table.stored_rows_for(ids), _packed(table, rows)
+        stored, data = table.stored_rows_for(ids), _packed(table, part)
         if len(ids):
             packed[name] = TableChange(ids, data, table.format, table.dim)
             kept = stored != PRUNED if table.pruning else slice(None)
@@ -168,12 +170,12 @@ def _staged(tables: Mapping[str, Table], change: Change, writes: Sequence[RowWri
     """`writes` are those of the tables that are not `keyed`."""
     writes, key_writes, by_store = list(writes), [], dict[RowStore, list[RowWrite]]()
     for name in keyed:
-        table, rows = tables[name], change.tables[name]
-        assert table.key_map is not None and rows.keys is not None and rows.placement
-        key_writes.append(KeyWrite(table, table.key_map, rows.keys, rows.placement))
-        table.stored_rows_for(rows.placement.freed)  # native code will trust them
+        table, part = tables[name], change.tables[name]
+        assert table.key_map is not None and part.keys is not None and part.placement
+        key_writes.append(KeyWrite(table, table.key_map, part.keys, part.placement))
+        table.stored_rows_for(part.placement.freed)  # native code will trust them
         writes.append(
-            RowWrite(table, table.stored_rows_for(np.concatenate([rows.ids, rows.placement.rows])), rows.rows)
+            RowWrite(table, table.stored_rows_for(np.concatenate([part.ids, part.placement.rows])), part.rows)
         )
     for write in writes:
         by_store.setdefault(tables[write.table.name].store, []).append(write)

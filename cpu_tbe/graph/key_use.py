@@ -13,7 +13,7 @@ import numpy as np
 
 from cpu_tbe.embedding.stored_keys import KeySettings
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.graph.rewrites import prune
 from cpu_tbe.graph.steps import Column, FromBits, Integers, Map, Rows, Step
 from cpu_tbe.graph.trace import trace
@@ -55,7 +55,7 @@ _Value: TypeAlias = _Row | int | None  # None: anything that depends on no key's
 
 
 def linked_tables(
-    dense: Dense, features: Mapping[str, KeyedFeature], tables: Mapping[str, KeySettings]
+    dense: HeadGraph, features: Mapping[str, KeyedFeature], tables: Mapping[str, KeySettings]
 ) -> set[tuple[str, str]]:
     """The pairs of keyed tables that must hold each key in the same row. Raises if keys could be served wrongly."""
     traced = trace(dense.graph, dense.tensors, dense.graph.lengths, list(dense.graph.outputs))

@@ -38,7 +38,7 @@ class Sources:
     tables: Mapping[str, tuple[int, int]]  # a table -> the number of a TBE feature that sums it, and its rows
 
 
-class Request(NamedTuple):
+class RequestKind(NamedTuple):
     """All that decides which program a batch needs. Features and dense columns go by their numbers in the model."""
 
     features: tuple[int, ...]
@@ -205,7 +205,7 @@ class Lookups:
         pooled: tuple[Sequence[Step], Sequence[Step]],
         floats: tuple[Sequence[Step], Sequence[Step]],
         varies: Flags,
-        request: Request,
+        request: RequestKind,
         sources: Sources,
     ) -> None:
         self._varies, self._sources, self._dense = varies, sources, request.dense

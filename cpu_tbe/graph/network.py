@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpu_tbe.graph.definition import Graph, Input
-from cpu_tbe.graph.lookups import Request, Sources
+from cpu_tbe.graph.lookups import RequestKind, Sources
 from cpu_tbe.graph.onnx_runtime import OnnxPart
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.rewrites import prune
@@ -24,7 +24,7 @@ _NARROWEST_INT8 = 64  # inputs and outputs; below it, scaling costs about what t
 MAX_PROGRAMS, _MAX_KEPT_ELEMENTS = 256, 1 << 25
 
 
-class Dense(NamedTuple):
+class HeadGraph(NamedTuple):
     """The dense part of a model. With `onnx`, the graph only looks up what that part reads."""
 
     graph: Graph
@@ -38,12 +38,12 @@ class _Signature(NamedTuple):
 
 
 class Network:
-    def __init__(self, dense: Dense, sources: Sources) -> None:
+    def __init__(self, dense: HeadGraph, sources: Sources) -> None:
         self.graph, self.tensors, self.onnx = dense
         self._sources = sources
-        self._programs: dict[Request, Program] = {}
+        self._programs: dict[RequestKind, Program] = {}
         self._listing, self._uses = threading.Lock(), itertools.count()
-        self.usual: Request | None = None  # its program is never dropped
+        self.usual: RequestKind | None = None  # its program is never dropped
 
     @cached_property
     def _signatures(self) -> dict[str, _Signature]:
@@ -80,16 +80,12 @@ class Network:
             input for input in self.graph.inputs if any(input.name in self._signatures[name].inputs for name in outputs)
         ]
 
-    def compiled(self, request: Request) -> Program | None:
+    def compiled(self, request: RequestKind) -> Program | None:
         if program := self._programs.get(request):
             program.last_use = next(self._uses)
         return program
 
-    def programs(self) -> list[Program]:
-        with self._listing:
-            return list(self._programs.values())
-
-    def program(self, request: Request) -> Program:
+    def program(self, request: RequestKind) -> Program:
         if program := self.compiled(request):
             return program
         native = request._replace(outputs=tuple(self.graph.outputs)) if self.onnx else request

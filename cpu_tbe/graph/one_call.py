@@ -11,6 +11,8 @@ from cpu_tbe.kernels.driver import BAGS_PER_SEGMENT, pool_bags
 from cpu_tbe.kernels.sequence import TORN, begin_read, end_read
 from cpu_tbe.system.arrays import Floats, Ints
 
+GIVE_UP = TORN
+_WORKERS, _INT_BYTES, _FLAGS = 1, 8, 0
 _run = runtime.run.function
 _INTS, _MATRIX, _FLOATS = readonly("int64"), readonly("int64", 2), readonly("float32")
 _PLAN = writable("int64", 2), numba.int64
@@ -37,19 +39,22 @@ def fetch_and_run(
     dense: Floats,
     out: Floats,
 ) -> int:
-    """The revision; or TORN if anything is amiss, which the separate calls then find and name."""
+    """The revision; or GIVE_UP if anything is amiss, which the separate calls then find and name."""
     segments, rows, bags, factors, floats, fault = assemble(
         sources, instructions, source_sizes, ids, offsets, weights, dense
     )
     pooled = np.empty(sizes[runtime.SHARED_POOLED] + len(out) * sizes[runtime.POOLED], np.float32)
     sequence = begin_read(counters)
     if fault[0] >= 0 or sequence & 1:
-        return TORN
+        return GIVE_UP
     raw_rows, raw_bags = rows.view(np.uint8), bags.view(np.uint8)
-    if pool_bags(1, plan, segments, BAGS_PER_SEGMENT, raw_rows, 8, raw_bags, 8, factors, address(pooled), 0):
-        return TORN
+    if pool_bags(
+        _WORKERS, plan, segments, BAGS_PER_SEGMENT, raw_rows, _INT_BYTES, raw_bags, _INT_BYTES, factors,
+        address(pooled), _FLAGS,
+    ):  # fmt: skip
+        return GIVE_UP
     revision = end_read(counters, sequence)
     if revision == TORN:
-        return TORN
-    bad_row = _run(1, sizes, lone_calls, block_calls, outputs, constants, pooled, floats, out)
-    return revision if bad_row < 0 else TORN
+        return GIVE_UP
+    bad_row = _run(_WORKERS, sizes, lone_calls, block_calls, outputs, constants, pooled, floats, out)
+    return revision if bad_row < 0 else GIVE_UP

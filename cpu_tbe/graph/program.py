@@ -18,7 +18,7 @@ from cpu_tbe.graph.kernels.int8_linear import lower_int8
 from cpu_tbe.graph.kernels.linear import lower_linear
 from cpu_tbe.graph.kernels.product import lower_product
 from cpu_tbe.graph.kernels.sparse_linear import lower_sparse
-from cpu_tbe.graph.lookups import Lookups, Request, Sources
+from cpu_tbe.graph.lookups import Lookups, RequestKind, Sources
 from cpu_tbe.graph.placement import place_in_order, place_with_reuse
 from cpu_tbe.graph.steps import Column, FromBits, Integers, Linear, Map, Product, Rows, Step, flags_of
 from cpu_tbe.graph.trace import trace
@@ -78,7 +78,7 @@ def _nanoseconds(step: Step) -> float:
 class Program:
     """Safe to run from any thread. It holds no weights: each call names the revision to use."""
 
-    def __init__(self, graph: Graph, tensors: Mapping[str, Array], sources: Sources, request: Request) -> None:
+    def __init__(self, graph: Graph, tensors: Mapping[str, Array], sources: Sources, request: RequestKind) -> None:
         traced = trace(graph, tensors, dict(request.lengths), request.outputs)
         self.shapes = {name: elements.shape for name, elements in traced.outputs.items()}
         t, outputs = traced.tracer, np.concatenate([elements.ravel() for elements in traced.outputs.values()])

@@ -88,7 +88,7 @@ def _run_lone(
     floats: int,
     first: int,
     out: Floats,
-    _scratch: Floats,
+    _scratch: Floats,  # keeps the memory at `shared` alive
 ) -> int:
     """The rows from `first` on. Returns the first of all rows that has a result that is not finite, or -1."""
     sample = shared + FLOAT * sizes[SHARED_SIZE]

@@ -45,13 +45,13 @@ class GroupCommit:
     def _next_group(self) -> list[tuple[PendingUpdate, Record]]:
         state, group = self._state, []
         loaded, latest, producers = state.loaded, state.history.latest, set()
-        waiting, keys = dict[str, FutureKeys](), 0
+        future_keys, keys = dict[str, FutureKeys](), 0
         # A group has one update from each producer, since the check for retries knows only committed ones.
         while self.queue and self.queue[0].producer not in producers and keys <= _MOST_WAITING_KEYS:
             update = self.queue.popleft()
             try:
                 state.require_writable()
-                if record := update.to_record(state.history, latest, loaded, waiting):
+                if record := update.to_record(state.history, latest, loaded, future_keys):
                     group.append((update, record))
                     producers |= {update.producer} - {None}
                     latest = record.info
@@ -77,7 +77,7 @@ class GroupCommit:
                 self._apply(*group[-1])
         except Exception as error:
             for update, _ in group:
-                update.outcome = update.outcome or StorageFailed(f"the update was not applied: {error}")
+                update.outcome = update.outcome or StorageFailed(f"the update may be kept, but is not served: {error}")
 
     def _apply(self, update: PendingUpdate, record: Record) -> None:
         assert update.prepared is not None

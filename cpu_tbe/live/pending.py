@@ -75,9 +75,12 @@ class PendingUpdate:
             self._prepare(loaded)
 
     def to_record(
-        self, history: History, latest: RecordInfo, loaded: LoadedSnapshot, waiting: dict[str, FutureKeys]
+        self, history: History, latest: RecordInfo, loaded: LoadedSnapshot, future_keys: dict[str, FutureKeys]
     ) -> Record | None:
-        """Its record as the update that follows `latest`, or None for a duplicate. `waiting` has the keys by then."""
+        """Its record as the update that follows `latest`, or None for a duplicate.
+
+        `future_keys` has each table's keys as the earlier updates of its group will leave them.
+        """
         if self.producer and history.producers.is_duplicate(self.producer, self.sequence, self.content_hash):
             return None
         check_revision(self.if_revision, latest.revision)
@@ -91,7 +94,7 @@ class PendingUpdate:
             now = "already equals its result" if latest.digest == self.change.result else f"has digest {latest.digest}"
             now = now if latest.digest else "has had other updates since it equalled a snapshot"
             raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
-        self.prepared = self._prepare(loaded).place(waiting)
+        self.prepared = self._prepare(loaded).place(future_keys)
         return self._record_after(latest, self.prepared.change)
 
     def _record_after(self, latest: RecordInfo, packed: Change) -> Record:

@@ -17,7 +17,6 @@ from cpu_tbe.live.interface import logger
 from cpu_tbe.live.loading import LoadedSnapshot
 from cpu_tbe.live.update_log import Record
 from cpu_tbe.snapshot.position import Position
-from cpu_tbe.system.descriptors import OutOfDescriptors
 from cpu_tbe.system.locks import ThreadLock
 
 
@@ -68,9 +67,9 @@ class LiveState:
                 self.start_compaction()
 
     def apply(self, prepared: Prepared, record: Record) -> int:
-        """Serve a logged record. With several workers the lock is a file lock, which can fail."""
+        """Serve a logged record. If the lock or memory fails, the log is ahead of the model, so nothing may follow."""
         try:
             return prepared.apply(self.loaded.lock, record.info.revision)
-        except (OSError, OutOfDescriptors) as error:
-            self.history.failure = f"a logged write could not be served ({error}); a restart will apply it"
+        except Exception as error:
+            self.history.failure = f"a logged write could not be served ({error!r}); a restart will apply it"
             raise StorageFailed(self.history.failure) from None

@@ -7,7 +7,7 @@ from cpu_tbe.embedding.stored_keys import KeySettings
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.key_use import KeyedFeature, linked_tables
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 
@@ -25,7 +25,7 @@ def check_feature(name: str, config: FeatureConfig, key_map: KeyMap) -> None:
         )
 
 
-def linked_pairs(dense: Dense, inputs: InputConfig, keyed: Mapping[str, KeySettings]) -> list[tuple[str, str]]:
+def linked_pairs(dense: HeadGraph, inputs: InputConfig, keyed: Mapping[str, KeySettings]) -> list[tuple[str, str]]:
     """The keyed tables that an imported graph reads with one id. Raises if it could serve a key wrongly."""
     features = {
         name: KeyedFeature(config.table, config.first_row, [*config.stand_in_rows, *[-1] * (config.padding == -1)])
@@ -35,7 +35,7 @@ def linked_pairs(dense: Dense, inputs: InputConfig, keyed: Mapping[str, KeySetti
     return sorted({(min(pair), max(pair)) for pair in linked_tables(dense, features, keyed) if pair[0] != pair[1]})
 
 
-def link_tables(dense: Dense, inputs: InputConfig, tables: Mapping[str, Table]) -> None:
+def link_tables(dense: HeadGraph, inputs: InputConfig, tables: Mapping[str, Table]) -> None:
     """Tell each keyed table which others it is read with."""
     maps = {name: table.key_map for name, table in tables.items() if table.key_map}
     for first, second in linked_pairs(dense, inputs, {name: each.settings for name, each in maps.items()}):

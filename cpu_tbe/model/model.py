@@ -28,7 +28,7 @@ from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import warm_updates
 from cpu_tbe.errors import BadId, ConfigError, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
-from cpu_tbe.graph.lookups import Request, Sources
+from cpu_tbe.graph.lookups import RequestKind, Sources
 from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.weights import Weights
@@ -37,6 +37,7 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import Description, describe
 from cpu_tbe.model.embeddings import Embeddings
 from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
+from cpu_tbe.model.head_runner import HeadRunner, LengthGroup, NeededProgram, first_not_finite, overflow
 from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
@@ -46,7 +47,6 @@ from cpu_tbe.model.inputs.encoder import Encoder, Needs
 from cpu_tbe.model.inputs.padding import Padding
 from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
-from cpu_tbe.model.outputs import NeededProgram, Outputs, Piece, first_not_finite, overflow
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
@@ -61,8 +61,8 @@ _NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
 _NEEDS_KEPT = 256
 
 _Fetched: TypeAlias = tuple[Program, Weights, Batch, Floats, Floats]
-# What is left for one program to compute; or else the outputs, side by side; then the embeddings, their revision, and
-# whether some value may not be finite. A plain tuple is faster than a named one.
+# `run` names the fields of both, as a plain tuple is faster than a named one. A read has what is left for one program
+# to compute, or else the outputs side by side; the embeddings; the revision; and whether a value may not be finite.
 _Read: TypeAlias = tuple[_Fetched | None, Floats | None, dict[str, Floats], int, bool]
 
 
@@ -117,7 +117,7 @@ class Model:
             table.has_copy |= table.name in copied
         self._tbe = tbe = TBE(tables, features, threads, _lock=lock)
         self._embeddings = Embeddings(inputs.features, pooled, tbe.plan)
-        self._outputs: Outputs | None = None
+        self._runner: HeadRunner | None = None
         self.head_versions: HeadVersions | None = None
         self._needs: dict[tuple[str, ...], Needs] = {}
         bags: Iterable[str | int] = ()
@@ -133,7 +133,7 @@ class Model:
             sources = Sources(list(inputs.features), no_row, pooled, by_table if self._is_imported else {})
             network = Network(dense, sources)
             self.head_versions = tbe.head_store = HeadVersions(head, head_inputs, network, allocator)
-            self._outputs = Outputs(network, self.head_versions, sources, tbe.plan, tbe.threads)
+            self._runner = HeadRunner(network, self.head_versions, sources, tbe.plan, tbe.threads)
             bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
         self._padding = Padding(config.padding if name in bags else None for name, config in inputs.features.items())
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
@@ -192,7 +192,7 @@ class Model:
     @property
     def outputs(self) -> dict[str, int]:
         """How many values each output has for one row, in order."""
-        return dict(self._outputs.network.widths) if self._outputs else {}
+        return dict(self._runner.network.widths) if self._runner else {}
 
     @property
     def default_outputs(self) -> tuple[str, ...]:
@@ -202,7 +202,7 @@ class Model:
     @property
     def graph_inputs(self) -> list[Input]:
         """What the head's graph takes from each sample, with its type and shape."""
-        return self._outputs.network.graph.inputs if self._outputs else []
+        return self._runner.network.graph.inputs if self._runner else []
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
@@ -348,7 +348,7 @@ class Model:
             (batch, read), _ = lock.read_or_refuse(self._read_keys, batch, outputs, embeddings, keep_faults)
             self.encoder.count_unknown(unknown_keys := batch.unknown_values)
         else:
-            read = self._read(batch, outputs, embeddings, False)
+            read = self._read(batch, outputs, embeddings, in_lock=False)
         fetched, values, named, revision, suspect = read
         if fetched:  # no write can overtake this part
             program, weights, bags, pooled, floats = fetched
@@ -367,10 +367,14 @@ class Model:
         batch = self.encoder.with_rows(batch, keep)
         if keep and outputs:
             batch.faults = by_row(batch.faults, self._head().length_faults(batch))
-        return batch, self._read(batch, outputs, embeddings, True)
+        return batch, self._read(batch, outputs, embeddings, in_lock=True)
 
     def _read(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, in_lock: bool) -> _Read:
-        """All that reads a table. The batch has rows, not keys."""
+        """All that reads a table. The batch has rows, not keys.
+
+        There are three ways, the fastest first: one native call for a few samples; one fetch, which `run` then
+        computes; or pieces under the lock, for mixed lengths, many rows, or a head that has just changed.
+        """
         try:
             if not outputs:
                 named, revision, finite = self._embeddings.pool(batch)
@@ -394,7 +398,12 @@ class Model:
             raise
 
     def _read_in_pieces(
-        self, to_pool: Batch | None, bags: Batch, groups: Sequence[Piece], outputs: tuple[str, ...], values: Floats
+        self,
+        to_pool: Batch | None,
+        bags: Batch,
+        groups: Sequence[LengthGroup],
+        outputs: tuple[str, ...],
+        values: Floats,
     ) -> dict[str, Floats]:
         head, revision = self._head(), self.revision
         weights = head.versions.current().weights
@@ -478,14 +487,14 @@ class Model:
         warm_updates(self._tbe.tables.values())
         for table in (self._tbe.tables[record.table] for record in self.definition.vectors):
             warm_scan(table.codec, False, self._tbe.threads)
-        if self._outputs:
+        if self._runner:
             needs = self.needs(self.default_outputs)
-            self._outputs.warm(Request(needs.features, (), needs.dense, (), self.default_outputs))
+            self._runner.warm(RequestKind(needs.features, (), needs.dense, (), self.default_outputs))
 
-    def _head(self) -> Outputs:
-        if self._outputs is None:
+    def _head(self) -> HeadRunner:
+        if self._runner is None:
             raise InvalidInput("this model has no head, so it gives no scores; use lookup for its embeddings")
-        return self._outputs
+        return self._runner
 
     def __repr__(self) -> str:
         return f"Model({self._tbe!r}, head={self.definition.head.kind if self.definition.head else None})"

@@ -13,7 +13,7 @@ from cpu_tbe.backends.choose import open_store
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.graph.lookups import Sources
-from cpu_tbe.graph.network import Dense, Network
+from cpu_tbe.graph.network import HeadGraph, Network
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import describe as describe_model
 from cpu_tbe.model.files import load_contents
@@ -69,7 +69,7 @@ def output_widths(definition: Definition, dims: Mapping[str, int]) -> dict[str, 
     return Network(_dense(definition, dims), Sources([], frozenset(), {}, {})).widths
 
 
-def _dense(definition: Definition, dims: Mapping[str, int]) -> Dense:
+def _dense(definition: Definition, dims: Mapping[str, int]) -> HeadGraph:
     head, inputs = definition.head, definition.inputs
     assert head
     pooled = {name: dims[feature.table] for name, feature in inputs.features.items() if feature.table}

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 import cpu_tbe
 from cpu_tbe.embedding.change import Change
+from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.live import errors, loading, update_log
 from cpu_tbe.live.diffing import write_diff
 from cpu_tbe.model.definition import Definition
@@ -327,3 +328,16 @@ def test_the_check_before_a_refresh_counts_maps_and_no_spare_row(tmp_path, monke
             pass
     # The rows, the map, and the file of keys that it is filled from; the rows, the entries and their index.
     np.testing.assert_allclose(np.array(needed) / count, [8 + 23.4 + 12, 8 + 8 + 7.3], atol=0.2)
+
+
+def test_no_write_follows_one_that_was_logged_and_not_served(tmp_path):
+    save(tmp_path / "m/1", ["a"], [1], capacity=4)
+    with opened(tmp_path / "m") as live:
+        no_memory = mock.patch.object(KeyMap, "make_room", side_effect=MemoryError)
+        with no_memory, pytest.raises(errors.StorageFailed, match="may be kept"):
+            live.update({"t": by_key(["b"], [2])})
+        with pytest.raises(errors.StorageFailed, match="a restart will apply it"):
+            live.update({"t": by_key(["c"], [3])})
+        assert values_of(live, "a") == [1]
+    with opened(tmp_path / "m") as live:
+        assert values_of(live, "ab") == [1, 2] and table_of(live).key_count == 2

@@ -78,6 +78,13 @@ def test_updates_by_key_reach_every_worker(server):
     assert [metric(server, name, "edit") for name in ("evicted_keys", "inserted_keys")] == [1, 4]
 
 
+@pytest.mark.parametrize("unknown", [3, 60_000], ids=["on the event loop", "in a thread"])
+def test_unknown_keys_are_counted(server, unknown):
+    before = metric(server, "skipped_ids", "m")
+    server.http.post(f"{MODEL}:lookup", json={"inputs": {"film": ["a", *["new"] * unknown]}}).raise_for_status()
+    assert metric(server, "skipped_ids", "m") - before == unknown
+
+
 @pytest.mark.parametrize(
     "table",
     [{}, {"keys": ["b"]}, {"rows": [[1, 1]]}, {"keys": [1.5], "rows": [[1, 1]]}, {"ids": [1], "rows": [[1, 1]]}],

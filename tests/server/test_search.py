@@ -79,6 +79,19 @@ def test_refusals(server, changes, status, code, message):
     assert message in response.json()["error"]
 
 
+def test_long_keys_count_against_the_reply_limit(tmp_path):
+    keys = [f"{number:01000}" for number in range(100)]
+    table = cpu_tbe.Table.from_float("t", np.arange(100)[:, None], "fp32", keys=keys)
+    cpu_tbe.Model.from_tbe(cpu_tbe.TBE([table])).save(tmp_path / "m")
+    with serving(tmp_path / "m", "--max-reply-bytes", "1MiB") as server:
+        fits, too_large = (
+            server.http.post("/v1/models/m:search", json={"table": "t", "vectors": [[1]] * count}) for count in (10, 11)
+        )
+    assert fits.json()["ids"] == [keys[::-1]] * 10
+    refused(too_large, 413, "too_large")
+    assert "--max-reply-bytes" in too_large.json()["error"]
+
+
 @pytest.mark.slow
 def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(server):
     def stale():

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from cpu_tbe.errors import ConfigError, unknown
-from cpu_tbe.graph.lookups import Request, Sources
-from cpu_tbe.graph.network import Dense, Network
+from cpu_tbe.graph.lookups import RequestKind, Sources
+from cpu_tbe.graph.network import HeadGraph, Network
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.model.heads import dcn, dlrm, imported, mlp, onnx_graph, two_tower
 from cpu_tbe.model.heads.base import SCORE, Head, HeadInputs, Scorer
@@ -15,7 +15,7 @@ from cpu_tbe.system.arrays import Floats
 
 __all__ = ["Head", "HeadInputs", "Scorer", "compile_head"]
 
-_BUILDERS: dict[str, Callable[[Head, HeadInputs], Dense]] = {
+_BUILDERS: dict[str, Callable[[Head, HeadInputs], HeadGraph]] = {
     "dlrm": dlrm.build,
     "dcn": dcn.build,
     "mlp": mlp.build,
@@ -25,7 +25,7 @@ _BUILDERS: dict[str, Callable[[Head, HeadInputs], Dense]] = {
 }
 
 
-def build_head(head: Head, inputs: HeadInputs) -> Dense:
+def build_head(head: Head, inputs: HeadInputs) -> HeadGraph:
     """Raises ConfigError, naming the tensor, if the weights are not finite or do not fit the inputs."""
     if head.kind not in _BUILDERS:
         raise ConfigError(str(unknown("kind of head", head.kind, _BUILDERS)))
@@ -38,7 +38,7 @@ class _HeadAlone:
         features, self._inputs = list(inputs.feature_dims), inputs
         sources = Sources(features, frozenset(), dict.fromkeys(features, 0), {})
         self._network = Network(dense := build_head(head, inputs), sources)
-        self._request = Request(tuple(range(len(features))), (), tuple(range(inputs.dense_width)), (), (SCORE,))
+        self._request = RequestKind(tuple(range(len(features))), (), tuple(range(inputs.dense_width)), (), (SCORE,))
         self._weights = Weights(dense.tensors)
 
     def warm(self, threads: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.definition import Graph, Input, Node, Output
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.system.arrays import Array, Floats
 
 Activation = Literal["sigmoid", "none"]
@@ -150,9 +150,9 @@ class GraphWriter:
     def activated(self, logit: Value, activation: Activation) -> Value:
         return self.add("Sigmoid", self.unless_overflowed(logit, logit)) if activation == "sigmoid" else logit
 
-    def finish(self, outputs: Mapping[str, Value]) -> Dense:
+    def finish(self, outputs: Mapping[str, Value]) -> HeadGraph:
         named = {name: Output(value.name) for name, value in outputs.items()}
         graph = Graph(
             inputs=self._inputs, nodes=self._nodes, outputs=named, weights=list(self._weights), keep_order=True
         )
-        return Dense(graph, self._weights | self._constants)
+        return HeadGraph(graph, self._weights | self._constants)

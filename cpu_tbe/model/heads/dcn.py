@@ -7,12 +7,12 @@ x0 is the `bottom` stack's output, then the features. Layer n makes x = x0 * (up
 import itertools
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.model.heads.base import SCORE, GraphWriter, Head, HeadInputs
 from cpu_tbe.model.heads.dlrm import bottom_and_features
 
 
-def build(head: Head, inputs: HeadInputs) -> Dense:
+def build(head: Head, inputs: HeadInputs) -> HeadGraph:
     g = GraphWriter(head, inputs)
     bottom, start = bottom_and_features(g, inputs)
     x, source = start, f"the dense part and {len(inputs.feature_dims)} features of dim {bottom.width}"

@@ -6,7 +6,7 @@ With the setting `self_products`, each vector's product with itself comes before
 import numpy as np
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.model.heads.base import SCORE, GraphWriter, Head, HeadInputs, Value
 from cpu_tbe.snapshot.config import Settings
 
@@ -26,7 +26,7 @@ def bottom_and_features(g: GraphWriter, inputs: HeadInputs) -> tuple[Value, Valu
     return bottom, g.join([bottom, g.inputs(list(inputs.feature_dims))])
 
 
-def build(head: Head, inputs: HeadInputs) -> Dense:
+def build(head: Head, inputs: HeadInputs) -> HeadGraph:
     g, count = GraphWriter(head, inputs), 1 + len(inputs.feature_dims)
     bottom, joined = bottom_and_features(g, inputs)
     vectors = g.add("Reshape", joined, np.array([-1, count, bottom.width]))

@@ -11,7 +11,7 @@ import numpy as np
 
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.definition import Graph
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.graph.onnx_runtime import OnnxPart
 from cpu_tbe.model.heads.base import Head, HeadInputs
 from cpu_tbe.snapshot.config import Settings
@@ -45,15 +45,15 @@ def imported_head(graph: Graph, tensors: Mapping[str, Array], settings: Imported
     return Head(KIND, stored | {TENSORS + name: x for name, x in tensors.items()}, msgspec.to_builtins(settings))
 
 
-def build(head: Head, _inputs: HeadInputs) -> Dense:
+def build(head: Head, _inputs: HeadInputs) -> HeadGraph:
     settings = head.parsed(Imported)
     tensors = {name.removeprefix(TENSORS): x for name, x in head.tensors.items() if name.startswith(TENSORS)}
     try:
         graph = msgspec.json.decode(head.tensors["graph"].data, type=Graph)
         if not (fallback := settings.onnxruntime):
-            return Dense(graph, tensors)
+            return HeadGraph(graph, tensors)
         model = head.tensors["onnx"].tobytes()
     except (KeyError, msgspec.DecodeError) as error:
         raise ConfigError(f"the imported head is malformed: {error!r}") from None
     part = OnnxPart(model, fallback.outputs, settings.outputs, fallback.weights, fallback.batch, fallback.fewest)
-    return Dense(graph, tensors, part)
+    return HeadGraph(graph, tensors, part)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.graph.onnx_runtime import MODEL, OnnxPart, open_session
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.model.heads.base import SCORE, Activation, GraphWriter, Head, HeadInputs, Value
@@ -39,7 +39,7 @@ def _feed(g: GraphWriter, inputs: HeadInputs, declared: Any) -> tuple[Value, lis
     return g.add("Reshape", x, np.array([-1, *sample])), sample
 
 
-def build(head: Head, inputs: HeadInputs) -> Dense:
+def build(head: Head, inputs: HeadInputs) -> HeadGraph:
     if "graph" not in head.tensors:
         raise ConfigError("the onnx head lacks its tensor 'graph'")
     g, settings, model = GraphWriter(head, inputs), head.parsed(_Settings), head.tensors["graph"].tobytes()
@@ -56,4 +56,4 @@ def build(head: Head, inputs: HeadInputs) -> Dense:
     except BadValue as error:
         raise ConfigError(str(error)) from None
     graph, tensors, _ = g.finish({name: value for name, (value, _) in feeds.items()})
-    return Dense(graph, {**tensors, MODEL: head.tensors["graph"]}, part)
+    return HeadGraph(graph, {**tensors, MODEL: head.tensors["graph"]}, part)

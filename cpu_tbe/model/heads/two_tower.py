@@ -6,7 +6,7 @@ Each tower is an output too, of length 1 where the score is a cosine.
 import numpy as np
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import Dense
+from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.model.heads.base import SCORE, Activation, GraphWriter, Head, HeadInputs, Value
 from cpu_tbe.snapshot.config import Settings
 
@@ -26,7 +26,7 @@ class _Settings(Settings, frozen=True, kw_only=True):
     scale: float
 
 
-def build(head: Head, inputs: HeadInputs) -> Dense:
+def build(head: Head, inputs: HeadInputs) -> HeadGraph:
     g, settings = GraphWriter(head, inputs), head.parsed(_Settings)
 
     def tower(name: str, tower: _Tower) -> Value:

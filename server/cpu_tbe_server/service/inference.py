@@ -1,6 +1,5 @@
-"""The steps of a request for outputs or embeddings: parse, run, encode. Quick ones run on the event loop."""
+"""The steps of a request for outputs or embeddings: parse, run, reply. Quick ones run on the event loop."""
 
-import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Self, cast
@@ -8,7 +7,7 @@ from typing import Any, Self, cast
 from cpu_tbe.live.positions import stream_fields
 from cpu_tbe.model.model import Result
 from cpu_tbe_server.errors import TooLarge
-from cpu_tbe_server.service.query import Query
+from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
 from cpu_tbe_server.service.request import LARGE, MEDIUM, Arguments, Request, T
 from cpu_tbe_server.service.steps import Steps, finish
 
@@ -17,16 +16,16 @@ _QUICK_NANOSECONDS = 1_000_000
 _LARGE_NANOSECONDS = 50_000_000  # a longer run would keep a thread from ordinary requests
 _NANOSECONDS_PER_REQUEST, _NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_JSON_FLOAT = 50_000, 20, 80
 _QUICK_PARSING_NANOSECONDS = 128 * 1024 * _NANOSECONDS_PER_BYTE
-_BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
 _DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
 
 
 class Inference:
     """Get one from `start`, and await each step once, in order. All of them use `model`, whatever a refresh does."""
 
-    def __init__(self, request: Request, arrived: float, paid: int | None) -> None:
+    def __init__(self, request: Request, arrived: float, budgeted: int | None) -> None:
         self._request, self._arrived, self._started = request, arrived, perf_counter()
-        self._paid = paid  # the nanoseconds on the loop that it has waited for; None if parsing is too long for that
+        self._parses_on_loop = budgeted is not None
+        self._budgeted = budgeted or 0  # the nanoseconds of parsing that the loop's budget has already counted
         self.model, self.snapshot = request.current()
 
     @classmethod
@@ -38,19 +37,19 @@ class Inference:
         return cls(request, arrived, cost)
 
     async def parse(self, parser: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return await self._request.in_thread(parser, *arguments) if self._paid is None else parser(*arguments)
+        return parser(*arguments) if self._parses_on_loop else await self._request.in_thread(parser, *arguments)
 
     async def parse_in_steps(self, steps: Steps[T]) -> T:
         """Steps run on the event loop while they are quick. The rest run as one, so little that is decoded waits."""
         request, spent = self._request, 0.0
-        if self._paid is not None:
+        if self._parses_on_loop:
             try:
                 while spent + (cost := next(steps)) <= _QUICK_PARSING_NANOSECONDS:
                     spent += cost
             except StopIteration as done:
                 return cast(T, done.value)
             finally:
-                request.spend_on_loop(max(0.0, spent - self._paid))
+                request.spend_on_loop(max(0.0, spent - self._budgeted))
             request.reserve(_DECODED_BYTES_PER_BYTE * len(request.body))
         return await request.in_thread(finish, steps)
 
@@ -60,16 +59,18 @@ class Inference:
         if batch.unknown_values:
             served.metrics.count_unknown_values(batch.unknown_values)
         encoding_cost = self._prepare_reply(query)
-        if query.nanoseconds == math.inf:
+        if query.needs_compiling:
             with request.lane.queue.set_aside():
                 await request.service.compiler.prepare(query)
-                if query.nanoseconds == math.inf:
+                if query.needs_compiling:
                     return self._count(query, *await request.service.compiler.run(query.run))
         cost = query.nanoseconds
         on_loop = cost <= _QUICK_NANOSECONDS and not query.waits
         request.spend_on_loop(encoding_cost + cost * on_loop)
         if on_loop:
             result, self._run_seconds = await served.merger.submit(query)
+            if result.unknown_keys:
+                served.metrics.count_unknown_values(result.unknown_keys)
             return result
         if cost > _QUICK_NANOSECONDS:
             request.grow_to(LARGE if cost > _LARGE_NANOSECONDS else MEDIUM)
@@ -79,10 +80,11 @@ class Inference:
     def _count(self, query: Query, result: Result, seconds: float) -> Result:
         self._run_seconds, metrics = seconds, self._request.served.metrics
         metrics.count_run(query.batch.size)
+        metrics.count_unknown_values(result.unknown_keys)
         metrics.count_ssd_caches(self.model)
         return result
 
-    async def encode(self, encoder: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    async def reply(self, encoder: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         request, ran = self._request, perf_counter()
         reply = encoder(*arguments) if self._encoding_is_quick else await request.in_thread(encoder, *arguments)
         parsing, encoding = self._parsed - self._started, perf_counter() - ran
@@ -97,7 +99,7 @@ class Inference:
     def _prepare_reply(self, query: Query) -> int:
         """Refuse a reply that is too large, or reserve its memory. Returns the nanoseconds it takes on the loop."""
         request, batch = self._request, query.batch
-        size = _BYTES_PER_JSON_FLOAT * query.json_floats + 4 * query.binary_floats
+        size = BYTES_PER_JSON_FLOAT * query.json_floats + 4 * query.binary_floats
         if size > (limit := request.limits.max_reply_bytes):
             raise TooLarge.beyond(f"the reply could take {size:,} bytes", limit, "max-reply-bytes")
         request.reserve(size + batch.ids.nbytes + batch.offsets.nbytes + batch.weights.nbytes + batch.dense.nbytes)

@@ -1,10 +1,13 @@
 """A parsed request for outputs or embeddings."""
 
+import math
 from dataclasses import dataclass, field
 from time import perf_counter
 
 from cpu_tbe.model.batch import Batch
 from cpu_tbe.model.model import Model, Result
+
+BYTES_PER_JSON_FLOAT = 24  # at most, with its comma
 
 
 @dataclass(slots=True)
@@ -24,6 +27,10 @@ class Query:
 
     def estimate(self) -> None:
         self.nanoseconds = self.model.nanoseconds(self.batch, self.outputs)
+
+    @property
+    def needs_compiling(self) -> bool:
+        return self.nanoseconds == math.inf
 
     @property
     def waits(self) -> bool:

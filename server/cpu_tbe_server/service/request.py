@@ -29,7 +29,7 @@ _log = logging.getLogger("cpu_tbe.server")
 class Request:
     served: ServedModel  # set only where the request names a model
     eviction: Overloaded | None = None  # set once its room has been taken back
-    size = SMALL
+    size_class = SMALL
     _entered: float | None = None  # when it joined the queue, while it is there
     _has_waited_for: Threads | None = None
     _drop: Callable[[Error], None] | None = None  # set while it waits for its caller
@@ -63,7 +63,7 @@ class Request:
         self.lane.queue.refuse_if_full()
 
     def reserve(self, size: int) -> None:
-        """Count memory until `close`."""
+        """Count memory until `close`. Only on the event loop, as lanes take no lock."""
         if (total := self._reserved_bytes + size) > SMALL_BYTES:
             self.grow_to(LARGE if total > MEDIUM_BYTES else MEDIUM)
         self.lane.room.reserve(size, self._reserved_bytes, self._evict)
@@ -75,14 +75,11 @@ class Request:
         self._release()
         self.reserve(size)
 
-    def become_large(self) -> None:
-        self.grow_to(LARGE)
-
-    def grow_to(self, size: int) -> None:
+    def grow_to(self, size_class: int) -> None:
         """Move to the lane for `MEDIUM` or `LARGE` requests, unless it is already past it."""
-        if size <= self.size:
+        if size_class <= self.size_class:
             return
-        old, new = self.lane, self._lanes[size]
+        old, new = self.lane, self._lanes[size_class]
         if new is not old:
             if self._entered:
                 new.queue.refuse_if_full()
@@ -92,7 +89,7 @@ class Request:
             if self._entered:
                 old.queue.leave()
                 new.queue.enter()
-        self.lane, self.size = new, size
+        self.lane, self.size_class = new, size_class
 
     def enter(self, seconds_unread: Callable[[], float] = lambda: 0.0) -> None:
         """Under overload a request also waits before it is read, for as long as `seconds_unread` says."""
@@ -127,7 +124,7 @@ class Request:
 
     async def wait_for_loop(self, nanoseconds: float) -> None:
         """Before work of about this length on the event loop."""
-        self._is_bulk = self.size > SMALL
+        self._is_bulk = self.size_class > SMALL
         if turn := self.service.loop_budget.turn(nanoseconds, self._is_bulk):
             await turn
             self._check_wait()

@@ -19,7 +19,7 @@ from cpu_tbe_server.protocols.grpc.receiving import Receiver
 from cpu_tbe_server.protocols.http.endpoint import is_local
 from cpu_tbe_server.protocols.http.errors import status_of
 from cpu_tbe_server.service.access import Permission
-from cpu_tbe_server.service.request import Request
+from cpu_tbe_server.service.request import LARGE, Request
 from cpu_tbe_server.service.service import Service
 from cpu_tbe_server.service.settings import is_loopback
 
@@ -163,6 +163,6 @@ async def _answer(request: Request, method: Method, body: bytes | None) -> bytes
         if queues:
             request.leave()
     if len(reply) > _BUFFERED_BYTES:  # gRPC cannot take a reply back, so it must not hold the room of small requests
-        request.become_large()
+        request.grow_to(LARGE)
         request.hold_only(2 * len(reply))  # gRPC makes a copy
     return reply

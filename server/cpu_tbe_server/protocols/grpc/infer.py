@@ -37,7 +37,7 @@ async def infer(request: Request, message: Any) -> bytes:
     inference = await Inference.start(request)
     query, layout = await inference.parse(parse_infer, inference.model, message, request.limits)
     result = await inference.run(query)
-    return await inference.encode(encode_infer, inference, result, layout, request.served.name, message.id)
+    return await inference.reply(encode_infer, inference, result, layout, request.served.name, message.id)
 
 
 def parse_infer(model: Model, message: Any, limits: Limits) -> tuple[Query, Layout]:

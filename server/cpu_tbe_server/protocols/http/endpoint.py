@@ -99,7 +99,7 @@ class Endpoint:
 
     async def _decompress(self, request: HttpRequest, encoding: bytes) -> Body:
         """Its size is known only afterwards, so a body that turns out large starts again, as a large request."""
-        if request.size < LARGE and self._max_bytes > MEDIUM_BYTES:
+        if request.size_class < LARGE and self._max_bytes > MEDIUM_BYTES:
             try:
                 return await request.in_thread(decompress, request.body, encoding, MEDIUM_BYTES, self._flag)
             except TooLarge:

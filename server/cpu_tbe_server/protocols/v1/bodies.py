@@ -21,7 +21,7 @@ from cpu_tbe_server.protocols.v1.json_values import (
 )
 from cpu_tbe_server.protocols.v1.messages import DEFAULT_SIGNATURE, LookupRequest, PredictRequest, SearchRequest
 from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model
-from cpu_tbe_server.service.query import Query
+from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
 from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.settings import Limits
 from cpu_tbe_server.service.steps import Steps
@@ -29,7 +29,6 @@ from cpu_tbe_server.service.steps import Steps
 PREDICT, LOOKUP = Decoder(PredictRequest), Decoder(LookupRequest)
 # Rough costs, in nanoseconds: of a byte or a value that is read natively, by msgspec or in Python.
 _NATIVE_BYTE, _MSGSPEC_BYTE, _PYTHON_BYTE, _NATIVE_VALUE, _MSGSPEC_VALUE = 2, 10, 100, 30, 100
-_JSON_FLOAT_BYTES = 24
 USUAL_NANOSECONDS_PER_BYTE = 7  # of all the steps together
 # It takes the place of the columns that were read natively. Finding it again proves that they were the message's own.
 _PLACEHOLDER = [secrets.randbits(62)]
@@ -56,7 +55,9 @@ def _padded_lengths(model: Model) -> list[tuple[str, int]]:
 
 
 def parse_body(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) -> Steps[Parsed]:
-    return _encode(model, limits, *(yield from read_columns(model, limits, decoder, body)))
+    """Each `yield` names the next step's cost, by which `Inference` runs it on the event loop or in a thread."""
+    message, data = yield from read_columns(model, limits, decoder, body)
+    return _to_query(model, limits, message, data)
 
 
 def read_columns(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) -> Steps[tuple[LookupRequest, Any]]:
@@ -138,7 +139,7 @@ def _output_names(model: Model, message: PredictRequest) -> tuple[str, ...]:
     return tuple(dict.fromkeys(message.outputs))
 
 
-def _encode(model: Model, limits: Limits, message: LookupRequest, data: Any) -> Parsed:
+def _to_query(model: Model, limits: Limits, message: LookupRequest, data: Any) -> Parsed:
     names = _output_names(model, message) if isinstance(message, PredictRequest) else ()
     shapes, by_row = output_shapes(model), message.instances is not None
     outputs = names if len(names) < 2 else tuple(name for name in shapes if name in names)  # in any order, one program
@@ -147,7 +148,7 @@ def _encode(model: Model, limits: Limits, message: LookupRequest, data: Any) -> 
     if outputs:
         width = sum([math.prod(shapes[name]) for name in outputs])
         if by_row and len(outputs) > 1:  # each row repeats their names
-            width += sum(2 + len(name.encode()) // _JSON_FLOAT_BYTES for name in outputs)
+            width += sum(2 + len(name.encode()) // BYTES_PER_JSON_FLOAT for name in outputs)
     else:
         width = sum(map(feature_dims(model).__getitem__, batch.features))
     return Parsed(Query(model, batch, outputs, embeddings=not outputs, json_floats=batch.size * width), names, by_row)

@@ -45,9 +45,9 @@ class DigestsReply(Struct, omit_defaults=True):
 _REQUEST = Decoder(DigestsRequest)
 
 
-def digests(request: HttpRequest) -> Reply:
+async def digests(request: HttpRequest) -> Reply:
     """A page of a table: the XXH64 of each packed row, and each row's key."""
-    message = decode_json(request.body, _REQUEST, request.limits)
+    message = await request.in_thread(decode_json, request.body, _REQUEST, request.limits)
     model, snapshot = request.current()
     if (table := model.tbe.tables.get(message.table)) is None:
         raise unknown("table", message.table, model.tbe.tables)
@@ -55,9 +55,13 @@ def digests(request: HttpRequest) -> Reply:
         raise InvalidInput(f"table {table.name!r} is pruned, so its rows cannot be matched with a trainer's")
     count = min(_MOST_TEXT_KEYS if table.key_type == "text" else _MOST_ROWS, _MOST_BYTES // table.codec.row_bytes)
     request.reserve(min(count, table.rows) * table.codec.row_bytes)
+    return await request.in_thread(_page, model, snapshot, table, message.start, count)
+
+
+def _page(model: Model, snapshot: int, table: Table, start: int, count: int) -> Reply:
     with model.tbe.plan.lock.without_writers():
         end, revision = _rows_in_use(table), model.revision
-        rows = range(min(message.start, end), min(message.start + count, end))
+        rows = range(min(start, end), min(start + count, end))
         found = row_digests(np.ascontiguousarray(table.block(rows))).tobytes() if rows else b""
         fields = _key_fields(table, rows) | stream_fields(model, revision)
     following = rows.stop if rows.stop < end else None

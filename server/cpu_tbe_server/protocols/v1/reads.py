@@ -22,14 +22,14 @@ async def predict(request: HttpRequest) -> Reply:
     query, names, by_row = await inference.parse_in_steps(
         parse_body(inference.model, request.limits, PREDICT, request.body)
     )
-    return await inference.encode(encode_predictions, inference, await inference.run(query), names, by_row)
+    return await inference.reply(encode_predictions, inference, await inference.run(query), names, by_row)
 
 
 async def lookup(request: HttpRequest) -> Reply:
     """Pooled embeddings of the features whose columns are given."""
     inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
     query, _, _ = await inference.parse_in_steps(parse_body(inference.model, request.limits, LOOKUP, request.body))
-    return await inference.encode(encode_embeddings, inference, await inference.run(query))
+    return await inference.reply(encode_embeddings, inference, await inference.run(query))
 
 
 def encode_predictions(inference: Inference, result: Result, names: tuple[str, ...], by_row: bool) -> Reply:

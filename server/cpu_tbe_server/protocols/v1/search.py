@@ -1,6 +1,5 @@
 """The route that finds a table's best rows, for vectors or for raw columns."""
 
-import math
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -24,13 +23,13 @@ from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
 from cpu_tbe_server.protocols.v1.reads import ARROW_STREAM
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
-from cpu_tbe_server.service.query import Query
+from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
 from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.settings import Limits
-from cpu_tbe_server.service.steps import Steps
+from cpu_tbe_server.service.steps import LONG_STEP, Steps
 
 _SEARCH = Decoder(SearchRequest)
-_FLOATS_PER_RESULT = {"int64": 2, "text": 5}  # the room that an id and its score take in a reply
+_FLOATS_PER_RESULT = {"int64": 2, "text": 5}  # the room that an id, or a usual key, and its score take in a reply
 
 
 @dataclass(slots=True, kw_only=True)
@@ -63,13 +62,13 @@ async def search(request: HttpRequest) -> Reply:
     inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
     query = await inference.parse_in_steps(_parse(inference.model, request.limits, request.body))
     result = await inference.run(query)
-    return await inference.encode(_encode, inference, query.found, result)
+    return await inference.reply(_reply, inference, request.limits, query.found, result)
 
 
 def _parse(model: Model, limits: Limits, body: Body) -> Steps[_SearchQuery]:
     message, data = yield from read_columns(model, limits, _SEARCH, body)
     assert isinstance(message, SearchRequest)
-    yield math.inf  # filters, and the first search of a pruned table, can take long
+    yield LONG_STEP  # filters, and the first search of a pruned table, can take long
     if message.table not in model.tbe.tables:
         raise unknown("table", message.table, model.tbe.tables)
     table, outputs = model.tbe.tables[message.table], tuple[str, ...]()
@@ -92,16 +91,23 @@ def _parse(model: Model, limits: Limits, body: Body) -> Steps[_SearchQuery]:
     return _SearchQuery(model, batch, outputs, json_floats=size, search=found, vectors=vectors)
 
 
-def _encode(inference: Inference, found: Found, result: Result) -> Reply:
-    counts = np.count_nonzero(found.scores > -np.inf, axis=1).tolist()
+def _reply(inference: Inference, limits: Limits, found: Found, result: Result) -> Reply:
+    counts, size = np.count_nonzero(found.scores > -np.inf, axis=1).tolist(), 0
 
     def lists(array: Array) -> Any:
-        if min(counts, default=0) == array.shape[1]:
+        nonlocal size
+        if array.dtype != object and min(counts, default=0) == array.shape[1]:
+            size += BYTES_PER_JSON_FLOAT * array.size
             return json_floats(array)
-        rows = (row[:count].tolist() for row, count in zip(array, counts, strict=True))
-        return [msgspec.Raw(msgspec.json.encode(row)) for row in rows]
+        rows = []
+        for row, count in zip(array, counts, strict=True):
+            rows.append(msgspec.Raw(msgspec.json.encode(row[:count].tolist())))
+            if (size := size + len(rows[-1])) > limits.max_reply_bytes:  # keys can be far longer than usual
+                what = f"the reply would take {size:,} bytes or more"
+                raise TooLarge.beyond(what, limits.max_reply_bytes, "max-reply-bytes")
+        return rows
 
-    ids, scores = map(lists, found)
+    scores, ids = lists(found.scores), lists(found.ids)
     return json_reply(Matches(ids, scores, snapshot=inference.snapshot, **inference.revision_fields(result)))
 
 

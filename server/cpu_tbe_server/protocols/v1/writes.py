@@ -13,7 +13,7 @@ from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json
 from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
 from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v1 import write_messages as m
-from cpu_tbe_server.protocols.v1.paths import at_each_version
+from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import Body
 
@@ -115,14 +115,14 @@ def _parse_arguments(request: HttpRequest, kind: type[m.Write]) -> dict[str, Any
     return msgspec.structs.asdict(decode_json(request.body, Decoder(kind), request.limits))
 
 
-_MODEL, _READ, _WRITE = "/v1/models/{name}", Permission.READ, Permission.WRITE
+_READ, _WRITE = Permission.READ, Permission.WRITE
 ROUTES = [
-    *at_each_version(Route("POST", f"{_MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows)),
-    Route("POST", f"{_MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
-    Route("POST", f"{_MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
-    Route("POST", f"{_MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
-    Route("POST", f"{_MODEL}:export", _WRITE, export, Exported, m.Write),
-    Route("POST", f"{_MODEL}:load_canary", _WRITE, load_canary, CanarySet, m.CanaryRequest),
-    Route("POST", f"{_MODEL}:promote", _WRITE, promote, Refreshed, m.PromoteRequest),
-    Route("POST", f"{_MODEL}:drop_canary", _WRITE, drop_canary, CanarySet, m.Write),
+    *at_each_version(Route("POST", f"{MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows)),
+    Route("POST", f"{MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
+    Route("POST", f"{MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
+    Route("POST", f"{MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
+    Route("POST", f"{MODEL}:export", _WRITE, export, Exported, m.Write),
+    Route("POST", f"{MODEL}:load_canary", _WRITE, load_canary, CanarySet, m.CanaryRequest),
+    Route("POST", f"{MODEL}:promote", _WRITE, promote, Refreshed, m.PromoteRequest),
+    Route("POST", f"{MODEL}:drop_canary", _WRITE, drop_canary, CanarySet, m.Write),
 ]

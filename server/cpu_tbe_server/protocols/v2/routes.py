@@ -31,7 +31,7 @@ async def infer(request: HttpRequest) -> Reply:
     inference = await Inference.start(request)
     query, layout, request_id = await inference.parse(parse_infer, request, inference.model)
     result = await inference.run(query)
-    return await inference.encode(encode_infer, inference, result, layout, request.served.name, request_id)
+    return await inference.reply(encode_infer, inference, result, layout, request.served.name, request_id)
 
 
 def parse_infer(request: HttpRequest, model: Model) -> tuple[Query, Layout, str | None]:

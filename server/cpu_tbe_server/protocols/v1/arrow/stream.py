@@ -1,7 +1,6 @@
 """A stream's messages: a schema, and then dictionaries and record batches, within the limits of one request."""
 
 import functools
-import math
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +15,7 @@ from cpu_tbe_server.protocols.v1.arrow import batches as b
 from cpu_tbe_server.protocols.v1.arrow.flatbuffers import Table, number_at
 from cpu_tbe_server.protocols.v1.arrow.schema import Schema, read_schema
 from cpu_tbe_server.service.settings import Limits
-from cpu_tbe_server.service.steps import Steps
+from cpu_tbe_server.service.steps import LONG_STEP, Steps
 
 MARKER = b"\xff" * 4  # starts each message, and is never part of JSON
 MAX_MESSAGES = 4096
@@ -117,7 +116,7 @@ class _Reader:
             )
             if error != b.TOO_MUCH_TEXT:
                 break
-            yield math.inf
+            yield LONG_STEP
         else:
             what = "the Arrow stream's texts take too many bytes, counting each time that one is used"
             raise TooLarge.beyond(what, limits.max_body_bytes, "max-body-bytes")
@@ -141,7 +140,7 @@ class _Reader:
 def read_stream(stream: memoryview, known: frozenset[str], limits: Limits) -> Steps[tuple[CellColumns, int]]:
     """Its columns, whose names must be `known`; and the bytes of their texts."""
     if not b.read_batch.overloads:  # type: ignore[attr-defined]
-        yield math.inf
+        yield LONG_STEP
         warm(b.read_batch)  # only now, as most servers get no Arrow, and would start later for it
     try:
         messages = _messages(stream)

@@ -12,12 +12,11 @@ from cpu_tbe.embedding.plan import Plan
 from cpu_tbe.errors import BadValue, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.kernels.base import BLOCK
-from cpu_tbe.graph.lookups import Request, Sources, warm_lookups
+from cpu_tbe.graph.lookups import RequestKind, Sources, warm_lookups
 from cpu_tbe.graph.network import Network
-from cpu_tbe.graph.one_call import fetch_and_run
+from cpu_tbe.graph.one_call import GIVE_UP, fetch_and_run
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.weights import Weights
-from cpu_tbe.kernels.sequence import TORN
 from cpu_tbe.model.batch import Batch, Fault
 from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.system.arrays import Array, Floats, Ints
@@ -27,11 +26,11 @@ _ONNX_NANOSECONDS = 100_000  # for a call; and as a guess, for each sample
 _NANOSECONDS_PER_LENGTH = 100_000  # to pick out the samples of one length among several
 
 
-class Piece(NamedTuple):
+class LengthGroup(NamedTuple):
     """Samples that one program runs together."""
 
     rows: Ints | None  # None: the whole batch
-    request: Request
+    request: RequestKind
 
 
 class NeededProgram(NamedTuple):
@@ -39,7 +38,7 @@ class NeededProgram(NamedTuple):
     prepare: Callable[[], None]  # compiles it for batches of any size, unless that is done
 
 
-class Outputs:
+class HeadRunner:
     def __init__(self, network: Network, versions: HeadVersions, sources: Sources, plan: Plan, threads: int) -> None:
         self.network, self.versions = network, versions
         self._plan, self._threads, self._names = plan, threads, sources.features
@@ -94,12 +93,12 @@ class Outputs:
     def length_faults(self, batch: Batch) -> list[Fault]:
         return self._lengths(batch)[1] if self._sequences else []
 
-    def groups(self, batch: Batch, outputs: tuple[str, ...]) -> list[Piece]:
+    def groups(self, batch: Batch, outputs: tuple[str, ...]) -> list[LengthGroup]:
         """The samples of each length. Rows with faults are left out where lengths vary."""
         if not self._sequences:
-            return [Piece(None, Request(batch.features, batch.shared, batch.dense_columns, (), outputs))]
+            return [LengthGroup(None, RequestKind(batch.features, batch.shared, batch.dense_columns, (), outputs))]
         if not batch.faults and (common := self._common_lengths(batch)) is not None:
-            return [Piece(None, Request(batch.features, batch.shared, batch.dense_columns, common, outputs))]
+            return [LengthGroup(None, RequestKind(batch.features, batch.shared, batch.dense_columns, common, outputs))]
         (lengths, faults), skipped = self._lengths(batch), {fault.row for fault in batch.faults}
         for fault in faults:
             if fault.row not in skipped:
@@ -110,9 +109,11 @@ class Outputs:
         kinds = np.zeros(len(rows), np.int64)
         for length in lengths.values():
             kinds = np.unique(kinds * (length.max() + 1) + length[rows], return_inverse=True)[1]
-        request = Request(batch.features, batch.shared, batch.dense_columns, (), outputs)
+        request = RequestKind(batch.features, batch.shared, batch.dense_columns, (), outputs)
         return [
-            Piece(group, request._replace(lengths=tuple((name, int(each[group[0]])) for name, each in lengths.items())))
+            LengthGroup(
+                group, request._replace(lengths=tuple((name, int(each[group[0]])) for name, each in lengths.items()))
+            )
             for group in np.split(rows[kinds.argsort(kind="stable")], np.bincount(kinds).cumsum()[:-1])
         ]
 
@@ -131,15 +132,15 @@ class Outputs:
 
     def one_program(self, batch: Batch, outputs: tuple[str, ...]) -> Program | None:
         """If the whole batch can run at once."""
-        request = (batch.features, batch.shared, batch.dense_columns, (), outputs)
-        if self._sequences or not (program := self.network.compiled(cast(Request, request))):  # a plain tuple is faster
+        request = (batch.features, batch.shared, batch.dense_columns, (), outputs)  # a plain tuple is faster
+        if self._sequences or not (program := self.network.compiled(cast(RequestKind, request))):
             groups = self.groups(batch, outputs)
             if len(groups) != 1 or groups[0].rows is not None:
                 return None
             program = self.network.program(groups[0].request)
         return program if batch.size <= program.rows_at_once else None
 
-    def pieces(self, batch: Batch, groups: Sequence[Piece]) -> Iterator[tuple[Ints | slice, Batch, Program]]:
+    def pieces(self, batch: Batch, groups: Sequence[LengthGroup]) -> Iterator[tuple[Ints | slice, Batch, Program]]:
         for rows, request in groups:
             program = self.network.program(request)
             step = program.rows_at_once
@@ -163,7 +164,7 @@ class Outputs:
             plan.descriptors, plan.lock.address, sources, instructions, sizes, *program.arguments(weights, rows),
             batch.ids, batch.offsets, batch.weights, batch.dense, out,
         )  # fmt: skip
-        return None if revision == TORN else (out, revision)
+        return None if revision == GIVE_UP else (out, revision)
 
     def fetch(self, program: Program, batch: Batch) -> tuple[Floats, Floats, int]:
         """The rows that the program reads, the floats that it is given, and the revision of the rows."""
@@ -202,7 +203,7 @@ class Outputs:
 
     def nanoseconds(self, batch: Batch, outputs: tuple[str, ...]) -> float:
         """A rough cost, which is infinite while there is still something to compile."""
-        request = cast(Request, (batch.features, batch.shared, batch.dense_columns, (), outputs))  # as in one_program
+        request = cast(RequestKind, (batch.features, batch.shared, batch.dense_columns, (), outputs))
         try:
             groups = self.groups(batch, outputs) if self._sequences else [(None, request)]
         except InvalidInput:
@@ -224,10 +225,10 @@ class Outputs:
             for _, request in self.groups(batch, outputs)
         ]
 
-    def _prepare(self, request: Request) -> None:
+    def _prepare(self, request: RequestKind) -> None:
         self.network.program(request).prepare(self.versions.current().weights, self._threads)
 
-    def warm(self, request: Request) -> None:
+    def warm(self, request: RequestKind) -> None:
         warm_lookups()
         warm(*[fetch_and_run] * self._all_here)
         request = request._replace(
