@@ -1,6 +1,7 @@
 """The walk-throughs, by running the commands in their READMEs."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -26,11 +27,14 @@ def walk_through(name, folder, **variables):
     with contextlib.chdir(folder), contextlib.ExitStack() as cleanup:
         for line in script.splitlines():
             program, *words = (string.Template(word).substitute(variables) for word in shlex.split(line))
-            words = [server.url if word.startswith("http") else word for word in words]
+            words = [word.replace(README_URL, server.url) if server else word for word in words]
             if program == "python":
                 result = subprocess.run([sys.executable, *words], capture_output=True, encoding="utf-8", env=env)
                 assert result.returncode == 0, result.stderr
                 printed.append(result.stdout)
+            elif program == "curl":
+                url, _, body = words
+                printed.append(server.http.post(url, content=Path(body.removeprefix("@")).read_bytes()).text)
             elif words[0] == "serve":
                 server = cleanup.enter_context(serving(*words[1:]))
             else:
@@ -46,6 +50,15 @@ def test_criteo(data, tmp_path):
     rounds = re.findall(r"revision (\d+): .* (\S+) -> (\S+)", followed)
     assert [revision for revision, _, _ in rounds] == ["1", "2", "3", "4"]
     assert all(float(fresh) < min(0.005, float(stale) / 10) for _, stale, fresh in rounds)
+
+
+def test_din(data, tmp_path):
+    files = {"MOVIES": data / "movielens_movies.csv", "RATINGS": data / "movielens_ratings.csv"}
+    _, converted, inspected, _, reply = walk_through("din", tmp_path / "din", **files)
+    assert "verified 10,083 scores" in converted and "native" in inspected
+    assert len((tmp_path / "din/out/scores.csv").read_text().splitlines()) == 1 + 10_083
+    return_of_the_jedi, titanic = json.loads(reply)["predictions"]
+    assert 1 > return_of_the_jedi > titanic > 0
 
 
 def test_movielens(data, tmp_path):
