@@ -180,7 +180,7 @@ def test_the_ssd_tier_is_refused(folders):
 
 @pytest.mark.slow
 def test_the_commands(folders, tmp_path):
-    done = command("shard", folders["whole"], tmp_path / "s", "--max-shard-bytes", "6kB", "--by", "row")
+    done = command("shard", folders["whole"], tmp_path / "s", "--max-shard-bytes", "9kB", "--by", "row")
     assert "in 3 shards" in done.stdout, done.stderr
     assert files(tmp_path / "s") == files(folders["row"])
     spec = json.loads(command("inspect", tmp_path / "s", "--weights-spec").stdout)
