@@ -85,6 +85,8 @@ def score(
         from cpu_tbe.batch.job import Job, JobOptions
         from cpu_tbe.batch.local import run_locally
         from cpu_tbe.batch.recommending import TopK
+        from cpu_tbe.live.state_folder import default_state_dir
+        from cpu_tbe.snapshot.root import Root
         from cpu_tbe.system.cgroups import usable_cpus
 
     if ray_address and engine is not Engine.ray:
@@ -116,6 +118,8 @@ def score(
         output_labels=output_label or (),
         search=top_k,
     )
+    if (state := default_state_dir(Root(model_dir))).exists():
+        print(f"Live updates in {printable(str(state))} are not scored; for those, score an export.", file=sys.stderr)
     job, start = Job(options), time.perf_counter()
     run = functools.partial(run_locally, threads=workers or usable_cpus())
     if engine is Engine.ray:

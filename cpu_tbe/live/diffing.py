@@ -63,7 +63,7 @@ def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
     same_order = list(old.manifest.inputs.features) == list(new.manifest.inputs.features)
     if old.manifest.inputs != new.manifest.inputs or not same_order:
         yield "their inputs differ"
-    if old.manifest.head != new.manifest.head:
+    if _head_settings(old.manifest) != _head_settings(new.manifest):
         yield "their heads differ"
     if {r.table: r.output for r in old.manifest.vectors} != {r.table: r.output for r in new.manifest.vectors}:
         yield "their tables of vectors hold different outputs"
@@ -73,6 +73,12 @@ def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
 def _differing(old: Mapping[str, Array], new: Mapping[str, Array]) -> list[str]:
     keys = sorted(old.keys() | new.keys())
     return [key for key in keys if key not in old or key not in new or not np.array_equal(old[key], new[key], True)]
+
+
+def _head_settings(manifest: Manifest) -> object:
+    """Less the digests of fixed tensors: one that the scores depend on differs in the head's tensors too."""
+    head = manifest.head
+    return head and (head.kind, {key: value for key, value in head.settings.items() if key != "fixed"})
 
 
 def _refusal(difference: str, new_folder: Path) -> InvalidInput:

@@ -15,13 +15,15 @@ from cpu_tbe.system.arrays import Floats
 
 
 class Embeddings:
-    def __init__(self, features: Mapping[str, FeatureConfig], in_tbe: Mapping[str, int], plan: Plan) -> None:
+    def __init__(
+        self, features: Mapping[str, FeatureConfig], in_tbe: Mapping[str, int], plan: Plan, is_imported: bool
+    ) -> None:
         """`in_tbe` has the number in the plan of each feature that reads a table."""
         self._names, self._plan = list(features), plan
         self._numbers = np.array([in_tbe.get(name, -1) for name in features])
         self._first_rows = np.array([config.first_row for config in features.values()])
         self._has_offsets = bool(self._first_rows.any())
-        self._padding = Padding(config.padding for config in features.values())
+        self._padding = Padding(features.values(), is_imported)
 
     def warm(self) -> None:
         self._padding.warm()

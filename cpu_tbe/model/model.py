@@ -116,7 +116,7 @@ class Model:
         for table in tables:
             table.has_copy |= table.name in copied
         self._tbe = tbe = TBE(tables, features, threads, _lock=lock)
-        self._embeddings = Embeddings(inputs.features, pooled, tbe.plan)
+        self._embeddings = Embeddings(inputs.features, pooled, tbe.plan, self._is_imported)
         self._runner: HeadRunner | None = None
         self.head_versions: HeadVersions | None = None
         self._needs: dict[tuple[str, ...], Needs] = {}
@@ -135,7 +135,7 @@ class Model:
             self.head_versions = tbe.head_store = HeadVersions(head, head_inputs, network, allocator)
             self._runner = HeadRunner(network, self.head_versions, sources, tbe.plan, tbe.threads)
             bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
-        self._padding = Padding(config.padding if name in bags else None for name, config in inputs.features.items())
+        self._padding = Padding((c if name in bags else None for name, c in inputs.features.items()), self._is_imported)
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
         self._vectors = ItemVectors(definition.vectors, tbe)
 

@@ -12,6 +12,7 @@ import torch
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.snapshot.folder import require_new
 from cpu_tbe.system.arrays import Array
+from cpu_tbe.torch.fixed_tensors import with_fixed_tensors
 from cpu_tbe.torch.flat_module import FlatModule, evaluating
 from cpu_tbe.torch.managed_collisions import (
     ManagedTable,
@@ -124,7 +125,8 @@ def _imported(
                 source, state = source_of(export(flat), flat, module)
             id_maps = {state[key]: id_map for key, id_map in by_key.items() if key in state}
             with evaluating(module):
-                return import_source(source, config, Origin(_reference(flat), flat.bags, defaults, state, id_maps))
+                original = import_source(source, config, Origin(_reference(flat), flat.bags, defaults, state, id_maps))
+            return with_fixed_tensors(original, module, flat)
         except (ExportFailed, CheckpointError, VerificationError) as error:
             failures.append((name, error))
     reasons = {str(error): name for name, error in reversed(failures)}

@@ -24,6 +24,7 @@ from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe.torch.managed_collisions import managed_tables
 from cpu_tbe.torch.served_table import KeyRows, ServedTable, TableDiff, diff_by_key, diff_by_row
 from cpu_tbe.torch.state import ModuleState, digest, identity, is_named
+from cpu_tbe_quant.checkpoint import plain_key
 
 # {key: row}, or each row's key or None.
 RowKeys: TypeAlias = Mapping[Any, int] | Sequence[int | str | None] | Array | torch.Tensor
@@ -56,7 +57,7 @@ class _Served:
     version: _Version
     status: _Status
     tables: dict[str, ServedTable]
-    head: dict[str, int] = field(default_factory=dict)  # a digest of each weight that this publisher has sent
+    head: dict[str, str] = field(default_factory=dict)  # a digest of each weight that this publisher has sent
 
 
 class Publisher:
@@ -97,7 +98,7 @@ class Publisher:
         served, state = self._current(), ModuleState(self._module)
         weights, head = _table_weights(served.status, state), _head_weights(served.status, state)
         keys, maps = self._table_keys(served.status, weights)
-        self._refuse_other_changes(state, [*weights.values(), *head.values(), *maps])
+        self._refuse_other_changes(state, served.status["fixed_tensors"], [*weights.values(), *head.values(), *maps])
         diffs: dict[str, TableDiff] = {}
         for name, table in served.tables.items():
             if not table.keyed:
@@ -235,12 +236,15 @@ class Publisher:
             found[name] = group[0]
         return found, tensors
 
-    def _refuse_other_changes(self, state: ModuleState, published: Collection[torch.Tensor]) -> None:
+    def _refuse_other_changes(
+        self, state: ModuleState, fixed: Mapping[str, str], published: Collection[torch.Tensor]
+    ) -> None:
+        """Since the conversion, for the `fixed` tensors that it recorded; or else since this publisher was made."""
         covered = set(map(identity, published))
         for key, tensor in state.tensors.items():
             if identity(tensor) in covered or is_named(key, self._ignore):
                 continue
-            if digest(tensor) != self._first_digests.get(key):
+            if digest(tensor) != fixed.get(plain_key(key), self._first_digests.get(key)):
                 raise InvalidInput(
                     f"tensor {shown(key, 200)} has changed, but is neither a table nor a head weight that the server "
                     f"can set. If the scores do not need it, pass ignore=[{shown(key, 200)}]; otherwise convert the "

@@ -29,6 +29,11 @@ class KeyRows(NamedTuple):
         """From {key: row}, or from each row's key or None."""
         if isinstance(given, Mapping):
             return cls(Keys.of(list(given), what), as_integers(list(given.values()), f"{what}: rows").astype(np.int64))
+        if hasattr(given, "iloc"):
+            raise InvalidInput(
+                f"{what}: a pandas Series could be read either way; give its .to_dict() if it maps keys to rows, or "
+                "its .to_list() if it has each row's key"
+            )
         items = listed(given.cpu() if isinstance(given, torch.Tensor) else given, what)
         if isinstance(items, np.ndarray):
             return cls(Keys.of(items, what), np.arange(len(items)))

@@ -18,17 +18,17 @@ def identity(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def digest(tensor: torch.Tensor) -> int:
+def digest(tensor: torch.Tensor) -> str:
     """Of all its bytes, read a block at a time."""
     tensor, state = tensor.detach(), xxhash.xxh3_128(repr((tensor.dtype, tensor.shape)).encode())
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse_coo().coalesce()
-        return hash((digest(tensor.indices()), digest(tensor.values())))
+        return digest(tensor.indices()) + digest(tensor.values())
     tensor = torch.atleast_1d(tensor.dequantize() if tensor.is_quantized else tensor)
     for rows in row_blocks(len(tensor), tensor[0].numel()) if tensor.numel() else ():
         block = tensor[rows].cpu().flatten().clone(memory_format=torch.contiguous_format)
         state.update(block.view(torch.uint8).numpy().data)
-    return state.intdigest()
+    return state.hexdigest()
 
 
 def whole(key: str, tensor: Any) -> torch.Tensor:

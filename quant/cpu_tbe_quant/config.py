@@ -214,6 +214,8 @@ def _first_keys(
 
 def _table(raw: Any, key: str) -> TableConfig:
     if isinstance(raw, dict) and (nested := [name for name, value in raw.items() if isinstance(value, dict)]):
+        if nested[0] == "keys":
+            raise ConfigError(f"{key}.keys lists each row's key in order, or names a file that does; it is no mapping")
         raise ConfigError(f'{key}: a name with dots needs quotes, as in [tables."{key[7:]}.{nested[0]}"]')
     table = _section(TableConfig, raw, key)
     for setting, known in (("format", list(BY_NAME)), ("packed", list(BY_NAME)), ("method", METHODS)):

@@ -22,6 +22,7 @@ from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.bench.dlrm import our_model, random_state
 from cpu_tbe.snapshot.root import Root
 from tests.batch.scoring import NAMES, ROWS, SHAPE, many_rows, predicted, records, scores, text_of
+from tests.live.models import opened
 
 
 @pytest.mark.parametrize(("format", "metrics"), [("int8", "0.709270, log-loss 0.498031"), ("fp32", "0.709255")])
@@ -168,6 +169,14 @@ def test_a_usual_label_column_of_other_values_stops_nothing(score_text):
     run = score_text(text_of([label, *ROWS[0][1:]] for label in ["1.0", "False", "", "spam"]))
     assert "over 2 labelled rows" in run.err
     assert "leave out 1 row" in run.err
+
+
+def test_live_updates_beside_a_snapshot_are_named(score, ctr, tmp_path):
+    shutil.copytree(ctr, tmp_path / "root/1")
+    (tmp_path / "in.csv").write_text(text_of(ROWS))
+    assert "Live updates" not in score(tmp_path / "root", tmp_path / "in.csv", "-").err
+    with opened(tmp_path / "root"):
+        assert ".state are not scored" in score(tmp_path / "root", tmp_path / "in.csv", "-", "--quiet").err
 
 
 def test_the_snapshot_is_pinned(ctr, tmp_path, small_chunks):

@@ -55,6 +55,7 @@ def test_a_bag_takes_a_list_without_its_padding(name, tmp_path):
     x = histories(9, LENGTH, padding=padding)
     assert_same(model, path, {"x": x})
     assert_same(model, path, {"x": x}, {"x": [row[row != padding].tolist() for row in x]})
+    assert_same(model, path, {"x": x}, {"x": np.where(x == padding, -1, x)})
     np.testing.assert_allclose(model.predict({"x": [[]]})[0], np.tanh(normal(3, seed=1) / 4), atol=1e-6)
     with pytest.raises(cpu_tbe.InvalidInput, match="has 7 values"):
         model.predict({"x": [[1] * 7]})

@@ -37,6 +37,7 @@ class Imported(Settings, frozen=True, kw_only=True):
     # Only from a live module: each key of its state dict -> the name of that table's tensor, or of that weight of the
     # graph. Tied weights have one name. A file's weights may be folded together, whatever their names.
     state: dict[str, str] = msgspec.field(default_factory=dict)
+    fixed: dict[str, str] = msgspec.field(default_factory=dict)  # a digest of each other tensor that the module read
 
 
 def imported_head(graph: Graph, tensors: Mapping[str, Array], settings: Imported, onnx: bytes | None = None) -> Head:

@@ -20,6 +20,7 @@ class SourceWeights:
     head_with: Callable[[Mapping[str, Floats]], Head]  # other values for all of them
     tied: Mapping[str, str] = field(default_factory=dict)  # each further name of a weight -> its name in `values`
     tables: Mapping[str, str] = field(default_factory=dict)  # the table that each other tensor of the source became
+    fixed: Mapping[str, str] = field(default_factory=dict)  # as in `Imported`
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: self.values[self.tied.get(name, name)].shape for name in (*self.values, *self.tied)}
@@ -31,6 +32,8 @@ class SourceWeights:
             if (first := self.tied.get(name, name)) not in self.values:
                 if name in self.tables:
                     raise InvalidInput(f"{shown(name, 200)} is no head weight, but table {self.tables[name]!r}")
+                if name in self.fixed:
+                    raise InvalidInput(f"{shown(name, 200)} was fixed by the export; convert again, and refresh")
                 raise unknown("head weight", name, self.shapes())
             what, shape = f"head weight {shown(name, 200)}", self.values[first].shape
             if values.shape != shape:
@@ -82,6 +85,7 @@ def _of_imported(head: Head) -> SourceWeights:
         head_with,
         {key: keys[name] for key, name in state.items() if keys.get(name, key) != key},
         {key: settings.tables[name] for key, name in state.items() if name in settings.tables},
+        settings.fixed,
     )
 
 

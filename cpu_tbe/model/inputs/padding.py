@@ -8,6 +8,7 @@ import numpy as np
 
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.model.batch import Batch
+from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe.system.arrays import Floats, Ints
 
 _NONE = -2  # -1 can be the padding id
@@ -22,26 +23,34 @@ def _drop(
     features: Ints, rows: int, ids: Ints, offsets: Ints, weights: Floats, kept_ids: Ints, kept_offsets: Ints,
     kept_weights: Floats,
 ) -> int:  # fmt: skip
-    """Each of `features` is its padding id, and whether all rows share its bag. Returns how many ids are kept."""
+    """Each of `features` is its two padding ids, and whether all rows share its bag. Returns how many ids are kept."""
     kept_offsets[0] = bag = count = 0
     for feature in range(len(features)):
-        padding = features[feature, 0]
-        for _ in range(1 if features[feature, 1] else rows):
+        padding, other = features[feature, 0], features[feature, 1]
+        for _ in range(1 if features[feature, 2] else rows):
             for at in range(offsets[bag], offsets[bag + 1]):
                 kept_ids[count] = ids[at]
                 if len(weights):
                     kept_weights[count] = weights[at]
-                count += ids[at] != padding or padding == _NONE
+                count += (ids[at] != padding and ids[at] != other) or ids[at] == _NONE
             bag += 1
             kept_offsets[bag] = count
     return count
 
 
-class Padding:
-    """Each feature's padding id. False if no feature has one."""
+def _left_out(config: FeatureConfig | None, is_imported: bool) -> tuple[int, int]:
+    """An imported mean never counted -1, so it does only if the config makes that a row of zeros."""
+    if config is None:
+        return _NONE, _NONE
+    also = is_imported and config.pooling == "mean" and -1 not in (config.missing, config.unknown)
+    return _NONE if config.padding is None else config.padding, -1 if also else _NONE
 
-    def __init__(self, ids: Iterable[int | None]) -> None:
-        self._ids = np.array([_NONE if padding is None else padding for padding in ids], np.int64)
+
+class Padding:
+    """The ids that each feature leaves out. False if no feature has any."""
+
+    def __init__(self, features: Iterable[FeatureConfig | None], is_imported: bool) -> None:
+        self._ids = np.array([_left_out(config, is_imported) for config in features], np.int64)
         self._is_used = bool((self._ids != _NONE).any())
         self._layouts: dict[object, Ints] = {}
 
@@ -55,7 +64,7 @@ class Padding:
     def removed_from(self, batch: Batch) -> Batch:
         """The batch's offsets must have been checked; its ids need not."""
         if (features := self._layouts.get(key := (batch.features, batch.shared))) is None:
-            features = np.array([(self._ids[n], n in batch.shared) for n in batch.features], np.int64).reshape(-1, 2)
+            features = np.array([(*self._ids[n], n in batch.shared) for n in batch.features], np.int64).reshape(-1, 3)
             if len(self._layouts) < _LAYOUTS_KEPT:
                 self._layouts[key] = features
         ids, offsets, weights = np.empty_like(batch.ids), np.empty_like(batch.offsets), np.empty_like(batch.weights)

@@ -7,6 +7,7 @@ import time
 
 import httpx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -218,6 +219,7 @@ def set_value(key, value):
         (lambda t: t.rows.update(tt7=FILMS), "row 12 is outside"),
         (lambda t: t.rows.update({" tt0": 5}), "'tt0' is given twice"),
         (lambda t: t.rows.update(dict.fromkeys(NAMES, 5)), "holds 16 keys at most"),
+        (lambda t: setattr(t, "rows", pd.Series(t.rows)) or t.restart(), "could be read either way"),
         (lambda t: setattr(t, "publisher", Publisher(t.module, t.client)), "say which key each row has"),
     ],
 )

@@ -70,6 +70,7 @@ class ModelInfo(Struct, kw_only=True):
     head: str | None
     head_weights: dict[str, tuple[int, ...]]  # those that an update may replace, with their shapes
     source_tables: dict[str, str]
+    fixed_tensors: dict[str, str]  # a digest of each tensor of a live module that was read, but takes no updates
     dense_columns: list[str]
     tables: dict[str, TableInfo]
     features: dict[str, FeatureInfo]
@@ -127,6 +128,7 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
         "head": definition.head.kind if definition.head else None,
         "head_weights": model.head_weights,
         "source_tables": model.source_tables,
+        "fixed_tensors": dict(model.head_versions.source.fixed) if model.head_versions else {},
         "default_outputs": model.default_outputs if definition.head else (),
         "dense_columns": definition.inputs.dense_columns,
         "id_rules": model.id_rules.describe_all(),
