@@ -11,6 +11,7 @@ from cpu_tbe.live.pending import PendingUpdate
 from cpu_tbe.live.state import LiveState
 from cpu_tbe.live.stream import StreamEntry
 from cpu_tbe.live.update_log import Record
+from cpu_tbe.system.background import in_background
 
 _MOST_WAITING_KEYS = 1 << 14  # each later update in the group must be placed among them
 
@@ -22,6 +23,11 @@ class GroupCommit:
 
     def commit(self, updates: list[PendingUpdate]) -> Updated:
         """Returns the result of the last update, or raises the first error."""
+        if any(update.change.head for update in updates):  # packing one takes as long as many requests
+            return in_background(self._commit, updates)
+        return self._commit(updates)
+
+    def _commit(self, updates: list[PendingUpdate]) -> Updated:
         for update in updates:  # quantize in the caller's thread, outside the lock
             update.try_to_prepare(self._state.loaded)
         self.queue.extend(updates)

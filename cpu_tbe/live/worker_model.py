@@ -44,6 +44,7 @@ from cpu_tbe.model.files import read_contents
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.delta import Delta
 from cpu_tbe.snapshot.tensor_file import read_tensors
+from cpu_tbe.system.background import in_background
 from cpu_tbe.system.channel import Channel, DescriptorsLost
 from cpu_tbe.system.descriptors import OutOfDescriptors, naming_lack_of_descriptors
 from cpu_tbe.system.shared_memory import SharedBlock
@@ -110,7 +111,7 @@ class WorkerModel:
             case PackHead():
                 if (loaded := self._loaded.get(message.generation)) and loaded.model.head_versions:
                     with contextlib.suppress(MemoryError):  # a request will try again
-                        loaded.model.head_versions.get_ready()
+                        in_background(loaded.model.head_versions.get_ready)
                 self._control.send(message)
             case Joined():
                 self._generation, self._joined = blocks[0].map().data.cast("q"), True
