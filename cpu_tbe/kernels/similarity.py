@@ -6,7 +6,7 @@ neither the row's place nor the other queries.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,6 +49,7 @@ def queries_at_once(target: Target) -> int:
     return min(4, target.registers // (_ROWS_AT_ONCE + 1))
 
 
+@cache  # or it is a third of a small search
 def columns_of(format: Format, dim: int, lanes: int) -> Ints:
     """[vectors, lanes]: the column that each lane of a row's vectors holds, or -1 for none or a repeat."""
     blocks, done = cover(format.units(dim), lanes), 0
