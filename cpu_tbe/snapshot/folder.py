@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Annotated, TypeAlias
 
 import msgspec
+import numpy as np
 import xxhash
 
 from cpu_tbe.errors import InvalidInput, SnapshotError
 from cpu_tbe.snapshot.tensor_file import read_tensors
 from cpu_tbe.system.arrays import Array, Bytes
-from cpu_tbe.system.huge_pages import commit_huge_pages
+from cpu_tbe.system.huge_pages import HUGE_PAGE, commit_huge_pages
 from cpu_tbe.system.memory import aligned_empty, allocate, allocate_zeros, map_copy_on_write
 
 MANIFEST = "manifest.json"
@@ -114,11 +115,25 @@ def tensors_under(tensors: Mapping[str, Array], name: str) -> dict[str, Array]:
     return {part: tensors[f"{name}/{part}"] for part in ("values", "text", "ends") if f"{name}/{part}" in tensors}
 
 
+def _in_huge_pages(chunks: Iterable[bytes | memoryview]) -> Iterator[bytearray | memoryview]:
+    """The same bytes, cut only between huge pages. Linux caches a new file on one only where a write fills it."""
+    page = bytearray()
+    for chunk in chunks:
+        rest = np.frombuffer(chunk, np.uint8).data
+        lacking = -len(page) % HUGE_PAGE
+        page += rest[:lacking]
+        if len(rest) >= lacking:
+            end = len(rest) - (len(rest) - lacking) % HUGE_PAGE
+            yield from (page, rest[lacking:end])
+            page = bytearray(rest[end:])
+    yield page
+
+
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
     """Write a new file and sync it."""
     digest = xxhash.xxh3_128()
     with path.open("xb") as file:
-        for chunk in chunks:
+        for chunk in _in_huge_pages(chunks):
             file.write(chunk)
             digest.update(chunk)
         file.flush()
