@@ -132,8 +132,10 @@ class ZooModel:
         return columns
 
     def scores(self, columns: dict[str, Array]) -> Array:
+        """With one more row, as some models squeeze a batch of one away and then fail."""
+        longer = (torch.from_numpy(np.concatenate([values, values[:1]])) for values in columns.values())
         with torch.no_grad():
-            return np.asarray(_Positional(self.module, [*columns])(*map(torch.from_numpy, columns.values())))
+            return np.asarray(_Positional(self.module, [*columns])(*longer))[:-1]
 
     def export(self, path: Path, dynamo: bool) -> None:
         """The whole model, tables included, by either of PyTorch's exporters."""

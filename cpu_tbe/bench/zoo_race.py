@@ -80,11 +80,13 @@ def _measure_model(name: str, folder: Path, workload: Workload, run: RunOptions)
         columns = source.sample(batch, rng, workload.distribution)
         return ({name: x[:1].repeat(batch, 0) if name[0] == "u" else x for name, x in columns.items()},)
 
+    def arguments(columns: Columns) -> tuple[Columns, Mapping[str, object] | None]:
+        """An exporter drops the inputs that go unused."""
+        taken = {name: columns[name] for name in model.definition.inputs.used_columns()}
+        return _with_context(taken) if len(columns["i0"]) > 1 else (taken, None)
+
     for batch in workload.batches:
-        ours, (sample,) = (
-            Contender(model.predict, _with_context if batch > 1 else lambda columns: [columns]),
-            make_input(batch),
-        )
+        ours, (sample,) = Contender(model.predict, arguments), make_input(batch)
         expected = source.scores(sample)
         require_close("us", ours.result(sample).reshape(expected.shape), expected, _INT8_ERROR)
         right = {name: peer for name, peer in peers.items() if _is_right(name, peer, sample, expected)}
@@ -94,7 +96,7 @@ def _measure_model(name: str, folder: Path, workload: Workload, run: RunOptions)
         if openvino := fastest(timings, "openvino"):
             row["over OpenVINO"] = openvino.p50 / timings["us"].p50
         if batch == workload.batches[-1] and row["engine"] == "native" and sys.platform == "linux":
-            large = _with_context(*make_input(_LARGE_BATCH))
+            large = arguments(*make_input(_LARGE_BATCH))
             row[f"MB for {_LARGE_BATCH:,}"] = added_megabytes(partial(model.predict, *large))
         yield row
 
