@@ -121,5 +121,5 @@ class OnnxPart:
 def _joined(name: str, shares: Array, axis: int, dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu" and dtype != shares.dtype and (wrapped := shares[shares.astype(dtype) != shares]).size:
         raise BadValue(f"input {name!r} is {dtype}, which cannot hold {wrapped[0]}")
-    moved = np.moveaxis(shares, 0, axis)
+    moved = np.moveaxis(shares, 0, axis) if axis else shares
     return np.ascontiguousarray(moved, dtype).reshape(*moved.shape[:axis], -1, *moved.shape[axis + 2 :])

@@ -185,13 +185,13 @@ class HeadRunner:
         if isinstance(input.feature, int):
             return batch.dense[:, batch.dense_columns.index(input.feature)].reshape(batch.size, 1, *shape)
         offsets = batch.offsets_of(self._numbers[input.feature])
-        if -1 not in shape and (wrong := np.flatnonzero(np.diff(offsets) != math.prod(shape))).size:
+        if -1 not in shape and (wrong := (offsets[1:] - offsets[:-1] != math.prod(shape)).nonzero()[0]).size:
             raise InvalidInput(
                 f"column {input.feature!r}, row {wrong[0]}: the model takes exactly {math.prod(shape)} values"
             )
         values: Array = batch.ids[offsets[0] : offsets[-1]].reshape(len(offsets) - 1, 1, *shape)
         values = values.astype(np.int32).view(np.float32) if input.kind == "float" else values
-        return np.broadcast_to(values, (batch.size, *values.shape[1:]))
+        return values if len(values) == batch.size else np.broadcast_to(values, (batch.size, *values.shape[1:]))
 
     def split(self, values: Floats, outputs: Sequence[str]) -> dict[str, Floats]:
         """Each is [batch], or [batch, k] where k > 1."""
