@@ -7,6 +7,7 @@ or something computed from those alone.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,14 +31,15 @@ def flags_of(flags: Flags, elements: Elements) -> Flags:
 
 def evaluate(expression: Expression, operand: Callable[[int], Any], apply: Callable[..., Any]) -> Any:
     """Folds an expression with `apply(name, *arguments)`, computing each distinct part once."""
-    known: dict[Expression, Any] = {}
+    return _value(operand, apply, {}, expression)
 
-    def value(part: Expression) -> Any:
-        if part not in known:
-            known[part] = operand(part) if isinstance(part, int) else apply(part[0], *map(value, part[1:]))
-        return known[part]
 
-    return value(expression)
+def _value(operand: Callable[[int], Any], apply: Callable[..., Any], known: dict[Any, Any], part: Expression) -> Any:
+    """A closure that called itself would be a cycle, and keep old weights until a server's rare collection."""
+    if part not in known:
+        value = partial(_value, operand, apply, known)
+        known[part] = operand(part) if isinstance(part, int) else apply(part[0], *map(value, part[1:]))
+    return known[part]
 
 
 @dataclass(eq=False)

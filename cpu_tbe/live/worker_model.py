@@ -51,6 +51,7 @@ from cpu_tbe.system.shared_memory import SharedBlock
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_DYING_SECONDS = 0.5  # for a killed process to close all its sockets
 _CHECK_SECONDS = 0.25
 _IN_DOUBT = "; a write may or may not have been kept"
 
@@ -193,8 +194,10 @@ class WorkerModel:
             self._control.send(Connect(), [theirs.fileno()])
         try:
             self._receive(connection, "")
-        except EOFError:  # had the supervisor gone, so would this worker have
+        except EOFError:
             connection.close()
+            if self._control.closes_within(_DYING_SECONDS):
+                raise
             raise OutOfDescriptors.of("the supervisor") from None
         return connection
 

@@ -53,6 +53,12 @@ class Channel(Generic[Sent, Received]):
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(seconds * 1000))
 
+    def closes_within(self, seconds: float) -> bool:
+        """Whether the other end goes. Any thread may ask, as nothing is read."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(seconds * 1000))
+
     def receive(self) -> tuple[Received, list[int]]:
         count, sent = _HEADER.unpack(self._read(_HEADER.size))
         parts = [self._read(size) for size in struct.unpack(f"<{count}Q", self._read(8 * count))]

@@ -70,3 +70,12 @@ def test_a_message_carries_more_descriptors_than_one_system_call_does():
         for descriptor in descriptors:
             os.close(descriptor)
     assert (message, inodes) == ("many", [os.stat(__file__).st_ino] * 600)
+
+
+def test_a_peer_that_has_gone_is_told_from_one_that_is_talking():
+    ours, theirs = map(Channel, socket.socketpair())
+    with contextlib.closing(ours):
+        theirs.send("still here")
+        assert not ours.closes_within(0.01)
+        theirs.close()
+        assert ours.closes_within(60)
