@@ -92,7 +92,7 @@ class PendingUpdate:
         base = self.change.base
         if base is not None and base != latest.digest and base != exported_digest(history.folder, latest.revision):
             now = "already equals its result" if latest.digest == self.change.result else f"has digest {latest.digest}"
-            now = now if latest.digest else "has changed since it equalled a snapshot; diff from a new export"
+            now = now if latest.digest else "has had other updates since it equalled a snapshot; diff from a new export"
             raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
         self.prepared = self._prepare(loaded).place(future_keys)
         return self._record_after(latest, self.prepared.change)

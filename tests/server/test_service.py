@@ -51,7 +51,7 @@ def test_raw_tensors_are_answered_without_http_or_json(roots, tmp_path, size, on
             request.body = b"".join(array.tobytes() for array in inputs.values())
             inference = await Inference.start(request)
             result = await inference.run(await inference.parse(parse, request, inference.model))
-            return await inference.encode(encode, result)
+            return await inference.reply(encode, result)
 
     with contextlib.closing(open_live(LiveSettings("ctr", roots["ctr"], tmp_path))) as live:
         np.testing.assert_allclose(asyncio.run(infer(Service({"ctr": live}, Settings()))), want["score"], atol=2e-6)
