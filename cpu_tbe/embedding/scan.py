@@ -75,11 +75,11 @@ def merged(parts: Sequence[Best], scan: Scan) -> Best:
 
 
 @cache
-def _kernels(format: Format, dim: int, cosine: bool) -> tuple[int, int, int]:
-    """For one query, for several, and for screening or 0."""
+def _kernels(format: Format, dim: int, cosine: bool) -> tuple[int, ...]:
+    """For one query and for several; then for screening a whole table and listed rows, or 0."""
     screens = not cosine and can_screen(format, dim, current_target())
     one, several = (compile_kernel(Similarity(format, dim, cosine, several)) for several in (False, True))
-    return one, several, compile_kernel(Screening(format, dim)) if screens else 0
+    return one, several, *(compile_kernel(Screening(format, dim, listed)) if screens else 0 for listed in (False, True))
 
 
 def warm_scan(codec: RowCodec, cosine: bool, threads: int) -> None:
@@ -110,7 +110,8 @@ def _one_pass(codec: RowCodec, data: Bytes, scan: Scan, threads: int) -> Best:
     rows, step = scan.rows if listed is None else len(listed), queries_at_once(target) if count > 1 else 1
     queries = lay_out(scan.queries[np.minimum(np.arange(count + -count % step), count - 1)], codec.format, target.lanes)
     settings = np.zeros(top_k.SETTINGS, np.int64)
-    one, several, screening = _kernels(codec.format, codec.dim, scan.cosine)
+    one, several, *screenings = _kernels(codec.format, codec.dim, scan.cosine)
+    screening = screenings[listed is not None]
     settings[[top_k.KERNEL, top_k.KERNEL_FOR_ONE, top_k.SCREENING]] = several if count > 1 else one, one, screening
     if screening:
         rounded = round_queries(scan.queries, codec.format, target.lanes)

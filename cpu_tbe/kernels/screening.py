@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from cpu_tbe.codegen.byte_products import LARGEST_SUM, add_byte_products
 from cpu_tbe.codegen.target import Target
-from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like
+from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like
 from cpu_tbe.formats import Format
 from cpu_tbe.kernels.similarity import (
     along_a_row,
@@ -19,13 +19,14 @@ from cpu_tbe.kernels.similarity import (
     fold,
     group_header,
     has_one_header,
-    row_groups,
+    listed_groups,
     store_hits,
     widened,
 )
-from cpu_tbe.system.arrays import Floats
+from cpu_tbe.system.arrays import CACHE_LINE, Floats
 
 _STEP, _CENTER, _SLACK, _SUM = range(4)  # the floats after a query's bytes
+_BYTES_AHEAD = 8192
 
 
 def can_screen(format: Format, dim: int, target: Target) -> bool:
@@ -49,35 +50,56 @@ def round_queries(queries: Floats, format: Format, lanes: int) -> Floats:
     return rounded
 
 
+def _consecutive_groups(e: Emitter, size: int, start: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+    """As `listed_groups`, but nothing is prefetched yet."""
+    with e.loop(0, count, e.target.lanes) as first:
+        group = e.offset(start, first, size)
+        yield first, [e.offset(group, row * size) for row in range(e.target.lanes)]
+
+
 @dataclass(frozen=True)
 class Screening:
     format: Format
     dim: int
+    listed: bool  # or else `rows` is the address of the first row itself, and `count` fills whole vectors
 
     def emit(
         self, e: Emitter, rows: Value, count: Value, queries: Value, query_count: Value, floors: Value, hits: Value
     ) -> None:
         """As `Similarity`, but gives only hits, and a few too many."""
-        b, lanes = e.ir, e.target.lanes
-        width = columns_of(self.format, self.dim, 4 * lanes).size
-        for first, starts in row_groups(e, self.format, self.dim, rows, count):
-            scales, biases = group_header(e, self.format, starts)
-            with e.loop(0, query_count) as number:
-                query = e.offset(queries, number, width + 4 * lanes)
-                step, center, slack, total = (
-                    e.splat(e.load(e.offset(query, width + 4 * at), F32), lanes)
-                    for at in (_STEP, _CENTER, _SLACK, _SUM)
-                )
-                products = b.sitofp(self._products(e, starts, query), step.type)
-                slack = e.call(f"llvm.copysign.v{lanes}f32", step.type, [slack, scales])
-                bound = e.multiply_add(products, step, b.fadd(center, slack))
-                store_hits(e, e.multiply_add(bound, scales, b.fmul(total, biases)), floors, hits, number, first)
+        width = columns_of(self.format, self.dim, 4 * e.target.lanes).size + 4 * e.target.lanes
+        groups = listed_groups if self.listed else _consecutive_groups
+        for first, starts in groups(e, self.format.row_bytes(self.dim), rows, count):
+            header = group_header(e, self.format, starts)
+            bounds = self._bounds(e, starts, header, queries, prefetch=not self.listed)
+            store_hits(e, bounds, floors, hits, I64(0), first)
+            with e.loop(1, query_count) as number:
+                bounds = self._bounds(e, starts, header, e.offset(queries, number, width), prefetch=False)
+                store_hits(e, bounds, floors, hits, number, first)
 
-    def _products(self, e: Emitter, starts: Sequence[Value], query: Value) -> Value:
+    def _bounds(
+        self, e: Emitter, starts: Sequence[Value], header: tuple[Value, Value], query: Value, prefetch: bool
+    ) -> Value:
+        b, lanes, (scales, biases) = e.ir, e.target.lanes, header
+        floats = e.offset(query, columns_of(self.format, self.dim, 4 * lanes).size)
+        step, center, slack, total = (
+            e.splat(e.load(e.offset(floats, 4 * at), F32), lanes) for at in (_STEP, _CENTER, _SLACK, _SUM)
+        )
+        products = b.sitofp(self._products(e, starts, query, prefetch), step.type)
+        slack = e.call(f"llvm.copysign.v{lanes}f32", step.type, [slack, scales])
+        return e.multiply_add(e.multiply_add(products, step, b.fadd(center, slack)), scales, b.fmul(total, biases))
+
+    def _products(self, e: Emitter, starts: Sequence[Value], query: Value, prefetch: bool) -> Value:
+        """Prefetches as many bytes as it loads, as it goes: a burst of prefetches would stall the arithmetic."""
         b, lanes = e.ir, e.target.lanes
         sums = [e.variable(ir.Constant(ir.VectorType(I32, lanes), None)) for _ in starts]
+        ahead, headers = e.offset(starts[0], _BYTES_AHEAD), lanes * self.format.header_bytes
+        for at in range(0, headers * prefetch, CACHE_LINE):
+            e.prefetch(e.offset(ahead, at - headers))
         for vector, unit, units, _ in along_a_row(e, self.format, self.dim, 4 * lanes):
-            for start, slot in zip(starts, sums, strict=True):
+            for row, (start, slot) in enumerate(zip(starts, sums, strict=True)):
+                if prefetch and row * units % CACHE_LINE < units:
+                    e.prefetch(e.offset(e.offset(ahead, unit, lanes), row * units))
                 for plane, codes in enumerate(self._codes(e, e.offset(start, unit), units)):
                     weights = e.load(e.offset(query, e.offset(vector, plane), 4 * lanes), I32, lanes)
                     b.store(add_byte_products(e, b.load(slot), [codes], [weights]), slot)

@@ -18,6 +18,7 @@ from cpu_tbe.formats import Format
 from cpu_tbe.system.arrays import CACHE_LINE, Floats, Ints
 
 BLOCK = 256  # rows in one call
+MOST_ROWS_AHEAD = 128  # that a kernel prefetches
 HIT_BYTES = 2  # for each vector of scores, with a bit for each of its rows
 _FLOAT = 4
 _ROWS_AT_ONCE = 4
@@ -41,7 +42,7 @@ _Term: TypeAlias = Callable[[_Vector], tuple[Value, Value]]  # two factors
 
 
 def rows_ahead(row_bytes: int) -> int:
-    return max(4, min(BLOCK // 2, _BYTES_AHEAD // row_bytes))
+    return max(4, min(MOST_ROWS_AHEAD, _BYTES_AHEAD // row_bytes))
 
 
 def queries_at_once(target: Target) -> int:
@@ -90,9 +91,8 @@ def widened(e: Emitter, vector: Value, lanes: int) -> Value:
     return e.shuffle(vector, ir.Constant(vector.type, None), [min(lane, lanes_of(vector)) for lane in range(lanes)])
 
 
-def row_groups(e: Emitter, format: Format, dim: int, rows: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """Inside a loop, gives a group's first position and its rows' addresses."""
-    size = format.row_bytes(dim)
+def listed_groups(e: Emitter, size: int, rows: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+    """Inside a loop over rows of `size` bytes, gives a group's first position and its rows' addresses."""
     with e.loop(0, count, e.target.lanes) as first:
         listed = [e.offset(rows, e.offset(first, row), 8) for row in range(e.target.lanes)]
         for at in listed:
@@ -194,7 +194,7 @@ class Similarity:
             e.store(e.offset(scores, e.offset(first, query, BLOCK), _FLOAT), score)
             store_hits(e, score, floors, hits, query, first)
 
-        for first, starts in row_groups(e, self.format, self.dim, rows, count):
+        for first, starts in listed_groups(e, self.format.row_bytes(self.dim), rows, count):
             header = group_header(e, self.format, starts) if has_one_header(self.format, self.dim) else None
             from_table, squares = partial(self._walk, e, starts), [partial(_square, e, header)] * self.cosine
             if not self.several:

@@ -10,7 +10,7 @@ from cpu_tbe.codegen.intrinsics import address, call, fetch_add, load_int64, loa
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.kernels.hash_map import is_set, key_at, list_at, lowest_bit
-from cpu_tbe.kernels.similarity import BLOCK, HIT_BYTES
+from cpu_tbe.kernels.similarity import BLOCK, HIT_BYTES, MOST_ROWS_AHEAD
 from cpu_tbe.kernels.threads import Threaded, new_cursor
 from cpu_tbe.system.arrays import CACHE_LINE, Array, Floats, Ints
 
@@ -112,26 +112,62 @@ def _pick(settings: Ints, hits: Ints, first: int, excluded: _Excluded, query: in
 
 
 @native(borrows=True)
-def _scan_block(
-    settings: Ints, work: _Work, first: int, rows: int, queries: Floats, start: int, excluded: _Excluded, heaps: _Heaps
+def _list_addresses(settings: Ints, start: int, addresses: Ints) -> None:
+    """Past the last row they repeat it, for spare lanes and prefetches."""
+    data, size, listed = settings[DATA], settings[ROW_BYTES], settings[LISTED]
+    count = min(len(addresses), settings[ROWS] - start)
+    if listed:
+        for at in range(count):
+            addresses[at] = data + load_int64(listed + 8 * (start + at)) * size
+    else:
+        row = data + start * size
+        for at in range(count):
+            addresses[at], row = row, row + size
+    for at in range(count, len(addresses)):
+        addresses[at] = addresses[count - 1]
+
+
+@native(inline=True, borrows=True)
+def _screen(settings: Ints, work: _Work, first: int, start: int, queries: int) -> int:
+    """The number of hits in a block. Where it cannot be screened, as at a table's end, every row counts as one."""
+    count, rows = min(BLOCK, settings[ROWS] - first), settings[DATA] + first * settings[ROW_BYTES]
+    if not settings[SCREENING] or (count < BLOCK and not settings[LISTED]):
+        return queries * BLOCK
+    if settings[LISTED]:
+        _list_addresses(settings, first, work.addresses)
+        rows = address(work.addresses)
+    rounded, floors = settings[ROUNDED] + start * settings[ROUNDED_BYTES], address(work.floors) + 4 * start
+    call(settings[SCREENING], (rows, count, rounded, queries, floors, address(work.hits)))
+    found = 0
+    for word in range(queries * _hit_words(settings)):
+        found += count_bits(work.hits[word])
+    return found
+
+
+@native(inline=True, borrows=True)
+def _hit_words(settings: Ints) -> int:
+    """For one query in a block."""
+    return int(BLOCK * HIT_BYTES // 8 // settings[LANES])
+
+
+@native(borrows=True)
+def _score_block(
+    settings: Ints,
+    work: _Work,
+    first: int,
+    screened: bool,
+    queries: Floats,
+    start: int,
+    excluded: _Excluded,
+    heaps: _Heaps,
 ) -> bool:
-    """For the queries from `start` on that fit the cache. `rows` points to the block's addresses. False on overflow."""
+    """For the queries from `start` on that fit the cache: all rows, or if `screened` the hits. False on overflow."""
     count, real = min(BLOCK, settings[ROWS] - first), min(_QUERIES_IN_CACHE, len(heaps.rows) - start)
     floors, scores, hits = address(work.floors) + 4 * start, address(work.scores), address(work.hits)
-    words, decoded = BLOCK // settings[LANES] * HIT_BYTES // 8, address(work.decoded) + CACHE_LINE - 1 & -CACHE_LINE
-    screened = False
-    if settings[SCREENING]:
-        call(
-            settings[SCREENING], (rows, count, settings[ROUNDED] + start * settings[ROUNDED_BYTES], real, floors, hits)
-        )
-        found = 0
-        for word in range(real * words):
-            found += count_bits(work.hits[word])
-        if not found:
-            return True
-        screened = found * _SCREENED_AT_BEST <= real * BLOCK
+    words, decoded = _hit_words(settings), address(work.decoded) + CACHE_LINE - 1 & -CACHE_LINE
     if not screened:
-        padded = min(_QUERIES_IN_CACHE, len(queries) - start)
+        _list_addresses(settings, first, work.addresses)
+        rows, padded = address(work.addresses), min(_QUERIES_IN_CACHE, len(queries) - start)
         call(settings[KERNEL], (rows, count, address(queries[start]), padded, floors, scores, hits, decoded))
     places, addresses, keys = work.picks[0], work.picks[1], settings[KEYS]
     for slot in range(real):
@@ -139,7 +175,8 @@ def _scan_block(
         picked = _pick(settings, work.hits[slot * words : (slot + 1) * words], first, excluded, query, places)
         if screened and picked:
             for at in range(picked + settings[LANES]):
-                addresses[at] = load_int64(rows + 8 * places[min(at, picked - 1)])
+                row = _row_at(settings, first + places[min(at, picked - 1)])
+                addresses[at] = settings[DATA] + row * settings[ROW_BYTES]
             arguments = (
                 address(addresses),
                 picked,
@@ -163,26 +200,6 @@ def _scan_block(
 
 
 @native(borrows=True)
-def _list_addresses(settings: Ints, start: int, addresses: Ints) -> None:
-    """Past the last row they repeat it, for spare lanes and prefetches."""
-    data, size, listed, count = (
-        settings[DATA],
-        settings[ROW_BYTES],
-        settings[LISTED],
-        min(len(addresses), settings[ROWS] - start),
-    )
-    if listed:
-        for at in range(count):
-            addresses[at] = data + load_int64(listed + 8 * (start + at)) * size
-    else:
-        row = data + start * size
-        for at in range(count):
-            addresses[at], row = row, row + size
-    for at in range(count, min(count + BLOCK, len(addresses))):
-        addresses[at] = addresses[count - 1]
-
-
-@native(borrows=True)
 def _claim_chunks(
     settings: Ints, cursor: Ints, queries: Floats, excluded: _Excluded, heaps: _Heaps, work: _Work
 ) -> bool:
@@ -190,11 +207,12 @@ def _claim_chunks(
         chunk = fetch_add(address(cursor), CHUNK)
         if chunk >= settings[ROWS]:
             return True
-        _list_addresses(settings, chunk, work.addresses)
         for first in range(chunk, min(chunk + CHUNK, settings[ROWS]), BLOCK):
-            rows = address(work.addresses) + 8 * (first - chunk)
             for start in range(0, len(heaps.rows), _QUERIES_IN_CACHE):
-                if not _scan_block(settings, work, first, rows, queries, start, excluded, heaps):
+                together = min(_QUERIES_IN_CACHE, len(heaps.rows) - start)
+                found = _screen(settings, work, first, start, together)
+                screened = found * _SCREENED_AT_BEST <= together * BLOCK
+                if found and not _score_block(settings, work, first, screened, queries, start, excluded, heaps):
                     return False
 
 
@@ -206,7 +224,7 @@ def _work(
     worker = fetch_add(address(workers), 1)
     together = min(len(queries), _QUERIES_IN_CACHE)
     work = _Work(
-        np.empty(CHUNK + BLOCK, np.int64),
+        np.empty(BLOCK + MOST_ROWS_AHEAD, np.int64),
         np.full(len(queries), -np.inf, np.float32),
         np.empty(together * BLOCK, np.float32),
         np.zeros(together * BLOCK // 8, np.int64),

@@ -31,6 +31,9 @@ def check_search(format, dim, metric, rows=9001):
     alone = TBE([table], threads=1).search("t", queries[49:], 20, metric)
     assert (alone.ids == ids[49]).all()
     assert (alone.scores == scores[49]).all()
+    listed = tbe.search("t", queries, 20, metric, allow=[np.union1d(ids, np.arange(0, rows, 2))] * 50)
+    assert (listed.ids == ids).all()
+    assert (listed.scores == scores).all()
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine"])
