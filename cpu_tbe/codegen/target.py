@@ -45,6 +45,11 @@ class Target:
             return self.triple.partition("-")[0]
         return {16: "avx512", 8: "avx2" if self.has_fma else "avx"}.get(self.lanes, "sse")
 
+    @property
+    def bytes_ahead(self) -> int:
+        """How far to prefetch scattered rows from memory: the best on Zen 5, and on Zen 3, which has fewer buffers."""
+        return (14 if self.lanes == 16 else 8) << 10
+
     def machine(self) -> Any:
         return _machine(self.triple, self.cpu, self.features)
 

@@ -14,7 +14,6 @@ from cpu_tbe.codegen.vectors import I8, I64, Emitter, Value, cover
 from cpu_tbe.system.arrays import CACHE_LINE, Bytes, Ints
 
 JOB_WORDS = 5  # a flat list is quicker to build than a matrix
-_BYTES_AHEAD = 4096
 _UNROLLED_BYTES = 256
 
 
@@ -28,7 +27,7 @@ class Scatter:
         def place(at: Value) -> Value:
             return e.offset(table, e.load(e.offset(rows, at, 8), I64), self.size)
 
-        ahead, last = max(1, _BYTES_AHEAD // (self.size + CACHE_LINE)), e.offset(count, -1)
+        ahead, last = max(1, e.target.bytes_ahead // 2 // (self.size + CACHE_LINE)), e.offset(count, -1)
         with e.loop(0, count) as at:
             later = place(e.minimum(e.offset(at, ahead), last))
             self._copy(e, place(at), e.offset(source, at, self.size), later)

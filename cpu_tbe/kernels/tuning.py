@@ -11,6 +11,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, load_integer
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
+from cpu_tbe.codegen.target import current_target
 from cpu_tbe.kernels.driver import (
     AHEAD,
     BAGS,
@@ -36,7 +37,7 @@ _HORIZON = 1 << 20  # the working set is the rows that this many ids touch
 # Rows come from memory when all working sets together outgrow a share of a typical last-level cache,
 # unless a feature's own is so small that it is read again before it can be evicted.
 _SHARED_CACHE, _ALWAYS_CACHED = 8 << 20, 128 << 10
-_BYTES_AHEAD = (6144, 8192)  # cached, streaming; even a shared cache is many short rows away
+_CACHED_BYTES_AHEAD = 6144  # even a shared cache is many short rows away
 _NANOSECONDS_PER_LINE = (1.5, 5.0)  # only to tell a call worth waking threads for; a factor of 2 is close enough
 _NANOSECONDS_PER_OUTPUT_BYTE = 0.03
 
@@ -105,8 +106,8 @@ def _working_bytes(profiles: Array, plan: Ints, feature: int) -> float:
     return float(min(profiles[feature, WORKING_ROWS], plan[feature, STORED_ROWS]) * plan[feature, ROW_BYTES])
 
 
-@native(readonly("float64", 2), writable("int64", 2), hold_gil=True)
-def _choose(profiles: Array, plan: Ints) -> float:
+@native(readonly("float64", 2), writable("int64", 2), numba.int64, hold_gil=True)
+def _choose(profiles: Array, plan: Ints, streaming_bytes_ahead: int) -> float:
     """Write each feature's choices into the plan, and return the expected nanoseconds for an id."""
     total = ids = nanoseconds = 0.0
     for feature in range(len(plan)):
@@ -115,7 +116,8 @@ def _choose(profiles: Array, plan: Ints) -> float:
         streams = int(total > _SHARED_CACHE and _working_bytes(profiles, plan, feature) > _ALWAYS_CACHED)
         span = plan[feature, ROW_BYTES] + CACHE_LINE
         plan[feature, STREAMS] = streams
-        plan[feature, AHEAD] = min(max(_BYTES_AHEAD[streams] // span, 4), MAX_AHEAD)
+        bytes_ahead = streaming_bytes_ahead if streams else _CACHED_BYTES_AHEAD
+        plan[feature, AHEAD] = min(max(bytes_ahead // span, 4), MAX_AHEAD)
         plan[feature, EXPECT_ONE_ID] = 2 * profiles[feature, ONE_ID_CALLS] > profiles[feature, CALLS]
         share = profiles[feature, SEEN_IDS] + 1e-3
         ids += share
@@ -134,7 +136,7 @@ class Tuner:
         self._observing = threading.Lock()
         self._calls = 0
         self._last_call = (0, 0)
-        self._nanoseconds_per_id = _choose(self._profiles, plan)
+        self._nanoseconds_per_id = _choose(self._profiles, plan, current_target().bytes_ahead)
         warm(_observe)
 
     def workers(self, ids: int, output_bytes: int) -> int:
@@ -158,7 +160,7 @@ class Tuner:
         try:
             raw = ids.view(np.uint8), ids.itemsize, offsets.view(np.uint8), offsets.itemsize
             _observe(self._profiles, self._samples, segments, batch, *raw)
-            self._nanoseconds_per_id = _choose(self._profiles, self._plan)
+            self._nanoseconds_per_id = _choose(self._profiles, self._plan, current_target().bytes_ahead)
             self._last_call = len(ids), output_bytes
         finally:
             self._observing.release()

@@ -6,6 +6,7 @@ import pytest
 from cpu_tbe import TBE, Feature, Table
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.codegen.jit import compile_kernel
+from cpu_tbe.codegen.target import current_target
 from cpu_tbe.kernels import driver
 from cpu_tbe.system.cgroups import usable_cpus
 from tests.reference import FORMATS, random_bags
@@ -60,7 +61,8 @@ def test_prefetching_follows_the_working_set_not_the_table():
     rng = np.random.default_rng(0)
     tbe = TBE([make_table("t", 500_000, 64, "int8", rng)], threads=2)
     assert "streaming" in tbe.explain()
-    for limit, choice in ((200, "cached, prefetched 46 ahead"), (500_000, "streaming, prefetched 62 ahead")):
+    ahead = 108 if current_target().name == "avx512" else 62
+    for limit, choice in ((200, "cached, prefetched 46 ahead"), (500_000, f"streaming, prefetched {ahead} ahead")):
         for _ in range(600):
             tbe.lookup(rng.integers(0, limit, 1000), [0, 1000])
         assert choice in tbe.explain()
