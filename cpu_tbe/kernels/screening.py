@@ -26,7 +26,7 @@ from cpu_tbe.kernels.similarity import (
 from cpu_tbe.system.arrays import CACHE_LINE, Floats
 
 _STEP, _CENTER, _SLACK, _SUM = range(4)  # the floats after a query's bytes
-_BYTES_AHEAD = 8192
+_BYTES_AHEAD = 8192  # of consecutive rows; `Target.bytes_ahead` is for scattered ones
 
 
 def can_screen(format: Format, dim: int, target: Target) -> bool:
@@ -67,14 +67,14 @@ class Screening:
         self, e: Emitter, rows: Value, count: Value, queries: Value, query_count: Value, floors: Value, hits: Value
     ) -> None:
         """As `Similarity`, but gives only hits, and a few too many."""
-        width = columns_of(self.format, self.dim, 4 * e.target.lanes).size + 4 * e.target.lanes
+        query_bytes = columns_of(self.format, self.dim, 4 * e.target.lanes).size + 4 * e.target.lanes
         groups = listed_groups if self.listed else _consecutive_groups
         for first, starts in groups(e, self.format.row_bytes(self.dim), rows, count):
             header = group_header(e, self.format, starts)
-            bounds = self._bounds(e, starts, header, queries, prefetch=not self.listed)
-            store_hits(e, bounds, floors, hits, I64(0), first)
-            with e.loop(1, query_count) as number:
-                bounds = self._bounds(e, starts, header, e.offset(queries, number, width), prefetch=False)
+            if not self.listed:  # the first query prefetches for all
+                store_hits(e, self._bounds(e, starts, header, queries, prefetch=True), floors, hits, I64(0), first)
+            with e.loop(0 if self.listed else 1, query_count) as number:
+                bounds = self._bounds(e, starts, header, e.offset(queries, number, query_bytes), prefetch=False)
                 store_hits(e, bounds, floors, hits, number, first)
 
     def _bounds(
@@ -94,8 +94,8 @@ class Screening:
         b, lanes = e.ir, e.target.lanes
         sums = [e.variable(ir.Constant(ir.VectorType(I32, lanes), None)) for _ in starts]
         ahead, headers = e.offset(starts[0], _BYTES_AHEAD), lanes * self.format.header_bytes
-        for at in range(0, headers * prefetch, CACHE_LINE):
-            e.prefetch(e.offset(ahead, at - headers))
+        if prefetch:
+            e.prefetch_span(e.offset(ahead, -headers), headers, CACHE_LINE)
         for vector, unit, units, _ in along_a_row(e, self.format, self.dim, 4 * lanes):
             for row, (start, slot) in enumerate(zip(starts, sums, strict=True)):
                 if prefetch and row * units % CACHE_LINE < units:

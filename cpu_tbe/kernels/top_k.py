@@ -130,12 +130,10 @@ def _list_addresses(settings: Ints, start: int, addresses: Ints) -> None:
 @native(inline=True, borrows=True)
 def _screen(settings: Ints, work: _Work, first: int, start: int, queries: int) -> int:
     """The number of hits in a block. Where it cannot be screened, as at a table's end, every row counts as one."""
-    count, rows = min(BLOCK, settings[ROWS] - first), settings[DATA] + first * settings[ROW_BYTES]
+    count = min(BLOCK, settings[ROWS] - first)
     if not settings[SCREENING] or (count < BLOCK and not settings[LISTED]):
         return queries * BLOCK
-    if settings[LISTED]:
-        _list_addresses(settings, first, work.addresses)
-        rows = address(work.addresses)
+    rows = address(work.addresses) if settings[LISTED] else settings[DATA] + first * settings[ROW_BYTES]
     rounded, floors = settings[ROUNDED] + start * settings[ROUNDED_BYTES], address(work.floors) + 4 * start
     call(settings[SCREENING], (rows, count, rounded, queries, floors, address(work.hits)))
     found = 0
@@ -166,7 +164,6 @@ def _score_block(
     floors, scores, hits = address(work.floors) + 4 * start, address(work.scores), address(work.hits)
     words, decoded = _hit_words(settings), address(work.decoded) + CACHE_LINE - 1 & -CACHE_LINE
     if not screened:
-        _list_addresses(settings, first, work.addresses)
         rows, padded = address(work.addresses), min(_QUERIES_IN_CACHE, len(queries) - start)
         call(settings[KERNEL], (rows, count, address(queries[start]), padded, floors, scores, hits, decoded))
     places, addresses, keys = work.picks[0], work.picks[1], settings[KEYS]
@@ -199,6 +196,24 @@ def _score_block(
     return True
 
 
+@native(inline=True, borrows=True)
+def _scan_block(settings: Ints, work: _Work, first: int, queries: Floats, excluded: _Excluded, heaps: _Heaps) -> bool:
+    """Lists the block's addresses once, and only if a kernel needs them. False on overflow."""
+    has_addresses = settings[LISTED] != 0
+    if has_addresses:
+        _list_addresses(settings, first, work.addresses)
+    for start in range(0, len(heaps.rows), _QUERIES_IN_CACHE):
+        together = min(_QUERIES_IN_CACHE, len(heaps.rows) - start)
+        found = _screen(settings, work, first, start, together)
+        screened = found * _SCREENED_AT_BEST <= together * BLOCK
+        if not screened and not has_addresses:
+            _list_addresses(settings, first, work.addresses)
+            has_addresses = True
+        if found and not _score_block(settings, work, first, screened, queries, start, excluded, heaps):
+            return False
+    return True
+
+
 @native(borrows=True)
 def _claim_chunks(
     settings: Ints, cursor: Ints, queries: Floats, excluded: _Excluded, heaps: _Heaps, work: _Work
@@ -208,12 +223,8 @@ def _claim_chunks(
         if chunk >= settings[ROWS]:
             return True
         for first in range(chunk, min(chunk + CHUNK, settings[ROWS]), BLOCK):
-            for start in range(0, len(heaps.rows), _QUERIES_IN_CACHE):
-                together = min(_QUERIES_IN_CACHE, len(heaps.rows) - start)
-                found = _screen(settings, work, first, start, together)
-                screened = found * _SCREENED_AT_BEST <= together * BLOCK
-                if found and not _score_block(settings, work, first, screened, queries, start, excluded, heaps):
-                    return False
+            if not _scan_block(settings, work, first, queries, excluded, heaps):
+                return False
 
 
 @native()
