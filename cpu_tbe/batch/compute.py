@@ -10,9 +10,9 @@ import pyarrow as pa
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.errors import BadId, ConfigError
-from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.inputs.columns import Column
-from cpu_tbe.model.inputs.nested_lists import flattened, nested_shapes
+from cpu_tbe.inputs.batch import Batch
+from cpu_tbe.inputs.columns import Column
+from cpu_tbe.inputs.nested_lists import flattened, nested_shapes
 from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Floats, Ints
 

@@ -13,7 +13,7 @@ from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.datafiles.rows import BadRow, WantedColumns
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.columns import Column, Frame, RawColumns, as_column, checked_column
+from cpu_tbe.inputs.columns import Column, Frame, RawColumns, as_column, checked_column
 from cpu_tbe.snapshot.manifest import read_manifest
 from cpu_tbe.snapshot.root import Snapshot
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from cpu_tbe.batch.recommending import TopK
 from cpu_tbe.errors import InvalidInput, check_name, shown, unknown
+from cpu_tbe.inputs.encoder import Needs
 from cpu_tbe.model.heads import imported
-from cpu_tbe.model.inputs.encoder import Needs
 from cpu_tbe.model.item_vectors import check_output
 from cpu_tbe.model.model import SCORE, Model
 from cpu_tbe.snapshot.config import InputConfig

@@ -14,7 +14,7 @@ from cpu_tbe.errors import InvalidInput
 from cpu_tbe.formats import BY_NAME, DEFAULT_METHOD
 from cpu_tbe.snapshot.tensor_file import Tensor, file_chunks
 from cpu_tbe.system.arrays import FLOAT32, Floats
-from cpu_tbe_quant.importers import open_checkpoint
+from cpu_tbe_quant.checkpoints.readers import open_checkpoint
 
 _DIM, _TABLES, _BLOCK_ROWS = 128, 4, 8192
 # A child's peak starts at its parent's size, so a small process in between starts the command and reports on it.

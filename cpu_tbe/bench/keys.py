@@ -28,10 +28,10 @@ from cpu_tbe.embedding.keys import KEY_TYPES, Keys, KeyType
 from cpu_tbe.embedding.stored_keys import StoredKeys
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.writer import open_live
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import read_verified

@@ -22,7 +22,7 @@ from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race
 from cpu_tbe.embedding.plan import NO_WEIGHTS
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.model import Model
 from cpu_tbe.model.reshard import reshard
 from cpu_tbe.snapshot.folder import read_verified

@@ -9,14 +9,14 @@ from cpu_tbe.codegen.ahead import compiling_ahead
 
 # The modules with the longest compiles that each command will need, for other cores to start on.
 COMPILED_AHEAD = {
-    "score": ("cpu_tbe.model.inputs.native_pass", "cpu_tbe.graph.runtime", "cpu_tbe.datafiles.tokenizer"),
+    "score": ("cpu_tbe.inputs.native_pass", "cpu_tbe.graph.runtime", "cpu_tbe.datafiles.tokenizer"),
     "serve": (
-        "cpu_tbe.model.inputs.native_pass",
+        "cpu_tbe.inputs.native_pass",
         "cpu_tbe_server.protocols.v2.tensors",
         "cpu_tbe.graph.runtime",
         "cpu_tbe_server.service.merging",
         "cpu_tbe.graph.lookups",
-        "cpu_tbe.model.inputs.from_python",
+        "cpu_tbe.inputs.from_python",
     ),
 }
 

@@ -63,10 +63,10 @@ def convert(
     producers = dict(map(_included, includes or ()))
 
     from cpu_tbe.snapshot.folder import require_new
-    from cpu_tbe_quant import summary
-    from cpu_tbe_quant.config import read_config
+    from cpu_tbe_quant.config.model_config import read_config
     from cpu_tbe_quant.conversion import Options, read_model, write_model
-    from cpu_tbe_quant.starter import starter_for
+    from cpu_tbe_quant.report import summary
+    from cpu_tbe_quant.starter.config_text import starter_for
 
     options = Options(format, method, dense_format, budget, sample)
     if model_dir is None:
@@ -77,7 +77,7 @@ def convert(
     require_new(model_dir)  # before the long search for a budget
     proof = None
     if verify is not None and expect is not None:
-        from cpu_tbe_quant.verify import Verification
+        from cpu_tbe_quant.report.verify import Verification
 
         proof = Verification.of(
             original, verify, expect, expect_column, _DEFAULT_TOLERANCE if tolerance is None else tolerance

@@ -20,7 +20,7 @@ def inspect(
     ] = False,
 ) -> None:
     """Show a model's tables, sizes, quantization error, features, columns, outputs and engine."""
-    from cpu_tbe_quant import summary
+    from cpu_tbe_quant.report import summary
 
     if weights_spec:
         print(json.dumps({key: vars(spec) for key, spec in cpu_tbe.weights_spec(model_dir).items()}, indent=1))

@@ -29,9 +29,9 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Compare a model with its float original: size, error, score drift, AUC and log-loss."""
-    from cpu_tbe_quant.comparison import METRIC_COLUMNS, Pair, drift_details, drift_line, metric_rows, rows_text
-    from cpu_tbe_quant.page import render_page
-    from cpu_tbe_quant.summary import print_tables
+    from cpu_tbe_quant.report.comparison import METRIC_COLUMNS, Pair, drift_details, drift_line, metric_rows, rows_text
+    from cpu_tbe_quant.report.page import render_page
+    from cpu_tbe_quant.report.summary import print_tables
     from cpu_tbe_quant.terminal import print_table, progress
 
     pair = Pair(model_dir, original)

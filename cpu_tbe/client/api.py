@@ -16,8 +16,8 @@ from cpu_tbe.client.search import Matches, Searches
 from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.inputs.columns import Column, Columns, Context
 from cpu_tbe.live.stream import Stream, check_entry_size
-from cpu_tbe.model.inputs.columns import Column, Columns, Context
 from cpu_tbe.snapshot.delta import encode_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Ints, as_count

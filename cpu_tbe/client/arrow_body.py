@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.model.inputs.columns import as_column
+from cpu_tbe.inputs.columns import as_column
 
 _types = pa.types
 _OF_PYTHON = {str: pa.large_string(), int: pa.int64(), float: pa.float64()}

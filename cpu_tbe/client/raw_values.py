@@ -9,9 +9,9 @@ import numpy as np
 
 from cpu_tbe.client import wire
 from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown
-from cpu_tbe.model.inputs.cells import rounded_value
-from cpu_tbe.model.inputs.columns import Column, RawColumns, as_column, as_list, checked_column
-from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
+from cpu_tbe.inputs.cells import rounded_value
+from cpu_tbe.inputs.columns import Column, RawColumns, as_column, as_list, checked_column
+from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
 
 Status = dict[str, Any]
 _ARROW_FROM_VALUES = (

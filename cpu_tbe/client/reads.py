@@ -15,7 +15,7 @@ from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.raw_values import RawRequest, Status
 from cpu_tbe.client.transport import Transport
 from cpu_tbe.errors import InvalidInput, UnknownName, unknown
-from cpu_tbe.model.inputs.columns import Columns, Context, RawColumns
+from cpu_tbe.inputs.columns import Columns, Context, RawColumns
 from cpu_tbe.system.arrays import MAX_INT64, Floats, as_count
 
 _SCORE = "score"

@@ -11,7 +11,7 @@ from cpu_tbe.client import wire
 from cpu_tbe.client.reads import Reads, raw_columns, version_of
 from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
 from cpu_tbe.errors import BadValue, InvalidInput
-from cpu_tbe.model.inputs.columns import Columns, Context
+from cpu_tbe.inputs.columns import Columns, Context
 from cpu_tbe.system.arrays import Array, Floats, as_floats
 
 

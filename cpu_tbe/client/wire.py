@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, TableFull, UnknownName, shown
-from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
+from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.system.arrays import Array, Floats, as_floats, as_integers
 
 Ids = Mapping[str, ArrayLike | tuple[ArrayLike, ...]]  # by feature; `Client.predict` gives the shapes

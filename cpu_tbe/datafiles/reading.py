@@ -16,7 +16,7 @@ from cpu_tbe.datafiles.rows import BadFile, Chunk, Chunks, ReadOptions, Rows, Wa
 from cpu_tbe.datafiles.sources import Source, opened
 from cpu_tbe.datafiles.text import is_unicode
 from cpu_tbe.datafiles.typed_values import read_typed_values
-from cpu_tbe.model.inputs.encoder import KnownTexts
+from cpu_tbe.inputs.encoder import KnownTexts
 from cpu_tbe.snapshot.config import InputConfig
 
 # Checksums, notes, backups and unfinished copies.

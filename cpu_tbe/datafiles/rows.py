@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.model.batch import Fault
+from cpu_tbe.inputs.batch import Fault
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.system.arrays import Array
 

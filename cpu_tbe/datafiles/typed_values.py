@@ -16,7 +16,7 @@ from cpu_tbe.datafiles.rows import BadFile, ReadOptions, Rows, normalized
 from cpu_tbe.datafiles.spelling import SPACES, text_bytes
 from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.errors import shown
-from cpu_tbe.model.inputs.encoder import KnownTexts
+from cpu_tbe.inputs.encoder import KnownTexts
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 _NULL = r"NA|NaN|nan|NULL|null|<NA>|\\N"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.heads import Head
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.table_record import VectorsRecord
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.model.inputs.text import xxh64
+from cpu_tbe.inputs.text import xxh64
 from cpu_tbe.system.arrays import Bytes, Ints
 
 

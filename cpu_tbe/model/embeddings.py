@@ -7,9 +7,9 @@ import numpy as np
 
 from cpu_tbe.embedding.plan import Plan
 from cpu_tbe.errors import BadId
+from cpu_tbe.inputs.batch import Batch
+from cpu_tbe.inputs.padding import Padding
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_STRIDE
-from cpu_tbe.model.batch import Batch
-from cpu_tbe.model.inputs.padding import Padding
 from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe.system.arrays import Floats
 

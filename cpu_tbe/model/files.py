@@ -13,11 +13,11 @@ from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.embedding.stored_keys import MAX_CAPACITY, StoredKeys
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
+from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.id_rules import IdRules
-from cpu_tbe.model.inputs.python_values import PACKING_ERRORS, pack
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.folder import MANIFEST, FileLoader, load_tensors, new_folder, tensors_under, write_file
 from cpu_tbe.snapshot.key_file import KEYS, key_tensors
 from cpu_tbe.snapshot.manifest import FORMAT_VERSION, HeadRecord, Manifest, encode_manifest, table_key

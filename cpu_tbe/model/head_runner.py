@@ -17,7 +17,7 @@ from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.one_call import GIVE_UP, fetch_and_run
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.weights import Weights
-from cpu_tbe.model.batch import Batch, Fault
+from cpu_tbe.inputs.batch import Batch, Fault
 from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.system.arrays import Array, Floats, Ints
 

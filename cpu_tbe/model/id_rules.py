@@ -11,7 +11,7 @@ import xxhash
 
 from cpu_tbe.embedding.change import TableChange
 from cpu_tbe.errors import Error, InvalidInput
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.system.arrays import Ints
 

@@ -32,7 +32,10 @@ from cpu_tbe.graph.lookups import RequestKind, Sources
 from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.program import Program
 from cpu_tbe.graph.weights import Weights
-from cpu_tbe.model.batch import Batch, Fault, by_row
+from cpu_tbe.inputs.batch import Batch, Fault, by_row
+from cpu_tbe.inputs.columns import Column, Columns, Context
+from cpu_tbe.inputs.encoder import Encoder, Needs
+from cpu_tbe.inputs.padding import Padding
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import Description, describe
 from cpu_tbe.model.embeddings import Embeddings
@@ -42,9 +45,6 @@ from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
-from cpu_tbe.model.inputs.columns import Column, Columns, Context
-from cpu_tbe.model.inputs.encoder import Encoder, Needs
-from cpu_tbe.model.inputs.padding import Padding
 from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig

@@ -15,6 +15,8 @@ MOVED: dict[str, tuple[str, ...]] = {
     "cpu_tbe.table": ("cpu_tbe.embedding.table", "cpu_tbe.embedding.codec"),
     "cpu_tbe.tbe": ("cpu_tbe.embedding.tbe",),
     "cpu_tbe.model.config": ("cpu_tbe.snapshot.config",),
+    "cpu_tbe.model.inputs": ("cpu_tbe.inputs",),
+    "cpu_tbe.model.inputs.vocabulary": ("cpu_tbe.inputs.vocabulary",),
     "cpu_tbe.ssd": ("cpu_tbe.backends.ssd",),
     "cpu_tbe.ssd.settings": ("cpu_tbe.backends.ssd.settings",),
     "cpu_tbe.sharding": ("cpu_tbe.backends.sharding",),

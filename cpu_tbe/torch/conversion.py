@@ -24,12 +24,12 @@ from cpu_tbe.torch.managed_collisions import (
 from cpu_tbe.torch.padded_bags import NO_ID
 from cpu_tbe.torch.sources import refuse_unsupported_parts
 from cpu_tbe.torch.state import identity
-from cpu_tbe_quant.managed_collisions import IdMap
+from cpu_tbe_quant.tables.managed_collisions import IdMap
 
 if TYPE_CHECKING:
-    from cpu_tbe_quant.config import ModelConfig
+    from cpu_tbe_quant.config.model_config import ModelConfig
     from cpu_tbe_quant.onnx_import.proof import Module
-    from cpu_tbe_quant.original import Original
+    from cpu_tbe_quant.precision.original import Original
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -49,7 +49,7 @@ def convert(
     `args` and `kwargs` are an example batch. Its tensors become columns, named after their dict keys or parameters.
     `config` is a model.toml, or a dict of its sections. The module is read in evaluation mode, and left as it was.
     """
-    from cpu_tbe_quant.config import config_of, read_config
+    from cpu_tbe_quant.config.model_config import config_of, read_config
     from cpu_tbe_quant.conversion import Options, write_model
 
     if not isinstance(module, torch.nn.Module):

@@ -15,10 +15,10 @@ from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.torch.flat_module import FlatModule
 from cpu_tbe.torch.state import identity
-from cpu_tbe_quant.importers.torch_tensors import to_numpy, type_name
+from cpu_tbe_quant.checkpoints.readers.torch_tensors import to_numpy, type_name
+from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.onnx_import.files import DTYPES
 from cpu_tbe_quant.onnx_import.source import Source, read_source
-from cpu_tbe_quant.stored_tensor import StoredTensor
 
 _OPSET = 18  # which both exporters write without converting
 _CODES = {name: code for code, name in DTYPES.items()}

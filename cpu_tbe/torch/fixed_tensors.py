@@ -17,10 +17,10 @@ from cpu_tbe.model.heads.imported import Imported
 from cpu_tbe.torch.arguments import leaves
 from cpu_tbe.torch.flat_module import FlatModule, evaluating
 from cpu_tbe.torch.state import ModuleState, digest, identity
-from cpu_tbe_quant.checkpoint import plain_key
+from cpu_tbe_quant.checkpoints.checkpoint import plain_key
 
 if TYPE_CHECKING:
-    from cpu_tbe_quant.original import Original
+    from cpu_tbe_quant.precision.original import Original
 
 _INPUT = None  # among the keys that a value comes from
 _TO_PYTHON = "item tolist numpy equal allclose is_nonzero __array__ __bool__ __contains__ __float__ __index__ __int__"

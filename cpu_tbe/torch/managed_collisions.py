@@ -13,7 +13,7 @@ from cpu_tbe.system.arrays import Ints
 from cpu_tbe.torch.arguments import is_jagged_batch, leaves, mapped, named_outputs
 from cpu_tbe.torch.flat_module import evaluating
 from cpu_tbe.torch.state import whole
-from cpu_tbe_quant.managed_collisions import PARTS, IdMap
+from cpu_tbe_quant.tables.managed_collisions import PARTS, IdMap
 
 _KNOWN = ("MCHManagedCollisionModule", "HashZchManagedCollisionModule")
 _TRIALS = 4

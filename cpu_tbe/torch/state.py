@@ -8,7 +8,7 @@ import xxhash
 
 from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe_quant.checkpoint import matches, plain_key
+from cpu_tbe_quant.checkpoints.checkpoint import matches, plain_key
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -1,1 +1,1 @@
-"""From a checkpoint to a snapshot: importers, the config, the choice of formats, and proof of what it cost."""
+"""From a checkpoint to a snapshot: readers, the config, the choice of formats, and proof of what it cost."""

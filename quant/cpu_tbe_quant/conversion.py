@@ -10,15 +10,15 @@ from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.formats.base import HEADER_BYTES
 from cpu_tbe.model.files import write_snapshot
 from cpu_tbe.system.sizes import parse_size
-from cpu_tbe_quant.advice import headerless_advice
-from cpu_tbe_quant.budget import SAMPLE_ROWS, fit_budget, values_to_read
-from cpu_tbe_quant.config import METHODS, ModelConfig
-from cpu_tbe_quant.importers import is_onnx, open_checkpoint
-from cpu_tbe_quant.int8_layers import choose_int8_layers
-from cpu_tbe_quant.keyed_tables import with_keys
-from cpu_tbe_quant.original import Original, read_original
-from cpu_tbe_quant.sample import Sample, read_sample
-from cpu_tbe_quant.tables import DEFAULT_FORMAT, OriginalTable
+from cpu_tbe_quant.checkpoints.readers import is_onnx, open_checkpoint
+from cpu_tbe_quant.config.model_config import METHODS, ModelConfig
+from cpu_tbe_quant.precision.advice import headerless_advice
+from cpu_tbe_quant.precision.budget import SAMPLE_ROWS, fit_budget, values_to_read
+from cpu_tbe_quant.precision.int8_layers import choose_int8_layers
+from cpu_tbe_quant.precision.original import Original, read_original
+from cpu_tbe_quant.precision.sample import Sample, read_sample
+from cpu_tbe_quant.tables.keyed_tables import with_keys
+from cpu_tbe_quant.tables.original_table import DEFAULT_FORMAT, OriginalTable
 from cpu_tbe_quant.terminal import progress, size_text
 
 DENSE_FORMATS = ("fp32", "int8")

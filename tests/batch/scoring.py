@@ -14,8 +14,8 @@ import cpu_tbe
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state
 from cpu_tbe.cli import main
 from cpu_tbe.datafiles import lines
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from tests.server import models
 

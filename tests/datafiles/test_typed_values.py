@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from cpu_tbe import Model
-from cpu_tbe_quant.sample import read_batches_for
+from cpu_tbe_quant.precision.sample import read_batches_for
 from tests.batch.scoring import hashed, rows_read, scores
 
 

@@ -22,10 +22,10 @@ import xxhash
 import cpu_tbe
 from cpu_tbe.embedding import updates
 from cpu_tbe.embedding.change import Change, TableChange
+from cpu_tbe.inputs.cells import TAG_BITS, TAG_MASK, TEXT, CellColumns, value_of
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live import update_log
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.inputs.cells import TAG_BITS, TAG_MASK, TEXT, CellColumns, value_of
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.manifest import _digest, read_manifest

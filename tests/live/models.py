@@ -5,11 +5,11 @@ import contextlib
 import numpy as np
 
 import cpu_tbe
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.writer import open_live
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 ROWS, DIM = 16, 3

@@ -15,10 +15,10 @@ from cpu_tbe.codegen.jit import warm
 from cpu_tbe.embedding import row_store
 from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.inputs.encoder import Encoder
 from cpu_tbe.kernels.scatter import JOB_WORDS
 from cpu_tbe.live import update_log
 from cpu_tbe.model.head_versions import HeadVersions
-from cpu_tbe.model.inputs.encoder import Encoder
 
 scatter = row_store.scatter
 

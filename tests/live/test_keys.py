@@ -13,11 +13,11 @@ import safetensors.numpy
 import cpu_tbe
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.embedding.key_map import KeyMap
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live import errors, loading, update_log
 from cpu_tbe.live.diffing import write_diff
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.id_rules import IdRuleChanged
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.delta import encode_delta
 from tests.backends.sharding.models import split

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpu_tbe
-from cpu_tbe.model.inputs.encoder import Encoder
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.inputs.encoder import Encoder
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
 
 ROWS = 1009

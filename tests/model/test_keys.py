@@ -10,11 +10,11 @@ import xxhash
 
 import cpu_tbe
 from cpu_tbe.graph.definition import LOOKUP, Graph, Input, Node, Output
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.inputs.batch import Batch
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.heads.imported import Imported, imported_head
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from tests.embedding.keyed import DIM, by_key, contents, eviction_order, keyed_table, rows_of
 

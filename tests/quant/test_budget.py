@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cpu_tbe
-from cpu_tbe_quant.budget import cheapest_within
+from cpu_tbe_quant.precision.budget import cheapest_within
 from tests.quant.commands import (
     CONFIG,
     converted,

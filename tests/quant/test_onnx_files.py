@@ -10,7 +10,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import cpu_tbe
-from cpu_tbe_quant.config import ModelConfig
+from cpu_tbe_quant.config.model_config import ModelConfig
 from cpu_tbe_quant.conversion import read_model
 from cpu_tbe_quant.onnx_import import reference
 from tests.quant.commands import normal, refused

@@ -21,11 +21,11 @@ import numpy as np
 
 from cpu_tbe import TBE, Client, Model, Pruning, Table
 from cpu_tbe.embedding.change import Change
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live import refreshing
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.heads.recipe import Fill, Fold, NormSlice, Recipe, Take
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.delta import encode_delta
 from tests.batch import two_towers

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 import cpu_tbe
 from cpu_tbe.graph.definition import LOOKUP, Graph, Input, Node, Output
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.heads.imported import Imported, imported_head
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe_server.protocols.v2.layout import layout_for
 from cpu_tbe_server.protocols.v2.messages import InferRequest

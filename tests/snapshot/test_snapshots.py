@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save
 import cpu_tbe
 from cpu_tbe import TBE, Feature, Model, Pruning, Table
 from cpu_tbe.bench.cases import make_table
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.files import TableSource, write_snapshot
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.tensor_file import read_header
 from tests.reference import FORMATS, T

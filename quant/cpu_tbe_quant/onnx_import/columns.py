@@ -11,7 +11,7 @@ from onnx import NodeProto, helper
 from cpu_tbe.errors import ConfigError, check_name, shown, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.system.arrays import Array
-from cpu_tbe_quant.config import ModelConfig
+from cpu_tbe_quant.config.model_config import ModelConfig
 from cpu_tbe_quant.onnx_import.bags import Bag
 from cpu_tbe_quant.onnx_import.dataflow import SHAPE_OPERATORS
 from cpu_tbe_quant.onnx_import.id_ranges import Range, Ranges

@@ -7,16 +7,16 @@ from typing import Any
 import msgspec
 
 from cpu_tbe.errors import ConfigError, shown, unknown
-from cpu_tbe.model.inputs.vocabulary import Vocabulary
+from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
-from cpu_tbe_quant.checkpoint import Checkpoint, find_tensor
-from cpu_tbe_quant.config import ModelConfig
+from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint, find_tensor
+from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
+from cpu_tbe_quant.config.model_config import ModelConfig
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.bags import Bag
 from cpu_tbe_quant.onnx_import.columns import Column
 from cpu_tbe_quant.onnx_import.id_ranges import Range
 from cpu_tbe_quant.onnx_import.signature import Signature
-from cpu_tbe_quant.stored_tensor import StoredTensor
 
 _AS_THEY_ARE = ("integer", "number")
 _EXACT_IN_FLOAT32 = 1 << 24

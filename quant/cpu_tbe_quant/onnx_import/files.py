@@ -13,8 +13,8 @@ from onnx import ModelProto, TensorProto
 
 from cpu_tbe.errors import shown
 from cpu_tbe.system.arrays import Array
+from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor, read_rows
 from cpu_tbe_quant.errors import CheckpointError
-from cpu_tbe_quant.stored_tensor import StoredTensor, read_rows
 
 MAX_GRAPH_BYTES = 256 << 20  # of the file, less its large tensors
 MAX_NESTING = 16  # of loops, branches and functions

@@ -14,10 +14,9 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.heads.imported import Imported
-from cpu_tbe_quant.checkpoint import matches
-from cpu_tbe_quant.config import ModelConfig
+from cpu_tbe_quant.checkpoints.checkpoint import matches
+from cpu_tbe_quant.config.model_config import ModelConfig
 from cpu_tbe_quant.errors import CheckpointError
-from cpu_tbe_quant.managed_collisions import IdMap, with_id_maps
 from cpu_tbe_quant.onnx_import import columns as c
 from cpu_tbe_quant.onnx_import.bags import Bag, find_bags, find_bags_with_offsets
 from cpu_tbe_quant.onnx_import.dataflow import dependencies, gathers
@@ -30,8 +29,9 @@ from cpu_tbe_quant.onnx_import.sizes import find_sizes
 from cpu_tbe_quant.onnx_import.source import Source, needed, reads, walk
 from cpu_tbe_quant.onnx_import.survey import Engine, Survey, survey
 from cpu_tbe_quant.onnx_import.variants import with_batch
-from cpu_tbe_quant.original import Original
-from cpu_tbe_quant.tables import open_table
+from cpu_tbe_quant.precision.original import Original
+from cpu_tbe_quant.tables.managed_collisions import IdMap, with_id_maps
+from cpu_tbe_quant.tables.original_table import open_table
 
 _LARGE_BATCH = 8  # above it, a trace of a fixed batch is slow enough to try a smaller one first
 

@@ -14,7 +14,7 @@ import numpy as np
 from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.errors import BadId, InvalidInput, shown
 from cpu_tbe.graph.definition import MixesSamples
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.model import Model
@@ -28,9 +28,9 @@ from cpu_tbe_quant.onnx_import.reference import Reference, SourceFailed
 from cpu_tbe_quant.onnx_import.signature import Samples, Signature, count_of, taken
 from cpu_tbe_quant.onnx_import.source import Source
 from cpu_tbe_quant.onnx_import.variants import JITTER, jittered, other_rows, other_weights, without_last_squash
-from cpu_tbe_quant.rows_read import RowRecorder
-from cpu_tbe_quant.sample import Excerpt, Sample
-from cpu_tbe_quant.tables import OriginalTable
+from cpu_tbe_quant.precision.rows_read import RowRecorder
+from cpu_tbe_quant.precision.sample import Excerpt, Sample
+from cpu_tbe_quant.tables.original_table import OriginalTable
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], Sequence[Any]]  # the source: its inputs -> its outputs, in order
 Excerpts: TypeAlias = dict[str, tuple[Ints, Floats]]  # by tensor: some ids, and their rows

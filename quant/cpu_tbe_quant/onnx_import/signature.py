@@ -10,10 +10,10 @@ from onnx import ValueInfoProto
 
 from cpu_tbe.errors import check_name, shown
 from cpu_tbe.system.arrays import Array
+from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.files import DTYPES
 from cpu_tbe_quant.onnx_import.source import Source
-from cpu_tbe_quant.stored_tensor import FLOAT_TYPES
 
 MAX_SAMPLE_VALUES = 1 << 20  # in one input
 MAX_BATCH_VALUES = 1 << 27  # in all the inputs, where the batch size is fixed

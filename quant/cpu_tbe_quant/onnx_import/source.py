@@ -17,9 +17,9 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 
 from cpu_tbe.errors import shown
 from cpu_tbe.system.arrays import Array
+from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.files import DTYPES, MAX_NESTING, read_graph, stored_tensor
-from cpu_tbe_quant.stored_tensor import FLOAT_TYPES, StoredTensor
 
 MAX_NODES = 100_000  # with functions inlined
 MAX_DENSE_VALUES = 1 << 29  # of all the tensors that are read whole

@@ -9,7 +9,7 @@ import numpy as np
 
 from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.batch import Batch, BatchKeys
+from cpu_tbe.inputs.batch import Batch, BatchKeys
 from cpu_tbe.model.model import Result
 from cpu_tbe.system.arrays import Floats, Ints
 from cpu_tbe_server.service.query import Query

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.model import Model, Result
 
 BYTES_PER_JSON_FLOAT = 24  # at most, with its comma

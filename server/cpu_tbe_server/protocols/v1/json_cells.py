@@ -13,7 +13,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, float_bits_64, load_int32, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.model.inputs.cells import (
+from cpu_tbe.inputs.cells import (
     BOOLEAN,
     FLOAT,
     FLOAT_PRECISION,
@@ -25,7 +25,7 @@ from cpu_tbe.model.inputs.cells import (
     CellColumns,
     Cells,
 )
-from cpu_tbe.model.inputs.text import parse_integer, parse_number, times_power_of_ten
+from cpu_tbe.inputs.text import parse_integer, parse_number, times_power_of_ten
 from cpu_tbe.system.arrays import UINT8, Bytes, Ints
 from cpu_tbe_server.protocols.json_codec import is_utf8, join_bytes
 from cpu_tbe_server.service.request import Body

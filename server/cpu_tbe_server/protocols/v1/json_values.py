@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
-from cpu_tbe.model.inputs.nested_lists import flattened, nested_shapes
+from cpu_tbe.inputs.nested_lists import flattened, nested_shapes
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.v1.messages import LookupRequest
 from cpu_tbe_server.service.per_model import per_model

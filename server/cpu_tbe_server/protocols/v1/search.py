@@ -10,7 +10,7 @@ from msgspec.json import Decoder
 
 from cpu_tbe.embedding.search import Found, Search
 from cpu_tbe.errors import InvalidInput, unknown
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.item_vectors import check_output
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import Array, Floats

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput, UnknownName, shown, unknown
-from cpu_tbe.model.batch import Batch
+from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import UINT8, Floats
 from cpu_tbe_server.errors import Unsupported

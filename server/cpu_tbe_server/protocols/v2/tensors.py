@@ -7,7 +7,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly, writable
-from cpu_tbe.model.inputs.text import parse_integer, parse_number, times_power_of_ten
+from cpu_tbe.inputs.text import parse_integer, parse_number, times_power_of_ten
 from cpu_tbe.system.arrays import MAX_INT64, Bytes, Floats, Ints
 from cpu_tbe_server.protocols.v2.messages import MAX_AXES
 

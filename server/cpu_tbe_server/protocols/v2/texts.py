@@ -13,9 +13,9 @@ from cpu_tbe.codegen.intrinsics import address, load_int32
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.embedding.keys import MAX_KEY_BYTES
 from cpu_tbe.errors import BadValue, InvalidInput
+from cpu_tbe.inputs.batch import INTEGER_KEY, NOT_A_KEY, TEXT_KEY, BatchKeys
+from cpu_tbe.inputs.text import trim
 from cpu_tbe.kernels.hash_map import SPAN_BITS
-from cpu_tbe.model.batch import INTEGER_KEY, NOT_A_KEY, TEXT_KEY, BatchKeys
-from cpu_tbe.model.inputs.text import trim
 from cpu_tbe.system.arrays import UINT8, Bytes, Ints
 from cpu_tbe_server.protocols.v2.messages import InputTensor
 from cpu_tbe_server.service.request import Body

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, float_bits_64, load_float, load_int32, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.model.inputs import cells as c
+from cpu_tbe.inputs import cells as c
 from cpu_tbe.system.arrays import Bytes, Ints
 
 # A column's descriptor. WIDTH is the bytes of a number, an offset or a view. LIST_SIZE is the values in a list of

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpu_tbe.codegen.jit import warm
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.inputs.cells import CellColumns, Cells, join
+from cpu_tbe.inputs.cells import CellColumns, Cells, join
 from cpu_tbe.system.arrays import UINT8, Ints, address_of
 from cpu_tbe_server.errors import TooLarge, Unsupported
 from cpu_tbe_server.protocols.v1.arrow import batches as b

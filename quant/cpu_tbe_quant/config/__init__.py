@@ -1,0 +1,1 @@
+"""model.toml, and the vocabulary files that it names."""

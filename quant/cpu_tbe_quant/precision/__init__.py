@@ -1,0 +1,1 @@
+"""Choosing formats, by scoring the model as it was trained beside quantized copies of it."""

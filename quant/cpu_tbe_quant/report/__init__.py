@@ -1,0 +1,1 @@
+"""What a snapshot holds, and how close it is to its original."""

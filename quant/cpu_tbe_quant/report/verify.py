@@ -1,0 +1,135 @@
+"""Proof that a converted model gives the scores that its owner expects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cpu_tbe.datafiles.reading import read_batches
+from cpu_tbe.errors import InvalidInput, shown, unknown
+from cpu_tbe.inputs.encoder import Encoder
+from cpu_tbe.model.heads.base import SCORE
+from cpu_tbe.model.model import Model
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.system.arrays import Array
+from cpu_tbe_quant.checkpoints.readers import open_checkpoint
+from cpu_tbe_quant.errors import VerificationError
+from cpu_tbe_quant.heads.unused import describe_doubts
+from cpu_tbe_quant.precision.original import Original
+from cpu_tbe_quant.precision.sample import read_batches_for
+from cpu_tbe_quant.report.summary import output_widths
+
+
+@dataclass
+class Verification:
+    original: Original
+    rows: str
+    expected: dict[str, Array]  # by output, each [rows, its width]
+    tolerance: float
+    largest: float = 0.0
+
+    @classmethod
+    def of(cls, original: Original, rows: str, scores: str, column: str | None, tolerance: float) -> "Verification":
+        """Finds what it can before the conversion, which may take minutes."""
+        if original.definition.head is None:
+            raise InvalidInput("--verify compares scores, but this model has no head")
+        widths = output_widths(original.definition, {name: table.dim for name, table in original.tables.items()})
+        expected = _read_expected(scores, column, widths if original.is_imported else {SCORE: 1})
+        count = sum(batch.size for _, batch in read_batches_for(rows, original.encoder()))
+        for values in expected.values():
+            if count != len(values):
+                raise VerificationError(f"{rows} has {count:,} rows, but --expect has {len(values):,} scores")
+        return cls(original, rows, expected, tolerance)
+
+    @property
+    def count(self) -> int:
+        return sum(values.size for values in self.expected.values())
+
+    def approve(self, snapshot: Path) -> None:
+        """Scores with the files as they were written, and raises if any score is too far off."""
+        model = Model.load(snapshot)
+        batches = (batch for _, batch in read_batches_for(self.rows, model.encoder))
+        results = [model.run(batch, list(self.expected), check=False).outputs for batch in batches]
+        for name, expected in self.expected.items():
+            scores = np.concatenate([result[name] for result in results]).reshape(expected.shape)
+            gaps = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
+            self.largest, worst = max(self.largest, float(gaps.max())), divmod(int(gaps.argmax()), gaps.shape[1])
+            if self.largest > self.tolerance:
+                raise VerificationError(
+                    f"{(gaps > self.tolerance).sum():,} of {gaps.size:,} "
+                    f"{'scores' if name == SCORE else f'values of {shown(name)}'} differ from the expected ones by "
+                    f"more than {self.tolerance:g}; the worst is row {worst[0]} (from 0): {scores[worst]:.7g}, not "
+                    f"{expected[worst]:.7g}. No model was written. {self._advice(scores, expected)}"
+                )
+
+    def _advice(self, scores: Array, expected: Array) -> str:
+        if scores.min() >= 0 and scores.max() <= 1 and (expected.min() < 0 or expected.max() > 1):
+            return "The expected scores are not probabilities; if they are logits, apply a sigmoid"
+        if self.original.doubts:
+            return f"The likely cause: {describe_doubts(self.original.doubts)}"
+        suspects = (
+            "the transforms" if self.original.is_imported else "the order of [features], the transforms and the head"
+        )
+        return (
+            "If --format fp32 passes, quantization is the cause: choose a wider format or --tolerance. "
+            f"If not, check {suspects}"
+        )
+
+
+def _read_expected(source: str, column: str | None, widths: Mapping[str, int]) -> dict[str, Array]:
+    """From NumPy's files, or from a data file. One that has only one array or column stands for the first output."""
+    first = next(iter(widths))
+    if source.lower().endswith((".npy", ".npz")):
+        tensors = open_checkpoint(Path(source)).tensors
+        found = {key: x.floats(max(1, len(x.shape))).reshape(x.shape[0], -1).astype("f8") for key, x in tensors.items()}
+        if source.lower().endswith(".npy"):
+            (values,) = found.values()
+            found = {first: values}
+            if values.shape[1] == sum(widths.values()):
+                found = dict(zip(widths, np.hsplit(values, np.cumsum([*widths.values()])[:-1]), strict=True))
+        for name, values in found.items():
+            if name not in widths:
+                raise InvalidInput(f"--expect: {unknown('output', name, widths)}")
+            if values.shape[1] != widths[name]:
+                raise InvalidInput(
+                    f"--expect has {values.shape[1]} values for each row, but {shown(name)} has {widths[name]}"
+                )
+        return found
+    columns = {name: name for name in widths} if column is None else {column if column in widths else first: column}
+    try:
+        return {
+            name: _read_scores(source, column) if widths[name] == 1 else _read_vectors(source, column, widths[name])
+            for name, column in columns.items()
+        }
+    except InvalidInput as error:
+        wanted = " or ".join(map(shown, columns.values()))
+        cause = f"{source} has no column {wanted}" if "--columns" in str(error) else error  # a flag of `score`
+        raise InvalidInput(f"--expect: {cause} (--expect-column names the column of scores)") from None
+
+
+def _read_scores(source: str, column: str) -> Array:
+    """A column of a data file, or one number on each line."""
+    scores, config = [], InputConfig(features={}, dense=DenseConfig(columns=[column]), columns=[column])
+    for rows in read_batches(source, config):
+        values = rows.columns[column]
+        for row, value in enumerate(values if isinstance(values, list) else values.to_pylist()):
+            scores.append(number := _number(value))
+            if not np.isfinite(number):
+                raise rows.reject(row, column, f"{shown(value)} is not a score").error()
+    if not scores:
+        raise InvalidInput(f"{source} has no scores")
+    return np.array(scores)[:, None]
+
+
+def _read_vectors(source: str, column: str, width: int) -> Array:
+    config = InputConfig(features={column: FeatureConfig(ids="number", pooling="none", length=width)})
+    bits = [batch.ids for _, batch in read_batches_for(source, Encoder(config, {}, {}))]
+    return np.concatenate([np.empty(0, np.int64), *bits]).astype(np.int32).view(np.float32).reshape(-1, width)
+
+
+def _number(value: str | float) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return np.nan

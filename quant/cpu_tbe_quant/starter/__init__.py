@@ -1,0 +1,1 @@
+"""The config that `convert --write-config` proposes."""

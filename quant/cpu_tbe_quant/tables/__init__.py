@@ -1,0 +1,1 @@
+"""A checkpoint's tables, their keys, and quantizing them."""
