@@ -15,7 +15,7 @@ from cpu_tbe.errors import (
     TableFull,
     UnknownName,
 )
-from cpu_tbe.system import old_paths as _old_paths
+from cpu_tbe.system import pickled_names as _pickled_names
 
 if TYPE_CHECKING:
     from cpu_tbe.backends.ssd import SSD
@@ -59,14 +59,12 @@ _HOMES = {
     "Table": "embedding.table",
     "weights_spec": "model.weights_spec",
 }
-_old_paths.install()
+_pickled_names.install()
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("cpu-tbe")
-    if f"{__name__}.{name}" in _old_paths.MOVED:
-        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

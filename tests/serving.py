@@ -26,7 +26,8 @@ class Server:
     def __init__(self, *arguments, env=None, command=(sys.executable, "-m", "cpu_tbe")):
         self._command = [*command, "serve", *map(str, arguments)]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")}
-        self._env = inherited | {"PYTHONPATH": str(Path(__file__).parents[1])} | (env or {})
+        sources = os.pathsep.join(str(Path(__file__).parents[1] / folder) for folder in ("", "server", "quant"))
+        self._env = inherited | {"PYTHONPATH": sources} | (env or {})
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.port, self.url, self.process, self.http = 0, None, None, None
 

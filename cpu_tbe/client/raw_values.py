@@ -36,23 +36,22 @@ class RawRequest:
         return {name: feature for name, feature in features.items() if feature["column"] in given and feature["table"]}
 
     def body(
-        self, raw: RawColumns, with_dense: bool, options: Mapping[str, Any], known: Status
+        self, raw: RawColumns, with_dense: bool, options: Mapping[str, Any], known: Collection[str]
     ) -> tuple[bytes, Mapping[str, str]]:
-        """In the quickest form that the server takes, by what is `known` of it; and its headers."""
-        forms, names = known.get("request_forms", ()), list(raw.names)
+        """In the quickest form, and its headers. `known` are columns that the model is known to read."""
+        names = list(raw.names)
         if raw.records is not None:
-            return self._json(raw, "instances", raw.records, options, forms), wire.JSON
-        if raw.is_frame and not known.get("columns", {}).keys() >= set(names):
+            return self._json(raw, "instances", raw.records, options), wire.JSON
+        if raw.is_frame and not set(names).issubset(known):
             names = self._used(raw, with_dense)  # it may have further columns, which the server would refuse
-        if "arrow" in forms and (stream := _as_arrow(raw, names)):
-            text = self._json(raw, None, None, options, forms) if raw.context or options else b""
+        if stream := _as_arrow(raw, names):
+            text = self._json(raw, None, None, options) if raw.context or options else b""
             return b"".join([text, b" " * (-len(text) % 8), *stream]), wire.ARROW
         rows, columns = raw.columns(names, checked_column)
         lists = {name: _as_list(name, column) for name, column in columns.items()}
-        if "inputs" in forms and lists and rows:
-            return self._json(raw, "inputs", lists, options, forms), wire.JSON
-        records = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-        return self._json(raw, "instances", records if lists else [{}] * rows, options, forms), wire.JSON
+        if lists and rows:
+            return self._json(raw, "inputs", lists, options), wire.JSON
+        return self._json(raw, "instances", [{}] * rows, options), wire.JSON
 
     def rows(self, feature: str, raw_values: Column) -> bytes:
         values = as_list(feature, as_column(feature, raw_values))
@@ -60,7 +59,7 @@ class RawRequest:
             return wire.encode_json({"feature": feature, "values": values})
         except InvalidInput:
             column = self._status()["features"].get(feature, {}).get("column", feature)
-            values = [self._cell(value, column, f"row {row}") for row, value in enumerate(values)]
+            values = [self._cell(value, column, f"row {row}", takes_bytes=False) for row, value in enumerate(values)]
             return wire.encode_json({"feature": feature, "values": values})
 
     def _used(self, raw: RawColumns, with_dense: bool) -> list[str]:
@@ -70,29 +69,26 @@ class RawRequest:
         used.update(status["dense_columns"] if with_dense else ())
         return [name for name in raw.names if name in used]
 
-    def _json(
-        self, raw: RawColumns, field: str | None, values: Any, options: Mapping[str, Any], forms: Collection[str]
-    ) -> bytes:
+    def _json(self, raw: RawColumns, field: str | None, values: Any, options: Mapping[str, Any]) -> bytes:
         def encode(values: Any, context: Mapping[str, Any]) -> bytes:
             return wire.encode_request(({field: values} if field else {}) | {"context": context, **options})
 
         try:
             return encode(values, raw.context)
         except InvalidInput:  # value by value, to name the one at fault
-            takes_bytes = "inputs" in forms or "inputs" in self._status().get("request_forms", ())
             if field == "inputs":
                 values = {
-                    name: [self._cell(value, name, f"row {row}", takes_bytes) for row, value in enumerate(column)]
+                    name: [self._cell(value, name, f"row {row}") for row, value in enumerate(column)]
                     for name, column in values.items()
                 }
             elif field:
-                values = [self._record(record, f"row {row}", takes_bytes) for row, record in enumerate(values)]
-            return encode(values, self._record(raw.context, "in the context", takes_bytes))
+                values = [self._record(record, f"row {row}") for row, record in enumerate(values)]
+            return encode(values, self._record(raw.context, "in the context"))
 
-    def _record(self, record: Mapping[str, Any], place: str, takes_bytes: bool) -> dict[str, Any]:
-        return {column: self._cell(value, column, place, takes_bytes) for column, value in record.items()}
+    def _record(self, record: Mapping[str, Any], place: str) -> dict[str, Any]:
+        return {column: self._cell(value, column, place) for column, value in record.items()}
 
-    def _cell(self, cell: Any, column: str, place: str, takes_bytes: bool = False) -> Any:
+    def _cell(self, cell: Any, column: str, place: str, takes_bytes: bool = True) -> Any:
         where = f"column {shown(column)}, {place}"
 
         def sendable(value: Any) -> Any:

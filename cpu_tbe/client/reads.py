@@ -1,8 +1,6 @@
 """The client's methods that read a model, and what they return."""
 
-import math
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -11,15 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpu_tbe.client import wire
-from cpu_tbe.client.errors import ServerError
-from cpu_tbe.client.raw_values import RawRequest, Status
+from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
-from cpu_tbe.errors import InvalidInput, UnknownName, unknown
+from cpu_tbe.errors import InvalidInput, UnknownName
 from cpu_tbe.inputs.columns import Columns, Context, RawColumns
 from cpu_tbe.system.arrays import MAX_INT64, Floats, as_count
 
 _SCORE = "score"
-_ASK_AGAIN_SECONDS = 60.0  # of a server that takes only rows of JSON, as it may be upgraded
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Reads:
         if label is not None:
             path += f"/labels/{quote(label, safe='')}"
         self._v1, self._infer = f"/v1/{path}", f"/v2/{path}/infer"
-        self._known: tuple[Status, float] = {}, 0.0  # an earlier status, and until when it is trusted
+        self._columns: Collection[str] = ()  # the model's, as of the last status
 
     def predict(
         self,
@@ -78,9 +74,6 @@ class Reads:
             arrays = self._outputs_in(reply)
         else:
             arrays, reply = self._infer_binary(ids or {}, dense, names or [], "head")
-            # An older server has no output but the score, and gives a feature's embedding for any other name.
-            if (doubtful := (arrays.keys() - {_SCORE}).intersection(ids or ())) and not self._known_status():
-                raise unknown("output", min(doubtful), [_SCORE]) if names else unknown("output", _SCORE, arrays)
         return Predictions(next(iter(arrays.values())), *version_of(reply), arrays)
 
     def lookup(
@@ -99,7 +92,9 @@ class Reads:
 
     def status(self) -> dict[str, Any]:
         """The model's columns, outputs, tables, features and live state."""
-        return wire.decode_json(self._http.send(self._v1).content)
+        status = wire.decode_json(self._http.send(self._v1).content)
+        self._columns = frozenset(status["columns"])
+        return status
 
     def digests(self, table: str, start: int = 0) -> dict[str, Any]:
         """A page of a table: a digest of each row from `start` on, and its key."""
@@ -109,30 +104,16 @@ class Reads:
         return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, headers).content)
 
     def _read_raw(self, verb: str, raw: RawColumns, options: Mapping[str, Any]) -> dict[str, Any]:
-        def read(known: Status) -> dict[str, Any]:
+        def read(known: Collection[str]) -> dict[str, Any]:
             return self._read(verb, *RawRequest(self.status).body(raw, verb != "lookup", options, known))
 
-        known = self._known_status() if raw.records is None else {}
+        known = self._columns
         try:
             return read(known)
-        except (InvalidInput, ServerError) as error:
-            # It may have reached an older server than the one that was asked, or the model may have other columns now.
-            is_older = error.code == "bad_json" or "unknown field `inputs`" in str(error)
-            if not known or not (is_older or (raw.is_frame and isinstance(error, UnknownName))):
+        except UnknownName:
+            if not (known and raw.is_frame):
                 raise
-        self._known = {}, time.monotonic() + _ASK_AGAIN_SECONDS * is_older
-        return read({})
-
-    def _known_status(self) -> Status:
-        """Only for choices that the server would refuse if they were out of date."""
-        if time.monotonic() >= self._known[1]:
-            try:
-                status = self.status()
-            except (ServerError, InvalidInput):  # a gateway may pass on nothing but the reads
-                status = {}
-            is_new = "request_forms" in status
-            self._known = (status, math.inf) if is_new else ({}, time.monotonic() + _ASK_AGAIN_SECONDS)
-        return self._known[0]
+        return read(())  # the model may have other columns now
 
     def _outputs_in(self, reply: Mapping[str, Any]) -> dict[str, Floats]:
         names, values = reply.get("output_names", [_SCORE]), reply["outputs" if "outputs" in reply else "predictions"]
@@ -140,7 +121,7 @@ class Reads:
             values = {names[0]: values}
         elif isinstance(values, list):
             values = {name: [row[name] for row in values] for name in names}
-        if values[names[0]] or "output_names" not in reply:
+        if values[names[0]]:
             return {name: np.array(values[name], np.float32) for name in names}
         described = self.status()["outputs"]  # JSON without rows shows no shape
         return {name: np.empty((0, *described[name]["shape"][1:]), np.float32) for name in names}

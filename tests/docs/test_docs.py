@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from cpu_tbe.system.old_paths import MOVED
-
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,9 +25,3 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-def test_the_moved_modules_are_those_of_the_alias_table():
-    section = (ROOT / "docs/compatibility.md").read_text().partition("## Moved modules")[2].partition("\n## ")[0]
-    rows = [re.findall(r"`(.*?)`", line) for line in section.splitlines() if line.startswith("| `")]
-    assert {old: tuple(new) for old, *new in rows} == MOVED

@@ -8,7 +8,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpu_tbe
-from cpu_tbe.model.heads import Head, HeadInputs, compile_head
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.heads import Head, HeadInputs, build_head
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+
+
+def scorer(tensors, inputs, dense, pooled, threads):
+    """Scores any of these samples, whose pooled values are the rows of a model's tables."""
+    tables = [cpu_tbe.Table.from_float(name, pooled[:, at], "fp32") for name, at in inputs.columns().items()]
+    features = {name: FeatureConfig(table=name) for name in inputs.feature_dims}
+    config = InputConfig(features=features, dense=DenseConfig(columns=list("abcde")))
+    model = cpu_tbe.Model(tables, Definition(config, head=Head("dlrm", tensors)), threads)
+
+    def score(rows):
+        columns = dict.fromkeys(features, rows) | dict(zip("abcde", dense[rows].T, strict=True))
+        return model.run(model.encode(columns, None, ["score"]), ["score"], check=False).outputs["score"]
+
+    return score
 
 
 def random_head(rng, features, dim, hidden):
@@ -36,10 +52,10 @@ def check_dlrm(features, dim, hidden, batch):
     vectors = np.hstack([bottom, pooled]).reshape(batch, features + 1, dim)
     dots = [(vectors[:, i] * vectors[:, j]).sum(axis=1) for i, j in itertools.combinations(range(features + 1), 2)]
     expected = 1 / (1 + np.exp(-stack("top", np.column_stack([bottom, *dots]))[:, 0]))
-    score = compile_head(Head("dlrm", tensors), inputs)
-    found = score(dense, pooled, 2)
+    score = scorer(tensors, inputs, dense, pooled, 2)
+    found = score(np.arange(batch))
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6)
-    alone = [score(dense[row : row + 1], pooled[row : row + 1], 1)[0] for row in range(batch)]
+    alone = [score([row])[0] for row in range(batch)]
     np.testing.assert_array_equal(found, alone)
 
 
@@ -63,11 +79,10 @@ def test_wide_layers_that_skip_zeros(hidden):
 def test_one_overflowing_sample_spoils_no_other(hidden):
     rng = np.random.default_rng(0)
     tensors, inputs = random_head(rng, 3, 5, hidden)
-    score = compile_head(Head("dlrm", tensors), inputs)
     dense, pooled = rng.standard_normal((200, 5), "f4"), rng.standard_normal((200, 15), "f4")
-    clean = score(dense, pooled, 1)
-    pooled[7], clean[7] = np.inf, np.nan
-    np.testing.assert_array_equal(score(dense, pooled, 1), clean)
+    clean = scorer(tensors, inputs, dense, pooled, 1)(np.arange(200))
+    pooled[7], clean[7] = 3e38, np.nan
+    np.testing.assert_array_equal(scorer(tensors, inputs, dense, pooled, 1)(np.arange(200)), clean)
 
 
 @pytest.mark.parametrize(
@@ -82,4 +97,4 @@ def test_one_overflowing_sample_spoils_no_other(hidden):
 def test_weights_that_do_not_fit(change, message):
     tensors, inputs = random_head(np.random.default_rng(0), 3, 5, [20])
     with pytest.raises(cpu_tbe.ConfigError, match=message):
-        compile_head(Head("dlrm", {k: v for k, v in (tensors | change).items() if v is not None}), inputs)
+        build_head(Head("dlrm", {k: v for k, v in (tensors | change).items() if v is not None}), inputs)

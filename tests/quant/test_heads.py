@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cpu_tbe import ConfigError
-from cpu_tbe.model.heads import Head, HeadInputs, compile_head
+from cpu_tbe.model.heads import Head, HeadInputs, build_head
 from tests.quant.commands import CONFIG, converted, dlrm_rows, inputs_of, normal, refused, saved
 
 ROWS = inputs_of(dlrm_rows(60))
@@ -94,7 +94,7 @@ def test_a_stored_graph_cannot_read_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     head = Head("onnx", {"graph": np.fromfile("head.onnx", np.uint8)}, {"activation": "none"})
     with pytest.raises(ConfigError, match="cannot load the model"):
-        compile_head(head, HeadInputs(0, {"user": 4}))
+        build_head(head, HeadInputs(0, {"user": 4}))
 
 
 @pytest.mark.parametrize(

@@ -1,50 +1,24 @@
-"""Every released name can be imported from where it was, and called as it was."""
+"""Every documented name can be imported as the docs say, and called as it was."""
 
 import importlib
 import inspect
-import pkgutil
-import subprocess
-import sys
-from pathlib import Path
 
-import cpu_tbe
 from tests.released.pins import assert_kept, pinned
 
-# The installed `cpu-tbe` script imports the first, and `weights_spec` returns the second.
-_UNEXPORTED = ["cpu_tbe.cli.main", "cpu_tbe.sharding.spec.WeightSpec"]
-# Members that are there for the engine. docs/compatibility.md lists them.
-_INTERNAL = {
-    "Format": "__init__ encoders unpack emit_load exponent_mask first_non_finite holds per_unit unit_bytes units",
-    "Head": "floats parsed",
-    "LiveError": "status",
-    "LiveModel": "__init__",
-    "Model": "__init__",
-    "Pruning": "__init__ native_fields",
-    "Scorer": "__init__",
-    "Table": "__init__",
-}
+_PACKAGES = ("cpu_tbe", "cpu_tbe.batch", "cpu_tbe.client", "cpu_tbe.torch")
+_INTERNAL = {"Model": "__init__", "Pruning": "__init__ native_fields", "Table": "__init__"}
 _SPECIAL_METHODS = ("__call__", "__enter__", "__exit__")
 
 
 def observe():
-    """{defining module: {name: description}}, for the release to record."""
-    packages = [module.name for module in pkgutil.walk_packages(cpu_tbe.__path__, "cpu_tbe.") if module.ispkg]
-    found = {}
-    for package in map(importlib.import_module, ["cpu_tbe", *packages]):
-        for name in getattr(package, "__all__", ()):
-            value = getattr(package, name)
-            module = value.__module__ if callable(value) else package.__name__
-            entry = found.setdefault(module, {}).setdefault(name, {"exported_by": []} | _describe(value))
-            entry["exported_by"].append(package.__name__)
-    for path in _UNEXPORTED:
-        module, name = path.rsplit(".", 1)
-        found.setdefault(module, {})[name] = {"exported_by": []} | _describe(pkgutil.resolve_name(path))
-    return dict(sorted(found.items()))
+    """{package: {name: description}}, for the release to record."""
+    packages = map(importlib.import_module, _PACKAGES)
+    return {each.__name__: {name: _describe(getattr(each, name)) for name in each.__all__} for each in packages}
 
 
 def _describe(value):
     if not inspect.isclass(value):
-        return {"arguments": _arguments(value)} if callable(value) else {"value": _constant(value)}
+        return {"arguments": _arguments(value)}
     internal = _INTERNAL.get(value.__name__, "").split()
     ours = [kind for kind in value.__mro__ if kind.__module__.startswith("cpu_tbe.")]
     names = {name for kind in ours for name in [*vars(kind), *inspect.get_annotations(kind)]} - set(internal)
@@ -56,10 +30,6 @@ def _describe(value):
     if "__init__" not in internal and (not is_error or "__init__" in names):
         entry = {"arguments": _arguments(value)} | entry
     return {key: item for key, item in entry.items() if item}
-
-
-def _constant(value):
-    return set(value) if isinstance(value, dict) else value
 
 
 def _bases(kind):
@@ -95,18 +65,14 @@ def assert_binds(arguments, function):
 
 
 def released_names(with_torch):
-    modules = {module: names for module, names in pinned("names").items() if (".torch." in module) == with_torch}
+    modules = {module: names for module, names in pinned("names").items() if (".torch" in module) == with_torch}
     return [(module, name, entry) for module, names in modules.items() for name, entry in names.items()]
 
 
 def assert_name_is_kept(module, name, entry):
-    value = getattr(importlib.import_module(module), name)
-    for package in map(importlib.import_module, entry["exported_by"]):
-        assert name in package.__all__ and getattr(package, name) is value
-    if isinstance(entry.get("value"), int):  # a limit, which may rise
-        assert value >= entry["value"]
-    elif "value" in entry:
-        assert_kept(entry["value"], _constant(value))
+    package = importlib.import_module(module)
+    assert name in package.__all__
+    value = getattr(package, name)
     if "arguments" in entry:
         assert_binds(entry["arguments"], value)
     for method, arguments in entry.get("methods", {}).items():
@@ -121,13 +87,3 @@ def test_names(subtests):
     for module, name, entry in released_names(with_torch=False):
         with subtests.test(f"{module}.{name}"):
             assert_name_is_kept(module, name, entry)
-
-
-def test_imports_work_in_a_new_process():
-    """Here, other tests' imports could hide a path that works only after another has been imported."""
-    lines = []
-    for module, name, entry in released_names(with_torch=False):
-        lines += [f"from {module} import {name}"]
-        lines += [f"import {path}; assert {path}.{name} is {name}" for path in [module, *entry["exported_by"]]]
-    lines += ["assert isinstance(cpu_tbe.__version__, str)"]
-    subprocess.run([sys.executable, "-c", "\n".join(lines)], cwd=Path(__file__).parents[2], check=True)

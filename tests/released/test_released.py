@@ -7,9 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from cpu_tbe.server.live import LiveSettings, open_live
 
 import cpu_tbe
+from cpu_tbe.live.interface import LiveSettings
+from cpu_tbe.live.writer import open_live
 from tests.released.pins import SAMPLES
 
 VERSIONS = sorted(int(path.name.removeprefix("version_")) for path in SAMPLES.parent.glob("version_*"))

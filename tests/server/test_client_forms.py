@@ -25,27 +25,20 @@ def form_of(body):
 
 
 class Gateway(BaseHTTPRequestHandler):
-    """Notes each request. With `old`, it hides and refuses what the first release did not have."""
+    """Notes each request."""
 
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        status = self.server.upstream.get(urlsplit(self.path).path).json()
         self.server.seen.append("GET")
-        self.answer(
-            200, json.dumps({k: v for k, v in status.items() if k != "request_forms" or not self.server.old}).encode()
-        )
+        self.answer(200, self.server.upstream.get(urlsplit(self.path).path).content)
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
         self.server.seen.append(form_of(body))
         self.server.requests.append((self.path, self.headers, self.client_address))
-        if self.server.old and form_of(body) != "instances":
-            code = "bad_json" if form_of(body) == "arrow" else "invalid_input"
-            self.answer(400, json.dumps({"error": "Object contains unknown field `inputs`", "code": code}).encode())
-        else:
-            reply = self.server.upstream.post(urlsplit(self.path).path.removeprefix("/under"), content=body)
-            self.answer(reply.status_code, reply.content)
+        reply = self.server.upstream.post(urlsplit(self.path).path.removeprefix("/under"), content=body)
+        self.answer(reply.status_code, reply.content)
 
     def answer(self, status, body):
         framing = self.server.framing
@@ -65,7 +58,7 @@ class Gateway(BaseHTTPRequestHandler):
 @pytest.fixture
 def gateway(server):
     with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
-        vars(gateway).update(upstream=server.http, seen=[], requests=[], old=False, framing="length", extra=b"")
+        vars(gateway).update(upstream=server.http, seen=[], requests=[], framing="length", extra=b"")
         gateway.url, gateway.closed = f"http://127.0.0.1:{gateway.server_port}", threading.Semaphore(0)
         threading.Thread(target=gateway.serve_forever, args=(0.01,), daemon=True).start()
         yield gateway
@@ -102,23 +95,13 @@ def test_each_kind_of_columns_goes_in_its_fastest_form(gateway, columns, form):
     with cpu_tbe.Client(gateway.url, "ctr") as client:
         for _ in range(2):
             assert_scores(client, columns)
-    assert gateway.seen == ["GET"] * (form != "instances") + [form] * 2
+    assert gateway.seen == ["GET"] * (not isinstance(columns, dict | list)) + [form] * 2
 
 
 def test_a_context_goes_before_the_stream(gateway):
     with cpu_tbe.Client(gateway.url, "ctr") as client:
         assert_scores(client, {name: ARRAYS[name] for name in ARRAYS if name != "user"}, {"user": b"cy"})
-    assert gateway.seen == ["GET", "arrow"]
-
-
-@pytest.mark.parametrize(("columns", "form"), [(LISTS, "inputs"), (ARRAYS, "arrow")])
-def test_an_older_server_gets_rows_even_if_a_newer_one_was_asked(gateway, columns, form):
-    with cpu_tbe.Client(gateway.url, "ctr") as client, cpu_tbe.Client(gateway.url, "ctr") as later:
-        assert_scores(client, columns)
-        gateway.old = True
-        for either in (client, client, later, later):
-            assert_scores(either, columns)
-    assert gateway.seen == ["GET", form, form, "instances", "instances", "GET", "instances", "instances"]
+    assert gateway.seen == ["arrow"]
 
 
 @pytest.mark.parametrize(("framing", "connections"), [("length", 1), ("chunked", 1), ("close", 3), ("hang up", 3)])

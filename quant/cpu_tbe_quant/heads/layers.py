@@ -105,7 +105,7 @@ class HeadWeights:
         return steps[-1] == RELU
 
     def fold_into_first(self, stack: str, norms: list[NormSlice]) -> None:
-        """A stack that takes another number of inputs is left for `compile_head` to refuse."""
+        """A stack that takes another number of inputs is left for `build_head` to refuse."""
         width = sum(norm.width for norm in norms)
         if f"{stack}.0.weight" not in self.tensors:
             self._add_identity(f"{stack}.0", width)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from cpu_tbe.errors import ConfigError, check_name, shown, unknown
 from cpu_tbe.inputs.encoder import Encoder
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.heads import HeadInputs, compile_head, imported
+from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint, find_tensor, matches
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
@@ -82,7 +82,7 @@ def read_original(
         doubts = doubts + [doubt for doubt in of_head if doubt[0].key not in ignored]
         unused = {key: why for key, why in unused.items() if key not in in_graph}
         try:
-            compile_head(head, HeadInputs(len(inputs.dense_columns), dims))
+            build_head(head, HeadInputs(len(inputs.dense_columns), dims))
         except ConfigError as error:
             spare = [key for key in unused if not why_not_a_table(rest[key], rest)]
             hint = f"; no feature uses {shown(spare[0], 200)}" if spare else ""

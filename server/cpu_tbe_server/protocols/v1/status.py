@@ -82,7 +82,6 @@ class ModelInfo(Struct, kw_only=True):
     engine_reason: str | None
     int8_layers: tuple[str, ...]
     vectors: dict[str, VectorsInfo]
-    request_forms: tuple[str, ...] = ("instances", "inputs", "arrow")
     ready: bool  # as KServe asks it
     model_version_status: list[VersionStatus]  # as TensorFlow Serving gives it
     labels: dict[str, int]
