@@ -12,7 +12,7 @@ import pyarrow as pa
 from cpu_tbe.datafiles.json_lines import RAW_JSON
 from cpu_tbe.datafiles.typed_values import spelled_value
 from cpu_tbe.embedding.keys import Keys
-from cpu_tbe.embedding.search import MAX_K, MAX_SCORES, Metric, Search, searched_rows
+from cpu_tbe.embedding.search import MAX_K, MAX_SCORES, Metric, Search, refuse_respelled, searched_rows
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.model.model import Model
@@ -81,8 +81,10 @@ class Recommender:
         items = [item for item in (cell if isinstance(cell, list) else [cell]) if item is not None]
         return items if self._table.key_type == "text" else list(map(_as_integer, items))
 
-    def best(self, queries: Floats, excluded: list[Any], rows: Ints) -> tuple[Ints, list[Any]]:
-        """For these rows: the row of each result, and the results' ranks, items and scores."""
+    def best(self, queries: Floats, excluded: list[Any], rows: Ints) -> tuple[Ints, list[Any], tuple[int, str]]:
+        """For these rows: the row of each result; the results' ranks, items and scores; and how many excluded keys the
+        table does not hold, with the first.
+        """
         options, step = self._options, min(_QUERIES_AT_ONCE, MAX_SCORES // max(1, searched_rows(self._table)))
         found = [
             self._tbe.search(options.table, queries[part], options.k, options.metric, [excluded[row] for row in part])
@@ -90,7 +92,8 @@ class Recommender:
         ]
         ids, scores = map(np.concatenate, zip(*found, strict=True))
         query, place = real = np.nonzero(scores > -np.inf)
-        return rows[query], [place + 1, ids[real], scores[real]]
+        first = next((shown(part.unmatched_keys[0]) for part in found if part.unmatched), "")
+        return rows[query], [place + 1, ids[real], scores[real]], (sum(part.unmatched for part in found), first)
 
 
 def _cells(column: pa.Array) -> list[Any]:
@@ -112,7 +115,8 @@ def _checked(table: Table, items: list[Any], separator: str) -> list[Any]:
     if table.key_map is None:
         table.stored_rows_for(keys.words[keys.words != -1])
     elif table.key_type == "text":  # an unknown key is passed over, so a list that was not split would be too
-        for key in map(str, keys.take(np.flatnonzero(table.key_map.find(keys) < 0)).tolist()):
+        refuse_respelled(table.key_map, unmatched := keys.take(np.flatnonzero(table.key_map.find(keys) < 0)), "its ids")
+        for key in map(str, unmatched.tolist()):
             parts = [part for part in _OTHER_SEPARATORS.split(key) if part]
             if parts and (table.key_map.find(Keys.of(parts, "its ids")) >= 0).all():
                 raise InvalidInput(f"{shown(key)} is no key, but its parts are; put {separator!r} between them")

@@ -61,10 +61,13 @@ class Counts(msgspec.Struct, forbid_unknown_fields=True):
     formulas: int = 0
     unknown_values: int = 0
     not_labels: int = 0
+    unmatched: int = 0  # keys to exclude that the table does not hold
+    first_unmatched: str = ""
 
     def add(self, other: "Counts") -> None:
         for name in self.__struct_fields__:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+            mine, theirs = getattr(self, name), getattr(other, name)
+            setattr(self, name, mine or theirs if isinstance(mine, str) else mine + theirs)
 
 
 @dataclass
@@ -106,8 +109,9 @@ class ChunkScorer:
         if faults:
             good = np.ones(rows.size, bool)
             good[list(faults)] = False
+        unmatched = 0, ""
         if self._recommender:
-            of_row, results = self._recommender.best(queries, excluded, np.arange(rows.size)[good])
+            of_row, results, unmatched = self._recommender.best(queries, excluded, np.arange(rows.size)[good])
             best = {f.name: pa.array(array, f.type) for f, array in zip(settings.outputs.fields, results, strict=True)}
             batch = pa.RecordBatch.from_pydict({name: column.take(of_row) for name, column in kept.items()} | best)
         else:
@@ -116,6 +120,7 @@ class ChunkScorer:
         counts = Counts(
             rows.size - len(faults), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values
         )
+        counts.unmatched, counts.first_unmatched = unmatched
         result = ScoredChunk(batch.schema, counts, chunk.fraction_read)
         result.parts["output"] = settings.format.encode(batch, settings.outputs.vectors)
         if rejects:

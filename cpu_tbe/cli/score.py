@@ -188,6 +188,8 @@ def _warnings(summary: "Summary", rejects: str | None, escaped: bool) -> Iterato
         yield f"Left out {_count(len(summary.left_out), 'file')} with no data, such as {summary.left_out[0]}."
     if counts.skipped:
         yield f"Skipped {_count(counts.skipped, 'line')} with no data: blank, above the header, or the header again."
+    if counts.unmatched:
+        yield f"--exclude has {_count(counts.unmatched, 'key')} not in the table, such as {counts.first_unmatched}."
     if counts.unknown_values:
         values = _count(counts.unknown_values, "value")
         yield f"{values} outside a vocabulary or keyed table took its rule for unknown ones."

@@ -25,6 +25,8 @@ class Matches:
     revision: int
     position: int | None = None  # in its stream, if the server is a replica
     stale: bool = False  # likewise; `status` says whether the vectors are
+    unmatched: int = 0  # how many keys of the filters the table does not hold
+    unmatched_keys: Sequence[int | str] = ()  # the first of those
 
 
 class Searches(Reads):
@@ -63,7 +65,7 @@ class Searches(Reads):
         scores = np.full(shape, -np.inf, np.float32)
         for query, (some, their_scores) in enumerate(zip(reply["ids"], reply["scores"], strict=True)):
             ids[query, : len(some)], scores[query, : len(some)] = some, their_scores
-        return Matches(ids, scores, *version_of(reply))
+        return Matches(ids, scores, *version_of(reply), reply.get("unmatched", 0), reply.get("unmatched_keys", ()))
 
     def _has_text_keys(self, table: str, found: Sequence[Sequence[int | str]]) -> bool:
         if some := next(filter(None, found), None):

@@ -67,7 +67,7 @@ class KeyMap:
         self.memory = memory = allocate_zeros(sum(sizes)) if memory is None else memory
         parts = [memory[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         state, self.held, tails, words, stamps, index, self._text = parts  # `held` has a bit for each row
-        self._state, self._words, self._stamps = (part.view(np.int64) for part in (state, words, stamps))
+        self._state, self._words, self._stamps, self._tails = (x.view(np.int64) for x in (state, words, stamps, tails))
         self._header, area = index[:CACHE_LINE].view(np.int64), CACHE_LINE * buckets_for(settings.capacity)
         self._areas = index[CACHE_LINE : CACHE_LINE + 2 * area].reshape(2, area)
         form = h.SPANS if settings.type == "text" else h.INTEGERS
@@ -140,6 +140,10 @@ class KeyMap:
     def queue_bytes(self) -> int:
         """What the writer holds besides `memory`."""
         return self._oldest[0].nbytes
+
+    def text_lengths(self) -> Ints:
+        """In bytes, each that some key has."""
+        return np.flatnonzero(self._tails)
 
     def find(self, keys: Keys) -> Ints:
         """Each key's row, or ABSENT."""

@@ -9,14 +9,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from cpu_tbe.errors import BadId, InvalidInput, shown
-from cpu_tbe.system.arrays import INT64, UINT8, Array, Bytes, Ints, as_integers
+from cpu_tbe.system.arrays import INT64, MAX_INT64, UINT8, Array, Bytes, Ints, as_integers
 
 KeyType: TypeAlias = Literal["int64", "text"]
 KEY_TYPES: tuple[KeyType, ...] = ("int64", "text")
 IdLists: TypeAlias = Sequence[Collection[int | str] | None] | Array  # a list of ids or keys for each query
 MAX_KEY_BYTES = 1024
 SPACES = b" \t\n\v\f\r"  # what is taken off both ends of a raw value, and so of a key
-_INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,20}")
 _TAKEN_AT_ONCE = 1 << 14
 
 
@@ -27,12 +27,21 @@ class Keys:
 
     @classmethod
     def of(cls, values: object, what: str) -> "Keys":
-        """From a caller's list or array. Integers among texts are spelled in decimal, as a lookup spells them."""
+        """From a caller's list or array.
+
+        Integers are spelled in decimal, as a lookup spells them, if they are among texts, or if one needs uint64.
+        """
         if isinstance(values, Keys):
             return values
         items = listed(values, what)
         if isinstance(items, np.ndarray) or not (kinds := set(map(type, items))) - {int}:
-            return cls(as_integers(items, what).astype(np.int64))
+            try:
+                return cls(as_integers(items, what).astype(np.int64))
+            except BadId:
+                numbers = items.tolist() if isinstance(items, np.ndarray) else items
+                if min(numbers) < -MAX_INT64 - 1 or max(numbers) >> 64 > 0:
+                    raise
+                return cls.of_texts([b"%d" % number for number in numbers])
         if kinds != {str} and all(map(_is_integer, items)):
             return cls.of(list(map(int, items)), what)
         try:
@@ -145,6 +154,10 @@ class Keys:
         for key in (texts := self.tolist()):
             if not _INTEGER.fullmatch(str(key)):
                 raise BadId(f"{what} must be integers, and {shown(key)} is not one of 64 bits")
+            if not -MAX_INT64 - 1 <= int(key) <= MAX_INT64:
+                raise BadId(
+                    f'{what}: {key} does not fit a signed 64-bit integer; such keys need a table with key_type "text"'
+                )
         return Keys.of(list(map(int, texts)), what)
 
 

@@ -1,19 +1,21 @@
 """Exact search of one table: from a caller's queries and ids to a scan of stored rows, and back to ids or keys."""
 
+import re
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cpu_tbe.embedding.key_index import list_row
+from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
 from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.embedding.scan import Scan, scan_nanoseconds, warm_scan
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
+from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown, unknown
+from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.kernels.resolve import PADDING, PRUNED
 from cpu_tbe.kernels.top_k import NO_ROW
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints, as_count, as_floats, as_integers
@@ -24,13 +26,20 @@ MAX_K = 10_000
 MAX_RESULTS = 1 << 24  # queries times k
 MAX_SCORES = 1 << 32  # queries times rows
 _NO_ROWS: Ints = np.empty(0, np.int64)
+_NAMED, _RESPELLED = 10, 256  # of a search's unmatched keys, and of a list's
+_NUMBER = re.compile(r"\+?0*(\d+)(?:\.0*)?", re.ASCII)
 
 
-class Found(NamedTuple):
-    """Each is [queries, k], the best first. Where there are fewer, a score is minus infinity, and its id -1 or None."""
-
+class _Best(NamedTuple):
     ids: Array  # int64, or objects for text keys
     scores: Floats
+
+
+class Found(_Best):
+    """Each is [queries, k], the best first. Where there are fewer, a score is minus infinity, and its id -1 or None."""
+
+    unmatched: int = 0  # how many keys of the filters the table does not hold
+    unmatched_keys: Sequence[int | str] = ()  # the first of those
 
 
 class _KeptIds(NamedTuple):
@@ -57,6 +66,36 @@ def _kept_ids_of(table: Table, pruning: Pruning) -> _KeptIds:
             )
         kept = _kept_ids[pruning] = _KeptIds(by_row, np.packbits(by_row >= 0, bitorder="little"))
     return kept
+
+
+_item_rows: weakref.WeakKeyDictionary[Table, Bytes] = weakref.WeakKeyDictionary()
+
+
+def _item_rows_of(table: Table, kept: _KeptIds | None) -> Bytes | None:
+    """A bit for each stored row that may be found, if not all may."""
+    if not table.non_items:
+        return kept.held if kept else None
+    if (held := _item_rows.get(table)) is None:
+        is_item = kept.ids >= 0 if kept else np.ones(table.stored_rows, bool)
+        for ids in table.non_items:
+            is_item[(kept.ids >= ids.start) & (kept.ids < ids.stop) if kept else slice(ids.start, ids.stop)] = False
+        held = _item_rows[table] = np.packbits(is_item, bitorder="little")
+    return held
+
+
+def refuse_respelled(key_map: KeyMap, unmatched: Keys, what: str) -> None:
+    """Spreadsheets and data frames turn the text 0042 into 42 or 42.0, which a filter would pass over."""
+    if unmatched.type != "text":
+        return
+    given = unmatched.take(np.arange(min(len(unmatched), _RESPELLED))).tolist()
+    numbers = [(key, found[1].encode()) for key in given if (found := _NUMBER.fullmatch(str(key)))]
+    for length in key_map.text_lengths().tolist() if numbers else ():
+        padded = Keys.of_texts([digits.zfill(length) for _, digits in numbers])
+        if (held := np.flatnonzero(key_map.find(padded) != ABSENT)).size:
+            raise BadId(
+                f"{what}: {shown(numbers[held[0]][0])} is no key of table {key_map.table!r}, but "
+                f"{shown(padded[held[0]])} is; give the keys as text, spelled as the table has them"
+            )
 
 
 def searched_rows(table: Table) -> int:
@@ -94,6 +133,7 @@ class Search:
             )
         self.nanoseconds = scan_nanoseconds(table.dim, min(rows, self.scores), self.scores)
         self._kept = _kept_ids_of(table, table.pruning) if table.pruning else None
+        self._held = table.key_map.held if table.key_map else _item_rows_of(table, self._kept)
 
     def _lists(self, given: IdLists | None, what: str) -> list[Keys | Ints | None]:
         """Keys, or else stored rows. Queries that were given the very same list get the same again."""
@@ -115,12 +155,17 @@ class Search:
         given = as_integers(ids, what).astype(np.int64)
         return _distinct(self._table.stored_rows_for(given[given != PADDING]))
 
-    def _rows(self, lists: Sequence[Keys | Ints | None]) -> list[Ints | None]:
-        """A key that the table does not hold is passed over, as it may just have been deleted."""
+    def _rows(self, lists: Sequence[Keys | Ints | None], what: str, unmatched: list[Keys]) -> list[Ints | None]:
+        """A key that the table does not hold may just have been deleted, so it is only added to `unmatched`."""
         if (key_map := self._table.key_map) is None:
             return [None if isinstance(rows, Keys) else rows for rows in lists]
-        distinct = {id(keys): keys for keys in lists if isinstance(keys, Keys)}
-        found = {identity: _distinct(key_map.find(keys)) for identity, keys in distinct.items()}
+        found: dict[int, Ints] = {}
+        for query, keys in enumerate(lists):
+            if isinstance(keys, Keys) and id(keys) not in found:
+                found[id(keys)] = _distinct(rows := key_map.find(keys))
+                if (absent := np.flatnonzero(rows == ABSENT)).size:
+                    unmatched.append(keys.take(absent))
+                    refuse_respelled(key_map, unmatched[-1], f"{what}[{query}]")
         return [found.get(id(keys)) for keys in lists]
 
     def checked(self, queries: ArrayLike) -> Floats:
@@ -145,16 +190,24 @@ class Search:
 
     def run(self, queries: Floats, threads: int) -> Found:
         """The caller keeps writers out."""
-        table, key_map = self._table, self._table.key_map
-        excluded = [_NO_ROWS if rows is None else rows for rows in self._rows(self._excluded)]
-        scan = Scan(queries, self._k, self._cosine, searched_rows(table), excluded, self._rows(self._allowed))
-        if key_map:
-            scan = replace(scan, held=key_map.held, keys=key_map.descriptor)
-        elif self._kept:
-            scan = replace(scan, held=self._kept.held, keys=list_row(Keys(self._kept.ids)))
+        table, key_map, unmatched = self._table, self._table.key_map, list[Keys]()
+        never = key_map.reserved if key_map else _NO_ROWS  # their keys are placeholders
+        excluded = [
+            never if rows is None else _distinct(np.concatenate([rows, never])) if len(never) else rows
+            for rows in self._rows(self._excluded, "exclude", unmatched)
+        ]
+        allowed = self._rows(self._allowed, "allow", unmatched)
+        keys = key_map.descriptor if key_map else list_row(Keys(self._kept.ids)) if self._kept else None
+        scan = Scan(queries, self._k, self._cosine, searched_rows(table), excluded, allowed, self._held, keys)
         rows, scores = table.store.search(table, scan, threads)
-        if not key_map and not self._kept:
-            return Found(rows, scores)
+        found = Found(rows if keys is None else self._ids_of(rows), scores)
+        if unmatched:
+            first = [some[at] for some in unmatched[:_NAMED] for at in range(min(len(some), _NAMED))]
+            found.unmatched, found.unmatched_keys = sum(map(len, unmatched)), list(dict.fromkeys(first))[:_NAMED]
+        return found
+
+    def _ids_of(self, rows: Ints) -> Array:
+        table, key_map = self._table, self._table.key_map
         ids, real = np.full(rows.shape, None if table.key_type == "text" else -1), rows != NO_ROW
         if key_map and table.key_type == "text":  # queries share one text for each key, as keys can be long
             distinct, places = np.unique(rows[real], return_inverse=True)
@@ -163,8 +216,10 @@ class Search:
             ids[real] = key_map.keys_at(rows[real]).words
         elif self._kept:
             ids[real] = self._kept.ids[rows[real]]
-        return Found(ids, scores)
+        return ids
 
 
 def _distinct(rows: Ints) -> Ints:
-    return np.unique(rows[rows >= 0])
+    """Ascending. `np.unique` hashes, which takes a hundred times as long."""
+    rows = np.sort(rows[rows >= 0])
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])

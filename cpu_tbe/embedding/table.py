@@ -33,6 +33,7 @@ class Table(StoredTable):
         self.store = store
         self.has_copy = False  # in a model's head, which an update would not reach
         self.linked: frozenset[str] = frozenset()  # the tables that must hold the same keys in the same rows
+        self.non_items: tuple[range, ...] = ()  # ids that its model keeps for padding and the like, if it is not keyed
         self._lock: Callable[[], SequenceLock | None] = lambda: None
         self.on_write: Callable[[], None] | None = None  # called inside the sequence lock
 

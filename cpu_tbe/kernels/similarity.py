@@ -24,7 +24,8 @@ _FLOAT = 4
 _ROWS_AT_ONCE = 4
 _UNROLLED = 16  # vectors of a row; a wider one takes a loop
 _BYTES_AHEAD = 4096
-_SMALLEST_SQUARE = 1e-30  # of a row's length; float32 cannot measure a shorter one, so it counts as zero
+_SQUARES = 1e-30, 1e36  # the squared lengths that float32 measures well
+_RESCALINGS = 2.0**100, 2.0**-90  # which bring any shorter row but zeros, and any longer one, among those
 
 
 class _Vector(NamedTuple):
@@ -39,6 +40,7 @@ class _Vector(NamedTuple):
 _Header: TypeAlias = tuple[Value, Value] | None  # a group's scales and biases
 _Walk: TypeAlias = Callable[[range], Iterator[_Vector]]  # along some rows of a group
 _Term: TypeAlias = Callable[[_Vector], tuple[Value, Value]]  # two factors
+_Keep: TypeAlias = Callable[[_Vector], None]
 
 
 def rows_ahead(row_bytes: int) -> int:
@@ -166,14 +168,13 @@ class Similarity:
         """
         lanes = e.target.lanes
         vectors = len(columns_of(self.format, self.dim, lanes))
+        rescales = self.cosine and not self.format.scaled  # a scale has too few bits to take a length out of range
 
         def place(row: int, number: Value) -> Value:
             return e.offset(decoded, e.offset(I64(row), number, lanes), lanes * _FLOAT)
 
-        def keeping(walk: _Walk, some: range) -> Iterator[_Vector]:
-            for vector in walk(some):
-                e.store(place(vector.row, vector.number), vector.values)
-                yield vector
+        def keep(vector: _Vector) -> None:
+            e.store(place(vector.row, vector.number), vector.values)
 
         def from_decoded(some: range) -> Iterator[_Vector]:
             with e.loop(0, vectors) as number:  # unrolled, LLVM would mix the tiles and run out of registers
@@ -197,11 +198,12 @@ class Similarity:
         for first, starts in listed_groups(e, self.format.row_bytes(self.dim), rows, count):
             header = group_header(e, self.format, starts) if has_one_header(self.format, self.dim) else None
             from_table, squares = partial(self._walk, e, starts), [partial(_square, e, header)] * self.cosine
+            sums = partial(_sums_in_range, spare=e.offset(scores, first, _FLOAT)) if rescales else _sums
             if not self.several:
-                score, *totals = _sums(e, from_table, [product(I64(0)), *squares])
+                score, *totals = sums(e, from_table, [product(I64(0)), *squares])
                 finish(I64(0), first, score, header, [_inverse_length(e, total) for total in totals])
             else:
-                factors = [_inverse_length(e, total) for total in _sums(e, partial(keeping, from_table), squares)]
+                factors = [_inverse_length(e, total) for total in sums(e, from_table, squares, keep)]
                 with e.loop(0, query_count, queries_at_once(e.target)) as query:
                     some = [e.offset(query, more) for more in range(queries_at_once(e.target))]
                     for number, score in zip(some, _sums(e, from_decoded, [*map(product, some)]), strict=True):
@@ -221,17 +223,47 @@ class Similarity:
                     yield _Vector(row, e.offset(number, plane), widened(e, values, lanes), mask)
 
 
-def _sums(e: Emitter, walk: _Walk, terms: Sequence[_Term]) -> list[Value]:
+def _sums(e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = None) -> list[Value]:
     """For each term, a vector with each row's sum of it."""
     lanes, folded = e.target.lanes, []
     for first in range(0, lanes, _ROWS_AT_ONCE):
         rows = range(first, first + _ROWS_AT_ONCE)
         sums = [{row: e.variable(zeros(lanes)) for row in rows} for _ in terms]
         for vector in walk(rows):
+            if keep:
+                keep(vector)
             for term, slots in zip(terms, sums, strict=True):
                 e.ir.store(e.multiply_add(*term(vector), e.ir.load(slots[vector.row])), slots[vector.row])
         folded.append([fold(e, [*map(e.ir.load, slots.values())], e.ir.fadd) for slots in sums])
     return [fold(e, parts, e.ir.fadd, _ROWS_AT_ONCE) for parts in zip(*folded, strict=True)]
+
+
+def _sums_in_range(
+    e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = None, *, spare: Value
+) -> list[Value]:
+    """As `_sums`, where the last term is the square. A row whose length is out of range is first rescaled.
+
+    That changes no cosine. `spare` has room for a vector.
+    """
+    b, sums = e.ir, _sums(e, walk, terms, keep)
+    slots, squares = [*map(e.variable, sums)], sums[-1]
+    short, long = (
+        b.fcmp_ordered(way, squares, constant_like(squares, x)) for way, x in zip("<>", _SQUARES, strict=True)
+    )
+
+    def rescaled(rows: range) -> Iterator[_Vector]:
+        for vector in walk(rows):
+            factor = e.splat(e.load(e.offset(spare, vector.row, _FLOAT), F32), e.target.lanes)
+            yield vector._replace(values=b.fmul(vector.values, factor))
+
+    mask = b.bitcast(b.or_(short, long), ir.IntType(e.target.lanes))
+    with b.if_then(b.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+        up, down, same = (constant_like(squares, factor) for factor in (*_RESCALINGS, 1))
+        # Through memory, or LLVM would keep the first pass's values for this one, and run out of registers.
+        e.store(spare, b.select(short, up, b.select(long, down, same)))
+        for slot, again in zip(slots, _sums(e, rescaled, terms, keep), strict=True):
+            b.store(again, slot)
+    return [*map(b.load, slots)]
 
 
 def _square(e: Emitter, header: _Header, vector: _Vector) -> tuple[Value, Value]:
@@ -248,7 +280,7 @@ def _nan_unless_finite(e: Emitter, values: Value) -> Value:
 
 
 def _inverse_length(e: Emitter, squares: Value) -> Value:
-    """0 for a row of zeros, and NaN for one whose length overflows."""
-    lengths = e.call(f"llvm.sqrt.v{lanes_of(squares)}f32", squares.type, [_nan_unless_finite(e, squares)])
-    is_zero = e.ir.fcmp_ordered("<", squares, constant_like(squares, _SMALLEST_SQUARE))
+    """0 for a row of zeros."""
+    lengths = e.call(f"llvm.sqrt.v{lanes_of(squares)}f32", squares.type, [squares])
+    is_zero = e.ir.fcmp_ordered("==", squares, zeros(lanes_of(squares)))
     return e.ir.select(is_zero, zeros(lanes_of(squares)), e.ir.fdiv(constant_like(squares, 1), lengths))

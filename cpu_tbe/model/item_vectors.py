@@ -4,13 +4,14 @@ A write to one of the tower's tables sets a bit beside the sequence lock. Every 
 sets it again, and a saved snapshot records it. The tower's weights are small, and are compared by their digest.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import partial
 
 import msgspec
 import numpy as np
 import xxhash
 
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.errors import ConfigError, InvalidInput, shown, unknown
 from cpu_tbe.graph.network import Network
@@ -65,6 +66,18 @@ def check_output(widths: Mapping[str, int], output: str | None, table: str, dim:
     if widths[output] != dim:
         raise InvalidInput(f"output {output!r} has {widths[output]} values, but table {table!r} has dim {dim}")
     return output
+
+
+def non_items(table: Table, inputs: InputConfig, vocabularies: Mapping[str, Sized]) -> tuple[range, ...]:
+    """The ids that stand in for missing, unknown or padding values; and under vocabularies, those with no entry."""
+    readers = {name: feature for name, feature in inputs.features.items() if feature.table == table.name}
+    found = [range(f.first_row + row, f.first_row + row + 1) for f in readers.values() for row in f.stand_in_rows]
+    if readers and readers.keys() <= vocabularies.keys():
+        end = 0
+        for first, count in [*sorted((f.first_row, len(vocabularies[n])) for n, f in readers.items()), (table.rows, 0)]:
+            found.append(range(end, first))
+            end = max(end, first + count)
+    return tuple(filter(None, found))
 
 
 class ItemVectors:

@@ -45,7 +45,7 @@ from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
-from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, record_of
+from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, non_items, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file
@@ -115,6 +115,7 @@ class Model:
         copied = head.parsed(imported.Imported).copied if head and self._is_imported else ()
         for table in tables:
             table.has_copy |= table.name in copied
+            table.non_items = table.non_items or non_items(table, inputs, definition.vocabularies)
         self._tbe = tbe = TBE(tables, features, threads, _lock=lock)
         self._embeddings = Embeddings(inputs.features, pooled, tbe.plan, self._is_imported)
         self._runner: HeadRunner | None = None

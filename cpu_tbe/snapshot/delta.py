@@ -32,6 +32,8 @@ def keys_from_parts(parts: Mapping[str, Array], name: str, where: str) -> Keys |
         f"{where}: {name}",
         {part: parts[name + end] for part, end in _SUFFIXES.items() if name + end in parts},
     )
+    if found.keys() == {"values"} and found["values"].dtype == np.uint64:
+        return Keys.of(found["values"], what)
     for part in found.keys() - {"text"}:
         found[part] = as_integers(found[part], what).astype(INT64, copy=False)
     return Keys.from_tensors(found, what) if found else None

@@ -13,7 +13,9 @@ import pytest
 import cpu_tbe
 from cpu_tbe import Model
 from cpu_tbe.graph.definition import LOOKUP, Input
-from cpu_tbe.snapshot.config import FeatureConfig
+from cpu_tbe.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from tests.backends.sharding.models import split
 from tests.batch import two_towers
 from tests.batch.scoring import records
@@ -246,6 +248,30 @@ def test_bad_rows_are_set_aside(films, named, score):
         assert_recommended(records(run.out), excluded, 60, items)
         assert [row["line"] for row in records(Path("bad.csv").read_text())] == list(bad)
     assert "would run 3 kept values as formulas" in run.err
+
+
+def test_excluded_keys_that_the_table_lacks_are_refused_or_named(tmp_path, score):
+    items = FILMS | {"film": [f"{n:04}" for n in range(50, 110)]}
+    model = two_towers.indexed(tmp_path, tmp_path / "1", items)
+    Path("in.csv").write_text("user,seen\n1,0052|gone\n2,52|107\n3,0107|0500\n")
+    run = score(model, "in.csv", "-", *SEARCH, "--top", 60, "--exclude", "seen", "--rejects", "bad.csv")
+    assert_recommended(records(run.out), {1: ["0052"], 3: ["0107"]}, 60, items)
+    assert "--exclude has 2 keys not in the table, such as 'gone'." in run.err
+    (bad,) = records(Path("bad.csv").read_text())
+    assert bad["line"] == "3" and "'52' is no key of table 'films', but '0052' is" in bad["problem"]
+
+
+@pytest.mark.parametrize("pruning", [None, cpu_tbe.Pruning.from_array([5, 4, 3, 2, 1, 0])])
+@pytest.mark.parametrize(
+    ("rule", "items"),
+    [({"ids": "vocab", "unknown": 0}, [1, 2, 3]), ({"padding": 5, "missing": 1}, [0, 2, 3, 4])],
+)
+def test_rows_that_are_no_items_are_never_found(rule, items, pruning):
+    table = cpu_tbe.Table.from_float("t", np.ones((6, 1)), "fp32", pruning=pruning)
+    vocabularies = {"f": Vocabulary.of(["<unknown>", "a", "b", "c"])} if "ids" in rule else {}
+    model = Model([table], Definition(InputConfig(features={"f": FeatureConfig(table="t", **rule)}), vocabularies))
+    found = model.search("t", vectors=[[1], [1]], k=6, allow=[None, range(6)])
+    assert found.ids.tolist() == [items + [-1] * (6 - len(items))] * 2
 
 
 def test_a_file_with_no_good_row_gives_only_a_header(films, score):

@@ -204,7 +204,7 @@ def test_unknown_keys_read_the_fallback_row_or_are_skipped_and_are_counted():
         (by_key([1.5], [9]), cpu_tbe.BadId, "1.5 is neither text nor an integer"),
         (by_key([None], [9]), cpu_tbe.BadId, "None is neither"),
         (by_key([True], [9]), cpu_tbe.BadId, "True is neither"),
-        (by_key([2**63], [9]), cpu_tbe.BadId, "does not fit a signed 64-bit integer"),
+        (by_key([2**64], [9]), cpu_tbe.BadId, "does not fit a signed 64-bit integer"),
         (by_key("c", [9]), cpu_tbe.InvalidInput, "must be a list"),
         ({"key": ["c"]}, cpu_tbe.UnknownName, "did you mean 'keys'"),
     ],

@@ -207,3 +207,38 @@ def test_a_long_read_can_start_another_while_a_writer_waits():
         assert tbe.search("t", UP, 1).ids == 9
     writer.join()
     assert tbe.search("t", UP, 1).ids == 0
+
+
+@pytest.mark.parametrize("dim", [2, 21, 603])
+@pytest.mark.parametrize("format", ["fp32", "bf16"])
+def test_a_cosine_does_not_depend_on_the_size_of_its_row(format, dim):
+    rng, sizes = np.random.default_rng(dim), [1e-39, 1e-25, 1e-18, 1e-15, 1, 0, 1e17, 1e19, 1e25, 1e38]
+    directions = np.vstack([np.ones((len(sizes), dim)), rng.uniform(-1, 1, (29 * len(sizes), dim))])
+    table = Table.from_float("t", directions * np.resize(sizes, (len(directions), 1)), format)
+    queries = np.vstack([np.ones(dim), rng.standard_normal((3, dim)) * [[1e-30], [1], [1e30]]]).astype("f4")
+    ids, scores = TBE([table]).search("t", queries, len(directions), "cosine")
+    np.testing.assert_allclose(scores, np.take_along_axis(exact_scores(table, queries, "cosine"), ids, 1), atol=2e-6)
+    assert scores[0, ids[0] == 1] == pytest.approx(1)
+    assert (TBE([table]).search("t", queries[:1], len(directions), "cosine").scores == scores[0]).all()
+
+
+@pytest.mark.parametrize("keys", [["a", "b", "<unknown>"], [5, 6, -1]])
+def test_a_placeholder_is_never_found(keys):
+    tbe = ladder(3, keys=keys, fallback=2)
+    ids, scores = tbe.search("t", UP * 3, 3, exclude=[None, keys[:1], None], allow=[None, None, keys[1:]])
+    assert [row[real].tolist() for row, real in zip(ids, scores > -np.inf, strict=True)] == [
+        [keys[1], keys[0]],
+        [keys[1]],
+        [keys[1]],
+    ]
+
+
+@pytest.mark.parametrize("what", ["exclude", "allow"])
+def test_keys_of_a_filter_that_the_table_lacks_are_counted_and_named(what):
+    tbe = ladder(3, keys=["0042", "107", "a"])
+    found = tbe.search("t", UP * 2, 3, **{what: [["a", "A", 9], ["b", "A"]]})
+    assert (found.unmatched, found.unmatched_keys) == (4, ["A", "9", "b"])
+    assert tbe.search("t", UP, 3, **{what: [["a", 107]]}).unmatched == 0
+    for given, held in [(42, "0042"), ("042", "0042"), ("0107", "107"), ("107.0", "107")]:
+        with pytest.raises(cpu_tbe.BadId, match=rf"{what}\[0\]: '{given}' is no key of table 't', but '{held}' is"):
+            tbe.search("t", UP, 3, **{what: [["a", given]]})

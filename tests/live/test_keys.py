@@ -276,7 +276,6 @@ def test_deltas_from_the_safetensors_library(tmp_path):
             ({"t/delete_text": TEXT, "t/delete_ends": np.array([0, 2])}, "has 0 bytes"),
             ({"t/delete_text": np.frombuffer(b"a ", np.uint8), "t/delete_ends": np.array([2])}, "ends with a space"),
             ({"t/delete_text": TEXT + 100, "t/delete_ends": np.array([2])}, "not UTF-8"),
-            ({"t/delete": np.array([2**63], np.uint64)}, "does not fit"),
             ({"t/delete": np.array([1]), "t/rows": ROW}, "0 ids but 1 rows"),
         ]:
             with pytest.raises(cpu_tbe.InvalidInput, match=cause):

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import safetensors.numpy
 
 import cpu_tbe
 from tests.batch import two_towers
@@ -20,8 +21,10 @@ def server(tmp_path_factory):
     roots = {"films": FILMS, "named": NAMED, "edit": FILMS}
     for name, films in roots.items():
         two_towers.indexed(tmp_path_factory.mktemp(name), folder / name / "1", films)
+    hashed = cpu_tbe.Table.from_float("t", [[9], [1]], "fp32", keys=["<unknown>", "0042"], capacity=9, fallback=0)
+    cpu_tbe.Model.from_tbe(cpu_tbe.TBE([hashed])).save(folder / "hashed" / "1")
     flags = ["--workers", 2, "--max-search-scores", 6000, "--log-bytes", "64KiB", "--state-dir", folder / "state"]
-    with serving(*(folder / name for name in roots), *flags) as server:
+    with serving(*(folder / name for name in [*roots, "hashed"]), *flags) as server:
         server.folder = folder
         yield server
     assert "Traceback" not in server.log()
@@ -77,6 +80,25 @@ def test_refusals(server, changes, status, code, message):
     response = server.http.post(PATH, json=BY_USER | changes)
     refused(response, status, code or response.json()["code"])
     assert message in response.json()["error"]
+
+
+def test_placeholders_unmatched_keys_and_keys_of_uint64(server):
+    keys, path = [2**64 - 1, 2**63 + 1, 2**63, 7], "/v1/models/hashed"
+    with cpu_tbe.Client(server.url, "hashed") as client:
+        client.update({"t": {"keys": np.array(keys[::3], np.uint64), "rows": [[5], [2]]}})
+        server.http.post(f"{path}:update", json={"tables": {"t": {"keys": keys[1:2], "rows": [[4]]}}})
+        delta = {"t/keys": np.array(keys[2:3], np.uint64), "t/rows": np.full((1, 1), 3, "f4")}
+        server.http.post(f"{path}:update", content=safetensors.numpy.save(delta))
+        assert client.lookup({"t": np.array(keys, np.uint64)}).embeddings["t"].tolist() == [[5], [4], [3], [2]]
+        found = client.search("t", vectors=[[1]], k=6)
+        assert (found.ids.tolist(), found.unmatched) == ([[*map(str, keys), "0042", None]], 0)
+        client.update({"t": {"delete": keys[:1]}})
+        found = client.search("t", vectors=[[1]], k=1, exclude=[keys[:2]])
+        assert (found.ids.tolist(), found.unmatched, found.unmatched_keys) == ([[str(2**63)]], 1, [str(keys[0])])
+        with pytest.raises(cpu_tbe.BadId, match="'42' is no key of table 't', but '0042' is"):
+            client.search("t", vectors=[[1]], exclude=[[42]])
+    with cpu_tbe.Client(server.url, "films") as client, pytest.raises(cpu_tbe.BadId, match='key_type "text"'):
+        client.update({"films": {"delete": keys}})
 
 
 def test_long_keys_count_against_the_reply_limit(tmp_path):

@@ -81,6 +81,8 @@ class Matches(_Origin):
 
     ids: list[list[int | str]]
     scores: list[list[float]]
+    unmatched: int = 0  # how many keys of the filters the table does not hold
+    unmatched_keys: list[int | str] = []  # the first of those
 
 
 class Embeddings(_Origin):

@@ -108,7 +108,8 @@ def _reply(inference: Inference, limits: Limits, found: Found, result: Result) -
         return rows
 
     scores, ids = lists(found.scores), lists(found.ids)
-    return json_reply(Matches(ids, scores, snapshot=inference.snapshot, **inference.revision_fields(result)))
+    origin = {"snapshot": inference.snapshot, **inference.revision_fields(result)}
+    return json_reply(Matches(ids, scores, found.unmatched, list(found.unmatched_keys), **origin))
 
 
 def _example(model: Model) -> Any:
