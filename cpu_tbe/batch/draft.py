@@ -37,6 +37,11 @@ class JobProgress(msgspec.Struct, forbid_unknown_fields=True):
     sizes: dict[str, int] = msgspec.field(default_factory=dict)
 
 
+def _sync(path: Path) -> None:
+    with path.open("ab" if sys.platform == "win32" else "rb") as file:  # it may have a read-only target's mode
+        os.fsync(file.fileno())
+
+
 class Draft:
     """Removed on leaving, unless the job failed after a checkpoint from which it can resume."""
 
@@ -112,8 +117,7 @@ class Draft:
     def publish(self, files: list[tuple[Path, Path]]) -> None:
         """Move each finished file to its place, where it appears whole."""
         for finished, _ in files:
-            with finished.open("ab") as file:
-                os.fsync(file.fileno())
+            _sync(finished)
         if sys.platform == "win32":  # which moves no open file
             self._close()
         for finished, target in files:
@@ -128,7 +132,8 @@ class Draft:
                     raise
                 beside = target.with_name(f".{target.name}.{os.getpid()}.partial")
                 try:
-                    Path(shutil.copy(finished, beside)).replace(target)
+                    _sync(Path(shutil.copy(finished, beside)))
+                    beside.replace(target)
                 finally:
                     beside.unlink(missing_ok=True)
             sync_folder(target.parent)

@@ -49,7 +49,7 @@ class JobOptions:
     label: str | None = None
     rejects: str | None = None
     output_format: str | None = None
-    escape_formulas: bool = False
+    escape_formulas: bool = True
     resume: bool = False
     ignore_table_log: bool = False
     ssd: Sequence[str] = ()

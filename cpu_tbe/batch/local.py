@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from cpu_tbe.backends.choose import StoreOptions
-from cpu_tbe.batch.pinned import PinnedModel, fits_in_memory
+from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.batch.scorer import ChunkScorer, OutputSettings, ScoredChunk
 from cpu_tbe.datafiles.reading import chunks_of
 from cpu_tbe.datafiles.rows import Chunk, ReadOptions, WantedColumns
 from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.errors import Error
+from cpu_tbe.snapshot.manifest import fits_in_memory
 from cpu_tbe.snapshot.root import Snapshot
 
 ScoredChunks = Generator[tuple[int, ScoredChunk], None, None]  # in input order, each with the number of its file
@@ -48,7 +49,7 @@ def _chunks_after(
 
 
 def run_locally(work: Work, threads: int) -> ScoredChunks:
-    scorer = ChunkScorer(PinnedModel(work.snapshot, fits_in_memory(work.snapshot), work.store), work.settings)
+    scorer = ChunkScorer(PinnedModel(work.snapshot, fits_in_memory(work.snapshot.manifest), work.store), work.settings)
     chunks = ((number, chunk) for number in work.remaining for chunk in work.reader(number, threads)())
     if threads == 1:
         yield from ((number, scorer(chunk)) for number, chunk in chunks)

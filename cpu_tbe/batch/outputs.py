@@ -80,7 +80,7 @@ class Outputs:
 
     @classmethod
     def to_search(cls, snapshot: Snapshot, search: TopK, score_name: str, outputs: Sequence[str]) -> "Outputs":
-        results, model = search.fields(snapshot.manifest, score_name), Model.load(snapshot.folder, threads=1)
+        results, model = search.fields(snapshot.manifest, score_name), _unread(snapshot)
         widths, made = model.outputs, model.describe().vectors.get(search.table)
         if len(outputs) != 1:
             vectors = [name for name, width in widths.items() if width > 1]
@@ -122,6 +122,11 @@ def split_pair(text: str, names: Sequence[str]) -> tuple[str, str | None]:
     raise unknown("output", text.partition("=")[0], names)
 
 
+def _unread(snapshot: Snapshot) -> Model:
+    """To learn its outputs without reading its tables. The model that scores is checked."""
+    return Model.load(snapshot.folder, threads=1, verify=False)
+
+
 def _head_columns(
     snapshot: Snapshot, score_name: str, outputs: Sequence[str] | Mapping[str, str]
 ) -> tuple[dict[str, HeadColumn], Needs]:
@@ -129,7 +134,7 @@ def _head_columns(
     if not outputs and head and head.kind != imported.KIND:  # which the manifest alone can say
         everything = Needs(tuple(range(len(config.features))), tuple(range(len(config.dense_columns))))
         return {SCORE: HeadColumn(score_name, 1)}, everything
-    model = Model.load(snapshot.folder, threads=1)  # mapped, so no table is read
+    model = _unread(snapshot)
     widths, listed = model.outputs, [outputs] if isinstance(outputs, str) else outputs or model.default_outputs
     pairs = list(listed.items()) if isinstance(listed, Mapping) else [split_pair(text, list(widths)) for text in listed]
     needs, columns = model.needs([name for name, _ in pairs]), {}

@@ -7,12 +7,6 @@ from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.folder import map_verified
 from cpu_tbe.snapshot.root import Snapshot
-from cpu_tbe.system.cgroups import available_bytes
-
-
-def fits_in_memory(snapshot: Snapshot) -> bool:
-    """Whether it takes at most half of the free memory."""
-    return 2 * sum(record.bytes for record in snapshot.manifest.files.values()) <= available_bytes()
 
 
 class PinnedModel:

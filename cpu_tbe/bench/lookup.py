@@ -45,7 +45,7 @@ def _measure_case(case: Case, run: RunOptions, folder: Path | None) -> dict[str,
     compile_seconds = time.perf_counter() - start
     if folder:
         Model.from_tbe(tbe).save(folder)
-        tbe = Model.load(folder, threads=run.threads).tbe
+        tbe = Model.load(folder, threads=run.threads, verify=False).tbe
         tables = list(tbe.tables.values())
 
     contenders = {"us": Contender(tbe.lookup)}

@@ -52,8 +52,8 @@ def score(
     rejects: Annotated[str | None, _output("Write bad rows here and go on.", metavar="FILE")] = None,
     output_format: Annotated[Kind | None, _output("In place of the extension; csv for standard output.")] = None,
     escape_formulas: Annotated[
-        bool, _output("Put ' before kept text that a spreadsheet would run.", "--escape-formulas")
-    ] = False,
+        bool, _output("In CSV and TSV, put ' before text that a spreadsheet would run. On by default.")
+    ] = True,
     search: Annotated[str | None, _search("Write each row's best items of this table.", metavar="TABLE")] = None,
     top: Annotated[int | None, _search("How many; 10 by default.", min=1, metavar="K")] = None,
     metric: Annotated[Metric | None, _search("dot by default.")] = None,
@@ -193,8 +193,8 @@ def _warnings(summary: "Summary", rejects: str | None, escaped: bool) -> Iterato
     if counts.unknown_values:
         values = _count(counts.unknown_values, "value")
         yield f"{values} outside a vocabulary or keyed table took its rule for unknown ones."
-    if counts.formulas and not escaped:
+    if counts.formulas and escaped:
         yield (
-            f"A spreadsheet would run {_count(counts.formulas, 'kept value')} as formulas; "
-            "--escape-formulas keeps them text."
+            f"Put ' before {_count(counts.formulas, 'value')} that a spreadsheet would run as a formula; "
+            "--no-escape-formulas writes them as they came."
         )

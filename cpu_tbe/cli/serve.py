@@ -76,6 +76,14 @@ def serve(
     grpc_port: Annotated[
         str | None, _option("grpc-port", "Also serve gRPC on this port; 0 picks a free one.", metavar="PORT")
     ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        _option("allow-host", "Another name of a loopback server, or a site whose pages may read it.", metavar="NAME"),
+    ] = None,
+    allow_search: Annotated[
+        list[str] | None,
+        _option("allow-search", "Let readers search this keyed table, and so see its keys.", metavar="TABLE"),
+    ] = None,
     workers: Annotated[int, _option("workers", "Processes, over one copy of the tables.", min=1, max=256)] = 1,
     threads: Annotated[
         int | None, _option("threads", "Kernel threads in each worker. Default: cores / workers.", min=1)
@@ -145,6 +153,8 @@ def serve(
         port=port,
         grpc_port=None if grpc_port is None or grpc_port.startswith("tcp://") else _port(grpc_port),
         workers=workers,
+        allowed_hosts=frozenset(map(str.lower, allow_host or ())),
+        searchable=frozenset(allow_search or ()),
         limits=Limits(
             max_body_bytes=max_body_bytes,
             max_delta_bytes=max_delta_bytes,

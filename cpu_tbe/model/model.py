@@ -48,8 +48,8 @@ from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, non_items, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
-from cpu_tbe.snapshot.folder import FileLoader, map_file
-from cpu_tbe.snapshot.manifest import Manifest, read_manifest
+from cpu_tbe.snapshot.folder import FileLoader, map_file, map_verified
+from cpu_tbe.snapshot.manifest import Manifest, fits_in_memory, read_manifest
 from cpu_tbe.snapshot.table_record import VectorsRecord
 from cpu_tbe.system.arrays import Floats, Ints
 from cpu_tbe.system.memory import Allocator, allocate_zeros
@@ -147,15 +147,16 @@ class Model:
         *,
         storage: Mapping[str, SSD] | None = None,
         threads: int | None = None,
-        verify: bool = False,
+        verify: bool = True,
     ) -> "Model":
-        """Map a snapshot copy-on-write: no table is read until it is used, and updates stay in this process.
+        """Check a snapshot against its checksums, and copy it into memory. Updates stay in this process.
 
-        With `verify`, the files are instead checked against their checksums and copied into memory. The tables
-        named in `storage` stay on disk, behind a cache.
+        One that would take over half of the free memory is mapped instead. Without `verify` it is only mapped, so no
+        table is read until it is used. The tables named in `storage` stay on disk, behind a cache.
         """
         store = open_store(Path(path), read_manifest(Path(path)), StoreOptions(storage or {}))
-        return cls.open(store, store.read_verified if verify else map_file, threads)
+        checked = store.read_verified if storage or fits_in_memory(store.manifest) else map_verified
+        return cls.open(store, checked if verify else map_file, threads)
 
     @classmethod
     def open(

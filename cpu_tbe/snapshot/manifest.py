@@ -14,6 +14,7 @@ from cpu_tbe.snapshot.folder import MANIFEST, FileName, FileRecord, check_presen
 from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.snapshot.shard_layout import ShardLayout, check_layout
 from cpu_tbe.snapshot.table_record import TableRecord, VectorsRecord
+from cpu_tbe.system.cgroups import available_bytes
 
 FORMAT_VERSION = 2
 _MAX_BYTES = 64 << 20
@@ -109,6 +110,11 @@ def read_complete_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     check_present(folder, manifest.files)
     return manifest
+
+
+def fits_in_memory(manifest: Manifest) -> bool:
+    """Whether its files take at most half of the free memory."""
+    return 2 * sum(record.bytes for record in manifest.files.values()) <= available_bytes()
 
 
 def numbered_snapshots(root: Path) -> dict[int, Path]:

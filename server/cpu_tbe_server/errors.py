@@ -23,6 +23,10 @@ class UnknownModel(Error):
     code = "unknown_model"
 
 
+class UnknownService(Error):
+    code = "unknown_service"
+
+
 class UnknownVersion(Error):
     code = "unknown_version"
 

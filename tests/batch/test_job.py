@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -92,6 +93,15 @@ def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path,
     assert "in.csv, line 43, column 'I2': '-4' has no logarithm" in run.err
     assert sorted(os.listdir()) == ["in.csv", "o.csv"]
     assert (tmp_path / "o.csv").read_text() == "old"
+
+
+def test_a_file_that_is_copied_to_another_device_is_synced(score, ctr, tmp_path, monkeypatch):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (synced.append(os.fstat(descriptor)), fsync(descriptor)))
+    (tmp_path / "in.csv").write_text(text_of(with_bad_rows(many_rows(100))))
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if sys.platform == "linux" else None) as other:
+        assert score(ctr, "in.csv", "o.csv", "--rejects", f"{other}/bad.csv").status == 0
+        assert any(os.path.samestat(os.stat(f"{other}/bad.csv"), file) for file in synced)
 
 
 def test_rejects_account_for_every_row(score, ctr, tmp_path, small_chunks):

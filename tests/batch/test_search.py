@@ -245,9 +245,9 @@ def test_bad_rows_are_set_aside(films, named, score):
         (named, NAMED, "35", {2: [], 4: []}),
     ]:
         run = score(model, "in.csv", "-", *SEARCH, "--top", 60, "--exclude", "seen", "--rejects", "bad.csv")
-        assert_recommended(records(run.out), excluded, 60, items)
+        assert_recommended(records(run.out.replace("'=", "=")), excluded, 60, items)
         assert [row["line"] for row in records(Path("bad.csv").read_text())] == list(bad)
-    assert "would run 3 kept values as formulas" in run.err
+    assert "Put ' before 3 values" in run.err and run.out.count("'=1+1") == 3
 
 
 def test_excluded_keys_that_the_table_lacks_are_refused_or_named(tmp_path, score):

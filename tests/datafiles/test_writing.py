@@ -109,14 +109,14 @@ def test_parquet_records_the_snapshot(score_text, ctr):
     assert table.schema.metadata[b"cpu_tbe.snapshot_digest"].decode() == read_manifest(ctr).digest
 
 
-def test_formulas_are_reported_or_escaped(score_text):
+def test_formulas_are_escaped_and_counted_unless_asked_not_to(score_text):
     risky, harmless = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", " =A1", "\tx"], ["-1", "+1.5e3", "-", "a=b"]
-    plain = score_text(with_notes(risky + harmless), "--keep", "Note")
-    assert [row["Note"] for row in records(plain.out)] == risky + harmless
-    assert "would run 6 kept values" in plain.err
-    escaped = score_text(with_notes(risky + harmless), "--keep", "Note", "--escape-formulas")
+    escaped = score_text(with_notes(risky + harmless), "--keep", "Note", "--score-name", "=2+2")
     assert [row["Note"] for row in records(escaped.out)] == ["'" + note for note in risky] + harmless
-    assert "would run" not in escaped.err
+    assert escaped.out.startswith("Note,'=2+2\n") and "Put ' before 6 values" in escaped.err
+    plain = score_text(with_notes(risky + harmless), "--keep", "Note", "--no-escape-formulas")
+    assert [row["Note"] for row in records(plain.out)] == risky + harmless
+    assert "formula" not in plain.err
 
 
 def test_a_terminal_gets_no_control_characters():

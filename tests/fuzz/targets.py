@@ -33,7 +33,7 @@ from cpu_tbe.snapshot.tensor_file import read_header
 from cpu_tbe_server.protocols.grpc import infer as grpc_infer
 from cpu_tbe_server.protocols.grpc import messages as grpc_messages
 from cpu_tbe_server.protocols.http.compression import decompress
-from cpu_tbe_server.protocols.http.endpoint import is_local
+from cpu_tbe_server.protocols.http.sites import check_site, is_local
 from cpu_tbe_server.protocols.json_codec import measure_json
 from cpu_tbe_server.protocols.json_pieces import PIECE_BYTES, decode_in_pieces
 from cpu_tbe_server.protocols.v1 import bodies, examples, reads, writes
@@ -353,6 +353,8 @@ def headers_and_query(data: bytes) -> None:
     for settings in (Settings(), Settings(write_token="a")):
         with contextlib.suppress(cpu_tbe.Error):
             Access(settings).check_write(headers.get(b"authorization", b""), is_local(headers))
+        with contextlib.suppress(cpu_tbe.Error):
+            check_site(headers, settings)
     writes.parse_update(request_with(bytes(8), query=lines[-1]))
 
 

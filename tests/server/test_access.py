@@ -57,6 +57,7 @@ def test_tokens_guard_every_route_over_tls(roots, tmp_path):
                 response = http.request(route.method, path, headers={"Authorization": token})
                 admitted.append(response.status_code != 401)
             assert admitted == ["health" in path] * 4 + [not path.endswith(WRITES), True], path
+        refused(http.post("/v1/models/ctr:digests", headers={"Authorization": "Bearer r-secret"}), 403, "forbidden")
         assert http.get("/v1/models/ctr").headers["www-authenticate"] == "Bearer"
         assert "history" not in http.get("/openapi.json").raise_for_status().text
         with cpu_tbe.Client(server.url, "ctr", token="w-secret", verify=trust) as client:
@@ -103,3 +104,61 @@ def test_writes_beyond_loopback_need_the_write_token(host):
 def test_a_read_token_alone_leaves_no_write_open():
     with pytest.raises(Unauthorized):
         Access(Settings(read_token="a")).check_write(b"", is_local=True)
+
+
+def test_another_sites_page_can_read_nothing_from_a_loopback_server(server):
+    rebound = f"page.example:{server.port}"
+    for headers in [
+        {"Host": rebound},
+        {"Host": rebound, "Origin": f"http://{rebound}"},
+        {"Host": rebound, "X-Forwarded-For": "127.0.0.1"},
+        {"Host": "page.example"},
+        {"Host": "page.example:1", "Origin": "http://page.example:1", "X-Forwarded-For": "127.0.0.1"},
+        {"Host": "localhost.page.example"},
+        {"Host": "["},
+        {"Origin": "https://page.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"},
+    ]:
+        for method, path in [("GET", "/openapi.json"), *((route.method, route.path) for route in ROUTES)]:
+            reply = server.http.request(method, path.format(name="ctr", version=1, label="stable"), headers=headers)
+            assert reply.status_code == (200 if "health" in path else 403), (path, headers)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "[::1]:9000"},
+        {"Host": "10.0.0.7:8000"},
+        {"Host": "ctr.localhost"},
+        {"Host": "ctr.example", "X-Forwarded-For": "192.0.2.1"},
+        {"Host": "ctr.example", "X-Forwarded-Proto": "https", "Origin": "https://ctr.example"},
+        {"Origin": "https://ctr.example", "Sec-Fetch-Site": "same-origin"},
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"},
+    ],
+)
+def test_proxies_tunnels_and_links_still_read(http, headers):
+    assert http.post("/v1/models/plain:lookup", json={"inputs": {"t": [0]}}, headers=headers).is_success
+
+
+def test_only_a_loopback_server_without_a_read_token_looks_at_the_site():
+    assert Access(Settings()).checks_sites and Access(Settings(write_token="a")).checks_sites
+    assert not Access(Settings(host="0.0.0.0")).checks_sites and not Access(Settings(read_token="a")).checks_sites
+    assert not Access(Settings(host="0.0.0.0")).may_list_keys(b"", is_local=True)
+
+
+def test_readers_are_shown_no_keys_and_allowed_names_are_answered(tmp_path):
+    keys = {"users": ["ann@mail.example"], "films": ["Alien"]}
+    tables = [cpu_tbe.Table.from_float(name, [[1.0]], keys=held) for name, held in keys.items()]
+    cpu_tbe.Model.from_tbe(cpu_tbe.TBE(tables)).save(tmp_path / "m")
+    flags = "--allow-search", "films", "--allow-host", "Ctr.example"
+    with serving(tmp_path / "m", *flags, env={"CPU_TBE_WRITE_TOKEN": "w"}) as server:
+        http, writer = server.http, {"Authorization": "Bearer w", "Host": "any.example"}
+        for verb, body in [("digests", {"table": "users"}), ("search", {"table": "users", "vectors": [[1]]})]:
+            refused(http.post(f"/v1/models/m:{verb}", json=body), 403, "forbidden")
+            assert "ann@" in http.post(f"/v1/models/m:{verb}", json=body, headers=writer).text
+        assert "ann@" not in http.get("/openapi.json").text and "ann@" in http.get("/openapi.json", headers=writer).text
+        named = {"Host": f"ctr.example:{server.port}", "Origin": "http://ctr.example:3000"}
+        found = http.post("/v1/models/m:search", json={"table": "films", "vectors": [[1]]}, headers=named)
+        assert found.json()["ids"] == [["Alien"]]

@@ -111,7 +111,11 @@ def test_async_calls_and_streams(server, client):
 def test_metadata_repository_and_statistics_are_those_of_http(client, channel, http):
     assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("ctr", "1")
     assert not client.is_model_ready("ctr", "2") and not client.is_model_ready("other")
-    assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+    check = channel.unary_unary("/grpc.health.v1.Health/Check")
+    assert check(b"") == check(b"\n\x1einference.GRPCInferenceService") == b"\x08\x01"
+    with pytest.raises(grpc.RpcError) as refusal:
+        check(b"\n\x05other")
+    assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
     assert client.get_server_metadata(as_json=True) == http.get("/v2").json()
     metadata, config = client.get_model_metadata("imported"), client.get_model_config("imported").config
     for side, configs in (("inputs", config.input), ("outputs", config.output)):

@@ -11,12 +11,14 @@ from safetensors.numpy import load_file, save
 
 import cpu_tbe
 from cpu_tbe import TBE, Feature, Model, Pruning, Table
+from cpu_tbe.batch import BatchScorer
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.files import TableSource, write_snapshot
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.tensor_file import read_header
+from cpu_tbe_quant.report.summary import describe_interface
 from tests.reference import FORMATS, T
 
 COLUMNS = {"words": [["b", "a"], []], "numbers": [70, 50], "array": [[0, 1], [2]], "../hash": [2**40, 1]}
@@ -48,7 +50,7 @@ def as_lists(embeddings):
 
 def test_a_snapshot_keeps_everything(model, folder):
     assert model.lookup(COLUMNS)["words"].tolist() == [[7.5, 7.5, 6], [0, 0, 0]]
-    for loaded in (Model.load(folder), Model.load(str(folder), verify=True), pickle.loads(pickle.dumps(model))):
+    for loaded in (Model.load(folder), Model.load(str(folder), verify=False), pickle.loads(pickle.dumps(model))):
         assert as_lists(loaded.lookup(COLUMNS)) == as_lists(model.lookup(COLUMNS))
         assert loaded.tbe.features == model.tbe.features
         assert all(table.data.ctypes.data % 64 == 0 for table in loaded.tbe.tables.values())
@@ -78,7 +80,7 @@ def test_lookup_takes_only_the_features_named(model):
 
 
 def test_updates_never_reach_the_files(folder):
-    before, loaded = (folder / "weights.safetensors").read_bytes(), Model.load(folder)
+    before, loaded = (folder / "weights.safetensors").read_bytes(), Model.load(folder, verify=False)
     loaded.update({"fp16": (loaded.rows_for("words", ["b"]), [[1, 2, 3]])})
     assert loaded.lookup({"words": ["b"]})["words"].tolist() == [[1, 2, 3]]
     assert (folder / "weights.safetensors").read_bytes() == before
@@ -87,10 +89,10 @@ def test_updates_never_reach_the_files(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_reads_no_table(tmp_path):
+def test_loading_unverified_reads_no_table(tmp_path):
     table = make_table("t", 1_000_000, 64, "int8", np.random.default_rng(0))
     Model.from_tbe(TBE([table], [Feature("f", "t", "mean")])).save(tmp_path)
-    loaded = Model.load(tmp_path)
+    loaded = Model.load(tmp_path, verify=False)
     mapping = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "weights.safetensors"))[2]
     assert int(mapping.partition("Rss:")[2].split()[0]) * 1024 < table.nbytes / 10
     assert loaded.tbe.features[0].pooling == "mean"
@@ -129,12 +131,20 @@ def test_a_manifest_survives_reformatting(folder):
     assert len(Model.load(folder).tbe.tables) == 9
 
 
-def test_verifying_finds_one_changed_bit(folder):
-    content = bytearray((folder / "weights.safetensors").read_bytes())
+def test_every_way_to_open_a_snapshot_finds_one_changed_bit(folder, monkeypatch):
+    loaded, file = Model.load(folder), folder / "weights.safetensors"
+    before = [table.packed().tobytes() for table in loaded.tbe.tables.values()]
+    content = bytearray(file.read_bytes())
     content[-1] ^= 1
-    (folder / "weights.safetensors").write_bytes(content)
+    file.write_bytes(content)
+    assert before == [table.packed().tobytes() for table in loaded.tbe.tables.values()]
+    for way in (Model.load, BatchScorer, describe_interface):
+        with pytest.raises(cpu_tbe.SnapshotError, match="checksum"):
+            way(folder)
+    monkeypatch.setattr("cpu_tbe.snapshot.manifest.available_bytes", lambda: 0)  # so that it is mapped
     with pytest.raises(cpu_tbe.SnapshotError, match="checksum"):
-        Model.load(folder, verify=True)
+        Model.load(folder)
+    assert Model.load(folder, verify=False).revision == 0
 
 
 def test_wrong_paths_say_what_to_do(folder):

@@ -20,7 +20,7 @@ from cpu_tbe.model.files import load_contents
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.item_vectors import describe_vectors
-from cpu_tbe.snapshot.folder import map_file
+from cpu_tbe.snapshot.folder import map_verified
 from cpu_tbe.snapshot.manifest import read_complete_manifest
 from cpu_tbe.snapshot.table_record import TableRecord
 from cpu_tbe_quant.terminal import print_table, size_text
@@ -49,7 +49,7 @@ def describe(folder: Path) -> dict[str, Any]:
 
 def describe_interface(folder: Path) -> dict[str, Any]:
     """`Model.describe`, as JSON values."""
-    tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_file)
+    tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_verified)
     dims = {table.name: table.dim for table in tables}
     described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, output_widths(definition, dims), tables))
     if definition.vectors:

@@ -39,7 +39,7 @@ def metrics(request: HttpRequest) -> Reply:
 def openapi(request: HttpRequest) -> Reply:
     """Open to all, for /docs. Its examples name the models, so they are only for those who may read."""
     may_read = request.service.access.may_read(request.headers.get(b"authorization", b""))
-    return json_reply(describe_api(ROUTES, request.service.models if may_read else {}))
+    return json_reply(describe_api(ROUTES, request.service.models if may_read else {}, request.may_list_keys()))
 
 
 ROUTES = [
@@ -73,10 +73,16 @@ def create_app(service: Service) -> ASGIApp:
     warm(measure_json, measure_long_json, cut_json, read_cells, read_tensors, check_rules, find_spans, interleave)
     warm(row_digests)
     convertors.register_url_convertor("model_name", _ModelName())
-    fastapi = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _no_route})
+    fastapi = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers={404: _no_route, 405: _no_route},
+        # Or else variables that were set for other programs would have it send requests' paths to a collector.
+        telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
+    )
     hot_routes: dict[tuple[str, str], tuple[Endpoint, dict[str, str]]] = {}  # by method and path
     versioned_routes = hot_routes.copy()  # likewise, with the version or the label left out
-    for route in [*ROUTES, *docs_routes(), Route("GET", "/openapi.json", Permission.NONE, openapi, None)]:
+    for route in [*ROUTES, *docs_routes(), Route("GET", "/openapi.json", Permission.PAGES, openapi, None)]:
         endpoint, path = Endpoint(service, route), re.sub(r"{(\w+)}", r"{\1:model_name}", route.path)
         fastapi.router.routes.append(routing.Route(path, endpoint, methods=[route.method]))
         routes = versioned_routes if "{version}" in route.path or "{label}" in route.path else hot_routes

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -11,7 +12,7 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import address, load_int64, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats
 from cpu_tbe_server.errors import BadJson, TooLarge
 from cpu_tbe_server.protocols.json_pieces import decode_in_pieces
@@ -104,7 +105,19 @@ def decode_json(body: Body, decoder: msgspec.json.Decoder[Decoded], limits: Limi
     except msgspec.ValidationError as error:
         raise InvalidInput(str(error)) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise BadJson(f"the body is not JSON in UTF-8: {error}") from None
+        raise BadJson(_not_a_number(body, error) or f"the body is not JSON in UTF-8: {error}") from None
+
+
+def _not_a_number(body: Body, error: Exception) -> str | None:
+    """Python's `json` writes NaN and Infinity, for which msgspec says only "invalid character"."""
+    at = int(place[1]) if (place := re.search(r"\(byte (\d+)\)", str(error))) else len(body)
+    if not (found := re.match(rb"NaN|Infinity", body[at : at + 8])):
+        return None
+    near = bytes(body[max(at - 40, 0) : at + found.end()]).decode(errors="ignore")
+    return (
+        f"the body has {found[0].decode()} at byte {at}, in {shown(near, 120)}; numbers must be finite, and in a raw "
+        "column null stands for a missing value"
+    )
 
 
 def check_json_limits(body: Body, limits: Limits) -> None:

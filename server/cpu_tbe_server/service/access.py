@@ -7,13 +7,16 @@ from enum import Enum
 from cpu_tbe_server.errors import Forbidden, Unauthorized
 from cpu_tbe_server.service.settings import WRITE_TOKEN_VARIABLE, Settings, is_loopback
 
-Permission = Enum("Permission", ["NONE", "READ", "WRITE"])
+# OPEN is for health checks. PAGES needs no token, and KEYS is a read that only writers may make.
+Permission = Enum("Permission", ["OPEN", "PAGES", "READ", "KEYS", "WRITE"])
 
 
 class Access:
     def __init__(self, settings: Settings) -> None:
         self._write = [_digest(settings.write_token.encode())] if settings.write_token else []
         self._read = [_digest(settings.read_token.encode())] if settings.read_token else []
+        # Then only its address keeps strangers out, and a web page can send requests from that address.
+        self.checks_sites = not self._read and is_loopback(settings.host)
         self.why_no_writes: str | None = None
         if not self._write and not is_loopback(settings.host):
             self.why_no_writes = f"writes are off: the server listens beyond loopback without {WRITE_TOKEN_VARIABLE}"
@@ -24,6 +27,15 @@ class Access:
     def check_read(self, authorization: bytes) -> None:
         if not self.may_read(authorization):
             raise Unauthorized("this server needs its read token, as `Authorization: Bearer <token>`")
+
+    def has_write_token(self, authorization: bytes) -> bool:
+        return bool(self._write) and _has_token(authorization, self._write)
+
+    def may_list_keys(self, authorization: bytes, is_local: bool) -> bool:
+        """Keys can be personal data, so they are shown to those who could write them."""
+        if self._write:
+            return self.has_write_token(authorization)
+        return is_local and not self.why_no_writes and self.may_read(authorization)
 
     def check_write(self, authorization: bytes, is_local: bool) -> None:
         """`is_local` says that the request was sent straight to a loopback address, which only a transport can tell."""

@@ -33,3 +33,8 @@ def sample_inputs(model: Model) -> dict[str, Input]:
     """The type and the shape in which the graph takes each feature that it reads value by value."""
     read = model.graph_inputs
     return {input.feature: input for input in read if isinstance(input.feature, str) and input.kind != "pooled"}
+
+
+def has_keys(model: Model) -> bool:
+    """Whether it holds raw ids: as a table's keys, or in a vocabulary."""
+    return bool(model.definition.vocabularies) or any(table.key_map for table in model.tbe.tables.values())

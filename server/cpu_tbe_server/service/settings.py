@@ -1,6 +1,7 @@
 """What a server is told at its start. Nothing here imports Numba, so `--help` can show the defaults."""
 
 import ipaddress
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,11 +62,16 @@ class Settings:
     access_log: bool = False
     drain_timeout: int = 25
     grpc_port: int | None = None
+    allowed_hosts: frozenset[str] = frozenset()  # other names of a loopback server, and sites that may read it
+    searchable: frozenset[str] = frozenset()  # keyed tables whose keys readers may find, beside those of `index`
 
     def __post_init__(self) -> None:
         for variable, token in ((WRITE_TOKEN_VARIABLE, self.write_token), (READ_TOKEN_VARIABLE, self.read_token)):
             if token is not None and not (token and token.isascii() and token.isprintable()):
                 raise InvalidInput(f"{variable} must be printable ASCII and not empty; unset it to use no token")
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"[a-z0-9_.-]+", name):
+                raise InvalidInput(f"--allow-host takes a name such as ctr.example.com, not {shown(name)}")
         if self.read_token and self.read_token == self.write_token:
             raise InvalidInput(f"{READ_TOKEN_VARIABLE} equals {WRITE_TOKEN_VARIABLE}, so every reader could write")
 

@@ -144,7 +144,7 @@ def test_splitting_streams_and_loading_reads_no_table(tmp_path):
     reshard(tmp_path / "m", tmp_path / "s", layout, lambda _: held.append(tracemalloc.get_traced_memory()[0]))
     tracemalloc.stop()
     assert max(held) < 8 << 20
-    model = Model.load(tmp_path / "s")
+    model = Model.load(tmp_path / "s", verify=False)
     mapped = [m.rss for m in psutil.Process().memory_maps() if str(tmp_path / "s" / "shard-") in m.path]
     assert len(mapped) == 2
     assert max(mapped) <= 4 << 20  # the header, on a huge page at worst

@@ -213,7 +213,7 @@ def test_verifying_covers_the_rows_that_stay_on_disk(two_tables, tmp_path):
     with (tmp_path / "weights.safetensors").open("r+b") as file:
         os.pwrite(file.fileno(), b"x", start + 100)
     with pytest.raises(cpu_tbe.SnapshotError, match="checksum"):
-        Model.load(tmp_path, storage={"a": SSD(1)}, verify=True)
+        Model.load(tmp_path, storage={"a": SSD(1)})
 
 
 def test_opening_logs_one_line(folder, caplog):

@@ -16,8 +16,8 @@ from cpu_tbe_server.errors import Overloaded, Unsupported
 from cpu_tbe_server.protocols.grpc.messages import SMALL_BYTES, decode, encode
 from cpu_tbe_server.protocols.grpc.methods import INFER, Method
 from cpu_tbe_server.protocols.grpc.receiving import Receiver
-from cpu_tbe_server.protocols.http.endpoint import is_local
 from cpu_tbe_server.protocols.http.errors import status_of
+from cpu_tbe_server.protocols.http.sites import is_local
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import LARGE, Request
 from cpu_tbe_server.service.service import Service
@@ -98,7 +98,7 @@ class Calls:
 
     def _check_access(self, permission: Permission, context: Any) -> None:
         access = self._service.access
-        if permission is Permission.NONE or (permission is Permission.READ and access.may_read(b"")):
+        if permission is Permission.OPEN or (permission is Permission.READ and access.may_read(b"")):
             return
         headers = {
             key.encode(): value.encode() for key, value in context.invocation_metadata() if isinstance(value, str)

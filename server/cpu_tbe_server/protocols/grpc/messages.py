@@ -26,6 +26,7 @@ _OF_VARINTS = (_Field.TYPE_BOOL, _Field.TYPE_INT32, _Field.TYPE_INT64, _Field.TY
 _FIELDS = {
     "Empty": "",
     "Flag": "1 bool value",
+    "HealthRequest": "1 string service",
     "Health": "1 int32 status",
     "NamedModel": "1 string name, 2 string version",
     "ServerMetadata": "1 string name, 2 string version, 3 *string extensions",

@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from cpu_tbe_server.errors import Unhealthy, UnknownModel, UnknownVersion
+from cpu_tbe.errors import shown
+from cpu_tbe_server.errors import Unhealthy, UnknownModel, UnknownService, UnknownVersion
 from cpu_tbe_server.protocols.grpc.infer import infer, parameters_in
 from cpu_tbe_server.protocols.grpc.messages import DATA_TYPES, MESSAGES, encode
 from cpu_tbe_server.protocols.v2 import answers
@@ -43,7 +44,9 @@ async def ready(request: Request, _message: None) -> bytes:
     return encode("Flag", value=not request.service.health.why_not_ready())
 
 
-async def standard_health(request: Request, _message: None) -> bytes:
+async def standard_health(request: Request, message: Any) -> bytes:
+    if message.service not in ("", _INFERENCE[1:]):
+        raise UnknownService(f"there is no service {shown(message.service)}; name {_INFERENCE[1:]}, or none")
     return encode("Health", status=_NOT_SERVING if request.service.health.why_not_ready() else _SERVING)
 
 
@@ -100,9 +103,9 @@ INFER, STREAM_INFER_PATH = (
     f"{_INFERENCE}/ModelStreamInfer",
 )
 METHODS = {
-    "/grpc.health.v1.Health/Check": Method(Permission.NONE, standard_health, label="health"),
-    f"{_INFERENCE}/ServerLive": Method(Permission.NONE, live, label="health"),
-    f"{_INFERENCE}/ServerReady": Method(Permission.NONE, ready, label="health"),
+    "/grpc.health.v1.Health/Check": Method(Permission.OPEN, standard_health, "HealthRequest", label="health"),
+    f"{_INFERENCE}/ServerLive": Method(Permission.OPEN, live, label="health"),
+    f"{_INFERENCE}/ServerReady": Method(Permission.OPEN, ready, label="health"),
     f"{_INFERENCE}/ServerMetadata": Method(_READ, server_metadata),
     f"{_INFERENCE}/ModelReady": Method(_READ, model_ready, "NamedModel"),
     f"{_INFERENCE}/ModelMetadata": Method(_READ, model_metadata, "NamedModel", names_model=True),

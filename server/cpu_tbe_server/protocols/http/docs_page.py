@@ -29,7 +29,7 @@ def _file(path: str, media_type: bytes, content: bytes) -> Route:
     async def docs(_request: HttpRequest) -> Reply:
         return Reply(content, headers)
 
-    return Route("GET", path, Permission.NONE, docs, None)
+    return Route("GET", path, Permission.PAGES, docs, None)
 
 
 def docs_routes() -> list[Route]:

@@ -1,25 +1,24 @@
 """What every HTTP request passes through: access, admission, its body, its handler, and the record of how it went."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
-from urllib.parse import urlsplit
 
 from starlette.types import Receive, Scope, Send
 
-from cpu_tbe_server.errors import TooLarge
+from cpu_tbe_server.errors import Forbidden, TooLarge
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.connection import NANOSECONDS_PER_BYTE, Connection
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply
+from cpu_tbe_server.protocols.http.sites import check_site, is_local
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import LARGE, Body
 from cpu_tbe_server.service.service import Service
-from cpu_tbe_server.service.settings import MEDIUM_BYTES, is_loopback
+from cpu_tbe_server.service.settings import MEDIUM_BYTES, WRITE_TOKEN_VARIABLE
 
-_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
 _BUFFERED_BYTES = 64 * 1024  # a connection takes so much of a reply without waiting for its caller
 _SENT_AT_ONCE = 256 * 1024
 
@@ -29,22 +28,21 @@ class Endpoint:
 
     def __init__(self, service: Service, route: Route) -> None:
         self._service, self._route, self._handler = service, route, _as_async(route)
-        self._is_read, self._is_write = route.permission is Permission.READ, route.permission is Permission.WRITE
+        self._is_write, self._lists_keys = route.permission is Permission.WRITE, route.permission is Permission.KEYS
+        self._is_read = route.permission is Permission.READ or self._lists_keys
+        self._checks_site = service.access.checks_sites and route.permission not in (Permission.OPEN, Permission.WRITE)
         self._label = route.label or route.handler.__name__
         self._flag = "max-delta-bytes" if route.takes_deltas else "max-body-bytes"
         self._max_bytes: int = getattr(service.settings.limits, self._flag.replace("-", "_"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route, access, path, error_code = self._route, self._service.access, scope["path_params"], None
+        route, path, error_code = self._route, scope["path_params"], None
         request, headers = HttpRequest(self._service, self._label, self._is_write), dict(scope["headers"])
         request.headers, request.query_string = headers, scope["query_string"]
         connection: Connection = scope["state"]["connection"]
         try:
             try:
-                if self._is_read:
-                    access.check_read(headers.get(b"authorization", b""))
-                elif self._is_write:
-                    access.check_write(headers.get(b"authorization", b""), is_local(headers))
+                self._check_access(request)
                 if "name" in path:
                     request.select_model(path["name"], path.get("version"), path.get("label"))
                 is_post = route.method == "POST"
@@ -63,6 +61,17 @@ class Endpoint:
                 await send_reply(reply, send)
         finally:
             request.close()
+
+    def _check_access(self, request: HttpRequest) -> None:
+        access, authorization = self._service.access, request.headers.get(b"authorization", b"")
+        if self._checks_site and not (authorization and access.has_write_token(authorization)):
+            check_site(request.headers, self._service.settings)
+        if self._is_read:
+            access.check_read(authorization)
+        elif self._is_write:
+            access.check_write(authorization, is_local(request.headers))
+        if self._lists_keys and not request.may_list_keys():
+            raise Forbidden(f"this route lists a table's keys, so it needs the server's {WRITE_TOKEN_VARIABLE}")
 
     async def _post(self, request: HttpRequest, receive: Receive, connection: Connection) -> Reply:
         """A request enters the queue only once its body has arrived, so slow senders cannot fill the queue."""
@@ -114,21 +123,6 @@ def _as_async(route: Route) -> Callable[[HttpRequest], Awaitable[Reply]]:
     if route.method == "POST":
         return lambda request: request.in_thread(handler, request)
     return lambda request: request.service.status_threads.run(perf_counter(), partial(handler, request))
-
-
-def is_local(headers: Mapping[bytes, bytes]) -> bool:
-    """Browsers name the page's origin on every POST. The host gives away a page that rebound its own name to us."""
-    host = headers.get(b"host", b"localhost")
-    try:
-        name = urlsplit("//" + host.decode("ascii")).hostname or ""
-    except ValueError:
-        return False
-    return (
-        is_loopback(name)
-        and headers.get(b"origin") in (None, b"http://" + host, b"https://" + host)
-        and headers.get(b"sec-fetch-site") in (None, b"same-origin", b"none")
-        and not any(header in headers for header in _PROXY_HEADERS)
-    )
 
 
 def _start_of(reply: Reply) -> dict[str, Any]:

@@ -16,7 +16,7 @@ class HttpError(Error):
 _STATUSES: dict[int, tuple[type[Error], ...]] = {
     401: (server.Unauthorized,),
     403: (server.Forbidden, live.ReadOnly),
-    404: (server.UnknownModel, server.UnknownVersion, live.UnknownSnapshot),
+    404: (server.UnknownModel, server.UnknownService, server.UnknownVersion, live.UnknownSnapshot),
     413: (server.TooLarge,),
     500: (server.Internal,),
     503: (server.Overloaded, server.Unhealthy, live.Unavailable, StorageError),

@@ -10,6 +10,7 @@ import msgspec
 import cpu_tbe
 from cpu_tbe_server.protocols.http.routes import ErrorReply, Route
 from cpu_tbe_server.service.access import Permission
+from cpu_tbe_server.service.per_model import has_keys
 from cpu_tbe_server.service.service import STABLE, ServedModel
 
 _JSON, _BINARY = "application/json", "application/octet-stream"
@@ -18,7 +19,8 @@ _COUNT = {"type": "integer", "minimum": 0, "maximum": 2**63 - 1}
 _DELTA_OPTIONS = {"producer": {"type": "string"}, "sequence": _COUNT, "if_revision": _COUNT}
 
 
-def describe_api(routes: Sequence[Route], models: Mapping[str, ServedModel]) -> dict[str, Any]:
+def describe_api(routes: Sequence[Route], models: Mapping[str, ServedModel], with_keys: bool) -> dict[str, Any]:
+    """An example holds one of its model's keys or known values, so without `with_keys` such a model has none."""
     types = list(
         dict.fromkeys([ErrorReply, *(kind for r in routes for kind in (r.request_type, r.reply_type) if kind)])
     )
@@ -27,12 +29,16 @@ def describe_api(routes: Sequence[Route], models: Mapping[str, ServedModel]) -> 
     return {
         "openapi": "3.1.0",
         "info": {"title": "cpu-tbe", "version": cpu_tbe.__version__},
-        "paths": {route.path: {route.method.lower(): _operation(route, schemas, models)} for route in routes},
+        "paths": {
+            route.path: {route.method.lower(): _operation(route, schemas, models, with_keys)} for route in routes
+        },
         "components": {"schemas": components, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
     }
 
 
-def _operation(route: Route, schemas: Mapping[Any, Any], models: Mapping[str, ServedModel]) -> dict[str, Any]:
+def _operation(
+    route: Route, schemas: Mapping[Any, Any], models: Mapping[str, ServedModel], with_keys: bool
+) -> dict[str, Any]:
     summary, _, description = inspect.cleandoc(route.handler.__doc__ or "").partition("\n\n")
     serving = {name: served.live.current() for name, served in models.items()}
     if route.path.endswith(":predict"):
@@ -58,10 +64,14 @@ def _operation(route: Route, schemas: Mapping[Any, Any], models: Mapping[str, Se
         "description": description,
         "parameters": parameters,
         "responses": responses,
-        "security": [{}] if route.permission is Permission.NONE else [{"token": []}, {}],
+        "security": [{}] if route.permission is Permission.OPEN else [{"token": []}, {}],
     }
     if route.request_type:
-        examples = {name: {"value": route.example(model)} for name, (model, _) in serving.items()}
+        examples = {
+            name: {"value": route.example(model)}
+            for name, (model, _) in serving.items()
+            if with_keys or not has_keys(model)
+        }
         content = {_JSON: {"schema": schemas[route.request_type], "examples": examples}}
         content |= {name: {"schema": {"type": "string", "format": "binary"}} for name in route.binary_types}
         if route.takes_deltas:

@@ -9,6 +9,7 @@ import msgspec
 from cpu_tbe.errors import Error
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.http.errors import status_of
+from cpu_tbe_server.protocols.http.sites import is_local
 from cpu_tbe_server.protocols.json_codec import encode_json
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import Request
@@ -21,6 +22,9 @@ _MAX_ERROR_LENGTH = 2000  # a parser's message can quote a field name of any len
 class HttpRequest(Request):
     headers: dict[bytes, bytes]
     query_string: bytes
+
+    def may_list_keys(self) -> bool:
+        return self.service.access.may_list_keys(self.headers.get(b"authorization", b""), is_local(self.headers))
 
 
 @dataclass(slots=True)

@@ -87,4 +87,4 @@ def _example(model: Model) -> Any:
     return {"table": min(model.tbe.tables.values(), key=lambda table: table.pruning is not None).name}
 
 
-ROUTES = [Route("POST", f"{MODEL}:digests", Permission.READ, digests, DigestsReply, DigestsRequest, _example)]
+ROUTES = [Route("POST", f"{MODEL}:digests", Permission.KEYS, digests, DigestsReply, DigestsRequest, _example)]

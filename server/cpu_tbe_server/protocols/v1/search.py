@@ -9,12 +9,13 @@ import numpy as np
 from msgspec.json import Decoder
 
 from cpu_tbe.embedding.search import Found, Search
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.item_vectors import check_output
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import Array, Floats
-from cpu_tbe_server.errors import TooLarge
+from cpu_tbe_server.errors import Forbidden, TooLarge
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import json_floats
 from cpu_tbe_server.protocols.v1.bodies import USUAL_NANOSECONDS_PER_BYTE, read_columns
@@ -24,7 +25,6 @@ from cpu_tbe_server.protocols.v1.reads import ARROW_STREAM
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
 from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
-from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.settings import Limits
 from cpu_tbe_server.service.steps import LONG_STEP, Steps
 
@@ -60,18 +60,30 @@ async def search(request: HttpRequest) -> Reply:
     The queries are `vectors`, or else the model's `output` for raw columns, which come as they do for `:predict`.
     """
     inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
-    query = await inference.parse_in_steps(_parse(inference.model, request.limits, request.body))
+    query = await inference.parse_in_steps(_parse(inference.model, request))
     result = await inference.run(query)
     return await inference.reply(_reply, inference, request.limits, query.found, result)
 
 
-def _parse(model: Model, limits: Limits, body: Body) -> Steps[_SearchQuery]:
-    message, data = yield from read_columns(model, limits, _SEARCH, body)
+def _check_keys_may_be_seen(model: Model, table: Table, request: HttpRequest) -> None:
+    """A search gives keys, and a table of users would list them all. The vectors of `index` are there to be found."""
+    offered = {record.table for record in model.definition.vectors} | request.service.settings.searchable
+    if table.key_map and table.name not in offered and not request.may_list_keys():
+        raise Forbidden(
+            f"a search would show the keys of table {table.name!r}; send the write token, or start the server with "
+            "--allow-search and the table's name"
+        )
+
+
+def _parse(model: Model, request: HttpRequest) -> Steps[_SearchQuery]:
+    limits = request.limits
+    message, data = yield from read_columns(model, limits, _SEARCH, request.body)
     assert isinstance(message, SearchRequest)
     yield LONG_STEP  # filters, and the first search of a pruned table, can take long
     if message.table not in model.tbe.tables:
         raise unknown("table", message.table, model.tbe.tables)
     table, outputs = model.tbe.tables[message.table], tuple[str, ...]()
+    _check_keys_may_be_seen(model, table, request)
     if message.vectors is None:
         outputs = (check_output(model.outputs, message.output, table.name, table.dim),)
         batch = model.encode(data, message.context, outputs)

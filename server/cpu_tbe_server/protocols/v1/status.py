@@ -13,6 +13,7 @@ from cpu_tbe.model.model import Model
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.v1.paths import MODEL, VERSIONS
 from cpu_tbe_server.service.access import Permission
+from cpu_tbe_server.service.per_model import has_keys
 from cpu_tbe_server.service.service import STABLE
 
 
@@ -114,6 +115,9 @@ def _describe(request: HttpRequest, only_one: bool) -> Reply:
         time.sleep(0.01)  # a refresh is taking over
     definition, tables, stable = model.definition, model.tbe.tables, status.snapshot
     status = status if snapshot == stable else _of_canary(status)
+    if status.stream and status.stream.problem and has_keys(model) and not request.may_list_keys():
+        hidden = msgspec.structs.replace(status.stream, problem="see the server's log")  # it may quote an entry's key
+        status = msgspec.structs.replace(status, stream=hidden)
     why_not = request.service.access.why_no_writes or status.why_not_writable
     info = msgspec.structs.asdict(status) | msgspec.structs.asdict(model.describe())
     info |= {

@@ -145,8 +145,8 @@ _MODEL_ROUTES = [
 ]
 ROUTES = [
     Route("GET", "/v2", _READ, server_metadata, m.ServerMetadata),
-    Route("GET", "/v2/health/live", Permission.NONE, live, m.Health, label="health"),
-    Route("GET", "/v2/health/ready", Permission.NONE, health, m.Health),
+    Route("GET", "/v2/health/live", Permission.OPEN, live, m.Health, label="health"),
+    Route("GET", "/v2/health/ready", Permission.OPEN, health, m.Health),
     Route("GET", "/v2/models/stats", _READ, all_statistics, m.Statistics),
     *_MODEL_ROUTES,
     *(dataclasses.replace(r, path=r.path.replace(_MODEL, _MODEL + "/versions/{version}")) for r in _MODEL_ROUTES),
