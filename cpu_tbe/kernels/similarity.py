@@ -176,6 +176,13 @@ class Similarity:
         def keep(vector: _Vector) -> None:
             e.store(place(vector.row, vector.number), vector.values)
 
+        def rescaled(first: Value, some: range) -> Iterator[_Vector]:
+            # All is loaded again, or LLVM would keep the first pass's values for this one, and run out of registers.
+            starts = [e.load(e.offset(rows, e.offset(first, row), 8), I64) for row in range(lanes)]
+            for vector in self._walk(e, starts, some):
+                factor = e.splat(e.load(e.offset(scores, e.offset(first, vector.row), _FLOAT), F32), lanes)
+                yield vector._replace(values=e.ir.fmul(vector.values, factor))
+
         def from_decoded(some: range) -> Iterator[_Vector]:
             with e.loop(0, vectors) as number:  # unrolled, LLVM would mix the tiles and run out of registers
                 yield from (_Vector(row, number, e.load(place(row, number), F32, lanes)) for row in some)
@@ -198,7 +205,8 @@ class Similarity:
         for first, starts in listed_groups(e, self.format.row_bytes(self.dim), rows, count):
             header = group_header(e, self.format, starts) if has_one_header(self.format, self.dim) else None
             from_table, squares = partial(self._walk, e, starts), [partial(_square, e, header)] * self.cosine
-            sums = partial(_sums_in_range, spare=e.offset(scores, first, _FLOAT)) if rescales else _sums
+            rescaling = partial(rescaled, first), e.offset(scores, first, _FLOAT)
+            sums = partial(_sums_in_range, rescaling) if rescales else _sums
             if not self.several:
                 score, *totals = sums(e, from_table, [product(I64(0)), *squares])
                 finish(I64(0), first, score, header, [_inverse_length(e, total) for total in totals])
@@ -239,28 +247,21 @@ def _sums(e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = 
 
 
 def _sums_in_range(
-    e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = None, *, spare: Value
+    rescaling: tuple[_Walk, Value], e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = None
 ) -> list[Value]:
     """As `_sums`, where the last term is the square. A row whose length is out of range is first rescaled.
 
-    That changes no cosine. `spare` has room for a vector.
+    That changes no cosine. `rescaling` is a walk that multiplies each row by a factor, and where it reads those.
     """
-    b, sums = e.ir, _sums(e, walk, terms, keep)
+    b, sums, (rescaled, factors) = e.ir, _sums(e, walk, terms, keep), rescaling
     slots, squares = [*map(e.variable, sums)], sums[-1]
     short, long = (
         b.fcmp_ordered(way, squares, constant_like(squares, x)) for way, x in zip("<>", _SQUARES, strict=True)
     )
-
-    def rescaled(rows: range) -> Iterator[_Vector]:
-        for vector in walk(rows):
-            factor = e.splat(e.load(e.offset(spare, vector.row, _FLOAT), F32), e.target.lanes)
-            yield vector._replace(values=b.fmul(vector.values, factor))
-
     mask = b.bitcast(b.or_(short, long), ir.IntType(e.target.lanes))
     with b.if_then(b.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
         up, down, same = (constant_like(squares, factor) for factor in (*_RESCALINGS, 1))
-        # Through memory, or LLVM would keep the first pass's values for this one, and run out of registers.
-        e.store(spare, b.select(short, up, b.select(long, down, same)))
+        e.store(factors, b.select(short, up, b.select(long, down, same)))
         for slot, again in zip(slots, _sums(e, rescaled, terms, keep), strict=True):
             b.store(again, slot)
     return [*map(b.load, slots)]
