@@ -71,8 +71,11 @@ def _infer_request(dense: Floats, ids: Array, binary: bool, packed: bool) -> Req
         | ({"parameters": {"binary_data_size": array.nbytes}} if binary else {"data": array.ravel().tolist()})
         for name, array in arrays.items()
     ]
-    path, options = f"/v2/models/{_NAME}/infer", {"parameters": {"binary_data_output": True}} if binary else {}
-    head = json.dumps({"inputs": inputs} | options, separators=(",", ":")).encode()
+    path, options = (
+        f"/v2/models/{_NAME}/infer",
+        {"inputs_are": "transformed"} | ({"binary_data_output": True} if binary else {}),
+    )
+    head = json.dumps({"inputs": inputs, "parameters": options}, separators=(",", ":")).encode()
     if not binary:
         return Request(path, head)
     return Request(path, b"".join([head, *map(np.ndarray.tobytes, arrays.values())]), ((_JSON_LENGTH, str(len(head))),))

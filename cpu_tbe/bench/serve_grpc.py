@@ -40,7 +40,8 @@ def _request(dense: Floats, ids: Array, packed: bool, raw: bool) -> bytes:
         contents = [] if raw else [encode("Contents", **{field: array.ravel().tolist()})]
         inputs.append(encode("InputTensor", name=name, datatype=datatype, shape=array.shape, contents=contents))
     values = [array.tobytes() for array in arrays.values()] if raw else []
-    return encode("InferRequest", name=_NAME, inputs=inputs, raw_input_contents=values)
+    said = [encode("Parameter", key="inputs_are", value={"string_param": "transformed"})]
+    return encode("InferRequest", name=_NAME, parameters=said, inputs=inputs, raw_input_contents=values)
 
 
 def _scores(port: int, request: bytes) -> Array:

@@ -77,7 +77,7 @@ def encode_tensors(ids: Ids, dense: Dense, outputs: list[str], source: str) -> t
         for name, array in arrays.items()
     ]
     wanted = [{"name": name} for name in outputs]
-    parameters = {"binary_data_output": True, "outputs_of": source}
+    parameters = {"binary_data_output": True, "outputs_of": source, "inputs_are": "transformed"}
     header = msgspec.json.encode({"inputs": inputs, "outputs": wanted, "parameters": parameters})
     body = b"".join([header, *(array.ravel().data for array in arrays.values())])
     return body, BINARY | {_JSON_LENGTH: str(len(header))}

@@ -139,6 +139,18 @@ def infer_imported(data: bytes) -> None:
     infer(request_with(data), imported)
 
 
+def raw_request() -> Any:
+    arrays = {"bag__values": [1, 2, 3], "bag__offsets": [0, 1, 3], "w": [1.0, 2.0, 0.5], "bucket": [[0.5], [2.0]]}
+    request = models.infer_request(arrays, parameters={"inputs_are": "raw"})
+    request["inputs"].append({"name": "hex", "datatype": "BYTES", "shape": [2], "data": ["ff", "0x1"]})
+    return request
+
+
+@target(lambda: [raw_request()])
+def infer_raw(data: bytes) -> None:
+    infer(request_with(data), every_transform)
+
+
 def binary_request() -> bytes:
     arrays = {"dense": np.ones((1, 2)), "id_list_features__values": np.arange(3, dtype="i2")}
     arrays |= {"id_list_features__lengths": np.ones(3, "u4"), "id_list_features__weights": np.ones(3, "f4")}

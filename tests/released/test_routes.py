@@ -103,14 +103,14 @@ def _reads(talk):
     for path in ("", "/ready", "/config"):
         ask(f"GET /v2/models/ctr{path}")
         ask(f"GET /v2/models/shop/versions/1{path}")
-    dense = _tensor("dense", [[0.5, 1]], "FP32")
+    dense, said = _tensor("dense", [[0.5, 1]], "FP32"), {"parameters": {"inputs_are": "transformed"}}
     bags = [_tensor("row__values", [1, 5]), _tensor("row__offsets", [0, 2]), _tensor("row__weights", [2, 1], "FP64")]
     inputs = [dense, *bags, *(_tensor(name, [2], "INT32") for name in _FEATURES[1:])]
-    ask("POST /v2/models/ctr/infer", {"inputs": inputs, "id": "first"})
+    ask("POST /v2/models/ctr/infer", {"inputs": inputs, "id": "first"} | said)
     jagged = {"values": ([0, 1, 2, 3, 4, 5, -1], "INT64"), "lengths": ([1] * 7, "UINT8"), "weights": ([1] * 7, "FP32")}
     inputs = [dense, *(_tensor(f"id_list_features__{role}", *data) for role, data in jagged.items())]
     outputs = [{"name": "score"}, {"name": "age", "parameters": {"binary_data": True}}]
-    ask("POST /v2/models/ctr/versions/1/infer", {"inputs": inputs, "outputs": outputs})
+    ask("POST /v2/models/ctr/versions/1/infer", {"inputs": inputs, "outputs": outputs} | said)
     binary = {"name": "items", "datatype": "INT64", "shape": [1, 2], "parameters": {"binary_data_size": 16}}
     text = json.dumps({"inputs": [binary], "parameters": {"binary_data_output": True}}).encode()
     length = {"inference-header-content-length": str(len(text))}

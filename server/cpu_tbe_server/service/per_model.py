@@ -1,7 +1,7 @@
 """What is worked out once for each loaded model, such as the shapes of its results."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from cpu_tbe.graph.definition import Input
@@ -33,6 +33,16 @@ def sample_inputs(model: Model) -> dict[str, Input]:
     """The type and the shape in which the graph takes each feature that it reads value by value."""
     read = model.graph_inputs
     return {input.feature: input for input in read if isinstance(input.feature, str) and input.kind != "pooled"}
+
+
+@per_model
+def _padded_lengths(model: Model) -> list[tuple[str, int]]:
+    return [(f.column or name, f.length or 0) for name, f in model.definition.inputs.features.items() if f.pad]
+
+
+def padded_values(model: Model, columns: Container[str]) -> int:
+    """In one row. A short list that the model pads takes little room in a request, and much in a batch."""
+    return sum([length for name, length in _padded_lengths(model) if name in columns])
 
 
 def has_keys(model: Model) -> bool:

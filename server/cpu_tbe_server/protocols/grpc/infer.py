@@ -12,7 +12,8 @@ from cpu_tbe.model.model import Model, Result
 from cpu_tbe_server.errors import TooLarge
 from cpu_tbe_server.protocols.grpc.messages import SMALL_BYTES, decode, encode
 from cpu_tbe_server.protocols.v2 import messages as v2
-from cpu_tbe_server.protocols.v2.layout import Layout, cached_layouts, layout_for, remember_layout
+from cpu_tbe_server.protocols.v2.base_layout import Layout
+from cpu_tbe_server.protocols.v2.layout import cached_layouts, layout_for, remember_layout
 from cpu_tbe_server.protocols.v2.signature import signature_of
 from cpu_tbe_server.service.inference import Inference
 from cpu_tbe_server.service.query import Query
@@ -42,7 +43,7 @@ async def infer(request: Request, message: Any) -> bytes:
 
 def parse_infer(model: Model, message: Any, limits: Limits) -> tuple[Query, Layout]:
     signature, inputs, raw = signature_of(model), message.inputs, message.raw_input_contents
-    if len(inputs) > len(signature.inputs) or len(message.outputs) > len(signature.outputs):
+    if len(inputs) > len(signature.raw_inputs) or len(message.outputs) > len(signature.outputs):
         raise InvalidInput(
             f"the request has {len(inputs):,} inputs and {len(message.outputs):,} outputs, which is more than the "
             "model has"
@@ -51,17 +52,18 @@ def parse_infer(model: Model, message: Any, limits: Limits) -> tuple[Query, Layo
         raise InvalidInput(f"there are {len(inputs):,} inputs, but {len(raw):,} entries of raw_input_contents")
     if len(message.id) > MAX_ID_LENGTH:
         raise InvalidInput(f"the request's id has over {MAX_ID_LENGTH:,} characters")
-    source = parameters_in(message.parameters, limits).get("outputs_of") if message.parameters else None
+    options = parameters_in(message.parameters, limits) if message.parameters else {}
+    source, inputs_are = options.get("outputs_of"), options.get("inputs_are")
     # Callers repeat their tensors' descriptions. Those are the key to the layout, and raw tensors' are not decoded.
     described, outputs, pieces = tuple(inputs[:]), tuple(message.outputs[:]), raw[:]
     if described and not pieces:
         described, pieces = zip(*[_without_contents(data, limits) for data in described], strict=True)
-    key = (described, outputs, source, *map(len, pieces))
+    key = (described, outputs, source, inputs_are, *map(len, pieces))
     if not (layout := cached_layouts(model).get(key)):
         content = {
             "inputs": [_input(data, len(piece), limits) for data, piece in zip(described, pieces, strict=True)],
             "outputs": [_output(data, limits) for data in outputs],
-            "parameters": {"binary_data_output": True, "outputs_of": source},
+            "parameters": {"binary_data_output": True, "outputs_of": source, "inputs_are": inputs_are},
         }
         try:
             layout = layout_for(model, msgspec.convert(content, v2.InferRequest), limits)

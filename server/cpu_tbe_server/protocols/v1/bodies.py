@@ -20,7 +20,7 @@ from cpu_tbe_server.protocols.v1.json_values import (
     tensor_columns,
 )
 from cpu_tbe_server.protocols.v1.messages import DEFAULT_SIGNATURE, LookupRequest, PredictRequest, SearchRequest
-from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model
+from cpu_tbe_server.service.per_model import feature_dims, output_shapes, padded_values
 from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
 from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.settings import Limits
@@ -49,11 +49,6 @@ class _Columns(NamedTuple):
     nanoseconds: float  # to encode them
 
 
-@per_model
-def _padded_lengths(model: Model) -> list[tuple[str, int]]:
-    return [(f.column or name, f.length or 0) for name, f in model.definition.inputs.features.items() if f.pad]
-
-
 def parse_body(model: Model, limits: Limits, decoder: Decoder[Any], body: Body) -> Steps[Parsed]:
     """Each `yield` names the next step's cost, by which `Inference` runs it on the event loop or in a thread."""
     message, data = yield from read_columns(model, limits, decoder, body)
@@ -72,8 +67,7 @@ def read_columns(model: Model, limits: Limits, decoder: Decoder[Any], body: Body
     else:
         plain = yield from _read_plain_json(model, limits, decoder, body)
         columns = plain or (yield from _read_json(model, limits, decoder, body))
-    # A short list that the model pads takes little room in a request, and much in a batch.
-    padded = columns.rows * sum([length for name, length in _padded_lengths(model) if name in columns.names])
+    padded = columns.rows * padded_values(model, columns.names)
     limits.check_batch(columns.rows, padded)
     yield columns.nanoseconds + _NATIVE_VALUE * padded
     return columns.message, columns.data

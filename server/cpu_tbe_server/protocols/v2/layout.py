@@ -1,22 +1,22 @@
-"""Where a request's tensors go in a batch. Callers repeat names and shapes, so a layout is made once."""
+"""The layout of row numbers, keys and transformed floats, which are read natively; and the choice of a layout."""
 
-import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput, UnknownName, shown, unknown
 from cpu_tbe.inputs.batch import Batch
-from cpu_tbe.model.model import Model, Result
-from cpu_tbe.system.arrays import UINT8, Floats
-from cpu_tbe_server.errors import Unsupported
+from cpu_tbe.model.model import Model
+from cpu_tbe.system.arrays import UINT8
 from cpu_tbe_server.protocols.json_codec import join_bytes
 from cpu_tbe_server.protocols.v2 import tensors as t
-from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor, RequestedOutput
-from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, FeatureTensor, Role, Rule, signature_of
+from cpu_tbe_server.protocols.v2.base_layout import Layout
+from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor
+from cpu_tbe_server.protocols.v2.raw_layout import RawLayout
+from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, FeatureTensor, Role, Rule
 from cpu_tbe_server.protocols.v2.texts import TextInput, read_texts
 from cpu_tbe_server.service.per_model import per_model
 from cpu_tbe_server.service.query import Query
@@ -41,25 +41,29 @@ _ERRORS: dict[int, tuple[type[InvalidInput], str]] = {
     t.BAD_OFFSETS: (BadOffsets, f"offsets must rise from 0 to {_TOTAL}"),
     t.BAD_LENGTHS: (BadOffsets, f"lengths must be 0 or more and add up to {_TOTAL}"),
 }
+_SAY = 'set the request parameter inputs_are to "raw" or "transformed"'
 _MAX_LAYOUTS = 256
 _NO_BYTES = np.empty(0, UINT8)
 _description = operator.attrgetter("name", "datatype", "shape", "parameters")
 _data = operator.attrgetter("data")
 
 Parts = dict[str, int]  # a part of a feature, such as "values" or "offsets" -> the number of its descriptor
-cached_layouts = per_model(lambda _: dict[object, "Layout"]())
+cached_layouts = per_model(lambda _: dict[object, Layout]())
 
 
-def remember_layout(model: Model, key: object, layout: "Layout") -> "Layout":
+def remember_layout(model: Model, key: object, layout: Layout) -> Layout:
     layouts = cached_layouts(model)
     if len(layouts) >= _MAX_LAYOUTS:
         layouts.clear()
     return layouts.setdefault(key, layout)
 
 
-def layout_for(model: Model, request: InferRequest, limits: Limits) -> "Layout":
+def layout_for(model: Model, request: InferRequest, limits: Limits) -> Layout:
     key = tuple(map(_description, request.inputs)), request.outputs, request.parameters
-    return cached_layouts(model).get(key) or remember_layout(model, key, Layout(model, request, limits))
+    if layout := cached_layouts(model).get(key):
+        return layout
+    is_raw = request.parameters and request.parameters.inputs_are == "raw"
+    return remember_layout(model, key, (RawLayout if is_raw else TransformedLayout)(model, request, limits))
 
 
 class _Described(NamedTuple):
@@ -68,7 +72,7 @@ class _Described(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Layout:
+class TransformedLayout(Layout):
     """`read` fills two arrays, of which the batch takes slices.
 
     The integers are the ids, the offsets or lengths as they were sent, and then the batch's offsets.
@@ -76,10 +80,11 @@ class Layout:
     """
 
     def __init__(self, model: Model, request: InferRequest, limits: Limits) -> None:
-        self._signature = signature = signature_of(model)
+        super().__init__(model, request)
+        signature = self._signature
+        self._is_declared = bool(request.parameters and request.parameters.inputs_are)
         self._descriptors: list[list[int]] = []  # one for each use of an input, with the columns that `tensors` names
         self._described: list[_Described] = []
-        self._binary_bytes = 0
         self._texts: dict[int, TextInput] = {}  # by descriptor
         by_feature, dense = self._describe_inputs(request.inputs)
         if packed := by_feature.pop(None, None):
@@ -94,11 +99,7 @@ class Layout:
             ]
         self._dense_by_column = None not in dense
         self._dense_columns = tuple(n for n in range(signature.dense_width) if n in dense or None in dense)
-        self.outputs = self._choose_outputs(request)  # each name -> whether it is sent as binary
-        chosen = [self._offered[name] for name in self.outputs]
-        in_head = {output.source for output in chosen if not output.is_embedding}
-        self._head_outputs = tuple(name for name in model.outputs if name in in_head)  # in any order, one program
-        self._embeddings = len(chosen) > len(in_head)
+        self._choose_outputs(model, request, [signature.features[number].name for number in self._features])
         self._check_needs(model)
 
         sizes = [(self._described[at].name, self._dense_samples(number, at)) for number, at in dense.items()]
@@ -118,13 +119,12 @@ class Layout:
             if row[t.SOURCE] == t.IN_JSON
         ]
         self._texts = {n: x._replace(first_id=self._descriptors[n][t.DESTINATION]) for n, x in self._texts.items()}
-        self.json_inputs = self._json_numbers + [text.number for text in self._texts.values() if not text.binary]
         self._tensors = np.array(self._descriptors, np.int64)
-        rules = [signature.features[number].rule for number in self._features]
+        rules = [
+            feature.rule._replace(fewest=1) if feature.fills_empty and not self._is_declared else feature.rule
+            for feature in map(signature.features.__getitem__, self._features)
+        ]
         self._rules = np.array(rules, np.int64) if set(rules) - {Rule()} else None
-        self._reply_floats = [0, 0]  # as JSON, and as binary
-        for output, is_binary in zip(chosen, self.outputs.values(), strict=True):
-            self._reply_floats[is_binary] += self._size * math.prod(output.shape)
 
     def _describe_inputs(self, inputs: Sequence[InputTensor]) -> tuple[dict[int | None, Parts], dict[int | None, int]]:
         """Check and describe each tensor by itself, and sort them by feature and by dense column."""
@@ -133,11 +133,15 @@ class Layout:
         for number, tensor in enumerate(inputs):
             name, shape = tensor.name, tensor.shape
             if name not in self._signature.inputs:
+                if name in self._signature.raw_inputs:
+                    raise UnknownName(
+                        f'input {name!r} is a raw column, so set the request parameter inputs_are to "raw"'
+                    )
                 raise unknown("input", name, self._signature.inputs)
-            if tensor.parameters and tensor.parameters.shared_memory_region is not None:
-                raise Unsupported(f"input {name!r}: shared memory is not supported")
-            size, count = tensor.parameters.binary_data_size if tensor.parameters else None, math.prod(shape)
-            for role in self._signature.inputs[name]:
+            roles = self._signature.inputs[name]
+            types = [self._check_tensor(tensor, role) for role in roles]
+            binary = self._place(tensor, types[0][1])
+            for role, (kind, item_bytes) in zip(roles, types, strict=True):
                 at = len(self._descriptors)
                 if at != (
                     dense.setdefault(role.number, at)
@@ -145,20 +149,12 @@ class Layout:
                     else by_feature[role.number].setdefault(role.part, at)
                 ):
                     raise InvalidInput(f"input {name!r} is given twice")
-                kind, item_bytes = self._check_tensor(tensor, role)
-                source = t.IN_JSON if size is None else self._binary_bytes
+                source = binary.start if binary else t.IN_JSON
                 if tensor.datatype == "BYTES":
-                    binary = None if size is None else slice(source, source + size)
                     missing = self._signature.features[role.number or 0].missing
                     self._texts[at], source = TextInput(number, name, shape, binary, 0, missing), t.AS_TEXT
-                elif size is not None and size != count * item_bytes:
-                    raise InvalidInput(
-                        f"input {name!r}: shape {list(shape)} of {tensor.datatype} takes {count * item_bytes:,} "
-                        f"bytes, but it has {shown(size)}"
-                    )
                 self._descriptors.append(t.descriptor(kind, item_bytes, shape, source))
                 self._described.append(_Described(number, name, shape))
-            self._binary_bytes += size or 0
         return by_feature, dense
 
     def _check_tensor(self, tensor: InputTensor, role: Role) -> tuple[int, int]:
@@ -167,8 +163,13 @@ class Layout:
         types = _FLOATS if role.part in (DENSE, "weights") else _INTEGERS
         if feature and role.part in ("ids", "values"):
             types = _VALUE_TYPES[feature.datatype]
+        if not self._is_declared and (how := self._signature.transforms.get(role)):
+            raise InvalidInput(f"input {tensor.name!r} could hold raw or transformed values, as {how}; {_SAY}")
         if tensor.datatype not in types:
-            raise InvalidInput(f"input {tensor.name!r} must be {' or '.join(types)}, not {shown(tensor.datatype)}")
+            raise InvalidInput(
+                f"input {tensor.name!r} must be {' or '.join(types)}, not {shown(tensor.datatype)}, unless the request "
+                'parameter inputs_are is "raw"'
+            )
         natural = feature.shape if feature and role.part == "ids" else None
         if len(tensor.shape) > 2 and not (natural and _fits(tensor.shape[1:], natural)):
             wanted = f"shape {[-1, *natural]}" if natural else "one or two axes"
@@ -203,34 +204,11 @@ class Layout:
             raise BadOffsets(f"input '{name}__lengths' needs {features} features * batch entries, not {count:,}")
         return count - 1 if bounds == "offsets" else count // features
 
-    def _choose_outputs(self, request: InferRequest) -> dict[str, bool]:
-        signature, default = self._signature, bool(request.parameters and request.parameters.binary_data_output)
-        if not self._descriptors:
-            raise InvalidInput(f"no input was given; they are {shown([t.name for t in signature.listed_inputs], 300)}")
-        given = [signature.features[number].name for number in self._features]
-        source = request.parameters.outputs_of if request.parameters else None
-        self._offered = signature.outputs_of[source] if source else signature.outputs
-        if source == "head" and not signature.default_outputs:
-            raise UnknownName("this model has no head, so it has no output 'score'; ask for its features' embeddings")
-        usual = given if source == "features" else signature.default_outputs or given
-        asked: dict[str, bool] = {}
-        for output in request.outputs or map(RequestedOutput, usual):
-            options = output.parameters
-            if output.name not in self._offered:
-                raise unknown("output", output.name, self._offered)
-            if options and (options.classification or options.shared_memory_region is not None):
-                raise Unsupported(f"output {output.name!r}: classification and shared memory are not supported")
-            if output.name in asked:
-                raise InvalidInput(f"output {output.name!r} is asked for twice")
-            asked[output.name] = default if options is None or options.binary_data is None else options.binary_data
-        return asked
-
     def _check_needs(self, model: Model) -> None:
         signature = self._signature
-        numbers = {feature.name: number for number, feature in enumerate(signature.features)}
-        for name in self.outputs:
+        for name in self._asked:
             source, is_embedding, _ = self._offered[name]
-            features, dense = ((numbers[source],), ()) if is_embedding else model.needs((source,))[:2]
+            features, dense = ((), ()) if is_embedding else model.needs((source,))[:2]
             if absent := set(features).difference(self._features):
                 raise InvalidInput(
                     f"feature {signature.features[min(absent)].name!r} is absent, and output {name!r} needs it"
@@ -261,12 +239,8 @@ class Layout:
         self._offsets_at, self._integers = bounds_at, bounds_at + len(self._features) * self._size + 1
 
     def read(self, model: Model, inputs: Sequence[InputTensor], binary: Body) -> Query:
-        """`binary` is the bytes of the inputs that have a `binary_data_size`, end to end."""
         if len(binary) != self._binary_bytes:
-            raise InvalidInput(
-                f"the inputs' binary_data_size add up to {self._binary_bytes:,} bytes, but {len(binary):,} follow "
-                "the JSON, whose length Inference-Header-Content-Length gives"
-            )
+            raise self._wrong_size(binary)
         text = _NO_BYTES
         if numbers := self._json_numbers:
             parts: list[Any] = [t.END] * (2 * len(numbers))
@@ -289,13 +263,7 @@ class Layout:
         else:
             dense = floats[:split].reshape(size, width)
         batch = Batch(size, self._features, (), ids, offsets, floats[split:], dense, self._dense_columns, keys=keys)
-        return Query(model, batch, self._head_outputs, self._embeddings, *self._reply_floats)
-
-    def results(self, result: Result) -> Iterator[tuple[str, Floats, bool]]:
-        """Each output that was asked for: its name, its values, and whether they are sent as binary."""
-        for name, is_binary in self.outputs.items():
-            source, is_embedding, _ = self._offered[name]
-            yield name, (result.embeddings if is_embedding else result.outputs)[source], is_binary
+        return self._query(model, batch)
 
 
 def _fits(shape: tuple[int, ...], natural: tuple[int, ...]) -> bool:
@@ -306,5 +274,7 @@ def _broken_rule(feature: FeatureTensor, error: int, sample: int, found: int) ->
     where, rule = f"feature {feature.name!r}, sample {sample}", feature.rule
     if error == t.OUT_OF_RANGE:
         return BadId(f"{where}: {found} is outside [{rule.lowest}, {rule.highest}]")
+    if not found and not rule.fewest:
+        return InvalidInput(f"{where} is empty, which reads its `missing` row if raw, and no row otherwise; {_SAY}")
     wanted = f"{'exactly' if rule.fewest else 'at most'} {'one' if rule.most == 1 else rule.most}"
     return InvalidInput(f"{where}: it has {found} values, and the model takes {wanted}")

@@ -36,6 +36,7 @@ class RequestedOutput(Struct, frozen=True, gc=False):
 class RequestParameters(Struct, frozen=True, gc=False):
     binary_data_output: bool = False
     outputs_of: Literal["head", "features"] | None = None  # ours: whose names the outputs have, where they could clash
+    inputs_are: Literal["raw", "transformed"] | None = None  # ours: needed wherever a tensor could be either
 
 
 class InferRequest(Struct, gc=False):

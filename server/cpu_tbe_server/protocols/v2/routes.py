@@ -14,7 +14,8 @@ from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply,
 from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, join_bytes, json_floats
 from cpu_tbe_server.protocols.v2 import answers
 from cpu_tbe_server.protocols.v2 import messages as m
-from cpu_tbe_server.protocols.v2.layout import Layout, cached_layouts, layout_for, remember_layout
+from cpu_tbe_server.protocols.v2.base_layout import Layout
+from cpu_tbe_server.protocols.v2.layout import cached_layouts, layout_for, remember_layout
 from cpu_tbe_server.protocols.v2.signature import example_request
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
@@ -27,7 +28,7 @@ _INFER, _INDEX, _LOAD = Decoder(m.InferRequest), Decoder(m.IndexRequest), Decode
 
 
 async def infer(request: HttpRequest) -> Reply:
-    """Outputs or embeddings from row numbers or keys, and transformed dense values, as JSON or binary tensors."""
+    """Outputs or embeddings for JSON or binary tensors, of raw values or of row numbers and transformed floats."""
     inference = await Inference.start(request)
     query, layout, request_id = await inference.parse(parse_infer, request, inference.model)
     result = await inference.run(query)
@@ -43,7 +44,7 @@ def parse_infer(request: HttpRequest, model: Model) -> tuple[Query, Layout, str 
         return layout.read(model, (), binary), layout, None
     message = decode_json(text, _INFER, request.limits)
     layout = layout_for(model, message, request.limits)
-    if key and message.id is None and not layout.json_inputs:
+    if key and message.id is None and not layout.has_json:
         remember_layout(model, key, layout)
     return layout.read(model, message.inputs, binary), layout, message.id
 

@@ -11,13 +11,14 @@ from cpu_tbe.embedding.table import Table
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.model.heads import imported
 from cpu_tbe.model.model import Model
-from cpu_tbe.snapshot.config import FeatureConfig
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.system.arrays import MAX_INT64
 from cpu_tbe_server.protocols.v2.messages import TensorMetadata
 from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model, sample_inputs
 
 DENSE = "dense"
 PACKED = "id_list_features"  # TorchRec's name for all features in one pair of tensors
+_AS_THEY_ARE = ("row", "key", "integer", "number")  # the kinds of id that nothing transforms
 
 
 class Rule(NamedTuple):
@@ -36,6 +37,7 @@ class FeatureTensor(NamedTuple):
     rule: Rule
     weighted: bool
     missing: int | None = None  # the row that an empty text key reads
+    fills_empty: bool = False  # its values are the same raw, but for a sample with none, which then reads `missing`
 
 
 class Role(NamedTuple):
@@ -78,6 +80,44 @@ def _feature_tensor(name: str, config: FeatureConfig, table: Table | None, read:
     return FeatureTensor(name, datatype, shape, rule, weighted, config.missing)
 
 
+def _raw_columns(config: InputConfig) -> dict[str, list[Role]]:
+    """Raw values may also come under their columns' names."""
+    found = {column: [Role(number, DENSE)] for number, column in enumerate(config.dense_columns)}
+    for number, name in enumerate(config.features):
+        ids, *weights = config.columns_of(name)
+        parts = {ids: "ids", f"{ids}__values": "values", f"{ids}__offsets": "offsets"}
+        for column, part in (parts | dict.fromkeys(weights, "weights")).items():
+            found.setdefault(column, []).append(Role(number, part))
+    return found
+
+
+def _takes_integers(model: Model, feature: str) -> bool:
+    """Whether an integer could be a raw value of it, and so be mistaken for a row number."""
+    if (vocabulary := model.definition.vocabularies.get(feature)) is None or "text" not in vocabulary.tensors:
+        return model.definition.inputs.features[feature].ids != "hex"
+    text, ends = vocabulary.tensors["text"], vocabulary.tensors["ends"]
+    starts = np.append(0, ends)[:-1]
+    first, last = text[starts[ends > starts]], text[ends[ends > starts] - 1]
+    return bool((np.isin(first, list(b"-0123456789")) & np.isin(last, list(b"0123456789"))).any())
+
+
+def _transforms(model: Model) -> dict[Role, str]:
+    """The inputs whose raw values could pass for transformed ones, and why."""
+    config, found = model.definition.inputs, dict[Role, str]()
+    for number, (name, feature) in enumerate(config.features.items()):
+        if feature.ids not in _AS_THEY_ARE and _takes_integers(model, name):
+            for role in (Role(number, "ids"), Role(number, "values"), Role(None, "values")):
+                found.setdefault(role, f'feature {name!r} has ids = "{feature.ids}"')
+    dense = config.dense or DenseConfig(columns=[])
+    for number, column in enumerate(dense.columns):
+        changes = {"log_shift": dense.log_shift is not None}
+        changes |= {"shift": dense.of("shift", number) != 0, "scale": dense.of("scale", number) != 1}
+        for key in filter(changes.get, changes):
+            for role in (Role(number, DENSE), Role(None, DENSE)):
+                found.setdefault(role, f"column {column!r} has a `{key}`")
+    return found
+
+
 def _free_name(name: str, suffix: str, taken: Container[str]) -> str:
     while name in taken:
         name += suffix
@@ -91,6 +131,9 @@ class Signature:
             _feature_tensor(name, f, tables.get(f.table), sample_inputs(model).get(name))
             for name, f in config.features.items()
         ]
+        for number, f in enumerate(config.features.values()):
+            if f.ids in _AS_THEY_ARE and f.missing not in (None, -1) and not self.features[number].rule.fewest:
+                self.features[number] = self.features[number]._replace(fills_empty=True)
         self.dense_width = len(config.dense_columns) if head else 0
         self.default_outputs = model.default_outputs if head else ()
         dims = zip(self.features, feature_dims(model), strict=True)
@@ -106,6 +149,7 @@ class Signature:
             self._name_inputs_as_exported(model)
         else:
             self._name_inputs_as_torchrec()
+        self.raw_inputs, self.transforms = _raw_columns(config) | self.inputs, _transforms(model)
         self.listed_outputs = [
             TensorMetadata(name, "FP32", [-1, *output.shape])
             for name, output in self.outputs.items()
@@ -190,4 +234,4 @@ def example_request(model: Model) -> dict[str, Any]:
         values = np.full(values.shape, key_map.example()) if key_map else values
         data = [0, 1] if part == "offsets" else values.tolist()
         inputs.append({"name": tensor.name, "datatype": tensor.datatype, "shape": np.shape(data), "data": data})
-    return {"inputs": inputs}
+    return {"inputs": inputs, "parameters": {"inputs_are": "transformed"}}

@@ -17,6 +17,7 @@ from cpu_tbe.inputs.batch import INTEGER_KEY, NOT_A_KEY, TEXT_KEY, BatchKeys
 from cpu_tbe.inputs.text import trim
 from cpu_tbe.kernels.hash_map import SPAN_BITS
 from cpu_tbe.system.arrays import UINT8, Bytes, Ints
+from cpu_tbe_server.protocols.json_pieces import decode_in_pieces
 from cpu_tbe_server.protocols.v2.messages import InputTensor
 from cpu_tbe_server.service.request import Body
 
@@ -48,23 +49,43 @@ def find_spans(text: Bytes, at: int, stop: int, missing: int, ids: Ints, kinds: 
     return -1 if at == stop else -2
 
 
-def _from_json(described: TextInput, data: msgspec.Raw) -> bytes:
+def json_values(name: str, shape: tuple[int, ...], data: msgspec.Raw) -> list[Any]:
+    """Those of any tensor, in order."""
     try:
-        values: Any = msgspec.json.decode(data)
+        values: Any = decode_in_pieces(memoryview(data), Any)
     except (msgspec.DecodeError, UnicodeError):
         values = None
     is_nested = isinstance(values, list) and bool(values) and isinstance(values[0], list)
-    values = [values]
-    for size in described.shape if is_nested else [math.prod(described.shape)]:
-        if not all(isinstance(part, list) and len(part) == size for part in values):
-            raise InvalidInput(
-                f"input {described.name!r}: `data` must be an array that fits shape {list(described.shape)}, flat or "
-                "nested"
-            )
-        values = [value for part in values for value in part]
+    found = [values]
+    for size in shape if is_nested else [math.prod(shape)]:
+        if not all(isinstance(part, list) and len(part) == size for part in found):
+            raise InvalidInput(f"input {name!r}: `data` must be an array that fits shape {list(shape)}, flat or nested")
+        found = [value for part in found for value in part]
+    return found
+
+
+def _from_json(described: TextInput, data: msgspec.Raw) -> bytes:
+    values = json_values(described.name, described.shape, data)
     if not all(isinstance(value, str) for value in values):
         raise InvalidInput(f"input {described.name!r} is BYTES, so each of its values must be text")
     return b"".join([_LENGTH.pack(len(text)) + text for text in map(str.encode, values)])
+
+
+def _not_texts(name: str, shape: tuple[int, ...], size: int) -> InvalidInput:
+    return InvalidInput(
+        f"input {name!r}: its {size:,} bytes are not the values of shape {list(shape)}, each after its 4-byte length"
+    )
+
+
+def split_texts(name: str, shape: tuple[int, ...], data: Body) -> list[bytes]:
+    """The values of a binary tensor, whole and untrimmed, where `read_texts` finds keys."""
+    texts, at, count = list[bytes](), 0, math.prod(shape)
+    while len(texts) < count and at + _LENGTH.size <= len(data):
+        start, at = at + _LENGTH.size, at + _LENGTH.size + _LENGTH.unpack_from(data, at)[0]
+        texts.append(bytes(data[start:at]))
+    if (len(texts), at) != (count, len(data)):
+        raise _not_texts(name, shape, len(data))
+    return texts
 
 
 def read_texts(described: Sequence[TextInput], inputs: Sequence[InputTensor], binary: Body, ids: Ints) -> BatchKeys:
@@ -79,9 +100,6 @@ def read_texts(described: Sequence[TextInput], inputs: Sequence[InputTensor], bi
                 f"input {each.name!r}: the key at position {bad} is empty, and the config gives no `missing`"
             )
         if bad != -1:
-            raise InvalidInput(
-                f"input {each.name!r}: its {len(part):,} bytes are not the values of shape {list(each.shape)}, each "
-                "after its 4-byte length"
-            )
+            raise _not_texts(each.name, each.shape, len(part))
         at += len(part)
     return BatchKeys(kinds, text)
