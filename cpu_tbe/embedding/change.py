@@ -14,7 +14,8 @@ from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, Floats, Ints, as_array,
 # As users write a change: {table: (ids, rows)}, or {table: {"keys": ..., "rows": ..., "delete": ...}}.
 Updates: TypeAlias = Mapping[str, tuple[ArrayLike, ArrayLike] | Mapping[str, Any]]
 HeadUpdate: TypeAlias = Mapping[str, ArrayLike]  # weights, by their names in the source
-_PARTS = ("ids", "keys", "rows", "delete")
+_PARTS = ("ids", "keys", "rows", "delete", "format")
+UNSTATED = "unstated"  # the format of uint8 rows whose caller did not say what they are
 
 
 class Placement(NamedTuple):
@@ -53,9 +54,13 @@ class TableChange(NamedTuple):
         rows, keys, deleted = given.get("rows", ()), given.get("keys"), given.get("delete")
         empty = isinstance(rows, list | tuple) and not rows
         values = np.empty((0, 0), FLOAT32) if empty else as_array(rows, f"{where}: rows", 2)
+        format = given.get("format")
+        if format is not None and not (isinstance(format, str) and values.dtype == UINT8):
+            raise InvalidInput(f"{where}: `format` names the format of packed rows, which must be uint8")
         return cls(
             as_integers(given.get("ids", ()), f"{where}: ids"),
             values,
+            format or (UNSTATED if values.dtype == UINT8 else None),
             keys=None if keys is None else Keys.of(keys, f"{where}: keys"),
             deleted=None if deleted is None else Keys.of(deleted, f"{where}: delete"),
         )

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from cpu_tbe.codegen.jit import warm
-from cpu_tbe.embedding.change import Change, Placement, TableChange
+from cpu_tbe.embedding.change import UNSTATED, Change, Placement, TableChange
 from cpu_tbe.embedding.key_changes import check_ids, distinct_keys, require_same_keys
 from cpu_tbe.embedding.key_map import KeyMap, commit_growth
 from cpu_tbe.embedding.keys import Keys
@@ -20,6 +20,7 @@ from cpu_tbe.embedding.row_store import RowStore, RowWrite
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, shown, unknown
+from cpu_tbe.formats import BY_NAME
 from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
 from cpu_tbe.kernels.scatter import warm_scatter
 from cpu_tbe.system.arrays import UINT8, Floats
@@ -186,7 +187,9 @@ def _staged(tables: Mapping[str, Table], change: Change, writes: Sequence[RowWri
 
 def _packed(table: Table, change: TableChange) -> np.ndarray:
     rows, codec = change.rows, table.codec
-    if change.format not in (None, table.format):
+    if change.format == UNSTATED:
+        _require_one_reading(table, rows.shape[1])
+    elif change.format not in (None, table.format):
         raise InvalidInput(f"table {table.name!r} is {table.format}, but the update's rows are {shown(change.format)}")
     if change.dim not in (None, table.dim):
         raise InvalidInput(f"table {table.name!r} has dim {table.dim}, but the update's rows have dim {change.dim}")
@@ -196,6 +199,18 @@ def _packed(table: Table, change: TableChange) -> np.ndarray:
     packed = np.empty((len(rows), codec.row_bytes), UINT8)
     (codec.copy if rows.dtype == UINT8 else codec.encode)(rows, packed, change.name_of)
     return packed
+
+
+def _require_one_reading(table: Table, width: int) -> None:
+    """Bytes are taken as packed in the table's format only if their width fits nothing else."""
+    dim = table.dim
+    readings = [f"packed {name}" for name, f in BY_NAME.items() if f.suits(dim) and f.row_bytes(dim) == width]
+    readings += ["plain numbers"] * (width == dim)
+    if width == table.codec.row_bytes and len(readings) > 1:
+        raise InvalidInput(
+            f"table {table.name!r}: rows of {width} uint8 values could be {' or '.join(readings)}; give numbers as "
+            f'floats, and packed rows with their format, as {{"ids": ..., "rows": ..., "format": "{table.format}"}}'
+        )
 
 
 def warm_updates(tables: Iterable[Table]) -> None:

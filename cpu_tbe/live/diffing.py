@@ -18,7 +18,7 @@ from cpu_tbe.model.heads import Head, imported
 from cpu_tbe.model.heads.recipe import RECIPE, without_recipe
 from cpu_tbe.model.heads.source_weights import source_weights
 from cpu_tbe.snapshot.delta import delta_chunks, naming_tensors
-from cpu_tbe.snapshot.folder import load_tensors, map_verified, write_file
+from cpu_tbe.snapshot.folder import load_tensors, map_verified, sync_folder, write_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
 from cpu_tbe.snapshot.tensor_file import Tensor
 from cpu_tbe.system.arrays import INT64, UINT8, Array, Bytes, Floats, Ints
@@ -149,6 +149,7 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
     try:
         written = write_file(draft, delta_chunks(tensors, Change(changed, base, result, head)))
         draft.replace(output)
+        sync_folder(output.parent)
     finally:
         draft.unlink(missing_ok=True)
     deleted_keys = {name: len(rows.deleted) for name, rows in changed.items() if rows.deleted}

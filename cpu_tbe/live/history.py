@@ -1,28 +1,48 @@
 """A model's changes since its snapshot was loaded: a checkpoint, then the segments of a write-ahead log.
 
 An update commits when its record is synced, and a refresh or compaction when the checkpoint is renamed.
+A refresh leaves the files that it supersedes in place, as a history that is only read, for going back.
 Callers let one thread write at a time. Compaction, which reads only full segments, may run beside `append`.
 """
 
 import contextlib
+import errno
 import itertools
+import os
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from cpu_tbe.live.errors import StateError, StorageFailed
+from cpu_tbe.live.errors import ReplayConflict, StateError, StorageFailed
 from cpu_tbe.live.interface import logger
 from cpu_tbe.live.producers import Producers, SeenUpdate
+from cpu_tbe.live.room import Room
 from cpu_tbe.live.state_folder import CHECKPOINT, StateFolder
 from cpu_tbe.live.update_log import DRAFT_SUFFIX, LogError, LogFile, Record, RecordInfo, RecordLocation
 from cpu_tbe.snapshot.folder import sync_folder
+from cpu_tbe.snapshot.root import Snapshot
 
 _SEGMENT = re.compile(r"log-(\d{12,})-(\d{12,})")  # the revision of the last refresh, and of the first record
+_SUPERSEDED = re.compile(rf"{CHECKPOINT}-(\d{{12,}})")  # likewise the revision of its refresh
+KEPT_HISTORIES = 2
 _SEGMENTS_PER_LOG = 8
 _LEAST_RECORD_COST = 8192  # replaying a record takes about as long as replaying this many bytes of rows
+
+
+class Superseded(NamedTuple):
+    """An earlier history whose files are kept."""
+
+    refreshed_at: int
+    snapshot: int
+    snapshot_digest: str
+
+    @property
+    def checkpoint(self) -> str:
+        return f"{CHECKPOINT}-{self.refreshed_at:012}"
 
 
 class Base(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +57,9 @@ class Base(msgspec.Struct, frozen=True, kw_only=True):
     merged: dict[str, int] = msgspec.field(default_factory=dict)
     seen_updates: list[SeenUpdate] = msgspec.field(default_factory=list, name="sent")  # for recognising retries
     id_rules: dict[str, str] | None = None  # the snapshot's, for a replay after it has been deleted
+    superseded: tuple[Superseded, ...] = ()  # oldest first
+    rolled_back_at: int = -1  # the revision of the last roll-back, unless the log has a later one
+    resumed_at: int = -1  # the last such revision after which publishers were told to go on
 
 
 def _cost(file: LogFile) -> int:
@@ -48,7 +71,9 @@ def storage_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except (OSError, LogError) as error:
-        raise StorageFailed(f"cannot {doing}: {getattr(error, 'strerror', None) or error}") from None
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        way_out = "; free some room, or refresh with discard_updates, which deletes all updates" * is_full
+        raise StorageFailed(f"cannot {doing}: {getattr(error, 'strerror', None) or error}{way_out}") from None
 
 
 class History:
@@ -56,37 +81,41 @@ class History:
     oldest: RecordInfo  # of the checkpoint's revision, the oldest that can be rolled back to
     latest: RecordInfo  # of the last committed revision
 
-    def __init__(self, state: StateFolder | None, log_bytes: int) -> None:
+    def __init__(self, state: StateFolder | None, log_bytes: int, checkpoint: str = CHECKPOINT) -> None:
         """Check what the folder holds. Without a folder, refreshes are tracked in memory and nothing is appended."""
         self._state, self._limit = state, log_bytes
         self.folder = folder = state.path if state else None
         self.producers = Producers()
         self.follows_stream = False
+        self.rolled_back_at = -1
+        self._room = Room(folder) if folder else None
         self.failure: str | None = None  # why nothing more may be written
         self._checkpoint: LogFile | None = None
         self._segments: list[LogFile] = []
         self._listing = threading.Lock()  # guards the set of files
         try:
-            self.is_new = folder is None or not self._recover(folder)
+            self.is_new = folder is None or not self._recover(folder, checkpoint)
         except (OSError, LogError, msgspec.DecodeError) as error:
             raise StateError(
                 f"{error}. Restore the state folder {folder} from a backup, or move it away to serve the snapshot "
                 "without its updates"
             ) from None
 
-    def _recover(self, folder: Path) -> bool:
+    def _recover(self, folder: Path, name: str) -> bool:
         names = {path: match for path in folder.iterdir() if (match := _SEGMENT.fullmatch(path.name))}
-        if not (folder / CHECKPOINT).exists():
-            if any(LogFile.scan(path).locations for path in names):
-                raise LogError(f"{folder / CHECKPOINT} is missing")
+        if not (folder / name).exists():
+            if name != CHECKPOINT or any(LogFile.scan(path).locations for path in names):
+                raise LogError(f"{folder / name} is missing")
             return False
-        self._checkpoint = checkpoint = LogFile.scan(folder / CHECKPOINT)
+        self._checkpoint = checkpoint = LogFile.scan(folder / name)
         if not checkpoint.locations or checkpoint.locations[-1].info.kind != "checkpoint":
             raise LogError(f"{checkpoint.path} is cut short")
         self.oldest = self.latest = checkpoint.locations[-1].info
         self.base = msgspec.json.decode(checkpoint.locations[-1].read().state, type=Base)
-        self.producers = Producers(self.base.seen_updates)
-        found = sorted((int(name[2]), path) for path, name in names.items() if int(name[1]) == self.base.refreshed_at)
+        self.producers, self.rolled_back_at = Producers(self.base.seen_updates), self.base.rolled_back_at
+        found = sorted(
+            (int(parts[2]), path) for path, parts in names.items() if int(parts[1]) == self.base.refreshed_at
+        )
         segments = [(first, path) for first, path in found if first > self.oldest.revision]
         for first, path in segments:
             if first != self.latest.revision + 1:
@@ -106,11 +135,43 @@ class History:
                 logger.warning("dropped an unfinished write of %d bytes from the end of %s", torn, last.path)
             last.open_at_end()
             sync_folder(self.folder)
-            live = {segment.path for segment in self._segments}
-            for path in self.folder.iterdir():
-                name = path.name.removesuffix(DRAFT_SUFFIX)
-                if (_SEGMENT.fullmatch(name) and path not in live) or path.name == CHECKPOINT + DRAFT_SUFFIX:
-                    path.unlink()
+            self._tidy()
+
+    def _tidy(self) -> None:
+        """Delete drafts, and the files of every history that is neither the current one nor kept."""
+        assert self.folder is not None
+        live = {segment.path for segment in self._segments}
+        kept = {superseded.refreshed_at for superseded in self.base.superseded}
+        for path in self.folder.iterdir():
+            name = path.name.removesuffix(DRAFT_SUFFIX)
+            found = _SEGMENT.fullmatch(name) or _SUPERSEDED.fullmatch(name)
+            is_draft = name != path.name and (found or name == CHECKPOINT)
+            if is_draft or (found and path not in live and int(found[1]) not in kept):
+                path.unlink()
+
+    def superseded(self, snapshot: Snapshot) -> Superseded | None:
+        """The history that this snapshot had when it was last served, if that is kept."""
+        wanted = snapshot.number, snapshot.manifest.digest
+        return next((each for each in self.base.superseded if (each.snapshot, each.snapshot_digest) == wanted), None)
+
+    def read(self, superseded: Superseded) -> "History":
+        try:
+            return History(self._state, self._limit, superseded.checkpoint)
+        except StateError as error:
+            raise ReplayConflict(
+                f"the updates that snapshot {superseded.snapshot} had cannot be read: {error.__context__}; refresh "
+                "with discard_updates to serve the snapshot as it is"
+            ) from None
+
+    @property
+    def rolled_back(self) -> int | None:
+        """The revision of the last roll-back, until publishers are told to go on."""
+        return self.rolled_back_at if self.rolled_back_at > self.base.resumed_at else None
+
+    def why_not_writable(self) -> str | None:
+        with contextlib.suppress(StorageFailed):  # it is kept as `failure`
+            self.require_intact()
+        return self.failure or (self._room.why_none() if self._room else None)
 
     @property
     def log_bytes(self) -> int:
@@ -143,7 +204,7 @@ class History:
 
     def append(self, records: Sequence[Record]) -> None:
         self.require_intact()
-        with storage_errors("write to the update log"):
+        with storage_errors("write to the update log"), self._taking_room(records):
             last, version = self._segments[-1], max(record.change.format_version for record in records)
             if _cost(last) >= self._limit // _SEGMENTS_PER_LOG or version > last.version:
                 last.open_at_end()  # only the last segment may end in a failed write
@@ -157,24 +218,66 @@ class History:
                 self.require_intact()
         self._advance(record.info for record in records)
 
-    def restart(self, base: Base, oldest: RecordInfo, records: Iterable[Record]) -> None:
-        """Begin again from another snapshot, with `records` on top of it."""
+    @contextlib.contextmanager
+    def _taking_room(self, records: Sequence[Record]) -> Iterator[None]:
+        assert self._room and self._checkpoint
+        try:
+            self._room.reserve(self._checkpoint.locations[-1].size + self.producers.json_bytes)
+            yield
+        except OSError:
+            self._room.doubted = sum(record.size for record in records)
+            raise
+        self._room.doubted = 0
+
+    def restart(self, base: Base, oldest: RecordInfo, records: Iterable[Record], discard: bool) -> None:
+        """Begin again from another snapshot, with `records` on top of it. Unless `discard`, this history is kept."""
         old = self._segments
-        if self.folder is not None:
+        if self.folder is not None and self._room:
             self.require_intact()
             with storage_errors("record the refresh"):
+                if discard:
+                    self._room.release()
+                elif not self.is_new:
+                    base = msgspec.structs.replace(base, superseded=self._keep_for(base))
                 segment = self._draft_segment(base, oldest.revision + 1).publish()
                 sync_folder(self.folder)
                 self._write_checkpoint(base, oldest, records)
-            self._segments = [segment]
+            with self._listing:
+                self._segments = [segment]
         self.base, self.oldest, self.latest, self.producers = base, oldest, oldest, Producers(base.seen_updates)
-        self._remove(old)
+        self.rolled_back_at, self.is_new = base.rolled_back_at, False
+        for segment in old:
+            segment.forget()
+        if self.folder is not None:
+            with contextlib.suppress(OSError):  # the next start tries again
+                self._tidy()
+
+    def _keep_for(self, new: Base) -> tuple[Superseded, ...]:
+        """Give the checkpoint a second name. Returns the histories to keep once `new` has taken over."""
+        assert self.folder is not None and self._checkpoint
+        taking_over = new.snapshot, new.snapshot_digest
+        kept = [each for each in self.base.superseded if (each.snapshot, each.snapshot_digest) != taking_over]
+        if self.latest.updates:
+            kept.append(Superseded(self.base.refreshed_at, self.base.snapshot, self.base.snapshot_digest))
+            try:
+                os.link(self._checkpoint.path, self.folder / kept[-1].checkpoint)
+            except OSError:  # a failed refresh has left the name, or the file system has no links
+                records = map(RecordLocation.read, self._checkpoint.locations)
+                LogFile.draft(self.folder / kept[-1].checkpoint, records).publish()
+        return tuple(kept[-KEPT_HISTORIES:])
 
     def pin(self, pinned: bool) -> None:
-        base = msgspec.structs.replace(self.base, pinned=pinned)
+        self._amend(msgspec.structs.replace(self.base, pinned=pinned), "record the pin")
+
+    def resume_publishers(self) -> None:
+        self._amend(
+            msgspec.structs.replace(self.base, resumed_at=self.rolled_back_at), "record the end of the roll-back"
+        )
+
+    def _amend(self, base: Base, doing: str) -> None:
         if self.folder is not None:
             self.require_intact()
-            with storage_errors("record the pin"):
+            with storage_errors(doing):
                 self._write_checkpoint(base, self.oldest, map(RecordLocation.read, self.checkpointed()))
         self.base = base
 
@@ -216,6 +319,8 @@ class History:
                 raise LogError(f"the log has revision {info.revision} after {self.latest.revision}")
             if info.producer is not None:
                 self.producers.remember(info.producer, info.sequence, info.content_hash)
+            if info.kind == "rollback":
+                self.rolled_back_at = info.revision
             self.latest = info
 
     def _draft_segment(self, base: Base, first: int, version: int = 1) -> LogFile:
@@ -229,7 +334,7 @@ class History:
         with self._listing:  # or `require_intact` could think that the file was replaced
             old, self._checkpoint = self._checkpoint, draft.publish()
         if old:
-            old.locations = []
+            old.forget()
         self._sync_names()
 
     def _sync_names(self) -> None:
@@ -265,7 +370,6 @@ class History:
 
     def _remove(self, segments: Iterable[LogFile]) -> None:
         for segment in segments:
-            segment.close()
-            segment.locations = []  # they point back to it
+            segment.forget()
             with contextlib.suppress(OSError):  # the next start tries again
                 segment.path.unlink()

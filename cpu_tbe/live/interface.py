@@ -66,6 +66,7 @@ class Refreshed(_Result, frozen=True):
     pinned: bool
     superseded_updates: int
     replayed_updates: int
+    restored_updates: int = 0  # that the snapshot had when it was last served
 
 
 class CanarySet(_Result, frozen=True):
@@ -79,6 +80,10 @@ class CanarySet(_Result, frozen=True):
 class RolledBack(_Result, frozen=True):
     rows: int
     undone_updates: int
+
+
+class Resumed(_Result, frozen=True):
+    changed: bool
 
 
 class Exported(_Result, frozen=True):
@@ -127,6 +132,7 @@ class Status(_Result, frozen=True):
     deleted_keys: int = 0
     evicted_keys: int = 0
     canary: CanaryStatus | None = None  # until it is promoted or dropped
+    rolled_back: int | None = None  # the revision of the last roll-back, until `resume`
 
 
 class LiveModel(Protocol):
@@ -168,6 +174,9 @@ class LiveModel(Protocol):
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
         """Bring back the rows of an earlier revision, as a new one."""
+
+    def resume(self, *, if_revision: int | None = None) -> Resumed:
+        """Tell publishers to go on after a roll-back."""
 
     def export(self, *, if_revision: int | None = None) -> Exported:
         """Write the current revision as a snapshot in the state folder. Updates wait meanwhile."""

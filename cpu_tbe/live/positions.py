@@ -31,16 +31,18 @@ def require_followable(history: History) -> None:
         )
 
 
-def after_refresh(history: History, new: Manifest, keep: bool) -> tuple[Position, list[RecordLocation]]:
-    """The position once `new` takes over, and the logged entries to replay on it for that."""
-    recorded = new.position
+def after_refresh(
+    history: History, new: Manifest, restored: History | None, keep: bool
+) -> tuple[Position, list[RecordLocation]]:
+    """The position once `new` takes over with the entries that it had before, and the logged ones to replay on it."""
+    recorded = position_at(restored.latest, new) if restored else new.position
     if history.is_new or history.latest.position is None:
         return recorded, []
     applied = Position.parse(history.latest.position)
-    if STREAM not in new.producers and applied.number and keep:
+    if STREAM not in new.producers and not restored and applied.number and keep:
         raise ReplayConflict(
             "a replica's new snapshot must record the last entry of the stream that it includes: convert it with "
-            f"--includes {STREAM}=N, or refresh with discard_updates to apply the whole stream to it"
+            f"--includes {STREAM}=N:TOKEN, or refresh with discard_updates to apply the whole stream to it"
         )
     if not keep or recorded.number > applied.number:
         return recorded, []

@@ -13,10 +13,15 @@ REMEMBERED = 16_384  # of all producers' latest updates; each one's very last is
 SeenUpdate: TypeAlias = tuple[str, int, str]  # producer, sequence, hash of the content
 
 
+def _json_bytes(producer: str) -> int:
+    return 4 * len(producer) + 64
+
+
 class Producers:
     def __init__(self, seen: Iterable[SeenUpdate] = ()) -> None:
         self._last: dict[str, tuple[int, str]] = {}
         self._earlier: OrderedDict[tuple[str, int], str] = OrderedDict()
+        self.json_bytes = 0  # that `seen_updates` takes at most
         for update in seen:
             self.remember(*update)
 
@@ -27,8 +32,9 @@ class Producers:
                 return
             self._earlier[producer, last[0]] = last[1]
             if len(self._earlier) > REMEMBERED:
-                self._earlier.popitem(last=False)
+                self.json_bytes -= _json_bytes(self._earlier.popitem(last=False)[0][0])
         self._last[producer] = sequence, content_hash
+        self.json_bytes += _json_bytes(producer)
 
     def is_duplicate(self, producer: str, sequence: int, content_hash: str) -> bool:
         """False for a new update. Raises for one that is neither new nor a retry."""

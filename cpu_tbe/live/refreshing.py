@@ -6,11 +6,12 @@ A refresh has two halves: the snapshot is loaded and verified, and then it takes
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.live import positions, rewriting
 from cpu_tbe.live.errors import CanaryRefused, NoCanary, ReplayConflict, RevisionMismatch, UnknownSnapshot
-from cpu_tbe.live.history import Base, History
+from cpu_tbe.live.history import Base, History, storage_errors
 from cpu_tbe.live.interface import CanarySet, CanaryStatus, Refreshed, logger
 from cpu_tbe.live.loading import LoadedSnapshot, Loader
 from cpu_tbe.live.pending import check_revision
@@ -23,6 +24,26 @@ from cpu_tbe.snapshot.position import Position
 from cpu_tbe.snapshot.root import Root, Snapshot
 from cpu_tbe.system.arrays import MAX_INT64, as_count
 from cpu_tbe.system.descriptors import naming_lack_of_descriptors
+
+
+class RefreshPlan(NamedTuple):
+    """What becomes of the updates when a snapshot takes over."""
+
+    pinned: bool = False
+    discard: bool = False
+    replays: bool = False  # those that the snapshot says it lacks
+    rolls_back: bool = False
+    restored: History | None = None  # what it had when it was last served
+
+    @classmethod
+    def of(cls, history: History, snapshot: Snapshot, discard: bool = False, pinned: bool = False) -> "RefreshPlan":
+        goes_back = snapshot.number < history.base.snapshot
+        superseded = None if discard else history.superseded(snapshot)
+        restored = history.read(superseded) if superseded else None
+        if history.follows_stream:  # it reads on, so nothing stays rolled back
+            restored = restored if restored and restored.latest.position else None
+        rolls_back = not history.follows_stream and (goes_back or (discard and is_base(history, snapshot)))
+        return cls(pinned, discard, not (discard or goes_back), rolls_back, restored)
 
 
 class Refresher:
@@ -42,8 +63,8 @@ class Refresher:
             chosen, served = self._choose(number), history.base.snapshot
             if chosen.number == served:
                 raise CanaryRefused(f"snapshot {served} is already being served; a canary needs another number")
-            with self._loading(chosen) as held:
-                # Or a restart, or the watcher, would promote it.
+            with self._loading(chosen, True) as held:
+                # Or the watcher would promote it.
                 if chosen.number > served and not history.base.pinned:
                     history.pin(True)
                 return self._set_canary(held[0])
@@ -62,7 +83,7 @@ class Refresher:
                 return self._swap_to(snapshot, self._needs_pin(snapshot), discard_updates, if_revision)
 
     def drop_canary(self, if_revision: int | None) -> CanarySet:
-        with self._maintaining(if_revision), self._loading(None):
+        with self._maintaining(if_revision), self._loading(None, True):
             return self._set_canary(None)
 
     def canary_status(self) -> CanaryStatus | None:
@@ -126,27 +147,28 @@ class Refresher:
     def _swap_to(self, snapshot: Snapshot, pinned: bool, discard: bool, if_revision: int | None) -> Refreshed:
         state, history = self._state, self._state.history
         state.require_open()
-        if is_base(history, snapshot) and not (discard and history.latest.updates):
+        if is_base(history, snapshot) and not (discard and (history.records() or history.base.superseded)):
             if pinned != history.base.pinned:
                 history.pin(pinned)
             return Refreshed(snapshot.number, state.loaded.model.revision, False, pinned, 0, 0)
-        keep = not discard and snapshot.number >= history.base.snapshot
-        _to_replay(history, snapshot, keep)  # refuse before the long load
-        with self._loading(snapshot) as held, state.writes.exclusive():
+        plan = RefreshPlan.of(history, snapshot, discard, pinned)
+        _to_replay(history, snapshot, plan)  # refuse before the long load
+        # A canary's readers must not see the steps by which its earlier updates come back.
+        with self._loading(snapshot, plan.restored is None) as held, state.writes.exclusive():
             check_revision(if_revision, history.latest.revision)
-            done = self._take_over(held[0], keep, pinned)
+            done = self._take_over(held[0], plan)
         state.counts["refreshes"] += 1
         log_refresh(state.name, done)
         return done
 
     @contextlib.contextmanager
-    def _loading(self, snapshot: Snapshot | None) -> Iterator[list[LoadedSnapshot]]:
+    def _loading(self, snapshot: Snapshot | None, may_be_canary: bool) -> Iterator[list[LoadedSnapshot]]:
         """The first half of a refresh. Afterwards, whatever does not serve is released.
 
         The snapshot comes first in a list that is then emptied, since a traceback would keep a variable's memory.
         """
         state = self._state
-        held = [self._load(snapshot)] if snapshot else []
+        held = [self._load(snapshot, may_be_canary)] if snapshot else []
         held += filter(None, [state.loaded, state.canary])
         try:
             yield held
@@ -156,8 +178,8 @@ class Refresher:
                     self._loader.release(held[-1])
                 held.pop()
 
-    def _load(self, snapshot: Snapshot) -> LoadedSnapshot:
-        canary = self._state.waiting_canary()
+    def _load(self, snapshot: Snapshot, may_be_canary: bool) -> LoadedSnapshot:
+        canary = self._state.waiting_canary() if may_be_canary else None
         # A promotion that failed part-way has moved the canary on from revision 0.
         if canary and _is_same(canary.snapshot, snapshot) and canary.model.revision == 0:
             return canary
@@ -166,10 +188,10 @@ class Refresher:
         except InvalidInput as error:  # the request is valid
             raise SnapshotError(f"snapshot {snapshot.number} does not suit this server's settings: {error}") from None
 
-    def _take_over(self, loaded: LoadedSnapshot, keep: bool, pinned: bool) -> Refreshed:
+    def _take_over(self, loaded: LoadedSnapshot, plan: RefreshPlan) -> Refreshed:
         """The second half."""
         state, history, canary = self._state, self._state.history, self._state.waiting_canary()
-        done = commit_refresh(history, self._root, loaded, keep, pinned, state.loaded.model.id_rules, loaded is canary)
+        done = commit_refresh(history, self._root, loaded, plan, state.loaded.model.id_rules, loaded is canary)
         if history.follows_stream:
             positions.share(loaded.model, stale=positions.stream_fields(state.loaded.model, MAX_INT64)["stale"])
         self._serve(loaded, loaded if canary and canary.snapshot.number == loaded.snapshot.number else canary)
@@ -196,19 +218,18 @@ def is_base(history: History, snapshot: Snapshot) -> bool:
     return (snapshot.number, snapshot.manifest.digest) == (history.base.snapshot, history.base.snapshot_digest)
 
 
-def _to_replay(
-    history: History, snapshot: Snapshot, keep_updates: bool
-) -> tuple[Position | None, list[RecordLocation]]:
+def _to_replay(history: History, snapshot: Snapshot, plan: RefreshPlan) -> tuple[Position | None, list[RecordLocation]]:
     """A replica's position once the snapshot takes over, and the updates that it lacks."""
     if history.follows_stream:
-        return positions.after_refresh(history, snapshot.manifest, keep_updates)
-    keep = keep_updates and not history.is_new
-    return None, rewriting.missing_from(history, snapshot.manifest.producers) if keep else []
+        return positions.after_refresh(history, snapshot.manifest, plan.restored, plan.replays)
+    had = plan.restored.producers.highest() if plan.restored else {}
+    included = {name: max(sequence, had.get(name, 0)) for name, sequence in snapshot.manifest.producers.items()}
+    return None, rewriting.missing_from(history, included) if plan.replays else []
 
 
-def _digest_after(history: History, digest: str, later: list[RecordLocation]) -> str | None:
+def _digest_after(history: History, digest: str | None, later: list[RecordLocation]) -> str | None:
     """Replayed deltas keep their chain, if they followed one another from the very weights that have `digest`."""
-    if not later:
+    if not later or not digest:
         return digest
     first, last = later[0].info, later[-1].info
     from_there = any((info.revision, info.digest) == (first.revision - 1, digest) for info in history.revisions())
@@ -232,8 +253,7 @@ def commit_refresh(
     history: History,
     root: Root,
     loaded: LoadedSnapshot,
-    keep_updates: bool,
-    pinned: bool = False,
+    plan: RefreshPlan,
     served: IdRules | None = None,
     is_canary: bool = False,
 ) -> Refreshed:
@@ -243,28 +263,36 @@ def commit_refresh(
     """
     snapshot, included = loaded.snapshot, loaded.snapshot.manifest.producers
     latest = RecordInfo(kind="checkpoint", revision=-1) if history.is_new else history.latest
-    position, later = _to_replay(history, snapshot, keep_updates)
-    applied = history.producers.highest()
+    position, later = _to_replay(history, snapshot, plan)
+    applied, restored = history.producers.highest(), plan.restored
+    merged = {name: min(sequence, applied[name]) for name, sequence in included.items() if name in applied}
+    for name, sequence in restored.base.merged.items() if restored else ():
+        merged[name] = max(sequence, merged.get(name, 0))
+    start = restored.latest if restored else RecordInfo(kind="checkpoint", revision=0, digest=snapshot.manifest.digest)
     base = Base(
         root=ascii(os.path.abspath(root.path)),
         snapshot=snapshot.number,
         snapshot_digest=snapshot.manifest.digest,
         refreshed_at=latest.revision + 1,
-        pinned=pinned,
-        merged={name: min(sequence, applied[name]) for name, sequence in included.items() if name in applied},
+        pinned=plan.pinned,
+        merged=merged,
         seen_updates=history.producers.seen_updates(included),
         id_rules=loaded.model.id_rules.describe_all(),
+        rolled_back_at=latest.revision + 1 if plan.rolls_back else history.rolled_back_at,
+        resumed_at=-1 if history.is_new else history.base.resumed_at,
     )
     oldest = RecordInfo(
         kind="checkpoint",
         revision=latest.revision + 1,
-        updates=len(later),
-        digest=_digest_after(history, snapshot.manifest.digest, later),
+        updates=start.updates + len(later),
+        digest=_digest_after(history, start.digest, later),
         position=position and str(position),
         time=latest.time,
     )
 
     def replayed() -> Iterator[Record]:
+        if restored:
+            yield from rewriting.as_checkpoint(restored)
         rules = _made_under(history, root, served)
         if is_canary:  # it is being served, so a conflict must be found before its first row changes
             for _ in rewriting.replay(later, loaded, *rules, apply=False):
@@ -272,18 +300,21 @@ def commit_refresh(
         yield from rewriting.replay(later, loaded, *rules)
         loaded.lock.write(lambda: None, oldest.revision)
 
+    if restored:
+        with storage_errors("read the updates that the snapshot had"):
+            rewriting.restore(restored, loaded)
     if not later:
         loaded.lock.write(lambda: None, oldest.revision)
-    history.restart(base, oldest, replayed() if later else ())
-    history.is_new = False
+    history.restart(base, oldest, replayed() if later or restored else (), plan.discard)
     if position:
         positions.share(loaded.model, position)
-    return Refreshed(snapshot.number, oldest.revision, True, pinned, latest.updates - len(later), len(later))
+    counts = latest.updates - len(later), len(later), start.updates
+    return Refreshed(snapshot.number, oldest.revision, True, plan.pinned, *counts)
 
 
 def log_refresh(name: str, done: Refreshed) -> None:
     logger.info(
-        "%s: serving snapshot %d%s as revision %d; %d updates superseded, %d replayed",
+        "%s: serving snapshot %d%s as revision %d; %d updates superseded, %d replayed, %d restored",
         *(name, done.snapshot, " (pinned)" if done.pinned else "", done.revision),
-        *(done.superseded_updates, done.replayed_updates),
+        *(done.superseded_updates, done.replayed_updates, done.restored_updates),
     )

@@ -84,6 +84,14 @@ def restore(history: History, loaded: LoadedSnapshot) -> None:
     loaded.prepare(Change({}, head=head)).place().apply(loaded.lock, history.latest.revision)
 
 
+def as_checkpoint(history: History) -> Iterator[Record]:
+    """All of its records. Only the updates that are in effect stay updates, which a later refresh may replay."""
+    in_effect = {location.info.revision for location in history.in_effect(history.latest.revision)}
+    for location in history.records():
+        record, revision = location.read(), location.info.revision
+        yield record if revision in in_effect else record._replace(info=RecordInfo(kind="merged", revision=revision))
+
+
 def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, seen: list[SeenUpdate]) -> None:
     """Merge the checkpoint and the oldest segments into one row for each that they change. No live row is read."""
     logged, revision = history.logged(), due[-1].locations[-1].info.revision
@@ -106,7 +114,10 @@ def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, se
                 pieces, size = [], 0
         yield Record(info, _joined(pieces, marks.head))
 
-    history.compact(due, msgspec.structs.replace(history.base, merged=merged, seen_updates=seen), records())
+    base = msgspec.structs.replace(
+        history.base, merged=merged, seen_updates=seen, rolled_back_at=history.rolled_back_at
+    )
+    history.compact(due, base, records())
 
 
 def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record:

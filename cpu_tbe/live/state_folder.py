@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cpu_tbe.live.errors import StateError
-from cpu_tbe.snapshot.folder import MANIFEST, sync_folder
+from cpu_tbe.snapshot.folder import MANIFEST, make_folders
 from cpu_tbe.snapshot.root import Root
 
 CHECKPOINT = "checkpoint"
@@ -41,9 +41,7 @@ class StateFolder:
         for folder in (path.resolve(), *path.resolve().parents):
             if os.path.exists(folder / MANIFEST) and any(folder.glob("*.safetensors")):
                 raise StateError(f"the state folder cannot be inside the snapshot {folder}; choose another --state-dir")
-        for folder in reversed([folder for folder in (path, *path.parents) if not folder.exists()]):
-            folder.mkdir(exist_ok=True)
-            sync_folder(folder.parent)
+        make_folders(path)
         self._lock = (path / _LOCK).open("a")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

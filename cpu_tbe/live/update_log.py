@@ -61,6 +61,10 @@ class Record(NamedTuple):
     change: Change = _NO_CHANGE  # with int64 ids and contiguous packed rows
     state: bytes = b"null"  # a checkpoint's JSON
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, _encode(self, 0, 0)))
+
 
 class _Description(msgspec.Struct, rename={"info": "entry"}, omit_defaults=True):
     info: RecordInfo
@@ -143,7 +147,7 @@ def _with_keys(change: TableChange, parts: dict[str, Array]) -> TableChange:
     return change._replace(rows=rows, keys=keys, deleted=deleted, placement=placement)
 
 
-def _write(descriptor: int, parts: list[memoryview]) -> None:
+def write_all(descriptor: int, parts: list[memoryview]) -> None:
     at = 0
     while at < len(parts):
         written = os.writev(descriptor, parts[at : at + _MAX_BUFFERS])
@@ -178,7 +182,7 @@ class LogFile:
         descriptor = os.open(file._draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             file._inode = os.fstat(descriptor).st_ino
-            _write(descriptor, [file._start()])
+            write_all(descriptor, [file._start()])
             synced = 0
             for record in records:
                 file._add(file._write_group(descriptor, [record]))
@@ -188,7 +192,7 @@ class LogFile:
                     synced = file.size
             if file.version != version:
                 os.lseek(descriptor, 0, os.SEEK_SET)
-                _write(descriptor, [file._start()])
+                write_all(descriptor, [file._start()])
             _sync(descriptor)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -282,6 +286,10 @@ class LogFile:
             with contextlib.suppress(OSError):  # all that counts was synced
                 os.close(descriptor)
 
+    def forget(self) -> None:
+        self.close()
+        self.locations = []  # they point back to it
+
     def _write_group(self, descriptor: int, records: Sequence[Record]) -> list[RecordLocation]:
         parts, locations, offset = [], [], self.size
         for record in records:
@@ -289,7 +297,7 @@ class LogFile:
             locations.append(RecordLocation(record.info, self, offset, sum(map(len, encoded))))
             parts += encoded
             offset += locations[-1].size
-        _write(descriptor, parts)
+        write_all(descriptor, parts)
         return locations
 
     def _add(self, locations: list[RecordLocation]) -> None:

@@ -17,6 +17,7 @@ from cpu_tbe.live.interface import (
     Exported,
     LiveModel,
     Refreshed,
+    Resumed,
     RolledBack,
     Serving,
     Status,
@@ -172,6 +173,9 @@ class WorkerModel:
 
     def rollback(self, revision: int, *, if_revision: int | None = None) -> RolledBack:
         return self._forward(LiveModel.rollback, revision, if_revision=if_revision)
+
+    def resume(self, *, if_revision: int | None = None) -> Resumed:
+        return self._forward(LiveModel.resume, if_revision=if_revision)
 
     def export(self, *, if_revision: int | None = None) -> Exported:
         return self._forward(LiveModel.export, if_revision=if_revision)

@@ -14,6 +14,7 @@ from cpu_tbe.live.interface import (
     LiveModel,
     LiveSettings,
     Refreshed,
+    Resumed,
     RolledBack,
     Serving,
     Status,
@@ -63,7 +64,7 @@ class Writer:
             loader.options = dataclasses.replace(
                 loader.options, ssd=settings.storage, overlay_folder=history.folder, ray_address=settings.ray_shards
             )
-            loaded, passed_over = start_from(name, history, root, loader, settings.state_dir is None)
+            loaded, passed_over = start_from(settings, history, root, loader)
             self.state = state = LiveState(name, history, loaded, read_only)
             self.commits, self.refresher = GroupCommit(state), Refresher(state, root, loader, passed_over)
             self._replica = Replica(settings.follow, state, self.commits) if settings.follow else None
@@ -140,6 +141,15 @@ class Writer:
         logger.info("%s: revision %d rolls back to revision %d", self.name, revision, target)
         return RolledBack(snapshot, revision, prepared.rows, undone)
 
+    def resume(self, *, if_revision: int | None = None) -> Resumed:
+        state, history = self.state, self.state.history
+        with state.maintenance.exclusive():
+            state.require_open()
+            check_revision(if_revision, history.latest.revision)
+            if changed := history.rolled_back is not None:
+                history.resume_publishers()
+            return Resumed(history.base.snapshot, history.latest.revision, changed)
+
     def export(self, *, if_revision: int | None = None) -> Exported:
         state, history = self.state, self.state.history
         with state.writes.exclusive():  # a writer that waited for the sequence lock would hold up readers as well
@@ -168,12 +178,16 @@ class Writer:
     def status(self) -> Status:
         history, (model, snapshot) = self.state.history, self.current()
         revision, replica = model.revision, self._replica
-        why_not = self.state.read_only or history.failure or (_FOLLOWING if replica else None)
+        why_not = self.state.read_only or (
+            "the server is stopping" if self.state.closed else history.why_not_writable()
+        )
+        why_not = why_not or (_FOLLOWING if replica else None)
         return Status(
             snapshot=snapshot,
             revision=revision,
             oldest_revision=min(history.oldest.revision, revision),
             pinned=history.base.pinned,
+            rolled_back=history.rolled_back,
             snapshots=self.root.complete_numbers(),
             digest=history.latest.digest,
             log_bytes=history.log_bytes,

@@ -33,6 +33,7 @@ class _FeatureRule(msgspec.Struct, frozen=True, omit_defaults=True):
     missing: int = -1
     unknown: int = -1
     first_row: int = 0
+    padding: int = -1
 
 
 _decode = msgspec.json.Decoder(dict[str, _FeatureRule]).decode
@@ -71,13 +72,11 @@ class IdRules:
             raise InvalidInput(f"table {table!r}: its id rule is malformed: {error}") from None
         if not len(rows) or not earlier or not readers:
             return
-        if same := [name for name in readers if name in earlier]:
-            change = next(filter(None, (self._change(name, earlier[name], rows) for name in same)), None)
-        elif moved := [name for name in earlier if name in self._features]:
-            change = f"feature {moved[0]!r} now reads table {self._features[moved[0]].table!r}"
-        else:  # renamed features
-            changes = [self._change(name, rule, rows) for name in readers for rule in earlier.values()]
-            change = changes[0] if all(changes) else None
+        moved = [name for name in earlier if name in self._features and name not in readers]
+        if moved and not earlier.keys() & readers:
+            change: str | None = f"feature {moved[0]!r} now reads table {self._features[moved[0]].table!r}"
+        else:
+            change = next(filter(None, (self._reader_change(name, earlier, rows) for name in readers)), None)
         if change:
             raise IdRuleChanged(f"table {table!r}: the update's row numbers were made under another rule: {change}")
 
@@ -99,14 +98,17 @@ class IdRules:
 
     def _rule(self, name: str, rows: Ints | None) -> _FeatureRule:
         feature, entries = self._features[name], self._entries(name)
+        missing, unknown, padding = _stand_ins(feature).values()
         return _FeatureRule(
             feature.ids,
             self._id_count(feature) if feature.ids in _MODULO_KINDS else 0,
             entries,
             self._digest(name, entries, None if rows is None else rows - feature.first_row),
             bool(entries) and rows is not None,
-            *_stand_ins(feature),
+            missing,
+            unknown,
             feature.first_row,
+            padding,
         )
 
     def _id_count(self, feature: FeatureConfig) -> int:
@@ -129,6 +131,16 @@ class IdRules:
         buckets = np.arange(entries) if named is None else named
         return xxhash.xxh3_64_hexdigest(np.stack([edges[buckets], edges[buckets + 1]]).data)
 
+    def _reader_change(self, name: str, earlier: Mapping[str, _FeatureRule], rows: Ints) -> str | None:
+        if name in earlier:
+            return self._change(name, earlier[name], rows)
+        # A new or renamed feature must read these rows as one of the earlier features did, if it reads them at all.
+        feature = self._features[name]
+        if not len(rows := rows[(rows >= feature.first_row) & (rows < feature.first_row + self._id_count(feature))]):
+            return None
+        changes = [self._change(name, rule, rows) for rule in earlier.values()]
+        return changes[0] if all(changes) else None
+
     def _change(self, name: str, earlier: _FeatureRule, rows: Ints) -> str | None:
         """What has changed for these rows of a feature, if anything has."""
         feature, where = self._features[name], f"feature {name!r}"
@@ -139,19 +151,21 @@ class IdRules:
         rows = rows - feature.first_row
         if earlier.modulo and earlier.modulo != (now := self._id_count(feature)):
             return f"{where} took its ids modulo {earlier.modulo:,} rows, and now takes them modulo {now:,}"
-        stand_ins = _stand_ins(feature)
-        for what, before, now in zip(
-            ("missing", "unknown"), (earlier.missing, earlier.unknown), stand_ins, strict=True
-        ):
-            if before != now and before >= 0 and before in rows:
-                return f"row {before} of {where} no longer stands for {what} values"
-            if before != now and feature.ids == "key" and now >= 0 and now in rows:
-                return f"row {now} of {where} now stands for {what} values"
+        spare = rows[rows >= earlier.entries] if earlier.entries else rows[:0]  # which no raw value had
+        for what, now in _stand_ins(feature).items():
+            if (before := getattr(earlier, what)) != now:
+                if before >= 0 and before in rows:
+                    return f"row {before} of {where} no longer stands for {what} values"
+                # A stored rule may leave out the padding row that it had.
+                if now >= 0 and what != "padding" and now in (rows if feature.ids == "key" else spare):
+                    return f"row {now} of {where} now stands for {what} values"
         if feature.ids != "key" and earlier.digest != self._digest(
             name, earlier.entries, rows if earlier.updated_only else None
         ):
             changed = "boundaries have changed" if feature.ids == "bucket" else "vocabulary was not just appended to"
             return f"{where}: its {changed}"
+        if len(taken := spare[spare < self._entries(name)]):
+            return f"row {taken[0]} of {where} belonged to no value, and now belongs to one"
         return None
 
 
@@ -161,7 +175,7 @@ def _outside_former_vocabulary(feature: FeatureConfig, earlier: _FeatureRule, ro
     return became_keys and not ((entries >= 0) & (entries < earlier.entries)).any()
 
 
-def _stand_ins(feature: FeatureConfig) -> tuple[int, int]:
-    """The rows for missing and for unknown values, or -1."""
-    missing, unknown = (row if isinstance(row, int) else -1 for row in (feature.missing, feature.unknown))
-    return missing, unknown
+def _stand_ins(feature: FeatureConfig) -> dict[str, int]:
+    """The rows for missing, unknown and padding values, or -1."""
+    rows = {"missing": feature.missing, "unknown": feature.unknown, "padding": feature.padding}
+    return {what: row if isinstance(row, int) else -1 for what, row in rows.items()}

@@ -151,6 +151,13 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def make_folders(path: Path) -> None:
+    """Create a folder and its missing parents, so that all of them survive a power loss."""
+    for folder in reversed([folder for folder in (path, *path.parents) if not folder.exists()]):
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
 def require_new(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise SnapshotError(f"{path} already exists; a snapshot is never modified, so choose a new folder")
@@ -162,7 +169,8 @@ def new_folder(path: Path) -> Iterator[Path]:
     draft = path.absolute().with_name(f".{path.absolute().name}.{secrets.token_hex(4)}.partial")
     try:
         require_new(path)
-        draft.mkdir(parents=True)
+        make_folders(draft.parent)
+        draft.mkdir()
         yield draft
         sync_folder(draft)
         draft.replace(path.absolute())

@@ -31,7 +31,7 @@ def check(format, dim, at_end):
     plain.codec.encode(floats, guarded(plain.packed(), at_end))
     tbe = TBE([Table(plain.codec, guarded(plain.packed(), at_end))], [Feature("t", pooling="mean")], threads=1)
     tbe.plan.tuner.notice = lambda *_: None
-    tbe.update({"t": ([0, 2], plain.packed()[[0, 2]])})
+    tbe.update({"t": {"ids": [0, 2], "rows": plain.packed()[[0, 2]], "format": format}})
     ids = guarded(np.array([0, 2, 2, 0, 1, 2, 0, 2, 2], np.int32), at_end)
     weights = guarded(np.linspace(1, 2, 9, dtype=np.float32), at_end)
     for offsets, own_weights, streams in itertools.product(

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import threading
 import time
@@ -8,6 +9,7 @@ import pytest
 import cpu_tbe
 from cpu_tbe import TBE, Pruning, Table
 from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.system.locks import ThreadLock
 from tests.reference import FORMATS, T
 
@@ -27,7 +29,8 @@ def test_an_update_equals_quantizing_afresh(format, packed):
     rng = np.random.default_rng(0)
     values, ids, rows = rng.standard_normal((300, 21)), rng.integers(0, 300, 400), rng.standard_normal((400, 21))
     tbe, given = TBE([Table.from_float("t", values, format)]), ids.copy()
-    assert tbe.update({"t": (given, Table.from_float("t", rows, format).packed() if packed else rows)}) == 1
+    as_packed = {"ids": given, "rows": Table.from_float("t", rows, format).packed(), "format": format}
+    assert tbe.update({"t": as_packed if packed else (given, rows)}) == 1
     for row, new in zip(ids, rows, strict=True):  # the last of a repeated id wins
         values[row] = new
     np.testing.assert_array_equal(tbe.tables["t"].packed(), Table.from_float("t", values, format).packed())
@@ -42,7 +45,9 @@ def test_an_update_equals_quantizing_afresh(format, packed):
         (([2**32], np.ones((1, 4))), "id 4294967296 is outside"),
         (([0, 3], [[1] * 4, [1, np.nan, 1, 1]]), "table 'T': row 3 holds nan"),
         (([0, 2], [[1] * 4, [-70000] * 4]), "row 2 spans -70000"),
-        (([1], np.full((1, 8), 255, np.uint8)), "row 1 has a non-finite value"),
+        ({"ids": [1], "rows": np.full((1, 8), 255, np.uint8), "format": "fp16"}, "row 1 has a non-finite value"),
+        ({"ids": [1], "rows": np.ones((1, 8), np.uint8), "format": "bf16"}, "is fp16, but the update's rows are"),
+        ({"ids": [1], "rows": np.ones((1, 4)), "format": "fp16"}, "must be uint8"),
         (([0], np.ones((1, 5))), "rows have 5 values, but its dim is 4"),
         (([0], np.ones((1, 4), np.uint8)), "a packed fp16 row of dim 4 is 8"),
         (([0, 1], np.ones((1, 4))), "2 ids but 1 rows"),
@@ -55,6 +60,20 @@ def test_a_bad_update_changes_nothing(tbe, change, message):
     with pytest.raises(cpu_tbe.InvalidInput, match=message):
         tbe.update({"N": ([0], np.zeros((1, 4))), "T": change})
     assert (contents(tbe), tbe.revision) == (before, 0)
+
+
+@pytest.mark.parametrize("sent", [False, True])
+@pytest.mark.parametrize(
+    ("format", "dim", "other"),
+    [("fp8", 8, "plain numbers"), ("int4", 8, "plain"), ("fp16", 8, "bf16"), ("int8", 8, "")],
+)
+def test_bare_bytes_are_packed_rows_only_if_they_can_be_nothing_else(format, dim, other, sent):
+    tbe = TBE([Table.from_float("t", np.zeros((2, dim)), format)])
+    update = {"t": ([0], Table.from_float("t", np.ones((1, dim)), format).packed())}
+    update = read_delta(np.frombuffer(encode_delta(update), np.uint8)) if sent else update
+    with pytest.raises(cpu_tbe.InvalidInput, match=other) if other else contextlib.nullcontext():
+        tbe.update(update)
+    assert tbe.tables["t"].to_float()[0].tolist() == [0 if other else 1] * dim
 
 
 def test_revisions_count_updates(tbe):

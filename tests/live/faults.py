@@ -164,7 +164,7 @@ class Run:
                 self.predict_once(http, rng.choice([2, KEYS]))
 
     def administer(self, http, rng):
-        numbers = itertools.count(2)
+        numbers, served, earlier = itertools.count(2), 1, None
         while not self.done.wait(rng.uniform(0, 0.6)):
             if rng.random() < 0.6:
                 target = max(0, self.acknowledged - rng.randrange(6))
@@ -172,7 +172,13 @@ class Run:
                 reply = self.post(http, "rollback", ["cannot_roll_back"], json={"revision": target})
                 if reply is False:
                     self.writes.remove(write)
-            else:  # once the snapshot is there, a restart may take it too
+            elif earlier and rng.random() < 0.4:
+                self.writes.append(write := Write("refresh", self.acknowledged, earlier))
+                while (reply := self.post(http, "refresh", json={"snapshot": earlier})) is None:
+                    if self.done.is_set():
+                        return
+                served, earlier = earlier, None
+            else:
                 includes = {name: max(0, last - rng.randrange(4)) for name, last in self.sequences.copy().items()}
                 includes = {name: last for name, last in includes.items() if rng.random() < 0.7}
                 self.writes.append(write := Write("refresh", self.acknowledged, next(numbers), includes=includes))
@@ -180,14 +186,18 @@ class Run:
                 while (reply := self.post(http, "refresh", ["replay_conflict"], json={})) is None:
                     if self.done.is_set():
                         return
-                if reply:
+                if reply is False:  # nothing else may bring that snapshot in, not even a restart
+                    self.writes.remove(write)
+                else:
+                    served, earlier = write.value, served
                     for old in self.root.glob("[0-9]*"):
-                        if int(old.name) < write.value:
+                        if int(old.name) not in (served, earlier):
                             shutil.rmtree(old)
                     self.counts["updates replayed"] += reply["replayed_updates"]
             if reply and reply.get("changed", True):
                 write.revision = reply["revision"]
                 self.counts[write.kind] += 1
+                self.counts["updates restored"] += reply.get("restored_updates", 0)
 
     def kill(self, whom, rng):
         self.counts[f"kills of {whom}"] += 1

@@ -55,17 +55,20 @@ class World:
     updates: dict  # for each revision since the last refresh, the updates in effect
     keyed: dict  # and the keyed table
     used: frozenset = frozenset()
+    earlier: tuple = ()  # the snapshot before this one, with its last updates and keyed table
 
     @classmethod
-    def of(cls, snapshot, revision, updates=(), used=frozenset()):
+    def of(cls, snapshot, revision, updates=(), used=frozenset(), earlier=()):
         keys, capacity = first_keys(snapshot)
         table = DictTable(keys, [-snapshot] * len(keys), capacity, "oldest", {1})
         for update in updates:
             table = table.after(update.keys, [update.value] * len(update.keys), update.deleted)
-        return cls(snapshot, {revision: updates}, {revision: table}, used)
+        return cls(snapshot, {revision: updates}, {revision: table}, used, earlier)
 
     def _with(self, revision, updates, table, used):
-        return World(self.snapshot, self.updates | {revision: updates}, self.keyed | {revision: table}, used)
+        return World(
+            self.snapshot, self.updates | {revision: updates}, self.keyed | {revision: table}, used, self.earlier
+        )
 
     def then(self, write, revision, unanswered):
         used = self.used | {write} if unanswered else self.used
@@ -76,8 +79,11 @@ class World:
         if write.kind == "rollback":
             found = self.updates.get(write.value)
             return None if found is None else self._with(revision, found, self.keyed[write.value], used)
+        if self.earlier and write.value == self.earlier[0]:
+            return World(write.value, {revision: self.earlier[1]}, {revision: self.earlier[2]}, used)
+        earlier = self.snapshot, updates, self.keyed[revision - 1]
         later = tuple(u for u in updates if u.sequence > write.includes.get(u.producer, math.inf))
-        return World.of(write.value, revision, later, used) if write.value > self.snapshot else None
+        return World.of(write.value, revision, later, used, earlier) if write.value > self.snapshot else None
 
     def explains(self, reads, revision):
         values = {row: update.value for update in self.updates[revision] for row in update.rows} if reads else {}
@@ -137,5 +143,8 @@ def _judge(writes, reads, in_full):
             raise Violation(f"wrong head: a read has the rows of revision {revision} and the head of another")
         if len(worlds) > 1:
             worlds = list(
-                {(world.snapshot, tuple(world.updates.items()), world.used): world for world in worlds}.values()
+                {
+                    (world.snapshot, tuple(world.updates.items()), world.used, world.earlier[:2]): world
+                    for world in worlds
+                }.values()
             )

@@ -1,10 +1,12 @@
 """Every step that touches the disk, interrupted by a crash, a power loss or an error."""
 
+import contextlib
 import errno
 import gc
 import itertools
 import os
 import stat
+import types
 
 import pytest
 
@@ -32,11 +34,11 @@ def seen(live):
 
 
 def script(live):
-    """Each kind of write. Snapshot 2 stays pinned or newest throughout, so that a restart alone changes nothing."""
+    """Each kind of write."""
     live.compactor.stop()  # it runs as a step instead
     steps = [lambda n=n: live.update(fill([n % 4], n), producer="p", sequence=n) for n in range(1, 11)]
     steps += [live.compact, lambda: live.rollback(live.status().revision - 1), lambda: live.refresh(1)]
-    return [*steps, lambda: live.update(fill([5], 20))]
+    return [*steps, lambda: live.update(fill([5], 20)), lambda: live.refresh(2)]
 
 
 @pytest.fixture
@@ -147,7 +149,7 @@ def test_a_failure_of_each_step_in_turn(two, tmp_path, monkeypatch, failures_in_
             last = seen(live)
         with opened(two, state) as live:
             # Only a refresh whose rename could not be synced is in doubt, and then nothing more was written.
-            assert seen(live) == last or (not writable and seen(live)[:2] == (1, last[1] + 1))
+            assert seen(live) == last or (not writable and seen(live)[:2] == (3 - last[0], last[1] + 1))
         if next(calls) <= failing:
             break
     assert refusals > 50
@@ -171,3 +173,43 @@ def test_no_update_is_acknowledged_that_a_restart_would_not_find(root, file, mis
         exported = root / ".state" / live.export().path
     with opened(exported, root / "new-state") as live:
         assert column(live)[1:3] == [5, 1]
+
+
+@pytest.fixture
+def small_disk(root, monkeypatch):
+    """Writes fail once the files in the state folder, named or not, would take more than `size` bytes."""
+    disk, real = types.SimpleNamespace(size=100_000), os.writev
+
+    def used():
+        return sum({(found := path.stat()).st_ino: found.st_size for path in (root / ".state").iterdir()}.values())
+
+    def writev(descriptor, parts):
+        unnamed = 0 if (found := os.fstat(descriptor)).st_nlink else found.st_size
+        if (room := disk.size - used() - unnamed) <= 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(descriptor, [b"".join(parts)[:room]])
+
+    monkeypatch.setattr(os, "writev", writev)
+    return disk
+
+
+@pytest.mark.parametrize("way_out", ["same snapshot", "newer snapshot", "after a restart", "more room"])
+def test_a_disk_that_the_log_has_filled(root, small_disk, way_out):
+    with contextlib.ExitStack() as stack:
+        live = stack.enter_context(opened(root))
+        with pytest.raises(StorageFailed, match=r"No space left.*discard_updates"):
+            for sequence in itertools.count():
+                live.update(fill(range(16), 5), producer="p", sequence=sequence)
+        assert not live.status().writable and "No space left" in live.status().why_not_writable
+        if way_out == "after a restart":
+            stack.close()
+            live = stack.enter_context(opened(root))
+        elif way_out == "newer snapshot":
+            save(root / "2", 1)
+        if way_out == "more room":
+            small_disk.size *= 2
+        else:
+            live.refresh(discard_updates=True)
+        assert (live.status().writable, column(live)[0]) == (True, 5 if way_out == "more room" else 1)
+        assert live.update(fill(range(16), 5), producer="p", sequence=0).duplicate
+        live.update(fill(range(16), 6), producer="p", sequence=sequence)

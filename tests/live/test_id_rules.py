@@ -6,6 +6,8 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe.live.diffing import write_diff
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe_server.protocols.http.errors import status_of
 from tests.live.models import opened, save_words, values_of
 from tests.serving import serving
@@ -19,7 +21,13 @@ CHANGES = {
     "reordered": ({"words": "AC"}, {"words": "CA"}, 0, "not just appended"),
     "removed": ({"words": "AC"}, {"words": "A"}, 1, "not just appended"),
     "appended": ({"words": "AC"}, {"words": "ACB"}, 1, None),
-    "appended into a spare row": ({"words": "AC"}, {"words": "ACB"}, 2, None),
+    "appended into a spare row": ({"words": "AC"}, {"words": "ACB"}, 2, "belonged to no value"),
+    "still a spare row": ({"words": "AC"}, {"words": "ACB"}, 3, None),
+    "padding row taken": ({"words": "AB", "padding": 2}, {"words": "ABC", "padding": 3}, 2, "padding values"),
+    "padding row kept": ({"words": "AB", "padding": 3}, {"words": "ABC", "padding": 3}, 3, None),
+    "padding row moved": ({"ids": "row", "padding": 0}, {"ids": "row", "padding": 3}, 0, "padding values"),
+    "spare row made unknown": ({"words": "AC"}, {"words": "AC", "unknown": 3}, 3, "now stands for unknown"),
+    "one more bucket": (BUCKETS, BUCKETS | {"boundaries": [1.0, 2.0, 3.0]}, 3, "belonged to no value"),
     "changed elsewhere": ({"words": "AC"}, {"words": "ABC"}, 0, None),
     "unknown row taken": ({"words": "AC", "unknown": 2}, {"words": "ACB", "unknown": 3}, 2, "unknown values"),
     "unknown row moved": ({"words": "AC", "unknown": 2}, {"words": "ACB", "unknown": 3}, 1, None),
@@ -53,9 +61,29 @@ def test_a_replay_keeps_each_row_with_its_id(tmp_path, change, restart):
             assert (refused.value.code, status_of(refused.value)) == ("replay_conflict", 409)
         elif not restart:
             assert live.refresh().replayed_updates == 1
-    with opened(tmp_path) as live:
+    with opened(tmp_path, watch_seconds=60) as live:
         assert (live.status().snapshot, row_of(live, row)) == (1 if refusal else 2, 99)
         assert (refusal or "") in (live.status().refresh_error or "")
+
+
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_feature_that_takes_over_anothers_rows(tmp_path, row):
+    for number, (second, ids) in enumerate([("city", "int"), ("device", "hash")], 1):
+        features = {
+            "user": FeatureConfig(table="t", ids="int", rows=2),
+            second: FeatureConfig(table="t", ids=ids, rows=2, first_row=2),
+        }
+        table = cpu_tbe.Table.from_float("t", [[0]] * 4, "fp32")
+        model = cpu_tbe.Model([table], Definition(InputConfig(features=features)), 1)
+        model.save(tmp_path / str(number), producers={"p": 1})
+        with opened(tmp_path) as live:
+            if number == 1:
+                live.update({"t": ([row], [[99.0]])}, **LATER)
+            elif row:
+                with pytest.raises(cpu_tbe.Error, match="feature 'device'"):
+                    live.refresh()
+            else:
+                assert (live.refresh().replayed_updates, row_of(live, row)) == (1, 99)
 
 
 @pytest.mark.parametrize("words", ["ABC", "ACB"])
@@ -67,9 +95,9 @@ def test_the_rule_outlives_its_snapshot(tmp_path, words):
     save_words(tmp_path / "2", words, producers={"p": 1})
     if words == "ABC":
         with pytest.raises(cpu_tbe.Error, match="Put that snapshot back"):
-            opened(tmp_path)
+            opened(tmp_path, watch_seconds=60)
     else:
-        with opened(tmp_path) as live:
+        with opened(tmp_path, watch_seconds=60) as live:
             assert values_of(live, "ABC") == [1, 2, 99]
 
 

@@ -135,7 +135,7 @@ def test_a_group_is_placed_in_order_and_a_full_table_refuses_before_the_log(tmp_
 
 def test_a_failed_append_gives_no_key_a_row(tmp_path):
     with opened(save(tmp_path / "m/1", ["a"], capacity=2, evict="oldest").parent) as live:
-        with mock.patch.object(update_log, "_write", side_effect=OSError), pytest.raises(errors.StorageFailed):
+        with mock.patch.object(update_log, "write_all", side_effect=OSError), pytest.raises(errors.StorageFailed):
             live.update({"t": by_key(["b", "c"], [2, 3])})
         live.update({"t": by_key(["d"], [4])})
         assert table_of(live).keys() == ["a", "d"]
@@ -157,7 +157,7 @@ def test_a_retry_is_known_by_its_keys(tmp_path):
 
 def test_each_file_has_the_lowest_version_that_holds_it(tmp_path):
     def versions():
-        files = sorted(path for path in (tmp_path / "m/.state").iterdir() if path.name != "lock")
+        files = sorted(path for path in (tmp_path / "m/.state").iterdir() if path.name not in ("lock", "reserve"))
         return [struct.unpack_from("<I", path.read_bytes(), 8)[0] for path in files]
 
     with opened(save(tmp_path / "m/1", [1], capacity=2).parent) as live:
@@ -167,9 +167,9 @@ def test_each_file_has_the_lowest_version_that_holds_it(tmp_path):
         assert versions() == [1, 1, 2]
         save(tmp_path / "m/2", [1], capacity=2, producers={"p": 0})
         live.refresh()
-        assert versions() == [2, 1]
+        assert versions() == [2, 1, 1, 2, 1]  # with the three files of the superseded history
         live.update({"t": {"delete": [1]}})
-        assert versions() == [2, 2]
+        assert versions() == [2, 1, 1, 2, 2]
     with opened(tmp_path / "m") as live:
         assert contents(table_of(live)) == {2: 5}
 
@@ -184,7 +184,7 @@ def test_a_refresh_replays_by_key_onto_other_rows_and_a_larger_capacity(tmp_path
         # An eviction is not replayed, but a deletion is, even of a key that was absent then.
         assert (table_of(live).keys(), values_of(live, "bcd")) == (["d", "c", None, "b"], [2, 30, 4])
     save(root / "3", ["x", "y", "z"], producers={"p": 1}, capacity=3)
-    with opened(root) as live:
+    with opened(root, watch_seconds=60) as live:
         assert eviction_order(table_of(live)) == ["b", "d", "c"]
         assert "has room for 0" in live.status().refresh_error
         save(root / "4", ["x", "y", "z"], producers={"p": 1}, capacity=4)
@@ -226,7 +226,7 @@ def test_rows_of_a_vocabulary_are_replayed_as_keys(tmp_path, restart):
             live.refresh()
         save_words(root / "3", ["b", "a"], {"p": 0}, keyed=True)
         assert restart or live.refresh().replayed_updates == 1
-    with opened(root) as live:
+    with opened(root, watch_seconds=60) as live:
         assert (values_of(live, "bac"), live.status().snapshot) == ([20, 2, 40], 3)
         with pytest.raises(IdRuleChanged, match='went from ids = "vocab" to "key"'):
             live.update(stale)

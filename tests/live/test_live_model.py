@@ -49,6 +49,7 @@ def test_retries_through_compaction_refresh_and_restart(root):
         wait_until(lambda: live.status().compactions)
     for snapshot, revision in ((1, 20), (2, 21)):
         with opened(root) as live:
+            live.refresh()
             again = live.update(encode_delta(fill([0], 4, "ba")), producer="p", sequence=4, if_revision=2)
             assert (again.duplicate, again.snapshot, again.revision) == (True, snapshot, revision)
             for sequence in (3, 6, 38):

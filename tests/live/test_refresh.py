@@ -55,14 +55,27 @@ def test_a_half_copied_snapshot(root, tmp_path, watch):
         assert (live.status().revision, column(live)) == (1, [2] * ROWS)
 
 
-def test_a_restart_takes_the_newest_sound_snapshot(root):
+def test_a_restart_serves_what_was_being_served(root):
+    opened(root).thing.close()
+    save(root / "2", 2)
+    with opened(root) as live:
+        assert (live.status().snapshot, live.status().revision) == (1, 0)
+        send(live, 1)
+    with opened(root) as live:
+        assert (live.status().snapshot, live.status().revision, column(live)[:2]) == (1, 1, [1, 101])
+    shutil.rmtree(root / "1")
+    with pytest.raises(errors.StateError, match="Put that snapshot back, pass --watch"):
+        opened(root)
+
+
+def test_a_restart_that_watches_takes_the_newest_sound_snapshot(root):
     with opened(root) as live:
         send(live, 1, 2)
     save(root / "2", 2, producers={"p": 1})
     damaged = save(root / "3", 3) / "weights.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\xff")
     shutil.rmtree(root / "1")
-    with opened(root) as live:
+    with opened(root, watch_seconds=60) as live:
         assert (live.status().snapshot, live.status().revision, column(live)[:4]) == (2, 3, [2, 2, 102, 2])
         assert "checksum" in live.status().refresh_error
 
@@ -103,7 +116,7 @@ def test_a_replay_that_cannot_be_made_is_refused(root, change):
         before = column(live)
         with pytest.raises(errors.ReplayConflict, match="discard_updates"):
             live.refresh()
-    with opened(root) as live:
+    with opened(root, watch_seconds=60) as live:
         assert (live.status().snapshot, column(live)) == (1, before)
         assert (live.refresh(discard_updates=True).snapshot, set(column(live))) == (2, {2})
 
@@ -123,6 +136,7 @@ def test_going_back_pins_until_the_next_request(root):
         wait_until(lambda: live.status().snapshot == 4)
     save(root / "5", 5)
     with opened(root) as live:
+        live.refresh()
         send(live, 2)
         save(root / "6", 6)
         assert live.refresh(5).pinned
@@ -146,7 +160,7 @@ def test_a_snapshot_that_does_not_suit_the_settings_stops_neither_serving_nor_a_
         save(root / "2", 2, names="a")
         with pytest.raises(cpu_tbe.SnapshotError, match=r"snapshot 2 does not suit.*'b'"):
             live.refresh()
-    with opened(root, storage=storage) as live:
+    with opened(root, storage=storage, watch_seconds=60) as live:
         assert (live.status().snapshot, column(live, "b")[0]) == (1, 100)
 
 
@@ -155,7 +169,7 @@ def test_a_restart_passes_over_a_newer_snapshot_that_is_too_large(root, monkeypa
         send(live, 0)
     save(root / "2", 2, rows=100_000)
     monkeypatch.setattr(loading, "available_bytes", lambda: 65 << 20)
-    with opened(root) as live:
+    with opened(root, watch_seconds=60) as live:
         assert (live.status().snapshot, column(live)[0]) == (1, 100)
 
 
@@ -165,7 +179,7 @@ def test_a_restart_does_not_go_back_on_a_refresh_that_may_have_been_committed(ro
     save(root / "2", 2)
     after_the_rename = [None, None, OSError(5, "Input/output error")]
     with mock.patch.object(history, "sync_folder", side_effect=after_the_rename), pytest.raises(errors.StorageFailed):
-        opened(root)
+        opened(root, watch_seconds=60)
     with opened(root) as live:
         assert (live.status().snapshot, live.status().revision, column(live)[0]) == (2, 2, 2)
 
