@@ -34,8 +34,8 @@ from cpu_tbe_server.protocols.grpc import infer as grpc_infer
 from cpu_tbe_server.protocols.grpc import messages as grpc_messages
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.sites import check_site, is_local
-from cpu_tbe_server.protocols.json_codec import measure_json
 from cpu_tbe_server.protocols.json_pieces import PIECE_BYTES, decode_in_pieces
+from cpu_tbe_server.protocols.json_scan import measure_json
 from cpu_tbe_server.protocols.v1 import bodies, examples, reads, writes
 from cpu_tbe_server.protocols.v1.arrow.stream import read_stream
 from cpu_tbe_server.protocols.v1.json_cells import read_json_columns

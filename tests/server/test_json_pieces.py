@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_tbe_server.errors import TooLarge
-from cpu_tbe_server.protocols.json_codec import encode_json, is_utf8, json_floats, json_records, measure_json
-from cpu_tbe_server.protocols.json_pieces import MAX_KEYS, PIECE_BYTES, decode_in_pieces
+from cpu_tbe_server.protocols.json_codec import encode_json, is_utf8, json_floats, json_records
+from cpu_tbe_server.protocols.json_pieces import MAX_KEYS, decode_in_pieces
+from cpu_tbe_server.protocols.json_scan import PIECE_BYTES, measure_json
 from cpu_tbe_server.protocols.v1.messages import PredictRequest
 from cpu_tbe_server.protocols.v1.write_messages import UpdateRequest
 from cpu_tbe_server.protocols.v2.messages import InferRequest

@@ -18,8 +18,7 @@ from cpu_tbe_server.protocols.http.endpoint import Endpoint
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
-from cpu_tbe_server.protocols.json_codec import measure_json, measure_long_json
-from cpu_tbe_server.protocols.json_pieces import cut_json
+from cpu_tbe_server.protocols.json_scan import scan, scan_short
 from cpu_tbe_server.protocols.v1 import digests, metadata, reads, search, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
 from cpu_tbe_server.protocols.v2 import routes as v2
@@ -70,8 +69,7 @@ async def _no_route(_request: Request, cause: Exception) -> Response:
 
 
 def create_app(service: Service) -> ASGIApp:
-    warm(measure_json, measure_long_json, cut_json, read_cells, read_tensors, check_rules, find_spans, interleave)
-    warm(row_digests)
+    warm(scan, scan_short, read_cells, read_tensors, check_rules, find_spans, interleave, row_digests)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(
         openapi_url=None,

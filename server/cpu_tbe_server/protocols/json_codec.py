@@ -8,23 +8,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import msgspec
-import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, load_int64, load_uint8
-from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats
+from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe_server.errors import BadJson, TooLarge
 from cpu_tbe_server.protocols.json_pieces import decode_in_pieces
+from cpu_tbe_server.protocols.json_scan import measure_json
 from cpu_tbe_server.service.request import Body
 from cpu_tbe_server.service.settings import MEDIUM_BYTES, Limits
 
 Decoded = TypeVar("Decoded")
-_QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'"\\,{}'
-_SQUARE_TO_CURLY = 0x20  # the bit that turns [ and ] into { and }
-_BRACKET_BIT = 0x40  # set in all four, and clear in digits and commas
-_ONES = 0x0101010101010101
-_SPACE = ord(" ")
 _LISTED_FLOATS, _FLOATS_AT_ONCE = 2048, 4096
 _BYTES_PER_NUMBER = 20  # about; a reply that is not of a large request then never waits for one that is
 _AT_ONCE = 256 * 1024  # bytes. Longer work is done in pieces, between which the event loop can have the GIL
@@ -123,7 +116,7 @@ def _not_a_number(body: Body, error: Exception) -> str | None:
 def check_json_limits(body: Body, limits: Limits) -> None:
     if len(body) > limits.max_body_bytes:
         raise TooLarge.beyond(f"the JSON has {len(body):,} bytes", limits.max_body_bytes, "max-body-bytes")
-    depth, values = (measure_json if len(body) <= _AT_ONCE else measure_long_json)(np.frombuffer(body, UINT8))
+    depth, values = measure_json(body)
     if depth > limits.max_depth:
         raise BadJson(f"the JSON nests {depth:,} deep; the limit is {limits.max_depth} (--max-depth)")
     if values > limits.max_json_values:
@@ -150,49 +143,3 @@ def json_records(arrays: dict[str, Floats]) -> Any:
             yield [dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)]
 
     return _Array(pieces(), size) if rows else []
-
-
-@native(inline=True)
-def _matches(word: int, byte: int) -> int:
-    """Eight bytes that are 1 where the word's equal `byte`, and else 0."""
-    differences = word ^ byte * _ONES
-    return ~((differences & 0x7F * _ONES) + 0x7F * _ONES | differences) >> 7 & _ONES
-
-
-@native(readonly("uint8"), hold_gil=True, borrows=True)
-def measure_json(text: Bytes) -> tuple[int, int]:
-    """How deeply the text nests, and how many values its arrays and objects hold. It may be invalid."""
-    return _measure(text)
-
-
-@native(readonly("uint8"), borrows=True)
-def measure_long_json(text: Bytes) -> tuple[int, int]:
-    """The same, without the GIL."""
-    return _measure(text)
-
-
-@native(borrows=True)
-def _measure(text: Bytes) -> tuple[int, int]:
-    depth = deepest = values = 0
-    at, end = address(text), address(text) + len(text)
-    while at < end:
-        while at + 8 < end:  # numbers and commas, eight bytes at a time
-            word = load_int64(at)
-            if word & _BRACKET_BIT * _ONES | _matches(word, _QUOTE):
-                break
-            at, values = at + 8, values + (_matches(word, _COMMA) * _ONES >> 56)
-        byte, at = load_uint8(at), at + 1
-        if byte == _QUOTE:
-            while at < end and load_uint8(at) != _QUOTE:
-                at += 2 if load_uint8(at) == _BACKSLASH else 1
-            at += 1
-        elif byte == _COMMA:
-            values += 1
-        elif byte | _SQUARE_TO_CURLY == _OPEN:
-            while at < end and load_uint8(at) <= _SPACE:
-                at += 1
-            is_empty = at < end and load_uint8(at) | _SQUARE_TO_CURLY == _CLOSE
-            depth, values, deepest = depth + 1, values + (not is_empty), max(deepest, depth + 1)
-        elif byte | _SQUARE_TO_CURLY == _CLOSE:
-            depth -= 1
-    return deepest, values

@@ -11,71 +11,27 @@ from functools import cache
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
-from cpu_tbe.codegen.jit import native, readonly
 from cpu_tbe.errors import shown
-from cpu_tbe.system.arrays import UINT8, Bytes, Ints
+from cpu_tbe.system.arrays import Ints
 from cpu_tbe_server.errors import TooLarge
+from cpu_tbe_server.protocols.json_scan import PIECE_BYTES, SMALL, cut_json
 from cpu_tbe_server.service.freeing import free_later
 
 MAX_KEYS = 65_536  # in one object; a larger dict takes long to grow
-PIECE_BYTES = 32 * 1024
-_QUOTE, _BACKSLASH, _COMMA, _COLON, _OPEN_LIST, _CLOSE_LIST, _OPEN, _CLOSE = b'"\\,:[]{}'
-_SPACES = tuple(b" \t\r\n")
-_SMALL = -1  # in place of where a large member's value starts
+_OPEN_LIST = ord("[")
+_OPENING = re.compile(rb"[ \t\r\n]*+([\[{])")
 _BLANK = re.compile(rb"[ \t\r\n]*+")
 _FIRST_INDEX, _BYTE = re.compile(r"^\[(\d+)\]"), re.compile(r"(?<=\(byte )\d+")
 
 
-@native(readonly("uint8"))
-def cut_json(text: Bytes) -> tuple[int, Ints]:
-    """The opening bracket, or 0 if there is none; and each run's start, end and `_SMALL`, or none if it is unbalanced.
-
-    A member of over `PIECE_BYTES` is a run by itself, and has the start of its value in place of `_SMALL`.
-    """
-    runs, at, end = np.empty((2 * len(text) // PIECE_BYTES + 2, 3), np.int64), 0, len(text)
-    while at < end and text[at] in _SPACES:
-        at += 1
-    while at < end and text[end - 1] in _SPACES:
-        end -= 1
-    if at == end or text[at] not in (_OPEN_LIST, _OPEN):
-        return 0, runs[:0]
-    opening, count, depth = int(np.int64(text[at])), 0, 0
-    run = member = value = at + 1
-    while at < end:
-        byte = text[at]
-        if byte == _QUOTE:
-            at += 1
-            while at < end and text[at] != _QUOTE:
-                at += 2 if text[at] == _BACKSLASH else 1
-        elif byte in (_OPEN_LIST, _OPEN):
-            depth += 1
-        elif byte == _COLON and depth == 1 and opening == _OPEN and value == member:
-            value = at + 1
-        elif byte in (_CLOSE_LIST, _CLOSE):
-            depth -= 1
-        if depth == 0 or (depth == 1 and byte == _COMMA):
-            is_large = at - member > PIECE_BYTES
-            if is_large and run < member:
-                runs[count, 0], runs[count, 1], runs[count, 2] = run, member - 1, _SMALL
-                count, run = count + 1, member
-            if depth == 0 or at - run > PIECE_BYTES:
-                runs[count, 0], runs[count, 1], runs[count, 2] = run, at, value if is_large else _SMALL
-                count, run = count + 1, at + 1
-            if depth == 0:
-                return opening, runs[: count if at == end - 1 and byte == opening + 2 else 0]  # ASCII pairs them so
-            member = value = at + 1
-        at += 1
-    return opening, runs[:0]
-
-
 def decode_in_pieces(text: memoryview, kind: Any, path: str = "$", offset: int = 0) -> Any:
     """As `msgspec.json.decode`, with its errors. `path` and `offset` place the text in the whole, for those."""
-    opening, runs = cut_json(np.frombuffer(text, UINT8)) if len(text) > PIECE_BYTES else (0, np.empty(0, np.int64))
-    if not opening or (container := _container(kind, opening)) is None:
+    start = _OPENING.match(text) if len(text) > PIECE_BYTES else None
+    if not start or (container := _container(kind, opening := start[1][0])) is None:
         return _decode(text, kind, path, offset)
-    if not len(runs):
+    runs, closing = cut_json(text)
+    if not len(runs) or text[closing] != opening + 2 or not _BLANK.fullmatch(text, closing + 1):  # ASCII pairs them so
         raise msgspec.DecodeError(f"JSON is truncated, or its brackets do not match (byte {offset})")
     pieces = _Pieces(text, opening, runs, path, offset)
     if container is msgspec.Raw:
@@ -131,10 +87,10 @@ class _Pieces:
         """Each run of small members as `kind`; or a large member's key, if any, and its value's text and offset."""
         opening, closing = bytes([self._opening]), bytes([self._opening + 2])
         for start, end, value in self._runs:
-            offset, head = self._offset + start - 1, self._text[start : end if value == _SMALL else value]
-            if len(self._runs) > 1 and value == _SMALL and _BLANK.fullmatch(head):
+            offset, head = self._offset + start - 1, self._text[start : end if value == SMALL else value]
+            if len(self._runs) > 1 and value == SMALL and _BLANK.fullmatch(head):
                 raise msgspec.DecodeError(f"JSON is malformed: a value is missing (byte {offset + 1})")
-            if value == _SMALL:
+            if value == SMALL:
                 yield _decode(b"".join([opening, head, closing]), kind, self._path, offset, len(so_far)), None
             elif len(self._runs) == 1 and _BLANK.fullmatch(self._text, start, end):
                 return
