@@ -50,7 +50,7 @@ class Draft:
         self.folder, self._resumable = folder, resumable
         self._checkpoint_due: float | None = None
         with contextlib.ExitStack() as cleanup:
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)  # the file that it will replace may be private
             self._files = {
                 name: cleanup.enter_context((folder / name).open("ab")) for name in ("output", "rejects", *parts)
             }

@@ -187,7 +187,10 @@ def write_parquet(batches: Iterator[pa.RecordBatch], schema: pa.Schema, path: Pa
     """`floats` names the columns of scores and embeddings, which repeat too little for a dictionary."""
     repeating = [name for name in schema.names if name not in floats]
     # As bytes, since Arrow takes any other path to be UTF-8.
-    with pa.OSFile(os.fsencode(path), "wb") as file, pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+    with (
+        pa.OSFile(os.fsencode(path), "wb") as file,
+        pq.ParquetWriter(file, schema, use_dictionary=repeating, write_page_checksum=True) as writer,
+    ):
         group, size = [], 0
         for batch in batches:
             group.append(batch.cast(schema))

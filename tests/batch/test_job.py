@@ -95,6 +95,12 @@ def test_a_bad_row_stops_the_job_and_leaves_the_old_output(score, ctr, tmp_path,
     assert (tmp_path / "o.csv").read_text() == "old"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="has no modes")
+def test_an_unfinished_output_is_private(tmp_path):
+    with draft.Draft(tmp_path / "draft", {}, (), resume=False, resumable=False) as unfinished:
+        assert unfinished.folder.stat().st_mode & 0o077 == 0
+
+
 def test_a_file_that_is_copied_to_another_device_is_synced(score, ctr, tmp_path, monkeypatch):
     synced, fsync = [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda descriptor: (synced.append(os.fstat(descriptor)), fsync(descriptor)))

@@ -109,6 +109,14 @@ def test_parquet_records_the_snapshot(score_text, ctr):
     assert table.schema.metadata[b"cpu_tbe.snapshot_digest"].decode() == read_manifest(ctr).digest
 
 
+def test_a_changed_score_in_parquet_is_noticed(score_text):
+    content = bytearray(score_text(text_of(ROWS), "--output-format", "parquet").raw)
+    column = pq.read_metadata(io.BytesIO(content)).row_group(0).column(0)
+    content[column.data_page_offset + column.total_compressed_size - 1] ^= 1
+    with pytest.raises(OSError, match="checksum"):
+        pq.read_table(io.BytesIO(content), page_checksum_verification=True)
+
+
 def test_formulas_are_escaped_and_counted_unless_asked_not_to(score_text):
     risky, harmless = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", " =A1", "\tx"], ["-1", "+1.5e3", "-", "a=b"]
     escaped = score_text(with_notes(risky + harmless), "--keep", "Note", "--score-name", "=2+2")

@@ -39,6 +39,8 @@ class Endpoint:
         route, path, error_code = self._route, scope["path_params"], None
         request, headers = HttpRequest(self._service, self._label, self._is_write), dict(scope["headers"])
         request.headers, request.query_string = headers, scope["query_string"]
+        if scope["http_version"] == "1.0":  # which is all that gives away an nginx with its default settings
+            headers[b"via"] = b"1.0"
         connection: Connection = scope["state"]["connection"]
         try:
             try:

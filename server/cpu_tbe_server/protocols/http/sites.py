@@ -14,7 +14,7 @@ from cpu_tbe_server.errors import Forbidden
 from cpu_tbe_server.service.settings import READ_TOKEN_VARIABLE, Settings, is_loopback
 
 Headers = Mapping[bytes, bytes]
-_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip")
+_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip", b"via")
 
 
 def _name_and_port(url: bytes) -> tuple[str, int | None]:
