@@ -11,8 +11,6 @@ import typer
 from cpu_tbe.cli.app import app
 from cpu_tbe.errors import InvalidInput
 
-_DEFAULT_TOLERANCE = 1e-3
-
 
 def _size(help: str, metavar: str | None = None) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="Size")
@@ -36,16 +34,20 @@ def convert(
         typer.Option(metavar="PRODUCER=N", help="The last update that the checkpoint includes; stream=N for replicas."),
     ] = None,
     format: Annotated[
-        str | None, _size("int8 (the default), int4, int2, int8x, int4x, fp8, fp16, bf16 or fp32.")
+        str | None,
+        _size(
+            "int8 (the default), int4, int2, int8x, int4x, fp8, fp16, bf16 or fp32. "
+            "A table that it would ruin stays wider."
+        ),
     ] = None,
     method: Annotated[str, _size("minmax gives TorchRec's bytes; search is slower and has less error.")] = "minmax",
     dense_format: Annotated[str, _size("fp32, or int8 for the layers that it speeds up and harms little.")] = "fp32",
     budget: Annotated[str | None, _size("Choose a format for each table to fit, say, 2GB.", "SIZE")] = None,
-    sample: Annotated[str | None, _size("Rows on which --budget and --dense-format measure drift.", "ROWS")] = None,
+    sample: Annotated[str | None, _size("Real rows on which to measure drift.", "ROWS")] = None,
     verify: Annotated[str | None, _proof("Score these rows, and fail unless they match --expect.", "ROWS")] = None,
     expect: Annotated[str | None, _proof("The trainer's scores for those rows.", "SCORES")] = None,
     expect_column: Annotated[str | None, _proof("Their column. Default: score.")] = None,
-    tolerance: Annotated[float | None, _proof(f"Largest difference allowed. Default: {_DEFAULT_TOLERANCE}.")] = None,
+    tolerance: Annotated[float | None, _proof("Largest difference allowed. Default: 0.001.")] = None,
 ) -> None:
     """Quantize an ONNX model or a checkpoint into a model that can be served."""
     needs = [("--verify", verify, "--expect", expect)]
@@ -53,8 +55,6 @@ def convert(
     for flag, value, other, other_value in [*needs, ("--tolerance", tolerance, "--verify", verify)]:
         if value is not None and other_value is None:
             raise typer.BadParameter(f"{flag} needs {other}")
-    if sample is not None and budget is None and dense_format == "fp32":
-        raise typer.BadParameter("--sample needs --budget or --dense-format int8")
     if (model_dir is None) == (write_config is None):
         raise typer.BadParameter("give either MODEL_DIR, to convert, or --write-config FILE")
     if tolerance is not None and not tolerance >= 0:
@@ -79,11 +79,10 @@ def convert(
     if verify is not None and expect is not None:
         from cpu_tbe_quant.report.verify import Verification
 
-        proof = Verification.of(
-            original, verify, expect, expect_column, _DEFAULT_TOLERANCE if tolerance is None else tolerance
-        )
+        proof = Verification.of(original, verify, expect, expect_column, tolerance)
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that the draft is removed
-    notes = write_model(original, model_dir, options, producers, proof.approve if proof else lambda _: None)
+    notes, precision = write_model(original, model_dir, options, producers, proof.approve if proof else lambda _: None)
+    notes += precision
     if proof:
         notes += [f"verified {proof.count:,} scores: the largest difference is {proof.largest:.1e}"]
     description = summary.describe(model_dir)

@@ -3,7 +3,7 @@
 import threading
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -185,7 +185,10 @@ class Encoder:
         selection = self._select(raw, Needs((self._names.index(feature),)), with_weights=False)
         selection.rules[0, [v.MISSING, v.UNKNOWN, v.SEPARATOR]] = v.NOT_SET
         selection.rules[0, [v.FEWEST, v.MOST, v.PAD]] = 0, _NO_LIMIT, v.REFUSE
-        batch = self._apply(raw, selection, keep_faults=False)
+        batch = self._apply(raw, selection, keep_faults=True)
+        for fault in batch.faults[:1]:  # whatever the config says, no stand-in row applies here
+            problem = fault.problem.partition(", and the config gives no `")[0]
+            raise replace(fault, problem=problem).error()
         if (others := np.flatnonzero(np.diff(batch.offsets) != 1)).size:
             raise InvalidInput(f"feature {feature!r}, row {others[0]}: give exactly one raw id for each row")
         return np.where(batch.ids >= 0, batch.ids + config.first_row, batch.ids)

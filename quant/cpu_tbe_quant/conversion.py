@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.errors import InvalidInput, printable, unknown
@@ -12,13 +13,16 @@ from cpu_tbe.model.files import write_snapshot
 from cpu_tbe.system.sizes import parse_size
 from cpu_tbe_quant.checkpoints.readers import is_onnx, open_checkpoint
 from cpu_tbe_quant.config.model_config import METHODS, ModelConfig
+from cpu_tbe_quant.config.vocabularies import check_placeholders
 from cpu_tbe_quant.precision.advice import headerless_advice
 from cpu_tbe_quant.precision.budget import SAMPLE_ROWS, fit_budget, values_to_read
+from cpu_tbe_quant.precision.drift import MAX_DRIFT, DriftMeter
 from cpu_tbe_quant.precision.int8_layers import choose_int8_layers
 from cpu_tbe_quant.precision.original import Original, read_original
 from cpu_tbe_quant.precision.sample import Sample, read_sample
+from cpu_tbe_quant.precision.widening import Formats
 from cpu_tbe_quant.tables.keyed_tables import with_keys
-from cpu_tbe_quant.tables.original_table import DEFAULT_FORMAT, OriginalTable
+from cpu_tbe_quant.tables.original_table import DEFAULT_FORMAT, DoesNotFit, ErrorTally, OriginalTable
 from cpu_tbe_quant.terminal import progress, size_text
 
 DENSE_FORMATS = ("fp32", "int8")
@@ -73,35 +77,83 @@ def _fit(original: Original, budget: str, method: str, sample: Sample | None) ->
     return choice.codecs, note
 
 
+class Written(NamedTuple):
+    """Lines for the user."""
+
+    notes: list[str]
+    precision: list[str]  # the tables that stay wider, and the drift
+
+
+class _Widened(Exception):
+    """Discards a draft, to write it again with some table in a wider format."""
+
+
 def write_model(
     original: Original,
     path: Path,
     options: Options,
     producers: Mapping[str, int | str] | None = None,
     approve: Callable[[Path], None] = lambda draft: None,
-) -> list[str]:
-    """Returns notes for the summary. `approve` sees the finished draft, and stops it from appearing by raising."""
+) -> Written:
+    """`approve` sees the finished draft, and stops it from appearing by raising."""
     tables, definition, notes, sample = original.tables, original.definition, list(original.notes), None
     if options.budget is not None and options.format and not any(table.packed for table in tables.values()):
         raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
     if options.dense_format == "int8" and definition.head is None:
         raise InvalidInput("--dense-format applies to a head's layers, but this model has no head")
+    if options.sample is not None and options.budget is None and definition.head is None:
+        raise InvalidInput("--sample needs --budget, as this model has no head whose drift it could measure")
+    check_placeholders(definition.inputs.features, definition.vocabularies, {n: t.rows for n, t in tables.items()})
     keys, keyed_definition = with_keys(tables, definition)
     if options.sample is not None:
         sample = read_sample(options.sample, original.encoder(), tables, definition, SAMPLE_ROWS)
     if options.budget is None:
         codecs = {name: _codec(table, options, original.is_imported) for name, table in tables.items()}
-        notes += headerless_advice(tables, codecs)
     else:
         codecs, note = _fit(original, options.budget, options.method, sample)
         notes.append(note)
     if options.dense_format == "int8":
         head, reasons = choose_int8_layers(original, sample)
-        definition, notes = replace(definition, head=head), notes + reasons
-    with progress("Converting", sum(table.rows * table.dim for table in tables.values())) as advance:
-        sources = [replace(table.source(codecs[name], advance), keys=keys.get(name)) for name, table in tables.items()]
-        write_snapshot(path, sources, replace(keyed_definition, head=definition.head), producers, approve)
+        keyed_definition, notes = replace(keyed_definition, head=head), notes + reasons
+    formats, drift = Formats(original, codecs), list[str]()
+    is_exact = keyed_definition.head is definition.head and all(x.format.name == "fp32" for x in codecs.values())
+    meter = DriftMeter(original, sample) if definition.head and not is_exact else None
+    if definition.head and is_exact:
+        drift.append("no drift from the float model: every table and layer is fp32")
+
+    def check(draft: Path) -> None:
+        """A budget has weighed its formats already, and a wider one would break it."""
+        written = dict(formats.codecs)
+        if options.budget is None:
+            formats.keep_columns(tallies)
+        if meter and formats.codecs == written:
+            drift[:] = meter.describe(outputs := meter.of_snapshot(draft))
+            if options.budget is None and meter.worst(outputs) > MAX_DRIFT:
+                formats.limit_drift(meter)
+        if formats.codecs != written:
+            raise _Widened
+        approve(draft)
+
+    # Errors are tallied as the rows are written, so the usual conversion quantizes each table once.
+    while True:
+        tallies = {name: ErrorTally(table.dim) for name, table in tables.items()}
+        with progress("Converting", sum(table.rows * table.dim for table in tables.values())) as advance:
+            sources = [
+                replace(table.source(formats.codecs[name], tallies[name], advance), keys=keys.get(name))
+                for name, table in tables.items()
+            ]
+            try:
+                write_snapshot(path, sources, keyed_definition, producers, check)
+                break
+            except _Widened:
+                pass
+            except DoesNotFit as error:
+                # An imported table may be a buffer of raw numbers. In a checkpoint, such weights suggest a fault.
+                if not original.is_imported or options.budget or tables[error.table].config.format:
+                    raise
+                formats.widen(error.table, f"{formats.codecs[error.table].format.name} cannot hold its values")
+    notes += headerless_advice(tables, formats.codecs) if options.budget is None else ()
     for eps in sorted(set(original.norms.values())):
         names = ", ".join(printable(name) for name, value in original.norms.items() if value == eps)
         notes += [f"folded BatchNorm with eps {eps:g} (head.batch_norm_eps): {names}"]
-    return notes
+    return Written(notes, formats.notes() + drift)

@@ -4,8 +4,11 @@ import json
 import tomllib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from cpu_tbe import BadId
 from tests.quant.commands import (
     CONFIG,
     converted,
@@ -51,6 +54,13 @@ def test_a_legacy_encoding_is_fine_only_in_comments(table):
         ("v.txt", "007\n7", ["7", "007"]),
         ("v.json", json.dumps([5, 9]), [9, 5]),
         ("v.json", json.dumps({"b": 1, "a": 0}), ["b", "a"]),
+        ("v.json", '{"0":"a","1":"b"}', ["b", "a"]),  # pandas: Series.to_json
+        ("v.csv", '"Paris, TX"\r\n"5"" disk"\r\n', ['5" disk', "Paris, TX"]),  # Excel
+        ("v.txt", "30.0\n7.0", [7, 30]),  # pandas, from a column that had a null
+        ("v.txt", "<unknown>\n7.0\n8.0", [7, "<unknown>"]),
+        ("v.txt", "Store 1\nStore 2\nStore 3", ["Store 2", "Store 1"]),
+        ("v.txt", '[PAD]\n"\n##s', ['"', "[PAD]"]),  # Hugging Face: vocab.txt
+        ("v.json", '["red\\t1", "blue 2"]', ["blue 2", "red\t1"]),
     ],
 )
 def test_vocabulary_files(table, name, content, raw):
@@ -66,12 +76,50 @@ def test_vocabulary_files(table, name, content, raw):
         ("v.txt", "a\nb\nc\nd", "4 entries"),
         ("v.json", '{"a": 1, "b": 2}', "none has row 0"),
         ("v.json", "[1,", "not valid JSON"),
+        ("v.vocab", "<unk>\t0\nred\t-3.5", "more than one field"),  # SentencePiece
+        ("v", "9 red\n4 blue", "more than one field"),  # TF Transform, with frequencies
+        ("v.txt", "red 9\nblue 4", "more than one field"),  # gensim, with counts
+        ("v.txt", "2 2\nred 0.5 -1\nblue 2 1e-05", "more than one field"),  # gensim, with vectors
+        ("v.csv", ",0\n0,red\n1,blue", "more than one field"),  # pandas, with its index
+        ("v.csv", "red;\nblue;", "more than one field"),  # Excel, with an empty column
+        ("v.csv", "red,rouge\nblue,bleu", "is not one field"),
+        ("v.csv", "genre\nred\nblue", "looks like a header"),
+        ("v.csv", "0\nred\nblue", "looks like a header"),
+        ("v.txt", "# Exported today\nred", "looks like a header"),
+        ("v.csv", "movieId\n5\n7", "looks like a header"),
+        ("v.csv", "17\n1.23457E+11", "as a spreadsheet shows it"),
+        ("v.txt", "b'red'\nb'blue'", "in quotes"),  # TensorFlow's strings, printed
+        ("v.txt", "['red', 'blue']", "starts a list"),
+        ("v.txt", "\n[UNK]\nred", "If it stands for a row"),  # Keras: get_vocabulary()
+        ("v.txt", "", "is empty"),
+        ("v.txt", "a\nb\na", "at line 3 of"),
+        ("v.json", '["a", null]', "row 1 of"),
+        ("v.json", '[{"genre": "a"}]', "must be a list of values"),
+        ("v.json", '{"added_tokens": [], "model": {"vocab": {"a": 0}}}', "get_vocab()"),
+        ("v.xlsx", "PK\x03\x04", "a workbook"),
     ],
 )
 def test_bad_vocabulary_files(table, name, content, message):
     (table.parent / name).write_text(content)
     error = refused(table, config=FROM_FILE.format(name))
-    assert "features.genre" in error and message in error
+    assert "features.genre" in error and message in error and "UTF-8" not in error
+
+
+def test_parquet_is_named_as_a_vocabulary_and_as_keys(table):
+    pq.write_table(pa.table({"genre": ["red", "blue"]}), table.parent / "v.parquet")
+    for config in (FROM_FILE.format("v.parquet"), '[tables.t]\nkeys = "v.parquet"\n[features]\nf = { table = "t" }'):
+        assert "v.parquet is Parquet" in refused(table, config=config)
+
+
+def test_a_vocabulary_that_leaves_out_the_reserved_rows(table):
+    config = '[features]\ngenre = {{ table = "t", vocabulary = {}, unknown = 0 }}'
+    assert "which the vocabulary gives to 'red'" in refused(table, config=config.format(["red", "blue"]))
+    for entries, rows in [(["[UNK]", "red", "blue"], [1, 2, 0]), (["red", "blue", "<spare>"], [0, 1, 0])]:
+        model = converted(table, config=config.format(entries))
+        found = model.lookup({"genre": ["red", "blue", "green"]})["genre"]
+        np.testing.assert_allclose(found, normal(3, 4)[rows], atol=0.02)
+    with pytest.raises(BadId, match=r"'green' is not in the vocabulary$"):  # whatever `unknown` says
+        model.rows_for("genre", ["green"])
 
 
 @pytest.mark.parametrize(

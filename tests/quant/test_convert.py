@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import cpu_tbe
 from cpu_tbe.snapshot.tensor_file import Tensor, file_chunks
@@ -194,3 +196,24 @@ def test_the_benchmark_runs():
     report = json.loads(run("bench", "convert", "--gigabytes", "0.01", "--json"))
     assert [(row["format"], row["rows worse"]) for row in report["rows"]] == [("int8", 0), ("int4", 0), ("int2", 0)]
     assert report["summary"]["convert's peak resident memory, MB"] > 10
+
+
+def test_a_tied_table_that_safetensors_stored_once(tmp_path):
+    table, metadata = normal(5, 4), {"history.weight": "films.weight", "format": "pt"}
+    save_file({"films.weight": table}, tmp_path / "tied.safetensors", metadata)
+    save_file({"films.weight": table}, tmp_path / "shard.safetensors")
+    index = {"metadata": metadata | {"total_size": 80}, "weight_map": {"films.weight": "shard.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("tied.safetensors", "model.safetensors.index.json"):
+        model = converted(tmp_path / name, "--format", "fp32", config='features.seen.table = "history"')
+        np.testing.assert_array_equal(model.lookup({"seen": [3]})["seen"], table[[3]])
+
+
+def test_other_tools_files_are_named_with_a_way_out(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
+        archive.writestr("model.weights.h5", "")
+    (tmp_path / "vectors.txt").write_text("1 2\nred 0.5 1\n")
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/saved_model.pb").touch()
+    for name, advice in {"model.keras": "to ONNX", "saved": "to ONNX", "vectors.txt": "index_to_key"}.items():
+        assert advice in refused(tmp_path / name)

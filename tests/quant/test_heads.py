@@ -5,7 +5,7 @@ import pytest
 
 from cpu_tbe import ConfigError
 from cpu_tbe.model.heads import Head, HeadInputs, build_head
-from tests.quant.commands import CONFIG, converted, dlrm_rows, inputs_of, normal, refused, saved
+from tests.quant.commands import CONFIG, converted, dlrm_rows, inputs_of, normal, refused, saved, write_csv
 
 ROWS = inputs_of(dlrm_rows(60))
 TOWERS = """
@@ -59,6 +59,63 @@ def test_an_mlp_joins_its_inputs_in_the_given_order(tmp_path):
 def test_heads_that_do_not_fit(tmp_path, head, message):
     state = tables() | {"net.0.weight": normal(6, 10), "net.1.weight": normal(6), "net.2.weight": normal(1, 6)}
     assert message in refused(saved(tmp_path, state), config=CONFIG + head)
+
+
+def normed_ranker(folder, hidden, eps, size=1):
+    """Linear, BatchNorm, `hidden`, Linear. Gives the checkpoint, its scores, and the flags that verify them."""
+    state = tables() | {"net.0.weight": normal(6, 10), "net.3.weight": normal(1, 6) * size}
+    state |= {"net.1.running_mean": normal(6), "net.1.running_var": np.full(6, 1e-3, np.float32)}
+    state["net.0.weight"] /= 100
+    state["net.1.running_mean"] /= 100
+    joined = np.column_stack([ROWS["x"], ROWS["y"], state["users"][ROWS["user"]], state["items"][ROWS["item"]]])
+    normed = (joined @ state["net.0.weight"].T - state["net.1.running_mean"]) / np.sqrt(1e-3 + eps)
+    scores = hidden(normed) @ state["net.3.weight"][0]
+    rows, expected = write_csv(folder / "rows.csv", ROWS), write_csv(folder / "scores.csv", {"score": scores})
+    return saved(folder, state), scores, ("--format", "fp32", "--verify", rows, "--expect", expected)
+
+
+def relu(x):
+    return np.maximum(x, 0)
+
+
+NET = CONFIG + MLP + 'layers = "net"\n'
+SAID = {"hidden_activation": '"relu"', "batch_norm_eps": "1e-3", "inputs": '["dense", "user", "item"]'}
+
+
+def test_the_config_must_say_what_a_checkpoint_does_not_record(tmp_path):
+    checkpoint, scores, _ = normed_ranker(tmp_path, relu, 1e-3)
+
+    def config(**changes):
+        return NET + "".join(f"{key} = {value}\n" for key, value in (SAID | changes).items() if value)
+
+    np.testing.assert_allclose(
+        converted(checkpoint, "--format", "fp32", config=config()).predict(ROWS), scores, atol=1e-5
+    )
+    for key in SAID:
+        message = refused(checkpoint, config=config(**{key: None}))
+        assert f"head.{key} is missing" in message and message.count("is missing") == 1
+    assert refused(checkpoint, config=NET).count("is missing") == len(SAID)
+    assert "BatchNorm 'net.1'" in refused(checkpoint, config=config(batch_norm_eps="{}"))
+    assert "convert the whole model" in refused(checkpoint, config=config(hidden_activation='"tanh"'))
+
+
+def test_verify_proves_the_usual_choices(tmp_path):
+    checkpoint, scores, flags = normed_ranker(tmp_path, relu, 1e-5)
+    np.testing.assert_allclose(converted(checkpoint, *flags, config=NET).predict(ROWS), scores, atol=1e-5)
+
+
+@pytest.mark.parametrize(("hidden", "eps"), [(np.tanh, 1e-5), (relu, 1e-3)])
+@pytest.mark.parametrize("size", [1, 1e-5])
+def test_verify_proves_no_wrong_choice_even_if_the_scores_are_within_the_tolerance(tmp_path, hidden, eps, size):
+    checkpoint, _, flags = normed_ranker(tmp_path, hidden, eps, size)
+    message = refused(checkpoint, *flags, config=NET)
+    assert "head.hidden_activation is missing" in message and "head.batch_norm_eps is missing" in message
+
+
+def test_the_default_tolerance_passes_no_wrong_model_whose_scores_are_small(tmp_path):
+    checkpoint, _, flags = normed_ranker(tmp_path, np.tanh, 1e-3, 1e-5)
+    config = NET + "".join(f"{key} = {value}\n" for key, value in SAID.items())
+    assert "of its spread" in refused(checkpoint, *flags, config=config)
 
 
 def write_graph(path, name="user", shape=("batch", 4), outputs=1):

@@ -81,6 +81,7 @@ kind = "mlp"
 activation = "sigmoid"
 inputs = ["shop", "dense", "city"]
 layers = ["fc.0", "fc.1"]
+hidden_activation = "relu"
 """
 _ONNX = """
 [head]

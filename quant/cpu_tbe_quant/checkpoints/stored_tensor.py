@@ -38,8 +38,13 @@ class StoredTensor:
                 yield from_bfloat16(run[rows]) if self.dtype == "bfloat16" else run[rows]
 
     def rows(self, numbers: Array) -> Array:
-        rows = self.take(numbers) if self.take else np.concatenate(list(self.read()))[numbers]
-        return from_bfloat16(rows) if self.dtype == "bfloat16" else rows
+        if self.take:
+            return from_bfloat16(self.take(numbers)) if self.dtype == "bfloat16" else self.take(numbers)
+        (wanted, order), parts, start = np.unique(numbers, return_inverse=True), [], 0
+        for block in self.blocks():
+            parts.append(block[wanted[(wanted >= start) & (wanted < start + len(block))] - start])
+            start += len(block)
+        return np.concatenate(parts)[order]
 
     def as_matrix(self) -> "StoredTensor":
         """With all its axes after the first as one."""

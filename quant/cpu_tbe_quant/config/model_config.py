@@ -24,6 +24,10 @@ from cpu_tbe_quant.config.vocabularies import FirstKeys, read_first_keys, read_v
 
 Section = TypeVar("Section", bound=Settings)
 METHODS = list(dict.fromkeys(method for format in BY_NAME.values() for method in format.encoders))
+ONLY_RELU = (
+    'write "relu" if that is what runs between the layers, as the built-in heads have no other. For another function, '
+    "convert the whole model, by cpu_tbe.torch.convert or from an ONNX export"
+)
 _MAX_BYTES = 64 << 20
 _TOML_WORDS = {"str": "text in quotes", "int": "a whole number", "float": "a number", "array": "a list"}
 _TOML_WORDS |= {"object": "a section", "bool": "true or false"}
@@ -52,12 +56,13 @@ class TableConfig(Settings, frozen=True, kw_only=True):
 class TowerConfig(Settings, frozen=True, kw_only=True):
     inputs: list[str]
     layers: str | list[str] | None = None
-    relu_last: bool = False
+    relu_last: bool | None = None
 
 
 class HeadConfig(Settings, frozen=True, kw_only=True):
     kind: Literal["dlrm", "mlp", "two_tower", "onnx", "none"]
     activation: Literal["sigmoid", "none"] | None = None
+    hidden_activation: str | None = None
     interaction: Literal["dot", "cat"] | None = None
     inputs: list[str] | None = None
     layers: str | list[str] | None = None
@@ -71,13 +76,13 @@ class HeadConfig(Settings, frozen=True, kw_only=True):
     batch_norm_eps: float | dict[str, float] | None = None  # for all, or by layer
 
 
-_NORM_KEYS = ["input_norms", "batch_norm_eps"]
+_LAYER_KEYS = ["hidden_activation", "input_norms", "batch_norm_eps"]
 # For each kind of head, the keys that it needs and those that it may have.
 _HEAD_KEYS = {
     "none": ([], []),
-    "dlrm": ([], ["interaction", *_NORM_KEYS]),
-    "mlp": (["activation", "layers"], ["inputs", *_NORM_KEYS]),
-    "two_tower": (["activation", "query", "item"], ["normalize", "scale", *_NORM_KEYS]),
+    "dlrm": ([], ["interaction", *_LAYER_KEYS]),
+    "mlp": (["activation", "layers"], ["inputs", *_LAYER_KEYS]),
+    "two_tower": (["activation", "query", "item"], ["normalize", "scale", *_LAYER_KEYS]),
     "onnx": (["activation", "file"], ["output"]),
 }
 
@@ -171,7 +176,8 @@ def _config(raw: dict[str, Any], folder: Path) -> ModelConfig:
             raise ConfigError(f'{key} must be a section, such as {{ table = "{name}" }}, not {shown(section)}')
         _check_keys(section, key, [*FeatureConfig.__struct_fields__, "vocabulary"])
         if "vocabulary" in section:
-            vocabularies[name] = read_vocabulary(section.pop("vocabulary"), folder, f"{key}.vocabulary")
+            names = section.get("column"), section.get("table")
+            vocabularies[name] = read_vocabulary(section.pop("vocabulary"), folder, f"{key}.vocabulary", names)
             section.setdefault("ids", "vocab")
         if isinstance(table := section.get("table"), str) and of_tables.table(table).keys is not None:
             section.setdefault("ids", "key")
@@ -234,6 +240,8 @@ def _head(raw: Any) -> HeadConfig:
         if key not in raw:
             hint = ': "sigmoid" turns a logit into a probability, "none" leaves it' if key == "activation" else ""
             raise ConfigError(f'head.{key} is missing, and kind = "{head.kind}" needs it{hint}')
+    if head.hidden_activation is not None and head.hidden_activation.lower() != "relu":
+        raise ConfigError(f"head.hidden_activation is {shown(head.hidden_activation)}; {ONLY_RELU}")
     eps = head.batch_norm_eps
     for value in eps.values() if isinstance(eps, dict) else [eps or 0]:
         if not 0 <= value < math.inf:

@@ -1,20 +1,19 @@
 """A feature's vocabulary, from a list in the config or from a file beside it."""
 
-import json
-import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from cpu_tbe.datafiles.text import is_unicode, read_text
 from cpu_tbe.embedding.key_index import among
 from cpu_tbe.embedding.keys import Keys, KeyType
 from cpu_tbe.errors import ConfigError, shown
 from cpu_tbe.inputs.vocabulary import Vocabulary
+from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe.system.arrays import Array, Ints
+from cpu_tbe_quant.config.vocabulary_files import checked_entries, is_placeholder, read_entries
 
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+_MOST_RESERVED = 3  # first rows that a tool keeps: for padding, nulls and unknown values
 
 
 class FirstKeys(Vocabulary):
@@ -45,39 +44,31 @@ def read_first_keys(setting: object, key_type: KeyType | None, folder: Path, key
     return FirstKeys(keys.tensors)
 
 
-def read_vocabulary(setting: object, folder: Path, key: str) -> Vocabulary:
+def read_vocabulary(setting: object, folder: Path, key: str, names: Collection[object] = ()) -> Vocabulary:
+    """`names` are what a header in its file might call it."""
     try:
         if isinstance(setting, str):
-            path = folder / setting
-            setting = _json_entries(path) if path.suffix.lower() == ".json" else _lines(path)
+            return Vocabulary.of(read_entries(folder / setting, [*names, key.split(".")[-2]]))
         if not isinstance(setting, list) or not setting:
             raise ConfigError(f"expected a list of values or a file's name, not {shown(setting)}")
-        for row, entry in enumerate(setting):
-            if isinstance(entry, str) and not is_unicode(entry):
-                raise ConfigError(f"entry {row}, {shown(entry)}, is not UTF-8; save the file as UTF-8")
-        return Vocabulary.of(setting)
+        return Vocabulary.of(checked_entries(setting, lambda row: f"entry {row} (from 0)"))
     except ConfigError as error:
         raise ConfigError(f"{key}: {error}") from None
 
 
-def _lines(path: Path) -> list[str] | list[int]:
-    lines = [line.strip(" \t") for line in read_text(path).rstrip(" \t\n").split("\n")]
-    if "" in lines:
-        raise ConfigError(
-            f"line {lines.index('') + 1} of {path} is blank; remove it, or give it a placeholder if it stands for a row"
-        )
-    integers = all(_PLAIN_INTEGER.fullmatch(line) and abs(int(line)) < 2**63 for line in lines)
-    return [int(line) for line in lines] if integers else lines
-
-
-def _json_entries(path: Path) -> Any:
-    try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        return content
-    by_row = {row: value for value, row in content.items() if type(row) is int}
-    if absent := [row for row in range(len(content)) if row not in by_row]:
-        raise ConfigError(f"{path} must map values to the rows 0 to {len(content) - 1}, but none has row {absent[0]}")
-    return [by_row[row] for row in range(len(content))]
+def check_placeholders(
+    features: Mapping[str, FeatureConfig], vocabularies: Mapping[str, Vocabulary], table_rows: Mapping[str, int]
+) -> None:
+    """Keras and others leave their reserved first rows out of a vocabulary's file, so every value would be shifted."""
+    for name, vocabulary in vocabularies.items():
+        feature = features[name]
+        spare = (feature.rows or table_rows.get(feature.table, 0) - feature.first_row) - len(vocabulary)
+        reserved = {getattr(feature, rule): rule for rule in ("missing", "padding", "unknown")}
+        for row in range(min(spare, len(vocabulary)) if spare <= _MOST_RESERVED else 0):
+            if row in reserved and not is_placeholder(str(entry := vocabulary.keys[row])):
+                raise ConfigError(
+                    f"features.{name}.{reserved[row]} is row {row}, which the vocabulary gives to {shown(entry)}, and "
+                    f"it is {spare} short of the table's rows. If training reserved the first rows, as Keras's lookup "
+                    "layers do, start the vocabulary with a placeholder for each, such as <unknown> or -1. If the "
+                    "spare rows are the last ones, end it with placeholders"
+                )

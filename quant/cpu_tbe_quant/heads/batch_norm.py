@@ -8,7 +8,7 @@ from cpu_tbe.model.heads.recipe import Norm, NormSlice
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
 
-DEFAULT_EPS = 1e-5  # PyTorch's; a checkpoint does not record it
+DEFAULT_EPS = 1e-5  # PyTorch's, which is only tried: a checkpoint does not record it
 RELU = "relu"  # among the names of layers
 _PARTS = ("running_mean", "running_var", "weight", "bias")
 

@@ -27,8 +27,9 @@ class HeadWeights:
         self.used: set[str] = set()  # the checkpoint's keys
         self.modules: list[str] = []  # prefixes under which every tensor belongs to the head
         self.folded: dict[str, float] = {}  # each BatchNorm's eps
+        self.assumed: dict[str, str] = {}  # a setting that the config lacks -> what to write there
         named = eps if isinstance(eps, Mapping) else {}
-        self._usual_eps = DEFAULT_EPS if eps is None or isinstance(eps, Mapping) else eps
+        self._usual_eps = None if isinstance(eps, Mapping) else eps
         self._eps = {self.find_norm(name, "head.batch_norm_eps"): value for name, value in named.items()}
 
     def find_layer(self, name: str, blame: str) -> str:
@@ -74,7 +75,11 @@ class HeadWeights:
         return values
 
     def take_norm(self, module: str, width: int | None, place: str) -> NormSlice:
-        self.folded[module] = eps = self._eps.get(module, self._usual_eps)
+        if (eps := self._eps.get(module, self._usual_eps)) is None:
+            eps = DEFAULT_EPS
+            advice = f"give the eps of BatchNorm {shown(module, 200)}; PyTorch's default is 1e-5, and Keras's 1e-3"
+            self.assumed.setdefault("head.batch_norm_eps", advice)
+        self.folded[module] = eps
         found = len(read_norm(module, self.checkpoint, eps).scale)
         if width not in (None, found):
             raise ConfigError(f"BatchNorm {shown(module, 200)} takes {found} values, but {place} {width}")

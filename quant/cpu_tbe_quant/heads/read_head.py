@@ -1,5 +1,6 @@
 """The head that a config's [head] section describes, or that the checkpoint's keys reveal."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,9 @@ from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.heads.recipe import NormSlice
 from cpu_tbe_quant.checkpoints.checkpoint import plain_key
-from cpu_tbe_quant.config.model_config import ModelConfig
+from cpu_tbe_quant.config.model_config import ONLY_RELU, HeadConfig, ModelConfig
 from cpu_tbe_quant.errors import CheckpointError
-from cpu_tbe_quant.heads.batch_norm import RELU, with_relus
+from cpu_tbe_quant.heads.batch_norm import RELU, is_norm, with_relus
 from cpu_tbe_quant.heads.dlrm import has_dlrm, read_dlrm
 from cpu_tbe_quant.heads.layers import HeadWeights, is_numbered
 
@@ -41,17 +42,20 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
     if head.kind == "mlp":
         everything = [*(["dense"] if config.dense else []), *config.features]
         settings["inputs"] = _inputs(everything if head.inputs is None else head.inputs, config, "head.inputs")
-        if _take_layers(weights, "mlp", head.layers or [], "head.layers", relu_last=False):
+        if head.inputs is None and config.dense:
+            weights.assumed["head.inputs"] = (
+                f"list these in the order in which training joined them: {shown(everything, 400)}"
+            )
+        if _take_layers(weights, head, "mlp", head.layers or [], relu_last=False):
             raise ConfigError(f'head.layers cannot end in "{RELU}"; only head.activation follows the last layer')
         return Head("mlp", weights.tensors, settings)
     for name, tower in (("query", head.query), ("item", head.item)):
         assert tower is not None  # `read_config` has checked
-        settings[name] = {"inputs": _inputs(tower.inputs, config, f"head.{name}.inputs"), "relu_last": tower.relu_last}
+        settings[name] = {"inputs": _inputs(tower.inputs, config, f"head.{name}.inputs"), "relu_last": False}
         if tower.relu_last and not tower.layers:
             raise ConfigError(f"head.{name}.relu_last needs head.{name}.layers")
         if tower.layers:
-            key = f"head.{name}.layers"
-            settings[name]["relu_last"] = _take_layers(weights, name, tower.layers, key, tower.relu_last)
+            settings[name]["relu_last"] = _take_layers(weights, head, name, tower.layers, tower.relu_last)
     scale = 1.0 if head.scale is None else head.scale
     return Head("two_tower", weights.tensors, settings | {"normalize": bool(head.normalize), "scale": scale})
 
@@ -72,16 +76,25 @@ def _inputs(names: list[str], config: ModelConfig, key: str) -> list[str | int]:
     return [part for name in names for part in known[name]]
 
 
-def _take_layers(weights: HeadWeights, stack: str, layers: str | list[str], key: str, relu_last: bool) -> bool:
+def _take_layers(
+    weights: HeadWeights, head: HeadConfig, stack: str, layers: str | list[str], relu_last: bool | None
+) -> bool:
     """A list of layers, or the name of one module that holds them all, numbered. Returns whether a ReLU comes last."""
+    key = "head.layers" if stack == "mlp" else f"head.{stack}.layers"
     if isinstance(layers, list):
         names = [layer if layer == RELU else weights.find_layer(layer, key) for layer in layers]
     else:
         names = _layers_of_module(weights, layers, key)
     if not names:
         raise ConfigError(f"{key} is empty; list the linear layers in order")
+    linear = [at for at, name in enumerate(names) if name != RELU and not is_norm(name, weights.checkpoint)]
+    if head.hidden_activation is None and any(RELU not in names[a:b] for a, b in itertools.pairwise(linear)):
+        weights.assumed["head.hidden_activation"] = ONLY_RELU
+    if relu_last is None and names[-1].endswith("._linear"):
+        relu_last = True
+        weights.assumed[f"head.{stack}.relu_last"] = "it is true for TorchRec's MLP, unless its activation was changed"
     try:
-        return weights.take_stack(stack, with_relus(names, weights.checkpoint, relu_last), need_bias=False)
+        return weights.take_stack(stack, with_relus(names, weights.checkpoint, bool(relu_last)), need_bias=False)
     except ConfigError as error:
         raise ConfigError(f"{key}: {error}") from None
 

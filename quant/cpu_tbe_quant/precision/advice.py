@@ -23,7 +23,7 @@ def _lines(codec: RowCodec) -> float:
 
 
 def _measure(codec: RowCodec, rows: Floats) -> ErrorTally:
-    packed, tally = np.empty((len(rows), codec.row_bytes), np.uint8), ErrorTally()
+    packed, tally = np.empty((len(rows), codec.row_bytes), np.uint8), ErrorTally(codec.dim)
     codec.encode(rows, packed)
     tally.add(rows, codec.format.decode(packed, codec.dim))
     return tally

@@ -9,12 +9,13 @@ import numpy as np
 from cpu_tbe.embedding.change import Updates
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import BadValue
+from cpu_tbe.errors import BadValue, shown
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.model import Model
 from cpu_tbe_quant.errors import BudgetError
 from cpu_tbe_quant.precision.original import Original
 from cpu_tbe_quant.precision.sample import Sample, take_excerpts
+from cpu_tbe_quant.precision.widening import why_ruined
 from cpu_tbe_quant.tables.original_table import Advance, ErrorTally, OriginalTable
 from cpu_tbe_quant.terminal import size_text
 
@@ -78,7 +79,7 @@ def _choose(
     measure: str,
 ) -> Choice:
     sizes = {name: {f: tables[name].rows * codecs[name][f].row_bytes for f in costs[name]} for name in costs}
-    _check_reachable(sizes, budget)
+    _check_reachable(sizes, budget, ", leaving out those that would ruin a table or cannot hold its values")
 
     def nbytes(formats: Formats) -> int:
         return sum(sizes[name][format] for name, format in formats.items())
@@ -104,10 +105,10 @@ def _candidates(table: OriginalTable) -> list[str]:
     return [table.config.format] if table.config.format else suited
 
 
-def _check_reachable(sizes: Mapping[str, Mapping[str, int]], budget: int) -> None:
+def _check_reachable(sizes: Mapping[str, Mapping[str, int]], budget: int, why: str = "") -> None:
     if (least := sum(min(by_format.values()) for by_format in sizes.values())) > budget:
         raise BudgetError(
-            f"the tables cannot fit {size_text(budget)}: in their smallest formats they take {least:,} bytes"
+            f"the tables cannot fit {size_text(budget)}: in their smallest formats they take {least:,} bytes{why}"
         )
 
 
@@ -141,11 +142,12 @@ def _weight_error(
     costs: Costs = {name: {} for name in codecs}
     for name, by_format in codecs.items():
         for format, codec in by_format.items():
-            tally = ErrorTally()
+            tally = ErrorTally(codec.dim)
             try:
                 for block in original.tables[name].encoded(codec, tally):
                     advance(len(block) * codec.dim)
-                costs[name][format] = tally.squared_error / values
+                if not why_ruined(original, codec, tally):
+                    costs[name][format] = tally.squared_error / values
             except BadValue:
                 if format == "fp32" or len(by_format) == 1:  # otherwise only this format is too narrow
                     raise
@@ -155,6 +157,11 @@ def _weight_error(
 def _drift(
     original: Original, codecs: Mapping[str, Mapping[str, RowCodec]], sample: Sample, advance: Advance
 ) -> tuple[Costs, Callable[[Formats], float]]:
+    if unread := [name for name, formats in codecs.items() if len(formats) > 1 and not len(sample.ids[name])]:
+        raise BudgetError(
+            f"no row of --sample reads table {shown(unread[0])}, so it cannot tell which format would do; add rows "
+            f'that do, or put a format under [tables."{unread[0]}"] in a --config'
+        )
     excerpts = take_excerpts(original.tables, sample, advance)
     exact = {name: excerpt.table() for name, excerpt in excerpts.items()}
     variants: dict[str, dict[str, Table]] = {name: {} for name in codecs}

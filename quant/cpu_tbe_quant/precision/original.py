@@ -31,6 +31,7 @@ class Original:
     norms: dict[str, float]  # the eps of each BatchNorm that was folded into the head
     notes: list[str] = field(default_factory=list)  # for the summary
     generate: Callable[[], Sample] | None = None  # rows that suit an imported model
+    assumed: dict[str, str] = field(default_factory=dict)  # as in `HeadWeights`; only a verification excuses them
 
     @property
     def is_imported(self) -> bool:
@@ -90,10 +91,19 @@ def read_original(
             raise ConfigError(weights.in_their_words(str(error)) + hint) from None
         if doubts and not will_verify:
             raise doubts_error(doubts, has_head=True)
+        if weights.assumed and not will_verify:
+            raise ConfigError(
+                f"a checkpoint does not record all of its head. {describe_assumed(weights.assumed)}. Or prove the "
+                "usual choices with --verify ROWS --expect SCORES"
+            )
         head = weights.with_recipe(head, {table.tensor.key: name for name, table in tables.items()})
         original = replace(original, definition=replace(original.definition, head=head))
     unused |= {key: "ignored by the config" for key in unused if key in ignored}
-    return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts)
+    return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts, assumed=weights.assumed)
+
+
+def describe_assumed(assumed: Mapping[str, str]) -> str:
+    return ". ".join(f"{key} is missing: {advice}" for key, advice in assumed.items())
 
 
 def _refuse_other_entries(checkpoint: Checkpoint, config: ModelConfig) -> None:

@@ -80,7 +80,7 @@ class Pair:
         sample = read_sample(data, self.model.encoder, self._originals, definition, limit, labelled=True, label=label)
         excerpts, tables = [], {}
         for name, original in self._originals.items():
-            tally = ErrorTally()
+            tally = ErrorTally(original.dim)
             blocks = _tallied(original.floats(advance), self.model.tbe.tables[name], tally)
             ids = sample.ids.get(name, np.empty(0, np.int64))
             excerpts.append(take_excerpt(name, original.rows, blocks, ids).table())

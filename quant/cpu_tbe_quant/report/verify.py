@@ -16,9 +16,13 @@ from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.readers import open_checkpoint
 from cpu_tbe_quant.errors import VerificationError
 from cpu_tbe_quant.heads.unused import describe_doubts
-from cpu_tbe_quant.precision.original import Original
+from cpu_tbe_quant.precision.drift import MAX_DRIFT, relative_drift
+from cpu_tbe_quant.precision.original import Original, describe_assumed
 from cpu_tbe_quant.precision.sample import read_batches_for
 from cpu_tbe_quant.report.summary import output_widths
+
+DEFAULT_TOLERANCE = 1e-3
+_UNLIKE = 0.25  # of the scores' spread: so large a gap is no match, however small the scores are
 
 
 @dataclass
@@ -26,11 +30,13 @@ class Verification:
     original: Original
     rows: str
     expected: dict[str, Array]  # by output, each [rows, its width]
-    tolerance: float
+    tolerance: float | None  # as the user gave it
     largest: float = 0.0
 
     @classmethod
-    def of(cls, original: Original, rows: str, scores: str, column: str | None, tolerance: float) -> "Verification":
+    def of(
+        cls, original: Original, rows: str, scores: str, column: str | None, tolerance: float | None
+    ) -> "Verification":
         """Finds what it can before the conversion, which may take minutes."""
         if original.definition.head is None:
             raise InvalidInput("--verify compares scores, but this model has no head")
@@ -48,31 +54,47 @@ class Verification:
 
     def approve(self, snapshot: Path) -> None:
         """Scores with the files as they were written, and raises if any score is too far off."""
-        model = Model.load(snapshot)
+        model, tolerance = Model.load(snapshot), DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
         batches = (batch for _, batch in read_batches_for(self.rows, model.encoder))
         results = [model.run(batch, list(self.expected), check=False).outputs for batch in batches]
         for name, expected in self.expected.items():
             scores = np.concatenate([result[name] for result in results]).reshape(expected.shape)
             gaps = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
             self.largest, worst = max(self.largest, float(gaps.max())), divmod(int(gaps.argmax()), gaps.shape[1])
-            if self.largest > self.tolerance:
+            if self.largest > tolerance:
                 raise VerificationError(
-                    f"{(gaps > self.tolerance).sum():,} of {gaps.size:,} "
+                    f"{(gaps > tolerance).sum():,} of {gaps.size:,} "
                     f"{'scores' if name == SCORE else f'values of {shown(name)}'} differ from the expected ones by "
-                    f"more than {self.tolerance:g}; the worst is row {worst[0]} (from 0): {scores[worst]:.7g}, not "
+                    f"more than {tolerance:g}; the worst is row {worst[0]} (from 0): {scores[worst]:.7g}, not "
                     f"{expected[worst]:.7g}. No model was written. {self._advice(scores, expected)}"
                 )
+            self._check_spread(name, scores, expected)
+
+    def _check_spread(self, name: str, scores: Array, expected: Array) -> None:
+        """A tolerance tells nothing about scores that differ from each other by less than it."""
+        gap, varies, original = relative_drift(expected, scores), np.ptp(expected, axis=0).any(), self.original
+        found = f"{shown(name)} is within the tolerance, but is off by {gap:.0%} of its spread among these rows"
+        if (original.assumed or original.doubts) and (gap > MAX_DRIFT or not varies):
+            unproven = describe_assumed(original.assumed) or f"{describe_doubts(original.doubts)}; `ignore` excuses it"
+            raise VerificationError(
+                f"{found if varies else 'the expected scores are all alike'}, which proves nothing about the head. "
+                f"No model was written. {unproven}"
+            )
+        if self.tolerance is None and varies and gap > _UNLIKE:
+            raise VerificationError(f"{found}. No model was written. {self._advice(scores, expected)}")
 
     def _advice(self, scores: Array, expected: Array) -> str:
         if scores.min() >= 0 and scores.max() <= 1 and (expected.min() < 0 or expected.max() > 1):
             return "The expected scores are not probabilities; if they are logits, apply a sigmoid"
         if self.original.doubts:
             return f"The likely cause: {describe_doubts(self.original.doubts)}"
+        if self.original.assumed:
+            return f"The usual choices were tried, and may be the cause. {describe_assumed(self.original.assumed)}"
         suspects = (
             "the transforms" if self.original.is_imported else "the order of [features], the transforms and the head"
         )
         return (
-            "If --format fp32 passes, quantization is the cause: choose a wider format or --tolerance. "
+            "If it passes with every table in fp32, quantization is the cause: choose a wider format or --tolerance. "
             f"If not, check {suspects}"
         )
 

@@ -112,6 +112,8 @@ def _checkpoint_config(checkpoint: Checkpoint) -> str:
         doubts += head_doubts(checkpoint, weights.used | table_keys, head, weights.modules)[0]
     if doubts:
         lines += [f"# Conversion will stop: {describe_doubts(doubts)}.", ""]
+    elif head and weights.assumed:
+        lines += ["[head]", 'kind = "dlrm"', "# batch_norm_eps = 1e-5  # needed; this is PyTorch's default", ""]
     elif head:
         lines += [f"# The head needs no section: it is recognised as {head.kind.upper()}.", ""]
     else:

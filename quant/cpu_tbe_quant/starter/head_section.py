@@ -16,7 +16,7 @@ from cpu_tbe_quant.heads.unused import head_doubts
 _INTRO = '# For scores, describe the head: "mlp", "two_tower" or "onnx". Without one, only lookups work.'
 _NO_CHAIN = "the layers do not form one clear chain that ends in a single score"
 _CHECK = """\
-# These shapes fit an MLP with ReLU between its layers. A checkpoint records neither activation functions nor
+# These shapes fit an MLP. A checkpoint records neither activation functions nor
 # anything else without weights, such as a skip connection, so prove it with `convert --verify`."""
 
 
@@ -50,8 +50,10 @@ def head_lines(checkpoint: Checkpoint, layers: list[str], tables: Mapping[str, S
     listed = steps if weights.folded else [step for step in steps if step != RELU]
     lines = [_INTRO, _CHECK, "# [head]", '# kind = "mlp"', '# activation = "sigmoid"  # or "none", for the logit']
     lines += [f"# layers = {json.dumps(listed)}"]
+    if RELU in steps:
+        lines += ['# hidden_activation = ""  # FILL IN: "relu", if that is what runs between the layers']
     if weights.folded:
-        lines += ["# batch_norm_eps = 1e-5  # PyTorch's default; a checkpoint does not record it"]
+        lines += ["# batch_norm_eps = {}  # FILL IN: one number, or one by layer; PyTorch's default is 1e-5"]
     if width > pooled or len(tables) > 1:
         parts = json.dumps([*tables, *["dense"] * (width > pooled)])
         lines += [f"# inputs = []  # FILL IN, in the order in which training joined them ({width} values): {parts}"]

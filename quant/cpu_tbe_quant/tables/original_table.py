@@ -21,20 +21,33 @@ DEFAULT_FORMAT = "int8"
 Advance = Callable[[int], None]  # told of each further number of values that are done
 
 
-@dataclass
-class ErrorTally:
-    """How far stored values are from the original ones."""
+class DoesNotFit(BadValue):
+    """A finite row that its table's format cannot hold."""
 
-    count: int = 0
-    squared_error: float = 0.0
-    squared_value: float = 0.0
-    max_error: float = 0.0
+    table: str
+
+
+class ErrorTally:
+    """How far stored values are from the original ones. The arrays have an entry for each column."""
+
+    def __init__(self, dim: int) -> None:
+        self.rows, self.nonzero_rows, self.max_error = 0, 0, 0.0
+        self.squared_errors, self.sums, self.squares = np.zeros((3, dim))
+        self.whole = np.ones(dim, bool)  # only whole numbers so far
+
+    @property
+    def squared_error(self) -> float:
+        return float(self.squared_errors.sum())
 
     def add(self, original: Array, stored: Array) -> None:
-        errors = np.subtract(stored, original, dtype=np.float64)
-        self.count += errors.size
-        self.squared_error += float(np.einsum("ij,ij->", errors, errors))
-        self.squared_value += float(np.einsum("ij,ij->", original, original, dtype=np.float64))
+        original = original.astype(np.float64)
+        errors = stored - original
+        self.rows += len(original)
+        self.nonzero_rows += int(original.any(axis=1).sum())
+        self.squared_errors += np.einsum("ij,ij->j", errors, errors)
+        self.sums += np.einsum("ij->j", original)
+        self.squares += np.einsum("ij,ij->j", original, original)
+        self.whole[self.whole] = (np.rint(wholes := original[:, self.whole]) == wholes).all(axis=0)
         self.max_error = max(self.max_error, float(errors.max()), float(-errors.min()))
 
 
@@ -72,14 +85,12 @@ class OriginalTable:
         return QuantizationRecord(
             tensor=self.tensor.saved_as if self.tensor.is_outside else self.tensor.key,
             source_bytes=self.nbytes,
-            rms_error=math.sqrt(tally.squared_error / tally.count),
+            rms_error=math.sqrt(tally.squared_error / (tally.rows * self.dim)),
             max_error=tally.max_error,
-            rms_value=math.sqrt(tally.squared_value / tally.count),
+            rms_value=math.sqrt(tally.squares.sum() / (tally.rows * self.dim)),
         )
 
-    def source(self, codec: RowCodec, advance: Advance) -> TableSource:
-        tally = ErrorTally()
-
+    def source(self, codec: RowCodec, tally: ErrorTally, advance: Advance) -> TableSource:
         def blocks() -> Iterator[Bytes]:
             for block in self.encoded(codec, tally):
                 yield block
@@ -112,13 +123,24 @@ class OriginalTable:
             for values, packed in blocks:
                 if packed is None or not self.keeps(codec):
                     packed = np.empty((len(values), codec.row_bytes), np.uint8)
-                    codec.encode(values, packed, start.__add__)
+                    self._encode(codec, values, packed, start)
                 if tally:
                     tally.add(values, codec.format.decode(packed, codec.dim))
                 start += len(values)
                 yield packed
         except BadValue as error:
-            raise BadValue(f"{self.tensor}, {error}") from None
+            error.args = (f"{self.tensor}, {error}",)
+            raise
+
+    def _encode(self, codec: RowCodec, values: Array, packed: Bytes, start: int) -> None:
+        try:
+            codec.encode(values, packed, start.__add__)
+        except BadValue as error:
+            if not np.abs(values).max() <= np.finfo(np.float32).max:  # no format holds these
+                raise
+            refusal = DoesNotFit(f'{error}. Put format = "fp32" under [tables."{self.name}"] in a --config')
+            refusal.table = self.name
+            raise refusal from None
 
 
 def why_not_a_table(tensor: StoredTensor, tensors: Mapping[str, StoredTensor]) -> str | None:

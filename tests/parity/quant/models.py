@@ -14,8 +14,9 @@ COLUMNS = {"x": DENSE[:, 0].tolist(), "y": DENSE[:, 1].tolist(), "user": USERS.t
 INPUTS = '[dense]\ncolumns = ["x", "y"]\n[features]\nuser = { table = "users" }\nfilm = { table = "films" }\n'
 
 
-def mlp_config(layers='"net"', more=""):
-    return f'{INPUTS}[head]\nkind = "mlp"\nactivation = "sigmoid"\nlayers = {layers}\n{more}'
+def mlp_config(layers='"net"', more="", eps="1e-5", inputs='["dense", "user", "film"]'):
+    head = f'[head]\nkind = "mlp"\nactivation = "sigmoid"\nhidden_activation = "relu"\nbatch_norm_eps = {eps}\n'
+    return f"{INPUTS}{head}inputs = {inputs}\nlayers = {layers}\n{more}"
 
 
 class Ranker(nn.Module):

@@ -79,6 +79,8 @@ def test_a_sequential_by_its_name_and_by_the_starters_layers(tmp_path, net):
     text = starter(checkpoint)
     assert re.findall(r"^(\S+) = \{ table", text, re.MULTILINE) == ["films", "users"]
     head = re.sub("^# ", "", text[text.index("# [head]") :], flags=re.MULTILINE)
+    assert "head.hidden_activation is ''" in refused(checkpoint, config=INPUTS + head)
+    head = head.replace('= ""', '= "relu"').replace("= {}", "= 1e-5")
     assert "head.inputs is empty" in refused(checkpoint, config=INPUTS + head)  # their order is never guessed
     assert_scores(checkpoint, model, config=INPUTS + head.replace("= []", '= ["dense", "user", "film"]'))
 
@@ -127,12 +129,12 @@ def test_a_norm_is_never_left_out_or_placed_by_a_guess(tmp_path):
         assert message in refused(checkpoint, config=mlp_config(layers))
 
 
-@pytest.mark.parametrize(("first", "setting"), [(0.1, "0.1"), (1e-5, '{ "net.2" = 0.1 }')])
+@pytest.mark.parametrize(("first", "setting"), [(0.1, "0.1"), (1e-5, '{ "net.0" = 1e-5, "net.2" = 0.1 }')])
 def test_eps(tmp_path, first, setting):
     model = trained(Ranker(Norm(10, first), Linear(10, 6), Norm(6, 0.1), ReLU(), Linear(6, 1)))
     checkpoint = torch_saved(tmp_path, model.state_dict())
-    assert_scores(checkpoint, model, config=mlp_config(more=f"batch_norm_eps = {setting}"))
-    assert "must be finite" in refused(checkpoint, config=mlp_config(more="batch_norm_eps = -1"))
+    assert_scores(checkpoint, model, config=mlp_config(eps=setting))
+    assert "must be finite" in refused(checkpoint, config=mlp_config(eps=-1))
 
 
 class Tabular(Ranker):
@@ -142,8 +144,10 @@ class Tabular(Ranker):
 
 def test_norms_on_some_inputs(tmp_path):
     model = trained(Tabular(bn=Norm(2), bn_film=Norm(4, affine=False)))
-    more = 'inputs = ["film", "user", "dense.y", "dense.x"]\ninput_norms = { dense = "bn", film = "bn_film" }'
-    assert_scores(checkpoint := torch_saved(tmp_path, model.state_dict()), model, config=mlp_config(more=more))
+    more, inputs = 'input_norms = { dense = "bn", film = "bn_film" }', ["film", "user", "dense.y", "dense.x"]
+    assert_scores(
+        checkpoint := torch_saved(tmp_path, model.state_dict()), model, config=mlp_config(more=more, inputs=inputs)
+    )
     assert "takes 2 values, but 'user' has 4" in refused(checkpoint, config=mlp_config(more='input_norms.user = "bn"'))
 
 
@@ -162,7 +166,7 @@ class Towers(Ranker):
 )
 def test_towers(tmp_path, layers, query, film):
     model = trained(Towers(*layers(), bn=Norm(4)))
-    head = '[head]\nkind = "two_tower"\nactivation = "sigmoid"\n'
+    head = '[head]\nkind = "two_tower"\nactivation = "sigmoid"\nhidden_activation = "relu"\nbatch_norm_eps = 1e-5\n'
     head += f'query = {{ inputs = ["dense", "user"], layers = {query} }}'
     config = f'{INPUTS}{head}\nitem = {{ inputs = ["film"]{film}'
     assert_scores(checkpoint := torch_saved(tmp_path, model.state_dict()), model, config=config)
@@ -186,5 +190,7 @@ def test_a_dlrm(tmp_path):
     model, config = trained(Original()), INPUTS.replace("users", "emb_l.0").replace("films", "emb_l.1")
     checkpoint = torch_saved(tmp_path, model.state_dict())
     assert "'bn.weight'" in refused(checkpoint, config=config)
-    ours = converted(checkpoint, "--format", "fp32", config=config + '[head]\nkind = "dlrm"\ninput_norms.dense = "bn"')
+    config += '[head]\nkind = "dlrm"\ninput_norms.dense = "bn"\n'
+    assert "head.batch_norm_eps is missing" in refused(checkpoint, config=config)
+    ours = converted(checkpoint, "--format", "fp32", config=config + "batch_norm_eps = 1e-5")
     np.testing.assert_allclose(ours.predict(COLUMNS), scores_of(model), atol=2e-6)

@@ -96,7 +96,8 @@ def test_mlp(tmp_path, activation):
     for layer in hidden[::3]:
         nn.init.kaiming_normal_(layer.weight)
     logits = module.net(torch.cat([DENSE, *pool(module.tables)], 1))
-    head = f'[head]\nkind = "mlp"\nlayers = "net"\nactivation = "{activation}"'
+    head = f'[head]\nkind = "mlp"\nlayers = "net"\nactivation = "{activation}"\nhidden_activation = "relu"\n'
+    head += f"inputs = {['dense', *NAMES]}"
     check(tmp_path, module, logits.sigmoid() if activation == "sigmoid" else logits, config(TABLES, head))
 
 
@@ -114,10 +115,13 @@ def test_two_towers(tmp_path, normalize):
     activation = "sigmoid"
     normalize = {str(normalize).lower()}
     scale = 3
+    hidden_activation = "relu"
     query = {{ inputs = ["b", "c", "dense"], layers = "query_proj", relu_last = true }}
     item = {{ inputs = ["a"], layers = ["item.0", "item.2"] }}
     """
     check(tmp_path, module, (3 * (query * item).sum(1)).sigmoid(), config(TABLES, head))
+    unsaid = config(TABLES, head.replace(", relu_last = true", ""))
+    assert "head.query.relu_last is missing" in refused(next(tmp_path.glob("*.pt")), config=unsaid)
 
 
 class Gated(nn.Module):

@@ -90,5 +90,6 @@ seen = {{ table = "films", pooling = "mean"{feature_settings} }}
 [head]
 kind = "mlp"
 layers = "mlp"
+hidden_activation = "relu"
 activation = "none"
 """

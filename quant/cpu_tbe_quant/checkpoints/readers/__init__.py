@@ -20,11 +20,16 @@ from cpu_tbe_quant.errors import CheckpointError
 
 _KINDS = "safetensors, .npy, .npz, a PyTorch state dict or a torch.distributed.checkpoint folder"
 _ZIP, _NPY, _PICKLE = b"PK\x03\x04", b"\x93NUMPY", b"\x80"
+_FROM_TENSORFLOW = "export the whole model to ONNX, or save its tables with numpy.savez"
+_FROM_GENSIM = "save its `vectors` with numpy.save, and list its `index_to_key` in a vocabulary"
 # Kinds of file that we do not read, by how they start.
 _OTHERS = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the weights with `git lfs pull`",
     rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "compressed, or a tar archive; unpack it first",
-    rb"\x89HDF": "an HDF5 file, as Keras writes; save its weights with numpy.savez",
+    rb"\x89HDF": f"an HDF5 file, as Keras writes; {_FROM_TENSORFLOW}",
+    rb"PAR1": "Parquet; save its rows with numpy.save, and list any ids in a file of `keys`",
+    rb"\d+ \d+\r?\n": f"in word2vec's format; {_FROM_GENSIM}",
+    rb"(?=\x80).*gensim\.models": f"a pickle of gensim's; {_FROM_GENSIM}",
 }
 
 
@@ -67,6 +72,8 @@ def _open_folder(folder: Path) -> Checkpoint:
         return Checkpoint.of(open_shards(shards))
     if arrays := named("*.npy"):
         return Checkpoint.of(map(open_npy, arrays))
+    if named("saved_model.pb") or named("*.data-*-of-*"):
+        raise CheckpointError(f"{folder} was saved by TensorFlow; {_FROM_TENSORFLOW}")
     raise CheckpointError(f"{folder} holds no .safetensors, .npy or .distcp files; name the checkpoint's file")
 
 
@@ -81,11 +88,11 @@ def _open_file(path: Path) -> Checkpoint:
         return _open_zip(path)
     if start[8:9] == b"{":
         return Checkpoint.of(open_shards([path]) if "-of-" in path.name else open_safetensors(path))
-    if start.startswith(_PICKLE):
-        return open_state_dict(path, None)
     for pattern, kind in _OTHERS.items():
         if re.match(pattern, start, re.DOTALL):
             raise CheckpointError(f"{path} is {kind}")
+    if start.startswith(_PICKLE):
+        return open_state_dict(path, None)
     raise CheckpointError(f"{path} is {'not a checkpoint' if start else 'empty'}; expected {_KINDS}")
 
 
@@ -104,6 +111,10 @@ def _open_zip(path: Path) -> Checkpoint:
         return open_exported(path, members)
     if ".data/extern_modules" in members.infos:
         raise CheckpointError(f"{path} is a torch.package, whose code would have to run; save model.state_dict()")
+    if "model.weights.h5" in members.names:
+        raise CheckpointError(f"{path} is a Keras model; {_FROM_TENSORFLOW}")
+    if "[Content_Types].xml" in members.names:
+        raise CheckpointError(f"{path} is a workbook or a document; expected {_KINDS}")
     raise CheckpointError(f"{path} is a zip of {shown(members.names)}; unpack it, and give {_KINDS}")
 
 

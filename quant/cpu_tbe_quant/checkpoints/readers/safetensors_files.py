@@ -1,9 +1,11 @@
 """Safetensors checkpoints: one file, or shards with or without an index."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,6 +22,7 @@ _NOT_IN_NUMPY = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3", "F8_E5M2": "float
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+    metadata: dict[str, Any] | None = None
 
 
 def open_safetensors(path: Path) -> list[StoredTensor]:
@@ -33,7 +36,14 @@ def open_safetensors(path: Path) -> list[StoredTensor]:
         dtype, (start, stop) = header.tensor(file, key).dtype, entry.data_offsets
         read = partial(read_rows, lambda: path.open("rb"), header.size + start, key, dtype, entry.shape)
         tensors.append(StoredTensor(key, _NOT_IN_NUMPY.get(entry.dtype, dtype.name), entry.shape, stop - start, read))
-    return tensors
+    return _with_tied(tensors, header.metadata)
+
+
+def _with_tied(tensors: list[StoredTensor], metadata: Mapping[str, object]) -> list[StoredTensor]:
+    """`save_model` stores a shared tensor once, and maps its other names to that one in the metadata."""
+    stored = {tensor.saved_as or tensor.key: tensor for tensor in tensors}
+    tied = {name: kept for name, kept in metadata.items() if isinstance(kept, str) and kept in stored}
+    return tensors + [replace(stored[kept], key=name, saved_as="") for name, kept in tied.items() if name not in stored]
 
 
 def open_shards(paths: Sequence[Path]) -> list[StoredTensor]:
@@ -50,15 +60,15 @@ def open_shards(paths: Sequence[Path]) -> list[StoredTensor]:
 def open_index(path: Path, open_shard: Callable[[Path], Iterable[StoredTensor]]) -> list[StoredTensor]:
     """Shards as Hugging Face lists them, which may also be PyTorch's files."""
     try:
-        homes = msgspec.json.decode(read_text(path), type=_Index).weight_map
+        index = msgspec.json.decode(read_text(path), type=_Index)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise CheckpointError(f"{path} is not an index of shards: {error}") from None
     shards: dict[str, dict[str, StoredTensor]] = {}
-    for key, name in homes.items():
+    for key, name in index.weight_map.items():
         if name not in shards:
             if Path(name).name != name or not name.isprintable() or not (path.parent / name).is_file():
                 raise CheckpointError(f"tensor {shown(key, 200)} is in {shown(name)}, which is not beside {path}")
             shards[name] = {tensor.saved_as or tensor.key: tensor for tensor in open_shard(path.parent / name)}
         if key not in shards[name]:
             raise CheckpointError(f"{path} puts tensor {shown(key, 200)} in {shown(name)}, which lacks it")
-    return [shards[name][key] for key, name in homes.items()]
+    return _with_tied([shards[name][key] for key, name in index.weight_map.items()], index.metadata or {})
