@@ -93,7 +93,8 @@ def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
 
         round_trips, visible = [], []
         for due in on_schedule():
-            alone.read(alone.publish(encode_delta(update()), None, None)[0].number - 1, 1, 0)
+            alone.publish(encode_delta(update()), None, None)
+            alone.read(len(round_trips), 1, 0)
             round_trips.append(time.perf_counter() - due)
         for number, due in enumerate(on_schedule()):
             _wait_until_visible(clients[number % _REPLICAS], clients[0].update(update())["position"])

@@ -37,7 +37,9 @@ def _tls(url: str, cert: Path | None, key: Path | None, cacert: Path | None) -> 
 def push(
     delta: Annotated[Path, typer.Argument(help="A delta, as `cpu-tbe diff` writes.")],
     model: Annotated[str, typer.Option(help="The model's name on the server.")],
-    url: Annotated[str, typer.Option(help="The server.")] = f"http://{Settings.host}:{Settings.port}",
+    url: Annotated[
+        str, typer.Option(help="The server; with --stream, a replica that checks the delta first.")
+    ] = f"http://{Settings.host}:{Settings.port}",
     stream: Annotated[
         str | None,
         typer.Option(envvar="CPU_TBE_STREAM", metavar="URL", help="Publish to this Valkey or Redis instead."),

@@ -10,6 +10,7 @@ import numpy as np
 from cpu_tbe.client import wire
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
+from cpu_tbe.client.publishing import Publishing
 from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.reads import Embeddings, Predictions
 from cpu_tbe.client.search import Matches, Searches
@@ -17,7 +18,7 @@ from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.inputs.columns import Column, Columns, Context
-from cpu_tbe.live.stream import Stream, check_entry_size
+from cpu_tbe.live.stream import Stream, StreamEntry, check_entry_size
 from cpu_tbe.snapshot.delta import encode_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Ints, as_count
@@ -34,7 +35,7 @@ class Client(Searches):
     update with a `producer` and a `sequence`, which the server applies once. `timeout` is in seconds.
 
     With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow, and
-    return once `broker_replicas` of the broker's own replicas have the entry.
+    return once `broker_replicas` of the broker's own replicas have the entry. The server at `url` checks it first.
 
     With a `version` or a `label`, such as "canary", it reads that snapshot, and sends no updates.
     """
@@ -55,7 +56,8 @@ class Client(Searches):
     ) -> None:
         super().__init__(Transport(url, token, timeout, retries, verify), model, version, label)
         self._stream = Stream(stream, model, timeout) if stream else None
-        self._broker_replicas = as_count(broker_replicas, "broker_replicas", 0, 1000)
+        copies = as_count(broker_replicas, "broker_replicas", 0, 1000)
+        self._publishing = Publishing(self._http, self._v1, self._stream, copies) if self._stream else None
         if broker_replicas and not stream:
             raise InvalidInput("waiting for the broker's replicas needs a stream")
         # The last entry that this client published, as a snapshot records it: producers={"stream": last_published}.
@@ -77,18 +79,19 @@ class Client(Searches):
         producer: str | None = None,
         sequence: int | None = None,
         if_revision: int | None = None,
+        if_position: int | None = None,
     ) -> dict[str, Any]:
-        """Overwrite rows, given as {table: (ids, rows)}, all or nothing. uint8 rows are taken as packed.
+        """Overwrite rows, given as {table: (ids, rows)}, all or nothing.
 
         A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead. `head` has new weights, named as in
-        `status()["head_weights"]`, which join the same revision.
+        `status()["head_weights"]`, which join the same revision. `if_position` is a stream's `if_revision`.
         """
         change = Change.of({} if updates is None else updates, head)
-        delta = encode_delta(change.under(self._id_rules.for_update(ask_server=self._stream is not None)))
-        # A retry is known by its rows alone, as the first try may not have named its id rules.
+        delta = encode_delta(change.under(self._id_rules.for_update(change.tables)))
+        # A retry is known by its rows alone, as the first try may have named other id rules.
         compared = encode_delta(change) if self._stream and producer else None
         try:
-            return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision, compared)
+            return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision, compared, if_position)
         except ServerError:
             self._id_rules.forget_served()
             raise
@@ -151,6 +154,10 @@ class Client(Searches):
         """Undo the updates after `revision`, as a new revision."""
         return self._write("rollback", revision=revision, if_revision=if_revision)
 
+    def resume(self, *, if_revision: int | None = None) -> dict[str, Any]:
+        """Let publishers go on after a roll-back."""
+        return self._write("resume", if_revision=if_revision)
+
     def export(self, *, if_revision: int | None = None) -> dict[str, Any]:
         """Have the server write its live weights as a snapshot under its state folder."""
         return self._write("export", if_revision=if_revision)
@@ -158,6 +165,12 @@ class Client(Searches):
     def stream_end(self) -> Position | None:
         """The last entry that anyone has published, or None for a client without a stream."""
         return self._stream.end() if self._stream else None
+
+    def stream_entries(self, after: int, end: int) -> Iterator[StreamEntry]:
+        """Those after the one and up to the other that the stream still has."""
+        while self._stream and after < end and (entries := self._stream.read(after, 1, 0).entries):
+            if (after := entries[0].position.number) <= end:
+                yield entries[0]
 
     def close(self) -> None:
         self._http.close()
@@ -183,18 +196,21 @@ class Client(Searches):
         sequence: int | None,
         if_revision: int | None,
         compared: bytes | None = None,
+        if_position: int | None = None,
     ) -> dict[str, Any]:
         if self._v1 != self._model_path:
             raise InvalidInput("updates go to the stable snapshot, so send them from a client with no version or label")
-        if self._stream:
+        if self._publishing:
             if if_revision is not None:
                 raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")
             check_entry_size(size)
             content = body()
             delta = content if isinstance(content, bytes) else b"".join(content)
-            position, duplicate = self._stream.publish(delta, producer, sequence, self._broker_replicas, compared)
+            position, duplicate = self._publishing.publish(delta, compared or delta, producer, sequence, if_position)
             self.last_published = str(position)
             return {"position": position.number, "duplicate": duplicate}
+        if if_position is not None:
+            raise InvalidInput("if_position needs a client with a stream; a server's own updates take if_revision")
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
         query = {name: str(value) for name, value in options.items() if value is not None}
         headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None

@@ -48,13 +48,6 @@ class Transport:
         if self._direct:
             self._direct.close()
 
-    def get_once(self, path: str, seconds: float) -> httpx.Response | None:
-        """For what is worth neither a retry nor a long wait."""
-        try:
-            return self._http.get(path, timeout=seconds).raise_for_status()
-        except httpx.HTTPError:
-            return None
-
     def send(
         self,
         path: str,

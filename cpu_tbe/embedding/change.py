@@ -122,7 +122,10 @@ class Change:
         return 2 if self.head or any(table.is_by_key for table in self.tables.values()) else 1
 
     def under(self, id_rules: Mapping[str, str | None]) -> "Change":
-        """The same, saying which rules its ids were made under."""
+        """The same, saying which rules its ids were made under where it does not yet."""
         return replace(
-            self, tables={name: rows._replace(id_rule=id_rules.get(name)) for name, rows in self.tables.items()}
+            self,
+            tables={
+                name: rows._replace(id_rule=rows.id_rule or id_rules.get(name)) for name, rows in self.tables.items()
+            },
         )

@@ -61,6 +61,12 @@ class Updated(_Result, frozen=True, omit_defaults=True):
     evicted_keys: int | None = None
 
 
+class Checked(_Result, frozen=True):
+    id_rules: dict[str, str]  # of the rows that it names by number
+    formats: dict[str, str]
+    position: int | None  # a replica's, if the update might not fit after any later entry
+
+
 class Refreshed(_Result, frozen=True):
     changed: bool
     pinned: bool
@@ -158,6 +164,9 @@ class LiveModel(Protocol):
         if_revision: int | None = None,
     ) -> Updated:
         """Returns once the rows are on disk and every worker serves them."""
+
+    def check(self, change: Update) -> Checked:
+        """Raise what `update` would, and change nothing."""
 
     def refresh(
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None

@@ -89,13 +89,21 @@ class PendingUpdate:
             if self.position.number != at.number + 1 or at.token not in ("", self.after):
                 raise OutOfOrder(f"entry {self.position.number} does not follow entry {at.number}")
         assert history.folder is not None
-        base = self.change.base
-        if base is not None and base != latest.digest and base != exported_digest(history.folder, latest.revision):
-            now = "already equals its result" if latest.digest == self.change.result else f"has digest {latest.digest}"
-            now = now if latest.digest else "has had other updates since it equalled a snapshot; diff from a new export"
-            raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
+        if self.change.base is not None and self.change.base != exported_digest(history.folder, latest.revision):
+            self._check_base(latest, "diff from a new export")
         self.prepared = self._prepare(loaded).place(future_keys)
         return self._record_after(latest, self.prepared.change)
+
+    def check(self, latest: RecordInfo, loaded: LoadedSnapshot) -> None:
+        """Raise unless every replica could apply it after `latest`. An export is a base only where it was written."""
+        self._check_base(latest, "use `diff --any-base`")
+        self._prepare(loaded).place()
+
+    def _check_base(self, latest: RecordInfo, way_out: str) -> None:
+        if (base := self.change.base) is not None and base != latest.digest:
+            now = "already equals its result" if latest.digest == self.change.result else f"has digest {latest.digest}"
+            now = now if latest.digest else f"has had other updates since it equalled a snapshot; {way_out}"
+            raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
 
     def _record_after(self, latest: RecordInfo, packed: Change) -> Record:
         if self.change.base and self.change.result:

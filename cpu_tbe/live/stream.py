@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from cpu_tbe.embedding.change import Change
-from cpu_tbe.errors import BadValue, Error, InvalidInput, shown
+from cpu_tbe.errors import Error, InvalidInput, shown
 from cpu_tbe.live.broker import Broker
 from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
@@ -27,7 +26,7 @@ _IN_DOUBT = "; the entry may or may not have been added, and only one with a pro
 # lost its tail and grew again shows too. Sequences are padded text, as Lua's numbers have only 53 bits.
 _PUBLISH = """
 local stream, state = KEYS[1], KEYS[2]
-local version, token, delta, producer, sequence, content = unpack(ARGV)
+local version, token, delta, producer, sequence, content, wanted = unpack(ARGV)
 if producer ~= '' then
   local last = redis.call('HGET', state, 'producer:' .. producer)
   if last and sequence <= string.sub(last, 1, 19) then
@@ -41,7 +40,11 @@ if producer ~= '' then
     return {'duplicate', string.sub(last, 52), entry and entry[2][4] or ''}
   end
 end
-local number = string.format('%d', (redis.call('HGET', state, 'number') or 0) + 1)
+local last = redis.call('HGET', state, 'number') or '0'
+if wanted ~= '' and wanted ~= last then
+  return {'moved', last, ''}
+end
+local number = string.format('%d', last + 1)
 local after = redis.call('HGET', state, 'token') or ''
 redis.call('XADD', stream, '0-' .. number, 'version', version, 'token', token, 'after', after, 'delta', delta)
 redis.call('HSET', state, 'number', number, 'token', token)
@@ -56,6 +59,7 @@ class StreamError(Error):
     """The broker could not be reached, or refused."""
 
     code = "stream_unavailable"
+    token = ""  # of the entry that may have been added
 
 
 class StreamConflict(Error):
@@ -102,19 +106,31 @@ class Stream:
         sequence: int | None,
         broker_replicas: int = 0,
         compared: bytes | None = None,
-    ) -> tuple[Position, bool]:
+        after: int | None = None,
+    ) -> tuple[Position, bool] | None:
         """Add one entry, and wait until so many of the broker's replicas have it. Also says if it is a duplicate.
 
         Each producer's last sequence is remembered, so that one may be sent again. A repeat is recognised by
-        `compared`, which defaults to the delta.
+        `compared`, which defaults to the delta. With `after`, a new entry is added only if that one is the last.
         """
         if (producer is None) != (sequence is None) or producer == "":
             raise InvalidInput("a producer's name and a sequence go together; give both or neither")
-        _check(change := read_delta(np.frombuffer(delta, UINT8)))
+        version, token = read_delta(np.frombuffer(delta, UINT8)).format_version, secrets.token_hex(8)
         sequence_text = f"{as_count(sequence or 0, 'sequence', 0, MAX_INT64):019}"
         retry = producer or "", sequence_text, xxhash.xxh3_128_hexdigest(compared or delta)
-        entry = str(change.format_version), secrets.token_hex(8), delta, *retry
+        try:
+            entry = str(version), token, delta, *retry, "" if after is None else str(after)
+            return self._add(entry, producer, sequence, broker_replicas)
+        except StreamError as error:
+            error.token = token
+            raise
+
+    def _add(
+        self, entry: tuple[bytes | str, ...], producer: str | None, sequence: int | None, broker_replicas: int
+    ) -> tuple[Position, bool] | None:
         (outcome, number, token), *copies = self._send(entry, broker_replicas)
+        if outcome == b"moved":
+            return None
         if outcome == b"conflict":
             raise StreamConflict(
                 f"producer {shown(producer)}: sequence {sequence} is not a repeat of its last update; a new one must "
@@ -186,17 +202,3 @@ class Stream:
 def check_entry_size(size: int) -> None:
     if size > MAX_ENTRY_BYTES:
         raise InvalidInput(f"the update has {size:,} bytes; a stream's entry holds {MAX_ENTRY_BYTES:,} at most")
-
-
-def _check(change: Change) -> None:
-    """An entry that cannot be applied halts every replica, so refuse here whatever needs no model to tell."""
-    for table, given in change.tables.items():
-        where, rows = f"table {shown(table)}", given.rows
-        if len(given.ids) + len(given.keys or ()) != len(rows) or given.ids.min(initial=0) < 0:
-            raise InvalidInput(f"{where}: an update needs one row for each id or key, and no negative id")
-        if rows.dtype != UINT8 and (bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))).size:
-            raise BadValue(f"{where}: row {given.name_of(int(bad[0]))} holds NaN or infinity")
-        if given.keys and given.deleted:
-            deleted = set(map(str, given.deleted.tolist()))
-            if both := next((key for key in map(str, given.keys.tolist()) if key in deleted), None):
-                raise InvalidInput(f"{where}: key {shown(both)} is both written and deleted")

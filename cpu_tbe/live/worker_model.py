@@ -14,6 +14,7 @@ from cpu_tbe.errors import Error
 from cpu_tbe.live.errors import Unavailable
 from cpu_tbe.live.interface import (
     CanarySet,
+    Checked,
     Exported,
     LiveModel,
     Refreshed,
@@ -68,6 +69,11 @@ def _attach(message: Load, blocks: list[SharedBlock], threads: int | None) -> Lo
     model = Model(*read_contents(store, tensors), threads, lock_in(blocks[0]), manifest, store.allocator)
     model.warm()
     return LoadedSnapshot(snapshot, model, store, files)
+
+
+def _to_send(change: Update) -> Any:
+    """A delta's bytes go from their memory straight to the socket."""
+    return pickle.PickleBuffer(change) if isinstance(change, Delta) else Change.of(change)
 
 
 class WorkerModel:
@@ -153,9 +159,11 @@ class WorkerModel:
         sequence: int | None = None,
         if_revision: int | None = None,
     ) -> Updated:
-        # A delta's bytes go from their memory straight to the socket.
-        sent: Any = pickle.PickleBuffer(change) if isinstance(change, Delta) else Change.of(change)
+        sent = _to_send(change)
         return self._forward(LiveModel.update, sent, producer=producer, sequence=sequence, if_revision=if_revision)
+
+    def check(self, change: Update) -> Checked:
+        return self._forward(LiveModel.check, _to_send(change))
 
     def refresh(
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None

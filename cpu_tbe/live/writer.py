@@ -10,6 +10,7 @@ from cpu_tbe.live.group_commit import GroupCommit
 from cpu_tbe.live.history import History, storage_errors
 from cpu_tbe.live.interface import (
     CanarySet,
+    Checked,
     Exported,
     LiveModel,
     LiveSettings,
@@ -30,7 +31,7 @@ from cpu_tbe.live.replica import Replica
 from cpu_tbe.live.startup import start_from
 from cpu_tbe.live.state import LiveState
 from cpu_tbe.live.state_folder import claim_state_folder
-from cpu_tbe.snapshot.position import STREAM
+from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.snapshot.root import Root
 from cpu_tbe.system.arrays import MAX_INT64, as_count
 from cpu_tbe.system.background import in_background
@@ -113,6 +114,27 @@ class Writer:
         self._require_direct_writes()
         return self.commits.commit([PendingUpdate(change, producer, sequence, if_revision)])
 
+    def check(self, change: Update) -> Checked:
+        update = PendingUpdate(change, None, None, None)
+        return in_background(self._check, update) if update.change.head else self._check(update)
+
+    def _check(self, update: PendingUpdate) -> Checked:
+        state, changes = self.state, update.change.tables
+        update.try_to_prepare(state.loaded)
+        with state.writes.exclusive():
+            state.require_open()
+            update.check(state.history.latest, state.loaded)
+            (model, snapshot), revision, position = self.current(), state.history.latest.revision, state.position()
+        tables = {name: model.tbe.tables[name] for name in changes}
+        may_fill = any(changes[name].keys and t.key_map and not t.key_map.settings.evict for name, t in tables.items())
+        return Checked(
+            snapshot,
+            revision,
+            {name: model.id_rules.describe(name, t.ids.astype("int64")) for name, t in changes.items() if len(t.ids)},
+            {name: table.format for name, table in tables.items()},
+            position.number if self._replica and (may_fill or update.change.base) else None,
+        )
+
     def refresh(
         self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
     ) -> Refreshed:
@@ -158,8 +180,8 @@ class Writer:
             history.require_folder()  # with a failed log, an export is the way to save the updates
             assert history.folder is not None
             included: dict[str, int | str] = {**history.producers.highest()}
-            if self._replica:
-                included[STREAM] = str(state.position())
+            if self._replica or STREAM in included:
+                included[STREAM] = str(state.position() if self._replica else Position(int(included[STREAM])))
             return exports.export(history.folder, state.loaded, included)
 
     def compact(self) -> None:

@@ -115,6 +115,11 @@ def _included(producers: Mapping[str, int | str]) -> tuple[dict[str, int], str]:
     try:
         if isinstance(position := given.get(STREAM), str):
             given[STREAM], token = Position.parse(position)
+        elif position:
+            raise SnapshotError(
+                f"entry {position} of the stream needs its token, as in {position}:9f2c41d07ab35e68, or a replica "
+                "could not tell the stream from a rebuilt one; `client.last_published` and `push --json` give both"
+            )
         return msgspec.msgpack.decode(pack(given), type=dict[str, int]), token
     except (ValueError, msgspec.ValidationError, *PACKING_ERRORS) as error:
         raise SnapshotError(f"producers must map names to whole sequence numbers: {error}") from None

@@ -46,7 +46,7 @@ class Manifest(Settings, frozen=True, kw_only=True):
     @property
     def includes(self) -> dict[str, int | str]:
         """`producers`, in the form that writes another snapshot with the same."""
-        return {**self.producers, **({STREAM: str(self.position)} if self.stream_token else {})}
+        return {**self.producers, **({STREAM: str(self.position)} if STREAM in self.producers else {})}
 
 
 def table_key(table: str) -> str:

@@ -2,7 +2,7 @@
 
 from cpu_tbe.torch.conversion import convert
 from cpu_tbe.torch.modules import EmbeddingBagCollection, EmbeddingCollection, TableBatchedEmbeddings
-from cpu_tbe.torch.publisher import Published, Publisher
+from cpu_tbe.torch.publisher import Published, Publisher, RolledBack
 from cpu_tbe.torch.sources import to_tbe
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "EmbeddingCollection",
     "Published",
     "Publisher",
+    "RolledBack",
     "TableBatchedEmbeddings",
     "convert",
     "to_tbe",

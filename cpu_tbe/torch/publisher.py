@@ -1,8 +1,8 @@
 """Keeping a server equal to a module in training.
 
 Nothing is assumed of the server. Its digests are read whenever it is not where the last publish left it, and each
-update names the revision that it was worked out against. That one rule covers restarts, lost replies, refreshes,
-roll-backs and other writers.
+update names the revision that it was worked out against. That one rule covers restarts, lost replies, refreshes
+and other writers. Only a roll-back stops it.
 """
 
 import contextlib
@@ -17,8 +17,10 @@ import torch
 from cpu_tbe.client import Client, OutcomeUnknown, ServerError, Unreachable
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.embedding.keys import Keys
-from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
+from cpu_tbe.errors import BadValue, Error, InvalidInput, shown, unknown
 from cpu_tbe.live.errors import RevisionMismatch
+from cpu_tbe.live.stream import StreamError
+from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe.torch.managed_collisions import managed_tables
@@ -32,6 +34,12 @@ _Status: TypeAlias = Mapping[str, Any]
 _RETRIES = 3
 _CATCH_UP_SECONDS, _POLL_SECONDS = 30.0, 0.05
 _COUNTERS = ("num_batches_tracked", "*.num_batches_tracked")  # which no score depends on
+
+
+class RolledBack(Error):
+    """A publish that would undo a roll-back."""
+
+    code = "rolled_back"
 
 
 @dataclass(frozen=True)
@@ -83,16 +91,25 @@ class Publisher:
         self._first_digests = {key: digest(tensor) for key, tensor in ModuleState(module).tensors.items()}
         self._id_rules: dict[str, str] = {}  # as first seen
         self._served: _Served | None = None
+        self._accepted: int | None = None  # the stream's last entry that this publisher may write over
+        self._in_doubt: set[str] = set()  # the tokens of its own entries that may follow that one
 
     def publish(self) -> Published:
         """Send all that differs, as one revision. Call it between training steps.
 
-        After any error it can simply be called again, and then sends whatever the server still lacks.
+        After any error but `RolledBack` it can simply be called again, and then sends whatever the server still lacks.
         """
         for _ in range(_RETRIES):
             with contextlib.suppress(RevisionMismatch, OutcomeUnknown):
                 return self._publish()
         return self._publish()
+
+    def resume(self) -> None:
+        """Go on after a roll-back: the next `publish` makes the server equal to the module again."""
+        if end := self._client.stream_end():
+            self._accepted = end.number
+        else:
+            self._client.resume()
 
     def _publish(self) -> Published:
         served, state = self._current(), ModuleState(self._module)
@@ -110,11 +127,6 @@ class Publisher:
         digests = {name: digest(weight) for name, weight in head.items()}
         new_head = {name: _floats(name, head[name]) for name in head if digests[name] != served.head.get(name)}
         changes = {name: diff.change for name, diff in diffs.items() if diff.change}
-        if copied := [name for name in changes if served.tables[name].has_copy]:  # it would halt a stream's replicas
-            raise InvalidInput(
-                f"table {copied[0]!r} has changed, but takes no updates, as the model also uses it whole; convert the "
-                "module again, and refresh"
-            )
         version = self._send(Change(changes), new_head, served.version) if changes or new_head else served.version
         self._served = _Served(version, served.status, {name: diff.after for name, diff in diffs.items()}, digests)
         return Published(
@@ -127,7 +139,13 @@ class Publisher:
 
     def _send(self, change: Change, head: Mapping[str, Floats], base: _Version) -> _Version:
         try:
-            reply = self._client.update(change, head=head, if_revision=base.revision)
+            if base.position is None:
+                reply = self._client.update(change, head=head, if_revision=base.revision)
+            else:
+                reply = self._client.update(change.under(self._id_rules), head=head, if_position=base.position.number)
+        except StreamError as error:
+            self._in_doubt.add(error.token)
+            raise
         except ServerError as error:
             if error.code == RevisionMismatch.code:
                 raise RevisionMismatch(f"something else keeps changing the served model: {error}") from None
@@ -142,18 +160,12 @@ class Publisher:
             ) from None
         if base.position is None:
             return _Version(reply["snapshot"], reply["revision"])
-        if reply["position"] != base.position.number + 1:
-            raise RevisionMismatch("something else keeps publishing to the model's stream")
+        self._accepted = reply["position"]
         return base._replace(position=Position.parse(str(self._client.last_published)))
 
     def _current(self) -> _Served:
-        end = self._client.stream_end()
-        try:
-            status = self._status()
-        except (Unreachable, ServerError):
-            if end is None or not self._served or self._served.version.position != end:
-                raise
-            return self._served  # a stream takes entries while a replica is down
+        end, status = self._client.stream_end(), self._status()
+        self._refuse_after_rollback(status, end)
         if not self._served or self._served.version != _version(status, end):
             self._served = None
             status = status if end is None else self._caught_up(end)
@@ -162,6 +174,24 @@ class Publisher:
             tables = {n: ServedTable.from_pages(n, x, self._pages(n, version)) for n, x in status["tables"].items()}
             self._served = _Served(version, status, tables)
         return self._served
+
+    def _refuse_after_rollback(self, status: _Status, end: Position | None) -> None:
+        """A stream is rolled back by publishing the old weights, so anyone else's entry to them counts as one."""
+        go_on = "so nothing was published. Once the module has good weights, call the Publisher's resume()"
+        if end is None:
+            if (revision := status["rolled_back"]) is not None:
+                raise RolledBack(f"the model was rolled back at revision {revision}, {go_on}, or POST :resume")
+            return
+        last = end.number if self._accepted is None else self._accepted
+        for entry in self._client.stream_entries(last, end.number):
+            change = read_delta(np.frombuffer(entry.delta, np.uint8))
+            overlaps = change.head or change.tables.keys() & status["tables"].keys()
+            if entry.position.number != last + 1 or (overlaps and entry.position.token not in self._in_doubt):
+                break
+            last += 1
+        if last < end.number:
+            raise RolledBack(f"entry {last + 1} of the stream is another writer's and may be a roll-back, {go_on}")
+        self._accepted, self._in_doubt = end.number, set()
 
     def _status(self) -> _Status:
         """Without the tables of item vectors, for which the module has no tensor."""

@@ -53,7 +53,6 @@ class ServedKeys:
 class ServedTable:
     codec: RowCodec
     digests: Ints  # [rows, 2]; or, with `keyed`, of its keyless rows and then of its keys
-    has_copy: bool  # in the head, which an update would not reach
     keyed: ServedKeys | None = None
 
     @classmethod
@@ -70,13 +69,13 @@ class ServedTable:
         codec, digests = RowCodec(name, info["dim"], info["format"], page["method"]), np.zeros((start, 2), np.int64)
         digests[:, _PACKED] = np.concatenate(parts)
         if "keys" not in info:
-            return cls(codec, digests, page["has_copy"])
+            return cls(codec, digests)
         held, keyless = KeyRows(Keys.joined(keys), np.concatenate(rows)), np.array(info["keys"]["keyless_rows"], "i8")
         fixed = np.flatnonzero(np.isin(held.rows, page["reserved"]))
         keyed = ServedKeys(
             held.keys, info["keys"]["capacity"], keyless, KeyRows(held.keys.take(fixed), held.rows[fixed])
         )
-        return cls(codec, digests[np.concatenate([keyless, held.rows])], page["has_copy"], keyed)
+        return cls(codec, digests[np.concatenate([keyless, held.rows])], keyed)
 
 
 class _Rows:

@@ -7,11 +7,12 @@ import pytest
 import redis
 
 import cpu_tbe
-from cpu_tbe import Client
 from cpu_tbe.bench.serve_load import HOST, free_port
 from tests.live import test_replicas
-from tests.live.test_replicas import KEY, NO_SERVER, change, column, publish, reaches, replica, save
+from tests.live.test_replicas import KEY, change, client_of, column, publish, reaches, replica, save
 from tests.released.broker import PROGRAM
+
+checker = test_replicas.checker
 
 pytestmark = pytest.mark.slow
 NODE = 'save ""', "repl-diskless-sync-delay 0", "repl-ping-replica-period 1"
@@ -85,7 +86,7 @@ def test_a_cluster_through_a_failover_and_a_moved_slot(tmp_path, start):
     assert publish(f"redis://{other.address}", 1)["position"] == 1
     assert publish(f"valkey://{HOST}:{free_port()},{spare.address}", 2)["position"] == 2
     url = f"redis://{owner.address}"  # the only node that they are told of is the one that will die
-    with replica(tmp_path, url) as live, Client(NO_SERVER, "m", stream=url) as client:
+    with replica(tmp_path, url) as live, client_of(url) as client:
         assert client.update(change(3, 3))["position"] == 3
         reaches(live, 3)
         eventually(lambda: spare.client.info("replication")["master_repl_offset"] >= offset_of(owner))
@@ -96,7 +97,7 @@ def test_a_cluster_through_a_failover_and_a_moved_slot(tmp_path, start):
         other.send("CLUSTER", "SETSLOT", slot, "IMPORTING", spare.id)
         spare.send("CLUSTER", "SETSLOT", slot, "MIGRATING", other.id)
         spare.send("MIGRATE", HOST, other.port, "", 0, 5000, "KEYS", KEY, f"{KEY}:state")
-        with Client(NO_SERVER, "m", stream=f"redis://{last.address}", timeout=1) as hasty:
+        with client_of(f"redis://{last.address}", timeout=1) as hasty:
             with pytest.raises(cpu_tbe.Error) as refused:
                 hasty.update(change(5, 50))
             assert refused.value.code == "stream_unavailable" and "may or may not" not in str(refused.value)
@@ -125,7 +126,7 @@ def test_sentinels_through_a_planned_failover_and_a_crash(tmp_path, start):
         port = sentinel.client.sentinel_master("ctr")["port"]
         return next(node for node in (first, *spares) if node.port == port)
 
-    with replica(tmp_path, url) as live, Client(NO_SERVER, "m", stream=url, broker_replicas=1) as client:
+    with replica(tmp_path, url) as live, client_of(url, broker_replicas=1) as client:
         client.update(change(1, 1))
         reaches(live, 1)
         assert list(first.client.info("keyspace")) == ["db2"]
@@ -148,5 +149,5 @@ def test_sentinels_through_a_planned_failover_and_a_crash(tmp_path, start):
 @pytest.mark.parametrize("url", ["redis+sentinel://host", "redis+other://host/x", "redis://:secret@a:1,b:x", "host:1"])
 def test_a_url_that_cannot_work_is_refused_without_being_shown(url):
     with pytest.raises(cpu_tbe.InvalidInput, match="must look like") as refused:
-        Client(NO_SERVER, "m", stream=url)
+        client_of(url)
     assert "secret" not in str(refused.value)

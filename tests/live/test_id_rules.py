@@ -1,6 +1,7 @@
 """An update never lands on another id's row because the mapping from raw values to rows changed."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -126,8 +127,16 @@ def test_rows_that_a_client_looked_up_before_a_refresh(tmp_path):
         client.update({"t": (rows, [[50.0]])})
         save_words(tmp_path / "m/3", "ABC")
         client.refresh()
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(client.rows_for, "word", ["A"]).result()
         with pytest.raises(cpu_tbe.Error, match="another rule"):
             client.update({"t": (rows, [[99.0]])})
+        rows = client.rows_for("word", ["C"])
+        save_words(tmp_path / "m/4", "ACB")
+        client.refresh()
+        with pytest.raises(cpu_tbe.Error, match="another rule"):  # rows from both sides of a refresh
+            client.update({"t": ([*rows, *client.rows_for("word", ["A"])], [[99.0], [1.0]])})
+        client.refresh(3)
         body = {"tables": {"t": {"ids": [1], "rows": [[99.0]], "id_rule": rule}}}
         assert server.http.post("/v1/models/m:update", json=body).json()["code"] == "id_rule_changed"
         client.update({"t": (client.rows_for("word", ["C"]), [[99.0]])})

@@ -1,5 +1,6 @@
 """Keyed tables in a live model: every promise, against a Python dict."""
 
+import contextlib
 import random
 import struct
 import threading
@@ -16,6 +17,7 @@ from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live import errors, loading, update_log
 from cpu_tbe.live.diffing import write_diff
+from cpu_tbe.live.stream import Stream
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.id_rules import IdRuleChanged
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
@@ -290,14 +292,13 @@ def test_replicas_agree_whatever_snapshot_each_started_from(tmp_path):
         save(tmp_path / "m/1", ["a"], capacity=9, evict="oldest").parent,
         DictTable(["a"], [1], 9, "oldest"),
     )
-    with broker() as (url, connection), cpu_tbe.Client("http://127.0.0.1", "m", stream=url) as client:
+    with broker() as (url, connection), contextlib.closing(Stream(url, "m", 5)) as stream:
 
         def publish(count):
             nonlocal expected
             for update in (random_update(rng, make_key, 25, 5) for _ in range(count)):
                 expected, delta = expected.after(*update), encode_delta({"t": by_key(*update)})
-                (tmp_path / "delta").write_bytes(delta)
-                client.push(tmp_path / "delta")
+                stream.publish(delta, None, None)
 
         publish(30)
         with opened(root, follow=url) as first:
@@ -310,9 +311,6 @@ def test_replicas_agree_whatever_snapshot_each_started_from(tmp_path):
                     assert (contents(table), eviction_order(table)) == (expected.values, list(expected.held))
                     assert table.keys() == table_of(first).keys()
         assert read_stream(connection, "m")["entries"]["0-1"]["version"] == "2"
-        (tmp_path / "delta").write_bytes(encode_delta({"t": by_key([7], [1], ["7"])}))
-        with pytest.raises(cpu_tbe.InvalidInput, match="both written and deleted"):
-            client.push(tmp_path / "delta")
 
 
 def test_the_check_before_a_refresh_counts_maps_and_no_spare_row(tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,25 +18,44 @@ import cpu_tbe
 from cpu_tbe import TBE, Client, Model, Table
 from cpu_tbe.bench.replicas import broker
 from cpu_tbe.bench.serve_load import free_port
+from cpu_tbe.embedding.change import Change
+from cpu_tbe.errors import TableFull
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.positions import stream_fields
+from cpu_tbe.live.stream import Stream
 from cpu_tbe.live.writer import open_live
 from cpu_tbe.model.reshard import reshard
 from cpu_tbe.snapshot.delta import encode_delta
 from tests.bench.commands import bench
-from tests.live.models import save_words, values_of
+from tests.live.models import save_words, values_of, with_towers
 from tests.serving import serving
 
 if not (shutil.which("valkey-server") or shutil.which("redis-server")):
     pytest.skip("neither valkey-server nor redis-server is installed", allow_module_level=True)
 
 KEY = "cpu-tbe:{m}"
-NO_SERVER = f"http://127.0.0.1:{free_port()}"
+CHECKER = types.SimpleNamespace(url=None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def checker(tmp_path_factory):
+    """A server for clients to check their entries with, since the replicas under test come and go."""
+    save(path := tmp_path_factory.mktemp("checker") / "m")
+    with serving(path, "--threads", 1) as server:
+        CHECKER.url = server.url
+        yield
+
+
+def client_of(url, **options):
+    return Client(CHECKER.url, "m", stream=url, **options)
 
 
 def save(path, value=0, position=None):
+    """A position without a token is stored as an earlier release could."""
     tables = [Table.from_float(name, np.full((50, 4), value), "fp32") for name in "ab"]
-    Model.from_tbe(TBE(tables)).save(path, producers={} if position is None else {"stream": position})
+    Model.from_tbe(TBE(tables)).save(
+        path, producers={} if position is None else {"stream": position if ":" in str(position) else f"{position}:"}
+    )
 
 
 def change(row, value):
@@ -58,7 +79,7 @@ def url(tmp_path):
 
 def publish(url, *rows, **options):
     """Entry n sets row n to n."""
-    with Client(NO_SERVER, "m", stream=url) as client:
+    with client_of(url) as client:
         return [client.update(change(row, row), **options) for row in rows][-1]
 
 
@@ -103,7 +124,9 @@ def test_a_replica_resumes_and_survives_the_brokers_restart(tmp_path):
 
 @pytest.mark.parametrize("fault", ["cannot be applied", "was trimmed", "cannot read the delta"])
 def test_it_halts_before_a_bad_or_missing_entry_until_a_snapshot_covers_it(tmp_path, url, fault):
-    publish(url, 1, 50 if fault == "cannot be applied" else 2, 3, 4)
+    with contextlib.closing(Stream(url, "m", 5)) as stream:
+        for row in (1, 50 if fault == "cannot be applied" else 2, 3, 4):
+            stream.publish(encode_delta(change(row, row)), None, None)
     with redis.Redis.from_url(url, protocol=2) as raw:
         if fault == "was trimmed":
             raw.xdel(KEY, "0-2")
@@ -193,7 +216,7 @@ def test_publishing_again_and_refusals(url):
     for row, sequence in ((2, 2**62 + 1), (1, 2**62)):
         with pytest.raises(cpu_tbe.Error, match=f"must exceed {2**62 + 1}"):
             publish(url, row, producer="trainer", sequence=sequence)
-    with Client(NO_SERVER, "m", stream=url) as client:
+    with client_of(url) as client:
         for update, more in ((change(1, np.nan), {}), (change(-1, 1), {}), (change(1, 1), {"if_revision": 0})):
             with pytest.raises(cpu_tbe.InvalidInput):
                 client.update(update, **more)
@@ -211,7 +234,10 @@ def test_from_the_command_line_to_every_worker(tmp_path, url):
     (tmp_path / "delta").write_bytes(encode_delta(change(1, 1)))
     save_file(dict.fromkeys("ab", np.full((50, 4), 7, np.float32)), tmp_path / "new.safetensors")
     with serving(tmp_path / "m", "--follow", url, "--workers", 2) as server, Client(server.url, "m") as client:
-        assert command("push", "delta", "--model", "m", "--stream", url).stdout == "published as entry 1\n"
+        assert (
+            command("push", "delta", "--model", "m", "--stream", url, "--url", server.url).stdout
+            == "published as entry 1\n"
+        )
         eventually(lambda: client.status()["stream"] == {"position": 1, "lag": 0, "stale": False, "problem": None})
         assert (
             command("convert", "new.safetensors", "m/2", "--format", "fp32", "--includes", "stream=0").returncode == 0
@@ -254,10 +280,10 @@ def copy_of(url, folder):
 @pytest.mark.parametrize("recorded_by", ["export", "trainer", "resharding"])
 def test_a_snapshot_notices_a_failover_that_lost_its_entries(tmp_path, url, recorded_by):
     with copy_of(url, tmp_path / "copy") as (standby, raw):
-        with Client(NO_SERVER, "m", stream=url, broker_replicas=1) as client:
+        with client_of(url, broker_replicas=1) as client:
             client.update(change(1, 1))
         raw.replicaof("NO", "ONE")
-        with Client(NO_SERVER, "m", stream=url) as client:
+        with client_of(url) as client:
             for row in (2, 3):
                 client.update(change(row, row))
         with replica(tmp_path, url) as live:
@@ -287,7 +313,7 @@ def test_a_refresh_to_another_streams_snapshot_is_refused(tmp_path, url):
 
 
 def test_publishing_can_wait_for_the_brokers_replicas(tmp_path, url):
-    with Client(NO_SERVER, "m", stream=url, broker_replicas=1, timeout=1) as client:
+    with client_of(url, broker_replicas=1, timeout=1) as client:
         with pytest.raises(cpu_tbe.Error, match="entry 1 was added, but only 0 of the 1"):
             client.update(change(1, 1), producer="p", sequence=1)
         with copy_of(url, tmp_path / "copy") as (_, raw):
@@ -311,11 +337,17 @@ def test_a_broker_that_is_cut_off_from_its_primary_makes_replicas_stale(tmp_path
         reaches(live, 2)
 
 
-def test_an_entry_is_not_applied_under_another_id_rule(tmp_path, url):
+@pytest.mark.parametrize("pushed", [False, True])
+def test_an_entry_is_not_applied_under_another_id_rule(tmp_path, url, pushed):
     save_words(tmp_path / "old/m/1", "AC")
+    (tmp_path / "delta").write_bytes(encode_delta(update := {"t": ([1], [[99.0]])}))
     with serving(tmp_path / "old/m", "--follow", url) as server, Client(server.url, "m", stream=url) as client:
-        client.update({"t": ([1], [[99.0]])})
+        client.push(tmp_path / "delta") if pushed else client.update(update)
         eventually(lambda: client.lookup({"word": ["C"]}).embeddings["word"][0, 0] == 99)
+        server.kill()
+        with pytest.raises(cpu_tbe.Error, match="nothing was published"):
+            client.push(tmp_path / "delta") if pushed else client.update(update)
+        assert client.stream_end().number == 1
     for words, problem, values in (("ABC", "another rule", [1, 2, 3]), ("ACB", None, [1, 99, 2])):
         save_words(tmp_path / words / "m/1", words, producers={"stream": 0})
         with replica(tmp_path / words, url) as live:
@@ -336,3 +368,67 @@ def test_a_canary_on_a_replica_has_a_position_only_once_promoted(tmp_path, url):
         publish(url, 3)
         reaches(live, 3)
         assert column(live, 4) == [9, 9, 2, 3]
+
+
+def test_no_entry_of_a_client_halts_a_replica(tmp_path, url):
+    tables = [Table.from_float(name, np.zeros((4, 3)), "fp16") for name in "ab"]
+    with_towers([*tables, Table.from_float("k", [[0]], "fp32", keys=[7], capacity=3)], 0).save(tmp_path / "m/2")
+    row = np.ones((1, 3))
+    bad = {
+        "outside": {"a": ([4], row)},
+        "unknown table": {"c": ([0], row)},
+        "its dim is 3": {"a": ([0], np.ones((1, 4)))},
+        "fp16 holds": {"a": ([0], row * 1e6)},
+        "has no keys": {"a": {"keys": [1], "rows": row}},
+        "is keyed": {"k": ([0], [[1]])},
+        "both written and deleted": {"k": {"keys": [7], "rows": [[1]], "delete": [7]}},
+        "has shape": Change.of({}, {"query.0.bias": [1]}),
+        "applies to the weights": Change(Change.of({"a": ([0], row)}).tables, base="0" * 32),
+    }
+    with serving(tmp_path / "m", "--follow", url) as server, Client(server.url, "m", stream=url) as client:
+        for message, update in bad.items():
+            with pytest.raises(cpu_tbe.Error, match=message):
+                client.update(update)
+        assert client.stream_end().number == 0
+
+        delta = Change(Change.of({"a": ([0], row)}).tables, base=client.status()["digest"])
+        assert [client.update(delta, producer="p", sequence=1)["duplicate"] for _ in range(2)] == [False, True]
+        with pytest.raises(cpu_tbe.Error, match="ends at entry 1"):
+            client.update({"a": ([0], row)}, if_position=0)
+
+        def insert(key):
+            with contextlib.suppress(TableFull):
+                return client.update({"k": {"keys": [key], "rows": [[key]]}})
+
+        with ThreadPoolExecutor(6) as pool:  # each would fit alone
+            assert sum(map(bool, pool.map(insert, range(6)))) == 2
+        client.update({"k": {"delete": [7]}})
+        assert insert(8)["position"] == 5
+        eventually(lambda: client.status()["stream"] == {"position": 5, "lag": 0, "stale": False, "problem": None})
+
+
+def test_a_snapshot_must_record_its_entrys_token(tmp_path):
+    save(tmp_path / "stored", position=2)
+    with pytest.raises(cpu_tbe.SnapshotError, match="needs its token"):
+        Model.load(tmp_path / "stored").save(tmp_path / "new", producers={"stream": 2})
+    reshard(tmp_path / "stored", tmp_path / "new", None)
+    assert Model.load(tmp_path / "new").manifest.producers == {"stream": 2}
+
+
+def test_going_back_needs_no_entry_that_was_trimmed(tmp_path, url):
+    publish(url, 1, 2)
+    with replica(tmp_path, url) as live, redis.Redis.from_url(url) as raw:
+        reaches(live, 2)
+        save(tmp_path / "m/2", 9, position=2)
+        live.refresh()
+        raw.xtrim(KEY, 0, approximate=False)
+        publish(url, 3)
+        reaches(live, 3)
+        assert live.refresh(1).restored_updates == 2
+        publish(url, 4)
+        reaches(live, 4)
+        assert column(live) == [0, 1, 2, 3, 4, 0]
+        raw.xtrim(KEY, 0, approximate=False)
+        live.refresh()
+        reaches(live, 4)
+        assert column(live) == [9, 9, 9, 3, 4, 9]

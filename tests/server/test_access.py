@@ -17,7 +17,7 @@ from tests.server.models import refused
 from tests.serving import serving
 
 CANARY_WRITES = (":load_canary", ":promote", ":drop_canary")
-WRITES = (":update", ":refresh", ":rollback", ":export", *CANARY_WRITES, "/load", "/unload")
+WRITES = (":update", ":refresh", ":rollback", ":export", ":check", ":resume", *CANARY_WRITES, "/load", "/unload")
 
 
 def test_tokens_guard_every_route_over_tls(roots, tmp_path):

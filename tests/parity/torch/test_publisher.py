@@ -16,7 +16,7 @@ import cpu_tbe
 from cpu_tbe.bench.replicas import broker
 from cpu_tbe.bench.serve_load import free_port
 from cpu_tbe.client import ServerError, Unreachable
-from cpu_tbe.torch import Publisher, convert
+from cpu_tbe.torch import Publisher, RolledBack, convert
 from tests.parity.torch import managed
 from tests.parity.torch.test_convert import assert_close
 from tests.parity.torch.test_convert_torchrec import jagged
@@ -161,7 +161,13 @@ def test_a_server_that_is_changed_under_it(trainer, server, snapshot):
     trainer.rows["tt9"] = 9
     trainer.step()
     trainer.publish()
-    client.rollback(before)
+    revision = client.rollback(before)["revision"]
+    for _ in range(2):  # a trainer that restarts is held too
+        with pytest.raises(RolledBack, match=f"revision {revision}.*resume"):
+            trainer.publisher.publish()
+        trainer.restart()
+    assert client.status()["revision"] == revision
+    trainer.publisher.resume()
     assert trainer.publish().rows > USERS
     client.update({"users": ([3], np.ones((1, 8)))})
     assert trainer.publish().rows == 1
@@ -384,9 +390,21 @@ def test_a_stream(snapshot, tmp_path):
         assert trainer.publish().position == trainer.publish().position == 1
         server.kill()
         trainer.step()
-        assert trainer.publisher.publish().position == 2
+        with pytest.raises(Unreachable):
+            trainer.publisher.publish()
         server.start()
+        with cpu_tbe.Client(server.url, "m", stream=url, broker_replicas=1, timeout=1) as unsure:
+            publisher = Publisher(trainer.module, unsure, keys={"films": trainer.rows})
+            with pytest.raises(cpu_tbe.Error, match="entry 2 was added"):
+                publisher.publish()
+            assert publisher.publish().position == 2  # it knows that entry for its own
+        with pytest.raises(RolledBack, match="entry 2 "):
+            trainer.publisher.publish()
+        trainer.publisher.resume()
         trainer.client.update({"users": ([3], np.ones((1, 8)))})
+        with pytest.raises(RolledBack, match="entry 3 "):
+            trainer.publisher.publish()
+        trainer.publisher.resume()
         assert trainer.publish().rows == 1
         trainer = Trainer(trainer.client)
         assert trainer.publish().deleted_keys == 2

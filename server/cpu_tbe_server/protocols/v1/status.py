@@ -58,6 +58,7 @@ class ModelInfo(Struct, kw_only=True):
     oldest_revision: int
     snapshots: list[int]
     pinned: bool
+    rolled_back: int | None  # the revision of the last roll-back, until `:resume`
     digest: str | None
     writable: bool
     why_not_writable: str | None

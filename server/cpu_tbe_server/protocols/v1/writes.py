@@ -8,7 +8,7 @@ from msgspec.json import Decoder
 
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.live.interface import CanarySet, Exported, Refreshed, RolledBack, Updated
+from cpu_tbe.live.interface import CanarySet, Checked, Exported, Refreshed, Resumed, RolledBack, Updated
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
 from cpu_tbe_server.protocols.v1 import examples
@@ -38,6 +38,12 @@ def update(request: HttpRequest) -> Reply:
     """
     change, options = parse_update(request)
     return json_reply(request.served.live.update(change, **options))
+
+
+def check(request: HttpRequest) -> Reply:
+    """Refuse an update that a replica could not apply, and change nothing. Publishers to a stream ask this first."""
+    change, _ = parse_update(request)
+    return json_reply(request.served.live.check(change))
 
 
 def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
@@ -104,6 +110,11 @@ def rollback(request: HttpRequest) -> Reply:
     return json_reply(request.served.live.rollback(**_parse_arguments(request, m.RollbackRequest)))
 
 
+def resume(request: HttpRequest) -> Reply:
+    """Let publishers go on after a roll-back."""
+    return json_reply(request.served.live.resume(**_parse_arguments(request, m.Write)))
+
+
 def export(request: HttpRequest) -> Reply:
     """Write the live weights as a snapshot under the state folder."""
     return json_reply(request.served.live.export(**_parse_arguments(request, m.Write)))
@@ -119,8 +130,10 @@ _READ, _WRITE = Permission.READ, Permission.WRITE
 ROUTES = [
     *at_each_version(Route("POST", f"{MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows)),
     Route("POST", f"{MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
+    Route("POST", f"{MODEL}:check", _WRITE, check, Checked, m.UpdateRequest, examples.update, takes_deltas=True),
     Route("POST", f"{MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
     Route("POST", f"{MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
+    Route("POST", f"{MODEL}:resume", _WRITE, resume, Resumed, m.Write),
     Route("POST", f"{MODEL}:export", _WRITE, export, Exported, m.Write),
     Route("POST", f"{MODEL}:load_canary", _WRITE, load_canary, CanarySet, m.CanaryRequest),
     Route("POST", f"{MODEL}:promote", _WRITE, promote, Refreshed, m.PromoteRequest),
