@@ -91,7 +91,7 @@ def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
                 time.sleep(max(0.0, (due := first + number * batch / rate) - time.perf_counter()))
                 yield due
 
-        round_trips, visible = [], []
+        round_trips, visible = list[float](), list[float]()
         for due in on_schedule():
             alone.publish(encode_delta(update()), None, None)
             alone.read(len(round_trips), 1, 0)

@@ -31,7 +31,7 @@ def convert(
     tensor: Annotated[list[str] | None, typer.Option(help="Use only this key or glob; repeatable.")] = None,
     includes: Annotated[
         list[str] | None,
-        typer.Option(metavar="PRODUCER=N", help="The last update that the checkpoint includes; stream=N for replicas."),
+        typer.Option(metavar="PRODUCER=N", help="The last update that the checkpoint includes, or stream=N:TOKEN."),
     ] = None,
     format: Annotated[
         str | None,

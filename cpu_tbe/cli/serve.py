@@ -93,7 +93,7 @@ def serve(
         _option("state-dir", "Where updates are kept. Default: ROOT/.state, or ROOT.state beside a lone snapshot."),
     ] = None,
     watch: Annotated[
-        float, _option("watch", "Look for a newer snapshot this often; 0 never does.", min=0, metavar="SECONDS")
+        float, _option("watch", "Take newer snapshots, at start and this often.", min=0, metavar="SECONDS")
     ] = 0,
     log_bytes: Annotated[int, _size("log-bytes", "The update log's size before compaction.", None)] = 1 << 30,
     ssd: Annotated[

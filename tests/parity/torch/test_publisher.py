@@ -397,12 +397,13 @@ def test_a_stream(snapshot, tmp_path):
             publisher = Publisher(trainer.module, unsure, keys={"films": trainer.rows})
             with pytest.raises(cpu_tbe.Error, match="entry 2 was added"):
                 publisher.publish()
-            assert publisher.publish().position == 2  # it knows that entry for its own
+            with pytest.raises(cpu_tbe.Error, match="entry 3 was added"):  # it knows the last one for its own
+                publisher.publish()
         with pytest.raises(RolledBack, match="entry 2 "):
             trainer.publisher.publish()
         trainer.publisher.resume()
         trainer.client.update({"users": ([3], np.ones((1, 8)))})
-        with pytest.raises(RolledBack, match="entry 3 "):
+        with pytest.raises(RolledBack, match="entry 4 "):
             trainer.publisher.publish()
         trainer.publisher.resume()
         assert trainer.publish().rows == 1
