@@ -237,3 +237,21 @@ def test_a_table_past_2_gb_is_streamed(tmp_path):
     assert int(printed.partition("VmHWM:")[2].split()[0]) < 1_000_000  # kB
     found = cpu_tbe.Model.load(tmp_path / "1").predict({"x": [rows - 1, 0]})
     assert np.corrcoef(found[0], last[0])[0, 1] > 0.8 and not found[1].any()
+
+
+def test_an_input_of_text_is_refused_with_advice_that_works(tmp_path):
+    g = Graph()
+    rows = g.LabelEncoder(g.input("x", dtype=object), keys_strings=["a", "b"], values_int64s=[1, 2], default_int64=0)
+    g.nodes[-1].domain = "ai.onnx.ml"
+    message = refused(g.save(tmp_path, y=g.Gather(g.weight("t.weight", TABLE), rows)))
+    assert "input 'x' is text" in message and "`vocabulary`" in message
+    g, rows = lookup()
+    model = exact(g.save(tmp_path, y=rows), '[features]\nx = { vocabulary = ["", "a", "b"], unknown = 0 }')
+    np.testing.assert_array_equal(model.predict({"x": ["b", "new", "a"]}), TABLE[[2, 0, 1]])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float16, ml_dtypes.bfloat16])
+def test_an_empty_constant_converts(dtype, tmp_path):
+    g, rows = lookup()
+    ones = g.Concat(g.Cast(g.weight("nothing", np.empty(0, dtype)), to=TensorProto.FLOAT), np.ones(DIM), axis=0)
+    assert_reads(g.save(tmp_path, y=g.Mul(rows, ones)))

@@ -184,7 +184,7 @@ class Proof:
         values = self._edges[-1] + sum(values.size for values in signature.filled(1).values())
         return int(np.clip(_MOST_VALUES // values, 2 * _FEWEST_COMPARED, wanted))
 
-    def _cases(self, module: Module | None) -> list[_Case]:
+    def _cases(self) -> list[_Case]:
         cases = []
         for signature in self._signatures():
             examples = self._examples(signature)
@@ -193,16 +193,36 @@ class Proof:
                 examples.unusual(self._count(signature, _UNUSUAL)),
             ]
             cases.append(_Case(signature, self._taken_by_us(signature, joined(parts))))
-        if module:
-            cases.append(
-                _Case(
-                    self._signature,
-                    self._taken_by_us(
-                        self._signature, taken(self._signature.samples(module.example), slice(_ORDINARY))
-                    ),
-                )
-            )
         return cases
+
+    def _example(self, module: Module) -> _Case:
+        """All its rows, which the recorder then knows. None may be refused."""
+        case = _Case(self._signature, self._signature.samples(module.example))
+        try:
+            self._recorder.run(self._encoded(self._recorder.model, case.signature, case.samples))
+        except InvalidInput as error:
+            raise Mismatch(f"the converted model refuses the example: {error}") from None
+        return case
+
+    def _compare_example(self, model: Model, module: Module, case: _Case, allowed: Array) -> None:
+        """With what the module gives for the example as it came: one batch, in its own types."""
+        ours = self._ours(model, self._encoded(model, case.signature, case.samples))
+        for (name, output), result, first in zip(
+            self._outputs.items(), module.run(module.example), self._edges, strict=False
+        ):
+            if result.size != len(ours) * output.width:
+                raise Mismatch(f"the module's {shown(name)} has shape {list(result.shape)} for {len(ours)} rows")
+            expected = np.moveaxis(np.atleast_1d(result), output.batch_axis, 0).reshape(len(ours), -1)
+            found, limit = ours[:, first : first + output.width], allowed[:, first : first + output.width]
+            if expected.dtype.kind == "f":
+                wrong = ~(np.abs(found - expected) <= limit) & np.isfinite(expected).all(axis=1, keepdims=True)
+            else:
+                wrong = found.astype(object) != expected.astype(object)  # Python compares floats and integers exactly
+            for row, at in np.argwhere(wrong)[:1]:
+                raise Mismatch(
+                    f"on row {row} of the example, {shown(name)} is {found[row, at].item():.9g}, but the module gives "
+                    f"{expected[row, at]}"
+                )
 
     def _allowed(self, reference: Reference, excerpts: Excerpts, case: _Case, rounding: float = 0.0) -> Array:
         """What rounding does to each output is measured, by moving every weight and row in its last bits."""
@@ -237,7 +257,9 @@ class Proof:
         batch, limit = self._encoded(model, case.signature, case.samples), allowed(case)
         first = _Case(case.signature, taken(case.samples, slice(_FEWEST_COMPARED)))
         if not np.allclose(self._in_groups(run, first, 1), alone[:_FEWEST_COMPARED], _RELATIVE, _ABSOLUTE):
-            raise VerificationError(f"{source} gives different results for the same inputs; it may be in training mode")
+            raise VerificationError(
+                f"{source} gives different results for the same inputs; it draws random numbers, or keeps a state"
+            )
         ours, stable = self._ours(model, batch), np.ones(count, bool)
         for size, order in ((count, None), (5, np.random.default_rng(0).permutation(count))):
             together = self._in_groups(run, case, size, order)
@@ -294,7 +316,9 @@ class Proof:
         """`head_of` makes the head of the source, or of a variant of it."""
         head = head_of(self._source)
         self._recorder = RowRecorder(self._tables, Definition(self._features.plain, head=head))
-        cases, read = self._cases(module), self._recorder.ids()
+        cases, example = self._cases(), module and self._example(module)
+        cases += [_Case(example.signature, taken(example.samples, slice(_ORDINARY)))] if example else []
+        read = self._recorder.ids()
         excerpts = {
             tensor: (read[table], self._tables[table].rows_at(read[table]))
             for tensor, table in self._plan.tables.items()
@@ -308,12 +332,13 @@ class Proof:
             )
         if self._plan.engine.reason is None:
             self._in_context(model, compared[0])
-        if module:
+        if module and example:
 
             def allowed(case: _Case) -> Array:
                 return self._allowed(self._reference, excerpts, case, module.rounding)
 
             counts = [count_of(self._compare(model, module.run, case, allowed, "the module").samples) for case in cases]
+            self._compare_example(model, module, example, allowed(example))
             if counts[0] < _FEWEST_COMPARED and module.rounding < _RELATIVE:
                 raise Mismatch(f"the module takes too few of the generated rows to prove anything. {self._failure}")
         rng, variant = np.random.default_rng(0), without_last_squash(self._source)

@@ -68,7 +68,7 @@ class Source:
                 raise CheckpointError(
                     f"with {tensor}, the tensors that are not only looked up hold over {MAX_DENSE_VALUES:,} values"
                 )
-            values = tensor.values() if tensor.nbytes else np.empty(tensor.shape, tensor.dtype.lstrip("b"))
+            values = tensor.values() if tensor.nbytes else np.empty(tensor.shape, tensor.dtype.replace("bfl", "fl"))
             if tensor.dtype == "float64":  # a mask of the lowest double must stay finite
                 values = np.where(np.isfinite(values), np.clip(values, -_LARGEST, _LARGEST), values)
             self._arrays[name] = values.astype(np.float32, copy=False) if self.is_float(name) else values
@@ -280,6 +280,12 @@ def read_source(
     for value in (value for value in graph.input if value.name not in stored):
         if (name := names.get(value.name, value.name)) in source.names:
             raise CheckpointError(f"the model has two inputs named {shown(name)}")
+        if value.type.tensor_type.elem_type == TensorProto.STRING:
+            raise CheckpointError(
+                f"input {shown(name)} is text, which a graph cannot take here. Export the model without its lookup, so "
+                "that this input is the row number, and list the texts in the order of their rows as its `vocabulary`, "
+                "under [features] in a config; `unknown` there is the row for any other text"
+            )
         scope[value.name] = reader.define(name, {})
         source.inputs.append(ValueInfoProto(name=name, type=value.type))
     by_key: dict[str, str] = {}
