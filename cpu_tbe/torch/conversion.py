@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.snapshot.folder import require_new
 from cpu_tbe.system.arrays import Array
+from cpu_tbe.torch.branches import Frozen
+from cpu_tbe.torch.dataflow import Dataflow, Dropout
 from cpu_tbe.torch.fixed_tensors import with_fixed_tensors
 from cpu_tbe.torch.flat_module import FlatModule, evaluating
 from cpu_tbe.torch.managed_collisions import (
@@ -43,10 +45,12 @@ def convert(
     format: str = "int8",
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     dense_format: str = "fp32",
+    dynamic: Sequence[str] = (),
 ) -> None:
     """Write the whole module as a new snapshot, once it is proven to give what the module gives.
 
     `args` and `kwargs` are an example batch. Its tensors become columns, named after their dict keys or parameters.
+    `dynamic` names the columns whose length varies; the others keep the example's.
     `config` is a model.toml, or a dict of its sections. The module is read in evaluation mode, and left as it was.
     """
     from cpu_tbe_quant.config.model_config import config_of, read_config
@@ -62,12 +66,12 @@ def convert(
     managed = managed_tables(module)
     refuse_unsupported_parts(module, but=[table.collection for table in managed])
     example = tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
-    maps = [table.id_map() for table in managed]
+    maps, varying = [table.id_map() for table in managed], [dynamic] if isinstance(dynamic, str) else list(dynamic)
     if managed:
         check_ids_only_find_rows(module, managed, example, maps)
         example = with_row_numbers(managed, example)
     with without_maps(managed):
-        original = _imported(module, *example, settings, list(zip(managed, maps, strict=True)))
+        original = _imported(module, *example, settings, list(zip(managed, maps, strict=True)), varying)
     for note in write_model(original, Path(path), options):
         logging.getLogger("cpu_tbe").info("%s", note)
 
@@ -79,7 +83,7 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _array(tensor: torch.Tensor) -> Array:
-    array: Array = (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
+    array: Array = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).cpu().numpy()
     return array
 
 
@@ -99,12 +103,20 @@ def _reference(flat: FlatModule) -> "Module":
     return Module(run, {name: _array(x) for name, x in flat.example.items()}, 4 * coarsest)
 
 
+def _refuse_dropout(flat: FlatModule) -> None:
+    with evaluating(flat.module), Dataflow({}, {}) as flow:
+        outputs = flat.call(flat.example)
+    if found := sorted(source.description for source in flow.sources(outputs) if isinstance(source, Dropout)):
+        raise InvalidInput(f"the module cannot be converted. {found[0]}")
+
+
 def _imported(
     module: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     config: "ModelConfig",
     managed: Sequence[tuple[ManagedTable, IdMap]],
+    dynamic: Sequence[str],
 ) -> "Original":
     """By the first exporter whose graph passes the proof."""
     from cpu_tbe.torch.exporting import EXPORTERS, ExportFailed, source_of
@@ -114,7 +126,8 @@ def _imported(
     maps = {identity(table.weight): id_map for table, id_map in managed}
     spare_rows = {key: x.unknown for table, x in managed for key in table.features if isinstance(x.unknown, int)}
     with evaluating(module):
-        flat = FlatModule(_unwrapped(module), args, kwargs, spare_rows)
+        flat = FlatModule(_unwrapped(module), args, kwargs, spare_rows, dynamic)
+    _refuse_dropout(flat)
     defaults = {name: {"pad": "right", "padding": NO_ID} for name in flat.short_keys}
     defaults |= {name: defaults[name] | {"keep": "first"} for name in flat.dense_lengths}
     failures, named = [], module.named_parameters(remove_duplicate=False)
@@ -126,8 +139,14 @@ def _imported(
             id_maps = {state[key]: id_map for key, id_map in by_key.items() if key in state}
             with evaluating(module):
                 original = import_source(source, config, Origin(_reference(flat), flat.bags, defaults, state, id_maps))
+            for column, feature in original.definition.inputs.features.items():
+                if column in dynamic and feature.length and not config.given(column).get("length"):
+                    raise ExportFailed(
+                        f"dynamic names {shown(column)}, but the export takes it only at the example's length. Name "
+                        "every column that shares that length, or leave it out if the module's layers fix it"
+                    )
             return with_fixed_tensors(original, module, flat)
-        except (ExportFailed, CheckpointError, VerificationError) as error:
+        except (ExportFailed, Frozen, CheckpointError, VerificationError) as error:
             failures.append((name, error))
     reasons = {str(error): name for name, error in reversed(failures)}
     told = [f"With {name}: {reason}" for reason, name in reversed(reasons.items())] if len(reasons) > 1 else reasons

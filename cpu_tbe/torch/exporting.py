@@ -13,6 +13,7 @@ import torch
 from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.system.arrays import Array
+from cpu_tbe.torch.branches import shortcuts
 from cpu_tbe.torch.flat_module import FlatModule
 from cpu_tbe.torch.state import identity
 from cpu_tbe_quant.checkpoints.readers.torch_tensors import to_numpy, type_name
@@ -46,24 +47,18 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _free_axes(flat: FlatModule) -> list[dict[int, str]]:
-    """Of each column. A plain list of another length than the batch's is the ids or the offsets of bags."""
-    axes = []
-    for number, x in enumerate(flat.example.values()):
-        if flat.batch in x.shape and flat.batch > 1:
-            axes.append({list(x.shape).index(flat.batch): "batch"})
-        else:
-            axes.append({0: f"length {number}"} if x.dim() == 1 and len(x) > 1 and flat.has_offsets else {})
-    return axes
-
-
 def _names(count: int, kind: str) -> list[str]:
     return [f"{kind}.{number}" for number in range(count)]
 
 
 def with_dynamo(flat: FlatModule) -> onnx.ModelProto:
-    """Without its optimizer, which would fold weights together and copy them."""
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in _free_axes(flat))
+    """Without its optimizer, which would fold weights together and copy them.
+
+    It fails on a branch by values, but takes one by a length as the example did.
+    """
+    if flat.dynamic:
+        shortcuts(flat)
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in flat.free_axes.values())
     with _quietly():
         program = torch.onnx.export(
             flat,
@@ -82,14 +77,14 @@ def with_dynamo(flat: FlatModule) -> onnx.ModelProto:
 
 def with_torchscript(flat: FlatModule) -> onnx.ModelProto:
     names, file = _names(len(flat.example), "input"), io.BytesIO()
-    with _quietly():
+    with shortcuts(flat), _quietly():
         torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints its graph, past Python's streams
         torch.onnx.export(
             flat,
             tuple(flat.example.values()),
             file,
             input_names=names,
-            dynamic_axes={name: axes for name, axes in zip(names, _free_axes(flat), strict=True) if axes},
+            dynamic_axes={name: axes for name, axes in zip(names, flat.free_axes.values(), strict=True) if axes},
             opset_version=_OPSET,
             dynamo=False,
             export_params=False,
@@ -133,7 +128,7 @@ def source_of(model: onnx.ModelProto, flat: FlatModule, outer: torch.nn.Module) 
     given = {name: _stored(keys[identity(x)], x) for name, x in _tensors(flat).items()}
     inputs = _names(len(flat.example), "input")
     del model.graph.input[:]  # an exporter leaves out those that are not used, and names the batch axis as it likes
-    for name, x, axes in zip(inputs, flat.example.values(), _free_axes(flat), strict=True):
+    for name, x, axes in zip(inputs, flat.example.values(), flat.free_axes.values(), strict=True):
         shape = [axes.get(axis, size) for axis, size in enumerate(x.shape)]
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, _CODES.get(type_name(x.dtype), 0), shape))
     source = read_source(model, None, dict(zip(inputs, flat.example, strict=True)), given)

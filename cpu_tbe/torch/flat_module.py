@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.torch.arguments import Path, is_jagged_batch, leaves, mapped, named_outputs, names_for, parameter_names
 from cpu_tbe.torch.padded_bags import NO_ID, PaddedBags, PaddedKey, jagged_batch, padded
 
@@ -49,7 +49,12 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """`forward` takes the `example`'s columns in order, and has stand-ins. `call` is the module as its user runs it."""
 
     def __init__(
-        self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], spare_rows: Mapping[str, int]
+        self,
+        module: torch.nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        spare_rows: Mapping[str, int],
+        dynamic: Sequence[str] = (),
     ) -> None:
         """`spare_rows` has, for some keys of jagged batches, a row of their table that no id will ever take."""
         super().__init__()
@@ -57,6 +62,31 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         # Kept out of the module's attributes, where an exporter would take their tensors for weights.
         self._arguments: Callable[[], Any] = lambda: (tuple(args), dict(kwargs))
         self._read_example(parameter_names(module, len(args)))
+        self.dynamic = dynamic
+        for name in dynamic:
+            if name not in self.example:
+                raise InvalidInput(f"dynamic: {unknown('column', name, self.example)}")
+        self.free_axes = {name: self._free_axes(name, f"length {number}") for number, name in enumerate(self.example)}
+
+    def _free_axes(self, name: str, length: str) -> dict[int, str]:
+        """A plain list of another length than the batch's is the ids or the offsets of bags."""
+        shape = list(self.example[name].shape)
+        axes = {shape.index(self.batch): "batch"} if self.batch in shape and self.batch > 1 else {}
+        if not axes and len(shape) == 1 and shape[0] > 1 and self.has_offsets:
+            return {0: length}
+        if name not in self.dynamic:
+            return axes
+        if name in self.jagged:
+            raise InvalidInput(
+                f"dynamic: {shown(name)} is a jagged key, whose lists vary as far as the module lets them"
+            )
+        others = [axis for axis, size in enumerate(shape) if axis not in axes and size > 1]
+        if not others or not (axes or (shape[0] == 1 and self.batch > 1)):
+            raise InvalidInput(
+                f"dynamic: {shown(name)} has shape {shape} in the example, but must be like [batch, length] or "
+                "[1, length], with a length of 2 or more"
+            )
+        return axes | {others[0]: length}
 
     def _read_example(self, parameters: Sequence[Path]) -> None:
         found, self._widths = leaves(self._arguments()), dict[str, int]()

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.torch.attention import STAND_INS
 
 NO_ID = -1
 
@@ -123,7 +124,7 @@ class PaddedBags(TorchFunctionMode):  # type: ignore[misc]
             given = dict(zip(("values", "offsets", "max_sequence_length"), args, strict=False)) | dict(kwargs)
             if key := self._key(given["offsets"]):
                 return self._dense(key, given["values"], given["max_sequence_length"])
-        return function(*args, **kwargs)
+        return STAND_INS.get(function, function)(*args, **kwargs)
 
     def _bag(self, ids: torch.Tensor, weight: torch.Tensor, **options: Any) -> torch.Tensor:
         key, weights, padding = self._key(ids), options["per_sample_weights"], options["padding_idx"]

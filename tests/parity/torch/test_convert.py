@@ -215,7 +215,7 @@ def test_the_loop_of_an_exported_bag_becomes_a_pooled_feature(dynamo, padding, t
     [
         (lambda self, x: self.rows(x) - self.rows(x).mean(0), {}, "not independent"),
         (lambda self, x: self.rows(x), {"max_norm": 1.0}, "max_norm"),
-        (lambda self, x: self.rows(x) * (2 if x.max().item() < 190 else 1), {}, "the module gives|not independent"),
+        (lambda self, x: self.rows(x) * (2 if x.max().item() < 190 else 1), {}, "become Python numbers"),
         (lambda self, x: self.rows(torch.from_numpy(x.numpy() // 2)), {}, "cannot be converted"),
     ],
 )
