@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -72,8 +73,10 @@ def convert(
         example = with_row_numbers(managed, example)
     with without_maps(managed):
         original = _imported(module, *example, settings, list(zip(managed, maps, strict=True)), varying)
-    for note in write_model(original, Path(path), options):
+    written = write_model(original, Path(path), options)
+    for note in written.notes:
         logging.getLogger("cpu_tbe").info("%s", note)
+    print(*written.precision, sep="\n", file=sys.stderr)
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
