@@ -156,7 +156,8 @@ class Emitter:
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         if not self.target.has_fma:
             return self.ir.fadd(self.ir.fmul(left, right), addend)
-        return self.call(f"llvm.fma.v{lanes_of(left)}f32", left.type, [left, right, addend])
+        bits = 32 if left.type.element == F32 else 64
+        return self.call(f"llvm.fma.v{lanes_of(left)}f{bits}", left.type, [left, right, addend])
 
     def at_least(self, values: Value, floor: Value) -> Value:
         """Keeps NaN, so that an overflow reaches the check at the end."""

@@ -6,7 +6,11 @@ import msgspec
 
 from cpu_tbe.errors import ConfigError
 
-LOOKUP = "Lookup"  # our one addition: the rows of the table that its attribute `table` names, each of `shape`
+# Our additions to ONNX's operators.
+LOOKUP = "Lookup"  # the rows that its input names, each of `shape`, of the table that its attribute `table` names
+TABLE = "Table"  # all of `table`, as a tensor of `shape`. Only the rows that an output needs are read
+OWN_ROW = "OwnRow"  # its input without the batch axis, for a model that takes one value for the whole batch
+FOREIGN = "Onnx"  # what onnxruntime makes of its inputs; see `OnnxPart`
 
 
 class Unsupported(ConfigError):
@@ -38,11 +42,11 @@ class Body(_Stored, frozen=True):
 class Input(_Stored, frozen=True):
     """A value that each sample brings, with the batch as its first axis.
 
-    "int", "bool" and "float" are a feature's own values, "pooled" is its pooled rows, and "dense" is a dense column.
+    "int", "bool", "float" and "double" are a feature's own values, "pooled" is its pooled rows, and "dense" is a dense column.
     """
 
     name: str
-    kind: Literal["int", "bool", "float", "pooled", "dense"]
+    kind: Literal["int", "bool", "float", "double", "pooled", "dense"]
     feature: str | int  # or the position of the dense column
     shape: list[int | str] = []  # of one sample; a name stands for a length that varies
     # How many ids each of its values has, or 0 for any, so that none reads another field's rows. The list repeats.
@@ -54,6 +58,27 @@ class Output(_Stored, frozen=True):
     batch_axis: int = 0
 
 
+class Port(_Stored, frozen=True):
+    """An input or an output of an ONNX model. The rows' shares lie one after another along `batch_axis`."""
+
+    name: str
+    batch_axis: int | None = 0  # None: it does not depend on the row
+    shape: tuple[int | str, ...] = ()  # of an output's share, with the batch axis kept
+    dtype: str = "float32"  # of an output
+
+
+class OnnxPart(_Stored, frozen=True, kw_only=True):
+    """The attributes of a FOREIGN node. Its inputs and outputs are the feeds and the results, in order."""
+
+    model: str  # the tensor that holds the model's bytes
+    feeds: tuple[Port, ...]
+    results: tuple[Port, ...]
+    reason: str  # why the compiler cannot run it
+    weights: tuple[str, ...] = ()  # the tensors that the model names as external
+    batch: int | None = None  # if it takes no other size. With 1, rows cannot depend on each other
+    fewest: int = 1  # rows in a batch, as a Squeeze may break it on one alone
+
+
 class Graph(_Stored, frozen=True, kw_only=True):
     """A name that no node or input defines is one of the tensors that are stored beside the graph."""
 
@@ -63,6 +88,7 @@ class Graph(_Stored, frozen=True, kw_only=True):
     weights: list[str] = []  # the tensors that an update may replace; the others are constants
     lengths: dict[str, int] = {}  # a usual number for each length that varies
     int8: tuple[str, ...] = ()  # the weights whose layers compute in 8-bit integers
+    int16: tuple[str, ...] = ()  # likewise
     opset: int = 20
-    batch: int = 2  # to trace with: an export may fix it, and at 1 a Squeeze would take the batch axis too
+    batch: int = 2  # the size that its constants take the batch to have, or 0 if they take any
     keep_order: bool = False  # of sums, so that not even `context` changes a result's bits

@@ -2,32 +2,26 @@
 
 import functools
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from cpu_tbe.graph.definition import Unsupported
-from cpu_tbe.graph.operations.base import OPERATIONS, Call, operation
-from cpu_tbe.graph.tracer import Tensor, Traced, Tracer, kind_of
+from cpu_tbe.graph.ir.arithmetic import function_of, operands_of
+from cpu_tbe.graph.ir.views import under, uniform
+from cpu_tbe.graph.tracing.operations.base import OPERATIONS, Call, operation
+from cpu_tbe.graph.tracing.tensor import Tensor
+from cpu_tbe.graph.tracing.tracer import Tracer
 
-# ONNX's codes. Every float is computed as float32.
-_DTYPES = dict.fromkeys((1, 10, 11, 16), "float32") | {
-    9: "bool",
-    7: "int64",
-    6: "int32",
-    2: "uint8",
-    3: "int8",
-    5: "int16",
-}
+# ONNX's codes. Floats of 16 bits are computed as float32.
+DTYPES = dict.fromkeys((1, 10, 16), "f4") | {11: "f8", 9: "?", 7: "i8", 6: "i4", 5: "i2", 3: "i1"}
+DTYPES |= {2: "u1", 4: "u2", 12: "u4", 13: "u8"}
 _MAX_MULTIPLIED_POWER = 16
 
-_DIRECT = {
-    name.capitalize(): name
-    for name in ["add", "sub", "mul", "neg", "abs", "sqrt", "exp", "log", "relu", "sigmoid", "tanh", "erf"]
-}
-_DIRECT |= {name.capitalize(): name for name in ["round", "floor", "sin", "cos", "equal", "less"]}
+_SAME_NAME = "add sub mul neg abs sqrt exp log relu sigmoid tanh erf round floor equal less not"
+_SAME_NAME += " sin cos tan sinh cosh asin acos atan asinh acosh atanh"
+_DIRECT = {name.capitalize(): name for name in _SAME_NAME.split()}
 _DIRECT |= {"LessOrEqual": "at_most", "And": "min", "Or": "max", "Xor": "differs"}
-_DIRECT |= {"BitwiseAnd": "bit_and", "BitwiseOr": "bit_or", "BitwiseXor": "bit_xor"}
+_DIRECT |= {"BitwiseAnd": "bit_and", "BitwiseOr": "bit_or", "BitwiseXor": "bit_xor", "BitwiseNot": "not"}
 
 
 @operation(*_DIRECT)
@@ -35,31 +29,42 @@ def direct(t: Tracer, call: Call, *operands: Tensor) -> Tensor:
     return t(_DIRECT[call.node.op], *operands)
 
 
+@operation("Less")
+def less(t: Tracer, _: Call, x: Tensor, y: Tensor) -> Tensor:
+    """An integer has the sign of its float. Keras tests its ids so, and they stay integers."""
+    if uniform(y.value) == 0 and str(function_of(under(x.value))).startswith("to_float"):
+        (whole,) = operands_of(x.value)
+        x, y = (x.holding(whole), t.cast(y, whole.dtype)) if whole.dtype.kind == "i" else (x, y)
+    return t("less", x, y)
+
+
 @operation("Sum", "Mean", "Max", "Min")
 def variadic(t: Tracer, call: Call, *operands: Tensor) -> Tensor:
     name = {"Max": "max", "Min": "min"}.get(call.node.op, "add")
     result = functools.reduce(functools.partial(t, name), operands)
-    return t("div", result, float(len(operands))) if call.node.op == "Mean" else result
+    return t("div", result, len(operands)) if call.node.op == "Mean" else result
 
 
-@operation("Div")
-def divide(t: Tracer, _: Call, x: Tensor, y: Tensor) -> Tensor:
-    return t("div" if kind_of(x) == "f" else "quotient", x, y)
+@operation("Div", "Mod")
+def divide(t: Tracer, call: Call, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        y = t.checked(y, t("differs", y, 0), "the model divides an integer by zero")
+    if call.node.op == "Mod":
+        return t("fmod" if call.get("fmod") else "mod", x, y)
+    return t("div" if x.dtype.kind == "f" else "quotient", x, y)
 
 
 @operation("Pow")
 def power(t: Tracer, _: Call, x: Tensor, y: Tensor) -> Tensor:
-    if not isinstance(x, Traced) or x.fixed or isinstance(y, Traced) or y.size != 1 or y.ndim > x.ndim:
-        return t("pow", x, y)
-    exponent = float(y.item())
-    if exponent < 0 and kind_of(x) == "f":
-        return t("div", 1.0, power(t, _, x, -y))
-    if exponent.is_integer() and 1 <= exponent <= _MAX_MULTIPLIED_POWER:
-        factors: list[Tensor] = [x] * int(exponent)
-        return functools.reduce(functools.partial(t, "mul"), factors)
-    if exponent.is_integer() or kind_of(x) != "f":
-        return t("pow", x, y)
-    return t("sqrt", x) if exponent == 0.5 else t("exp", t("mul", t("log", x), exponent))
+    exponent = uniform(y.value) if y.ndim <= x.ndim and not any(y.groups) else None
+    if exponent in range(1, _MAX_MULTIPLIED_POWER + 1):
+        return functools.reduce(functools.partial(t, "mul"), [x] * int(exponent))
+    if x.dtype.kind == "f" and exponent in (0.5, -0.5, -1, -2):
+        base = t("sqrt", x) if abs(exponent) == 0.5 else x if exponent == -1 else t("mul", x, x)
+        return base if exponent > 0 else t("div", 1, base)
+    if x.dtype.kind != "f" and y.dtype.kind != "f":
+        return t("pow", x, t.cast(t.checked(y, t("at_most", 0, y), "it is a negative power of an integer"), x.dtype))
+    return t.cast(t("pow", x, y), x.dtype)
 
 
 @operation("Clip")
@@ -69,35 +74,16 @@ def clip(t: Tracer, call: Call, x: Tensor, low: Tensor | None = None, high: Tens
     return x
 
 
-@operation("Where")
-def where(t: Tracer, _: Call, truth: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    if isinstance(truth, Traced):
-        return t("where", truth, x, y)
-    chosen: Tensor = t.move(lambda x, y: np.where(truth, x, y), x, y)
-    return chosen
-
-
 @operation("Cast", "CastLike")
 def cast(t: Tracer, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor:
-    if like is None and call["to"] not in _DTYPES:
+    """With our attribute `exact`, a row is refused if the cast would change it."""
+    if like is None and call["to"] not in DTYPES:
         raise Unsupported(f"it casts to ONNX type {call['to']}")
-    name = _DTYPES[call["to"]] if like is None else {"b": "bool", "i": "int64", "f": "float32"}[kind_of(like)]
-    kind = kind_of(np.empty(0, name))
-    if not isinstance(x, Traced):
-        return x.astype(name)
-    if kind == x.kind:
-        if kind == "i" and np.dtype(name).itemsize < 4:
-            raise Unsupported(f"it casts to {name}, which wraps")
-        return x
-    if kind == "b":
-        return t("differs", x, 0)
-    if x.exact and "f" in (kind, x.kind):  # so that ids can pass through a float matrix
-        return t.recast(x, kind)
-    if kind == "f":
-        return replace(x, kind="f")
-    whole = t("trunc", x) if x.kind == "f" else x
-    assert isinstance(whole, Traced)
-    return replace(whole, kind="i")
+    result = t.cast(x, dtype := like.dtype if like else np.dtype(DTYPES[call["to"]]))
+    if call.get("exact"):
+        is_same = t("equal", t.cast(result, x.dtype), x)
+        return t.checked(result, is_same, f"the model takes {dtype} here, which cannot hold that value")
+    return result
 
 
 def _softplus(t: Tracer, x: Tensor) -> Tensor:
@@ -137,12 +123,12 @@ def is_infinite(t: Tracer, call: Call, x: Tensor) -> Tensor:
 OPERATIONS.update(
     Greater=lambda t, _, x, y: t("less", y, x),
     GreaterOrEqual=lambda t, _, x, y: t("at_most", y, x),
-    Not=lambda t, _, x: t("equal", x, 0),
+    Where=lambda t, _, truth, x, y: t("where", truth, x, y),
+    BitShift=lambda t, call, x, y: t(f"shift_{call['direction'].lower()}", x, y),
     IsNaN=lambda t, _, x: t("differs", x, x),
-    Mod=lambda t, call, x, y: t("fmod" if call.get("fmod") else "mod", x, y),
     Ceil=lambda t, _, x: t("neg", t("floor", t("neg", x))),
     Reciprocal=lambda t, _, x: t("div", 1.0, x),
-    Sign=lambda t, _, x: t("where", t("less", 0, x), 1, t("where", t("less", x, 0), -1, x)),
+    Sign=lambda t, _, x: t("sub", t.cast(t("less", 0, x), x.dtype), t.cast(t("less", x, 0), x.dtype)),
     LeakyRelu=lambda t, call, x: _below_zero(t, x, t("mul", x, float(call.get("alpha", 0.01)))),
     PRelu=lambda t, _, x, slope: _below_zero(t, x, t("mul", x, slope)),
     Elu=lambda t, call, x: _elu(t, x, call.get("alpha", 1.0)),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from cpu_tbe.graph.definition import Node
-from cpu_tbe.graph.tracer import Tensor, known
+from cpu_tbe.graph.tracing.known import numbers
+from cpu_tbe.graph.tracing.tensor import Rows, Tensor
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class Call:
     node: Node
     opset: int
     run_body: Callable[[str, Sequence[Any]], list[Any]]  # one of the node's bodies, by name, on these inputs
+    rows: Rows | None  # the batch, if it is followed
+    batch: int  # as in `Graph`
 
     def __getitem__(self, attribute: str) -> Any:
         return self.node.attributes[attribute]
@@ -20,9 +23,9 @@ class Call:
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.node.attributes.get(attribute, default)
 
-    def integers(self, attribute: str, given: Tensor | None) -> list[int] | None:
+    def integers(self, attribute: str, given: Tensor | None) -> list[Any] | None:
         """What older opsets have as an attribute, and newer ones as an input."""
-        found: list[int] | None = self.get(attribute) if given is None else known(given, attribute).ravel().tolist()
+        found: list[Any] | None = self.get(attribute) if given is None else numbers(given, attribute)
         return found
 
 
