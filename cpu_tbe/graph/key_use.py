@@ -1,28 +1,31 @@
 """Checking that a graph treats all keys alike. A key's row is an accident, and may be another key's tomorrow.
 
 So the graph may use that row only to read the same row of keyed tables, and to tell it from the reserved rows, which
-never change hands. This follows every id through the exact steps, as the set of what it can be.
+never change hands. This follows every id through the graph, as the set of what it can be.
 """
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from cpu_tbe.embedding.stored_keys import KeySettings
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.network import HeadGraph
-from cpu_tbe.graph.rewrites import prune
-from cpu_tbe.graph.steps import Column, FromBits, Integers, Map, Rows, Step
-from cpu_tbe.graph.trace import trace
+from cpu_tbe.graph.ir.arithmetic import TAKE, Map, function_of
+from cpu_tbe.graph.ir.elements import follow, members, sets_of
+from cpu_tbe.graph.ir.foreign import Foreign
+from cpu_tbe.graph.ir.functions import FUNCTIONS
+from cpu_tbe.graph.ir.leaves import Count, Read
+from cpu_tbe.graph.ir.lookups import Lookup
+from cpu_tbe.graph.ir.values import BOOL, DType, Value
+from cpu_tbe.graph.ir.views import Concat, Reshape, View
+from cpu_tbe.graph.tracing.trace import Trace
+from cpu_tbe.system.arrays import Array
 
-_MOST_CONSTANTS = 16  # that a value can be; with more, it counts as anything
-_Functions: TypeAlias = dict[str, Callable[[int, int], int]]
-_COMPARISONS: _Functions = {"equal": operator.eq, "differs": operator.ne, "less": operator.lt, "at_most": operator.le}
-_OF_CONSTANTS: _Functions = _COMPARISONS | {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_OF_CONSTANTS |= {"max": max, "min": min, "bit_and": operator.and_, "bit_or": operator.or_, "bit_xor": operator.xor}
+_COMPARISONS: dict[str, Callable[[int, int], bool]] = {"less": operator.lt, "at_most": operator.le}
+_AS_A_NUMBER = "its graph uses that id as a number"
 
 
 class TableNeedsKeys(ConfigError):
@@ -55,17 +58,15 @@ _Value: TypeAlias = _Row | int | None  # None: anything that depends on no key's
 
 
 def linked_tables(
-    dense: HeadGraph, features: Mapping[str, KeyedFeature], tables: Mapping[str, KeySettings]
+    trace: Trace, features: Mapping[str, KeyedFeature], tables: Mapping[str, KeySettings]
 ) -> set[tuple[str, str]]:
     """The pairs of keyed tables that must hold each key in the same row. Raises if keys could be served wrongly."""
-    traced = trace(dense.graph, dense.tensors, dense.graph.lengths, list(dense.graph.outputs))
-    steps = prune(traced.tracer, np.concatenate([elements.ravel() for elements in traced.outputs.values()]))
-    check = _Check(tables)
-    check.follow(steps, {name: _Row(name, feature.table, -feature.first_row) for name, feature in features.items()})
+    check, outputs = _Check(tables), list(trace.outputs.values())
+    keys: dict[str, _Value] = {name: _Row(name, each.table, -each.first_row) for name, each in features.items()}
+    check.follow(outputs, keys)
     for name, feature in features.items():  # a branch that only padding takes may read rows too
-        others: dict[str, _Value] = {other: _Row(other, f.table, -f.first_row) for other, f in features.items()}
         for stand_in in feature.stand_ins:
-            check.follow(steps, others | {name: stand_in})
+            check.follow(outputs, keys | {name: stand_in})
     return check.links
 
 
@@ -73,62 +74,56 @@ class _Check:
     def __init__(self, tables: Mapping[str, KeySettings]) -> None:
         self._tables, self.links = tables, set[tuple[str, str]]()
 
-    def follow(self, steps: Sequence[Step], keys: Mapping[str, _Value]) -> None:
-        values: dict[int, frozenset[_Value]] = {}
-        for step in steps:
-            if isinstance(step, Column):
-                given = {0, 1} if step.input.kind == "bool" else {keys.get(str(step.input.feature))}
-                values |= dict.fromkeys(step.out.ravel().tolist(), frozenset(given))
-            elif isinstance(step, Integers):
-                values |= {out: frozenset([n]) for out, n in zip(step.out.tolist(), step.values.tolist(), strict=True)}
-            elif isinstance(step, Map) and step.exact:
-                values |= zip(step.out.tolist(), self._results(step, values), strict=True)
-            elif isinstance(step, Rows | FromBits):
-                for value in {value for element in step.reads()[0].tolist() for value in values[element]}:
-                    self._read(step.table if isinstance(step, Rows) else None, value)
+    def follow(self, outputs: Sequence[Value], keys: Mapping[str, _Value]) -> None:
+        def of_input(value: Value) -> Array:
+            assert isinstance(value.op, Read)
+            key = None if value.op.kind == "pooled" else keys.get(str(value.op.feature))
+            return sets_of([[0, 1] if value.op.kind == "bool" else [key]], (1,) * len(value.shape))
 
-    def _results(self, step: Map, values: Mapping[int, frozenset[_Value]]) -> Iterator[frozenset[_Value]]:
-        for elements in zip(*(operand.tolist() for operand in step.operands), strict=True):
-            if isinstance(step.expression, tuple):
-                yield self._apply(step.expression[0], [values[terms[0]] for terms in elements])
-                continue
-            result = values[elements[0][0]]
-            for term in elements[0][1:]:
-                result = self._apply(step.reduce or "", [result, values[term]])
-            yield result
+        sets = follow(outputs, of_input, self._apply)
 
-    def _apply(self, name: str, operands: Sequence[frozenset[_Value]]) -> frozenset[_Value]:
-        found = {result for chosen in itertools.product(*operands) for result in self._one(name, *chosen)}
-        rows = {value for value in found if isinstance(value, _Row)}
-        return frozenset(found if len(found) - len(rows) <= _MOST_CONSTANTS else {*rows, None})
+        def forbid(values: Sequence[Value], why: str) -> None:
+            if rows := [row for value in values for row in members(sets[value]) if isinstance(row, _Row)]:
+                raise _refusal(min(rows), why)
 
-    def _one(self, name: str, x: _Value, y: _Value = 0, z: _Value = 0) -> Collection[_Value]:
-        if name == "where" and not isinstance(x, _Row):
+        for value in sets:
+            if isinstance(value.op, Lookup):
+                for id in sorted(members(sets[value.args[0]]), key=str):
+                    self._read(value.op.table, id, value.args[0])
+            elif function_of(value) == TAKE:
+                forbid(value.args[1:], "its graph picks from a fixed list by that id")
+            elif not isinstance(value.op, Map | View | Reshape | Concat | Foreign):
+                forbid(value.args, _AS_A_NUMBER)
+        forbid(outputs, "an output holds that id")
+
+    def _apply(self, name: str, dtype: DType, x: _Value, y: _Value = 0, z: _Value = 0) -> Collection[_Value]:
+        """One of the operands is a row."""
+        if name == "where":
             return [y, z] if x is None else [y if x else z]
-        name = "max" if name == "relu" else name
+        name = {"relu": "max", "to_bool": "differs"}.get(name, name)
         if isinstance(x, _Row) and isinstance(y, _Row) and name in ("equal", "differs") and x.shift == y.shift:
             self.links.add((x.table, y.table))
             return [0, 1]
-        if isinstance(x, _Row) or isinstance(y, _Row):
-            row, other = (x, y) if isinstance(x, _Row) else (y, x)
-            assert isinstance(row, _Row)
-            if isinstance(other, int) and (result := self._with_constant(name, row, other, row is x)) is not None:
-                return [result]
-            against = f" and {other}" if isinstance(other, int) and name in _OF_CONSTANTS else ""
-            raise _refusal(row, f"its graph computes {name!r} of that id{against}")
-        if x is None or y is None:
-            return [0, 1] if name in _COMPARISONS else [None]
-        if name == "copy":
-            return [x]
-        return [int(_OF_CONSTANTS[name](x, y)) if name in _OF_CONSTANTS else None]
+        row, other = (x, y) if isinstance(x, _Row) else (y, x)
+        assert isinstance(row, _Row)
+        result = self._with_constant(name, row, other, row is x) if isinstance(other, int) else None
+        dtype = dtype if FUNCTIONS[name].result == BOOL else FUNCTIONS[name].result or dtype
+        if isinstance(result, int) or (result and _holds(dtype, self._ends(result))):
+            return [result]
+        against = f" and {other}" if isinstance(other, int) and not name.startswith("to_") and name != "abs" else ""
+        raise _refusal(row, _AS_A_NUMBER if dtype.kind == "f" else f"its graph computes {name!r} of that id{against}")
+
+    def _ends(self, row: _Row) -> tuple[int, int]:
+        settings = self._tables[row.table]
+        low = next(number for number in itertools.count() if number not in settings.reserved)
+        high = next(number for number in itertools.count(settings.capacity - 1, -1) if number not in settings.reserved)
+        return low + row.shift, high + row.shift
 
     def _with_constant(self, name: str, row: _Row, constant: int, row_first: bool) -> _Value:
         """None unless the result is the row, shifted or not, or is the same for every row."""
-        settings = self._tables[row.table]
-        low = next(number for number in itertools.count() if number not in settings.reserved) + row.shift
-        high = next(n for n in itertools.count(settings.capacity - 1, -1) if n not in settings.reserved) + row.shift
+        low, high = self._ends(row)
         if name in ("equal", "differs"):
-            is_no_key = not low <= constant <= high or constant - row.shift in settings.reserved
+            is_no_key = not low <= constant <= high or constant - row.shift in self._tables[row.table].reserved
             return int(name == "differs") if is_no_key else None
         if compare := _COMPARISONS.get(name):
             ends = {compare(end, constant) if row_first else compare(constant, end) for end in (low, high)}
@@ -137,23 +132,30 @@ class _Check:
             return row._replace(shift=row.shift + (constant if name == "add" else -constant))
         if name == "mul":
             return row if constant == 1 else None if constant else 0
-        keeps = {"copy": True, "abs": low >= 0, "max": low >= constant, "min": high <= constant}
-        return row if keeps.get(name, name in ("mod", "fmod") and row_first and 0 <= low <= high < constant) else None
+        if name in ("mod", "fmod"):
+            return row if row_first and 0 <= low <= high < constant else None
+        keeps = {"abs": low >= 0, "max": low >= constant, "min": high <= constant}
+        return row if keeps.get(name, name.startswith("to_")) else None
 
-    def _read(self, table: str | None, value: _Value) -> None:
-        """Without a table, the value becomes a float."""
-        settings = self._tables.get(table or "")
-        if isinstance(value, _Row):
-            if table is None:
-                raise _refusal(value, "its graph uses that id as a number")
+    def _read(self, table: str, id: _Value, ids: Value) -> None:
+        settings = self._tables.get(table)
+        if isinstance(id, _Row):
             if settings is None:
-                raise TableNeedsKeys(table, value.table)
-            if value.shift:
-                raise _refusal(value, f"its graph reads table {table!r} at that row plus {value.shift}")
-            self.links.add((value.table, table))
-        elif settings and (value is None or (0 <= value < settings.capacity and value not in settings.reserved)):
-            read = "with ids that are not keys" if value is None else f"at row {value}, which is not reserved"
+                raise TableNeedsKeys(table, id.table)
+            if id.shift:
+                raise _refusal(id, f"its graph reads table {table!r} at that row plus {id.shift}")
+            self.links.add((id.table, table))
+        elif settings and (id is None or (0 <= id < settings.capacity and id not in settings.reserved)):
+            read = "with ids that are not keys" if id is None else f"at row {id}, which is not reserved"
+            read = "whole, as a tied output layer does" if isinstance(ids.op, Count) else read
             raise ConfigError(f"table {table!r} cannot be keyed: the model's graph reads it {read}")
+
+
+def _holds(dtype: DType, numbers: Sequence[int]) -> bool:
+    """Whether it has every whole number between those."""
+    if dtype.kind == "f":
+        return max(map(abs, numbers)) <= 1 << (np.finfo(dtype).nmant + 1)
+    return np.iinfo(dtype).min <= min(numbers) and max(numbers) <= np.iinfo(dtype).max
 
 
 def _refusal(row: _Row, why: str) -> ConfigError:

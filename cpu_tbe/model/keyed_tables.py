@@ -7,7 +7,7 @@ from cpu_tbe.embedding.stored_keys import KeySettings
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.key_use import KeyedFeature, linked_tables
-from cpu_tbe.graph.network import HeadGraph
+from cpu_tbe.graph.tracing.trace import Trace
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 
@@ -25,20 +25,20 @@ def check_feature(name: str, config: FeatureConfig, key_map: KeyMap) -> None:
         )
 
 
-def linked_pairs(dense: HeadGraph, inputs: InputConfig, keyed: Mapping[str, KeySettings]) -> list[tuple[str, str]]:
+def linked_pairs(trace: Trace, inputs: InputConfig, keyed: Mapping[str, KeySettings]) -> list[tuple[str, str]]:
     """The keyed tables that an imported graph reads with one id. Raises if it could serve a key wrongly."""
     features = {
         name: KeyedFeature(config.table, config.first_row, [*config.stand_in_rows, *[-1] * (config.padding == -1)])
         for name, config in inputs.features.items()
         if config.ids == "key"
     }
-    return sorted({(min(pair), max(pair)) for pair in linked_tables(dense, features, keyed) if pair[0] != pair[1]})
+    return sorted({(min(pair), max(pair)) for pair in linked_tables(trace, features, keyed) if pair[0] != pair[1]})
 
 
-def link_tables(dense: HeadGraph, inputs: InputConfig, tables: Mapping[str, Table]) -> None:
+def link_tables(trace: Trace, inputs: InputConfig, tables: Mapping[str, Table]) -> None:
     """Tell each keyed table which others it is read with."""
     maps = {name: table.key_map for name, table in tables.items() if table.key_map}
-    for first, second in linked_pairs(dense, inputs, {name: each.settings for name, each in maps.items()}):
+    for first, second in linked_pairs(trace, inputs, {name: each.settings for name, each in maps.items()}):
         # A worker's maps were checked by its supervisor, and may be changing.
         if maps[first].was_filled_here and not maps[first].stored().equals(maps[second].stored()):
             raise ConfigError(

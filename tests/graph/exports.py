@@ -1,0 +1,88 @@
+"""ONNX models and PyTorch modules as graphs, with none of the importer's work between."""
+
+import io
+import warnings
+
+import numpy as np
+import onnx
+import torch
+
+from cpu_tbe.graph.definition import TABLE, Body, Graph, Input, Node, Output
+from cpu_tbe.graph.ir.interpreter import Interpreter
+
+EXPORTERS = ["script", "export"]
+_KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
+
+
+def exported(module, example, exporter, lengths=None, fixed_batch=False):
+    """`example` has the inputs by name, and `lengths` a name for the second axis of some."""
+    axes = {name: ({} if fixed_batch else {0: "batch"}) for name in example}
+    for name, length in (lengths or {}).items():
+        axes[name][1] = length
+    arguments = module.eval(), tuple(torch.as_tensor(x) for x in example.values())
+    with warnings.catch_warnings(action="ignore"):
+        if exporter == "script":
+            file = io.BytesIO()
+            torch.onnx.export(*arguments, file, dynamo=False, input_names=list(example), dynamic_axes=axes)
+            return onnx.load_from_string(file.getvalue())
+        shapes = [dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes.values()]
+        model = torch.onnx.export(
+            *arguments, input_names=list(example), dynamic_shapes=shapes, verbose=False
+        ).model_proto
+    for value in model.graph.input:
+        for axis, name in axes[value.name].items():
+            value.type.tensor_type.shape.dim[axis].dim_param = name
+    return model
+
+
+def nodes_of(graph, tensors):
+    """Adds the constants to `tensors`."""
+    tensors |= {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    nodes = []
+    for proto in graph.node:
+        node = Node(proto.op_type, list(proto.input), list(proto.output), {}, {})
+        for each in proto.attribute:
+            value = onnx.helper.get_attribute_value(each)
+            if node.op == "Constant" or each.type == each.TENSOR:
+                name = node.outputs[0] + "#value" * (node.op != "Constant")
+                is_tensor, dtype = each.type == each.TENSOR, "f4" if "float" in each.name else "i8"
+                tensors[name] = onnx.numpy_helper.to_array(value) if is_tensor else np.array(value, dtype)
+                node.inputs.append(name)
+            elif each.type == each.GRAPH:
+                ends = ([x.name for x in side] for side in (value.input, value.output))
+                node.bodies[each.name] = Body(*ends, nodes_of(value, tensors))
+            elif each.type == each.STRINGS:
+                node.attributes[each.name] = [text.decode() for text in value]
+            else:
+                node.attributes[each.name] = value.decode() if each.type == each.STRING else value
+        nodes += [node] * (node.op != "Constant")
+    return nodes
+
+
+def graph_of(model, example, tables=()):
+    """The graph, its tensors and its tables, which are those of the tensors that `tables` names."""
+    tensors, inputs, lengths = {}, [], {}
+    nodes = nodes_of(model.graph, tensors)
+    rows = {name: tensors.pop(name) for name in tables}
+    for value in model.graph.input:
+        x = np.asarray(example[value.name])
+        batch, *shape = (size.dim_param or size.dim_value for size in value.type.tensor_type.shape.dim)
+        inputs.append(Input(value.name, _KINDS.get(x.dtype.str[1:], "int"), value.name, shape))
+        lengths |= {size: n for size, n in zip(shape, x.shape[1:], strict=True) if isinstance(size, str)}
+    stored = {each.name for each in model.graph.initializer} - rows.keys()
+    graph = Graph(
+        inputs=inputs,
+        nodes=[Node(TABLE, [], [name], {"table": name, "shape": list(x.shape)}) for name, x in rows.items()] + nodes,
+        outputs={value.name: Output(value.name) for value in model.graph.output},
+        weights=sorted(name for name in stored if tensors[name].dtype == np.float32 and tensors[name].size > 1),
+        lengths=lengths,
+        opset=next(each.version for each in model.opset_import if not each.domain),
+        batch=0 if isinstance(batch, str) else batch,
+    )
+    return graph, tensors, rows
+
+
+def interpreted(traced, graph, tensors, tables, row):
+    """Each output, for one row."""
+    sizes = (pair for input in graph.inputs for pair in zip(input.shape, np.shape(row[input.name]), strict=True))
+    return Interpreter(tensors | row, tables, dict(sizes)).run(traced.outputs.values())
