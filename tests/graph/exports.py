@@ -26,9 +26,8 @@ def exported(module, example, exporter, lengths=None, fixed_batch=False):
             torch.onnx.export(*arguments, file, dynamo=False, input_names=list(example), dynamic_axes=axes)
             return onnx.load_from_string(file.getvalue())
         shapes = [dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes.values()]
-        model = torch.onnx.export(
-            *arguments, input_names=list(example), dynamic_shapes=shapes, verbose=False
-        ).model_proto
+        options = {"dynamic_shapes": shapes, "optimize": exporter != "raw export", "verbose": False}
+        model = torch.onnx.export(*arguments, input_names=list(example), **options).model_proto
     for value in model.graph.input:
         for axis, name in axes[value.name].items():
             value.type.tensor_type.shape.dim[axis].dim_param = name

@@ -11,10 +11,13 @@ from cpu_tbe.graph.ir import sizes as s
 from cpu_tbe.graph.ir.arithmetic import TAKE, Check, Map, fold
 from cpu_tbe.graph.ir.functions import FUNCTIONS
 from cpu_tbe.graph.ir.leaves import Constant, Count
-from cpu_tbe.graph.ir.values import Value, in_order
+from cpu_tbe.graph.ir.sequences import Along
+from cpu_tbe.graph.ir.values import BOOL, Value, in_order
 from cpu_tbe.graph.ir.views import Concat, Reshape, View
 from cpu_tbe.graph.tracing.tensor import Tensor, counts_rows
 from cpu_tbe.system.arrays import Array
+
+_EVALUATED = Constant | Count | View | Reshape | Concat | Map | Along
 
 
 def _decided(yes: bool, no: bool, *sizes: s.Size) -> bool:
@@ -79,7 +82,7 @@ def _function(name: str | Check, *operands: Array) -> Array:
         raise Unsupported(f"it takes {name} of a length as a size")
     each = np.frompyfunc(lambda *numbers: _OF_SIZES[name](*map(_whole, numbers)), len(operands), 1)
     found = np.asarray(each(*operands), object)
-    return found.astype(bool) if FUNCTIONS[name].result == bool else found
+    return found.astype(bool) if FUNCTIONS[name].result == BOOL else found
 
 
 def _computed(value: Value, args: list[Array]) -> Array:
@@ -105,7 +108,7 @@ def known(x: Tensor, what: str) -> Array:
     done: dict[Value, Array] = {}
     for value in in_order([x.value]):
         sizes = value.loops if isinstance(value.op, Count) else (*value.loops, *value.starts)
-        if any(map(s.symbols_of, sizes)) or not isinstance(value.op, Constant | Count | View | Reshape | Concat | Map):
+        if any(map(s.symbols_of, sizes)) or not isinstance(value.op, _EVALUATED):
             raise Unsupported(f"its {what} is computed from a whole list of positions")
         done[value] = _computed(value, [done[arg] for arg in value.args])
     return done[x.value].reshape(list[Any](x.shape))
