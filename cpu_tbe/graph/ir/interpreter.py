@@ -52,7 +52,8 @@ class Interpreter:
             return self._loop(value, shape)
         if isinstance(op, Lookup):
             (ids,) = args()
-            rows = np.where((ids == NO_ROW)[..., None], 0, self._tables[op.table][np.where(ids == NO_ROW, 0, ids)])
+            is_none = (ids == NO_ROW) | (op.skips & (ids == -1))
+            rows = np.where(is_none[..., None], 0, self._tables[op.table][np.where(is_none, 0, ids)])
             return np.asarray(rows.sum(-2) if op.sums else rows, np.float32)
         return op.evaluate(value, args(), shape, self.sizes(value, value.starts))
 

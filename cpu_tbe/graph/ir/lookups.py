@@ -19,6 +19,7 @@ class Lookup(Op):
 
     table: str
     sums: bool = False
+    skips: bool = False  # whether -1 reads zeros too
     least_scope: ClassVar[Scope] = Scope.CONTEXT  # as a table may change between requests
     is_cheap: ClassVar[bool] = False
 

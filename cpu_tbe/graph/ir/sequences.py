@@ -17,7 +17,7 @@ Kind = Literal["softmax", "running_sum", "ascending", "descending"]
 
 @dataclass(frozen=True)
 class Along(Op):
-    """Along the last axis. The two orders give positions, with ties by position and NaN as the largest."""
+    """Along the last axis. The two orders give the first positions, with ties by position and NaN as the largest."""
 
     kind: Kind
 
@@ -26,15 +26,22 @@ class Along(Op):
         if self.kind == "running_sum":
             return np.cumsum(x, -1, x.dtype)
         if self.kind == "ascending":
-            return np.argsort(x, -1, kind="stable")
+            return np.argsort(x, -1, kind="stable")[..., : shape[-1]]
         if self.kind == "descending":
-            return np.asarray(shape[-1] - 1 - np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1])
+            rising = x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, kind="stable")
+            return np.asarray(rising[..., ::-1][..., : shape[-1]])
         with np.errstate(all="ignore"):
             raised = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
             return np.asarray(raised / raised.sum(-1, keepdims=True))
 
     def whole_loops(self, value: Value) -> Iterable[int]:
         return [len(value.shape) - 1]
+
+    def covers(self, value: Value, box: Box) -> Box:
+        return (*box[:-1], (0, box[-1][1] if self.kind.endswith("ending") else value.shape[-1]))
+
+    def reads(self, value: Value, box: Box) -> list[Box]:
+        return [(*box[:-1], value.args[0].box[-1])]
 
     def __str__(self) -> str:
         return self.kind

@@ -245,6 +245,12 @@ def largest(size: Size) -> int:
     return found
 
 
+def typical(sizes: Iterable[Size]) -> int:
+    """A shape's elements if each length were of a usual size, for choices that affect only speed."""
+    size = bound(product(map(bound, sizes)))
+    return largest(substituted(size, {symbol: least(symbol.high, 200) for symbol in symbols_of(size)}))
+
+
 def count(sizes: Iterable[Size]) -> int:
     """The most elements that a shape can have."""
     return math.prod(map(largest, sizes))

@@ -178,8 +178,11 @@ def rewrite(
             done[old] = old
             continue
         for symbol in sorted(old.symbols - sizes.keys(), key=lambda symbol: symbol.serial):
-            if symbol.source and done[symbol.source] is not symbol.source:
-                sizes[symbol] = measured(done[symbol.source], substituted(symbol.high, sizes)).size
+            high = substituted(symbol.high, sizes)
+            if symbol.source and (done[symbol.source], high) != (symbol.source, symbol.high):
+                sizes[symbol] = measured(done[symbol.source], high).size
+            elif high != symbol.high:
+                sizes[symbol] = Symbol(symbol.name, symbol.kind, symbol.low, high, symbol.scope).size
         args = [done[arg] for arg in old.args]
         if old.symbols.isdisjoint(sizes):
             done[old] = rule(old, old.rebuilt(args))

@@ -258,6 +258,17 @@ def unflattened(x: Value, axis: int, sizes: Shape) -> Value:
 
 
 @dataclass(frozen=True)
+class Copy(Op):
+    """Its operand, with its axes in this order in memory."""
+
+    def evaluate(self, value: Value, args: Sequence[Array], shape: tuple[int, ...], starts: Sequence[int]) -> Array:
+        return args[0]
+
+    def __str__(self) -> str:
+        return "copy"
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 
