@@ -36,6 +36,7 @@ class Tracer:
     def __init__(self, usual: Callable[[str], int], weights: Callable[[str], Array]) -> None:
         self._usual, self._weights = usual, weights
         self.orders: dict[Symbol, Rows] = {}  # by their symbols for a row's own number
+        self.conditions: list[Value] = []  # of the branches that are being traced
         self.subsets: dict[tuple[Rows, Value], Rows] = {}
 
     def new_rows(self, size: Size, present: Value | None = None) -> Rows:
@@ -53,6 +54,9 @@ class Tracer:
 
     def positions(self, size: Size, start: Size = 0) -> Tensor:
         return Tensor.of(positions(size, start))
+
+    def positions_along(self, x: Tensor, axis: int) -> Tensor:
+        return self.positions(x.shape[axis]).unsqueezed(*range(1, x.ndim - axis % x.ndim))
 
     def require(self, holds: Callable[..., bool], *sizes: Size, what: str) -> None:
         """Limits a length to those around its usual one for which something holds."""
@@ -196,10 +200,15 @@ class Tracer:
     def checked(self, x: Tensor, is_valid: Tensor, problem: str) -> Tensor:
         """`x`; but the row is refused, by the columns that `is_valid` comes from, where that is false."""
         x, is_valid = self.aligned(x, is_valid)
-        truth, check = is_valid.value, Check(problem, columns_of(is_valid.value))
-        if x.rows and x.rows.present:
-            truth = arithmetic.apply("max", truth, views.view(arithmetic.negation(x.rows.present), truth.shape, ()))
-        return x.holding(arithmetic.apply(check, x.value, truth))
+        check = Check(problem, columns_of(is_valid.value))
+        return x.holding(arithmetic.apply(check, x.value, self.if_reached(is_valid, True).value))
+
+    def if_reached(self, x: Tensor, other: Any) -> Tensor:
+        """`other` for a row that takes another branch, or was filtered out. What is computed for it must not fail."""
+        value = x.value
+        for truth in filter(None, [*self.conditions, x.rows and x.rows.present]):
+            value = arithmetic.apply("where", views.view(truth, value.shape, ()), value, other)
+        return x.holding(value)
 
     def within(self, x: Tensor, low: Size, stop: Size, problem: str) -> Tensor:
         ends = [Tensor.of(number(end)) for end in (low, stop)]

@@ -1,15 +1,15 @@
 """Branches, loops and sequences of tensors. A loop of a fixed count is unrolled, and one over a length is a scan."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from cpu_tbe.graph.definition import Unsupported
+from cpu_tbe.graph.definition import MixesSamples, Unsupported
 from cpu_tbe.graph.ir import views
+from cpu_tbe.graph.ir.arithmetic import negation
 from cpu_tbe.graph.ir.leaves import number
 from cpu_tbe.graph.ir.sizes import Size, ceiling, clamped, product, symbols_of
-from cpu_tbe.graph.ir.values import FLOAT32
 from cpu_tbe.graph.tracing.known import is_known, known, numbers
 from cpu_tbe.graph.tracing.operations.base import OPERATIONS, Call, operation
 from cpu_tbe.graph.tracing.operations.movement import split_sizes
@@ -27,38 +27,87 @@ class Stacked:
 
 @operation("If")
 def branch(t: Tracer, call: Call, truth: Tensor) -> tuple[Any, ...]:
-    if not is_known(truth):
-        raise Unsupported("it branches on the inputs or the weights")
-    return tuple(call.run_body("then_branch" if known(truth, "condition").item() else "else_branch", []))
+    """Unless the condition is known, both branches are computed, and each row takes its own."""
+    if truth.rows:
+        raise MixesSamples("it takes one branch for the whole batch")
+    if is_known(truth):
+        return tuple(call.run_body("then_branch" if known(truth, "condition").item() else "else_branch", []))
+    sides = []
+    for name, condition in (("then_branch", truth.value), ("else_branch", negation(truth.value))):
+        t.conditions.append(condition)
+        sides.append(call.run_body(name, []))
+        t.conditions.pop()
+    pairs = list(zip(*sides, strict=True))
+    if not all(isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape == y.shape for x, y in pairs):
+        raise Unsupported("it branches on the inputs or the weights, to results of different shapes")
+    return tuple(t("where", truth.reshaped([]), x, y) for x, y in pairs)
+
+
+_Step: TypeAlias = Callable[
+    [Size, Sequence[Any]], list[Any]
+]  # from a step's number and what it carries, to all results
 
 
 @operation("Loop")
 def loop(t: Tracer, call: Call, count: Tensor | None, truth: Tensor | None, *carried: Any) -> tuple[Any, ...]:
     going, outputs, times = truth or t.constant(True), [], numbers(count, "count")[0] if count else None
-    if times is not None and symbols_of(times):
-        if counts_rows(times):
-            raise Unsupported("it loops over the batch")
-        return _over_a_length(t, call, times, going, carried)
-    for step in itertools.count() if times is None else range(times):
+    if times is not None and symbols_of(times) and known(going, "condition").item():
+
+        def never_stopping(step: Size, values: Sequence[Any]) -> list[Any]:
+            goes_on, *results = call.run_body("body", [Tensor.of(number(step)), going, *values])
+            if not known(goes_on, "condition").item():
+                raise Unsupported("it stops early")
+            return results
+
+        return _over_a_length(t, never_stopping, times, carried)
+    for step in range(times) if isinstance(times, int) else itertools.count():
         if not known(going, "condition").item():
             break
         going, *results = call.run_body("body", [Tensor.of(number(step)), going, *carried])
         carried = tuple(results[: len(carried)])
         outputs.append(results[len(carried) :])
+    if not outputs and any(call.node.outputs[len(carried) :]):
+        raise Unsupported("it has no step to give its results a shape")
     return (*carried, *(t.stack(parts, 0) for parts in zip(*outputs, strict=True)))
 
 
-def _over_a_length(t: Tracer, call: Call, times: Size, going: Tensor, carried: Sequence[Any]) -> tuple[Any, ...]:
+@operation("Scan")
+def scan(t: Tracer, call: Call, *inputs: Tensor) -> tuple[Any, ...]:
+    if call.opset < 9:
+        raise Unsupported("it is of opset 8")
+
+    def turned(xs: Sequence[Tensor], side: str) -> list[Tensor]:
+        pairs = zip(xs, call.get(f"scan_{side}_directions") or [0] * len(xs), strict=True)
+        return [x.sliced(0, x.shape[0] - 1, x.shape[0], -1) if is_reversed else x for x, is_reversed in pairs]
+
+    carried, lists = inputs[: -call["num_scan_inputs"]], inputs[-call["num_scan_inputs"] :]
+    axes = call.get("scan_input_axes") or itertools.repeat(0)
+    steps = turned([x.moved(axis, 0).flat(0) for x, axis in zip(lists, axes, strict=False)], "input")
+
+    def body(step: Size, values: Sequence[Any]) -> list[Any]:
+        return call.run_body("body", [*values, *(x.picked(0, step) for x in steps)])
+
+    results = _over_a_length(t, body, steps[0].shape[0], carried)
+    made = zip(
+        turned(results[len(carried) :], "output"), call.get("scan_output_axes") or itertools.repeat(0), strict=False
+    )
+    return (*results[: len(carried)], *(x.moved(0, axis) for x, axis in made))
+
+
+def _over_a_length(t: Tracer, body: _Step, times: Size, carried: Sequence[Any]) -> tuple[Any, ...]:
     """The state is all that a step gives, side by side. A list may only be added to, once in each step."""
 
     def run(step: Size, values: Sequence[Any]) -> list[Tensor]:
-        given = [[] if isinstance(before, list) else x for before, x in zip(carried, values, strict=False)]
-        goes_on, *results = call.run_body("body", [Tensor.of(number(step)), going, *given])
+        results = body(
+            step, [[] if isinstance(before, list) else x for before, x in zip(carried, values, strict=False)]
+        )
         found = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in results]
-        if not known(goes_on, "condition").item() or any(getattr(x, "dtype", None) != FLOAT32 for x in found):
-            raise Unsupported("it may stop early, or carries something other than floats")
+        if any(not isinstance(x, Tensor) or x.dtype != found[0].dtype for x in found):
+            raise Unsupported("it carries values of several types along a length")
         return found
 
+    if counts_rows(times):
+        raise Unsupported("it loops over the batch")
     if any(isinstance(x, list) and x for x in carried):
         raise Unsupported("it adds to a list that is not empty")
     likes = run(0, run(0, carried))  # by the second step, each has the factors that it will keep
@@ -67,7 +116,7 @@ def _over_a_length(t: Tracer, call: Call, times: Size, going: Tensor, carried: S
 
     def joined(values: Sequence[Any]) -> Tensor:
         parts = [
-            t.aligned(x, like)[0] if isinstance(x, Tensor) else t("mul", like, 0)
+            t.aligned(x, like)[0] if isinstance(x, Tensor) else t.aligned(t.constant(0, like.dtype), like)[0]
             for x, like in zip(values, likes, strict=True)
         ]
         flat = Tensor.of(views.concat([views.flattened(x.value) for x in parts], 0))

@@ -18,7 +18,7 @@ DTYPES |= {2: "u1", 4: "u2", 12: "u4", 13: "u8"}
 _MAX_MULTIPLIED_POWER = 16
 
 _SAME_NAME = "add sub mul neg abs sqrt exp log relu sigmoid tanh erf round floor equal less not"
-_SAME_NAME += " sin cos tan sinh cosh asin acos atan asinh acosh atanh"
+_SAME_NAME += " sin cos tan sinh cosh asin acos atan asinh acosh atanh log1p expm1"
 _DIRECT = {name.capitalize(): name for name in _SAME_NAME.split()}
 _DIRECT |= {"LessOrEqual": "at_most", "And": "min", "Or": "max", "Xor": "differs"}
 _DIRECT |= {"BitwiseAnd": "bit_and", "BitwiseOr": "bit_or", "BitwiseXor": "bit_xor", "BitwiseNot": "not"}
@@ -112,6 +112,13 @@ def gelu(t: Tracer, call: Call, x: Tensor) -> Tensor:
     return t("mul", t("mul", x, 0.5), t("add", gate, 1.0))
 
 
+@operation("Shrink")
+def shrink(t: Tracer, call: Call, x: Tensor) -> Tensor:
+    limit, bias = call.get("lambd", 0.5), call.get("bias", 0.0)
+    below = t("where", t("less", x, -limit), t("add", x, bias), 0)
+    return t("where", t("less", limit, x), t("sub", x, bias), below)
+
+
 @operation("IsInf")
 def is_infinite(t: Tracer, call: Call, x: Tensor) -> Tensor:
     positive, negative = call.get("detect_positive", 1), call.get("detect_negative", 1)
@@ -139,5 +146,8 @@ OPERATIONS.update(
     Mish=lambda t, _, x: t("mul", x, t("tanh", _softplus(t, x))),
     Swish=lambda t, call, x: t("mul", x, t("sigmoid", t("mul", x, call.get("alpha", 1.0)))),
     HardSigmoid=lambda t, call, x: _hard_sigmoid(t, x, call.get("alpha", 0.2), call.get("beta", 0.5)),
+    SwiGLU=lambda t, call, x, y: t("mul", OPERATIONS["Swish"](t, call, x), y),
+    GeGLU=lambda t, call, x, y: t("mul", gelu(t, call, x), y),
+    ThresholdedRelu=lambda t, call, x: t("where", t("less", call.get("alpha", 1.0), x), x, 0),
     HardSwish=lambda t, _, x: t("mul", x, _hard_sigmoid(t, x, 1 / 6, 0.5)),
 )

@@ -22,7 +22,7 @@ OUTSIDE = "it leads to a position that the model does not have"
 @operation(LOOKUP)
 def lookup(t: Tracer, call: Call, ids: Tensor) -> Tensor:
     dim = int(np.prod(call["shape"]))
-    rows = lookups.lookup(call["table"], t.cast(ids, INT64).value, dim)
+    rows = lookups.lookup(call["table"], t.if_reached(t.cast(ids, INT64), lookups.NO_ROW).value, dim)
     groups = tuple(map(group_of, call["shape"]))
     return Tensor(views.unflattened(rows, len(rows.shape) - 1, own_sizes(groups)), (*ids.groups, *groups))
 
@@ -76,11 +76,11 @@ def gathered(t: Tracer, x: Tensor, index: Tensor, axis: int) -> Tensor:
         value, at = x.opened(axis)
         whole = views.under(value)
         is_table = isinstance(whole.op, lookups.Lookup) and whole.args[0] is positions(size) and not at
-        index = (
-            t.cast(index, INT64)
-            if is_table and inner.reads_inputs
-            else _inside(t, index, size, wraps and not of_tables)
-        )
+        if is_table and inner.reads_inputs:
+            index = t.if_reached(t.cast(index, INT64), lookups.NO_ROW)
+        else:
+            index = _inside(t, index, size, wraps and not of_tables)
+            index = t.if_reached(index, 0) if of_tables else index
         return Tensor(lookups.selected(value, at, index.value, of_tables), groups)
     t.require(at_most, 0, first, what="its index is inside")
     t.require(at_most, first + count, size, what="its index is inside")
@@ -139,6 +139,14 @@ def _placed(t: Tracer, x: Tensor, places: Tensor, values: Tensor, reduction: str
         if given.dtype != object:
             source[given] = len(source) + np.arange(len(given))
             return gathered(t, t.concat([x, values], -1), t.constant(source), x.ndim - 1)
+    if reduction == "mean":
+        count = _placed(t, t.aligned(t.constant(1, x.dtype), x)[0], places, t.constant([1], x.dtype), "add")
+        total = _placed(t, x, places, values, "add")
+        return (
+            t("div", total, count)
+            if x.dtype.kind == "f"
+            else t("quotient", t("sub", total, t("mod", total, count)), count)
+        )
     matches = t("equal", t.positions(x.shape[-1]).unsqueezed(1), places.unsqueezed(-2))
     if reduction != "none":
         rest = t.constant(neutral(reduction, x.dtype), x.dtype)
@@ -147,7 +155,7 @@ def _placed(t: Tracer, x: Tensor, places: Tensor, values: Tensor, reduction: str
     return t("where", t("less", last, 0), x, _take(t, values.unsqueezed(-2), last))
 
 
-@operation("ScatterElements")
+@operation("ScatterElements", "Scatter")
 def scatter_elements(t: Tracer, call: Call, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
     axis, reduction = call.get("axis", 0) % x.ndim, call.get("reduction", "none")
     if x.ndim == 1 and reduction == "none" and (result := scattered_rows(t, x, [index], values)):
@@ -177,6 +185,20 @@ def scatter_nd(t: Tracer, call: Call, x: Tensor, index: Tensor, values: Tensor) 
     x, values = (y.reshaped([*lead, n, *rest]).moved(len(lead), -1) for y, n in ((x, product(sizes)), (values, count)))
     flat = flat.reshaped([*lead, *[1] * len(rest), count])
     return _placed(t, x, flat, values, reduction).moved(-1, len(lead)).reshaped(shape)
+
+
+@operation("ReverseSequence")
+def reverse_sequence(t: Tracer, call: Call, x: Tensor, lengths: Tensor) -> Tensor:
+    axis = call.get("time_axis", 0)
+    lengths = t.within(t.cast(lengths, INT64), 0, x.shape[axis] + 1, OUTSIDE).unsqueezed(axis, *range(2, x.ndim))
+    at = t.positions_along(x, axis)
+    return taken_along(t, x, t("where", t("less", at, lengths), t("sub", t("sub", lengths, 1), at), at), axis)
+
+
+@operation("Compress")
+def compress(t: Tracer, call: Call, x: Tensor, kept: Tensor) -> Tensor:
+    x = x.reshaped([product(x.shape)]) if call.get("axis") is None else x
+    return gathered(t, x, t.constant(np.flatnonzero(known(kept, "condition"))), call.get("axis", 0) % x.ndim)
 
 
 @operation("OneHot")

@@ -23,8 +23,8 @@ def matmul(t: Tracer, _: Call, left: Tensor, right: Tensor) -> Tensor:
 
 @operation("Gemm")
 def gemm(t: Tracer, call: Call, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    left, right = (x.transposed([1, 0]) if call.get(flag) else x for x, flag in ((left, "transA"), (right, "transB")))
-    result = t("mul", t.matmul(left, right), call.get("alpha", 1))
+    left = left.moved(-1, -2) if call.get("transA") and left.ndim > 1 else left
+    result = t("mul", matmul(t, call, left, right.moved(-1, -2) if call.get("transB") else right), call.get("alpha", 1))
     return result if bias is None else t("add", result, t("mul", bias, call.get("beta", 1)))
 
 

@@ -12,6 +12,7 @@ from cpu_tbe.graph.ir.sizes import UNBOUNDED, Size, at_most, ceiling, clamped, d
 from cpu_tbe.graph.ir.views import replaced
 from cpu_tbe.graph.tracing.known import known, numbers
 from cpu_tbe.graph.tracing.operations.base import OPERATIONS, Call, operation
+from cpu_tbe.graph.tracing.operations.elementwise import DTYPES
 from cpu_tbe.graph.tracing.operations.indexing import gathered
 from cpu_tbe.graph.tracing.tensor import Tensor, counts_rows
 from cpu_tbe.graph.tracing.tracer import Tracer
@@ -103,14 +104,14 @@ def padded(t: Tracer, x: Tensor, widths: Sequence[tuple[Size, Size]], value: Ten
     for axis, (low, high) in enumerate(widths):
         if low == 0 and high == 0:
             continue
-        x = x.sliced(axis, most(-low, 0), x.shape[axis] - most(-low, 0) - most(-high, 0))
-        low, high, size = most(low, 0), most(high, 0), x.shape[axis]
         if mode == "constant":
-            sides = [
-                t.expanded(t.cast(value.reshaped([]), x.dtype), replaced((1,) * x.ndim, axis, n)) for n in (low, high)
-            ]
-            x = t.concat([sides[0], x, sides[1]], axis)
+            filler, size = t.cast(value.reshaped([]), x.dtype), low + x.shape[axis] + high
+            t.require(at_most, 0, size, what="it leaves something")
+            before, after = (t.expanded(filler, replaced((1,) * x.ndim, axis, most(n, 0))) for n in (low, high))
+            x = t.concat([before, x, after], axis).sliced(axis, most(-low, 0), size)
             continue
+        x = x.sliced(axis, most(-low, 0), size := x.shape[axis] - most(-low, 0) - most(-high, 0))
+        low, high = most(low, 0), most(high, 0)
         at, last = t.positions(low + size + high, -low), Tensor.of(number(size - 1))
         if mode == "reflect":
             at = t("sub", last, t("abs", t("sub", t("mod", at, t("max", t("add", last, last), 1)), last)))
@@ -132,6 +133,12 @@ def triangle(t: Tracer, call: Call, x: Tensor, diagonal: Tensor | None = None) -
     offset = 0 if diagonal is None else numbers(diagonal, "diagonal")[0]
     ends = t.positions(x.shape[-2], offset).unsqueezed(1), t.positions(x.shape[-1])
     return t("where", t("at_most", *(ends if call.get("upper", 1) else ends[::-1])), x, 0)
+
+
+@operation("EyeLike")
+def eye(t: Tracer, call: Call, x: Tensor) -> Tensor:
+    is_one = t("equal", t.positions(x.shape[0], call.get("k", 0)).unsqueezed(1), t.positions(x.shape[1]))
+    return t.cast(is_one, x.dtype if call.get("dtype") is None else DTYPES[call["dtype"]])
 
 
 @operation("ConstantOfShape")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.graph.definition import MixesSamples
+from cpu_tbe.graph.ir.functions import neutral
 from cpu_tbe.graph.ir.leaves import number
 from cpu_tbe.graph.ir.sequences import Kind, along
 from cpu_tbe.graph.ir.sizes import at_most, product
@@ -49,14 +50,17 @@ def reduction(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> 
     return _REDUCTIONS[call.node.op](t, x, axes, bool(call.get("keepdims", 1)))
 
 
+def _position_of(t: Tracer, extreme: str, x: Tensor, axis: int, is_last: bool = False) -> Tensor:
+    """NaN counts as the extreme, as in PyTorch."""
+    is_extreme = t("max", t("equal", x, t.reduce(extreme, x, [axis])), t("differs", x, x))
+    found = t("where", is_extreme, t.positions_along(x, axis), Tensor.of(number(0 if is_last else x.shape[axis] - 1)))
+    return t.reduce("max" if is_last else "min", found, [axis])
+
+
 @operation("ArgMax", "ArgMin")
 def position_of_extreme(t: Tracer, call: Call, x: Tensor) -> Tensor:
-    """NaN counts as the extreme, as in PyTorch."""
-    axis, is_last = call.get("axis", 0) % x.ndim, call.get("select_last_index", 0)
-    is_extreme = t("max", t("equal", x, t.reduce(call.node.op[3:].lower(), x, [axis])), t("differs", x, x))
-    places = t.positions(x.shape[axis]).unsqueezed(*range(1, x.ndim - axis))
-    found = t("where", is_extreme, places, Tensor.of(number(0 if is_last else x.shape[axis] - 1)))
-    return t.reduce("max" if is_last else "min", found, [axis], bool(call.get("keepdims", 1)))
+    found = _position_of(t, call.node.op[3:].lower(), x, call.get("axis", 0), call.get("select_last_index", False))
+    return found if call.get("keepdims", 1) else found.squeezed(call.get("axis", 0))
 
 
 def _along(kind: Kind, x: Tensor, axis: int) -> Tensor:
@@ -73,32 +77,47 @@ def top(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> tuple[
     return taken_along(t, x, places, axis), places
 
 
-@operation("CumSum")
-def running_sum(t: Tracer, call: Call, x: Tensor, given: Tensor) -> Tensor:
+@operation("CumSum", "CumProd")
+def running_total(t: Tracer, call: Call, x: Tensor, given: Tensor) -> Tensor:
     axis = numbers(given, "axis")[0] % x.ndim
-    size = x.shape[axis]
+    size, name = x.shape[axis], "add" if call.node.op == "CumSum" else "mul"
     x = x.sliced(axis, size - 1, size, -1) if call.get("reverse") else x
     if call.get("exclusive"):
-        x = t.concat([t("mul", x.sliced(axis, 0, 1), 0), x.sliced(axis, 0, size - 1)], axis)
-    x = _along("running_sum", x, axis)
+        first = t.aligned(t.constant(neutral(name, x.dtype), x.dtype), x.sliced(axis, 0, 1))[0]
+        x = t.concat([first, x.sliced(axis, 0, size - 1)], axis)
+    if name == "add":
+        x = _along("running_sum", x, axis)
+    else:
+        is_before = t("at_most", t.positions(size), t.positions(size).unsqueezed(1))
+        x = t.reduce(name, t("where", is_before, x.flat(axis).moved(axis, -1).unsqueezed(-2), 1), [-1], False)
+        x = x.moved(-1, axis)
     return x.sliced(axis, size - 1, size, -1) if call.get("reverse") else x
 
 
-@operation("Softmax", "LogSoftmax")
+@operation("Softmax", "LogSoftmax", "Hardmax")
 def softmax(t: Tracer, call: Call, x: Tensor) -> Tensor:
     shape, axis = x.shape, call.get("axis", -1 if call.opset >= 13 else 1) % x.ndim
     if call.opset < 13:
         x = x.reshaped([*shape[:axis], product(shape[axis:])])
     if call.node.op == "Softmax":
         return _along("softmax", x, axis).reshaped(shape)
+    if call.node.op == "Hardmax":
+        return t.cast(t("equal", t.positions_along(x, axis), _position_of(t, "max", x, axis)), x.dtype).reshaped(shape)
     shifted = t("sub", x, t.reduce("max", x, [axis]))
     return t("sub", shifted, t("log", t.reduce("add", t("exp", shifted), [axis]))).reshaped(shape)
 
 
-def _standardized(t: Tracer, call: Call, x: Tensor, axes: Sequence[int], center: bool = True) -> Tensor:
-    x = t("sub", x, _mean(t, x, axes)) if center else x
-    variance = t("add", _mean(t, t("mul", x, x), axes), call.get("epsilon", 1e-5))
-    return t("mul", x, t("div", 1.0, t("sqrt", variance)))
+def _standardized(
+    t: Tracer,
+    call: Call,
+    x: Tensor,
+    axes: Sequence[int],
+) -> tuple[Tensor, ...]:
+    """With the mean, and the factor."""
+    mean = t.constant(0, x.dtype) if call.node.op == "RMSNormalization" else _mean(t, x, axes)
+    x = t("sub", x, mean)
+    factor = t("div", 1.0, t("sqrt", t("add", _mean(t, t("mul", x, x), axes), call.get("epsilon", 1e-5))))
+    return t("mul", x, factor), mean, factor
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -106,16 +125,25 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 @operation("LayerNormalization", "RMSNormalization")
-def layer_norm(t: Tracer, call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    axes = range(call.get("axis", -1) % x.ndim, x.ndim)
-    scaled = t("mul", _standardized(t, call, x, axes, center=call.node.op == "LayerNormalization"), scale)
-    return scaled if bias is None else t("add", scaled, bias)
+def layer_norm(t: Tracer, call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+    standard, *others = _standardized(t, call, x, range(call.get("axis", -1) % x.ndim, x.ndim))
+    return (t("add", t("mul", standard, scale), bias or 0), *others)
 
 
 @operation("InstanceNormalization")
 def instance_norm(t: Tracer, call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    standard = _standardized(t, call, x, range(2, x.ndim))
+    standard = _standardized(t, call, x, range(2, x.ndim))[0]
     return t("add", t("mul", standard, _by_channel(scale, x)), _by_channel(bias, x))
+
+
+@operation("GroupNormalization")
+def group_norm(t: Tracer, call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Before opset 21, a scale was a group's and not a channel's."""
+    groups = call["num_groups"]
+    grouped = x.reshaped([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    standard = _standardized(t, call, grouped, range(2, grouped.ndim))[0]
+    scale, bias = (y.reshaped([groups, y.shape[0] // groups, *[1] * (x.ndim - 2)]) for y in (scale, bias))
+    return t("add", t("mul", standard, scale), bias).reshaped(x.shape)
 
 
 @operation("BatchNormalization")
