@@ -48,6 +48,12 @@ class TableFull(Error):
     code = "table_full"
 
 
+class StaleVectors(Error):
+    """An update that would leave item vectors stale, without `allow_stale`."""
+
+    code = "stale_vectors"
+
+
 class ConfigError(Error, ValueError):
     """A model description that is malformed or does not fit the weights."""
 

@@ -64,6 +64,8 @@ def write_index(model_dir: Path, catalogue: str, target: Path, options: IndexOpt
         raise InvalidInput(f"the model already has {MAX_TABLES} tables of vectors, which is the limit")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):  # before the long part
         raise InvalidInput(f"{target} already exists, and a snapshot is never modified; name a new folder")
+    if (head := manifest.head) and head.kind == "two_tower" and head.settings["scale"] < 0:
+        raise InvalidInput("head.scale is negative, so a search would find the items that the model scores lowest")
     pinned = PinnedModel(snapshot, copy=False)
     record = pinned.model.vectors_record(name, options.output)
     if (dim := pinned.model.outputs[options.output]) == 1:

@@ -50,6 +50,7 @@ def push(
     producer: Annotated[str | None, typer.Option(help="With --sequence, makes it safe to send again.")] = None,
     sequence: Annotated[int | None, typer.Option(min=0, help="Above the producer's last one.")] = None,
     if_revision: Annotated[int | None, typer.Option(min=0, help="Apply only on top of this revision.")] = None,
+    allow_stale: Annotated[bool, typer.Option("--allow-stale", help="Accept that item vectors go stale.")] = False,
     timeout: Annotated[float, typer.Option(min=0.1, max=1e6, help="Seconds to wait for the server.")] = 600,
     cert: Annotated[Path | None, _file("A client certificate, for a server that asks for one.")] = None,
     key: Annotated[Path | None, _file(f"Its key, if that is apart. Password: {KEY_PASSWORD_VARIABLE}.")] = None,
@@ -78,7 +79,14 @@ def push(
         ) as client,
         progress("", delta.stat().st_size, BarColumn(), DownloadColumn(), TransferSpeedColumn()) as advance,
     ):
-        reply = client.push(delta, producer=producer, sequence=sequence, if_revision=if_revision, progress=advance)
+        reply = client.push(
+            delta,
+            producer=producer,
+            sequence=sequence,
+            if_revision=if_revision,
+            progress=advance,
+            allow_stale=allow_stale,
+        )
     if as_json:
         print(json.dumps(reply | ({"includes": f"stream={client.last_published}"} if stream else {})))
     elif stream:

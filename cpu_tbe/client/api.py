@@ -1,5 +1,6 @@
 """The client, and its methods that change a model."""
 
+import io
 import os
 import ssl
 from collections.abc import Callable, Collection, Iterator
@@ -16,16 +17,21 @@ from cpu_tbe.client.reads import Embeddings, Predictions
 from cpu_tbe.client.search import Matches, Searches
 from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
-from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.errors import Error, InvalidInput, shown
 from cpu_tbe.inputs.columns import Column, Columns, Context
+from cpu_tbe.live.errors import RevisionMismatch
 from cpu_tbe.live.stream import Stream, StreamEntry, check_entry_size
-from cpu_tbe.snapshot.delta import encode_delta
+from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Ints, as_count
 
 __all__ = ["Client", "Embeddings", "Matches", "Predictions"]
 
 _CHUNK_BYTES = 1 << 20
+
+
+def _allowing_stale(path: str | os.PathLike[str]) -> bytes:
+    return encode_delta(Change.of(read_delta(np.fromfile(path, np.uint8)), allow_stale=True))
 
 
 class Client(Searches):
@@ -80,13 +86,15 @@ class Client(Searches):
         sequence: int | None = None,
         if_revision: int | None = None,
         if_position: int | None = None,
+        allow_stale: bool = False,
     ) -> dict[str, Any]:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing.
 
         A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead. `head` has new weights, named as in
         `status()["head_weights"]`, which join the same revision. `if_position` is a stream's `if_revision`.
+        What item vectors were computed from changes only with `allow_stale`.
         """
-        change = Change.of({} if updates is None else updates, head)
+        change = Change.of({} if updates is None else updates, head, allow_stale)
         delta = encode_delta(change.under(self._id_rules.for_update(change.tables)))
         # A retry is known by its rows alone, as the first try may have named other id rules.
         compared = encode_delta(change) if self._stream and producer else None
@@ -101,12 +109,25 @@ class Client(Searches):
     ) -> dict[str, Any]:
         """Compute items' vectors from their raw columns, and insert or overwrite them as one update."""
         while True:
-            if (made := self.status().get("vectors", {}).get(table)) is None:
+            if (made := (status := self.status()).get("vectors", {}).get(table)) is None:
                 raise InvalidInput(f"table {shown(table)} was not made by `cpu-tbe index`, so no output gives its rows")
             vectors = self.predict(columns, context, outputs=[made["output"]])
-            done = self.update({table: {"keys": keys, "rows": vectors.predictions}})
+            items, done = {table: {"keys": keys, "rows": vectors.predictions}}, None
+            if made["stale"] and len(keys) >= status["tables"][table]["keys"]["held"]:
+                done = self._update_unless_overtaken(items, vectors)  # which may make the table fresh
+            done = done or self.update(items, allow_stale=True)
             if done.get("snapshot", vectors.snapshot) == vectors.snapshot:  # or another tower has taken over
                 return done
+
+    def _update_unless_overtaken(self, updates: Updates, read: Predictions) -> dict[str, Any] | None:
+        try:
+            if self._stream:
+                return self.update(updates, if_position=read.position)
+            return self.update(updates, if_revision=read.revision)
+        except Error as error:
+            if error.code != RevisionMismatch.code:
+                raise
+            return None
 
     def push(
         self,
@@ -116,10 +137,11 @@ class Client(Searches):
         sequence: int | None = None,
         if_revision: int | None = None,
         progress: Callable[[int], None] | None = None,
+        allow_stale: bool = False,
     ) -> dict[str, Any]:
         """Stream a delta file as one update. `progress` is told each advance in bytes, even across retries."""
         reported = 0
-        with open(path, "rb") as file:
+        with io.BytesIO(_allowing_stale(path)) if allow_stale else open(path, "rb") as file:
 
             def pieces() -> Iterator[bytes]:
                 nonlocal reported
@@ -130,21 +152,36 @@ class Client(Searches):
                         progress(file.tell() - reported)
                         reported = file.tell()
 
-            return self._send_delta(pieces, os.fstat(file.fileno()).st_size, producer, sequence, if_revision)
+            return self._send_delta(pieces, file.seek(0, os.SEEK_END), producer, sequence, if_revision)
 
     def refresh(
-        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+        self,
+        snapshot: int | None = None,
+        *,
+        discard_updates: bool = False,
+        replace_items: bool = False,
+        if_revision: int | None = None,
     ) -> dict[str, Any]:
-        """Serve the newest snapshot, or the one named."""
-        return self._write("refresh", snapshot=snapshot, discard_updates=discard_updates, if_revision=if_revision)
+        """Serve the newest snapshot, or the one named. Only `replace_items` lets it undo changes to items."""
+        return self._write(
+            "refresh",
+            snapshot=snapshot,
+            discard_updates=discard_updates,
+            replace_items=replace_items,
+            if_revision=if_revision,
+        )
 
     def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> dict[str, Any]:
         """Serve the newest snapshot, or the one named, beside the current one, under the label "canary"."""
         return self._write("load_canary", snapshot=snapshot, if_revision=if_revision)
 
-    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> dict[str, Any]:
+    def promote(
+        self, *, discard_updates: bool = False, replace_items: bool = False, if_revision: int | None = None
+    ) -> dict[str, Any]:
         """Refresh to the canary, which is already loaded."""
-        return self._write("promote", discard_updates=discard_updates, if_revision=if_revision)
+        return self._write(
+            "promote", discard_updates=discard_updates, replace_items=replace_items, if_revision=if_revision
+        )
 
     def drop_canary(self, *, if_revision: int | None = None) -> dict[str, Any]:
         """Stop serving the canary."""

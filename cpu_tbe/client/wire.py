@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpu_tbe.client.errors import ServerError
-from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, TableFull, UnknownName, shown
+from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, StaleVectors, TableFull, UnknownName, shown
 from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.system.arrays import Array, Floats, as_floats, as_integers
 
@@ -23,7 +23,9 @@ JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "applicati
 ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32", "bool": "BOOL"}
-_LIBRARY_ERRORS = {kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName, TableFull)}
+_LIBRARY_ERRORS = {
+    kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName, TableFull, StaleVectors)
+}
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _Scalar = str | int | _Finite | bool | None
 

@@ -101,9 +101,13 @@ class Change:
     base: str | None = None  # the digest of the snapshot that it applies to
     result: str | None = None  # the digest of the snapshot that the model then equals
     head: Mapping[str, Floats] = field(default_factory=dict)
+    allow_stale: bool = False  # it may make item vectors stale, and is not taken to make them fresh
+    stale: tuple[str, ...] | None = None  # the tables of item vectors that are stale afterwards, where that is known
 
     @classmethod
-    def of(cls, updates: "Updates | Change", head: HeadUpdate | None = None) -> "Change":
+    def of(cls, updates: "Updates | Change", head: HeadUpdate | None = None, allow_stale: bool = False) -> "Change":
+        if allow_stale:
+            return replace(cls.of(updates, head), allow_stale=True)
         if head is not None:
             change = cls.of(updates)
             return replace(change, head={**change.head, **_head_weights(head)})

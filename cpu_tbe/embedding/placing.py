@@ -30,10 +30,13 @@ class FutureKeys:
         self._keys, self._rows, self._freed = Keys.none(key_map.settings.type), _NO_ROWS, _NO_ROWS
         self._unmerged: list[TableChange] = []
 
+    def count_after(self, counts: KeyCounts) -> int:
+        return self._count + counts.inserted - counts.deleted - counts.evicted
+
     def add(self, placed: TableChange, counts: KeyCounts) -> None:
         assert placed.keys is not None
         self._unmerged.append(placed)  # most groups have no further change that would need it
-        self._count += counts.inserted - counts.deleted - counts.evicted
+        self._count = self.count_after(counts)
         self._clock += len(placed.keys)
 
     def place(self, keys: Keys, deleted: Keys) -> tuple[Placement, KeyCounts]:

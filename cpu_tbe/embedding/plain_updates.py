@@ -32,7 +32,7 @@ class PlainUpdates:
             if type(pair) is not tuple or len(pair) != 2 or (table := self._tables.get(name)) is None:
                 return None
             (ids, values), codec = pair, table.codec
-            if table.on_write:
+            if table.vectors:
                 return None
             if not (is_plain(ids, INT64, 1) and is_plain(values, FLOAT32, 2)) or values.shape != (len(ids), codec.dim):
                 return None

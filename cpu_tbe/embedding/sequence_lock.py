@@ -57,9 +57,9 @@ class SequenceLock:
         """Bits that writes have set, for every process to see."""
         return int(self._counters[_MARKS])
 
-    def mark(self, bits: int) -> None:
-        """Only as part of a write."""
-        self._counters[_MARKS] |= bits
+    @marks.setter
+    def marks(self, bits: int) -> None:
+        self._counters[_MARKS] = bits
 
     def read(self, function: Callable[..., Result], *arguments: Any, tried: int = 0) -> tuple[Result, int]:
         """`function`'s result over exactly one revision, and that revision.

@@ -35,7 +35,7 @@ class Table(StoredTable):
         self.linked: frozenset[str] = frozenset()  # the tables that must hold the same keys in the same rows
         self.non_items: tuple[range, ...] = ()  # ids that its model keeps for padding and the like, if it is not keyed
         self._lock: Callable[[], SequenceLock | None] = lambda: None
-        self.on_write: Callable[[], None] | None = None  # called inside the sequence lock
+        self.vectors: Any = None  # the `VectorStore` of a model, if this table has item vectors or they read it
 
     @classmethod
     def from_float(

@@ -1,7 +1,7 @@
 """Table-batched embeddings: many features looked up in one call, beside updates."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
@@ -20,7 +20,7 @@ from cpu_tbe.embedding.row_store import MEMORY
 from cpu_tbe.embedding.search import Found, Metric, Search
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table, common_lock
-from cpu_tbe.embedding.updates import HeadStore, prepare
+from cpu_tbe.embedding.updates import HeadStore, Prepared, prepare
 from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, OUT_AT, OUT_STRIDE
 from cpu_tbe.system.arrays import Array, Floats, as_array, as_count
@@ -219,20 +219,28 @@ class TBE:
         with self.plan.lock.without_writers():
             return search.run(checked, self._threads)
 
-    def update(self, updates: Updates | Change) -> int:
+    def update(self, updates: Updates | Change, *, allow_stale: bool = False) -> int:
         """Overwrite rows, given as {table: (ids, rows)}, all or nothing. Returns the new revision.
 
         Rows are numbers [n, dim], or packed uint8 [n, bytes]. Ids are row numbers before pruning; for a repeated
         one the last row wins. A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead.
+        What a model's item vectors were computed from changes only with `allow_stale`.
         """
         if type(updates) is dict and (revision := self._plain_updates.apply(updates)) is not None:
             return revision
-        prepared, lock = prepare(self._tables, Change.of(updates), self.head_store), self.plan.lock
-        if prepared.unplaced or prepared.head_to_stage:
-            with lock.placing.exclusive():
-                revision = (prepared := prepared.place()).apply(lock)
-        else:
-            revision = prepared.apply(lock)
+        prepared = prepare(self._tables, Change.of(updates, None, allow_stale), self.head_store)
+        if not (prepared.unplaced or prepared.head_to_stage or prepared.vectors):
+            return self._apply(prepared)
+        with self.plan.lock.placing.exclusive():
+            return self._apply(prepared.place(refuse_stale=True))
+
+    def update_with(self, compute: Callable[[], Updates]) -> int:
+        """As `update`, for rows that are computed from the model. No head weight or tower's table changes meanwhile."""
+        with self.plan.lock.placing.exclusive():
+            return self._apply(prepare(self._tables, Change.of(compute())).place(refuse_stale=True))
+
+    def _apply(self, prepared: Prepared) -> int:
+        revision = prepared.apply(self.plan.lock)
         with self._counting:
             self._skipped_rows += prepared.pruned_rows
             self._evicted_keys += prepared.key_counts.evicted if prepared.key_counts else 0

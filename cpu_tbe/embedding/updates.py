@@ -6,6 +6,7 @@ writer may come between it and `apply`. A server logs the change between those t
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,7 +24,7 @@ from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.kernels.resolve import PRUNED, to_stored_rows
 from cpu_tbe.kernels.scatter import warm_scatter
-from cpu_tbe.system.arrays import UINT8, Floats
+from cpu_tbe.system.arrays import UINT8, Array, Floats
 
 
 class KeyWrite(NamedTuple):
@@ -36,6 +37,7 @@ class KeyWrite(NamedTuple):
 class HeadWrite(NamedTuple):
     share: Callable[[], None]  # before the sequence lock is taken
     switch: Callable[[], None]  # inside it
+    tensors: Mapping[str, Array]  # of the graph, afterwards
 
 
 class HeadStore(Protocol):
@@ -48,8 +50,17 @@ class HeadStore(Protocol):
         """Do all that can fail in joining checked weights to the current ones."""
 
 
+class VectorStore(Protocol):
+    """Whatever knows which of a model's tables of item vectors are stale."""
+
+    def stale_after(self, placed: "Prepared", refuse: bool) -> tuple[str, ...] | None:
+        """None if neither that nor their towers' tables change. With `refuse`, raises unless the change allows it."""
+
+    def set_stale(self, tables: Iterable[str]) -> None: ...
+
+
 class Prepared(NamedTuple):
-    """A change that is known to fit, but for the keys of `unplaced` tables and the `head_to_stage`."""
+    """A change that is known to fit, but for the keys of `unplaced` tables, the `head_to_stage` and the `vectors`."""
 
     change: Change  # packed, and with its pruned rows, for a replay onto a snapshot that keeps them
     tables: Mapping[str, Table]
@@ -60,6 +71,9 @@ class Prepared(NamedTuple):
     key_counts: KeyCounts | None = None  # over all tables, once it has placed keys
     head_to_stage: HeadStore | None = None
     head_write: HeadWrite | None = None
+    vectors: VectorStore | None = None  # that it may affect
+    whole: Sequence[str] = ()  # once it is placed: the keyed tables that will hold no key but those that it writes
+    stale: tuple[str, ...] | None = None  # likewise, from `VectorStore.stale_after`
 
     @property
     def rows(self) -> int:
@@ -69,27 +83,32 @@ class Prepared(NamedTuple):
     def pruned_rows(self) -> int:
         return sum(len(part.rows) for part in self.change.tables.values()) - self.rows
 
-    def place(self, future_keys: dict[str, FutureKeys] | None = None) -> "Prepared":
+    def place(self, future_keys: dict[str, FutureKeys] | None = None, refuse_stale: bool = False) -> "Prepared":
         """With its keys in rows. Changes that will be applied in turn share one `future_keys`, which starts empty.
 
-        Only one of them may have head weights.
+        Only the last of them may have head weights, or a `stale`.
         """
         head_write = self.head_to_stage.stage(self.change.head) if self.head_to_stage else self.head_write
-        placed = self._place_keys({} if future_keys is None else future_keys) if self.unplaced else self
-        return placed._replace(head_to_stage=None, head_write=head_write) if head_write else placed
+        future_keys = {} if future_keys is None else future_keys
+        placed, counts = self._place_keys(future_keys) if self.unplaced else (self, {})
+        placed = placed._replace(head_to_stage=None, head_write=head_write) if head_write else placed
+        if self.vectors and (stale := self.vectors.stale_after(placed, refuse_stale)) is not None:
+            placed = placed._replace(staged=[*placed.staged, partial(self.vectors.set_stale, stale)], stale=stale)
+        for name in self.unplaced:  # only now is it sure to be applied
+            future_keys[name].add(placed.change.tables[name], counts[name])
+        return placed
 
-    def _place_keys(self, future_keys: dict[str, FutureKeys]) -> "Prepared":
-        changes, counts = dict(self.change.tables), {}
+    def _place_keys(self, future_keys: dict[str, FutureKeys]) -> tuple["Prepared", dict[str, KeyCounts]]:
+        changes, counts, whole = dict(self.change.tables), {}, list[str]()
         for name in self.unplaced:
             key_map, change = self.tables[name].key_map, changes[name]
             assert key_map is not None and change.keys is not None and change.deleted is not None
             future = future_keys[name] = future_keys.get(name) or FutureKeys(key_map)
             placement, counts[name] = future.place(change.keys, change.deleted)
             changes[name] = change._replace(placement=placement)
+            whole += [name] * (future.count_after(counts[name]) == len(change.keys))
         placed = _staged(self.tables, replace(self.change, tables=changes), self.writes, self.unplaced)
-        for name in self.unplaced:  # only now is it sure to be applied
-            future_keys[name].add(changes[name], counts[name])
-        return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))))
+        return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))), whole=whole), counts
 
     def apply(self, lock: SequenceLock, revision: int | None = None) -> int:
         """Write it as one revision, the next unless one is given, and return that."""
@@ -125,12 +144,16 @@ class Prepared(NamedTuple):
 
 def prepare(tables: Mapping[str, Table], change: Change, head: HeadStore | None = None) -> Prepared:
     """Check the ids, keys and head weights, and quantize the rows. The keys of a change from the log are placed."""
-    if not change.head:
-        return _prepare_tables(tables, change)
-    if head is None:
+    if change.head and head is None:
         raise InvalidInput(f"the update has head weight {shown(next(iter(change.head)))}, but the model has no head")
-    weights, prepared = head.checked(change.head), _prepare_tables(tables, change)
-    return prepared._replace(change=replace(prepared.change, head=weights), head_to_stage=head)
+    weights, prepared = head.checked(change.head) if head and change.head else {}, _prepare_tables(tables, change)
+    vectors = None
+    for name in tables if weights or change.stale is not None else change.tables:
+        vectors = vectors or tables[name].vectors
+    if not (weights or vectors):
+        return prepared
+    checked = replace(prepared.change, head=weights, allow_stale=change.allow_stale, stale=change.stale)
+    return prepared._replace(change=checked, head_to_stage=head if weights else None, vectors=vectors)
 
 
 def _prepare_tables(tables: Mapping[str, Table], change: Change) -> Prepared:
@@ -181,7 +204,6 @@ def _staged(tables: Mapping[str, Table], change: Change, writes: Sequence[RowWri
     for write in writes:
         by_store.setdefault(tables[write.table.name].store, []).append(write)
     staged = [store.stage(held) for store, held in by_store.items()]
-    staged += filter(None, (tables[name].on_write for name in change.tables))
     return Prepared(change, tables, writes, staged, key_writes)
 
 

@@ -17,6 +17,7 @@ from cpu_tbe.model.files import read_head, read_id_rules
 from cpu_tbe.model.heads import Head, imported
 from cpu_tbe.model.heads.recipe import RECIPE, without_recipe
 from cpu_tbe.model.heads.source_weights import source_weights
+from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.delta import delta_chunks, naming_tensors
 from cpu_tbe.snapshot.folder import load_tensors, map_verified, sync_folder, write_file
 from cpu_tbe.snapshot.manifest import Manifest, read_manifest
@@ -146,8 +147,9 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
             tensors += [*naming_tensors(name, changed[name]), packed]
     base, result = (None, None) if any_base else (old.manifest.digest, new.manifest.digest)
     draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
+    stale = Model.load(new_folder, threads=1, verify=False).vectors.stale if base and new.manifest.vectors else None
     try:
-        written = write_file(draft, delta_chunks(tensors, Change(changed, base, result, head)))
+        written = write_file(draft, delta_chunks(tensors, Change(changed, base, result, head, stale=stale)))
         draft.replace(output)
         sync_folder(output.parent)
     finally:

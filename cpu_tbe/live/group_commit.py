@@ -62,7 +62,8 @@ class GroupCommit:
                     producers |= {update.producer} - {None}
                     latest = record.info
                     keys += sum(len(t.keys or ()) + len(t.deleted or ()) for t in record.change.tables.values())
-                    if record.change.head:  # the next head is joined to this one, so this one must be applied first
+                    # The next head is joined to this one, and the next change to a tower is compared with this one.
+                    if record.change.head or (update.prepared and update.prepared.stale is not None):
                         break
                 else:
                     update.outcome = Updated(loaded.snapshot.number, loaded.model.revision, 0, 0, duplicate=True)

@@ -169,14 +169,21 @@ class LiveModel(Protocol):
         """Raise what `update` would, and change nothing."""
 
     def refresh(
-        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+        self,
+        snapshot: int | None = None,
+        *,
+        discard_updates: bool = False,
+        replace_items: bool = False,
+        if_revision: int | None = None,
     ) -> Refreshed:
-        """Serve the snapshot of that number, or the newest."""
+        """Serve the snapshot of that number, or the newest. Only `replace_items` lets it undo changes to items."""
 
     def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> CanarySet:
         """The first half of a refresh: serve that snapshot, or the newest, beside this one. It takes no updates."""
 
-    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> Refreshed:
+    def promote(
+        self, *, discard_updates: bool = False, replace_items: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
         """The second half: the canary takes over."""
 
     def drop_canary(self, *, if_revision: int | None = None) -> CanarySet: ...

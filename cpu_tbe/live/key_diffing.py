@@ -38,7 +38,7 @@ def changed_keys(old: Mapping[str, Table], new: Mapping[str, Table], may_be_link
     If they `may_be_linked`, tables with equal keys all write each key that any of them must.
     """
     before, after = ({name: t.key_map.stored() for name, t in side.items() if t.key_map} for side in (old, new))
-    differ, found = {name: _keys_that_differ(old[name], new[name], stored) for name, stored in after.items()}, {}
+    differ, found = {name: keys_that_differ(old[name], new[name], stored) for name, stored in after.items()}, {}
     for name, stored in after.items():
         twins = [other for other in after if may_be_linked and all(s[name].equals(s[other]) for s in (before, after))]
         written = np.flatnonzero(np.logical_or.reduce([differ[other] for other in (name, *twins)]))
@@ -51,7 +51,7 @@ def changed_keys(old: Mapping[str, Table], new: Mapping[str, Table], may_be_link
     return found
 
 
-def _keys_that_differ(old: Table, new: Table, stored: StoredKeys) -> Array:
+def keys_that_differ(old: Table, new: Table, stored: StoredKeys) -> Array:
     """Whether each of the new table's keys is new, or has other bytes."""
     assert old.key_map
     earlier = old.key_map.find(stored.keys)

@@ -14,6 +14,7 @@ from cpu_tbe.live.errors import OutOfOrder, RevisionMismatch, WrongBase
 from cpu_tbe.live.exports import exported_digest
 from cpu_tbe.live.history import History
 from cpu_tbe.live.interface import Update, Updated
+from cpu_tbe.live.item_vectors import stale_now
 from cpu_tbe.live.loading import LoadedSnapshot
 from cpu_tbe.live.positions import position_at
 from cpu_tbe.live.update_log import Record, RecordInfo
@@ -91,13 +92,14 @@ class PendingUpdate:
         assert history.folder is not None
         if self.change.base is not None and self.change.base != exported_digest(history.folder, latest.revision):
             self._check_base(latest, "diff from a new export")
-        self.prepared = self._prepare(loaded).place(future_keys)
-        return self._record_after(latest, self.prepared.change)
+        self.prepared = self._prepare(loaded).place(future_keys, refuse_stale=not self.position)  # or a replica halts
+        stale = stale_now(loaded.model) if self.prepared.stale is None else self.prepared.stale
+        return self._record_after(latest, self.prepared.change, stale)
 
-    def check(self, latest: RecordInfo, loaded: LoadedSnapshot) -> None:
+    def check(self, latest: RecordInfo, loaded: LoadedSnapshot) -> Prepared:
         """Raise unless every replica could apply it after `latest`. An export is a base only where it was written."""
         self._check_base(latest, "use `diff --any-base`")
-        self._prepare(loaded).place()
+        return self._prepare(loaded).place(refuse_stale=True)
 
     def _check_base(self, latest: RecordInfo, way_out: str) -> None:
         if (base := self.change.base) is not None and base != latest.digest:
@@ -105,7 +107,7 @@ class PendingUpdate:
             now = now if latest.digest else f"has had other updates since it equalled a snapshot; {way_out}"
             raise WrongBase(f"the delta applies to the weights with digest {shown(base)}, but the model {now}")
 
-    def _record_after(self, latest: RecordInfo, packed: Change) -> Record:
+    def _record_after(self, latest: RecordInfo, packed: Change, stale: tuple[str, ...] | None) -> Record:
         if self.change.base and self.change.result:
             digest: str | None = self.change.result
         else:
@@ -120,6 +122,7 @@ class PendingUpdate:
             producer=STREAM if self.position else self.producer,
             sequence=self.position.number if self.position else self.sequence,
             content_hash=self.content_hash,
+            stale_vectors=stale,
         )
         return Record(info, packed)
 

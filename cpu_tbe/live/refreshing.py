@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
-from cpu_tbe.live import positions, rewriting
+from cpu_tbe.live import item_vectors, positions, rewriting
 from cpu_tbe.live.errors import CanaryRefused, NoCanary, ReplayConflict, RevisionMismatch, UnknownSnapshot
 from cpu_tbe.live.history import Base, History, storage_errors
 from cpu_tbe.live.interface import CanarySet, CanaryStatus, Refreshed, logger
@@ -34,6 +34,7 @@ class RefreshPlan(NamedTuple):
     replays: bool = False  # those that the snapshot says it lacks
     rolls_back: bool = False
     restored: History | None = None  # what it had when it was last served
+    replace_items: bool = False  # even if that undoes additions and deletions
 
     @classmethod
     def of(cls, history: History, snapshot: Snapshot, discard: bool = False, pinned: bool = False) -> "RefreshPlan":
@@ -50,10 +51,13 @@ class Refresher:
     def __init__(self, state: LiveState, root: Root, loader: Loader, last_error: str | None) -> None:
         self._state, self._root, self._loader, self.last_error = state, root, loader, last_error
 
-    def refresh(self, number: int | None, discard_updates: bool, if_revision: int | None) -> Refreshed:
+    def refresh(
+        self, number: int | None, discard_updates: bool, replace_items: bool, if_revision: int | None
+    ) -> Refreshed:
         with self._maintaining(if_revision), self._recording_failure():
             chosen = self._choose(number)
-            return self._swap_to(chosen, number is not None and self._needs_pin(chosen), discard_updates, if_revision)
+            pinned = number is not None and self._needs_pin(chosen)
+            return self._swap_to(chosen, pinned, discard_updates, if_revision, replace_items)
 
     def load_canary(self, number: int | None, if_revision: int | None) -> CanarySet:
         history = self._state.history
@@ -69,7 +73,7 @@ class Refresher:
                     history.pin(True)
                 return self._set_canary(held[0])
 
-    def promote(self, discard_updates: bool, if_revision: int | None) -> Refreshed:
+    def promote(self, discard_updates: bool, replace_items: bool, if_revision: int | None) -> Refreshed:
         state = self._state
         with self._maintaining(if_revision):
             if state.canary is None:
@@ -80,7 +84,7 @@ class Refresher:
             with self._recording_failure():
                 if not _is_same(_numbered(self._root, snapshot.number), snapshot):  # a restart would need it
                     raise SnapshotError(f"snapshot {snapshot.number} was replaced on disk; load the canary again")
-                return self._swap_to(snapshot, self._needs_pin(snapshot), discard_updates, if_revision)
+                return self._swap_to(snapshot, self._needs_pin(snapshot), discard_updates, if_revision, replace_items)
 
     def drop_canary(self, if_revision: int | None) -> CanarySet:
         with self._maintaining(if_revision), self._loading(None, True):
@@ -144,14 +148,16 @@ class Refresher:
             raise
         self.last_error = None
 
-    def _swap_to(self, snapshot: Snapshot, pinned: bool, discard: bool, if_revision: int | None) -> Refreshed:
+    def _swap_to(
+        self, snapshot: Snapshot, pinned: bool, discard: bool, if_revision: int | None, replace_items: bool = False
+    ) -> Refreshed:
         state, history = self._state, self._state.history
         state.require_open()
         if is_base(history, snapshot) and not (discard and (history.records() or history.base.superseded)):
             if pinned != history.base.pinned:
                 history.pin(pinned)
             return Refreshed(snapshot.number, state.loaded.model.revision, False, pinned, 0, 0)
-        plan = RefreshPlan.of(history, snapshot, discard, pinned)
+        plan = RefreshPlan.of(history, snapshot, discard, pinned)._replace(replace_items=replace_items)
         _to_replay(history, snapshot, plan)  # refuse before the long load
         # A canary's readers must not see the steps by which its earlier updates come back.
         with self._loading(snapshot, plan.restored is None) as held, state.writes.exclusive():
@@ -191,7 +197,7 @@ class Refresher:
     def _take_over(self, loaded: LoadedSnapshot, plan: RefreshPlan) -> Refreshed:
         """The second half."""
         state, history, canary = self._state, self._state.history, self._state.waiting_canary()
-        done = commit_refresh(history, self._root, loaded, plan, state.loaded.model.id_rules, loaded is canary)
+        done = commit_refresh(history, self._root, loaded, plan, state.loaded, loaded is canary)
         if history.follows_stream:
             positions.share(loaded.model, stale=positions.stream_fields(state.loaded.model, MAX_INT64)["stale"])
         self._serve(loaded, loaded if canary and canary.snapshot.number == loaded.snapshot.number else canary)
@@ -236,13 +242,19 @@ def _digest_after(history: History, digest: str | None, later: list[RecordLocati
     return last.digest if from_there and last.revision - first.revision == len(later) - 1 else None
 
 
+def _base_in(history: History, root: Root) -> Snapshot | None:
+    with contextlib.suppress(Error):
+        if is_base(history, snapshot := _numbered(root, history.base.snapshot)):
+            return snapshot
+    return None
+
+
 def _made_under(history: History, root: Root, served: IdRules | None) -> tuple[rewriting.RuleOf, IdRules | None]:
     """The id rule of the history's updates: from their snapshot's rules if those are at hand, else the checkpoint's."""
-    if served is None:
+    if served is None and (snapshot := _base_in(history, root)):
         with contextlib.suppress(Error):
-            if is_base(history, snapshot := _numbered(root, history.base.snapshot)):
-                files = {WEIGHTS: snapshot.manifest.files[WEIGHTS]}
-                served = read_id_rules(snapshot.manifest, load_tensors(snapshot.folder, files, map_verified))
+            files = {WEIGHTS: snapshot.manifest.files[WEIGHTS]}
+            served = read_id_rules(snapshot.manifest, load_tensors(snapshot.folder, files, map_verified))
     recorded = history.base.id_rules
     if served:
         return served.describe, served
@@ -254,12 +266,12 @@ def commit_refresh(
     root: Root,
     loaded: LoadedSnapshot,
     plan: RefreshPlan,
-    served: IdRules | None = None,
+    served: LoadedSnapshot | None = None,
     is_canary: bool = False,
 ) -> Refreshed:
     """Commit a loaded snapshot as the next revision. If this raises, the history is as it was.
 
-    `served` has the id rules of the weights that are being replaced, if those are loaded.
+    `served` is what it replaces, if that is loaded.
     """
     snapshot, included = loaded.snapshot, loaded.snapshot.manifest.producers
     latest = RecordInfo(kind="checkpoint", revision=-1) if history.is_new else history.latest
@@ -281,6 +293,9 @@ def commit_refresh(
         rolled_back_at=latest.revision + 1 if plan.rolls_back else history.rolled_back_at,
         resumed_at=-1 if history.is_new else history.base.resumed_at,
     )
+    if restored:
+        with storage_errors("read the updates that the snapshot had"):
+            rewriting.restore(restored, loaded)
     oldest = RecordInfo(
         kind="checkpoint",
         revision=latest.revision + 1,
@@ -288,24 +303,33 @@ def commit_refresh(
         digest=_digest_after(history, start.digest, later),
         position=position and str(position),
         time=latest.time,
+        stale_vectors=None if later else item_vectors.stale_now(loaded.model),
     )
+
+    def take_revision() -> None:
+        is_ahead = position and latest.position and position.number > Position.parse(latest.position).number
+        if not (plan.discard or plan.replace_items or history.is_new or is_ahead):  # later entries may undo those
+            item_vectors.require_same_items(history, served.snapshot if served else _base_in(history, root), loaded)
+        loaded.lock.write(lambda: None, oldest.revision)
 
     def replayed() -> Iterator[Record]:
         if restored:
             yield from rewriting.as_checkpoint(restored)
-        rules = _made_under(history, root, served)
+        if not later:
+            return
+        rules = _made_under(history, root, served.model.id_rules if served else None)
         if is_canary:  # it is being served, so a conflict must be found before its first row changes
             for _ in rewriting.replay(later, loaded, *rules, apply=False):
                 pass
         yield from rewriting.replay(later, loaded, *rules)
-        loaded.lock.write(lambda: None, oldest.revision)
+        if loaded.model.definition.vectors:
+            item_vectors.mark_replayed(loaded.model, served.model if served else None, later, oldest.digest)
+            yield Record(RecordInfo(kind="merged", revision=oldest.revision, stale_vectors=loaded.model.vectors.stale))
+        take_revision()
 
-    if restored:
-        with storage_errors("read the updates that the snapshot had"):
-            rewriting.restore(restored, loaded)
     if not later:
-        loaded.lock.write(lambda: None, oldest.revision)
-    history.restart(base, oldest, replayed() if later or restored else (), plan.discard)
+        take_revision()
+    history.restart(base, oldest, replayed(), plan.discard)
     if position:
         positions.share(loaded.model, position)
     counts = latest.updates - len(later), len(later), start.updates

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import msgspec
@@ -15,6 +16,7 @@ from cpu_tbe.errors import InvalidInput, SnapshotError, TableFull, shown
 from cpu_tbe.live import row_states
 from cpu_tbe.live.errors import CannotRollBack, ReplayConflict
 from cpu_tbe.live.history import History
+from cpu_tbe.live.item_vectors import stale_at
 from cpu_tbe.live.loading import LoadedSnapshot
 from cpu_tbe.live.producers import SeenUpdate
 from cpu_tbe.live.update_log import LogFile, Record, RecordInfo, RecordLocation
@@ -80,8 +82,9 @@ def restore(history: History, loaded: LoadedSnapshot) -> None:
     for location in history.records():
         change = location.read().change
         head |= {name: values.copy() for name, values in change.head.items()}
-        loaded.prepare(Change(change.tables)).apply(loaded.lock)
-    loaded.prepare(Change({}, head=head)).place().apply(loaded.lock, history.latest.revision)
+        loaded.prepare(Change(change.tables)).place().apply(loaded.lock)
+    stale = stale_at(history, history.latest.revision)
+    loaded.prepare(Change({}, head=head, stale=stale)).place().apply(loaded.lock, history.latest.revision)
 
 
 def as_checkpoint(history: History) -> Iterator[Record]:
@@ -151,8 +154,9 @@ def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record
         digest=then.digest,
         time=latest.time,
         target=target,
+        stale_vectors=stale_at(history, target),
     )
-    return Record(info, _joined(pieces, head))
+    return Record(info, replace(_joined(pieces, head), stale=info.stale_vectors))
 
 
 def _from_snapshot(loaded: LoadedSnapshot, changes: Mapping[str, TableChange]) -> list[_Piece]:

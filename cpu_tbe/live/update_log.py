@@ -51,6 +51,7 @@ class RecordInfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     sequence: int = 0
     content_hash: str = msgspec.field(default="", name="content")  # of the request, by which a retry is recognised
     target: int = 0  # the revision that a roll-back returns to
+    stale_vectors: tuple[str, ...] | None = None  # tables; None for a model without item vectors, or if not known
 
 
 _NO_CHANGE = Change({})

@@ -166,15 +166,30 @@ class WorkerModel:
         return self._forward(LiveModel.check, _to_send(change))
 
     def refresh(
-        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+        self,
+        snapshot: int | None = None,
+        *,
+        discard_updates: bool = False,
+        replace_items: bool = False,
+        if_revision: int | None = None,
     ) -> Refreshed:
-        return self._forward(LiveModel.refresh, snapshot, discard_updates=discard_updates, if_revision=if_revision)
+        return self._forward(
+            LiveModel.refresh,
+            snapshot,
+            discard_updates=discard_updates,
+            replace_items=replace_items,
+            if_revision=if_revision,
+        )
 
     def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> CanarySet:
         return self._forward(LiveModel.load_canary, snapshot, if_revision=if_revision)
 
-    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> Refreshed:
-        return self._forward(LiveModel.promote, discard_updates=discard_updates, if_revision=if_revision)
+    def promote(
+        self, *, discard_updates: bool = False, replace_items: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
+        return self._forward(
+            LiveModel.promote, discard_updates=discard_updates, replace_items=replace_items, if_revision=if_revision
+        )
 
     def drop_canary(self, *, if_revision: int | None = None) -> CanarySet:
         return self._forward(LiveModel.drop_canary, if_revision=if_revision)

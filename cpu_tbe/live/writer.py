@@ -123,28 +123,38 @@ class Writer:
         update.try_to_prepare(state.loaded)
         with state.writes.exclusive():
             state.require_open()
-            update.check(state.history.latest, state.loaded)
+            placed = update.check(state.history.latest, state.loaded)
             (model, snapshot), revision, position = self.current(), state.history.latest.revision, state.position()
         tables = {name: model.tbe.tables[name] for name in changes}
         may_fill = any(changes[name].keys and t.key_map and not t.key_map.settings.evict for name, t in tables.items())
+        may_go_stale = not update.change.allow_stale and (
+            placed.stale is not None or (placed.vectors and placed.head_write)
+        )
         return Checked(
             snapshot,
             revision,
             {name: model.id_rules.describe(name, t.ids.astype("int64")) for name, t in changes.items() if len(t.ids)},
             {name: table.format for name, table in tables.items()},
-            position.number if self._replica and (may_fill or update.change.base) else None,
+            position.number if self._replica and (may_fill or may_go_stale or update.change.base) else None,
         )
 
     def refresh(
-        self, snapshot: int | None = None, *, discard_updates: bool = False, if_revision: int | None = None
+        self,
+        snapshot: int | None = None,
+        *,
+        discard_updates: bool = False,
+        replace_items: bool = False,
+        if_revision: int | None = None,
     ) -> Refreshed:
-        return self.refresher.refresh(snapshot, discard_updates, if_revision)
+        return self.refresher.refresh(snapshot, discard_updates, replace_items, if_revision)
 
     def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> CanarySet:
         return self.refresher.load_canary(snapshot, if_revision)
 
-    def promote(self, *, discard_updates: bool = False, if_revision: int | None = None) -> Refreshed:
-        return self.refresher.promote(discard_updates, if_revision)
+    def promote(
+        self, *, discard_updates: bool = False, replace_items: bool = False, if_revision: int | None = None
+    ) -> Refreshed:
+        return self.refresher.promote(discard_updates, replace_items, if_revision)
 
     def drop_canary(self, *, if_revision: int | None = None) -> CanarySet:
         return self.refresher.drop_canary(if_revision)

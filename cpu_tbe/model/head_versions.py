@@ -18,7 +18,7 @@ from cpu_tbe.graph.weights import Weights
 from cpu_tbe.kernels.sequence import begin_read, begin_write, end_read, end_write
 from cpu_tbe.model.heads import Head, HeadInputs, build_head
 from cpu_tbe.model.heads.source_weights import SourceWeights, source_weights
-from cpu_tbe.system.arrays import CACHE_LINE, Floats, address_of
+from cpu_tbe.system.arrays import CACHE_LINE, Array, Floats, address_of
 from cpu_tbe.system.locks import ThreadLock
 from cpu_tbe.system.memory import Allocator, allocate_parts
 
@@ -47,6 +47,11 @@ class HeadVersions:
     def source(self) -> SourceWeights:
         """As the snapshot has them."""
         return source_weights(self._first)
+
+    @property
+    def first_tensors(self) -> Mapping[str, Array]:
+        """The graph's, as the snapshot has them."""
+        return self._network.tensors
 
     def current(self) -> Version:
         while (version := self._current).number != (number := self._number[0]):
@@ -80,7 +85,8 @@ class HeadVersions:
             raise BadValue(f"with the update's head weights, {error}") from None
         if (broken := self._network.not_finite(version.weights)) and broken > self._network.not_finite(now.weights):
             raise BadValue("the update's head weights combine to NaN or infinity, as with a negative variance")
-        return HeadWrite(partial(self._share, version), partial(self._number.__setitem__, 0, version.number))
+        switch = partial(self._number.__setitem__, 0, version.number)
+        return HeadWrite(partial(self._share, version), switch, version.weights.tensors)
 
     def _built(self, number: int, values: Mapping[str, Floats]) -> Version:
         head = self.source.head_with(values)

@@ -1,21 +1,24 @@
 """Tables that hold an output of their own model for each item, and whether the tower behind it has changed since.
 
-A write to one of the tower's tables sets a bit beside the sequence lock. Every worker shares that, a replay of the log
-sets it again, and a saved snapshot records it. The tower's weights are small, and are compared by their digest.
+Each has a bit beside the sequence lock, which every worker shares. It is set while the table's staleness differs from
+its snapshot's. Only the writer changes it; the log and a saved snapshot record it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from functools import partial
 
 import msgspec
 import numpy as np
 import xxhash
 
+from cpu_tbe.embedding.change import TableChange
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
-from cpu_tbe.errors import ConfigError, InvalidInput, shown, unknown
+from cpu_tbe.embedding.updates import Prepared
+from cpu_tbe.errors import ConfigError, InvalidInput, StaleVectors, shown, unknown
 from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.reach import tables_read, tensors_read
+from cpu_tbe.kernels.resolve import PRUNED
+from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.table_record import VectorsRecord
 from cpu_tbe.system.arrays import Array
@@ -80,17 +83,32 @@ def non_items(table: Table, inputs: InputConfig, vocabularies: Mapping[str, Size
     return tuple(filter(None, found))
 
 
+def _changes_rows(table: Table, change: TableChange) -> bool:
+    """Whether a placed change alters or removes a row that can be read now. A new key in a free row does not."""
+    rows, read = table.stored_rows_for(change.ids), np.ones(len(change.ids), bool)
+    if (key_map := table.key_map) and change.keys is not None and change.placement:
+        placed, _, freed = change.placement
+        taken = key_map.holds(placed)
+        if key_map.holds(freed).any() or (key_map.find(change.keys) != placed)[taken].any():
+            return True
+        rows, read = np.concatenate([rows, placed]), np.concatenate([read, taken])
+    read &= rows != PRUNED
+    return bool(read.any() and (table.store.read(table, rows[read]) != change.rows[read]).any())
+
+
 class ItemVectors:
-    def __init__(self, records: Sequence[VectorsRecord], tbe: TBE) -> None:
-        self._records, self._lock, bits = records, tbe.plan.lock, dict[str, int]()
+    """Implements `VectorStore`."""
+
+    def __init__(self, records: Sequence[VectorsRecord], tbe: TBE, head: HeadVersions | None) -> None:
+        self._records, self._lock, self._head = records, tbe.plan.lock, head
         if len(records) > MAX_TABLES:
             raise ConfigError(f"a model can have {MAX_TABLES} tables of vectors, not {len(records)}")
-        for number, record in enumerate(records):
-            if absent := {record.table, *record.tables} - tbe.tables.keys():
-                raise unknown("table", min(absent), tbe.tables)
-            bits |= {table: bits.get(table, 0) | 1 << number for table in record.tables}
-        for table, marks in bits.items():
-            tbe.tables[table].on_write = partial(self._lock.mark, marks)
+        for name in (name for record in records for name in (record.table, *record.tables)):
+            if name not in tbe.tables:
+                raise unknown("table", name, tbe.tables)
+            tbe.tables[name].vectors = self
+        at_first = describe_vectors(records, head.first_tensors if head else {})
+        self._stale_at_first = self._bits(table for table, info in at_first.items() if info.stale)
 
     def output_of(self, table: str) -> str:
         for record in self._records:
@@ -98,9 +116,58 @@ class ItemVectors:
                 return record.output
         raise InvalidInput(f"table {shown(table)} was not made by `cpu-tbe index`, so no output gives its rows")
 
+    @property
+    def stale(self) -> tuple[str, ...]:
+        bits = self._lock.marks ^ self._stale_at_first
+        return tuple(record.table for number, record in enumerate(self._records) if bits >> number & 1)
+
+    def set_stale(self, tables: Iterable[str]) -> None:
+        self._lock.marks = self._bits(tables) ^ self._stale_at_first
+
+    def stale_after(self, placed: Prepared, refuse: bool) -> tuple[str, ...] | None:
+        change, before, after = placed.change, self.stale, list[str]()
+        for record in self._records:
+            is_judged = record.table not in before or (refuse and not change.allow_stale)
+            cause = self._tower_change(record, placed) if is_judged else None
+            if change.stale is not None:
+                is_stale = record.table in change.stale
+            elif record.table in placed.whole and not change.allow_stale:
+                is_stale = False
+            else:
+                is_stale = record.table in before or cause is not None
+            if is_stale and cause and refuse and not change.allow_stale:
+                raise StaleVectors(
+                    f"the update changes {cause}, which the vectors of table {record.table!r} were computed from, so "
+                    "searches would go by the old weights; run `cpu-tbe index` on the new weights and refresh, or "
+                    "accept stale vectors with allow_stale"
+                )
+            after += [record.table] * is_stale
+        touches = any(table in change.tables for record in self._records for table in record.tables)
+        return tuple(after) if touches or tuple(after) != before else None
+
     def records(self) -> tuple[VectorsRecord, ...]:
         """As a snapshot of this revision has them."""
+        stale, tensors = self.stale, self._tensors()
         return tuple(
-            msgspec.structs.replace(record, tables_changed=True) if self._lock.marks >> number & 1 else record
-            for number, record in enumerate(self._records)
+            msgspec.structs.replace(r, tables_changed=r.table in stale, digest=_digest(tensors, r.tensors))
+            for r in self._records
         )
+
+    def describe(self) -> dict[str, VectorsInfo]:
+        return {r.table: VectorsInfo(r.output, r.tables, r.table in self.stale) for r in self._records}
+
+    def _tower_change(self, record: VectorsRecord, placed: Prepared) -> str | None:
+        for name in record.tables:
+            if name in placed.change.tables and _changes_rows(placed.tables[name], placed.change.tables[name]):
+                return f"rows of table {name!r}"
+        head = placed.head_write
+        if head and _digest(head.tensors, record.tensors) != _digest(self._tensors(), record.tensors):
+            return f"head weights behind output {record.output!r}"
+        return None
+
+    def _tensors(self) -> Mapping[str, Array]:
+        return self._head.current().weights.tensors if self._head else {}
+
+    def _bits(self, tables: Iterable[str]) -> int:
+        names = set(tables)
+        return sum(1 << number for number, record in enumerate(self._records) if record.table in names)

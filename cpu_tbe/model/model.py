@@ -45,7 +45,7 @@ from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
-from cpu_tbe.model.item_vectors import ItemVectors, check_output, describe_vectors, non_items, record_of
+from cpu_tbe.model.item_vectors import ItemVectors, check_output, non_items, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file, map_verified
@@ -138,7 +138,7 @@ class Model:
             bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
         self._padding = Padding((c if name in bags else None for name, c in inputs.features.items()), self._is_imported)
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
-        self._vectors = ItemVectors(definition.vectors, tbe)
+        self.vectors = ItemVectors(definition.vectors, tbe, self.head_versions)
 
     @classmethod
     def load(
@@ -208,10 +208,8 @@ class Model:
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
-        tensors = self.head_versions.current().weights.tensors if self.head_versions else {}
-        vectors = describe_vectors(self._vectors.records(), tensors)
         return msgspec.structs.replace(
-            describe(self.definition, self.outputs, self._tbe.tables.values()), vectors=vectors
+            describe(self.definition, self.outputs, self._tbe.tables.values()), vectors=self.vectors.describe()
         )
 
     def layers_for_int8(self) -> list[str]:
@@ -284,8 +282,10 @@ class Model:
         self, table: str, keys: Collection[int | str], columns: Columns, context: Context | None = None
     ) -> int:
         """Compute items' vectors from their raw columns, and insert or overwrite them. Returns the new revision."""
-        output = self._vectors.output_of(table)
-        return self.update({table: {"keys": keys, "rows": self.predict_all(columns, context, [output])[output]}})
+        batch = self.encode(columns, context, outputs := (self.vectors.output_of(table),))
+        return self._tbe.update_with(
+            lambda: {table: {"keys": keys, "rows": self.run(batch, outputs).outputs[outputs[0]]}}
+        )
 
     def vectors_record(self, table: str, output: str) -> VectorsRecord:
         """For a new table that holds this output as it is now."""
@@ -438,10 +438,12 @@ class Model:
         """The row numbers, for `update`, of a feature's raw ids. A keyed table has none to give."""
         return self.encoder.rows_for(feature, raw_values)
 
-    def update(self, updates: Updates | Change | None = None, *, head: HeadUpdate | None = None) -> int:
+    def update(
+        self, updates: Updates | Change | None = None, *, head: HeadUpdate | None = None, allow_stale: bool = False
+    ) -> int:
         """As `TBE.update`. `head` has new weights, named as in `head_weights`, which join the same revision."""
         tables = {} if updates is None else updates
-        return self._tbe.update(tables if head is None else Change.of(tables, head))
+        return self._tbe.update(tables if head is None else Change.of(tables, head), allow_stale=allow_stale)
 
     @property
     def head_weights(self) -> dict[str, tuple[int, ...]]:
@@ -456,7 +458,7 @@ class Model:
     def _updated_definition(self) -> Definition:
         """`definition` stays as the model started."""
         head = self.head_versions.current().head if self.head_versions else None
-        return replace(self.definition, head=head, vectors=self._vectors.records())
+        return replace(self.definition, head=head, vectors=self.vectors.records())
 
     def save(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.embedding.change import Change, TableChange, Updates
@@ -49,6 +50,8 @@ def delta_chunks(tensors: Sequence[Tensor], change: Change) -> Iterator[bytes | 
     """A file of these tensors, with all that `change` says besides its ids, keys and rows."""
     tensors = [*tensors, *(Tensor.of(f"{name}/head", values) for name, values in change.head.items())]
     metadata = {"format_version": str(change.format_version), "base": change.base, "result": change.result}
+    metadata["allow_stale"] = "true" * change.allow_stale
+    metadata["stale_vectors"] = None if change.stale is None else msgspec.json.encode(change.stale).decode()
     metadata |= {f"{table}/format": rows.format for table, rows in change.tables.items()}
     metadata |= {f"{table}/id_rule": rows.id_rule for table, rows in change.tables.items()}
     return file_chunks(tensors, {key: value for key, value in metadata.items() if value})
@@ -85,7 +88,13 @@ def _parse(file: Bytes, header: Header) -> Change:
         found.setdefault(table, {})[part] = from_bfloat16(array) if entry.dtype == "BF16" else array
     head = {name: parts.pop("head") for name, parts in found.items() if "head" in parts}
     tables = {table: _table_change(table, parts, metadata) for table, parts in found.items() if parts}
-    return Change.of(Change(tables, metadata.get("base"), metadata.get("result")), head)
+    base, stale = metadata.get("base"), metadata.get("stale_vectors")
+    try:  # only under a base is it known what the model becomes
+        stale_after = msgspec.json.decode(stale, type=tuple[str, ...]) if base and stale else None
+    except msgspec.DecodeError:
+        raise InvalidInput(f"stale_vectors must be a JSON list of tables, not {shown(stale)}") from None
+    change = Change(tables, base, metadata.get("result"), stale=stale_after)
+    return Change.of(change, head, metadata.get("allow_stale") == "true")
 
 
 def _table_change(table: str, parts: Mapping[str, Array], metadata: Mapping[str, str]) -> TableChange:

@@ -74,6 +74,7 @@ class Publisher:
     `keys` says, for each keyed table, which key each of the module's rows has: {key: row}, or a list with each row's
     key or None, or a function that returns either. They are read again at each publish. TorchRec's managed collisions
     need none. `ignore` has the keys, modules or globs of tensors that change but that the served scores do not need.
+    A change to the tower behind a model's item vectors is refused, unless `allow_stale`.
     """
 
     def __init__(
@@ -83,11 +84,13 @@ class Publisher:
         *,
         keys: Mapping[str, RowKeys | Callable[[], RowKeys]] | None = None,
         ignore: Collection[str] = (),
+        allow_stale: bool = False,
     ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise InvalidInput(f"expected a torch.nn.Module, not a {type(module).__name__}")
         self._module, self._client, self._keys = module, client, dict(keys or {})
         self._ignore = (*_COUNTERS, *([ignore] if isinstance(ignore, str) else ignore))
+        self._allow_stale = allow_stale
         self._first_digests = {key: digest(tensor) for key, tensor in ModuleState(module).tensors.items()}
         self._id_rules: dict[str, str] = {}  # as first seen
         self._served: _Served | None = None
@@ -127,7 +130,8 @@ class Publisher:
         digests = {name: digest(weight) for name, weight in head.items()}
         new_head = {name: _floats(name, head[name]) for name in head if digests[name] != served.head.get(name)}
         changes = {name: diff.change for name, diff in diffs.items() if diff.change}
-        version = self._send(Change(changes), new_head, served.version) if changes or new_head else served.version
+        change = Change(changes, allow_stale=self._allow_stale)
+        version = self._send(change, new_head, served.version) if changes or new_head else served.version
         self._served = _Served(version, served.status, {name: diff.after for name, diff in diffs.items()}, digests)
         return Published(
             version.revision,

@@ -86,7 +86,11 @@ def test_only_the_item_towers_tables_make_the_vectors_stale(films, tmp_path, upd
     model.update({"users": update})
     model.save(tmp_path / "fresh")
     assert not is_stale(model) and not is_stale(Model.load(tmp_path / "fresh"))
-    model.update({"genres": update})
+    with pytest.raises(cpu_tbe.StaleVectors, match="rows of table 'genres', which the vectors of table 'films'"):
+        model.update({"users": update, "genres": update})
+    model.update({"genres": ([1], two_towers.GENRES[1:2])})
+    assert model.revision == 2 and not is_stale(model)
+    model.update({"genres": update}, allow_stale=True)
     model.save(tmp_path / "stale")
     sharded = split(tmp_path / "stale", tmp_path / "sharded", "row")
     assert all(
@@ -99,15 +103,44 @@ def test_only_the_item_towers_weights_make_them_stale(films, tmp_path):
     model.update(head={"query.0.bias": np.ones(6)})
     model.save(tmp_path / "fresh")
     assert not is_stale(model) and not is_stale(Model.load(tmp_path / "fresh"))
-    model.update(head={"item.0.bias": np.ones(6)})
+    with pytest.raises(cpu_tbe.StaleVectors, match="head weights behind output 'item'"):
+        model.update(head={"item.0.bias": np.ones(6)})
+    model.update(head=two_towers.HEAD)
+    model.update(head={"item.0.bias": np.ones(6)}, allow_stale=True)
     model.save(tmp_path / "stale")
     assert is_stale(model) and is_stale(Model.load(tmp_path / "stale"))
-    model.update(head={"item.0.bias": two_towers.HEAD["item.0.bias"]})
-    assert not is_stale(model)
+    model.add_items("films", [5], {"genre": [2], "year": [1]})
+    model.update(head={"item.0.bias": two_towers.HEAD["item.0.bias"]}, allow_stale=True)
+    assert is_stale(model)  # item 5 is
+
+
+def test_adding_every_item_again_makes_the_vectors_fresh(films, tmp_path):
+    model, columns = Model.load(films), {"genre": FILMS["genre"], "year": FILMS["year"]}
+    model.update(head={"item.0.bias": np.ones(6)}, allow_stale=True)
+    model.add_items("films", FILMS["film"][1:], {name: column[1:] for name, column in columns.items()})
+    assert is_stale(model)
+    model.add_items("films", FILMS["film"], columns)
+    model.save(tmp_path / "fresh")
+    assert not is_stale(model) and not is_stale(Model.load(tmp_path / "fresh"))
+
+
+def test_a_new_key_leaves_the_vectors_fresh(tmp_path):
+    genres = cpu_tbe.Table.from_float("genres", two_towers.GENRES, "fp32", keys=range(30), capacity=31, evict="oldest")
+    model = Model.load(two_towers.indexed(tmp_path, tmp_path / "1", towers=two_towers.model(genres)))
+    model.update({"genres": {"keys": [77, 3], "rows": [[1] * 4, two_towers.GENRES[3]], "delete": [99]}})
+    for update in ({"keys": [3], "rows": [[1] * 4]}, {"delete": [3]}, {"keys": [78], "rows": two_towers.GENRES[:1]}):
+        with pytest.raises(cpu_tbe.StaleVectors):
+            model.update({"genres": update})
+    assert not is_stale(model) and model.tbe.tables["genres"].keys() == [*range(30), 77]
+
+
+def test_a_negative_scale_is_not_indexed(tmp_path):
+    with pytest.raises(cpu_tbe.InvalidInput, match="scale is negative"):
+        two_towers.indexed(tmp_path, tmp_path / "1", towers=two_towers.model(scale=-1.0))
 
 
 def test_indexing_again_makes_them_fresh(films, command, caplog):
-    (model := Model.load(films)).update({"genres": ([2], np.ones((1, 4)))})
+    (model := Model.load(films)).update({"genres": ([2], np.ones((1, 4)))}, allow_stale=True)
     model.save("stale")
     assert "films: stale vectors of output item" in command("inspect", "stale").out
     Path("users.csv").write_text("user\n1\n")

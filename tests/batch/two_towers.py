@@ -15,14 +15,18 @@ HEAD = {name: _rng.standard_normal(shape, "f4") for name, shape in _SHAPES.items
 FILMS = {"film": list(range(1000, 1060)), "genre": [n % 30 for n in range(60)], "year": [n / 8 for n in range(60)]}
 
 
-def model():
-    features = {"user": FeatureConfig(table="users"), "genre": FeatureConfig(table="genres")}
-    settings = {"activation": "none", "normalize": False, "scale": 1.0}
+def model(genres=None, scale=1.0):
+    genres = genres or cpu_tbe.Table.from_float("genres", GENRES, "fp32")
+    features = {
+        "user": FeatureConfig(table="users"),
+        "genre": FeatureConfig(table="genres", ids="key" if genres.key_type else "row"),
+    }
+    settings = {"activation": "none", "normalize": False, "scale": scale}
     settings |= {
         "query": {"inputs": ["user"], "relu_last": False},
         "item": {"inputs": ["genre", 0], "relu_last": False},
     }
-    tables = [cpu_tbe.Table.from_float("users", USERS, "fp32"), cpu_tbe.Table.from_float("genres", GENRES, "fp32")]
+    tables = [cpu_tbe.Table.from_float("users", USERS, "fp32"), genres]
     inputs = InputConfig(features=features, dense=DenseConfig(columns=["year"]))
     return cpu_tbe.Model(tables, Definition(inputs, head=Head("two_tower", HEAD, settings)))
 
@@ -31,9 +35,9 @@ def csv_of(columns):
     return "".join(",".join(map(str, row)) + "\n" for row in [columns, *zip(*columns.values(), strict=True)])
 
 
-def indexed(folder, target, films=FILMS):
+def indexed(folder, target, films=FILMS, towers=None):
     """The model, with `films` in a table of that name."""
-    model().save(folder / "towers")
+    (towers or model()).save(folder / "towers")
     (folder / "films.csv").write_text(csv_of(films))
     write_index(folder / "towers", str(folder / "films.csv"), target, IndexOptions("item", "film", "films", "fp32"))
     return target

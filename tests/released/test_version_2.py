@@ -33,7 +33,7 @@ def test_item_vectors_are_still_fresh():
     model = cpu_tbe.Model.load(STORED / "indexed")
     assert not model.describe().vectors["films"].stale
     assert sorted(model.search("films", {"user": [3]}, output="query", k=3).ids[0]) == [1000, 1001, 1002]
-    model.update({"genres": ([0], np.ones((1, 4)))})
+    model.update({"genres": ([0], np.ones((1, 4)))}, allow_stale=True)
     assert model.describe().vectors["films"].stale
 
 

@@ -134,11 +134,17 @@ def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(s
         found = client.search("films", [{"user": 3}], output="query", k=61)
         assert_best(found.ids[0], found.scores[0], 3, 61, films={name: FILMS[name] + new[name] for name in FILMS})
         assert not stale()
-        revision = client.update(head={"item.0.bias": np.ones(6)})["revision"]
-        assert stale()
+        with pytest.raises(cpu_tbe.StaleVectors):
+            client.update(head={"item.0.bias": np.ones(6)})
+        body = {"tables": {"genres": {"ids": [0], "rows": [[1] * 4]}}}
+        refused(server.http.post("/v1/models/edit:update", json=body), 409, "stale_vectors")
+        revision = server.http.post("/v1/models/edit:update", json=body | {"allow_stale": True}).json()["revision"]
+        assert stale() and 'cpu_tbe_stale_vectors{model="edit"} 1' in server.http.get("/metrics").text
+        client.add_items("films", [5, *FILMS["film"]], {name: new[name] + FILMS[name] for name in ("genre", "year")})
+        assert not stale()
         client.rollback(revision - 1)
         assert not stale()
-        revision = client.update({"genres": ([0], np.ones((1, 4)))})["revision"]
+        revision = client.update({"genres": ([0], np.ones((1, 4)))}, allow_stale=True)["revision"]
         assert stale()
         while client.status()["oldest_revision"] <= revision:
             fill_the_log()
@@ -148,5 +154,6 @@ def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(s
         (export,) = (server.folder / "state").rglob(client.export()["path"])
         assert cpu_tbe.Model.load(export).describe().vectors["films"].stale
         two_towers.indexed(server.folder, server.folder / "edit" / "2")
-        client.refresh()
+        refused(server.http.post("/v1/models/edit:refresh", json={}), 409, "replay_conflict")
+        client.refresh(replace_items=True)
         assert not stale()

@@ -33,6 +33,7 @@ _LIVE_GAUGES = {
     "oldest_revision": "The oldest revision that a roll-back can reach.",
     "log_bytes": "The size of the update log.",
     "update_age_seconds": "Time since the last update.",
+    "stale_vectors": "Tables of item vectors whose tower has changed since they were computed.",
     "stream_position": "The last entry of its stream that a replica has applied.",
     "stream_lag": "Entries that a replica has yet to apply.",
     "stream_stale": "1 while a replica cannot read or apply its next entry.",
@@ -85,7 +86,7 @@ class _LiveState(Collector):
         states = {}
         for name, live in self._models.items():
             with contextlib.suppress(Error):  # the supervisor is stopped, and the workers' counts matter all the more
-                states[name] = _fields(live.status())
+                states[name] = _fields(live.status()) | {"stale_vectors": len(live.current().model.vectors.stale)}
         for field, meaning in (_LIVE_GAUGES | _LIVE_COUNTERS).items():
             kind = CounterMetricFamily if field in _LIVE_COUNTERS else GaugeMetricFamily
             family = kind(f"cpu_tbe_{field}", meaning, labels=["model"])

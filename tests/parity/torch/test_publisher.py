@@ -286,7 +286,7 @@ class Towers(nn.Module):
         return {"query": self.user_tower(self.users(user)), "item_vector": self.item_tower(self.items(item))}
 
 
-def test_item_vectors_are_left_alone_and_go_stale_with_their_tower(server):
+def test_item_vectors_are_left_alone_and_go_stale_only_if_allowed(server):
     with cpu_tbe.Client(server.url, "indexed") as client:
         publisher = Publisher(module := Towers(), client)
         for weight in (module.users.weight, module.user_tower.weight):
@@ -298,8 +298,29 @@ def test_item_vectors_are_left_alone_and_go_stale_with_their_tower(server):
         assert found.ids.tolist() == best.indices.tolist()
         assert not client.status()["vectors"]["vectors"]["stale"]
         module.item_tower.bias.data += 1
-        publisher.publish()
+        with pytest.raises(cpu_tbe.StaleVectors, match="allow_stale"):
+            publisher.publish()
+        assert client.status()["revision"] == found.revision
+        Publisher(module, client, allow_stale=True).publish()
         assert client.status()["vectors"]["vectors"]["stale"]
+        client.add_items("vectors", range(10), {"item": list(range(10))})
+        towers = module(torch.tensor([1]), torch.arange(10))
+        found = client.search("vectors", [{"user": 1}], output="query", k=3)
+        assert_close(found.scores, (towers["query"] @ towers["item_vector"].T).topk(3).values)
+        assert not client.status()["vectors"]["vectors"]["stale"]
+
+
+def test_keys_of_uint64(tmp_path):
+    keys, module = np.array([2**64 - 1, 7, 2**63], np.uint64), nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 1))
+    (tmp_path / "keys.txt").write_text("\n".join(map(str, keys)))
+    config = {"features": {"input": {"ids": "key"}}, "tables": {"0": {"keys": str(tmp_path / "keys.txt")}}}
+    convert(module, tmp_path / "m", (torch.arange(3),), format="fp32", config=config)
+    with serving(tmp_path / "m") as server, cpu_tbe.Client(server.url, "m") as client:
+        keys[2] += 1
+        module[0].weight.data[0] += 1
+        published = Publisher(module, client, keys={"0": keys}).publish()
+        assert (published.rows, published.deleted_keys) == (2, 1)
+        assert_close(client.predict({"input": keys}).predictions, module(torch.arange(3))[:, 0])
 
 
 class Tied(nn.Module):

@@ -1,6 +1,6 @@
 """The errors that only HTTP has, and the status of every error."""
 
-from cpu_tbe.errors import Error, SnapshotError, StorageError, TableFull
+from cpu_tbe.errors import Error, SnapshotError, StaleVectors, StorageError, TableFull
 from cpu_tbe.live import errors as live
 from cpu_tbe.model.id_rules import IdRuleChanged
 from cpu_tbe_server import errors as server
@@ -21,7 +21,7 @@ _STATUSES: dict[int, tuple[type[Error], ...]] = {
     500: (server.Internal,),
     503: (server.Overloaded, server.Unhealthy, live.Unavailable, StorageError),
     507: (live.StorageFailed, live.NotEnoughMemory),
-    409: (live.LiveError, IdRuleChanged, SnapshotError, TableFull),
+    409: (live.LiveError, IdRuleChanged, SnapshotError, StaleVectors, TableFull),
 }
 
 

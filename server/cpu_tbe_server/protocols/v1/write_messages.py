@@ -29,6 +29,7 @@ class Write(Strict, kw_only=True):
 class UpdateOptions(Write, kw_only=True):
     producer: str | None = None
     sequence: Count | None = None
+    allow_stale: bool | None = None  # accept that item vectors go stale
 
 
 class TableRows(Strict):
@@ -54,6 +55,7 @@ class UpdateRequest(UpdateOptions, kw_only=True):
 class RefreshRequest(Write, kw_only=True):
     snapshot: Count | None = None
     discard_updates: bool = False
+    replace_items: bool = False
 
 
 class CanaryRequest(Write, kw_only=True):
@@ -62,6 +64,7 @@ class CanaryRequest(Write, kw_only=True):
 
 class PromoteRequest(Write, kw_only=True):
     discard_updates: bool = False
+    replace_items: bool = False
 
 
 class RollbackRequest(Write, kw_only=True):

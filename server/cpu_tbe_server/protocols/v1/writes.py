@@ -4,11 +4,13 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
+import numpy as np
 from msgspec.json import Decoder
 
 from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import CanarySet, Checked, Exported, Refreshed, Resumed, RolledBack, Updated
+from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
 from cpu_tbe_server.protocols.v1 import examples
@@ -51,6 +53,8 @@ def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     options = _parse_update_options(request.query_string)
     # A delta starts with a 64-bit length, and JSON has no zero byte, so no Content-Type can mislead.
     if b"\0" in bytes(request.body[:8]):
+        if options.pop("allow_stale", None):
+            return Change.of(read_delta(np.frombuffer(request.body, np.uint8)), allow_stale=True), options
         return request.body, options
     message = decode_json(request.body, _UPDATE, request.limits)
     for name in m.UpdateOptions.__struct_fields__:
@@ -59,7 +63,9 @@ def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     if message.tables is message.head is msgspec.UNSET:
         raise InvalidInput("an update needs `tables`, `head` or both")
     tables = message.tables or {}
-    change = Change.of({name: table.parts() for name, table in tables.items()}, message.head or {})
+    change = Change.of(
+        {name: table.parts() for name, table in tables.items()}, message.head or {}, options.pop("allow_stale", False)
+    )
     return change.under({name: table.id_rule for name, table in tables.items()}), options
 
 
@@ -73,6 +79,8 @@ def _parse_update_options(query_string: bytes) -> dict[str, Any]:
             if not (options[name].isascii() and options[name].isdigit()):
                 raise ValueError(f"{name} must be a whole number, not {shown(options[name])}")
             options[name] = int(options[name])
+        if "allow_stale" in options:
+            options["allow_stale"] = {"true": True, "false": False}.get(options["allow_stale"], "")
         msgspec.convert(options, m.UpdateOptions)
     except (ValueError, msgspec.ValidationError) as error:
         raise InvalidInput(f"in the query: {error}") from None
