@@ -1,13 +1,17 @@
 """Following a stream: apply each entry in turn, and say so when the next one cannot be had or applied."""
 
+import contextlib
 from collections.abc import Sequence
 
-from cpu_tbe.errors import Error
+import numpy as np
+
+from cpu_tbe.errors import Error, InvalidInput
 from cpu_tbe.live import positions
 from cpu_tbe.live.group_commit import GroupCommit
 from cpu_tbe.live.interface import StreamStatus, logger
 from cpu_tbe.live.state import LiveState
 from cpu_tbe.live.stream import READABLE_VERSIONS, Stream, StreamEntry, StreamError
+from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
 
 _WAIT_SECONDS = 0.25  # for an entry, and after a broker's failure; it bounds how long stopping takes
@@ -57,10 +61,16 @@ class Replica:
 
     def _step(self) -> None:
         at = self._state.position()
-        end, entries, lagging = self.stream.read(at.number, self._count, 0 if self.problem else _WAIT_SECONDS)
+        wait = 0 if self.problem else _WAIT_SECONDS
+        end, entries, lagging, checked_from = self.stream.read(at.number, self._count, wait)
         self._end = max([end.number, *(entry.position.number for entry in entries)])
         if lagging and end.number <= at.number:  # a broker that is behind says nothing about later entries
             raise StreamError(lagging)
+        if not at.token and at.number >= checked_from:  # only an earlier release's snapshot lacks one
+            raise Halted(
+                f"the snapshot records entry {at.number} without its token, and this stream may be a rebuilt one; "
+                "serving on, stale, until a refresh to a snapshot that records the token"
+            )
         if not at.token and end.number == at.number != self._first_seen.number:
             self._first_seen = end
         if not at.token and self._first_seen.number == at.number and self._lost != at:
@@ -73,6 +83,10 @@ class Replica:
         if not entries and end.number > at.number:
             raise Halted(_gap(at))
         following, problem = _consecutive(at, entries)
+        for count, entry in enumerate(following):
+            if entry.position.number >= checked_from and (table := self._table_without_rule(entry)):
+                following, problem = following[:count], _unruled(entry, table)
+                break
         size = sum(len(entry.delta) for entry in entries)
         self._count = max(1, min(2 * self._count, _MOST_ENTRIES, len(entries) * _MOST_BYTES // size)) if size else 1
         try:
@@ -84,6 +98,19 @@ class Replica:
             raise Halted(problem)
         if lagging:
             raise StreamError(lagging)
+
+    def _table_without_rule(self, entry: StreamEntry) -> str | None:
+        """One whose row numbers could mean other values here than they did to the entry's publisher."""
+        rules = self._state.loaded.model.id_rules
+        with contextlib.suppress(InvalidInput):  # committing it says what is wrong
+            for table, rows in read_delta(np.frombuffer(entry.delta, np.uint8)).tables.items():
+                if rows.id_rule is None and len(rows.ids) and rules.translates(table):
+                    return table
+        return None
+
+
+def _unruled(entry: StreamEntry, table: str) -> str:
+    return f"entry {entry.position.number} names no id rule for table {table!r}, so upgrade its publisher; {_REMEDY}"
 
 
 def _gap(at: Position) -> str:

@@ -48,6 +48,7 @@ local number = string.format('%d', last + 1)
 local after = redis.call('HGET', state, 'token') or ''
 redis.call('XADD', stream, '0-' .. number, 'version', version, 'token', token, 'after', after, 'delta', delta)
 redis.call('HSET', state, 'number', number, 'token', token)
+redis.call('HSETNX', state, 'checked_from', number)
 if producer ~= '' then
   redis.call('HSET', state, 'producer:' .. producer, sequence .. content .. number)
 end
@@ -78,6 +79,7 @@ class StreamRead(NamedTuple):
     end: Position  # where the stream ended just before
     entries: list[StreamEntry]
     lagging: str | None  # why the broker itself may lack later entries
+    checked_from: int  # the first entry from a release that always records id rules and tokens, or MAX_INT64
 
 
 def _text(raw: bytes | None) -> str:
@@ -173,10 +175,10 @@ class Stream:
         try:
             with self._broker.node() as node:
                 commands = node.pipeline(transaction=False).info("replication")
-                commands.hmget(self._keys[1], "number", "token")
+                commands.hmget(self._keys[1], "number", "token", "checked_from")
                 commands.xread({self._keys[0]: f"0-{after}"}, count, max(1, int(wait_seconds * 1000)))
                 replication, *answers = commands.execute(raise_on_error=False)
-                (number, token), found = _unless_failed(answers)
+                (number, token, checked_from), found = _unless_failed(answers)
         except self._broker.failures as error:
             raise StreamError(f"stream {self.name}: {error}") from None
         entries = []
@@ -185,7 +187,8 @@ class Stream:
                 raise StreamError(f"stream {self.name}: entry {_text(name)} was not published by cpu-tbe")
             position, previous = Position(int(name[2:]), _text(fields.get(b"token"))), _text(fields.get(b"after"))
             entries.append(StreamEntry(position, previous, fields.get(b"version"), fields.get(b"delta", b"")))
-        return StreamRead(Position(int(number or 0), _text(token)), entries, self._why_lagging(replication))
+        end = Position(int(number or 0), _text(token))
+        return StreamRead(end, entries, self._why_lagging(replication), int(checked_from or MAX_INT64))
 
     def _why_lagging(self, replication: Any) -> str | None:
         """From INFO, which a broker's access rules may deny; its state is then unknown."""

@@ -56,6 +56,10 @@ class IdRules:
     def describe_all(self) -> dict[str, str]:
         return {table: self.describe(table) for table in self._readers}
 
+    def translates(self, table: str) -> bool:
+        """False if its raw values are its row numbers."""
+        return any(self._features[name].ids != "row" for name in self._readers.get(table, ()))
+
     def check(self, table: str, rows: Ints, made_under: str | None) -> None:
         """Raise unless `rows` belong to the same raw values as under the rule that `describe` once gave.
 
@@ -63,7 +67,7 @@ class IdRules:
         """
         readers = self._readers.get(table, [])
         if made_under is None:
-            if len(rows) and any(self._features[name].ids != "row" for name in readers):
+            if len(rows) and self.translates(table):
                 raise IdRuleChanged(f"table {table!r}: only the earlier snapshot can tell what its row numbers meant")
             return
         try:

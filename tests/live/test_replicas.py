@@ -125,8 +125,8 @@ def test_a_replica_resumes_and_survives_the_brokers_restart(tmp_path):
 @pytest.mark.parametrize("fault", ["cannot be applied", "was trimmed", "cannot read the delta"])
 def test_it_halts_before_a_bad_or_missing_entry_until_a_snapshot_covers_it(tmp_path, url, fault):
     with contextlib.closing(Stream(url, "m", 5)) as stream:
-        for row in (1, 50 if fault == "cannot be applied" else 2, 3, 4):
-            stream.publish(encode_delta(change(row, row)), None, None)
+        rows = 1, 50 if fault == "cannot be applied" else 2, 3, 4
+        _, second, *_ = (str(stream.publish(encode_delta(change(row, row)), None, None)[0]) for row in rows)
     with redis.Redis.from_url(url, protocol=2) as raw:
         if fault == "was trimmed":
             raw.xdel(KEY, "0-2")
@@ -138,7 +138,7 @@ def test_it_halts_before_a_bad_or_missing_entry_until_a_snapshot_covers_it(tmp_p
     with replica(tmp_path, url) as live:
         reaches(live, 1, fault)
         assert (column(live), live.status().stream.lag) == ([0, 1, 0, 0, 0, 0], 3)
-        save(tmp_path / "m/2", 9, position=2)
+        save(tmp_path / "m/2", 9, position=second)
         live.refresh()
         reaches(live, 4)
         assert column(live) == [9, 9, 9, 3, 4, 9]
@@ -171,6 +171,8 @@ def test_a_broker_that_lost_entries_is_noticed(tmp_path, url, regrown):
 
 def test_weights_are_always_the_snapshot_plus_the_later_entries(tmp_path, url):
     publish(url, 1, 2, 3)
+    with contextlib.closing(Stream(url, "m", 5)) as stream:
+        first = str(stream.read(0, 1, 0).entries[0].position)
     with replica(tmp_path, url) as live:
         reaches(live, 3)
         save(tmp_path / "m/2", 7)
@@ -181,7 +183,7 @@ def test_weights_are_always_the_snapshot_plus_the_later_entries(tmp_path, url):
         assert (done.replayed_updates, column(live)) == (1, [8, 8, 8, 3, 8, 8])
         reaches(live, 3)
         assert live.status().revision == done.revision
-        save(tmp_path / "m/4", 9, position=1)
+        save(tmp_path / "m/4", 9, position=first)
         with pytest.raises(cpu_tbe.Error, match="not all in this replica's log"):
             live.refresh()
         live.refresh(discard_updates=True)
@@ -432,3 +434,31 @@ def test_going_back_needs_no_entry_that_was_trimmed(tmp_path, url):
         live.refresh()
         reaches(live, 4)
         assert column(live) == [9, 9, 9, 3, 4, 9]
+
+
+def as_an_earlier_release_published(url):
+    with redis.Redis.from_url(url) as raw:
+        raw.hdel(f"{KEY}:state", "checked_from")
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_stored_snapshot_without_a_token_follows_no_rebuilt_stream(tmp_path, url, rebuilt):
+    save(tmp_path / "m/2", 9, position=2)
+    publish(url, 1, 2)
+    if not rebuilt:
+        as_an_earlier_release_published(url)
+    publish(url, 3)
+    with replica(tmp_path, url) as live:
+        reaches(live, *((2, "without its token") if rebuilt else (3,)))
+        assert column(live, 4) == [9, 9, 9, 9 if rebuilt else 3]
+
+
+def test_only_stored_entries_may_lack_an_id_rule(tmp_path, url):
+    save_words(tmp_path / "m/2", "BA")
+    with contextlib.closing(Stream(url, "m", 5)) as stream:
+        stream.publish(encode_delta({"t": ([1], [[50.0]])}), None, None)
+        as_an_earlier_release_published(url)
+        stream.publish(encode_delta({"t": ([0], [[99.0]])}), None, None)
+    with replica(tmp_path, url) as live:
+        reaches(live, 1, "entry 2 names no id rule")
+        assert values_of(live, "AB") == [50, 2]
