@@ -110,11 +110,18 @@ class Prepared(NamedTuple):
         placed = _staged(self.tables, replace(self.change, tables=changes), self.writes, self.unplaced)
         return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))), whole=whole), counts
 
-    def apply(self, lock: SequenceLock, revision: int | None = None) -> int:
-        """Write it as one revision, the next unless one is given, and return that."""
+    def apply(
+        self, lock: SequenceLock, revision: int | None = None, pack_head: Callable[[], None] | None = None
+    ) -> int:
+        """Write it as one revision, the next unless one is given, and return that.
+
+        `pack_head` has other processes pack new head weights, once those are shared and before they take over.
+        """
         assert not self.unplaced and not self.head_to_stage
         if self.head_write:
             self.head_write.share()
+            if pack_head:
+                pack_head()
         elif not self.key_writes:  # rows alone need no room made
             return lock.write(self._write, revision)
         for table, key_map, keys, placement in self.key_writes:

@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +39,7 @@ class LoadedSnapshot:
     store: SnapshotStore
     files: Sequence[Bytes]
     memory: MemoryUse | None = None  # measured once, by the process that loaded it, as that takes milliseconds
+    pack_head: Callable[[], None] | None = None  # in every worker, where there are several
 
     @cached_property
     def serving(self) -> Serving:
@@ -50,6 +51,9 @@ class LoadedSnapshot:
 
     def prepare(self, change: Change) -> Prepared:
         return prepare(self.model.tbe.tables, change, self.model.tbe.head_store)
+
+    def apply(self, prepared: Prepared, revision: int | None = None) -> int:
+        return prepared.apply(self.lock, revision, self.pack_head)
 
 
 def retire(loaded: LoadedSnapshot) -> None:

@@ -82,9 +82,9 @@ def restore(history: History, loaded: LoadedSnapshot) -> None:
     for location in history.records():
         change = location.read().change
         head |= {name: values.copy() for name, values in change.head.items()}
-        loaded.prepare(Change(change.tables)).place().apply(loaded.lock)
+        loaded.apply(loaded.prepare(Change(change.tables)).place())
     stale = stale_at(history, history.latest.revision)
-    loaded.prepare(Change({}, head=head, stale=stale)).place().apply(loaded.lock, history.latest.revision)
+    loaded.apply(loaded.prepare(Change({}, head=head, stale=stale)).place(), history.latest.revision)
 
 
 def as_checkpoint(history: History) -> Iterator[Record]:
@@ -212,7 +212,7 @@ def replay(
             prepared = loaded.prepare(Change(tables, head=record.change.head))
             if apply:  # each as a revision of its own, for a canary's readers
                 prepared = prepared.place()
-                prepared.apply(loaded.lock)
+                loaded.apply(prepared)
         except (InvalidInput, IdRuleChanged, TableFull) as error:
             raise ReplayConflict(
                 f"update {record.info.sequence} of producer {shown(record.info.producer)} is later than the snapshot "

@@ -69,7 +69,7 @@ class LiveState:
     def apply(self, prepared: Prepared, record: Record) -> int:
         """Serve a logged record. If the lock or memory fails, the log is ahead of the model, so nothing may follow."""
         try:
-            return prepared.apply(self.loaded.lock, record.info.revision)
+            return self.loaded.apply(prepared, record.info.revision)
         except Exception as error:
             self.history.failure = f"a logged write could not be served ({error!r}); a restart will apply it"
             raise StorageFailed(self.history.failure) from None

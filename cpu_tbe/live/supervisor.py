@@ -1,6 +1,7 @@
 """The supervisor's side of several workers: it shares its tables with them, and makes the writes that they forward."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -134,6 +135,7 @@ class SharedLoader(Loader):
             raise NotEnoughMemory(f"cannot create shared memory: {error.strerror}") from None
         loaded = self._copy_and_warm(snapshot, new_memory, lock_in(blocks[0]))
         generation = next(self._numbers)
+        loaded = dataclasses.replace(loaded, pack_head=functools.partial(self._pack_head, generation))
         message = Load(generation, snapshot, self.options, loaded.store.handle, len(blocks) - 1)
         blocks += [SharedBlock(os.dup(descriptor)) for descriptor in loaded.store.descriptors]
         with self._sending:
@@ -144,8 +146,6 @@ class SharedLoader(Loader):
         if failures := list(filter(None, [worker.wait_until_loaded(generation) for worker in workers])):
             self.release(loaded)
             raise Unavailable(f"a worker could not take snapshot {snapshot.number}: {failures[0]}")
-        if versions := loaded.model.head_versions:
-            versions.tell_workers = functools.partial(self._pack_head, generation)
         return loaded
 
     def _pack_head(self, generation: int) -> None:

@@ -5,7 +5,7 @@ process pack it for its kernels, and then changes one word, inside the sequence 
 one. A reader that finds the same number before and after it has fetched its rows has one revision of both.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -41,7 +41,6 @@ class HeadVersions:
         size = CACHE_LINE + sum(tensor.nbytes for tensor in head.tensors.values()) // 4 * 4
         word, *self._slots = allocate_parts(allocator, {"number": 8, "even": size, "odd": size}).values()
         self._number = word.data.cast("q")
-        self.tell_workers: Callable[[], None] = lambda: None  # to call their `get_ready`
 
     @cached_property
     def source(self) -> SourceWeights:
@@ -108,7 +107,6 @@ class HeadVersions:
             view[...] = version.values[name]
         end_write(address_of(slot), version.number)
         self._next = version
-        self.tell_workers()
 
     def _version(self, number: int) -> Version | None:
         """None if its slot holds another by now."""

@@ -13,7 +13,7 @@ from cpu_tbe_server.errors import Forbidden, Unauthorized
 from cpu_tbe_server.protocols.app import ROUTES
 from cpu_tbe_server.service.access import Access
 from cpu_tbe_server.service.settings import Settings
-from tests.server.models import refused
+from tests.server.models import connect, refused
 from tests.serving import serving
 
 CANARY_WRITES = (":load_canary", ":promote", ":drop_canary")
@@ -86,6 +86,13 @@ def test_tokens_guard_every_route_over_tls(roots, tmp_path):
 def test_another_site_cannot_write_to_a_tokenless_server(http, headers):
     for path in ("/v1/models/edit:refresh", "/v2/repository/models/edit/load"):
         refused(http.post(path, headers=headers), 403, "forbidden")
+
+
+def test_a_proxy_that_adds_no_header_is_known_by_its_http_version(server):
+    for verb, status in [(b"refresh", b"403"), (b"digests", b"403"), (b"lookup", b"400")]:
+        with connect(server) as proxy:
+            proxy.sendall(b"POST /v1/models/edit:%s HTTP/1.0\r\nHost: 127.0.0.1\r\nContent-Length: 0\r\n\r\n" % verb)
+            assert proxy.recv(100).split()[1] == status
 
 
 def test_the_servers_own_docs_page_can_write(server):
