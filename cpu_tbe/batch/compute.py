@@ -14,14 +14,14 @@ from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.inputs.columns import Column
 from cpu_tbe.inputs.nested_lists import flattened, nested_shapes
 from cpu_tbe.model.model import Model
-from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe.system.arrays import Array, Ints
 
 Faults = dict[int, tuple[str | None, str]]  # a bad row -> the column at fault, and the problem
 _PLACE = re.compile(r"column '(.*?)', row \d+: (.*)")
 
 
 class Computed(NamedTuple):
-    values: dict[str, Floats]  # by the names of their columns
+    values: dict[str, Array]  # by the names of their columns
     faults: Faults
     unknown_values: int  # that were outside a vocabulary, or their table's keys
 
@@ -39,14 +39,14 @@ def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -
         faults = of_keys | faults
     except (BadId, ConfigError):  # an imported graph can refuse a row too: for an id that it computes, or its length
         values = _run(outputs, model, batch.take(np.empty(0, np.int64))).values
-        values = {name: np.zeros((batch.size, *array.shape[1:]), np.float32) for name, array in values.items()}
+        values = {name: np.zeros((batch.size, *array.shape[1:]), array.dtype) for name, array in values.items()}
         rows = np.setdiff1d(np.arange(batch.size), list(faults))
         unknown_keys = _run_halves(outputs, model, batch, rows, values, faults)
     pinned.check_unchanged()
     for name, array in values.items():
         if not np.isfinite(array).all():
             for row in np.nonzero(~np.isfinite(array))[0].tolist():
-                faults.setdefault(row, (None, f"its {name} overflows float32"))
+                faults.setdefault(row, (None, f"its {name} overflows {array.dtype}"))
     return Computed(values, faults, batch.unknown_values + unknown_keys)
 
 
@@ -58,7 +58,7 @@ def _run(outputs: Outputs, model: Model, batch: Batch) -> Computed:
 
 
 def _run_halves(
-    outputs: Outputs, model: Model, batch: Batch, rows: Ints, values: dict[str, Floats], faults: Faults
+    outputs: Outputs, model: Model, batch: Batch, rows: Ints, values: dict[str, Array], faults: Faults
 ) -> int:
     """Fills in these rows' values, splitting them until each one that is refused stands alone. Counts unknown keys."""
     try:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import DTypeLike
 
 import cpu_tbe
 from cpu_tbe.backends.choose import StoreOptions
@@ -156,9 +157,10 @@ class Job:
             schema = self._collect(cleanup.enter_context(contextlib.closing(engine(work))), draft, write, watch)
             self._check_inputs_unchanged()
             pa.default_memory_pool().release_unused()
-            measures = {label.output: _measure(draft, number) for number, label in enumerate(labels)}
+            head = self._work.settings.outputs.head
+            measures = {x.output: _measure(draft, number, head[x.output].dtype) for number, x in enumerate(labels)}
             self._finish(draft, schema)
-        has_one_output = len(self._work.settings.outputs.head) == 1
+        has_one_output = len(head) == 1
         return Summary(
             self._work.snapshot.folder, progress.counts, resumed_rows, measures, has_one_output, self._left_out
         )
@@ -224,7 +226,9 @@ class Job:
             }
             finished = draft.folder / "output.finished"
             made = self._work.settings.outputs.fields
-            floats = frozenset(column.name for column in made if column.type == pa.float32() or column.type.num_fields)
+            floats = frozenset(
+                column.name for column in made if pa.types.is_floating(column.type) or column.type.num_fields
+            )
             write_parquet(spooled(draft.path("output")), schema.with_metadata(record), finished, floats)
             files.append((finished, self._output))
         elif not self._output.is_stream:
@@ -252,7 +256,7 @@ def _common_schema(schema: pa.Schema, other: pa.Schema, source: Source) -> pa.Sc
 def _labels(options: JobOptions, outputs: Outputs) -> tuple[Label, ...]:
     scores, columns = outputs.scores, {}
     if (options.label or options.output_labels) and not scores:
-        raise InvalidInput("a label measures scores, and this job emits only vectors")
+        raise InvalidInput("a label measures scores, and this job emits only vectors, integers or booleans")
     if options.label:
         if len(scores) > 1 and options.label not in scores:
             raise InvalidInput(f"--label could measure any of {shown(scores)}; give --output-label OUTPUT=COLUMN")
@@ -267,6 +271,6 @@ def _labels(options: JobOptions, outputs: Outputs) -> tuple[Label, ...]:
     return tuple(Label(output, column, required=True) for output, column in columns.items())
 
 
-def _measure(draft: Draft, number: int) -> Measures:
-    classes = [np.fromfile(draft.path(name), np.float32) for name in label_parts(number)]
+def _measure(draft: Draft, number: int, dtype: DTypeLike) -> Measures:
+    classes = [np.fromfile(draft.path(name), dtype) for name in label_parts(number)]
     return Measures(sum(map(len, classes)), auc_of_classes(*classes), log_loss_of_classes(*classes))

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from cpu_tbe.batch.recommending import TopK
@@ -16,7 +17,7 @@ from cpu_tbe.model.item_vectors import check_output
 from cpu_tbe.model.model import SCORE, Model
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.root import Snapshot
-from cpu_tbe.system.arrays import Floats
+from cpu_tbe.system.arrays import FLOAT32, Array
 
 _EMITS = ("scores", "embeddings", "both")
 _CHUNK_BYTES = 16 << 20  # of one chunk's values
@@ -29,6 +30,7 @@ _log = logging.getLogger("cpu_tbe.batch")
 class HeadColumn(NamedTuple):
     name: str
     width: int
+    dtype: np.dtype[Any] = FLOAT32
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Outputs:
         chosen = {} if emit == "scores" else {name: dims[name] for name in features or dims}
         head, needs = ({}, Needs(())) if emit == "embeddings" else _head_columns(snapshot, score_name, outputs)
         config = _only(config, needs, chosen)
-        size = 4 * sum(column.width for column in head.values() if column.width > 1)
+        size = sum(column.dtype.itemsize * column.width for column in head.values() if column.width > 1)
         for name, feature in config.features.items():
             size += 4 * dims.get(name, 0) + (0 if feature.is_bag else _CELL_BYTES * (feature.length or 1))
         return cls(config, head, chosen, min(max(_CHUNK_BYTES // max(size, 1), _ROWS_PER_CHUNK[0]), _ROWS_PER_CHUNK[1]))
@@ -85,7 +87,9 @@ class Outputs:
         if len(outputs) != 1:
             vectors = [name for name, width in widths.items() if width > 1]
             raise InvalidInput(f"--search needs one --model-output to make the queries, out of {shown(vectors)}")
-        output = check_output(widths, outputs[0], search.table, snapshot.manifest.tables[search.table].dim)
+        output = check_output(
+            widths, model.output_types, outputs[0], search.table, snapshot.manifest.tables[search.table].dim
+        )
         if made and made.stale:
             _log.warning("The vectors of table %r are stale; `cpu-tbe index` makes them afresh.", search.table)
         plain = cls.of(snapshot, None, outputs={output: output})
@@ -97,8 +101,8 @@ class Outputs:
         if self.search:
             return list(self.results)
         head = [
-            pa.field(name, pa.float32() if width == 1 else pa.list_(pa.float32(), width))
-            for name, width in self.head.values()
+            pa.field(name, pa.from_numpy_dtype(dtype) if width == 1 else pa.list_(pa.from_numpy_dtype(dtype), width))
+            for name, width, dtype in self.head.values()
         ]
         return head + [pa.field(f"{name}_embedding", pa.list_(pa.float32(), dim)) for name, dim in self.dims.items()]
 
@@ -108,8 +112,8 @@ class Outputs:
 
     @property
     def scores(self) -> list[str]:
-        """The outputs that are one number for a row, which labels can measure."""
-        return [name for name, column in self.head.items() if column.width == 1 and not self.search]
+        """The outputs that are one float for a row, which labels can measure."""
+        return [] if self.search else [name for name, x in self.head.items() if x.width == 1 and x.dtype.kind == "f"]
 
 
 def split_pair(text: str, names: Sequence[str]) -> tuple[str, str | None]:
@@ -145,7 +149,9 @@ def _head_columns(
         if name in columns:
             raise InvalidInput(f"output {name!r} is asked for twice")
         usual = score_name if name == renamed and score_name != SCORE else name
-        columns[name] = HeadColumn(usual if column is None else check_name("column", column), widths[name])
+        columns[name] = HeadColumn(
+            usual if column is None else check_name("column", column), widths[name], model.output_types[name]
+        )
     return columns, needs
 
 
@@ -160,6 +166,7 @@ def _only(config: InputConfig, needs: Needs, embedded: Mapping[str, int]) -> Inp
     return msgspec.structs.replace(config, features=features, dense=dense)
 
 
-def as_arrow(values: Floats) -> pa.Array:
-    flat = pa.Array.from_buffers(pa.float32(), values.size, [None, pa.py_buffer(values.reshape(-1))])
+def as_arrow(values: Array) -> pa.Array:
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values.reshape(-1)
+    flat = pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), values.size, [None, pa.py_buffer(data)])
     return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])

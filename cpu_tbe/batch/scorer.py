@@ -19,7 +19,7 @@ from cpu_tbe.datafiles.reading import rows_of
 from cpu_tbe.datafiles.rows import BadFile, BadRow, Chunk, Reject, Rows
 from cpu_tbe.datafiles.writing import OutputFormat, as_text, formulas
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.system.arrays import Array
+from cpu_tbe.system.arrays import Array, as_floats
 
 REJECTS = pa.schema(
     {"file": pa.string(), "line": pa.int64(), "column": pa.string(), "problem": pa.string(), "row": pa.string()}
@@ -93,9 +93,7 @@ class ChunkScorer:
             n: _labels(label, rows, faults) for n, label in enumerate(settings.labels) if label.column in rows.extra
         }
         if self._recommender:
-            (queries,) = (
-                array.reshape(rows.size, array.shape[1] if array.ndim > 1 else 1) for array in values.values()
-            )
+            (queries,) = (as_floats(x if x.ndim > 1 else x[:, None], "queries", 2) for x in values.values())
             excluded, of_search = self._recommender.excluded(queries, rows.extra)
             faults = of_search | faults
         if not settings.keep_going:  # describe only the first

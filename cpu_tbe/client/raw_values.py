@@ -97,7 +97,7 @@ class RawRequest:
             if isinstance(value, msgspec.msgpack.Ext):
                 value = rounded_value(value)
                 features = self._status()["features"].values()
-                if any(f["column"] == column and f["ids"] not in ("bucket", "number") for f in features):
+                if any(f["column"] == column and f["ids"] not in ("bucket", "number", "double") for f in features):
                     raise BadId(f"{where}: {value} is not an exact integer, as its float type rounds at this size")
             if isinstance(value, float) and not math.isfinite(value):
                 raise BadValue(f"{where}: {value} is not finite; None stands for a missing value")

@@ -13,19 +13,19 @@ from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
 from cpu_tbe.errors import InvalidInput, UnknownName
 from cpu_tbe.inputs.columns import Columns, Context, RawColumns
-from cpu_tbe.system.arrays import MAX_INT64, Floats, as_count
+from cpu_tbe.system.arrays import MAX_INT64, Array, Floats, as_count
 
 _SCORE = "score"
 
 
 @dataclass(frozen=True)
 class Predictions:
-    predictions: Floats  # the first output: [batch], or [batch, k] where k > 1
+    predictions: Array  # the first output: [batch], or [batch, k] where k > 1
     snapshot: int
     revision: int
     position: int | None = None  # in its stream, if the server is a replica
     stale: bool = False
-    outputs: dict[str, Floats] = field(default_factory=dict)  # all of them, by name
+    outputs: dict[str, Array] = field(default_factory=dict)  # all of them, by name
 
 
 @dataclass(frozen=True)
@@ -115,20 +115,21 @@ class Reads:
                 raise
         return read(())  # the model may have other columns now
 
-    def _outputs_in(self, reply: Mapping[str, Any]) -> dict[str, Floats]:
+    def _outputs_in(self, reply: Mapping[str, Any]) -> dict[str, Array]:
         names, values = reply.get("output_names", [_SCORE]), reply["outputs" if "outputs" in reply else "predictions"]
         if len(names) == 1:
             values = {names[0]: values}
         elif isinstance(values, list):
             values = {name: [row[name] for row in values] for name in names}
+        types = dict(zip(names, reply.get("output_types") or ["float32"] * len(names), strict=True))
         if values[names[0]]:
-            return {name: np.array(values[name], np.float32) for name in names}
+            return {name: np.array(values[name], types[name]) for name in names}
         described = self.status()["outputs"]  # JSON without rows shows no shape
-        return {name: np.empty((0, *described[name]["shape"][1:]), np.float32) for name in names}
+        return {name: np.empty((0, *described[name]["shape"][1:]), types[name]) for name in names}
 
     def _infer_binary(
         self, ids: wire.Ids, dense: ArrayLike | Mapping[str, ArrayLike] | None, outputs: list[str], source: str
-    ) -> tuple[dict[str, Floats], dict[str, Any]]:
+    ) -> tuple[dict[str, Array], dict[str, Any]]:
         body, headers = wire.encode_tensors(ids, dense, outputs, source)
         results, reply = wire.decode_tensors(self._http.send(self._infer, lambda: body, headers))
         return results, reply["parameters"] | {"snapshot": int(reply["model_version"])}

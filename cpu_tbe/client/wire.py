@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, StaleVectors, TableFull, UnknownName, shown
 from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack
-from cpu_tbe.system.arrays import Array, Floats, as_floats, as_integers
+from cpu_tbe.system.arrays import Array, as_array, as_floats, as_integers
 
 Ids = Mapping[str, ArrayLike | tuple[ArrayLike, ...]]  # by feature; `Client.predict` gives the shapes
 Dense = ArrayLike | Mapping[str, ArrayLike] | None
@@ -22,7 +22,8 @@ Dense = ArrayLike | Mapping[str, ArrayLike] | None
 JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
 ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
 _JSON_LENGTH = "Inference-Header-Content-Length"
-_DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32", "bool": "BOOL"}
+_DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
+_DTYPES = {datatype: np.dtype(name) for name, datatype in _DATATYPES.items()}
 _LIBRARY_ERRORS = {
     kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName, TableFull, StaleVectors)
 }
@@ -85,13 +86,14 @@ def encode_tensors(ids: Ids, dense: Dense, outputs: list[str], source: str) -> t
     return body, BINARY | {_JSON_LENGTH: str(len(header))}
 
 
-def decode_tensors(response: httpx.Response) -> tuple[dict[str, Floats], dict[str, Any]]:
+def decode_tensors(response: httpx.Response) -> tuple[dict[str, Array], dict[str, Any]]:
     """The outputs of a reply from `/infer`, and its JSON."""
     at = int(response.headers.get(_JSON_LENGTH, 0))
     reply, results = decode_json(response.content[:at]), {}
     for output in reply["outputs"]:
-        size = output["parameters"]["binary_data_size"]
-        results[output["name"]] = np.frombuffer(response.content, "<f4", size // 4, at).reshape(output["shape"]).copy()
+        size, dtype = output["parameters"]["binary_data_size"], _DTYPES[output["datatype"]]
+        values = np.frombuffer(response.content, dtype, size // dtype.itemsize, at)
+        results[output["name"]] = values.reshape(output["shape"]).copy()
         at += size
     return results, reply
 
@@ -120,7 +122,13 @@ def _axes(values: Any) -> int:
 
 def _tensors(ids: Ids, dense: Dense) -> Iterator[tuple[str, Array]]:
     if isinstance(dense, Mapping):
-        yield from ((name, as_floats(values, f"input {name!r}", _axes(values) or 1)) for name, values in dense.items())
+        for name, values in dense.items():
+            given = as_array(values, what := f"input {name!r}", _axes(values) or 1)
+            floats = as_floats(given, what, None)  # the model may take doubles, so only it may round them
+            yield (
+                name,
+                floats if given.itemsize < 4 or given.dtype == floats.dtype else np.ascontiguousarray(given, "f8"),
+            )
     elif dense is not None:
         yield "dense", as_floats(dense, "dense", 2)
     for feature, bags in ids.items():

@@ -18,7 +18,7 @@ from cpu_tbe.inputs.batch import Fault
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.system.arrays import Array
 
-_NUMERIC_IDS = ("row", "int", "bucket", "integer", "number")
+_NUMERIC_IDS = ("row", "int", "bucket", "integer", "number", "double")
 _NULL_MARKER = re.compile(r"('(na|n/a|#n/a|nan|null|none|\\\\n|\?|-)'|nan) is n", re.IGNORECASE)
 _COMMA_NUMBER = re.compile(r"'[-+\d.]*\d,[\d,.]+' is not")
 

@@ -38,11 +38,11 @@ class Body(_Stored, frozen=True):
 class Input(_Stored, frozen=True):
     """A value that each sample brings, with the batch as its first axis.
 
-    "int", "bool" and "float" are a feature's own values, "pooled" is its pooled rows, and "dense" is a dense column.
+    "pooled" is a feature's pooled rows, "dense" is a dense column, and the other kinds are a feature's own values.
     """
 
     name: str
-    kind: Literal["int", "bool", "float", "pooled", "dense"]
+    kind: Literal["int", "bool", "float", "double", "pooled", "dense"]
     feature: str | int  # or the position of the dense column
     shape: list[int | str] = []  # of one sample; a name stands for a length that varies
     # How many ids each of its values has, or 0 for any, so that none reads another field's rows. The list repeats.

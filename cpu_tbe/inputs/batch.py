@@ -56,7 +56,7 @@ class Batch:
     size: int
     features: tuple[int, ...]
     shared: tuple[int, ...]  # what all samples share: features, which then have one bag, and dense column n as ~n
-    ids: Ints  # feature-major; a feature of numbers has each float32's bits here
+    ids: Ints  # feature-major; a feature of numbers has each float32's bits here, and one of doubles each float64's
     offsets: Ints  # known to rise from 0 to the number of ids
     weights: Floats  # empty, or one for each id
     dense: Floats  # [size, dense columns]

@@ -22,7 +22,7 @@ from cpu_tbe.inputs.key_pass import keep_keys, resolve_keys
 from cpu_tbe.inputs.native_pass import DENSE_SETTINGS, FAULT, FIRST_SLOT, SLOT_STEP, transform
 from cpu_tbe.inputs.slots import read_slots
 from cpu_tbe.inputs.vocabulary import Vocabulary
-from cpu_tbe.snapshot.config import FeatureConfig, IdKind, InputConfig
+from cpu_tbe.snapshot.config import NOT_IDS, FeatureConfig, IdKind, InputConfig
 from cpu_tbe.system.arrays import Array, Ints, address_of
 
 _PROBLEMS: dict[int, tuple[type[InvalidInput], str]] = {
@@ -85,6 +85,8 @@ class _Selection:
 
 def _as_stored(config: FeatureConfig, value: int) -> int:
     """A feature of numbers holds each one's bits."""
+    if config.ids == "double":
+        return int(np.float64(value).view(np.int64))
     return int(np.float32(value).view(np.int32)) if config.ids == "number" else value
 
 
@@ -121,7 +123,7 @@ class Encoder:
 
     def _rule(self, name: str, config: FeatureConfig, table_rows: Mapping[str, int]) -> Ints:
         rows = config.rows or table_rows.get(config.table, 0) - (config.first_row if config.ids == "key" else 0)
-        if config.table not in table_rows and (config.table or not (rows or config.ids in ("integer", "number"))):
+        if config.table not in table_rows and (config.table or not (rows or config.ids in NOT_IDS)):
             raise ConfigError(f"features.{name}.table: {unknown('table', config.table, table_rows)}")
         if config.table and not 0 <= config.first_row < config.first_row + rows <= table_rows[config.table]:
             raise ConfigError(

@@ -88,13 +88,15 @@ def _halves(value: float) -> tuple[float, float]:
 @native()
 def times_power_of_ten(significand: int, exponent: int) -> float:
     """significand * 10^exponent, worked to about 100 bits so that it rounds as Python's float() does."""
-    if abs(exponent) > _MAX_EXPONENT:
+    if abs(exponent) > 2 * _MAX_EXPONENT:
         return math.inf if exponent > 0 and significand else 0.0
+    beyond = exponent - max(-_MAX_EXPONENT, min(exponent, _MAX_EXPONENT))  # which may cost the last bit
+    exponent, scale = exponent - beyond, _POWERS_OF_TEN[beyond + _MAX_EXPONENT, 0]
     high = float(significand)
     power, power_rest = _POWERS_OF_TEN[exponent + _MAX_EXPONENT, 0], _POWERS_OF_TEN[exponent + _MAX_EXPONENT, 1]
     (a, b), (c, d), product = _halves(high), _halves(power), high * power
     error = a * c - product + a * d + b * c + b * d
-    return float(product + (error + high * power_rest + float(significand - int(high)) * power))
+    return float(product + (error + high * power_rest + float(significand - int(high)) * power)) * float(scale)
 
 
 @native()

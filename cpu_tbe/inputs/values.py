@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, load_int64
+from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, float_bits_64, load_int64
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
 from cpu_tbe.inputs.text import parse_hex, parse_integer, parse_number, xxh64
 from cpu_tbe.kernels.hash_map import ABSENT, FORM, INTEGERS, find
 from cpu_tbe.system.arrays import Array, Bytes, Ints
 
-ROW, INT, HEX, HASH, VOCAB, BUCKET, AS_INTEGER, AS_NUMBER, KEY = range(9)  # in the order of `config.IdKind`
+ROW, INT, HEX, HASH, VOCAB, BUCKET, AS_INTEGER, AS_NUMBER, KEY, AS_DOUBLE = range(10)  # as in `config.IdKind`
 
 # A feature's rule, as one int64 row. LIST is the address of its vocabulary's or its keys' map, or of its boundaries.
 # A list must have FEWEST to MOST values; a shorter one is filled with FILL, and a longer one cut, if the rule says how.
@@ -128,6 +128,9 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
     if kind == AS_NUMBER:
         single = np.float32(as_number(head, payload))
         return OK if math.isfinite(single) else NOT_A_NUMBER, int(np.int64(float_bits(single)))
+    if kind == AS_DOUBLE:
+        value = as_number(head, payload)
+        return OK if math.isfinite(value) else NOT_A_NUMBER, float_bits_64(value)
     if kind == AS_INTEGER and head == BOOLEAN:
         return OK, payload
     if kind == BUCKET:

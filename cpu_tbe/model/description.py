@@ -1,9 +1,10 @@
 """What a model says of itself: the columns that it takes, the outputs that it gives, and what computes them."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.model.definition import Definition
@@ -11,7 +12,7 @@ from cpu_tbe.model.heads import imported
 from cpu_tbe.model.item_vectors import VectorsInfo
 from cpu_tbe.snapshot.config import FeatureConfig, IdKind
 
-ColumnType: TypeAlias = Literal["number", "integer", "text", "hex text", "text or integer"]
+ColumnType: TypeAlias = Literal["number", "double", "integer", "text", "hex text", "text or integer"]
 
 _TYPES: dict[IdKind, ColumnType] = {
     "row": "integer",
@@ -21,6 +22,7 @@ _TYPES: dict[IdKind, ColumnType] = {
     "hash": "text or integer",
     "bucket": "number",
     "number": "number",
+    "double": "double",
 }
 
 
@@ -39,6 +41,7 @@ class ColumnInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 class OutputInfo(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]  # -1 is the batch
+    type: str = "float32"  # or float64, int64 or bool
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -66,6 +69,11 @@ def _feature_column(config: FeatureConfig, has_texts: bool) -> ColumnInfo:
     )
 
 
+def output_types(definition: Definition, names: Iterable[str]) -> dict[str, np.dtype[Any]]:
+    """`Model.output_types`, for the names of its outputs."""
+    return dict.fromkeys(names, np.dtype(np.float32))
+
+
 def describe(definition: Definition, widths: Mapping[str, int], tables: Iterable[Table]) -> Description:
     """`widths` is `Model.outputs`."""
     key_types = {table.name: table.key_type for table in tables}
@@ -85,7 +93,10 @@ def describe(definition: Definition, widths: Mapping[str, int], tables: Iterable
                 config.weights,
                 ColumnInfo(type="number", list=True, separator=config.separator, optional=config.optional),
             )
-    outputs = {name: OutputInfo((-1,) if width == 1 else (-1, width)) for name, width in widths.items()}
+    types = output_types(definition, widths)
+    outputs = {
+        name: OutputInfo((-1,) if width == 1 else (-1, width), types[name].name) for name, width in widths.items()
+    }
     if head is None:
         return Description(columns, outputs, None, None, ())
     if head.kind == "onnx":

@@ -58,14 +58,22 @@ def describe_vectors(records: Iterable[VectorsRecord], tensors: Mapping[str, Arr
     }
 
 
-def check_output(widths: Mapping[str, int], output: str | None, table: str, dim: int) -> str:
+def check_floats(output: str, dtype: np.dtype[np.generic]) -> None:
+    if dtype.kind != "f":
+        raise InvalidInput(f"output {output!r} is {dtype}, but a vector must be floats; name another output")
+
+
+def check_output(
+    widths: Mapping[str, int], types: Mapping[str, np.dtype[np.generic]], output: str | None, table: str, dim: int
+) -> str:
     """The output to search a table by."""
     if output is None:
-        fitting = [name for name, width in widths.items() if width == dim]
+        fitting = [name for name, width in widths.items() if width == dim and types[name].kind == "f"]
         advice = f"such as {shown(fitting)}" if fitting else f"but none has the {dim} values of table {table!r}"
         raise InvalidInput(f"to search by raw columns, name the output that makes the query, {advice}")
     if output not in widths:
         raise unknown("output", output, widths)
+    check_floats(output, types[output])
     if widths[output] != dim:
         raise InvalidInput(f"output {output!r} has {widths[output]} values, but table {table!r} has dim {dim}")
     return output

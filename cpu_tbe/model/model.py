@@ -37,7 +37,7 @@ from cpu_tbe.inputs.columns import Column, Columns, Context
 from cpu_tbe.inputs.encoder import Encoder, Needs
 from cpu_tbe.inputs.padding import Padding
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.description import Description, describe
+from cpu_tbe.model.description import Description, describe, output_types
 from cpu_tbe.model.embeddings import Embeddings
 from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
 from cpu_tbe.model.head_runner import HeadRunner, LengthGroup, NeededProgram, first_not_finite, overflow
@@ -45,7 +45,7 @@ from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
-from cpu_tbe.model.item_vectors import ItemVectors, check_output, non_items, record_of
+from cpu_tbe.model.item_vectors import ItemVectors, check_floats, check_output, non_items, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file, map_verified
@@ -197,6 +197,11 @@ class Model:
         return dict(self._runner.network.widths) if self._runner else {}
 
     @property
+    def output_types(self) -> dict[str, np.dtype[np.generic]]:
+        """Of each output's array: float32, float64, int64 or bool."""
+        return output_types(self.definition, self.outputs)
+
+    @property
     def default_outputs(self) -> tuple[str, ...]:
         """What a server or a job gives unless it is told: all of an imported model's, or else the score."""
         return tuple(self._head().network.widths) if self._is_imported else (SCORE,)
@@ -258,7 +263,7 @@ class Model:
             raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
         if table not in (tables := self._tbe.tables):
             raise unknown("table", table, tables)
-        output = check_output(self._head().network.widths, output, table, tables[table].dim)
+        output = check_output(self._head().network.widths, self.output_types, output, table, tables[table].dim)
         batch = self.encode(columns, context, (output,))
         return self.run_search(Search(tables[table], batch.size, k, metric, exclude, allow), (batch, output))[0]
 
@@ -291,6 +296,7 @@ class Model:
         """For a new table that holds this output as it is now."""
         head = self._head()
         head.check_names([output])
+        check_floats(output, self.output_types[output])
         return record_of(table, output, self.definition.inputs, head.network, head.versions.current().weights.tensors)
 
     def encode(

@@ -8,8 +8,8 @@ import msgspec
 
 from cpu_tbe.errors import ConfigError, shown
 
-IdKind = Literal["row", "int", "hex", "hash", "vocab", "bucket", "integer", "number", "key"]
-_NOT_IDS = ("integer", "number")  # an imported model takes these as they are
+IdKind = Literal["row", "int", "hex", "hash", "vocab", "bucket", "integer", "number", "key", "double"]
+NOT_IDS = ("integer", "number", "double")  # an imported model takes these as they are
 PerColumn = float | list[float]  # one number for all dense columns, or one for each
 MAX_LENGTH = 1 << 24
 
@@ -91,7 +91,7 @@ class FeatureConfig(Settings, frozen=True, kw_only=True):
             raise ConfigError(
                 f"{key}.pad needs {key}.padding, the id that fills a short list, and a model that does not pool it"
             )
-        if self.ids in _NOT_IDS:
+        if self.ids in NOT_IDS:
             if self.table or self.boundaries is not None or self.unknown != "error" or self.weights:
                 raise ConfigError(f'{key}: with ids = "{self.ids}" it has no table, boundaries, unknown or weights')
             if (self.missing or 0) < -1:

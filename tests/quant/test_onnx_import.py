@@ -31,7 +31,7 @@ def test_one_command_converts_a_whole_model(tmp_path):
         "user": "integer",
         "item": "integer",
     }
-    assert interface["outputs"] == {"score": {"shape": [-1]}}
+    assert interface["outputs"] == {"score": {"shape": [-1], "type": "float32"}}
     assert "outputs: score [batch]" in run("inspect", tmp_path / "1")
 
 

@@ -94,7 +94,8 @@ def test_requests_of_many_lengths_at_once_each_get_their_own_answer(http):
 
 def test_get_describes_columns_and_outputs(http):
     info = http.get("/v1/models/imported").json()
-    assert info["outputs"] == {"score": {"shape": [-1]}, "priced": {"shape": [-1, 2]}, "item": {"shape": [-1, 4]}}
+    shapes = {"score": [-1], "priced": [-1, 2], "item": [-1, 4]}
+    assert info["outputs"] == {name: {"shape": shape, "type": "float32"} for name, shape in shapes.items()}
     assert (info["default_outputs"], info["engine"]) == (["score", "priced", "item"], "native")
     assert [(c["type"], c["list"], c["length"]) for c in map(info["columns"].get, ("history", "item", "grid"))] == [
         ("integer", True, None),

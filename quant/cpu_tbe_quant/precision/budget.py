@@ -14,7 +14,7 @@ from cpu_tbe.formats import BY_NAME
 from cpu_tbe.model.model import Model
 from cpu_tbe_quant.errors import BudgetError
 from cpu_tbe_quant.precision.original import Original
-from cpu_tbe_quant.precision.sample import Sample, take_excerpts
+from cpu_tbe_quant.precision.sample import Sample, side_by_side, take_excerpts
 from cpu_tbe_quant.precision.widening import why_ruined
 from cpu_tbe_quant.tables.original_table import Advance, ErrorTally, OriginalTable
 from cpu_tbe_quant.terminal import size_text
@@ -176,7 +176,7 @@ def _drift(
                         pass
 
     model = Model([excerpt.table() for excerpt in excerpts.values()], original.definition)
-    expected = sample.outputs(model).astype(np.float64)
+    expected = sample.results(model)
 
     def rows_of(tables: Mapping[str, Table]) -> Updates:
         return {name: (sample.ids[name], table.to_float()[: len(sample.ids[name])]) for name, table in tables.items()}
@@ -184,7 +184,7 @@ def _drift(
     def drift(formats: Formats) -> float:
         """With the rows of these tables as those formats would give them back."""
         model.update(rows_of({name: variants[name][format] for name, format in formats.items()}))
-        error = float(np.square(sample.outputs(model) - expected).mean())
+        error = float(np.square(np.subtract(*side_by_side(expected, sample.results(model)), dtype=np.float64)).mean())
         model.update(rows_of({name: exact[name] for name in formats}))
         return error
 

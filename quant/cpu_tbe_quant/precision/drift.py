@@ -26,11 +26,16 @@ MAX_DRIFT = 0.05  # so much noise costs about 0.0003 of AUC
 _LEAST_SPREAD = 1e-4  # of an output's size; what varies less is a constant with rounding errors
 _GENERATED_ROWS = 512
 
-Outputs = Mapping[str, Floats]  # by name, each [rows, its width]
+Outputs = Mapping[str, Array]  # by name, each [rows, its width]
 
 
 def relative_drift(expected: Array, found: Array) -> float:
-    """RMS error over standard deviation, for one output. Rows for which no finite value is expected are left out."""
+    """RMS error over standard deviation, for one output. Rows for which no finite value is expected are left out.
+
+    For ids or booleans, which are right or wrong, it is the share that differ.
+    """
+    if expected.dtype.kind != "f":
+        return float(np.mean(found != expected))
     finite = np.isfinite(expected).all(axis=1)
     if not finite.any():
         return np.inf
@@ -99,6 +104,12 @@ class DriftMeter:
         rows = f"{self._sample.size:,} {'rows' if self._is_given else 'generated rows'}"
         lines = []
         for name, values in self._expected.items():
+            if values.dtype.kind != "f":
+                share = relative_drift(values, found[name])
+                lines.append(
+                    f"drift of {printable(name)} from the float model, on {rows}: {share:.2%} of values differ"
+                )
+                continue
             gaps = np.abs(np.subtract(found[name], values, dtype=np.float64))[np.isfinite(values).all(axis=1)]
             rms, share = np.sqrt(np.square(gaps).mean()), relative_drift(values, found[name])
             lines.append(

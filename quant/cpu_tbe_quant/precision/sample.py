@@ -35,16 +35,26 @@ class Sample:
     def size(self) -> int:
         return sum(batch.size for batch in self.batches)
 
-    def results(self, model: Model, names: Sequence[str] = (), check: bool = True) -> dict[str, Floats]:
+    def results(self, model: Model, names: Sequence[str] = (), check: bool = True) -> dict[str, Array]:
         """These outputs or the usual ones, each [rows, its width]; or, without a head, the pooled embeddings."""
         names = names or (model.default_outputs if model.definition.head else ())
         runs = [model.run(batch, names, embeddings=not names, check=check) for batch in self.batches]
         parts = [run.outputs or run.embeddings for run in runs]
         return {name: np.concatenate([part[name] for part in parts]).reshape(self.size, -1) for name in parts[0]}
 
-    def outputs(self, model: Model) -> Floats:
-        """The `results` side by side."""
-        return np.hstack([*self.results(model).values()])
+
+def as_numbers(expected: Array, found: Array) -> tuple[Array, Array]:
+    """An output of two models, such that it can be subtracted. An id or a boolean is off by 1 wherever it differs."""
+    if expected.dtype.kind == "f":
+        return expected, found
+    return np.zeros(expected.shape, np.float32), (found != expected).astype(np.float32)
+
+
+def side_by_side(expected: Mapping[str, Array], found: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The values of all the outputs of floats, or if there is none, of the others `as_numbers`."""
+    names = [name for name, values in expected.items() if values.dtype.kind == "f"] or list(expected)
+    before, after = zip(*(as_numbers(expected[name], found[name]) for name in names), strict=True)
+    return np.hstack(before).ravel(), np.hstack(after).ravel()
 
 
 def read_batches_for(source: str, encoder: Encoder, **options: Any) -> Iterator[tuple[Rows, Batch]]:

@@ -21,7 +21,7 @@ from cpu_tbe_quant.checkpoints.readers import is_onnx, open_checkpoint
 from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe_quant.config.model_config import TableConfig
 from cpu_tbe_quant.errors import CheckpointError
-from cpu_tbe_quant.precision.sample import read_sample, take_excerpt
+from cpu_tbe_quant.precision.sample import as_numbers, read_sample, side_by_side, take_excerpt
 from cpu_tbe_quant.report.summary import describe
 from cpu_tbe_quant.tables.keyed_tables import with_vocabularies
 from cpu_tbe_quant.tables.original_table import Advance, ErrorTally, OriginalTable
@@ -88,18 +88,17 @@ class Pair:
         layers = list(definition.head.int8_layers) if definition.head else []
         exact = replace(definition, head=definition.head.with_int8([])) if definition.head else definition
         originals, converted = (sample.results(model, names) for model in (Model(excerpts, exact), self.model))
-        before, after = (np.hstack([*results.values()]).ravel() for results in (originals, converted))
+        before, after = side_by_side(originals, converted)
         has_head = definition.head is not None
         facts: dict[str, Any] = self._names | {"data": data, "rows": sample.size, "row_limit": limit}
         facts |= {"outputs": "score" if has_head else "embedding", "tables": msgspec.to_builtins(tables)}
         facts["drift"], facts["int8_layers"] = _drift(before, after), layers
-        facts["drift_by_output"] = {name: _drift(originals[name], converted[name]) for name in names}
+        facts["drift_by_output"] = {name: _drift(*as_numbers(originals[name], converted[name])) for name in names}
         facts["layer_drift"] = (
-            _drift(before, np.hstack([*sample.results(Model(excerpts, definition), names).values()]).ravel())
-            if layers
-            else None
+            _drift(*side_by_side(originals, sample.results(Model(excerpts, definition), names))) if layers else None
         )
-        labels = sample.labels if has_head and originals[names[0]].shape[1] == 1 else None
+        is_score = has_head and originals[names[0]].shape[1] == 1 and originals[names[0]].dtype.kind == "f"
+        labels = sample.labels if is_score else None
         if labels is not None:
             before, after = originals[names[0]].ravel(), converted[names[0]].ravel()
         for key, metric in (("auc", auc), ("log_loss", log_loss)):

@@ -148,8 +148,9 @@ def print_interface(interface: Mapping[str, Any], features: Mapping[str, Mapping
     }
     rows = [[", ".join(names), *alike] for alike, names in itertools.groupby(cells, cells.__getitem__)]
     print_table(("takes", "rules", "columns"), [[*row[1:], row[0]] for row in rows], text_columns=3)
-    if shapes := {name: ["batch", *output["shape"][1:]] for name, output in interface["outputs"].items()}:
-        listed = (f"{printable(name)} [{', '.join(map(str, shape))}]" for name, shape in shapes.items())
+    if outputs := interface["outputs"]:
+        shapes = {name: ", ".join(map(str, ["batch", *output["shape"][1:]])) for name, output in outputs.items()}
+        listed = (f"{printable(name)} [{shape}] {outputs[name]['type']}" for name, shape in shapes.items())
         print(f"\noutputs: {', '.join(listed)}")
         print(f"engine: {interface['engine']} ({printable(interface['engine_reason'])})")
 

@@ -1,19 +1,23 @@
 """Proof that a converted model gives the scores that its owner expects."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cpu_tbe.datafiles.reading import read_batches
 from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.inputs.encoder import Encoder
+from cpu_tbe.model.description import output_types
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.model import Model
-from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, IdKind, InputConfig
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.readers import open_checkpoint
+from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.errors import VerificationError
 from cpu_tbe_quant.heads.unused import describe_doubts
 from cpu_tbe_quant.precision.drift import MAX_DRIFT, relative_drift
@@ -41,7 +45,8 @@ class Verification:
         if original.definition.head is None:
             raise InvalidInput("--verify compares scores, but this model has no head")
         widths = output_widths(original.definition, {name: table.dim for name, table in original.tables.items()})
-        expected = _read_expected(scores, column, widths if original.is_imported else {SCORE: 1})
+        types = output_types(original.definition, widths)
+        expected = _read_expected(scores, column, widths if original.is_imported else {SCORE: 1}, types)
         count = sum(batch.size for _, batch in read_batches_for(rows, original.encoder()))
         for values in expected.values():
             if count != len(values):
@@ -59,6 +64,10 @@ class Verification:
         results = [model.run(batch, list(self.expected), check=False).outputs for batch in batches]
         for name, expected in self.expected.items():
             scores = np.concatenate([result[name] for result in results]).reshape(expected.shape)
+            if scores.dtype.kind != "f":
+                _check_equal(name, scores, expected)
+                continue
+            expected = expected.astype(np.float64)
             gaps = np.nan_to_num(np.abs(scores - expected), nan=np.inf)
             self.largest, worst = max(self.largest, float(gaps.max())), divmod(int(gaps.argmax()), gaps.shape[1])
             if self.largest > tolerance:
@@ -99,12 +108,26 @@ class Verification:
         )
 
 
-def _read_expected(source: str, column: str | None, widths: Mapping[str, int]) -> dict[str, Array]:
+def _check_equal(name: str, found: Array, expected: Array) -> None:
+    """Ids and booleans have no tolerance. Python compares even a float and a large integer exactly."""
+    if len(wrong := np.argwhere(found.astype(object) != expected.astype(object))):
+        first = tuple(wrong[0])
+        raise VerificationError(
+            f"{len(wrong):,} of {found.size:,} values of {shown(name)} differ from the expected ones, which must match "
+            f"exactly; the first is in row {first[0]} (from 0): {found[first]}, not {expected[first]}. No model was "
+            "written. If it passes with every table in fp32, quantization is the cause: choose a wider format, or "
+            "expect only the outputs of floats"
+        )
+
+
+def _read_expected(
+    source: str, column: str | None, widths: Mapping[str, int], types: Mapping[str, np.dtype[Any]]
+) -> dict[str, Array]:
     """From NumPy's files, or from a data file. One that has only one array or column stands for the first output."""
     first = next(iter(widths))
     if source.lower().endswith((".npy", ".npz")):
         tensors = open_checkpoint(Path(source)).tensors
-        found = {key: x.floats(max(1, len(x.shape))).reshape(x.shape[0], -1).astype("f8") for key, x in tensors.items()}
+        found = {key: _read_array(x) for key, x in tensors.items()}
         if source.lower().endswith(".npy"):
             (values,) = found.values()
             found = {first: values}
@@ -121,7 +144,9 @@ def _read_expected(source: str, column: str | None, widths: Mapping[str, int]) -
     columns = {name: name for name in widths} if column is None else {column if column in widths else first: column}
     try:
         return {
-            name: _read_scores(source, column) if widths[name] == 1 else _read_vectors(source, column, widths[name])
+            name: _read_scores(source, column, types[name])
+            if widths[name] == 1
+            else _read_vectors(source, column, widths[name], types[name])
             for name, column in columns.items()
         }
     except InvalidInput as error:
@@ -130,28 +155,42 @@ def _read_expected(source: str, column: str | None, widths: Mapping[str, int]) -
         raise InvalidInput(f"--expect: {cause} (--expect-column names the column of scores)") from None
 
 
-def _read_scores(source: str, column: str) -> Array:
+def _read_array(tensor: StoredTensor) -> Array:
+    if not tensor.nbytes or not tensor.shape or not tensor.dtype.startswith(("float", "int", "uint", "bool")):
+        raise InvalidInput(f"--expect: {tensor} must hold numbers, in a row for each row")
+    if not np.isfinite(values := tensor.values().reshape(tensor.shape[0], -1)).all():
+        raise InvalidInput(f"--expect: {tensor} is not finite in row {np.argwhere(~np.isfinite(values))[0, 0]}")
+    return values
+
+
+def _read_scores(source: str, column: str, dtype: np.dtype[Any]) -> Array:
     """A column of a data file, or one number on each line."""
     scores, config = [], InputConfig(features={}, dense=DenseConfig(columns=[column]), columns=[column])
     for rows in read_batches(source, config):
         values = rows.columns[column]
         for row, value in enumerate(values if isinstance(values, list) else values.to_pylist()):
-            scores.append(number := _number(value))
-            if not np.isfinite(number):
+            scores.append(number := _number(value, dtype))
+            if not math.isfinite(number):
                 raise rows.reject(row, column, f"{shown(value)} is not a score").error()
     if not scores:
         raise InvalidInput(f"{source} has no scores")
-    return np.array(scores)[:, None]
+    return np.array(scores, object)[:, None]
 
 
-def _read_vectors(source: str, column: str, width: int) -> Array:
-    config = InputConfig(features={column: FeatureConfig(ids="number", pooling="none", length=width)})
+def _read_vectors(source: str, column: str, width: int, dtype: np.dtype[Any]) -> Array:
+    ids: IdKind = "double" if dtype.kind == "f" else "integer"
+    config = InputConfig(features={column: FeatureConfig(ids=ids, pooling="none", length=width)})
     bits = [batch.ids for _, batch in read_batches_for(source, Encoder(config, {}, {}))]
-    return np.concatenate([np.empty(0, np.int64), *bits]).astype(np.int32).view(np.float32).reshape(-1, width)
+    values = np.concatenate([np.empty(0, np.int64), *bits]).reshape(-1, width)
+    return values.view(np.float64) if ids == "double" else values
 
 
-def _number(value: str | float) -> float:
+def _number(value: str | float, dtype: np.dtype[Any]) -> float:
+    if dtype.kind == "b" and str(value).lower() in ("false", "true"):
+        return str(value).lower() == "true"
     try:
+        if dtype.kind == "i" and str(value).lstrip("-").isdigit():
+            return int(value)
         return float(value)
     except (TypeError, ValueError):
         return np.nan

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe.system.arrays import Array
 from cpu_tbe_server.errors import BadJson, TooLarge
 from cpu_tbe_server.protocols.json_pieces import decode_in_pieces
 from cpu_tbe_server.protocols.json_scan import measure_json
@@ -132,7 +132,7 @@ def json_floats(array: Array) -> Any:
     return _Array((array[at : at + step].tolist() for at in range(0, len(array), step)), array.size)
 
 
-def json_records(arrays: dict[str, Floats]) -> Any:
+def json_records(arrays: dict[str, Array]) -> Any:
     """As `json_floats`, but an object for each row of the arrays, by their names."""
     rows, size = len(next(iter(arrays.values()))), sum(array.size for array in arrays.values())
     step = max(1, _FLOATS_AT_ONCE * rows // max(size, 1) // 4)

@@ -114,14 +114,14 @@ def _output(data: bytes, limits: Limits) -> dict[str, Any]:
 
 def encode_infer(inference: Inference, result: Result, layout: Layout, name: str, request_id: str) -> bytes:
     results = list(layout.results(result))
-    shapes, parameters = [(output, array.shape) for output, array, _ in results], inference.revision_fields(result)
-    start = _start_of_reply(name, inference.snapshot, tuple(parameters.items()), tuple(shapes))
+    outputs = tuple([(output, v2.DATATYPES[array.dtype], array.shape) for output, array, _ in results])
+    start = _start_of_reply(name, inference.snapshot, tuple(inference.revision_fields(result).items()), outputs)
     return start + encode("InferReply", id=request_id, raw_output_contents=[array.tobytes() for _, array, _ in results])
 
 
 @functools.lru_cache(256)
 def _start_of_reply(
-    name: str, snapshot: int, parameters: tuple[tuple[str, Any], ...], shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    name: str, snapshot: int, parameters: tuple[tuple[str, Any], ...], outputs: tuple[tuple[str, str, Any], ...]
 ) -> bytes:
     """The fields that repeat from one reply to the next. Two messages end to end read as one."""
     return encode(
@@ -133,5 +133,5 @@ def _start_of_reply(
             for key, value in parameters
             if value is not None
         ],
-        outputs=[{"name": output, "datatype": "FP32", "shape": shape} for output, shape in shapes],
+        outputs=[{"name": output, "datatype": datatype, "shape": shape} for output, datatype, shape in outputs],
     )

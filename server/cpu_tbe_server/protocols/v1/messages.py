@@ -10,7 +10,8 @@ DEFAULT_SIGNATURE = "serving_default"
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 _BYTES = {"type": "object", "properties": {"b64": {"type": "string"}}, "required": ["b64"]}
 _VALUE = {"anyOf": [_SCALAR, _BYTES, {"type": "array", "items": {"anyOf": [_SCALAR, _BYTES, {"type": "array"}]}}]}
-_NUMBERS = {"anyOf": [{"type": "number"}, {"type": "array", "items": {"type": "number"}}]}
+_NUMBER = {"type": ["number", "boolean"]}
+_NUMBERS = {"anyOf": [_NUMBER, {"type": "array", "items": _NUMBER}]}
 
 
 def _any_of(*schemas: Any) -> Meta:
@@ -74,6 +75,7 @@ class Predictions(_Origin, kw_only=True):
     predictions: list[Annotated[Any, _any_of(_NUMBERS, _by_name(_NUMBERS))]] | None = None
     outputs: Annotated[Any, _any_of(_list_of(_NUMBERS), _by_name(_list_of(_NUMBERS)))] = None
     output_names: tuple[str, ...] | None = None  # unless there is only the score
+    output_types: list[str] | None = None  # in that order, unless all are float32
 
 
 class Matches(_Origin):

@@ -11,7 +11,8 @@ from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.per_model import output_shapes, sample_inputs
 
-_DTYPES = {"number": "DT_FLOAT", "integer": "DT_INT64"}
+_DTYPES = {"number": "DT_FLOAT", "double": "DT_DOUBLE", "integer": "DT_INT64"}  # of columns
+_OUTPUT_DTYPES = {"float32": "DT_FLOAT", "float64": "DT_DOUBLE", "int64": "DT_INT64", "bool": "DT_BOOL"}
 
 
 class Dim(Struct):
@@ -69,7 +70,8 @@ async def metadata(request: HttpRequest) -> Reply:
     """The columns and the default outputs of `:predict`, as TensorFlow Serving gives them."""
     model, snapshot = request.current()
     names = model.default_outputs if model.definition.head else ()
-    outputs = {name: _tensor(name, "DT_FLOAT", output_shapes(model)[name]) for name in names}
+    types, shapes = model.output_types, output_shapes(model)
+    outputs = {name: _tensor(name, _OUTPUT_DTYPES[types[name].name], shapes[name]) for name in names}
     signatures = {"signature_def": {DEFAULT_SIGNATURE: SignatureDef(_inputs(model), outputs)}}
     return json_reply(Metadata(ModelSpec(request.served.name, "", str(snapshot)), {"signature_def": signatures}))
 

@@ -1,6 +1,7 @@
 """The routes that read a model from raw values."""
 
 from cpu_tbe.model.model import SCORE, Result
+from cpu_tbe.system.arrays import FLOAT32
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_codec import json_floats, json_records
 from cpu_tbe_server.protocols.v1 import examples
@@ -43,6 +44,8 @@ def encode_predictions(inference: Inference, result: Result, names: tuple[str, .
     setattr(reply, "predictions" if by_row else "outputs", values)
     if names != (SCORE,):
         reply.output_names = names
+    if any(result.outputs[name].dtype != FLOAT32 for name in names):
+        reply.output_types = [result.outputs[name].dtype.name for name in names]
     return json_reply(reply)
 
 

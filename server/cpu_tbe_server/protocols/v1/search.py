@@ -85,7 +85,7 @@ def _parse(model: Model, request: HttpRequest) -> Steps[_SearchQuery]:
     table, outputs = model.tbe.tables[message.table], tuple[str, ...]()
     _check_keys_may_be_seen(model, table, request)
     if message.vectors is None:
-        outputs = (check_output(model.outputs, message.output, table.name, table.dim),)
+        outputs = (check_output(model.outputs, model.output_types, message.output, table.name, table.dim),)
         batch = model.encode(data, message.context, outputs)
     elif any(part is not None for part in (data, message.instances, message.inputs, message.context, message.output)):
         raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from cpu_tbe.errors import InvalidInput, UnknownName, shown, unknown
 from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.model import Model, Result
-from cpu_tbe.system.arrays import Floats
+from cpu_tbe.system.arrays import Array
 from cpu_tbe_server.errors import Unsupported
 from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor, RequestedOutput
 from cpu_tbe_server.protocols.v2.signature import signature_of
@@ -84,7 +84,7 @@ class Layout(ABC):
         floats = batch.size * self._json_floats, batch.size * self._binary_floats
         return Query(model, batch, self._head_outputs, self._embeddings, *floats)
 
-    def results(self, result: Result) -> Iterator[tuple[str, Floats, bool]]:
+    def results(self, result: Result) -> Iterator[tuple[str, Array, bool]]:
         """Each output that was asked for: its name, its values, and whether they are sent as binary."""
         for name, is_binary in self._asked.items():
             source, is_embedding, _ = self._offered[name]

@@ -32,12 +32,14 @@ _VALUE_TYPES = {
     "BYTES": {"BYTES": (t.SIGNED, 0)},
     "BOOL": {"BOOL": (t.BOOLEAN, 1)} | _INTEGERS,
     "FP32": {name: (t.FLOAT_BITS, size) for name, (_, size) in _FLOATS.items()},
+    "FP64": {name: (t.DOUBLE_BITS, size) for name, (_, size) in _FLOATS.items()},
 }
 _TOTAL = "the number of values, which fails at position {at}"
 _ERRORS: dict[int, tuple[type[InvalidInput], str]] = {
     t.WRONG_SHAPE: (InvalidInput, "`data` must be an array that fits shape {shape}, flat or nested"),
     t.NOT_AN_INTEGER: (BadId, "the value at position {at} is not a signed 64-bit integer"),
     t.NOT_FINITE: (BadValue, "the value at position {at} is not a finite float32"),
+    t.NOT_A_DOUBLE: (BadValue, "the value at position {at} is not a finite float64"),
     t.BAD_OFFSETS: (BadOffsets, f"offsets must rise from 0 to {_TOTAL}"),
     t.BAD_LENGTHS: (BadOffsets, f"lengths must be 0 or more and add up to {_TOTAL}"),
 }

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 MAX_AXES = 8
 _Length = Annotated[int, Meta(ge=0, lt=2**31)]
+DATATYPES = {np.dtype(dtype): name for dtype, name in (("f4", "FP32"), ("f8", "FP64"), ("i8", "INT64"), ("?", "BOOL"))}
 _ARRAY = {"type": "array", "items": {"type": ["number", "boolean", "string", "array"]}}
 
 

@@ -66,11 +66,12 @@ def _split_body(request: HttpRequest) -> tuple[Body, Body]:
 def encode_infer(inference: Inference, result: Result, layout: Layout, name: str, request_id: str | None) -> Reply:
     outputs, binary = [], []
     for output, array, is_binary in layout.results(result):
+        datatype = m.DATATYPES[array.dtype]
         if is_binary:
-            outputs.append(m.OutputTensor(output, "FP32", array.shape, None, {"binary_data_size": array.nbytes}))
+            outputs.append(m.OutputTensor(output, datatype, array.shape, None, {"binary_data_size": array.nbytes}))
             binary.append(array.ravel().view(UINT8).data)
         else:
-            outputs.append(m.OutputTensor(output, "FP32", array.shape, json_floats(array.ravel())))
+            outputs.append(m.OutputTensor(output, datatype, array.shape, json_floats(array.ravel())))
     parameters = m.ReplyParameters(**inference.revision_fields(result))
     text = encode_json(m.InferReply(name, str(inference.snapshot), parameters, outputs, request_id))
     return Reply(join_bytes([text, *binary]), (_BINARY, (_JSON_LENGTH, b"%d" % len(text)))) if binary else Reply(text)

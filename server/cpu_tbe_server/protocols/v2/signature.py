@@ -13,12 +13,12 @@ from cpu_tbe.model.heads import imported
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.system.arrays import MAX_INT64
-from cpu_tbe_server.protocols.v2.messages import TensorMetadata
+from cpu_tbe_server.protocols.v2.messages import DATATYPES, TensorMetadata
 from cpu_tbe_server.service.per_model import feature_dims, output_shapes, per_model, sample_inputs
 
 DENSE = "dense"
 PACKED = "id_list_features"  # TorchRec's name for all features in one pair of tensors
-_AS_THEY_ARE = ("row", "key", "integer", "number")  # the kinds of id that nothing transforms
+_AS_THEY_ARE = ("row", "key", "integer", "number", "double")  # the kinds of id that nothing transforms
 
 
 class Rule(NamedTuple):
@@ -63,8 +63,8 @@ def _feature_tensor(name: str, config: FeatureConfig, table: Table | None, read:
         return FeatureTensor(name, "INT64", None, rule, weighted)
     if key_datatype:
         datatype, rule = key_datatype, Rule()
-    elif config.ids == "number":
-        datatype, rule = "FP32", Rule()
+    elif config.ids in ("number", "double"):
+        datatype, rule = "FP32" if config.ids == "number" else "FP64", Rule()
     elif read and read.kind == "bool":
         datatype, rule = "BOOL", Rule(0, 1)
     elif config.ids == "integer":  # the graph's arithmetic keeps the outermost values for itself
@@ -150,8 +150,11 @@ class Signature:
         else:
             self._name_inputs_as_torchrec()
         self.raw_inputs, self.transforms = _raw_columns(config) | self.inputs, _transforms(model)
+        types = model.output_types
         self.listed_outputs = [
-            TensorMetadata(name, "FP32", [-1, *output.shape])
+            TensorMetadata(
+                name, "FP32" if output.is_embedding else DATATYPES[types[output.source]], [-1, *output.shape]
+            )
             for name, output in self.outputs.items()
             if not (is_imported and output.is_embedding)  # clients ask for all that is listed
         ]
@@ -226,7 +229,7 @@ def example_request(model: Model) -> dict[str, Any]:
     """For /docs: one sample, with row 0 or a key of each feature."""
     signature, inputs = signature_of(model), []
     for tensor in signature.listed_inputs:
-        values = np.ones(np.abs(tensor.shape)) if tensor.datatype == "FP32" else np.zeros(np.abs(tensor.shape), int)
+        values = np.ones(np.abs(tensor.shape)) if "FP" in tensor.datatype else np.zeros(np.abs(tensor.shape), int)
         number, part = signature.inputs[tensor.name][0]
         key_map = (
             model.encoder.key_maps.get(signature.features[number or 0].name) if part in ("ids", "values") else None

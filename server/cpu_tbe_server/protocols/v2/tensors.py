@@ -5,7 +5,16 @@ import math
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_uint8
+from cpu_tbe.codegen.intrinsics import (
+    address,
+    bits_double,
+    bits_float,
+    copy_bytes,
+    float_bits_64,
+    load_int32,
+    load_int64,
+    load_uint8,
+)
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.inputs.text import parse_integer, parse_number, times_power_of_ten
 from cpu_tbe.system.arrays import MAX_INT64, Bytes, Floats, Ints
@@ -15,7 +24,7 @@ from cpu_tbe_server.protocols.v2.messages import MAX_AXES
 # offset in the binary data. From SIZES on, it has the number of values in the whole, in each row, and so on.
 KIND, ITEM_BYTES, DESTINATION, SOURCE, AXES, SIZES = range(6)
 COUNT = SIZES
-SIGNED, UNSIGNED, BOOLEAN, FLOAT, FLOAT_BITS = range(5)  # as KIND; the last are floats that go among the integers
+SIGNED, UNSIGNED, BOOLEAN, FLOAT, FLOAT_BITS, DOUBLE_BITS = range(6)  # as KIND; bits go among the integers
 IN_JSON, AS_TEXT = -1, -2  # as SOURCE; `texts` reads the latter
 # The columns of a group's descriptor. A group is the bags of one feature, or of all if they are packed. Its bounds
 # are its offsets or lengths: BOUNDS_AT is their index in the integers, and BOUNDS_TENSOR their tensor's number.
@@ -23,9 +32,9 @@ DIVIDED_BY, BAG_COUNT, ID_COUNT, BOUNDS_AT, BOUNDS_TENSOR, GROUP_COLUMNS = range
 EQUAL_PARTS, OFFSETS, LENGTHS = range(3)  # as DIVIDED_BY
 _LOWEST, _HIGHEST, _FEWEST, _MOST = range(4)  # the columns of a feature's rule
 
-OK, WRONG_SHAPE, NOT_AN_INTEGER, NOT_FINITE, BAD_OFFSETS, BAD_LENGTHS, OUT_OF_RANGE, WRONG_LENGTH = range(
-    8
-)  # error codes
+# Error codes.
+OK, WRONG_SHAPE, NOT_AN_INTEGER, NOT_FINITE, NOT_A_DOUBLE, BAD_OFFSETS, BAD_LENGTHS = range(7)
+OUT_OF_RANGE, WRONG_LENGTH = range(7, 9)
 END = b";"  # follows each tensor's JSON
 _END, _OPEN, _CLOSE, _COMMA, _SPACE, _ZERO, _MINUS, _POINT, _TRUE, _FALSE = b";[], 0-.tf"
 _SAFE_DIGITS = 18
@@ -94,7 +103,7 @@ def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats, starts: In
     Values lie all in the outer array, or all in the innermost ones. `starts` is room for where each open one began.
     """
     count = depth = 0
-    values_depth, is_float = 1, tensor[KIND] >= FLOAT
+    values_depth, is_float = 1, tensor[KIND] in (FLOAT, FLOAT_BITS)
     if load_uint8(at) != _OPEN:
         return WRONG_SHAPE, 0, at
     while True:
@@ -119,6 +128,11 @@ def _from_json(tensor: Ints, at: int, integers: Ints, floats: Floats, starts: In
             if not math.isfinite(floats[count]):
                 return NOT_FINITE, count, at
             count += 1
+        elif tensor[KIND] == DOUBLE_BITS:
+            value, at = _number(at)
+            if not math.isfinite(value):
+                return NOT_A_DOUBLE, count, at
+            integers[count], count = float_bits_64(value), count + 1
         elif tensor[KIND] == BOOLEAN and byte in (_TRUE, _FALSE):
             integers[count], at, count = byte == _TRUE, _value_end(at), count + 1
         else:
@@ -138,6 +152,17 @@ def _binary_floats(source: int, size: int, out: Floats) -> tuple[int, int]:
     for at in range(len(out)):
         if not math.isfinite(out[at]):
             return NOT_FINITE, at
+    return OK, 0
+
+
+@native(borrows=True)
+def _binary_doubles(source: int, size: int, out: Ints) -> tuple[int, int]:
+    for at in range(len(out)):
+        place = source + size * at
+        value = bits_double(load_int64(place)) if size == 8 else np.float64(bits_float(load_int32(place)))
+        if not math.isfinite(value):
+            return NOT_A_DOUBLE, at
+        out[at] = float_bits_64(value)
     return OK, 0
 
 
@@ -202,6 +227,8 @@ def read_tensors(
         as_floats = np.empty(stop - start, np.float32) if tensor[KIND] == FLOAT_BITS else floats[start:stop]
         if tensor[SOURCE] == IN_JSON:
             error, position, cursor = _from_json(tensor, cursor, as_integers, as_floats, starts)
+        elif tensor[KIND] == DOUBLE_BITS:
+            error, position = _binary_doubles(source, tensor[ITEM_BYTES], as_integers)
         elif tensor[KIND] >= FLOAT:
             error, position = _binary_floats(source, tensor[ITEM_BYTES], as_floats)
         else:
