@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from cpu_tbe.datafiles.json_lines import RAW_JSON
 from cpu_tbe.datafiles.typed_values import spelled_value
+from cpu_tbe.embedding.key_changes import refuse_respelled
 from cpu_tbe.embedding.keys import Keys
-from cpu_tbe.embedding.search import MAX_K, MAX_SCORES, Metric, Search, refuse_respelled, searched_rows
+from cpu_tbe.embedding.search import MAX_K, MAX_SCORES, Metric, Search, searched_rows
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.model.model import Model

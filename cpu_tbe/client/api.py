@@ -116,8 +116,20 @@ class Client(Searches):
             if made["stale"] and len(keys) >= status["tables"][table]["keys"]["held"]:
                 done = self._update_unless_overtaken(items, vectors)  # which may make the table fresh
             done = done or self.update(items, allow_stale=True)
-            if done.get("snapshot", vectors.snapshot) == vectors.snapshot:  # or another tower has taken over
+            if not self._is_outdated(vectors, done, table, columns, context):
                 return done
+
+    def _is_outdated(
+        self, vectors: Predictions, done: dict[str, Any], table: str, columns: Columns, context: Context | None
+    ) -> bool:
+        """Whether a refresh, or an update that brought its own vectors, has put another tower in between."""
+        if done.get("snapshot", vectors.snapshot) != vectors.snapshot:
+            return True
+        now, then = (done["position"], vectors.position) if self._stream else (done["revision"], vectors.revision)
+        if now - 1 == then or (made := self.status()["vectors"][table])["stale"]:
+            return False
+        again = self.predict(columns, context, outputs=[made["output"]])
+        return not np.array_equal(np.asarray(again.predictions), np.asarray(vectors.predictions))
 
     def _update_unless_overtaken(self, updates: Updates, read: Predictions) -> dict[str, Any] | None:
         try:

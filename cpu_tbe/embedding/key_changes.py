@@ -1,5 +1,6 @@
-"""What can be checked of a change to a keyed table without knowing which keys the table holds."""
+"""Checks of the keys that a caller gives for a keyed table, apart from choosing their rows."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,9 @@ from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import BadId, InvalidInput, shown
 from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.system.arrays import Ints
+
+_NUMBER = re.compile(r"\+?0*(\d+)(?:\.0*)?", re.ASCII)
+_RESPELLED = 256  # of a list's unmatched keys
 
 
 def check_ids(key_map: KeyMap, ids: Ints) -> None:
@@ -37,6 +41,21 @@ def distinct_keys(key_map: KeyMap, change: TableChange) -> TableChange:
         keys = keys.take(np.delete(np.arange(len(keys)), index.repeats))
         rows = np.delete(rows, len(change.ids) + index.repeats, axis=0)
     return change._replace(rows=rows, keys=keys, deleted=deleted)
+
+
+def refuse_respelled(key_map: KeyMap, unmatched: Keys, what: str) -> None:
+    """Spreadsheets and data frames turn the text 0042 into 42 or 42.0, which a filter or a deletion would pass over."""
+    if unmatched.type != "text":
+        return
+    given = unmatched.take(np.arange(min(len(unmatched), _RESPELLED))).tolist()
+    numbers = [(key, found[1].encode()) for key in given if (found := _NUMBER.fullmatch(str(key)))]
+    for length in key_map.text_lengths().tolist() if numbers else ():
+        padded = Keys.of_texts([digits.zfill(length) for _, digits in numbers])
+        if (held := np.flatnonzero(key_map.find(padded) != ABSENT)).size:
+            raise BadId(
+                f"{what}: {shown(numbers[held[0]][0])} is no key of table {key_map.table!r}, but "
+                f"{shown(padded[held[0]])} is; give the keys as text, spelled as the table has them"
+            )
 
 
 def require_same_keys(tables: Mapping[str, Table], changes: Mapping[str, TableChange]) -> None:

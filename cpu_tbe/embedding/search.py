@@ -1,6 +1,5 @@
 """Exact search of one table: from a caller's queries and ids to a scan of stored rows, and back to ids or keys."""
 
-import re
 import weakref
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -8,13 +7,13 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cpu_tbe.embedding.key_changes import refuse_respelled
 from cpu_tbe.embedding.key_index import list_row
-from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
 from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.embedding.scan import Scan, scan_nanoseconds, warm_scan
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import BadId, BadValue, InvalidInput, shown, unknown
+from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
 from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.kernels.resolve import PADDING, PRUNED
 from cpu_tbe.kernels.top_k import NO_ROW
@@ -26,8 +25,7 @@ MAX_K = 10_000
 MAX_RESULTS = 1 << 24  # queries times k
 MAX_SCORES = 1 << 32  # queries times rows
 _NO_ROWS: Ints = np.empty(0, np.int64)
-_NAMED, _RESPELLED = 10, 256  # of a search's unmatched keys, and of a list's
-_NUMBER = re.compile(r"\+?0*(\d+)(?:\.0*)?", re.ASCII)
+_NAMED = 10  # of a search's unmatched keys
 
 
 class _Best(NamedTuple):
@@ -81,21 +79,6 @@ def _item_rows_of(table: Table, kept: _KeptIds | None) -> Bytes | None:
             is_item[(kept.ids >= ids.start) & (kept.ids < ids.stop) if kept else slice(ids.start, ids.stop)] = False
         held = _item_rows[table] = np.packbits(is_item, bitorder="little")
     return held
-
-
-def refuse_respelled(key_map: KeyMap, unmatched: Keys, what: str) -> None:
-    """Spreadsheets and data frames turn the text 0042 into 42 or 42.0, which a filter would pass over."""
-    if unmatched.type != "text":
-        return
-    given = unmatched.take(np.arange(min(len(unmatched), _RESPELLED))).tolist()
-    numbers = [(key, found[1].encode()) for key in given if (found := _NUMBER.fullmatch(str(key)))]
-    for length in key_map.text_lengths().tolist() if numbers else ():
-        padded = Keys.of_texts([digits.zfill(length) for _, digits in numbers])
-        if (held := np.flatnonzero(key_map.find(padded) != ABSENT)).size:
-            raise BadId(
-                f"{what}: {shown(numbers[held[0]][0])} is no key of table {key_map.table!r}, but "
-                f"{shown(padded[held[0]])} is; give the keys as text, spelled as the table has them"
-            )
 
 
 def searched_rows(table: Table) -> int:

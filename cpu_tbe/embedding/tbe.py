@@ -232,12 +232,12 @@ class TBE:
         if not (prepared.unplaced or prepared.head_to_stage or prepared.vectors):
             return self._apply(prepared)
         with self.plan.lock.placing.exclusive():
-            return self._apply(prepared.place(refuse_stale=True))
+            return self._apply(prepared.place(strict=True))
 
     def update_with(self, compute: Callable[[], Updates]) -> int:
         """As `update`, for rows that are computed from the model. No head weight or tower's table changes meanwhile."""
         with self.plan.lock.placing.exclusive():
-            return self._apply(prepare(self._tables, Change.of(compute())).place(refuse_stale=True))
+            return self._apply(prepare(self._tables, Change.of(compute())).place(strict=True))
 
     def _apply(self, prepared: Prepared) -> int:
         revision = prepared.apply(self.plan.lock)

@@ -13,7 +13,7 @@ import numpy as np
 
 from cpu_tbe.codegen.jit import warm
 from cpu_tbe.embedding.change import UNSTATED, Change, Placement, TableChange
-from cpu_tbe.embedding.key_changes import check_ids, distinct_keys, require_same_keys
+from cpu_tbe.embedding.key_changes import check_ids, distinct_keys, refuse_respelled, require_same_keys
 from cpu_tbe.embedding.key_map import KeyMap, commit_growth
 from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.embedding.placing import FutureKeys, KeyCounts
@@ -83,22 +83,23 @@ class Prepared(NamedTuple):
     def pruned_rows(self) -> int:
         return sum(len(part.rows) for part in self.change.tables.values()) - self.rows
 
-    def place(self, future_keys: dict[str, FutureKeys] | None = None, refuse_stale: bool = False) -> "Prepared":
+    def place(self, future_keys: dict[str, FutureKeys] | None = None, strict: bool = False) -> "Prepared":
         """With its keys in rows. Changes that will be applied in turn share one `future_keys`, which starts empty.
 
-        Only the last of them may have head weights, or a `stale`.
+        Only the last of them may have head weights, or a `stale`. If `strict`, which a replay is not, it refuses what
+        would leave item vectors stale, and a deletion of a misspelled key.
         """
         head_write = self.head_to_stage.stage(self.change.head) if self.head_to_stage else self.head_write
         future_keys = {} if future_keys is None else future_keys
-        placed, counts = self._place_keys(future_keys) if self.unplaced else (self, {})
+        placed, counts = self._place_keys(future_keys, strict) if self.unplaced else (self, {})
         placed = placed._replace(head_to_stage=None, head_write=head_write) if head_write else placed
-        if self.vectors and (stale := self.vectors.stale_after(placed, refuse_stale)) is not None:
+        if self.vectors and (stale := self.vectors.stale_after(placed, strict)) is not None:
             placed = placed._replace(staged=[*placed.staged, partial(self.vectors.set_stale, stale)], stale=stale)
         for name in self.unplaced:  # only now is it sure to be applied
             future_keys[name].add(placed.change.tables[name], counts[name])
         return placed
 
-    def _place_keys(self, future_keys: dict[str, FutureKeys]) -> tuple["Prepared", dict[str, KeyCounts]]:
+    def _place_keys(self, future_keys: dict[str, FutureKeys], strict: bool) -> tuple["Prepared", dict[str, KeyCounts]]:
         changes, counts, whole = dict(self.change.tables), {}, list[str]()
         for name in self.unplaced:
             key_map, change = self.tables[name].key_map, changes[name]
@@ -106,6 +107,9 @@ class Prepared(NamedTuple):
             future = future_keys[name] = future_keys.get(name) or FutureKeys(key_map)
             placement, counts[name] = future.place(change.keys, change.deleted)
             changes[name] = change._replace(placement=placement)
+            if strict and counts[name].deleted < len(change.deleted):
+                absent = change.deleted.take(np.flatnonzero(key_map.find(change.deleted) < 0))
+                refuse_respelled(key_map, absent, "delete")
             whole += [name] * (future.count_after(counts[name]) == len(change.keys))
         placed = _staged(self.tables, replace(self.change, tables=changes), self.writes, self.unplaced)
         return placed._replace(key_counts=KeyCounts(*map(sum, zip(*counts.values(), strict=True))), whole=whole), counts

@@ -92,14 +92,14 @@ class PendingUpdate:
         assert history.folder is not None
         if self.change.base is not None and self.change.base != exported_digest(history.folder, latest.revision):
             self._check_base(latest, "diff from a new export")
-        self.prepared = self._prepare(loaded).place(future_keys, refuse_stale=not self.position)  # or a replica halts
+        self.prepared = self._prepare(loaded).place(future_keys, strict=not self.position)  # or a replica halts
         stale = stale_now(loaded.model) if self.prepared.stale is None else self.prepared.stale
         return self._record_after(latest, self.prepared.change, stale)
 
     def check(self, latest: RecordInfo, loaded: LoadedSnapshot) -> Prepared:
         """Raise unless every replica could apply it after `latest`. An export is a base only where it was written."""
         self._check_base(latest, "use `diff --any-base`")
-        return self._prepare(loaded).place(refuse_stale=True)
+        return self._prepare(loaded).place(strict=True)
 
     def _check_base(self, latest: RecordInfo, way_out: str) -> None:
         if (base := self.change.base) is not None and base != latest.digest:

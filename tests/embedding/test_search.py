@@ -242,3 +242,11 @@ def test_keys_of_a_filter_that_the_table_lacks_are_counted_and_named(what):
     for given, held in [(42, "0042"), ("042", "0042"), ("0107", "107"), ("107.0", "107")]:
         with pytest.raises(cpu_tbe.BadId, match=rf"{what}\[0\]: '{given}' is no key of table 't', but '{held}' is"):
             tbe.search("t", UP, 3, **{what: [["a", given]]})
+
+
+def test_a_deletion_of_a_misspelled_key_is_refused():
+    tbe = ladder(3, keys=["0042", "107", "a"])
+    with pytest.raises(cpu_tbe.BadId, match="delete: '42' is no key of table 't', but '0042' is"):
+        tbe.update({"t": {"delete": [107, 42]}})
+    tbe.update({"t": {"delete": [107, 43]}})
+    assert tbe.search("t", UP, 3).ids.tolist() == [["a", "0042", None]]

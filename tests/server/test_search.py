@@ -18,7 +18,7 @@ PATH, BY_USER = "/v1/models/films:search", {"table": "films", "output": "query",
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
-    roots = {"films": FILMS, "named": NAMED, "edit": FILMS}
+    roots = {"films": FILMS, "named": NAMED, "edit": FILMS, "race": FILMS}
     for name, films in roots.items():
         two_towers.indexed(tmp_path_factory.mktemp(name), folder / name / "1", films)
     hashed = cpu_tbe.Table.from_float("t", [[9], [1]], "fp32", keys=["<unknown>", "0042"], capacity=9, fallback=0)
@@ -99,6 +99,21 @@ def test_placeholders_unmatched_keys_and_keys_of_uint64(server):
             client.search("t", vectors=[[1]], exclude=[[42]])
     with cpu_tbe.Client(server.url, "films") as client, pytest.raises(cpu_tbe.BadId, match='key_type "text"'):
         client.update({"films": {"delete": keys}})
+
+
+def test_an_item_is_computed_again_if_the_tower_changes_on_its_way(server):
+    class Overtaken(cpu_tbe.Client):
+        def predict(self, *arguments, **options):
+            found = super().predict(*arguments, **options)
+            if found.revision == 0:
+                every_item = {"films": {"keys": FILMS["film"], "rows": np.zeros((60, 6))}}
+                self.update(every_item, head={"item.0.weight": np.zeros((6, 5)), "item.0.bias": np.ones(6)})
+            return found
+
+    with Overtaken(server.url, "race") as client:
+        client.add_items("films", [5], [{"genre": 2, "year": -40}])
+        assert client.search("films", vectors=np.ones((1, 6)), k=1, allow=[[5]]).scores == 6
+        assert not client.status()["vectors"]["films"]["stale"]
 
 
 def test_long_keys_count_against_the_reply_limit(tmp_path):
