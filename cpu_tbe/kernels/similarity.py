@@ -40,7 +40,6 @@ class _Vector(NamedTuple):
 _Header: TypeAlias = tuple[Value, Value] | None  # a group's scales and biases
 _Walk: TypeAlias = Callable[[range], Iterator[_Vector]]  # along some rows of a group
 _Term: TypeAlias = Callable[[_Vector], tuple[Value, Value]]  # two factors
-_Keep: TypeAlias = Callable[[_Vector], None]
 
 
 def rows_ahead(row_bytes: int) -> int:
@@ -168,15 +167,17 @@ class Similarity:
         """
         lanes = e.target.lanes
         vectors = len(columns_of(self.format, self.dim, lanes))
-        rescales = self.cosine and not self.format.scaled  # a scale has too few bits to take a length out of range
 
         def place(row: int, number: Value) -> Value:
             return e.offset(decoded, e.offset(I64(row), number, lanes), lanes * _FLOAT)
 
-        def keep(vector: _Vector) -> None:
-            e.store(place(vector.row, vector.number), vector.values)
+        def keeping(walk: _Walk, some: range) -> Iterator[_Vector]:
+            for vector in walk(some):
+                e.store(place(vector.row, vector.number), vector.values)
+                yield vector
 
         def rescaled(first: Value, some: range) -> Iterator[_Vector]:
+            """Each row times a factor that waits in place of its score, which changes no cosine."""
             # All is loaded again, or LLVM would keep the first pass's values for this one, and run out of registers.
             starts = [e.load(e.offset(rows, e.offset(first, row), 8), I64) for row in range(lanes)]
             for vector in self._walk(e, starts, some):
@@ -202,20 +203,28 @@ class Similarity:
             e.store(e.offset(scores, e.offset(first, query, BLOCK), _FLOAT), score)
             store_hits(e, score, floors, hits, query, first)
 
+        def score_group(first: Value, header: _Header, walk: _Walk) -> list[Value]:
+            """For cosines, returns the rows' squared lengths."""
+            squares = [partial(_square, e, header)] * self.cosine
+            if not self.several:
+                score, *totals = _sums(e, walk, [product(I64(0)), *squares])
+                finish(I64(0), first, score, header, [_inverse_length(e, total) for total in totals])
+                return totals
+            totals = _sums(e, partial(keeping, walk), squares)
+            factors = [_inverse_length(e, total) for total in totals]
+            with e.loop(0, query_count, queries_at_once(e.target)) as query:
+                some = [e.offset(query, more) for more in range(queries_at_once(e.target))]
+                for number, score in zip(some, _sums(e, from_decoded, [*map(product, some)]), strict=True):
+                    finish(number, first, score, header, factors)
+            return totals
+
         for first, starts in listed_groups(e, self.format.row_bytes(self.dim), rows, count):
             header = group_header(e, self.format, starts) if has_one_header(self.format, self.dim) else None
-            from_table, squares = partial(self._walk, e, starts), [partial(_square, e, header)] * self.cosine
-            rescaling = partial(rescaled, first), e.offset(scores, first, _FLOAT)
-            sums = partial(_sums_in_range, rescaling) if rescales else _sums
-            if not self.several:
-                score, *totals = sums(e, from_table, [product(I64(0)), *squares])
-                finish(I64(0), first, score, header, [_inverse_length(e, total) for total in totals])
-            else:
-                factors = [_inverse_length(e, total) for total in sums(e, from_table, squares, keep)]
-                with e.loop(0, query_count, queries_at_once(e.target)) as query:
-                    some = [e.offset(query, more) for more in range(queries_at_once(e.target))]
-                    for number, score in zip(some, _sums(e, from_decoded, [*map(product, some)]), strict=True):
-                        finish(number, first, score, header, factors)
+            totals = score_group(first, header, partial(self._walk, e, starts))
+            if self.cosine and not self.format.scaled:  # a scale has too few bits to take a length out of range
+                for factors in _if_out_of_range(e, totals[0]):
+                    e.store(e.offset(scores, first, _FLOAT), factors)
+                    score_group(first, header, partial(rescaled, first))
 
     def _walk(self, e: Emitter, starts: Sequence[Value], rows: range) -> Iterator[_Vector]:
         format, lanes = self.format, e.target.lanes
@@ -231,40 +240,27 @@ class Similarity:
                     yield _Vector(row, e.offset(number, plane), widened(e, values, lanes), mask)
 
 
-def _sums(e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = None) -> list[Value]:
+def _sums(e: Emitter, walk: _Walk, terms: Sequence[_Term]) -> list[Value]:
     """For each term, a vector with each row's sum of it."""
     lanes, folded = e.target.lanes, []
     for first in range(0, lanes, _ROWS_AT_ONCE):
         rows = range(first, first + _ROWS_AT_ONCE)
         sums = [{row: e.variable(zeros(lanes)) for row in rows} for _ in terms]
         for vector in walk(rows):
-            if keep:
-                keep(vector)
             for term, slots in zip(terms, sums, strict=True):
                 e.ir.store(e.multiply_add(*term(vector), e.ir.load(slots[vector.row])), slots[vector.row])
         folded.append([fold(e, [*map(e.ir.load, slots.values())], e.ir.fadd) for slots in sums])
     return [fold(e, parts, e.ir.fadd, _ROWS_AT_ONCE) for parts in zip(*folded, strict=True)]
 
 
-def _sums_in_range(
-    rescaling: tuple[_Walk, Value], e: Emitter, walk: _Walk, terms: Sequence[_Term], keep: _Keep | None = None
-) -> list[Value]:
-    """As `_sums`, where the last term is the square. A row whose length is out of range is first rescaled.
-
-    That changes no cosine. `rescaling` is a walk that multiplies each row by a factor, and where it reads those.
-    """
-    b, sums, (rescaled, factors) = e.ir, _sums(e, walk, terms, keep), rescaling
-    slots, squares = [*map(e.variable, sums)], sums[-1]
-    short, long = (
-        b.fcmp_ordered(way, squares, constant_like(squares, x)) for way, x in zip("<>", _SQUARES, strict=True)
-    )
-    mask = b.bitcast(b.or_(short, long), ir.IntType(e.target.lanes))
-    with b.if_then(b.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
+def _if_out_of_range(e: Emitter, squares: Value) -> Iterator[Value]:
+    """Inside a branch for groups with such a length, gives a factor for each row that brings its length in range."""
+    short = e.ir.fcmp_ordered("<", squares, constant_like(squares, _SQUARES[0]))
+    long = e.ir.fcmp_ordered(">", squares, constant_like(squares, _SQUARES[1]))
+    mask = e.ir.bitcast(e.ir.or_(short, long), ir.IntType(e.target.lanes))
+    with e.ir.if_then(e.ir.icmp_unsigned("!=", mask, mask.type(0)), likely=False):
         up, down, same = (constant_like(squares, factor) for factor in (*_RESCALINGS, 1))
-        e.store(factors, b.select(short, up, b.select(long, down, same)))
-        for slot, again in zip(slots, _sums(e, rescaled, terms, keep), strict=True):
-            b.store(again, slot)
-    return [*map(b.load, slots)]
+        yield e.ir.select(short, up, e.ir.select(long, down, same))
 
 
 def _square(e: Emitter, header: _Header, vector: _Vector) -> tuple[Value, Value]:
