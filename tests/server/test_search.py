@@ -18,7 +18,7 @@ PATH, BY_USER = "/v1/models/films:search", {"table": "films", "output": "query",
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
-    roots = {"films": FILMS, "named": NAMED, "edit": FILMS}
+    roots = {"films": FILMS, "named": NAMED, "edit": FILMS, "race": FILMS}
     for name, films in roots.items():
         two_towers.indexed(tmp_path_factory.mktemp(name), folder / name / "1", films)
     hashed = cpu_tbe.Table.from_float("t", [[9], [1]], "fp32", keys=["<unknown>", "0042"], capacity=9, fallback=0)
@@ -101,6 +101,21 @@ def test_placeholders_unmatched_keys_and_keys_of_uint64(server):
         client.update({"films": {"delete": keys}})
 
 
+def test_an_item_is_computed_again_if_the_tower_changes_on_its_way(server):
+    class Overtaken(cpu_tbe.Client):
+        def predict(self, *arguments, **options):
+            found = super().predict(*arguments, **options)
+            if found.revision == 0:
+                every_item = {"films": {"keys": FILMS["film"], "rows": np.zeros((60, 6))}}
+                self.update(every_item, head={"item.0.weight": np.zeros((6, 5)), "item.0.bias": np.ones(6)})
+            return found
+
+    with Overtaken(server.url, "race") as client:
+        client.add_items("films", [5], [{"genre": 2, "year": -40}])
+        assert client.search("films", vectors=np.ones((1, 6)), k=1, allow=[[5]]).scores == 6
+        assert not client.status()["vectors"]["films"]["stale"]
+
+
 def test_long_keys_count_against_the_reply_limit(tmp_path):
     keys = [f"{number:01000}" for number in range(100)]
     table = cpu_tbe.Table.from_float("t", np.arange(100)[:, None], "fp32", keys=keys)
@@ -134,11 +149,17 @@ def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(s
         found = client.search("films", [{"user": 3}], output="query", k=61)
         assert_best(found.ids[0], found.scores[0], 3, 61, films={name: FILMS[name] + new[name] for name in FILMS})
         assert not stale()
-        revision = client.update(head={"item.0.bias": np.ones(6)})["revision"]
-        assert stale()
+        with pytest.raises(cpu_tbe.StaleVectors):
+            client.update(head={"item.0.bias": np.ones(6)})
+        body = {"tables": {"genres": {"ids": [0], "rows": [[1] * 4]}}}
+        refused(server.http.post("/v1/models/edit:update", json=body), 409, "stale_vectors")
+        revision = server.http.post("/v1/models/edit:update", json=body | {"allow_stale": True}).json()["revision"]
+        assert stale() and 'cpu_tbe_stale_vectors{model="edit"} 1' in server.http.get("/metrics").text
+        client.add_items("films", [5, *FILMS["film"]], {name: new[name] + FILMS[name] for name in ("genre", "year")})
+        assert not stale()
         client.rollback(revision - 1)
         assert not stale()
-        revision = client.update({"genres": ([0], np.ones((1, 4)))})["revision"]
+        revision = client.update({"genres": ([0], np.ones((1, 4)))}, allow_stale=True)["revision"]
         assert stale()
         while client.status()["oldest_revision"] <= revision:
             fill_the_log()
@@ -148,5 +169,6 @@ def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(s
         (export,) = (server.folder / "state").rglob(client.export()["path"])
         assert cpu_tbe.Model.load(export).describe().vectors["films"].stale
         two_towers.indexed(server.folder, server.folder / "edit" / "2")
-        client.refresh()
+        refused(server.http.post("/v1/models/edit:refresh", json={}), 409, "replay_conflict")
+        client.refresh(replace_items=True)
         assert not stale()
