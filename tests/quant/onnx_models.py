@@ -36,6 +36,10 @@ class Graph:
         )
         return self.Gemm(x, weight, self.weight(f"{name}.bias", normal(outputs, seed=1) / 4), transB=1)
 
+    def on(self, engine, x):
+        """The same tensor, which for "onnxruntime" has gone through an operator that the compiler lacks."""
+        return x if engine == "native" else self.Det(self.Unsqueeze(x, [-1, -2]))
+
     def constant(self, value):
         value = np.asarray(value, "f4" if np.asarray(value).dtype == "f8" else None)
         return self.Constant(value=numpy_helper.from_array(value))

@@ -26,12 +26,12 @@ def count(g):
     return g.ReduceSum(mask(g), [1])
 
 
-def saved(folder, pool, length=LENGTH, last="Tanh"):
+def saved(folder, pool, length=LENGTH, engine="native"):
     """The batch size is read from the ids, as exporters do."""
     g = Graph()
     pooled = pool(g, g.Gather(g.table("t"), g.input("x", length)))
     shape = g.Concat(g.Shape("x", end=1), [DIM], axis=0)
-    return g.save(folder, y=getattr(g, last)(g.layer(g.Reshape(pooled, shape), DIM, 3)))
+    return g.save(folder, y=g.Tanh(g.on(engine, g.layer(g.Reshape(pooled, shape), DIM, 3))))
 
 
 BAGS = {
@@ -68,6 +68,10 @@ LOOKALIKES = {
     "by position": lambda g, rows: masked_sum(g, rows, g.Mul(mask(g), [1.0] * 5 + [0.99])),
     "by length": lambda g, rows: masked_sum(g, rows, g.Cast(g.Less(np.arange(6.0), count(g)), to=1)),
     "hashed": lambda g, _: masked_sum(g, g.Gather("t.weight", g.Mod("x", ROWS))),
+    "clipped ids": lambda g, _: masked_sum(g, g.Gather("t.weight", g.Min("x", ROWS - 1))),
+    "-1 reads a row": lambda g, _: masked_sum(g, g.Gather("t.weight", g.Max("x", 0)), mask(g, 41)),
+    "a range of ids": lambda g, rows: masked_sum(g, rows, g.Cast(g.Less("x", 50), to=1)),
+    "a list of ids": lambda g, rows: masked_sum(g, rows, g.Cast(g.Gather(np.arange(ROWS) % 37 > 0, "x"), to=1)),
     "largest": lambda g, rows: g.ReduceMax(rows, [1], keepdims=0),
     "a weight that is still 1": lambda g, rows: masked_sum(g, g.Mul(rows, g.weight("scale", np.ones(DIM, "f4")))),
 }
@@ -80,6 +84,27 @@ def test_what_is_not_a_bag_stays_plain_lookups(name, tmp_path):
     assert_same(model, path, {"x": np.vstack([ids(20, LENGTH), [[0, 37, 1, 0, 2, 3]]])})
 
 
+def test_a_mask_along_the_rows_own_axis_is_not_one_along_the_list(tmp_path):
+    path = saved(tmp_path, lambda g, rows: total(g, g.Mul(rows, g.Unsqueeze(mask(g), [1]))), DIM)
+    assert_same(exact(path), path, {"x": histories(9, DIM)})
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda g, rows: g.Div(masked_sum(g, rows), g.Clip(count(g), 1.0, 5000.0)),
+        lambda g, rows: g.Div(masked_sum(g, rows), g.Cast(g.Shape("x", start=1), to=1)),
+        lambda g, rows: g.ReduceMean(g.Slice(rows, [-5000], [2**62], [1]), [1], keepdims=0),
+        lambda g, rows: g.Where(g.IsNaN(mean := g.Div(masked_sum(g, rows), count(g))), 1.0, mean),
+    ],
+    ids=["a count that is clipped", "padding that counts", "a window", "a stand-in for 0 / 0"],
+)
+def test_what_is_a_mean_for_most_lists_is_right_for_all(pool, tmp_path):
+    model = exact(path := saved(tmp_path, pool, "n"))
+    for x in (ids(2, 6000), np.zeros((2, 3), int), histories(5, 5)):
+        assert_same(model, path, {"x": x})
+
+
 def test_a_sum_that_is_scaled_by_its_count_keeps_the_list_too(tmp_path):
     path = saved(tmp_path, lambda g, rows: g.Div(masked_sum(g, rows), g.Sqrt(g.Add(count(g), 1.0))))
     model = exact(path, '[features]\nx = { ids = "int", pad = "right", keep = "last" }')
@@ -88,9 +113,9 @@ def test_a_sum_that_is_scaled_by_its_count_keeps_the_list_too(tmp_path):
     assert_same(model, path, tensors, {"x": [[ROWS + 1, 2], list(range(8))]})
 
 
-@pytest.mark.parametrize(("last", "engine"), [("Tanh", "native"), ("Atan", "onnxruntime")])
-def test_weights_and_any_length_on_both_engines(last, engine, tmp_path):
-    path = saved(tmp_path, lambda g, rows: masked_sum(g, rows, g.input("w", "n", dtype="f4")), "n", last)
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
+def test_weights_and_any_length_on_both_engines(engine, tmp_path):
+    path = saved(tmp_path, lambda g, rows: masked_sum(g, rows, g.input("w", "n", dtype="f4")), "n", engine)
     model = exact(path, '[features]\nw = { column = "ratings" }', engine)
     (feature,) = model.definition.inputs.features.values()
     assert (feature.pooling, feature.weights, feature.length) == ("sum", "ratings", None)

@@ -11,7 +11,7 @@ import xxhash
 
 import cpu_tbe
 from cpu_tbe.batch.metrics import auc
-from cpu_tbe.graph.operations import OPERATIONS
+from cpu_tbe.graph.tracing.operations import OPERATIONS
 from tests.quant.commands import converted, normal, refused, run, write_csv
 from tests.quant.onnx_models import DIM, ROWS, Graph, assert_same, exact, ids, in_onnxruntime, ranker, ranker_rows
 
@@ -140,15 +140,12 @@ def test_ids_that_the_model_hashes_or_shifts_keep_their_range(tmp_path):
     )
 
 
-def sequence_model(folder, recurrent=False):
+def sequence_model(folder, engine="native"):
     """Two lists of one length that may vary, weighed by their likeness to an item."""
     g = Graph()
     table = g.table("items")
     steps = g.Add(g.Gather(table, g.input("seen", "steps")), g.Gather(g.table("kinds"), g.input("kinds", "more_steps")))
-    if recurrent:
-        weights = [g.weight(name, normal(1, 3 * DIM, DIM, seed=len(name)) / 3) for name in ("w", "rr")]
-        states = g.GRU(g.Transpose(steps, perm=[1, 0, 2]), *weights, hidden_size=DIM)
-        steps = g.Transpose(g.Squeeze(states, [1]), perm=[1, 0, 2])
+    steps = g.on(engine, steps)
     likeness = g.Einsum(steps, g.Gather(table, g.input("item")), equation="bld,bd->bl")
     return g.save(
         folder,
@@ -160,12 +157,12 @@ def sequence_model(folder, recurrent=False):
 
 @pytest.mark.parametrize("engine", ["native", "onnxruntime"])
 def test_lists_of_any_length_on_both_engines(engine, tmp_path):
-    path = sequence_model(tmp_path, engine == "onnxruntime")
+    path = sequence_model(tmp_path, engine)
     printed, model = run("convert", path, tmp_path / "1"), exact(path, engine=engine)
     assert "left out output 'loss': it has no batch axis" in printed and "left out output 'likeness'" in printed
     assert (
-        ("no operator 'GRU'" in printed)
-        == ("no operator 'GRU'" in run("inspect", tmp_path / "1"))
+        ("no operator 'Det'" in printed)
+        == ("no operator 'Det'" in run("inspect", tmp_path / "1"))
         == (engine != "native")
     )
     for length in (1, 5, 33):
@@ -197,15 +194,13 @@ def test_a_fixed_batch_and_a_bare_squeeze_take_any_number_of_rows(engine, batch,
     rows = g.Gather(g.table("t"), g.input("x", 1, batch=batch))
     rows = g.Reshape(g.Transpose(g.Squeeze(rows), perm=[1, 0]), [DIM, -1]) if batch != 1 else rows
     rows = g.Transpose(rows, perm=[1, 0]) if batch == "batch" else g.Reshape(g.Transpose(rows), [batch, DIM])
-    path = g.save(tmp_path, y=(g.Tanh if engine == "native" else g.Atan)(rows))
+    path = g.save(tmp_path, y=g.Tanh(g.on(engine, rows)))
     model = exact(path, engine=engine)
     for x in (ids(1), ids(50)):
-        np.testing.assert_allclose(
-            model.predict({"x": x}), (np.tanh if engine == "native" else np.arctan)(normal(ROWS, DIM)[x] / 2), atol=1e-6
-        )
+        np.testing.assert_allclose(model.predict({"x": x}), np.tanh(normal(ROWS, DIM)[x] / 2), atol=1e-6)
 
 
-@pytest.mark.parametrize("last", ["Tanh", "Atan"])
+@pytest.mark.parametrize("engine", ["native", "onnxruntime"])
 @pytest.mark.parametrize(
     "mix",
     [
@@ -214,12 +209,13 @@ def test_a_fixed_batch_and_a_bare_squeeze_take_any_number_of_rows(engine, batch,
         lambda g, rows: g.CumSum(rows, 0),
         lambda g, rows: g.Div(rows, g.Cast(g.Shape(rows, end=1), to=1)),
         lambda g, rows: g.Add(rows, g.Mul(g.weight("gate", np.zeros(DIM, "f4")), g.ReduceMax(rows, [0]))),
+        lambda g, rows: g.Div(rows, g.Max(g.ReduceMax(g.Abs(rows)), 5000.0)),
     ],
-    ids=["mean", "pairs", "order", "size", "behind a weight that is still zero"],
+    ids=["mean", "pairs", "order", "size", "behind a weight that is still zero", "large values"],
 )
-def test_a_row_that_depends_on_its_batch_mates_is_refused_on_both_engines(mix, last, tmp_path):
+def test_a_row_that_depends_on_its_batch_mates_is_refused_on_both_engines(mix, engine, tmp_path):
     g = Graph()
-    path = g.save(tmp_path, y=getattr(g, last)(mix(g, g.Gather(g.table("t"), g.input("x")))))
+    path = g.save(tmp_path, y=mix(g, g.on(engine, g.Gather(g.table("t"), g.input("x")))))
     assert "rows are not independent" in refused(path)
 
 
@@ -239,16 +235,125 @@ def test_the_proof_notices_a_fault_that_random_rows_would_miss(op, wrong, tmp_pa
     path = g.save(tmp_path, y=gated, z=g.Sigmoid(g.Add(g.Abs(rows), 40.0)))
     exact(path)
     monkeypatch.setitem(OPERATIONS, op, wrong)
-    assert "on a generated row" in exact(path, engine="onnxruntime").describe().engine_reason
+    assert "on a generated row" in refused(path)
 
 
-def test_ids_that_we_would_compute_otherwise_are_refused(tmp_path):
+def test_integers_and_doubles_are_computed_in_their_own_types(tmp_path):
     g = Graph()
     hashed = g.Mod(g.Mul(g.input("x", dtype="i4"), np.int32(1_000_003)), np.int32(ROWS))  # which wraps at 32 bits
-    assert "on a generated row" in refused(g.save(tmp_path, y=g.Gather(g.table("t"), hashed)))
+    carried = g.Mod(g.Cast(g.input("id", dtype="f8"), to=7), ROWS)
+    path = g.save(tmp_path, y=g.Add(g.Gather(table := g.table("t"), hashed), g.Gather(table, carried)))
+    assert_same(model := exact(path), path, {"x": np.array([5, 2**31 - 1], "i4"), "id": np.array([7, 2.0**50 + 1])})
+    with pytest.raises(cpu_tbe.InvalidInput, match=r"'x', row 1: .*int32"):
+        model.predict({"x": [1, 2**31], "id": [1, 1]})
+    assert "rounded to float32" in refused(path, config='[dense]\ncolumns = ["id"]')
+
+
+def test_a_tensor_of_doubles_is_a_table_only_if_float32_holds_it(tmp_path):
+    g, times = Graph(), 1.7e9 + np.arange(ROWS)
+    ages = g.Sub(g.input("now", dtype="f8"), g.Gather(g.weight("times", times), g.input("x")))
+    model = converted(g.save(tmp_path, ages=ages, rows=g.Gather(g.table("t"), "x")))
+    assert list(model.tbe.tables) == ["t"]
+    assert model.predict_all({"now": [1.7e9 + 5.5] * 2, "x": [0, 3]})["ages"].tolist() == [5.5, 2.5]
+
+
+def test_ids_as_keras_exports_them(tmp_path):
     g = Graph()
-    hashed = g.Mod(g.Cast(g.input("x", dtype="f8"), to=7), ROWS)
-    assert "as float64" in refused(g.save(tmp_path, y=g.Gather(g.table("t"), hashed)))
+    x = g.Cast(g.input("x", 3, dtype="f4"), to=6)
+    x = g.Where(g.Less(g.Cast(x, to=1), 0.0), g.Add(x, np.int32(ROWS)), x)
+    path = g.save(tmp_path, y=g.layer(g.Flatten(g.Gather(g.table("t"), x)), 3 * DIM, 1))
+    model = exact(path, '[features]\nx = { vocabulary = ["a", "b", "c"] }')
+    assert_same(model, path, {"x": np.array([[2, 0, 1]], "f4")}, {"x": [["c", "a", "b"]]})
+
+
+def test_a_small_tensor_that_is_read_for_each_pair_of_positions_stays_a_weight(tmp_path):
+    g = Graph()
+    gaps = g.Min(g.Abs(g.Sub(g.Unsqueeze(g.input("times", 10), [1]), g.Unsqueeze("times", [2]))), 15)
+    mixed = g.MatMul(g.Gather(g.weight("bias", normal(16)), gaps), g.Gather(g.table("t"), g.input("x", 10)))
+    model = exact(path := g.save(tmp_path, y=mixed))
+    assert list(model.tbe.tables) == ["t"]
+    assert_same(model, path, {"times": ids(4, 10), "x": ids(4, 10, seed=1)})
+
+
+TABLE = normal(ROWS, DIM)
+
+
+@pytest.mark.parametrize(
+    ("copy", "first"),
+    [
+        (TABLE.T, 0),
+        (TABLE[10:].T, 10),
+        (TABLE[20:25].T, 20),
+        (TABLE[20:25].T / 3, None),
+        (TABLE[::-2].T, None),
+        ((TABLE / np.linalg.norm(TABLE, axis=1, keepdims=True)).T, None),
+        ((TABLE[1:] * normal(DIM, seed=1)).T, None),
+        (np.tile(TABLE[10:, :4].T, (2, 1)), None),
+    ],
+)
+def test_an_update_reaches_a_folded_copy_of_a_table_or_is_refused(copy, first, tmp_path):
+    g = Graph()
+    path = g.save(tmp_path, y=g.MatMul(g.Gather(g.weight("t.weight", TABLE), g.input("x")), g.weight("folded", copy)))
+    assert_same(model := exact(path), path, {"x": ids(3)})
+    change, table = {"t": ([22], normal(1, DIM, seed=2))}, TABLE.copy()
+    if first is None:
+        assert "folded a copy of it into 'folded'" in run("convert", path, tmp_path / "1")
+        with pytest.raises(cpu_tbe.InvalidInput, match="'t' takes no updates"):
+            model.update(change)
+    else:
+        model.update(change)
+        table[22] = change["t"][1]
+        expected = table[[3, 22]] @ table[first : first + copy.shape[1]].T
+        np.testing.assert_allclose(model.predict({"x": [3, 22]}), expected, atol=1e-5)
+
+
+def test_a_folded_part_of_a_bias_stops_its_updates_and_an_untied_layer_does_not(tmp_path):
+    g, bias = Graph(), normal(ROWS, seed=3)
+    scores = g.MatMul(g.Gather(g.weight("t.weight", TABLE), g.input("x")), g.weight("out", normal(DIM, ROWS, seed=1)))
+    own = g.Unsqueeze(g.Gather(g.weight("bias", bias), "x"), [1])
+    model = exact(g.save(tmp_path, y=scores, z=g.Add(own, g.weight("folded", 2 * bias[13:33]))))
+    model.update({"t": ([1], normal(1, DIM))})
+    with pytest.raises(cpu_tbe.InvalidInput, match="'bias' takes no updates"):
+        model.update({"bias": ([1], normal(1, 1))})
+
+
+def islands(model):
+    nodes = json.loads(model.definition.head.tensors["graph"].tobytes())["nodes"]
+    return [node["attributes"].get("batch") for node in nodes if node["op"] == "Onnx"], {node["op"] for node in nodes}
+
+
+@pytest.mark.parametrize("batch", ["batch", 1, 4])
+def test_only_what_the_compiler_lacks_is_left_to_onnxruntime(batch, tmp_path):
+    g = Graph()
+    user = g.LRN(g.Unsqueeze(g.Gather(g.table("users"), g.input("user", batch=batch)), [2, 3]), size=3, alpha=1.0)
+    user = g.layer(g.Flatten(user), DIM, DIM)
+    item = g.MeanVarianceNormalization(g.Gather(g.table("items"), g.input("item", batch=batch)), axes=[1])
+    path = g.save(tmp_path, y=g.Softplus(g.Mul(user, item)))
+    model, rows = exact(path, engine="onnxruntime"), {"user": np.full(12, 7), "item": ids(12)}
+    sizes, native = islands(model)
+    assert sizes == [1 if batch == 1 else None, 1] and {"Gemm", "Softplus"} <= native
+    count = 12 if batch == "batch" else batch
+    expected = in_onnxruntime(path, {name: x[:count] for name, x in rows.items()})["y"]
+    for found in (model.predict(rows), model.predict({"item": rows["item"]}, {"user": 7})):
+        np.testing.assert_allclose(found[:count], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", ["batch", 1, 4])
+def test_an_island_of_unknown_shape_takes_along_what_follows_it(batch, tmp_path):
+    g = Graph()
+    rows = g.Tanh(g.Gather(g.table("t"), g.input("x", batch=batch)))
+    places = g.Transpose(g.NonZero(g.Greater(rows, 0.0)))
+    doubled = g.ScatterND(rows, places, g.Mul(g.GatherND(rows, places), 2.0))
+    model = exact(g.save(tmp_path, y=g.Reshape(doubled, g.Shape(rows)), rows=rows), engine="onnxruntime")
+    assert islands(model)[0] == [1] and {"Tanh", "Mul"} & islands(model)[1] == {"Tanh"}
+    found = model.predict_all({"x": ids(7)})
+    np.testing.assert_allclose(found["y"], np.where(found["rows"] > 0, 2, 1) * found["rows"], atol=1e-6)
+
+
+def test_an_operator_of_onnxruntime_that_works_along_the_batch_is_refused(tmp_path):
+    g = Graph()
+    mixed = g.MeanVarianceNormalization(g.Gather(g.table("t"), g.input("x")), axes=[0, 1])
+    assert "rows are not independent" in refused(g.save(tmp_path, y=mixed))
 
 
 def test_a_model_without_tables_or_with_dropout_is_refused(tmp_path):

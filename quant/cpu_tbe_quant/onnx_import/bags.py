@@ -1,28 +1,36 @@
-"""Finding the values that are a sum or a mean of a table's rows, however the graph spells that.
+"""Finding the values that are a sum or a mean of a table's rows, by their structure.
 
-A value qualifies if it depends on one table, one input of ids and at most its offsets and weights, and if it equals
-the bag on every probe. The probes' rows are whole numbers at three scales, so rounding hides nothing and neither does
-a clip. Their ids include each constant of the graph, at every kind of position.
+Such a value sums, along a list, the rows of its ids times factors. A factor may be made of the list's weights, of
+comparisons of an id with constants, and of counts of those. So it can change only at those constants, and computing it
+there, and for every count, proves what it is for all inputs. Whatever is not matched stays plain lookups.
 """
 
-import itertools
+import contextlib
+import enum
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from cpu_tbe.graph.ir.arithmetic import Map, Product
+from cpu_tbe.graph.ir.functions import FUNCTIONS
+from cpu_tbe.graph.ir.leaves import Constant, Count, Read
+from cpu_tbe.graph.ir.lookups import Lookup
+from cpu_tbe.graph.ir.sizes import largest
+from cpu_tbe.graph.ir.values import FLOAT32, Value, in_order
+from cpu_tbe.graph.ir.views import PICKED, View, uniform
+from cpu_tbe.graph.tracing.tensor import Tensor
 from cpu_tbe.system.arrays import Array
-from cpu_tbe_quant.onnx_import.dataflow import dependencies, notable_numbers, whole_numbers_near
-from cpu_tbe_quant.onnx_import.reference import Reference, SourceFailed
-from cpu_tbe_quant.onnx_import.signature import Samples, Signature, SourceInput, count_of, read_signature, taken
-from cpu_tbe_quant.onnx_import.source import Source, needed, reads
+from cpu_tbe_quant.onnx_import.source import Source
 
-_ADDING = ("ReduceSum", "ReduceMean", "MatMul", "Einsum", "Loop")
-_SCALES, _LARGEST_VALUE, _ROUNDING = (1.0, 2.0**20, 2.0**-20), 32, 2e-6
-_LONGEST_PROBE, _USUAL_LENGTH = 1024, 7
+Pooling: TypeAlias = Literal["sum", "mean"]
+_Axes: TypeAlias = tuple[str, ...]  # what each of a value's axes runs along: "list" or "dim"
+_ROUNDING = 2e-6  # relative, which leaves room for an epsilon in a mean's divisor
+_MOST_VALUES = 100  # that a bag is computed from
+_COMPARISONS = ("equal", "differs", "less", "at_most", "to_bool")
 
 
 @dataclass(frozen=True)
@@ -31,181 +39,208 @@ class Bag:
     tensor: str
     ids: str  # an input, as are the weights
     weights: str | None
-    pooling: Literal["sum", "mean"]
+    pooling: Pooling
     padding: int | None
     shape: tuple[int, ...]  # of the value, without the batch
     any_length: bool = False  # it is an EmbeddingBag, so the length of an example means nothing
 
-
-@dataclass(frozen=True)
-class _Group:
-    """The values that depend on just these."""
-
-    tensor: str
-    inputs: list[str]
-    values: list[str]
-    has_loop: bool
+    @property
+    def inputs(self) -> list[str]:
+        return [self.ids, *filter(None, [self.weights])]
 
 
-def _groups(source: Source, lookups: Mapping[str, str]) -> Iterator[_Group]:
-    inputs, tensors = [value.name for value in source.inputs], set(lookups.values())
-    roots = [*inputs, *sorted(tensors | source.parameters)]
-    bits, added, by_bits = dependencies(source, roots), set[str](), defaultdict(list)
-    for node in source.nodes:
-        if node.op_type in _ADDING or not added.isdisjoint(reads(node)):
-            added.update(node.output)
-            if len(node.output) == 1 and bits.get(node.output[0], 0).bit_count() <= 4:
-                by_bits[bits.get(node.output[0], 0)].append(node.output[0])
-    for key, values in by_bits.items():
-        names = [name for number, name in enumerate(roots) if key >> number & 1]
-        if len(names) > 1 and names[-1] in tensors and names[-2] in inputs:
-            has_loop = any(node.op_type == "Loop" and bits[node.output[0]] == key for node in source.nodes)
-            yield _Group(names[-1], names[:-1], values, has_loop)
+class _Kind(enum.IntEnum):
+    """How a term varies between two neighbouring constants. Up to COUNT, a function of terms has their highest kind."""
+
+    CONSTANT = 0
+    STEP = 1  # not at all
+    COUNT = 2  # only with the counts
+    ID = 3  # it is the id, or a constant
+    ROUNDED = 4  # it is that as a float
+    SHIFTED = 5  # it is a straight line in the id
+    LINEAR = 6  # it is a COUNT times each of its `factors`
 
 
-class _Probe:
-    def __init__(self, source: Source, signature: Signature, lookups: Mapping[str, str], group: _Group) -> None:
-        self._group, self._rng = group, np.random.default_rng(0)
-        self._reference = Reference(source, signature, lookups, group.values)
-        self._count, *shape = source.tensors[group.tensor].shape
-        numbers = whole_numbers_near(notable_numbers(source, needed(source.nodes, group.values)))
-        self._longest = max([number for number in numbers if number <= _LONGEST_PROBE] + [_USUAL_LENGTH + 1])
-        self._special = [n for n in dict.fromkeys([0, self._count - 1, *numbers]) if 0 <= n < self._count]
-        self._ids = np.unique([*self._special, *self._rng.integers(self._count, size=24)])
-        self._rows = self._rng.integers(1, _LARGEST_VALUE, (len(self._ids), math.prod(shape))).astype(np.float32)
-        self._rows *= self._rng.choice([-1, 1], self._rows.shape)
-
-    def _samples(self, signature: Signature, ids: str, weights: str | None, specials: list[int]) -> Samples:
-        """Each special id fills a bag, and stands at its start, at its end and here and there."""
-        (length,), rng, bags = signature.shape(ids), self._rng, []
-        at = np.arange(length)
-        for special in specials:
-            masks = [at >= 0, at < rng.integers(length + 1), at >= rng.integers(length + 1), at > 0]
-            for mask in (*masks, rng.random(length) < 0.4, at < 0):
-                bags.append(np.where(mask, special, rng.choice(self._ids, length)))
-        samples = signature.filled(len(bags)) | {ids: np.array(bags)}
-        if weights:
-            samples[weights] = rng.integers(-3, 4, (len(bags), length)) / (1 + (samples[weights].dtype.kind == "f"))
-        if offsets := signature.inputs[ids].offsets:
-            samples[offsets] = rng.integers(length + 1, size=len(bags))
-        return samples
-
-    def _run(self, signature: Signature, samples: Samples) -> dict[str, Array]:
-        """The values that have the size of a row for each sample, as [samples, ...]."""
-        count, parts = count_of(samples), defaultdict[str, list[Array]](list)
-        size = signature.batch or count
-        for first in range(0, count, size):
-            results = self._reference(signature.tensors(taken(samples, np.arange(first, first + size) % count)))
-            for value, result in zip(self._group.values, results, strict=True):
-                if isinstance(result, np.ndarray) and result.shape[:1] == (size,) and result.dtype == np.float32:
-                    parts[value] += [result] if result.size == size * self._rows.shape[1] else []
-        return {value: np.concatenate(part)[:count] for value, part in parts.items() if len(part) * size >= count}
-
-    def _equals(self, bag: Bag, samples: Samples, offsets: str | None, found: Array) -> bool:
-        ids = samples[bag.ids]
-        kept = np.ones(ids.shape, bool) if bag.padding is None else ids != bag.padding
-        if offsets:
-            kept &= np.arange(ids.shape[1]) < samples[offsets][:, None]
-        factors = np.zeros((len(ids), len(self._ids)))
-        places = np.arange(len(ids))[:, None], self._ids.searchsorted(ids)
-        np.add.at(factors, places, kept * (samples[bag.weights] if bag.weights else 1))
-        counts = kept.sum(axis=1, keepdims=True)
-        expected = factors @ self._rows / (np.maximum(counts, 1) if bag.pooling == "mean" else 1)
-        found = found.reshape(expected.shape)
-        found = np.where(np.isnan(found) & (counts == 0), 0, found)  # an empty mean may be 0 / 0
-        return bool((np.abs(found - expected) <= _ROUNDING * _LARGEST_VALUE).all())
-
-    def _narrowed(self, bags: list[Bag] | None, signature: Signature, samples: Samples, blank: Bag) -> list[Bag]:
-        """Those that hold for these samples. None stands for all that could."""
-        for scale in _SCALES:
-            self._reference.use_rows({self._group.tensor: (self._ids, self._rows * np.float32(scale))})
-            found = self._run(signature, samples)
-            if bags is None:
-                poolings: list[Literal["sum", "mean"]] = ["sum"] if blank.weights else ["sum", "mean"]
-                bags = [
-                    replace(blank, value=value, pooling=pooling, padding=padding, shape=found[value].shape[1:])
-                    for value, pooling, padding in itertools.product(found, poolings, [None, *self._special])
-                ]
-            offsets = signature.inputs[blank.ids].offsets
-            bags = [b for b in bags if b.value in found and self._equals(b, samples, offsets, found[b.value] / scale)]
-        return bags or []
-
-    def bags(self, signature: Signature, ids: str, weights: str | None) -> list[Bag]:
-        blank, bags = Bag("", self._group.tensor, ids, weights, "sum", None, (), self._group.has_loop), None
-        (size,) = signature.inputs[ids].shape
-        try:
-            for length in (_USUAL_LENGTH, 1, self._longest) if isinstance(size, str) else (size,):
-                sized = replace(signature, lengths=dict.fromkeys(signature.lengths, length))
-                if not (bags := self._narrowed(bags, sized, self._samples(sized, ids, weights, self._special), blank)):
-                    return []
-        except SourceFailed:
-            return []
-        assert bags is not None
-        try:  # a model that takes ids beyond its table hashes or clips them, which a bag would not
-            self._run(sized, self._samples(sized, ids, weights, [min(self._count + 1, 2**31 - 1)]))
-            return []
-        except SourceFailed:
-            pass
-        try:
-            unpadded = [replace(bag, padding=-1) for bag in bags if bag.padding is None]
-            padded = self._narrowed(unpadded, sized, self._samples(sized, ids, weights, [-1]), blank)
-        except SourceFailed:
-            padded = []
-        return list({bag.value: bag for bag in (*reversed(bags), *padded)}.values())
+@dataclass(frozen=True, eq=False)
+class _Term:
+    kind: _Kind
+    function: Any  # a function's name, "id", "count" or "length"; or a constant
+    args: tuple["_Term", ...] = ()
+    factors: tuple[Value, ...] = ()  # the rows and the weights
 
 
-def find_bags_with_offsets(source: Source, lookups: Mapping[str, str]) -> tuple[list[Bag], Signature]:
-    """Those of an EmbeddingBag that takes all the batch's ids in one list. They decide the model's signature."""
-    plain, bags = read_signature(source), list[Bag]()
-    flat = {value.name: value.type.tensor_type.shape.dim for value in source.inputs}
-    inputs, offsets_of = dict[str, SourceInput](), dict[str, bool]()
-    for group in _groups(source, lookups):
-        if not group.has_loop or len(group.inputs) < 2 or any(len(flat[name]) != 1 for name in group.inputs):
+class _NoBag(Exception):
+    pass
+
+
+def _applied(name: Any, args: Sequence[_Term]) -> _Term:
+    kinds = [arg.kind for arg in args]
+    top, others = max(kinds), sorted(kinds)[:-1]
+    plain = [kind <= _Kind.COUNT for kind in kinds]
+    is_alone = top in (_Kind.ID, _Kind.ROUNDED) and not any(others)
+    if top <= _Kind.COUNT:
+        kind = top
+    elif top == _Kind.LINEAR and all(kind <= _Kind.COUNT or kind == top for kind in kinds):
+        zeros = [arg.kind == _Kind.CONSTANT and not arg.args and arg.function == 0 for arg in args[1:]]
+        if not (name == "mul" or (name == "div" and plain[1]) or (name == "where" and plain[0] and any(zeros))):
+            raise _NoBag
+        kind = top
+    elif is_alone and name in _COMPARISONS:
+        kind = _Kind.STEP
+    elif is_alone and name in ("to_float32", "to_float64"):
+        kind = _Kind.ROUNDED
+    elif (top == _Kind.ID and is_alone and name in ("max", "min", "relu", "to_int64", "to_int32")) or (
+        name == "where" and kinds[0] == _Kind.STEP and {*kinds[1:]} <= {_Kind.CONSTANT, _Kind.ID, _Kind.SHIFTED}
+    ):
+        kind = top
+    elif name in ("add", "sub", "mul") and top == _Kind.ID and others[0] <= _Kind.STEP:
+        kind = _Kind.SHIFTED
+    else:
+        raise _NoBag
+    return _Term(kind, name, tuple(args), tuple(factor for arg in args for factor in arg.factors))
+
+
+class _Matcher:
+    def __init__(self, lookup: Value, ids: Value, rows: int) -> None:
+        self._lookup, self._ids, self._rows, (self._length,) = lookup, ids, rows, ids.shape
+        self.term = functools.cache(self._term)
+        self._numbers: set[int] = {-1, 0, rows - 1}
+
+    def _term(self, value: Value, axes: _Axes) -> _Term:
+        op = value.op
+        if any(axis == "list" and size != self._length for axis, size in zip(axes, value.shape, strict=True)):
+            raise _NoBag
+        if isinstance(op, View):
+            (inner,) = value.args
+            sizes = tuple(1 if axis == PICKED else value.shape[axis] for axis in op.axes)
+            if sizes == inner.shape and {*op.steps} <= {1} and not any(value.starts):
+                return self.term(inner, tuple("dim" if axis == PICKED else axes[axis] for axis in op.axes))
+        elif isinstance(op, Constant) and not axes:
+            if abs(op.array.item()) < 2**62:
+                self._numbers.add(int(op.array))
+            return _Term(_Kind.CONSTANT, op.array)
+        elif isinstance(op, Count) and not axes and value.starts == (self._length,):
+            return _Term(_Kind.COUNT, "length")
+        elif value is self._ids and axes == ("list",):
+            return _Term(_Kind.ID, "id")
+        elif value is self._lookup and axes == ("list", "dim"):
+            return _Term(_Kind.LINEAR, np.float32(1), factors=(value,))
+        elif axes == ("list",) and value.dtype == FLOAT32 and (weights := _as_read(value)) and weights is not self._ids:
+            return _Term(_Kind.LINEAR, np.float32(1), factors=(weights,))
+        elif isinstance(op, Map) and op.function in FUNCTIONS:
+            return _applied(op.function, [self.term(arg, axes) for arg in value.args])
+        elif "list" not in axes and isinstance(op, Map) and op.reduce == "add":
+            return self._summed(self.term(value.args[0], (*axes, "list")))
+        elif "list" not in axes and isinstance(op, Product) and uniform(value.args[2]) == 0:
+            return self._summed(_applied("mul", [self.term(arg, (*axes, "list")) for arg in value.args[:2]]))
+        raise _NoBag
+
+    def _summed(self, term: _Term) -> _Term:
+        """The sum of the rows keeps their factor, but may not be summed again, as by a product with a mask."""
+        if term.kind <= _Kind.STEP:
+            return _Term(_Kind.COUNT, "count", (term,))
+        if self._lookup not in term.factors or self._ids in term.factors:
+            raise _NoBag
+        return replace(term, factors=(*term.factors, self._ids))
+
+    def _at(self, root: _Term, ids: Sequence[int], counts: Array) -> Array:
+        """[ids, counts], for a list that has the first of the ids that many times, and otherwise any of the others."""
+
+        @functools.cache
+        def at(term: _Term) -> Array:
+            args = [at(arg) for arg in term.args]
+            if not isinstance(term.function, str):
+                return np.asarray(term.function)
+            if term.function == "id":
+                return np.array(ids)[:, None]
+            if term.function not in ("count", "length"):
+                return np.asarray(FUNCTIONS[term.function].numpy(*args))
+            kept, *others = np.broadcast_to(args[0] if args else 1, (len(ids), 1)).ravel()
+            if {kept, *others} - {0, 1} or len({*others}) > 1 or (any(others) and not isinstance(self._length, int)):
+                raise _NoBag
+            found = counts * int(kept) + (largest(self._length) - counts) * any(others)
+            return np.asarray(found, args[0].dtype if args else np.int64)
+
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(at(root), (len(ids), len(counts)))
+
+    def _padding(self, root: _Term, index: _Term) -> tuple[int, list[list[int]]]:
+        """An id that stands for all that are kept; and those that may be left out, with -1 and without it."""
+        points = np.array(sorted({number + step for number in self._numbers for step in (-2, -1, 0, 1, 2)}))
+        valid, terms = points[(points >= 0) & (points < self._rows)], {root}
+        for term in (todo := [root]):
+            todo += {*term.args} - terms
+            terms.update(term.args)
+        steps = [self._at(x, valid.tolist(), points[:1])[:, 0] for x in terms if x.kind == _Kind.STEP]
+        _, groups, sizes = np.unique([valid * 0, *steps], return_inverse=True, return_counts=True, axis=1)
+        is_kept = groups.ravel() == max(groups.ravel()[::-1], key=sizes.__getitem__)
+        read = dict(zip(points.tolist(), self._at(index, points.tolist(), points[:1])[:, 0].tolist(), strict=True))
+        # A model that takes ids beyond its table clips them, which a bag would not.
+        if any(read[id] != id for id in (*valid[is_kept], *points[points >= self._rows])) or (~is_kept).sum() > 1:
+            raise _NoBag
+        takes_negative = any(0 <= row != id + self._rows for id, row in read.items() if id < 0)
+        return int(valid[is_kept][0]), [[*valid[~is_kept].tolist(), -1], valid[~is_kept].tolist()][: 2 - takes_negative]
+
+    def bag(self, value: Value, allows_nan: bool) -> tuple[Pooling, int | None, Value | None]:
+        """Its pooling, its padding and its weights."""
+        root, index = self.term(value, ("dim",) * len(value.shape)), self.term(self._lookup.args[0], ("list",))
+        weights = [factor for factor in root.factors if factor not in (self._lookup, self._ids)]
+        is_once = root.factors.count(self._lookup) == root.factors.count(self._ids) == 1
+        if not is_once or weights[1:] or index.kind not in (_Kind.ID, _Kind.SHIFTED):
+            raise _NoBag
+        kept, choices = self._padding(root, index)
+        for left_out in choices:
+            with contextlib.suppress(_NoBag):
+                pooling = self._pooling(root, kept, left_out, allows_nan)
+                if pooling == "sum" or not weights:
+                    return pooling, next(iter(left_out), None), next(iter(weights), None)
+        raise _NoBag
+
+    def _pooling(self, root: _Term, kept: int, left_out: Sequence[int], allows_nan: bool) -> Pooling:
+        most = largest(self._length)
+        counts = np.arange(0 if left_out else most if isinstance(self._length, int) else 1, most + 1)
+        factors, is_some = self._at(root, [kept, *left_out], counts), counts > 0
+        is_nan = np.isnan(factors[1:]) & ~is_some & allows_nan  # an empty mean may be 0 / 0
+        if ((factors[1:] == 0) | is_nan).all():
+            poolings: dict[Pooling, Any] = {"sum": 1, "mean": counts[is_some]}
+            for pooling, divisors in poolings.items():
+                if (np.abs(factors[0, is_some] * divisors - 1) <= _ROUNDING).all():
+                    return pooling
+        raise _NoBag
+
+
+def _as_read(value: Value) -> Value | None:
+    """The input of numbers that it is."""
+    if isinstance(value.op, Map) and value.op.function == "to_float32":
+        value = value.args[0]
+    return value if type(value.op) is Read else None
+
+
+def _small(values: Sequence[Value]) -> set[Value]:
+    """Those that are made of few others."""
+    parts: dict[Value, set[Value]] = {}
+    for value in in_order(values):
+        own = {value}.union(*(parts.get(arg, ()) for arg in value.args))
+        if len(own) <= _MOST_VALUES and all(arg in parts for arg in value.args):
+            parts[value] = own
+    return set(parts)
+
+
+def find_bags(source: Source, named: Mapping[str, Tensor], batch: int | None) -> Iterator[Bag]:
+    """Among the tensors of a trace whose tables and features have the names of their tensors and inputs."""
+    small = _small([x.value for x in named.values()])
+    allows_nan = not any(node.op_type == "IsNaN" for node in source.nodes)
+    for name, x in named.items():
+        has_one_row = x.groups[:1] == ((x.rows,) if batch != 1 else (),) and len(x.value.shape) < 2
+        values = in_order([x.value]) if has_one_row and x.value in small and x.dtype == FLOAT32 else []
+        tables = {value: value.op.table for value in values if isinstance(value.op, Lookup)}
+        inputs = {value: str(value.op.feature) for value in values if isinstance(value.op, Read)}
+        lists = [value for value in in_order(tables) if value in inputs]
+        if len(tables) != 1 or [(len(ids.shape), ids.dtype.kind) for ids in lists] != [(1, "i")]:
             continue
-        probe = _Probe(source, plain, lookups, group)
-        for (ids, offsets, *weights), has_end in itertools.product(itertools.permutations(group.inputs), (False, True)):
-            if any(plain.inputs[name].dtype.kind != "i" for name in (ids, offsets)):
-                continue
-            length = f"bags of {offsets}"
-            roles = {
-                name: SourceInput(plain.inputs[name].dtype, (length,), offsets=offsets) for name in (ids, *weights)
-            }
-            roles[offsets] = SourceInput(plain.inputs[offsets].dtype, ())
-            fixed = flat[offsets][0].dim_value
-            lengths = {
-                size: 1 for input in (plain.inputs | roles).values() for size in input.shape if isinstance(size, str)
-            }
-            signature = Signature(plain.inputs | roles, fixed - has_end if fixed else None, {offsets: has_end}, lengths)
-            if found := probe.bags(signature, ids, next(iter(weights), None)):
-                bags, inputs, offsets_of[offsets] = bags + found, inputs | roles, has_end
-                break
-    rest = read_signature(source, without=inputs)
-    inputs = {name: inputs.get(name) or rest.inputs[name] for name in plain.inputs}
-    lengths = {str(input.shape[0]): _USUAL_LENGTH for input in inputs.values() if input.offsets}
-    return bags, Signature(inputs, rest.batch if rest.inputs else None, offsets_of, lengths)
-
-
-def find_bags(source: Source, signature: Signature, lookups: Mapping[str, str], known: Collection[str]) -> list[Bag]:
-    """Those over one list for each sample. The inputs in `known` are an EmbeddingBag's.
-
-    A sum of a fixed number of rows with no mask is left alone: a shorter list would be a mistake, not a smaller bag.
-    """
-    bags = []
-    for group in _groups(source, lookups):
-        inputs = [signature.inputs[name] for name in group.inputs]
-        are_lists = all(len(x.shape) == 1 and x.batch_axis is not None and not x.offsets for x in inputs)
-        if not are_lists or len(inputs) > 2 or inputs[0].shape != inputs[-1].shape:
-            continue
-        probe = _Probe(source, signature, lookups, group)
-        for ids, *weights in itertools.permutations(group.inputs):
-            if signature.inputs[ids].dtype.kind == "i" and all(signature.inputs[x].dtype.kind in "fi" for x in weights):
-                found = probe.bags(signature, ids, next(iter(weights), None))
-                bags += [replace(bag, any_length=bag.any_length or ids in known) for bag in found]
-    return [
-        bag
-        for bag in bags
-        if bag.any_length
-        or bag.padding is not None
-        or bag.weights
-        or isinstance(signature.inputs[bag.ids].shape[0], str)
-    ]
+        ((lookup, tensor),), shape = tables.items(), tuple(map(largest, x.shape[1:]))
+        with contextlib.suppress(_NoBag):
+            matcher = _Matcher(lookup, lists[0], source.tensors[tensor].shape[0])
+            pooling, padding, weights = matcher.bag(x.value, allows_nan)
+            if lookup.shape[1:] == (math.prod(shape),):
+                yield Bag(name, tensor, inputs[lists[0]], inputs[weights] if weights else None, pooling, padding, shape)

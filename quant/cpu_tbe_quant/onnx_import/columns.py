@@ -1,22 +1,24 @@
 """A model's inputs as columns, and the nodes that put those together again."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from onnx import NodeProto, helper
 
 from cpu_tbe.errors import ConfigError, check_name, shown, unknown
-from cpu_tbe.graph.definition import Input
+from cpu_tbe.graph.definition import OWN_ROW, Input
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.config.model_config import ModelConfig
 from cpu_tbe_quant.onnx_import.bags import Bag
-from cpu_tbe_quant.onnx_import.dataflow import SHAPE_OPERATORS
 from cpu_tbe_quant.onnx_import.id_ranges import Range, Ranges
 from cpu_tbe_quant.onnx_import.signature import Samples, Signature
-from cpu_tbe_quant.onnx_import.source import Source, attribute, needed, reads
+from cpu_tbe_quant.onnx_import.source import Source, code_of, needed, reads
+
+Kind = Literal["int", "float", "double", "dense"]
+_DTYPES = {"int": np.int64, "float": np.float32, "double": np.float64, "dense": np.float32}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Column:
     input: str
     shape: tuple[int | str, ...]
     part: slice | None = None  # of the input's last axis
-    kind: Literal["int", "float", "dense"] = "int"
+    kind: Kind = "int"
     ranges: Sequence[Sequence[Range]] = ()  # for each of its values, at the usual lengths
     limits: tuple[int, ...] = ()  # as in a graph's `Input`
 
@@ -34,14 +36,22 @@ class Column:
         sizes = [size for size in self.shape if isinstance(size, int)]
         return math.prod(sizes) if len(sizes) == len(self.shape) else None
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_DTYPES[self.kind])
+
     def of(self, samples: Samples) -> Array:
         """A view of its values."""
         return samples[self.input] if self.part is None else samples[self.input][..., self.part]
 
 
+def kind_of(dtype: np.dtype[Any]) -> Kind:
+    return "int" if dtype.kind != "f" else "double" if dtype == np.float64 else "float"
+
+
 def whole_columns(signature: Signature) -> list[Column]:
     return [
-        Column(name, name, input.shape, kind="float" if input.dtype.kind == "f" else "int")
+        Column(name, name, input.shape, kind=kind_of(input.dtype))
         for name, input in signature.inputs.items()
         if name not in signature.offsets
     ]
@@ -107,112 +117,66 @@ def with_ranges(column: Column, signature: Signature, ranges: Ranges) -> Column:
     return replace(column, ranges=[ranges.get(column.input, {}).get(position, []) for position in positions])
 
 
-def _reads_only_batch_size(source: Source, nodes: Sequence[NodeProto], shape: NodeProto, axis: int | None) -> bool:
-    if shape.op_type != "Shape" or axis is None:
-        return False
-    if attribute(shape, "start") is not None or attribute(shape, "end") is not None:
-        return (attribute(shape, "start", 0), attribute(shape, "end")) == (axis, axis + 1)
-    return all(
-        node.op_type == "Gather"
-        and node.input[1] in source.tensors
-        and source.array(node.input[1]).tolist() in (axis, [axis])
-        for node in nodes
-        if shape.output[0] in reads(node)
-    )
+def names_read(source: Source, bags: Collection[Bag]) -> set[str]:
+    """What the outputs need, apart from the bags."""
+    nodes = needed(source.nodes, source.outputs.values(), [bag.value for bag in bags])
+    return {*(name for node in nodes for name in reads(node)), *source.outputs.values()}
 
 
-def only_sizes_are_read(source: Source, signature: Signature, nodes: Sequence[NodeProto], name: str) -> bool:
-    """Whether any tensor of the right batch size could stand in for an input."""
-    input, readers = signature.inputs[name], [node for node in nodes if name in reads(node)]
-    if name in source.outputs.values() or (input.offsets and readers):
-        return False
-    if all(isinstance(size, int) for size in input.shape):
-        return all(node.op_type in SHAPE_OPERATORS for node in readers)
-    return all(_reads_only_batch_size(source, nodes, node, input.batch_axis) for node in readers)
-
-
-@dataclass(frozen=True)
 class Wiring:
-    """A graph from the columns and the pooled features to the outputs."""
+    """A graph from the columns and the pooled features to the outputs.
 
-    inputs: list[Input]
-    dtypes: dict[str, np.dtype[np.generic]]  # by input
-    nodes: list[NodeProto]
+    `bags` go by their features, and `dense` has the dense columns in order. With `exact`, a row is refused for a value
+    that its input's type cannot hold.
+    """
 
-
-class _Wirer:
-    def __init__(self, source: Source, signature: Signature) -> None:
-        self._source, self._signature = source, signature
-        self.wiring = Wiring([], {}, [])
+    def __init__(
+        self,
+        source: Source,
+        signature: Signature,
+        columns: Sequence[Column],
+        bags: Mapping[str, Bag],
+        dense: Sequence[str] = (),
+        exact: bool = False,
+    ) -> None:
+        self._source, self._signature, self._dense, self._exact = source, signature, dense, exact
+        self.inputs, self.nodes, read = list[Input](), list[NodeProto](), names_read(source, bags.values())
+        for feature, bag in bags.items():
+            self.inputs.append(Input(source.fresh(f"pooled {feature}"), "pooled", feature, [math.prod(bag.shape)]))
+            self._add("Reshape", self.inputs[-1].name, [-1, *bag.shape], output=bag.value)
+        for name in filter(read.__contains__, signature.inputs):
+            own = [column for column in columns if column.input == name]
+            self._move_batch(name, self._joined(name, own) if own else self._stand_in(name))
+        self.nodes += needed(source.nodes, source.outputs.values(), [bag.value for bag in bags.values()])
 
     def _add(self, op: str, *inputs: str | list[int], output: str = "", **attributes: object) -> str:
         names = [x if isinstance(x, str) else self._source.constant(np.array(x, np.int64)) for x in inputs]
-        self.wiring.nodes.append(helper.make_node(op, names, [output or self._source.fresh(op)], **attributes))
-        return str(self.wiring.nodes[-1].output[0])
+        self.nodes.append(helper.make_node(op, names, [output or self._source.fresh(op)], **attributes))
+        return str(self.nodes[-1].output[0])
 
-    def _declare(self, input: Input, dtype: np.dtype[np.generic]) -> str:
-        self.wiring.inputs.append(input)
-        self.wiring.dtypes[input.name] = dtype
-        return input.name
-
-    def _batch_moved(self, name: str, value: str) -> None:
+    def _move_batch(self, name: str, value: str) -> None:
         input = self._signature.inputs[name]
-        if input.batch_axis is None:
-            self._add(
-                "Gather", value, self._source.constant(np.array(0)), output=name
-            )  # a trace is of the first sample
+        if not (axis := input.batch_axis):
+            self._add(OWN_ROW if axis is None else "Identity", value, output=name)
         else:
             order = list(range(1, len(input.shape) + 1))
-            self._add("Transpose", value, output=name, perm=[*order[: input.batch_axis], 0, *order[input.batch_axis :]])
+            self._add("Transpose", value, output=name, perm=[*order[:axis], 0, *order[axis:]])
 
-    def pooled(self, feature: str, bag: Bag) -> None:
-        input = Input(self._source.fresh(f"pooled {feature}"), "pooled", feature, [math.prod(bag.shape)])
-        self._add("Reshape", self._declare(input, np.dtype(np.float32)), [-1, *bag.shape], output=bag.value)
-
-    def stand_in(self, name: str) -> None:
+    def _stand_in(self, name: str) -> str:
         """For a bag's input, from which the rest of the graph only takes the batch size."""
-        count = self._add("Gather", self._add("Shape", self.wiring.inputs[0].name), [0])
+        count = self._add("Gather", self._add("Shape", self.inputs[0].name), [0])
         count = self._add("Add", count, [int(self._signature.offsets.get(name, False))])
-        shape = self._add("Concat", count, list(self._signature.shape(name)), axis=0)
-        self._batch_moved(name, self._add("ConstantOfShape", shape))
+        zeros = self._add("ConstantOfShape", self._add("Concat", count, list(self._signature.shape(name)), axis=0))
+        return self._add("Cast", zeros, to=code_of(self._signature.inputs[name].dtype))
 
-    def joined(self, name: str, columns: Sequence[Column], dense: Sequence[str]) -> None:
+    def _joined(self, name: str, columns: Sequence[Column]) -> str:
         wanted, parts = self._signature.inputs[name], []
         for column in columns:
-            is_right = (column.kind == "int") == (wanted.dtype.kind != "f") and wanted.dtype.kind != "b"
-            is_all = is_right and column.part is None and wanted.batch_axis == 0
-            feature = dense.index(column.name) if column.kind == "dense" else column.name
-            value = name if is_all else self._source.fresh(column.name)
-            dtype = wanted.dtype if is_right else np.dtype(np.int64 if column.kind == "int" else np.float32)
-            self._declare(Input(value, column.kind, feature, list(column.shape), column.limits), dtype)
-            if is_all:
-                return
-            parts.append(
-                value if is_right else self._add("Cast", value, to=helper.np_dtype_to_tensor_dtype(wanted.dtype))
-            )
-        self._batch_moved(name, self._add("Concat", *parts, axis=len(wanted.shape)) if parts[1:] else parts[0])
-
-
-def inputs_read(source: Source, signature: Signature, bags: Sequence[Bag]) -> tuple[list[str], list[str]]:
-    """The inputs that are read apart from the bags; and those of the bags that then need only a stand-in."""
-    nodes = needed(source.nodes, source.outputs.values(), [bag.value for bag in bags])
-    read = {*(name for node in nodes for name in reads(node)), *source.outputs.values()}
-    of_bags = {name for bag in bags for name in (bag.ids, bag.weights, signature.inputs[bag.ids].offsets)}
-    names = [name for name in signature.inputs if name in read]
-    unread = [name for name in names if name in of_bags and only_sizes_are_read(source, signature, nodes, name)]
-    return [name for name in names if name not in unread], unread
-
-
-def wire(
-    source: Source, signature: Signature, columns: Sequence[Column], bags: Mapping[str, Bag], dense: Sequence[str] = ()
-) -> Wiring:
-    """`bags` go by their features, and `dense` has the dense columns in order."""
-    wirer, (read, stand_ins) = _Wirer(source, signature), inputs_read(source, signature, list(bags.values()))
-    for feature, bag in bags.items():
-        wirer.pooled(feature, bag)
-    for name in stand_ins:
-        wirer.stand_in(name)
-    for name in read:
-        wirer.joined(name, [column for column in columns if column.input == name], dense)
-    wirer.wiring.nodes.extend(needed(source.nodes, source.outputs.values(), [bag.value for bag in bags.values()]))
-    return wirer.wiring
+            feature = self._dense.index(column.name) if column.kind == "dense" else column.name
+            value = self._source.fresh(f"column {column.name}")
+            self.inputs.append(Input(value, column.kind, feature, list(column.shape), column.limits))
+            if column.dtype != wanted.dtype:
+                is_checked = self._exact and wanted.dtype.kind != "b"
+                value = self._add("Cast", value, to=code_of(wanted.dtype), exact=1 if is_checked else None)
+            parts.append(value)
+        return self._add("Concat", *parts, axis=len(wanted.shape)) if parts[1:] else parts[0]

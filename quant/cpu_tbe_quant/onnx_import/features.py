@@ -5,21 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.inputs.vocabulary import Vocabulary
-from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
+from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, IdKind, InputConfig
 from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint, find_tensor
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.config.model_config import ModelConfig
-from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.bags import Bag
 from cpu_tbe_quant.onnx_import.columns import Column
 from cpu_tbe_quant.onnx_import.id_ranges import Range
 from cpu_tbe_quant.onnx_import.signature import Signature
 
-_AS_THEY_ARE = ("integer", "number")
-_EXACT_IN_FLOAT32 = 1 << 24
+_AS_THEY_ARE = ("integer", "number", "double")
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,12 @@ class _Builder:
             self._agree(name, given, key, found)
         limits, rows = list(map(limit_of, column.ranges)), self._rows(column, given.get("table"))
         usual = "row" if rows and (all(limits) or "padding" in defaults) else "integer"
-        ids = given.get("ids", usual if column.kind == "int" or all(limits) else "number")
-        if ids == "number" and column.kind == "int":
-            raise ConfigError(f'features.{name}: the model takes integers here, so ids cannot be "number"')
+        numbers: IdKind = "double" if column.kind == "double" else "number"
+        ids = given.get("ids", usual if column.kind == "int" or all(limits) else numbers)
+        if is_number := ids in ("number", "double"):
+            if column.kind == "int":
+                raise ConfigError(f'features.{name}: the model takes integers here, so ids cannot be "{ids}"')
+            given = {**given, "ids": (ids := numbers)}
         if ids not in _AS_THEY_ARE and not rows and not given.keys() & {"rows", "table"}:
             raise ConfigError(
                 f'features.{name}: ids = "{ids}" needs to know how many ids there are. '
@@ -123,13 +125,13 @@ class _Builder:
                 self._agree(name, given, "rows", most)
             self._agree(name, given, "first_row", rows.get("first_row", 0))
         settings = {"pooling": "none", "length": column.length, "ids": ids, **({} if ids in _AS_THEY_ARE else rows)}
-        plain = FeatureConfig(ids="number" if ids == "number" else "integer", pooling="none", length=column.length)
+        plain = FeatureConfig(ids=numbers if is_number else "integer", pooling="none", length=column.length)
         self._add(name, name, settings | dict(defaults) | given, plain)
         fields = [limit * any(x.is_field for x in each) for limit, each in zip(limits, column.ranges, strict=True)]
         if column.length is None:  # they repeat for each step of the sequence, or else cannot be checked
             fields = fields[: column.shape[-1]] if isinstance(column.shape[-1], int) else []
         checked = tuple(fields) if any(fields) and (ids in _AS_THEY_ARE or not rows) else ()
-        return replace(column, kind="float" if ids == "number" else "int", limits=checked)
+        return replace(column, kind=column.kind if is_number else "int", limits=checked)
 
     def bag(self, column: Column, bag: Bag, is_read: bool, is_alone: bool) -> None:
         """`is_read` says that the graph reads the column value by value too, and `is_alone` that nothing else does."""
@@ -152,16 +154,6 @@ class _Builder:
             )
         self._add(name, column.name, settings | {"length": length, "pad": None}, plain)
         self.bags[name] = bag
-
-
-def _check_doubles(column: Column) -> None:
-    """We hold every float in 32 bits, which would change a large id."""
-    for each in (each for ranges in column.ranges for each in ranges):
-        if each.is_guarded or each.first_row + each.rows > _EXACT_IN_FLOAT32:
-            raise CheckpointError(
-                f"input {shown(column.input)} carries ids of table {shown(each.tensor)} as float64, and they may be "
-                f"above {_EXACT_IN_FLOAT32:,}; export the model with those ids as an input of integers"
-            )
 
 
 def make_features(
@@ -189,6 +181,12 @@ def make_features(
         if name in dense:
             if column.length != 1 or config.given(name) or own_bags:
                 raise ConfigError(f"dense.columns: {shown(name)} is a list, or is under [features] too")
+            wanted = signature.inputs[column.input].dtype
+            if not np.can_cast(wanted, np.float32) and config.dense and config.dense.log_shift is None:
+                raise ConfigError(
+                    f"dense.columns: the model takes {shown(name)} as {wanted}, but a dense column is rounded to "
+                    "float32. Leave it out of [dense], and it is taken exactly"
+                )
             column = replace(column, kind="dense")
         elif column.input in read:
             column = builder.values(column, defaults.get(name, {}), own_bags)
@@ -197,7 +195,7 @@ def make_features(
                 raise ConfigError(f"features.{name} holds the weights of a bag, so it can only be given a `column`")
         elif not own_bags:  # so that a request may still bring it
             unread: dict[str, Any] = {
-                "ids": "number" if column.kind == "float" else "hash",
+                "ids": "hash" if column.kind == "int" else "number",
                 "pooling": "none",
                 "optional": True,
             }
@@ -206,8 +204,6 @@ def make_features(
             builder.vocabularies.pop(name, None)
         for bag in own_bags:
             builder.bag(column, bag, column.input in read, len(own_bags) == 1 and column.input not in read)
-        if signature.inputs[column.input].is_double:
-            _check_doubles(column)
         made.append(column)
     plain_dense = DenseConfig(columns=dense) if dense else None
     inputs = InputConfig(features=builder.features, dense=config.dense or plain_dense, columns=config.columns)

@@ -1,39 +1,45 @@
 """From an ONNX model to a proven `Original`: its tables, its features and its head."""
 
-import contextlib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from cpu_tbe.errors import ConfigError, printable, shown, unknown
+from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.graph.definition import MixesSamples
+from cpu_tbe.graph.ir.leaves import Read
+from cpu_tbe.graph.ir.values import in_order
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.heads.base import SCORE
-from cpu_tbe.model.heads.imported import Imported
+from cpu_tbe.model.heads.imported import Imported, imported_head
 from cpu_tbe_quant.checkpoints.checkpoint import matches
 from cpu_tbe_quant.config.model_config import ModelConfig
+from cpu_tbe_quant.config.vocabularies import FirstKeys
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import import columns as c
-from cpu_tbe_quant.onnx_import.bags import Bag, find_bags, find_bags_with_offsets
-from cpu_tbe_quant.onnx_import.dataflow import dependencies, gathers
+from cpu_tbe_quant.onnx_import.bags import Bag, find_bags
+from cpu_tbe_quant.onnx_import.copies import without_copies
+from cpu_tbe_quant.onnx_import.embedding_bags import as_masked_rows, read_embedding_bags
+from cpu_tbe_quant.onnx_import.engine import Traced, traced
 from cpu_tbe_quant.onnx_import.features import Features, make_features, table_names
-from cpu_tbe_quant.onnx_import.heads import HeadPlan
-from cpu_tbe_quant.onnx_import.id_ranges import Range
-from cpu_tbe_quant.onnx_import.proof import Mismatch, Module, Proof
-from cpu_tbe_quant.onnx_import.signature import Signature, check_sizes, read_signature
+from cpu_tbe_quant.onnx_import.id_ranges import Range, Ranges, id_ranges
+from cpu_tbe_quant.onnx_import.offsets import bags_with_offsets
+from cpu_tbe_quant.onnx_import.proof import Module, Proof
+from cpu_tbe_quant.onnx_import.signature import check_sizes, read_signature
 from cpu_tbe_quant.onnx_import.sizes import find_sizes
-from cpu_tbe_quant.onnx_import.source import Source, needed, reads, walk
-from cpu_tbe_quant.onnx_import.survey import Engine, Survey, survey
-from cpu_tbe_quant.onnx_import.variants import with_batch
+from cpu_tbe_quant.onnx_import.source import Source, needed, walk
+from cpu_tbe_quant.onnx_import.tables import lookups_by_inputs, original_table, possible_tables
 from cpu_tbe_quant.precision.original import Original
 from cpu_tbe_quant.tables.managed_collisions import IdMap, with_id_maps
-from cpu_tbe_quant.tables.original_table import open_table
 
-_LARGE_BATCH = 8  # above it, a trace of a fixed batch is slow enough to try a smaller one first
+_NO_TABLE = (
+    "the model has no embedding table: no output reads rows of a float weight by ids from its inputs. If it was "
+    "quantized, export its float form; if its weights are float64, call float() on its embeddings first"
+)
 
 
 @dataclass(frozen=True)
@@ -55,14 +61,13 @@ class _Importer:
         self._keep_outputs(config.outputs or source.outputs)
         _refuse_randomness(source)
         check_sizes(read_signature(source))
-        self._gathers = gathers(source)
-        if not self._gathers:
-            raise CheckpointError(
-                "the model has no embedding table: no Gather takes rows of a float weight by ids from its inputs. "
-                "If it was quantized, export its float form"
-            )
-        bags, signature = find_bags_with_offsets(source, self._gathers)
-        self._sizes = find_sizes(source, signature.with_sizes(c.configured_lengths(signature, config)), self._gathers)
+        self._loops = read_embedding_bags(source)
+        self._with_offsets, signature = bags_with_offsets(source, self._loops)
+        pooled = [loop.table for loop in self._loops if source.is_float(loop.table)]
+        self._possible = list(dict.fromkeys([*possible_tables(source), *pooled]))
+        if not self._possible:
+            raise CheckpointError(_NO_TABLE)
+        self._sizes = find_sizes(source, signature.with_sizes(c.configured_lengths(signature, config)), self._possible)
         self._keep_outputs(self._sizes.outputs)
         if (
             len(source.outputs) == 1
@@ -71,106 +76,138 @@ class _Importer:
         ):
             source.outputs = {SCORE: source.outputs[name]}
             self._sizes = replace(self._sizes, outputs={SCORE: self._sizes.outputs[name]})
-        self._signature = signature = self._sizes.signature
-        self._bags = self._usable([*bags, *find_bags(source, signature, self._gathers, origin.bags)], signature)
+        self._signature = self._sizes.signature
 
     def _keep_outputs(self, names: Collection[str]) -> None:
         self._positions = [self._positions[list(self._source.outputs).index(name)] for name in dict.fromkeys(names)]
         self._source.outputs = {name: self._source.outputs[name] for name in names}
         self._source.nodes = needed(self._source.nodes, self._source.outputs.values())
 
-    def _usable(self, bags: list[Bag], signature: Signature) -> list[Bag]:
-        """Those that the outputs need, and that leave nothing of their inputs unaccounted for."""
-        source, parts = self._source, c.splits(signature, self._config)
-        bags = [bag for bag in bags if not parts.keys() & {bag.ids, bag.weights}]
-        bags = [bag for bag in bags if bag.padding is not None or "pad" not in self._config.given(bag.ids)]
-        nodes = needed(source.nodes, source.outputs.values(), [bag.value for bag in bags])
-        used = {*(name for node in nodes for name in reads(node)), *source.outputs.values()}
-        bags = [bag for bag in bags if bag.value in used]
-        read, _ = c.inputs_read(source, signature, bags)
-        for name in read:
-            if name in signature.offsets or signature.inputs[name].offsets:
-                raise CheckpointError(
-                    f"input {shown(name)} belongs to an EmbeddingBag with offsets, but is used in some other way too; "
-                    "export the model with those ids as [batch, length]"
-                )
-        # Where a list is read value by value too, it cannot be empty, and one of any length would be of no use.
-        return [bag for bag in bags if bag.ids not in read or isinstance(signature.inputs[bag.ids].shape[0], int)]
+    def _without_loops(self, source: Source) -> Source:
+        source = replace(source, nodes=list(source.nodes))
+        for loop in self._loops:
+            if loop.is_fixed and any(loop.value in node.output for node in source.nodes):
+                as_masked_rows(source, loop)
+        return source
 
-    def _traced(self, source: Source, engine: Engine) -> Source:
-        fixed = self._signature.batch
-        return with_batch(source, fixed, engine.batch) if fixed and fixed != engine.batch else source
+    def _survey(self, source: Source, bags: Sequence[Bag]) -> Traced:
+        """A trace whose columns are the inputs, and whose tables are all the tensors that could be."""
+        columns = [
+            column for column in c.whole_columns(self._signature) if not self._signature.inputs[column.input].offsets
+        ]
+        wiring = c.Wiring(source, self._signature, columns, {bag.value: bag for bag in bags})
+        return traced(source, self._sizes, wiring, {name: name for name in self._possible})
 
-    def original(self) -> Original:
-        """Compiled if possible, and otherwise with onnxruntime behind our lookups."""
-        fixed, shared = self._signature.batch, self._signature.shared
-        if fixed and fixed > _LARGE_BATCH:
-            with contextlib.suppress(Mismatch, MixesSamples, CheckpointError):
-                return self._original(Engine(2))
-        try:
-            return self._original(Engine(fixed or 2))
-        except Mismatch as error:
-            if shared and (fixed or 1) > 1:
-                raise Mismatch(
-                    f"{error}. To run in onnxruntime, the model must be exported with a dynamic batch"
-                ) from None
-            # Each sample has a value of its own for an input that has no batch axis, so they then run one by one.
-            return self._original(Engine(fixed or (1 if shared else 2), str(error)))
+    def _bags(self, source: Source, survey: Traced, bags: Sequence[Bag]) -> tuple[list[Bag], set[str]]:
+        """Those to pool in one lookup, and the inputs that are still read value by value."""
+        inputs, parts, bags = self._signature.inputs, c.splits(self._signature, self._config), list(bags)
+        embedding_bags = {loop.value for loop in self._loops}
+        for bag in find_bags(source, survey.named, self._signature.batch):
+            bag = replace(bag, any_length=bag.value in embedding_bags or bag.ids in self._origin.bags)
+            # For a sum of a fixed number of rows with no mask, a shorter list would be a mistake.
+            varies = bag.any_length or bag.padding is not None or bag.weights or str in map(type, inputs[bag.ids].shape)
+            is_list = all(len(inputs[name].shape) == 1 and name not in parts for name in bag.inputs)
+            if varies and is_list and (bag.padding is not None or "pad" not in self._config.given(bag.ids)):
+                bags.append(bag)
+        while True:
+            names = c.names_read(source, bags)
+            bags = [bag for bag in bags if bag.value in names]
+            pooled = {name for bag in bags for name in bag.inputs}
+            values = in_order(self._survey(source, bags).outputs) if pooled & names else []
+            used = {value.op.feature for value in values if isinstance(value.op, Read)}
+            lengths = {symbol.name for value in values for symbol in value.symbols}
+            used |= {name for name, input in inputs.items() if lengths.intersection(input.shape)}
+            read = {name for name in inputs if name in names and (name in used or name not in pooled)}
+            read -= {name for name, x in inputs.items() if x.offsets or name in self._signature.offsets}
+            # Where a list is read value by value too, it cannot be empty, and one of any length would be of no use.
+            kept = [bag for bag in bags if not any(str in map(type, inputs[x].shape) for x in read & {*bag.inputs})]
+            if kept == bags:
+                return bags, read
+            bags = kept
 
-    def _survey(self, engine: Engine) -> Survey:
-        source, signature = self._traced(self._source, engine), self._signature
-        wiring = c.wire(source, signature, c.whole_columns(signature), {bag.value: bag for bag in self._bags})
-        varies, nodes = dependencies(source, list(signature.inputs)), wiring.nodes
-        found = survey(source, signature, wiring.inputs, nodes, self._gathers, engine)
-        tables = {bag.tensor for bag in self._bags} | {t for out, t in found.lookups.items() if varies.get(out)}
-        for bag in self._bags:
-            rows = Range(bag.tensor, 0, 1, source.tensors[bag.tensor].shape[0], False, False)
-            for position in range(signature.shape(bag.ids)[0]):
-                found.ranges[bag.ids][position].append(rows)
-        return replace(found, lookups={out: tensor for out, tensor in found.lookups.items() if tensor in tables})
-
-    def _original(self, engine: Engine) -> Original:
-        source, signature, config, found = self._source, self._signature, self._config, self._survey(engine)
-        used = {*found.lookups.values(), *(bag.tensor for bag in self._bags)}
-        tensors = {name: source.tensors[name].as_matrix() for name in self._gathers.values() if name in used}
-        if not tensors:
-            tensor, why = next(iter(found.refused.items()), ("", "no output depends on one"))
-            raise CheckpointError(f"no embedding can become a table{tensor and f', such as {shown(tensor)}'}: {why}")
+    def _tables(self, ranges: Ranges, looked_up: Collection[str]) -> dict[str, str]:
+        """Their names, by tensor. Integers stay in the head, unless they must follow the keys of a table."""
+        source, config = self._source, self._config
+        tensors = {name: source.tensors[name] for name in self._possible if name in looked_up}
         names = table_names(tensors, config)
+        keyed = {name for name in tensors if config.table(names[name]).is_keyed}
+        for column in c.split_columns(self._signature, config):
+            read = {x.tensor for each in c.with_ranges(column, self._signature, ranges).ranges for x in each}
+            if isinstance(config.vocabularies.get(column.name), FirstKeys) or read & keyed:
+                keyed |= read
+        names = {tensor: name for tensor, name in names.items() if source.is_float(tensor) or tensor in keyed}
+        if not any(map(source.is_float, names)):
+            raise CheckpointError(_NO_TABLE)
         for pattern in config.tables:
             if not any(matches(name, pattern) for name in names.values()):
                 raise ConfigError(f"tables.{pattern}: {unknown('table', pattern, names.values())}")
-        tables = {name: open_table(name, tensors[key], {}, config.table(name)) for key, name in names.items()}
-        columns = [c.with_ranges(column, signature, found.ranges) for column in c.split_columns(signature, config)]
-        read, _ = c.inputs_read(source, signature, self._bags)
-        features = make_features(columns, signature, read, self._bags, tensors, names, config, self._origin.defaults)
+        return names
+
+    def original(self) -> Original:
+        source, signature, config = self._source, self._signature, self._config
+        plain = self._without_loops(source)
+        bags = [bag for bag in self._with_offsets if bag.value in c.names_read(plain, self._with_offsets)]
+        survey = self._survey(plain, bags)
+        lookups, rows = (
+            lookups_by_inputs(source, survey.outputs),
+            {x: source.tensors[x].shape[0] for x in self._possible},
+        )
+        ranges = id_ranges(lookups, rows, signature.lengths)
+        for bag in bags:
+            for position in range(signature.shape(bag.ids)[0]):
+                ranges[bag.ids][position].append(Range(bag.tensor, 0, 1, rows[bag.tensor], False, False))
+        names = self._tables(ranges, {*lookups.values(), *(bag.tensor for bag in bags)})
+        tables = {name: original_table(source, tensor, name, config) for tensor, name in names.items()}
+        bags, read = self._bags(plain, survey, bags)
+        floats = {tensor: name for tensor, name in names.items() if source.is_float(tensor)}
+        features = make_features(
+            [c.with_ranges(column, signature, ranges) for column in c.split_columns(signature, config)],
+            signature,
+            read,
+            bags,
+            {tensor: tables[name].tensor for tensor, name in floats.items()},
+            floats,
+            config,
+            self._origin.defaults,
+        )
         features = self._with_id_maps(features, names)
-        plan = HeadPlan(self._sizes, found, names, engine, self._origin.state)
+        # A module is exported with nothing folded.
+        tied, copied = (source, {}) if self._origin.module else without_copies(source, names)
 
         def head_of(source: Source) -> Head:
-            source = self._traced(source, engine)
-            return plan.head(
-                source, c.wire(source, signature, features.columns, features.bags, features.inputs.dense_columns)
-            )
+            columns = [column for column in features.columns if column.input in read]
+            source, dense = self._without_loops(source), features.inputs.dense_columns
+            wiring = c.Wiring(source, signature, columns, features.bags, dense, exact=True)
+            return self._head(traced(source, self._sizes, wiring, names), names, copied)
 
-        head = head_of(source)
+        head = head_of(tied)
         original = Original(tables, Definition(features.inputs, features.vocabularies, head), {}, [], {})
         original.encoder()  # checks the config against the tables' sizes
-        in_bags = needed(source.nodes, [bag.value for bag in self._bags])
-        plain = {
-            name
-            for node in walk(needed(source.nodes, source.outputs.values(), [b.value for b in self._bags]))
-            for name in node.output
-        }
-        excerpted = {name for node in walk(in_bags) for name in node.output if name not in plain} | found.lookups.keys()
-        proof = Proof(source, {out: t for out, t in self._gathers.items() if out in excerpted}, plan, features, tables)
-        try:
-            proof.check(head_of, self._module())
-        except MixesSamples:
-            raise
-        except ConfigError as error:  # from the compiler
-            raise Mismatch(str(error)) from None
-        return replace(original, notes=self._notes(found, names, head, proof), generate=proof.sample)
+        proof = Proof(source, self._sizes, features, {tensor: tables[name] for tensor, name in names.items()}, head)
+        proof.check(self._module())
+        proof.check_variant(tied, head_of)
+        notes = [f"left out output {shown(name)}: {why}" for name, why in self._sizes.dropped.items()]
+        notes += [
+            f"table {shown(names[tensor], 200)} takes no updates, as the export folded a copy of it into "
+            f"{shown(copy, 200)}. Export it without constant folding, or convert the live module"
+            for tensor, copy in copied.items()
+        ]
+        against = "the module and onnxruntime" if self._origin.module else "onnxruntime"
+        notes.append(f"proved the float form against {against} on {proof.rows:,} generated rows")
+        return replace(original, notes=notes, generate=proof.sample)
+
+    def _head(self, found: Traced, names: Mapping[str, str], copied: Collection[str]) -> Head:
+        for name in self._source.parameters & found.tensors.keys():
+            if np.isnan(found.tensors[name]).any():
+                raise CheckpointError(f"{self._source.tensors[name]} holds NaN; weights must be numbers")
+        known = {*names, *found.graph.weights}
+        settings = Imported(
+            outputs={name: output.width for name, output in self._sizes.outputs.items()},
+            tables=dict(names),
+            copied=tuple(names[tensor] for tensor in copied),
+            state={key: name for key, name in self._origin.state.items() if name in known},
+        )
+        return imported_head(found.graph, found.tensors, settings)
 
     def _with_id_maps(self, features: Features, names: Mapping[str, str]) -> Features:
         maps = {names[tensor]: id_map for tensor, id_map in self._origin.id_maps.items() if tensor in names}
@@ -187,20 +224,6 @@ class _Importer:
         if (module := self._origin.module) is None:
             return None
         return replace(module, run=lambda tensors: list(map(module.run(tensors).__getitem__, self._positions)))
-
-    def _notes(self, found: Survey, names: Mapping[str, str], head: Head, proof: Proof) -> list[str]:
-        notes = [f"left out output {shown(name)}: {why}" for name, why in self._sizes.dropped.items()]
-        notes += [
-            f"{shown(tensor, 200)} stays in the head, as floats: {printable(why)}"
-            for tensor, why in found.refused.items()
-            if tensor not in names
-        ]
-        notes += [
-            f"table {shown(table, 200)} is also used whole, so the head keeps a float copy, and it takes no updates"
-            for table in head.parsed(Imported).copied
-        ]
-        against = "the module and onnxruntime" if self._origin.module else "onnxruntime"
-        return [*notes, f"proved the float form against {against} on {proof.rows:,} generated rows"]
 
 
 def _refuse_randomness(source: Source) -> None:

@@ -10,10 +10,9 @@ from onnx import ValueInfoProto
 
 from cpu_tbe.errors import check_name, shown
 from cpu_tbe.system.arrays import Array
-from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.files import DTYPES
-from cpu_tbe_quant.onnx_import.source import Source
+from cpu_tbe_quant.onnx_import.source import Source, computed_as
 
 MAX_SAMPLE_VALUES = 1 << 20  # in one input
 MAX_BATCH_VALUES = 1 << 27  # in all the inputs, where the batch size is fixed
@@ -24,10 +23,9 @@ Samples: TypeAlias = dict[str, Array]
 
 @dataclass(frozen=True)
 class SourceInput:
-    dtype: np.dtype[Any]  # float32 for any float
+    dtype: np.dtype[Any]
     shape: tuple[int | str, ...]  # without the batch; a name stands for a length that varies
     batch_axis: int | None = 0  # None: the whole batch shares one value
-    is_double: bool = False
     offsets: str | None = None  # the input that divides this one into bags
 
 
@@ -134,11 +132,9 @@ def read_signature(source: Source, without: Collection[str] = ()) -> Signature:
     shapes = {check_name("input", value.name): _sizes(value) for value in values}
     (axes, batch), inputs = _batch_axes(shapes, source.output_rows), {}
     for value in values:
-        name = DTYPES[value.type.tensor_type.elem_type]
+        dtype = computed_as(DTYPES[value.type.tensor_type.elem_type])
         shape = tuple(size for axis, size in enumerate(shapes[value.name]) if axis != axes[value.name])
-        inputs[value.name] = SourceInput(
-            np.dtype("float32" if name in FLOAT_TYPES else name), shape, axes[value.name], name == "float64"
-        )
+        inputs[value.name] = SourceInput(dtype, shape, axes[value.name])
     return Signature(inputs, batch, {}, {})
 
 

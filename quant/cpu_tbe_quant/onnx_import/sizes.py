@@ -1,7 +1,8 @@
 """Which sizes a model really takes, whatever its export declares, and where its outputs have their batch axes."""
 
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,8 +22,12 @@ _USUAL_LENGTH, _LARGEST_GUESS, _MOST_GUESSES = 8, 4096, 40
 @dataclass(frozen=True)
 class SourceOutput:
     batch_axis: int
-    axes: int
-    width: int  # of one sample
+    shape: tuple[int, ...]  # of one sample's share
+    dtype: str
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,12 @@ class Sizes:
     signature: Signature
     outputs: dict[str, SourceOutput]
     dropped: dict[str, str]  # outputs -> why
-    fewest: int  # samples in a batch: a Squeeze may break a model on one alone
     filler: int  # a value that every input takes
 
 
 class _Trials:
-    def __init__(self, source: Source, signature: Signature, lookups: Mapping[str, str]) -> None:
-        self._reference = Reference(source, signature, lookups, list(source.outputs.values()))
+    def __init__(self, source: Source, signature: Signature, tables: Collection[str]) -> None:
+        self._reference = Reference(source, signature, tables)
         self.failure, self.filler = "", 1
 
     def run(self, signature: Signature, count: int = 2, lengths: Mapping[str, int] | None = None) -> list[Array]:
@@ -111,12 +115,13 @@ def _batch_axis(name: str, result: Array, larger: Array, batch: int | None) -> i
     return next(iter(axes), None)
 
 
-def find_sizes(source: Source, signature: Signature, lookups: Mapping[str, str]) -> Sizes:
-    trials = _Trials(source, signature, lookups)
+def find_sizes(source: Source, signature: Signature, tables: Collection[str]) -> Sizes:
+    """`tables` are the tensors that may be too large to load."""
+    trials = _Trials(source, signature, tables)
     signature = _tied(_working(source, signature, trials), trials)
-    results, larger, lone = (trials.run(signature, count) for count in (2, 3, 1))
+    results, larger = (trials.run(signature, count) for count in (2, 3))
     resized = [trials.resized(signature, [length]) or results for length in signature.lengths]
-    outputs, dropped, fewest = dict[str, SourceOutput](), {}, 1 if lone else 2
+    outputs, dropped = dict[str, SourceOutput](), {}
     for number, (name, result) in enumerate(zip(source.outputs, results, strict=True)):
         if not isinstance(result, np.ndarray) or result.dtype.kind not in "fiub" or not result.size:
             dropped[name] = "it is not a tensor of numbers"
@@ -127,12 +132,9 @@ def find_sizes(source: Source, signature: Signature, lookups: Mapping[str, str])
             if not outputs:
                 raise ConfigError(f"output {shown(name)} cannot be served: {dropped[name]} in a config")
         else:
-            outputs[name] = SourceOutput(axis, result.ndim, result.size // (signature.batch or 2))
-            if lone and not signature.batch:
-                share = np.split(result, 2, axis)[0].ravel()
-                if lone[number].size != share.size or not np.allclose(lone[number].ravel(), share, 1e-3, 1e-6, True):
-                    fewest = 2
+            share = np.split(np.atleast_1d(result), signature.batch or 2, axis)[0]
+            outputs[name] = SourceOutput(axis, share.shape, share.dtype.name)
     if not outputs:
         name, why = next(iter(dropped.items()))
         raise CheckpointError(f"the model has no output to serve. As for {shown(name)}, {why}")
-    return Sizes(signature, outputs, dropped, fewest, trials.filler)
+    return Sizes(signature, outputs, dropped, trials.filler)

@@ -1,4 +1,4 @@
-"""An ONNX model in one plain form: functions inlined, nodes in order, every name unique and every float a float32."""
+"""An ONNX model in one plain form: functions inlined, nodes in order, every name unique, 16-bit floats as float32."""
 
 import graphlib
 import itertools
@@ -19,13 +19,12 @@ from cpu_tbe.errors import shown
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
-from cpu_tbe_quant.onnx_import.files import DTYPES, MAX_NESTING, read_graph, stored_tensor
+from cpu_tbe_quant.onnx_import.files import MAX_NESTING, read_graph, stored_tensor
 
 MAX_NODES = 100_000  # with functions inlined
 MAX_DENSE_VALUES = 1 << 29  # of all the tensors that are read whole
-_FLOAT_CODES = [code for code, name in DTYPES.items() if name in FLOAT_TYPES]
+_SINGLES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)  # which are computed as float32
 _MADE_UP_NAME = re.compile(r"[0-9]+|(val_|const|scalar_tensor|convert_element|lifted_tensor|onnx::|/).*", re.IGNORECASE)
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -59,8 +58,11 @@ class Source:
     def is_float(self, name: str) -> bool:
         return name in self.tensors and self.tensors[name].dtype in FLOAT_TYPES
 
+    def dtype(self, name: str) -> np.dtype[Any]:
+        return computed_as(self.tensors[name].dtype)
+
     def array(self, name: str) -> Array:
-        """All of a tensor, with floats as float32."""
+        """All of a tensor."""
         if name not in self._arrays:
             tensor = self.tensors[name]
             self._loaded += math.prod(tensor.shape)
@@ -68,15 +70,21 @@ class Source:
                 raise CheckpointError(
                     f"with {tensor}, the tensors that are not only looked up hold over {MAX_DENSE_VALUES:,} values"
                 )
-            values = tensor.values() if tensor.nbytes else np.empty(tensor.shape, tensor.dtype.replace("bfl", "fl"))
-            if tensor.dtype == "float64":  # a mask of the lowest double must stay finite
-                values = np.where(np.isfinite(values), np.clip(values, -_LARGEST, _LARGEST), values)
-            self._arrays[name] = values.astype(np.float32, copy=False) if self.is_float(name) else values
+            values = tensor.values() if tensor.nbytes else np.empty(tensor.shape)
+            self._arrays[name] = values.astype(self.dtype(name), copy=False)
         return self._arrays[name]
+
+
+def computed_as(dtype: str) -> np.dtype[Any]:
+    return np.dtype("float32" if dtype in ("float16", "bfloat16") else dtype)
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def code_of(dtype: np.dtype[Any]) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -188,11 +196,11 @@ class _Reader:
             return []
         node = helper.make_node(given.op_type, inputs, [], domain=domain or None)
         if node.op_type == "CastLike" and inputs[1:] and self._source.is_float(inputs[1]):  # so that a table stays one
-            node = helper.make_node("Cast", inputs[:1], [], to=TensorProto.FLOAT)
+            node = helper.make_node("Cast", inputs[:1], [], to=code_of(self._source.dtype(inputs[1])))
         for original in given.attribute:
             node.attribute.append(original)
             copy = node.attribute[-1]
-            if copy.name in ("to", "dtype", "stash_type") and copy.i in _FLOAT_CODES:
+            if copy.name in ("to", "dtype", "stash_type") and copy.i in _SINGLES:
                 copy.i = TensorProto.FLOAT
             elif copy.type == AttributeProto.GRAPH:
                 copy.g.CopyFrom(self._body(original.g, scope))
@@ -231,7 +239,7 @@ class _Reader:
         if tensor and node.op_type == "Transpose":
             return bool(attribute(node, "perm") == list(range(len(tensor.shape))))
         if tensor and node.op_type == "Cast":
-            return tensor.dtype in FLOAT_TYPES and attribute(node, "to") in _FLOAT_CODES
+            return computed_as(tensor.dtype) == np.float32 and attribute(node, "to") in _SINGLES
         return bool(node.op_type == "Identity")
 
     def _body(self, graph: GraphProto, outer: MutableMapping[str, str]) -> GraphProto:
@@ -247,7 +255,7 @@ class _Reader:
 def _renamed(value: ValueInfoProto, name: str) -> ValueInfoProto:
     copy = ValueInfoProto(name=name, type=value.type if value.HasField("type") else None)
     for kind in (copy.type.tensor_type, copy.type.sequence_type.elem_type.tensor_type):
-        if kind.elem_type in _FLOAT_CODES:
+        if kind.elem_type in _SINGLES:
             kind.elem_type = TensorProto.FLOAT
     return copy
 

@@ -1,6 +1,5 @@
-"""Changes to a model that bring out what its trained weights would hide, or that suit it to the compiler."""
+"""Changes to a model that bring out what its trained weights would hide."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +12,6 @@ JITTER = 1e-6  # relative: a float32's last few bits
 _SQUASHING = ("Sigmoid", "Tanh")
 _LAYERS = ("MatMul", "Gemm", "Einsum", "Conv")
 _LEAST_SPREAD = 0.1
-_SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 
 
 def jittered(values: Floats, rng: np.random.Generator) -> Floats:
@@ -23,6 +21,8 @@ def jittered(values: Floats, rng: np.random.Generator) -> Floats:
 
 
 def other_rows(rows: Floats, rng: np.random.Generator) -> Floats:
+    if rows.any() and (rows == np.rint(rows)).all():  # ids, or a mask
+        return rows
     spread = np.clip(rows.std(dtype=np.float64) if rows.size else 0, _LEAST_SPREAD, 1)
     return rng.standard_normal(rows.shape, np.float32) * np.float32(spread)
 
@@ -48,19 +48,4 @@ def without_last_squash(source: Source) -> Source:
         else node
         for node in source.nodes
     ]
-    return replace(source, nodes=nodes)
-
-
-def with_batch(source: Source, fixed: int, batch: int) -> Source:
-    """A guess at an export of a `fixed` batch size for another: a shape's first multiple of that size is scaled."""
-    nodes = []
-    for node in source.nodes:
-        at = _SHAPE_INPUTS.get(node.op_type)
-        if at is not None and node.input[at] in source.tensors:
-            shape = source.array(node.input[at]).copy()
-            axes = np.flatnonzero((shape > 0) & (shape % fixed == 0))[:1]
-            shape[axes] = shape[axes] // fixed * batch
-            node = copy.deepcopy(node)
-            node.input[at] = source.constant(shape)
-        nodes.append(node)
     return replace(source, nodes=nodes)

@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from cpu_tbe.graph.definition import LOOKUP, Body, Node
-from cpu_tbe.graph.trace import names_read
+from cpu_tbe.graph.definition import Body, Node
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.onnx_import.source import Source
 
@@ -16,7 +15,7 @@ _IR_VERSION = 8  # which every onnxruntime that we support reads
 _RECURRENT_PADS = {0: [0, 0, 0, 0, 1, 0], 4: [0, 1], 5: [0, 0, 0, 0, 1, 0], 6: [0, 0, 0, 0, 1, 0]}
 
 
-def declared(name: str, dtype: np.dtype[np.generic], shape: Sequence[int | None] | None = None) -> ValueInfoProto:
+def declared(name: str, dtype: np.dtype[np.generic], shape: Sequence[int | str] | None = None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
@@ -73,35 +72,19 @@ def onnx_model(
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString(), names
 
 
-def native_nodes(source: Source, nodes: Iterable[NodeProto], lookups: Mapping[str, str]) -> list[Node]:
-    """`lookups` has the table that each Gather reads, by its output, where it is to be a lookup."""
-    written = []
-    for node in nodes:
-        inputs, outputs = list(node.input), list(node.output)
-        if table := lookups.get(outputs[0]):
-            if node.op_type == "GatherND":  # whose indices have a last axis of size 1
-                axes = source.constant(np.array([-1]))
-                written.append(Node("Squeeze", [inputs[1], axes], [ids := source.fresh("ids")]))
-                inputs[1] = ids
-            shape = list(source.tensors[inputs[0]].shape[1:])
-            written.append(Node(LOOKUP, inputs[1:], outputs, {"table": table, "shape": shape}))
-            continue
-        attributes, bodies = {}, {}
-        for each in node.attribute:
-            if each.type == AttributeProto.GRAPH:
-                ends = ([value.name for value in side] for side in (each.g.input, each.g.output))
-                bodies[each.name] = Body(next(ends), next(ends), native_nodes(source, each.g.node, lookups))
-            elif each.type == AttributeProto.TENSOR:
-                inputs.append(source.constant(onnx.numpy_helper.to_array(each.t)))
-            elif each.type == AttributeProto.STRING:
-                attributes[each.name] = each.s.decode(errors="replace")
-            elif each.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS):
-                attributes[each.name] = helper.get_attribute_value(each)
-        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        written.append(Node(op, inputs, outputs, attributes, bodies))
-    return written
-
-
-def tensors_read(source: Source, nodes: Iterable[Node], outputs: Iterable[str]) -> dict[str, Array]:
-    names = dict.fromkeys([*(name for node in nodes for name in names_read(node)), *outputs])
-    return {name: source.array(name) for name in names if name in source.tensors}
+def native_node(source: Source, node: NodeProto) -> Node:
+    inputs, attributes, bodies = list(node.input), {}, {}
+    for each in node.attribute:
+        if each.type == AttributeProto.GRAPH:
+            ends = ([value.name for value in side] for side in (each.g.input, each.g.output))
+            bodies[each.name] = Body(next(ends), next(ends), [native_node(source, inner) for inner in each.g.node])
+        elif each.type == AttributeProto.TENSOR:
+            inputs.append(source.constant(onnx.numpy_helper.to_array(each.t)))
+        elif each.type == AttributeProto.STRING:
+            attributes[each.name] = each.s.decode(errors="replace")
+        elif each.type == AttributeProto.STRINGS:
+            attributes[each.name] = [text.decode(errors="replace") for text in each.strings]
+        elif each.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS):
+            attributes[each.name] = helper.get_attribute_value(each)
+    op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return Node(op, inputs, list(node.output), attributes, bodies)

@@ -138,8 +138,10 @@ def _original_tensors(original: Path, model_dir: Path) -> dict[str, StoredTensor
         }
     elif is_onnx(original):
         from cpu_tbe_quant.onnx_import.source import open_source
+        from cpu_tbe_quant.onnx_import.tables import as_floats
 
-        outside, tensors = {}, open_source(original).tensors
+        source = open_source(original)
+        outside, tensors = {}, {name: as_floats(source, name) for name in source.tensors}
     else:
         checkpoint = open_checkpoint(original)
         tensors, outside = checkpoint.tensors, checkpoint.outside

@@ -18,7 +18,6 @@ from tests.parity.torch.usual_models import ITEMS, assert_matches, built, export
 from tests.quant.commands import converted
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-RECURRENT = (usual.GRU4Rec, usual.StepsFirst)
 
 
 def live(module, folder, *args, format="fp32", config=None, **kwargs):
@@ -46,7 +45,7 @@ class Lambda(nn.Module):
 def test_an_export_by_torchscript(kind, batch, tmp_path):
     module, sizes = built(kind), {} if batch == "dynamic" else {"batch": batch, "dynamic": False}
     model = converted(export(module, tmp_path / "m.onnx", **sizes), "--format", "fp32")
-    assert model.describe().engine == ("onnxruntime" if kind in RECURRENT else "native")
+    assert model.describe().engine == "native"
     assert_matches(model, module)
 
 
@@ -105,17 +104,10 @@ def test_each_key_of_the_state_dict_leads_to_its_table_or_its_weight(tmp_path):
     head = live(module, tmp_path, **module.example(3, 0)).definition.head
     settings, dense = head.parsed(Imported), build_head(head, HeadInputs(0, {}))
     assert settings.state == {key: key for key in module.state_dict()} | {"out.weight": "items.weight"}
-    assert (settings.tables, settings.copied) == ({"items.weight": "items"}, ("items",))
-    for key, values in module.state_dict().items():
-        assert settings.state[key] in dense.graph.weights
-        np.testing.assert_array_equal(dense.tensors[settings.state[key]], values)
-
-
-def test_a_table_that_the_exporter_copied_into_a_layer_is_known_as_copied(tmp_path):
-    model = converted(export(built(usual.SASRec), tmp_path / "m.onnx"))
-    assert model.definition.head.parsed(Imported).copied == ("items",)
-    with pytest.raises(cpu_tbe.InvalidInput, match="'items' takes no updates"):
-        model.update({"items": (np.array([1]), np.zeros((1, usual.DIM), np.float32))})
+    assert (settings.tables, settings.copied) == ({"items.weight": "items"}, ())
+    assert {*dense.graph.weights} == {*settings.state.values()} - {"items.weight"}
+    for key in dense.graph.weights:
+        np.testing.assert_array_equal(dense.tensors[key], module.state_dict()[key])
 
 
 def test_a_config_as_a_dict_takes_raw_values(tmp_path):

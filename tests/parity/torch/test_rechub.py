@@ -48,40 +48,36 @@ def towers(f):
     return f.user, f.history[:1], f.item[:1], f.negatives[:1]
 
 
-NATIVE, ONNXRUNTIME = "native", "onnxruntime"
 MODELS = {
-    "AFM": (NATIVE, lambda f: ranking.AFM(f.sparse, DIM)),
-    "AutoInt": (NATIVE, lambda f: ranking.AutoInt(f.sparse, f.dense, mlp_params=mlp(16))),
-    "BST": (NATIVE, lambda f: ranking.BST(f.rest, f.history, f.item[:2], mlp(16), nhead=2)),
-    "DCN": (NATIVE, lambda f: ranking.DCN(f.flat, 2, {"dims": [16]})),
-    "DCNv2": (NATIVE, lambda f: ranking.DCNv2(f.flat, 2, mlp(16), use_low_rank_mixture=False)),
-    "DCNv2 mixture": (NATIVE, lambda f: ranking.DCNv2(f.flat, 2, mlp(16), low_rank=8, num_experts=2)),
-    "DeepFFM": (NATIVE, lambda f: ranking.DeepFFM(f.linear, f.crossed, DIM, mlp(16))),
-    "DeepFM": (NATIVE, lambda f: ranking.DeepFM(f.flat, f.sparse, mlp(16, 16))),
-    "DIEN": (ONNXRUNTIME, lambda f: ranking.DIEN(f.rest, f.history, f.negatives, f.item[:2], {"dims": [16]})),
-    "DIN": (NATIVE, lambda f: ranking.DIN(f.rest, f.history, f.item[:2], {"dims": [16]}, {"dims": [8]})),
-    "EDCN": (NATIVE, lambda f: ranking.EDCN(f.sparse, 2, mlp(16))),
-    "FatDeepFFM": (NATIVE, lambda f: ranking.FatDeepFFM(f.linear, f.crossed, DIM, 2, mlp(16))),
-    "FiBiNet": (NATIVE, lambda f: ranking.FiBiNet(f.sparse, mlp(16))),
-    "WideDeep": (NATIVE, lambda f: ranking.WideDeep(f.dense, f.sparse, mlp(16))),
-    "AITM": (NATIVE, lambda f: multi_task.AITM(f.flat, 2, mlp(16), [mlp(8), mlp(8)])),
-    "ESMM": (NATIVE, lambda f: multi_task.ESMM(f.user, f.item, mlp(16), mlp(16))),
-    "MMOE": (NATIVE, lambda f: multi_task.MMOE(f.flat, TASKS, 3, mlp(16), [mlp(8), mlp(8)])),
-    "PLE": (NATIVE, lambda f: multi_task.PLE(f.flat, TASKS, 2, 2, 1, mlp(16), [mlp(8), mlp(8)])),
-    "SharedBottom": (NATIVE, lambda f: multi_task.SharedBottom(f.flat, TASKS, mlp(16), [mlp(8), mlp(8)])),
-    "ComirecDR": (NATIVE, lambda f: matching.ComirecDR(*towers(f), LENGTH)),
-    "ComirecSA": (NATIVE, lambda f: matching.ComirecSA(*towers(f))),
-    "DSSM": (NATIVE, lambda f: matching.DSSM(f.user + f.pooled, f.item, mlp(16), mlp(16))),
-    "FaceBookDSSM": (NATIVE, lambda f: matching.FaceBookDSSM(f.user, f.item[:1], f.item[1:2], mlp(16), mlp(16))),
-    "GRU4Rec": (ONNXRUNTIME, lambda f: matching.GRU4Rec(*towers(f), mlp(DIM))),
-    "NARM": (ONNXRUNTIME, lambda f: matching.NARM(sequence("h0"), 8, 0.1, 0.1)),
-    "SASRec": (
-        NATIVE,
-        lambda f: matching.SASRec([sequence("seq"), sequence("pos", "seq"), sequence("neg", "seq")], LENGTH),
-    ),
-    "SINE": (ONNXRUNTIME, lambda f: matching.SINE(["h0"], ["i0"], ["n0"], ROWS, DIM, 16, 5, 2, LENGTH)),
-    "STAMP": (NATIVE, lambda f: matching.STAMP(sequence("h0"), 0.3, 0.3)),
-    "YoutubeDNN": (NATIVE, lambda f: matching.YoutubeDNN(f.user + f.pooled, f.item[:1], f.negatives[:1], mlp(DIM))),
+    "AFM": lambda f: ranking.AFM(f.sparse, DIM),
+    "AutoInt": lambda f: ranking.AutoInt(f.sparse, f.dense, mlp_params=mlp(16)),
+    "BST": lambda f: ranking.BST(f.rest, f.history, f.item[:2], mlp(16), nhead=2),
+    "DCN": lambda f: ranking.DCN(f.flat, 2, {"dims": [16]}),
+    "DCNv2": lambda f: ranking.DCNv2(f.flat, 2, mlp(16), use_low_rank_mixture=False),
+    "DCNv2 mixture": lambda f: ranking.DCNv2(f.flat, 2, mlp(16), low_rank=8, num_experts=2),
+    "DeepFFM": lambda f: ranking.DeepFFM(f.linear, f.crossed, DIM, mlp(16)),
+    "DeepFM": lambda f: ranking.DeepFM(f.flat, f.sparse, mlp(16, 16)),
+    "DIEN": lambda f: ranking.DIEN(f.rest, f.history, f.negatives, f.item[:2], {"dims": [16]}),
+    "DIN": lambda f: ranking.DIN(f.rest, f.history, f.item[:2], {"dims": [16]}, {"dims": [8]}),
+    "EDCN": lambda f: ranking.EDCN(f.sparse, 2, mlp(16)),
+    "FatDeepFFM": lambda f: ranking.FatDeepFFM(f.linear, f.crossed, DIM, 2, mlp(16)),
+    "FiBiNet": lambda f: ranking.FiBiNet(f.sparse, mlp(16)),
+    "WideDeep": lambda f: ranking.WideDeep(f.dense, f.sparse, mlp(16)),
+    "AITM": lambda f: multi_task.AITM(f.flat, 2, mlp(16), [mlp(8), mlp(8)]),
+    "ESMM": lambda f: multi_task.ESMM(f.user, f.item, mlp(16), mlp(16)),
+    "MMOE": lambda f: multi_task.MMOE(f.flat, TASKS, 3, mlp(16), [mlp(8), mlp(8)]),
+    "PLE": lambda f: multi_task.PLE(f.flat, TASKS, 2, 2, 1, mlp(16), [mlp(8), mlp(8)]),
+    "SharedBottom": lambda f: multi_task.SharedBottom(f.flat, TASKS, mlp(16), [mlp(8), mlp(8)]),
+    "ComirecDR": lambda f: matching.ComirecDR(*towers(f), LENGTH),
+    "ComirecSA": lambda f: matching.ComirecSA(*towers(f)),
+    "DSSM": lambda f: matching.DSSM(f.user + f.pooled, f.item, mlp(16), mlp(16)),
+    "FaceBookDSSM": lambda f: matching.FaceBookDSSM(f.user, f.item[:1], f.item[1:2], mlp(16), mlp(16)),
+    "GRU4Rec": lambda f: matching.GRU4Rec(*towers(f), mlp(DIM)),
+    "NARM": lambda f: matching.NARM(sequence("h0"), 8, 0.1, 0.1),
+    "SASRec": lambda f: matching.SASRec([sequence("seq"), sequence("pos", "seq"), sequence("neg", "seq")], LENGTH),
+    "SINE": lambda f: matching.SINE(["h0"], ["i0"], ["n0"], ROWS, DIM, 16, 5, 2, LENGTH),
+    "STAMP": lambda f: matching.STAMP(sequence("h0"), 0.3, 0.3),
+    "YoutubeDNN": lambda f: matching.YoutubeDNN(f.user + f.pooled, f.item[:1], f.negatives[:1], mlp(DIM)),
 }
 
 
@@ -155,10 +151,9 @@ def assert_matches(model, module, columns):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_an_export_converts_with_no_glue(name, tmp_path):
-    engine, make = MODELS[name]
-    module, example = built(make)
+    module, example = built(MODELS[name])
     model = converted(exported(module, example, tmp_path), "--format", "fp32")
-    assert model.describe().engine == engine, model.describe().engine_reason
+    assert model.describe().engine == "native", model.describe().engine_reason
     assert_matches(model, module, Columns(37, 1))
 
 
@@ -175,19 +170,16 @@ def test_in_batch_negatives_are_refused_but_a_tower_converts(tmp_path):
 
 @pytest.mark.parametrize("name", ["DSSM", "DIEN", "FatDeepFFM"])
 def test_a_live_module_converts_by_whichever_exporter_can_take_it(name, tmp_path):
-    module, example = built(MODELS[name][1])
+    module, example = built(MODELS[name])
     cpu_tbe.torch.convert(module, tmp_path / "1", args=(example,), format="fp32")
     model, columns = cpu_tbe.Model.load(tmp_path / "1"), Columns(37, 1)
-    assert (model.outputs, model.describe().engine) == ({"score": 1}, MODELS[name][0])
+    assert (model.outputs, model.describe().engine) == ({"score": 1}, "native")
     assert_matches(model, module, columns)
-    columns["h0"] = torch.zeros_like(columns["h0"])  # onnxruntime's GRU would end the process on an empty batch
+    columns["h0"] = torch.zeros_like(columns["h0"])  # no row has a history
     assert_matches(model, module, Columns(37, 1) | {k: v for k, v in columns.items() if k in example})
 
 
 def test_every_model_is_here_and_in_the_docs():
     assert {*ranking.__all__, *multi_task.__all__, *matching.__all__} <= {*MODELS, "MIND", "YoutubeSBC"}
-    lines = (Path(__file__).parents[3] / "docs/importing.md").read_text().splitlines()
-    for name, (engine, _) in MODELS.items():
-        assert any(
-            line.startswith(f"| {engine} |") and name.split()[0] in line.replace(",", " ").split() for line in lines
-        )
+    words = (Path(__file__).parents[3] / "docs/importing.md").read_text().replace(",", " ").split()
+    assert {name.split()[0] for name in MODELS} <= {*words}
