@@ -1,6 +1,7 @@
 """ONNX models and PyTorch modules as graphs, with none of the importer's work between."""
 
 import io
+import os
 import warnings
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from cpu_tbe.graph.definition import TABLE, Body, Graph, Input, Node, Output
 from cpu_tbe.graph.ir.interpreter import Interpreter
 
-EXPORTERS = ["script", "export"]
+THOROUGH = bool(os.environ.get("CPU_TBE_TEST_THOROUGH"))  # also run the cases that take minutes
 _KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
 
 

@@ -18,14 +18,16 @@ from cpu_tbe_quant.onnx_import.source import walk
 from tests.graph.exports import nodes_of
 
 REFUSED = {
-    r"(average|max)pool_.*(2d_ceil|ceil_mode_is_True|dilations_use_ref_impl_large)": "windows that stick out are for images",
+    r"(average|max)pool_.*(2d_ceil|ceil_mode_is_True|dilations_use_ref_impl_large)": "windows that stick out",
     r"maxpool_with_argmax": "so are the positions of maxima",
     r"training_dropout|batchnorm_.*training_mode": "training mode",
     r"scan_sum": "opset 8, in which a scan had its own batch axis",
 }
 # PyTorch refuses these too, and a length of 0 must not read the last step.
 CONSTANT_POSITIONS = r"(gather|scatter)_elements_.*(negative_indices|mean)"
-_TYPES = {np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()}  # 16-bit floats are computed as float32
+_TYPES = {
+    np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
+}  # 16-bit floats are computed as float32
 _KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
 
 

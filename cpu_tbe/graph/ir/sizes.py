@@ -97,7 +97,8 @@ class Formula:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        exact = divided(self, other)
+        rest = self.terms.get((), 0) % other if isinstance(other, int) and other > 0 else 0
+        exact = divided(self - rest, other)
         return _call("div", self, other) if exact is None else exact
 
     def __rfloordiv__(self, other: Size) -> Size:
@@ -185,7 +186,8 @@ def _is_natural(size: Size, depth: int) -> bool:
     if atom.name == "div":
         if not isinstance(atom.right, int) or atom.right < 1:
             return False
-        return _is_natural(rest * atom.right + (atom.left - (atom.right - 1) * (factor > 0)) * factor, depth - 1)
+        slack = atom.right - 1  # a whole number that is above -1 is natural
+        return _is_natural(rest * atom.right + (atom.left - slack * (factor > 0)) * factor + slack, depth - 1)
     needed = all if (atom.name == "min") == (factor > 0) else any
     return needed(_is_natural(rest + side * factor, depth - 1) for side in (atom.left, atom.right))
 

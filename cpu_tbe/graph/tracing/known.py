@@ -46,6 +46,11 @@ def _quotient(x: s.Size, y: s.Size) -> s.Size:
     return x // y if _at_most(0, x) == _at_most(0, y) else -(-x // y)
 
 
+def _remainder(x: s.Size, y: s.Size) -> s.Size:
+    """A roll takes that of a small negative number."""
+    return x + y if s.at_most(x, -1) and s.at_most(0, x + y) else x - x // y * y
+
+
 _OF_SIZES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **dict.fromkeys(("floor", "round", "to_int64", "to_int32", "to_float32", "to_float64"), lambda x: x),
@@ -54,7 +59,7 @@ _OF_SIZES: dict[str, Callable[..., Any]] = {
     "abs": lambda x: s.most(x, -x),
     "div": _divided,
     "quotient": _quotient,
-    "mod": lambda x, y: x - x // y * y,
+    "mod": _remainder,
     "fmod": lambda x, y: x - _quotient(x, y) * y,
     "where": lambda truth, x, y: x if truth else y,
     "equal": _equal,

@@ -15,6 +15,7 @@ from cpu_tbe.graph.ir.leaves import Read, Weight
 from cpu_tbe.graph.ir.sizes import Size, Symbol, divided, product, symbols_of
 from cpu_tbe.graph.ir.values import BOOL, FLOAT32, FLOAT64, INT64, Value, in_order, make
 from cpu_tbe.graph.tracing.operations import OPERATIONS, Call
+from cpu_tbe.graph.tracing.operations.masked_writes import Coordinates
 from cpu_tbe.graph.tracing.tensor import Tensor, group_of, own_sizes
 from cpu_tbe.graph.tracing.tracer import Narrowed, Tracer
 from cpu_tbe.system.arrays import Array
@@ -72,6 +73,7 @@ class Run:
             for name in (size for size in input.shape if isinstance(size, str) and size not in self.lengths):
                 ends = limits.get(name, (1, max(1, MAX_SAMPLE_VALUES // values_per_step(input))))
                 self.lengths[name] = Symbol(name, "length", *ends)
+                self.tracer.lengths[name] = ends[0] if ends[0] == ends[1] else self.lengths[name].size
         size = graph.batch or Symbol("batch", "batch", 2).size
         self.rows = None if copies or size == 1 else self.tracer.new_rows(size)
 
@@ -95,7 +97,7 @@ class Run:
 
     def _input(self, input: Input) -> Tensor:
         t = self.tracer
-        groups = tuple(group_of(self.lengths[size].size if isinstance(size, str) else size) for size in input.shape)
+        groups = tuple(group_of(t.lengths[size] if isinstance(size, str) else size) for size in input.shape)
         x = Tensor(make(Read.of(input), (), own_sizes(groups), _DTYPES.get(input.kind, FLOAT32)), groups)
         if input.limits:
             x = x.holding(_limited(x.value, input))
@@ -115,6 +117,8 @@ class Run:
                 node, self._graph.opset, functools.partial(self._run_body, node, scope), self.rows, self._graph.batch
             )
             try:
+                if node.op not in ("Transpose", "ScatterND") and any(isinstance(x, Coordinates) for x in inputs):
+                    raise Unsupported("it reads the result of a NonZero, whose size depends on the values")
                 with np.errstate(all="ignore"):
                     results = OPERATIONS[node.op](self.tracer, call, *inputs)
             except (Unsupported, MixesSamples) as error:
@@ -141,7 +145,7 @@ class Run:
         """One row's share, flat."""
         tensor, axis = self.value(self._graph.outputs[name].value), self._graph.outputs[name].batch_axis
         if not isinstance(tensor, Tensor):
-            raise Unsupported(f"output {name!r} is a sequence of tensors")
+            raise Unsupported(f"output {name!r} is a sequence of tensors, or its size depends on the values")
         try:
             value = views.flattened(self.tracer.of_one_row(tensor, axis, self.rows, self._graph.batch).value)
         except MixesSamples as error:

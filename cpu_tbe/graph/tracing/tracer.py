@@ -37,6 +37,8 @@ class Tracer:
         self._usual, self._weights = usual, weights
         self.orders: dict[Symbol, Rows] = {}  # by their symbols for a row's own number
         self.conditions: list[Value] = []  # of the branches that are being traced
+        self.lengths: dict[str, Size] = {}  # a number, for one that may have no other
+        self.counts: dict[Value, Size] = {}  # of the true elements of masks, over the whole batch
         self.subsets: dict[tuple[Rows, Value], Rows] = {}
 
     def new_rows(self, size: Size, present: Value | None = None) -> Rows:
@@ -81,6 +83,10 @@ class Tracer:
         raise Unsupported(f"{what} only for some lengths: {list(sizes)}")
 
     def require_equal(self, left: Size, right: Size) -> None:
+        for symbol in symbols_of(left) & symbols_of(right):
+            shares = divided(left, symbol.size), divided(right, symbol.size)
+            if symbol.kind == "batch" and shares[0] is not None and shares[1] is not None:
+                left, right = shares[0], shares[1]
         self.require(lambda x, y: x == y or (at_most(x, y) and at_most(y, x)), left, right, what="its sizes agree")
 
     def _own_row(self, x: Value, axis: int, rows: Rows) -> Value:
@@ -183,11 +189,20 @@ class Tracer:
         return Tensor(views.view(x.value, own_sizes(groups), axes), groups)
 
     def expanded(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        for size in shape:
+            self.require(at_most, 0, size, what="its sizes are not negative")
         groups = tuple(map(group_of, shape))
         return self.aligned(x, Tensor(views.filled(0, own_sizes(groups), x.dtype), groups))[0]
 
     def cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x.holding(arithmetic.cast(x.value, np.dtype(dtype)))
+
+    def exactly(self, x: Tensor, dtype: Any) -> Tensor:
+        """A cast that refuses a row which it would change."""
+        if x.dtype == dtype:
+            return x
+        is_same = self("equal", self.cast(result := self.cast(x, dtype), x.dtype), x)
+        return self.checked(result, is_same, f"the model takes {dtype} here, which cannot hold that value")
 
     def __call__(self, name: str, *operands: Tensor | float) -> Tensor:
         """An elementwise function. Plain numbers take the type of the tensors."""
@@ -228,6 +243,11 @@ class Tracer:
         parts = [part for part in parts if part.shape != (0,)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
+        if any(part.has_rows(axis) for part in parts) and len({part.shape for part in parts}) == 1:
+            axis %= parts[0].ndim  # whole batches, one after another, as when two towers share their layers
+            both = self.stack(parts, axis)
+            groups = both.groups[axis] + both.groups[axis + 1]
+            return Tensor(both.value, (*both.groups[:axis], groups, *both.groups[axis + 2 :]))
         dtype = np.result_type(*(part.dtype for part in parts))
         parts = self.aligned(*(self.cast(part.flat(axis), dtype) for part in parts), apart=axis)
         opened = [part.opened(axis) for part in parts]

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 from cpu_tbe.graph.definition import MixesSamples, Unsupported
 from cpu_tbe.graph.ir import views
-from cpu_tbe.graph.ir.arithmetic import negation
+from cpu_tbe.graph.ir.arithmetic import cast, function_of, negation
 from cpu_tbe.graph.ir.leaves import number
-from cpu_tbe.graph.ir.sizes import Size, ceiling, clamped, product, symbols_of
+from cpu_tbe.graph.ir.sequences import new_step
+from cpu_tbe.graph.ir.sizes import UNBOUNDED, Size, at_most, ceiling, clamped, least, most, product
+from cpu_tbe.graph.ir.values import FLOAT64, Value
 from cpu_tbe.graph.tracing.known import is_known, known, numbers
 from cpu_tbe.graph.tracing.operations.base import OPERATIONS, Call, operation
 from cpu_tbe.graph.tracing.operations.movement import split_sizes
@@ -30,16 +32,22 @@ def branch(t: Tracer, call: Call, truth: Tensor) -> tuple[Any, ...]:
     """Unless the condition is known, both branches are computed, and each row takes its own."""
     if truth.rows:
         raise MixesSamples("it takes one branch for the whole batch")
-    if is_known(truth):
-        return tuple(call.run_body("then_branch" if known(truth, "condition").item() else "else_branch", []))
+    try:
+        is_true = known(truth, "condition").item()
+    except Unsupported:
+        pass
+    else:
+        return tuple(call.run_body("then_branch" if is_true else "else_branch", []))
     sides = []
     for name, condition in (("then_branch", truth.value), ("else_branch", negation(truth.value))):
         t.conditions.append(condition)
-        sides.append(call.run_body(name, []))
-        t.conditions.pop()
+        try:
+            sides.append(call.run_body(name, []))
+        finally:
+            t.conditions.pop()
     pairs = list(zip(*sides, strict=True))
     if not all(isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape == y.shape for x, y in pairs):
-        raise Unsupported("it branches on the inputs or the weights, to results of different shapes")
+        raise Unsupported("it branches on values or lengths, to results of different shapes")
     return tuple(t("where", truth.reshaped([]), x, y) for x, y in pairs)
 
 
@@ -49,26 +57,72 @@ _Step: TypeAlias = Callable[
 
 
 @operation("Loop")
-def loop(t: Tracer, call: Call, count: Tensor | None, truth: Tensor | None, *carried: Any) -> tuple[Any, ...]:
-    going, outputs, times = truth or t.constant(True), [], numbers(count, "count")[0] if count else None
-    if times is not None and symbols_of(times) and known(going, "condition").item():
-
-        def never_stopping(step: Size, values: Sequence[Any]) -> list[Any]:
-            goes_on, *results = call.run_body("body", [Tensor.of(number(step)), going, *values])
-            if not known(goes_on, "condition").item():
-                raise Unsupported("it stops early")
-            return results
-
-        return _over_a_length(t, never_stopping, times, carried)
-    for step in range(times) if isinstance(times, int) else itertools.count():
-        if not known(going, "condition").item():
+def loop(t: Tracer, call: Call, count: Tensor | None, truth: Tensor | None, *firsts: Any) -> tuple[Any, ...]:
+    going, times = truth or t.constant(True), numbers(count, "count")[0] if count else UNBOUNDED
+    carried, outputs = list(firsts), []
+    for step in itertools.count():
+        left = least(times - step, _steps_left(going.value))
+        if at_most(left, 0):
             break
-        going, *results = call.run_body("body", [Tensor.of(number(step)), going, *carried])
-        carried = tuple(results[: len(carried)])
+        if not at_most(1, left):
+            pairs = ((_counter(x, step), _counter(y, 0)) for x, y in zip(firsts, carried, strict=True))
+            counters = [
+                at for at, (wanted, found) in enumerate(pairs) if step and found is not None and wanted == found
+            ]
+            return _counting(t, call, times, step + left, step, firsts, counters)
+        going, *results = call.run_body("body", [Tensor.of(number(step)), t.constant(True), *carried])
+        carried = results[: len(carried)]
         outputs.append(results[len(carried) :])
     if not outputs and any(call.node.outputs[len(carried) :]):
         raise Unsupported("it has no step to give its results a shape")
     return (*carried, *(t.stack(parts, 0) for parts in zip(*outputs, strict=True)))
+
+
+def _counter(x: Any, more: Size) -> Size | None:
+    is_one = isinstance(x, Tensor) and x.dtype.kind == "i" and not x.value.shape and is_known(x)
+    return numbers(x, "counter")[0] + more if is_one else None
+
+
+def _steps_left(going: Value) -> Size:
+    """If a condition such as `i < length` goes on as it seems to, with i counting up."""
+    if function_of(going) == "min":
+        return least(*map(_steps_left, going.args))
+    if function_of(going) == "less" and going.args[0].dtype.kind == "i":
+        low, high = (numbers(Tensor(x, ()), "condition")[0] for x in going.args)
+        return high - low  # type: ignore[no-any-return]
+    return UNBOUNDED if known(Tensor(going, ()), "condition").item() else 0
+
+
+def _counting(
+    t: Tracer, call: Call, count: Size, stop: Size, fewest: int, firsts: Sequence[Any], counters: Sequence[int]
+) -> tuple[Any, ...]:
+    """A loop whose first steps suggest where it stops, and what it carries that only counts. Both are checked here."""
+
+    def at_step(step: Size, others: Sequence[Any]) -> list[Any]:
+        values = list(others)
+        for at in counters:
+            values.insert(
+                at, firsts[at].holding(cast(number(numbers(firsts[at], "counter")[0] + step), firsts[at].dtype))
+            )
+        return values
+
+    def body(step: Size, values: Sequence[Any]) -> list[Any]:
+        going, *results = call.run_body("body", [Tensor.of(number(step)), t.constant(True), *at_step(step, values)])
+        left = _steps_left(going.value)
+        goes_on = left == UNBOUNDED or at_most(stop, step + 1 + left)
+        stops = at_most(count, stop) or least(count, step + 1 + left) == stop
+        if (
+            not goes_on
+            or not stops
+            or any(_counter(firsts[at], step + 1) != _counter(results[at], 0) for at in counters)
+        ):
+            raise Unsupported("its number of steps is not plain from the lengths")
+        return [x for at, x in enumerate(results) if at not in counters]
+
+    times = most(stop, fewest)
+    return tuple(
+        at_step(times, _over_a_length(t, body, times, [x for at, x in enumerate(firsts) if at not in counters]))
+    )
 
 
 @operation("Scan")
@@ -102,23 +156,26 @@ def _over_a_length(t: Tracer, body: _Step, times: Size, carried: Sequence[Any]) 
             step, [[] if isinstance(before, list) else x for before, x in zip(carried, values, strict=False)]
         )
         found = [x[0] if isinstance(x, list) and len(x) == 1 else x for x in results]
-        if any(not isinstance(x, Tensor) or x.dtype != found[0].dtype for x in found):
-            raise Unsupported("it carries values of several types along a length")
+        if any(not isinstance(x, Tensor) for x in found):
+            raise Unsupported("it carries a list that it does not add to once in each step")
         return found
 
     if counts_rows(times):
         raise Unsupported("it loops over the batch")
     if any(isinstance(x, list) and x for x in carried):
         raise Unsupported("it adds to a list that is not empty")
-    likes = run(0, run(0, carried))  # by the second step, each has the factors that it will keep
+    any_step = new_step(times).size
+    likes = run(any_step, run(any_step, carried))  # by the second step, each has the factors that it will keep
     rows = next(filter(None, (x.rows for x in likes)), None)
     sizes = [product(own_sizes(x.groups)) for x in likes]
+    dtype = likes[0].dtype if len({x.dtype for x in likes}) == 1 else FLOAT64
 
     def joined(values: Sequence[Any]) -> Tensor:
         parts = [
             t.aligned(x, like)[0] if isinstance(x, Tensor) else t.aligned(t.constant(0, like.dtype), like)[0]
             for x, like in zip(values, likes, strict=True)
         ]
+        parts = [t.exactly(x, dtype) if x.dtype.kind in "iu" else t.cast(x, dtype) for x in parts]
         flat = Tensor.of(views.concat([views.flattened(x.value) for x in parts], 0))
         return Tensor(flat.value, ((rows,) if rows else (), *flat.groups))
 
@@ -126,7 +183,9 @@ def _over_a_length(t: Tracer, body: _Step, times: Size, carried: Sequence[Any]) 
         lead = state.groups[:-2]
         parts = split_sizes(t, Tensor(state.value, (*lead, state.groups[-1])), -1, sizes)
         values = (views.unflattened(*x.opened(-1), like.value.shape) for x, like in zip(parts, likes, strict=True))
-        return [Tensor(value, (*lead, *like.groups)) for value, like in zip(values, likes, strict=True)]
+        return [
+            Tensor(cast(value, like.dtype), (*lead, *like.groups)) for value, like in zip(values, likes, strict=True)
+        ]
 
     first = joined([*carried, *[None] * (len(likes) - len(carried))])
     states = scanned(t, first, times, lambda step, state: joined(run(step, parted(state))))

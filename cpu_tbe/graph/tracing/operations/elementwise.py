@@ -79,11 +79,7 @@ def cast(t: Tracer, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor
     """With our attribute `exact`, a row is refused if the cast would change it."""
     if like is None and call["to"] not in DTYPES:
         raise Unsupported(f"it casts to ONNX type {call['to']}")
-    result = t.cast(x, dtype := like.dtype if like else np.dtype(DTYPES[call["to"]]))
-    if call.get("exact"):
-        is_same = t("equal", t.cast(result, x.dtype), x)
-        return t.checked(result, is_same, f"the model takes {dtype} here, which cannot hold that value")
-    return result
+    return (t.exactly if call.get("exact") else t.cast)(x, like.dtype if like else np.dtype(DTYPES[call["to"]]))
 
 
 def _softplus(t: Tracer, x: Tensor) -> Tensor:

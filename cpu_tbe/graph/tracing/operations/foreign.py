@@ -20,9 +20,8 @@ def foreign(t: Tracer, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         for axis in range(x.ndim):
             x = x.flat(axis)
         args.append(views.view(x.value, x.shape, [axis for axis, group in enumerate(x.groups) if group]))
-    lengths = {symbol.name: symbol.size for arg in args for symbol in arg.symbols}
     for number, result in enumerate(part.results):
-        groups = tuple(group_of(lengths[size] if isinstance(size, str) else size) for size in result.shape)
+        groups = tuple(group_of(t.lengths[size] if isinstance(size, str) else size) for size in result.shape)
         x = Tensor(make(Foreign(part, number), args, own_sizes(groups), np.dtype(result.dtype)), groups)
         if (axis := result.batch_axis) is not None and call.rows:
             x = Tensor(x.value, views.replaced(groups, axis, (call.rows, *groups[axis])))

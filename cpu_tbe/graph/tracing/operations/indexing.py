@@ -12,6 +12,7 @@ from cpu_tbe.graph.ir.sizes import Size, at_most, product
 from cpu_tbe.graph.ir.values import INT64
 from cpu_tbe.graph.tracing.known import is_known, known, numbers
 from cpu_tbe.graph.tracing.operations.base import Call, operation
+from cpu_tbe.graph.tracing.operations.masked_writes import Coordinates, written
 from cpu_tbe.graph.tracing.operations.rows import carried, is_own_number, scattered_rows, without_row_number
 from cpu_tbe.graph.tracing.tensor import Rows, Tensor, group_of, own_sizes
 from cpu_tbe.graph.tracing.tracer import Tracer
@@ -167,8 +168,10 @@ def scatter_elements(t: Tracer, call: Call, x: Tensor, index: Tensor, values: Te
 
 
 @operation("ScatterND")
-def scatter_nd(t: Tracer, call: Call, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
+def scatter_nd(t: Tracer, call: Call, x: Tensor, index: Tensor | Coordinates, values: Tensor) -> Tensor:
     reduction, shape = call.get("reduction", "none"), x.shape
+    if isinstance(index, Coordinates):
+        return written(t, x, index, values, reduction)
     places = [index.picked(-1, at) for at in range(numbers(t.sizes(index.shape[-1:]), "index")[0])]
     if places[0].rows and reduction == "none" and (result := scattered_rows(t, x, places, values)):
         return result

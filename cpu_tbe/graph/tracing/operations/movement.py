@@ -14,6 +14,7 @@ from cpu_tbe.graph.tracing.known import known, numbers
 from cpu_tbe.graph.tracing.operations.base import OPERATIONS, Call, operation
 from cpu_tbe.graph.tracing.operations.elementwise import DTYPES
 from cpu_tbe.graph.tracing.operations.indexing import gathered
+from cpu_tbe.graph.tracing.operations.masked_writes import Coordinates
 from cpu_tbe.graph.tracing.tensor import Tensor, counts_rows
 from cpu_tbe.graph.tracing.tracer import Tracer
 
@@ -40,6 +41,13 @@ def reshape(t: Tracer, call: Call, x: Tensor, shape: Tensor) -> Tensor:
     return x.reshaped(sizes)
 
 
+@operation("Transpose")
+def transpose(_t: Tracer, call: Call, x: Tensor | Coordinates) -> Tensor | Coordinates:
+    if isinstance(x, Coordinates):
+        return Coordinates(x.mask, x.is_transposed == (call.get("perm") == [0, 1]))
+    return x.transposed(call.get("perm") or range(x.ndim)[::-1])
+
+
 @operation("Flatten")
 def flatten(_t: Tracer, call: Call, x: Tensor) -> Tensor:
     axis = call.get("axis", 1)
@@ -53,6 +61,8 @@ def squeeze(_t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> T
 
 def split_sizes(t: Tracer, x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
     t.require_equal(sum(sizes), x.shape[axis])
+    for size in sizes:
+        t.require(at_most, 0, size, what="its sizes are not negative")
     return [x.sliced(axis, *part) for part in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)]
 
 
@@ -173,6 +183,5 @@ OPERATIONS.update(
     Expand=lambda t, _, x, shape: t.expanded(x, numbers(shape, "shape")),
     Shape=lambda t, call, x: t.sizes(x.shape[call.get("start") : call.get("end")]),
     Size=lambda _t, _, x: Tensor.of(number(product(x.shape))),
-    Transpose=lambda _t, call, x: x.transposed(call.get("perm") or range(x.ndim)[::-1]),
     Unsqueeze=lambda _t, call, x, axes=None: x.unsqueezed(*call.integers("axes", axes)),
 )

@@ -10,12 +10,19 @@ from cpu_tbe.graph.ir.functions import neutral
 from cpu_tbe.graph.ir.leaves import number
 from cpu_tbe.graph.ir.sequences import Kind, along
 from cpu_tbe.graph.ir.sizes import at_most, product
+from cpu_tbe.graph.ir.values import BOOL, INT64
 from cpu_tbe.graph.tracing.known import numbers
 from cpu_tbe.graph.tracing.operations.base import Call, operation
 from cpu_tbe.graph.tracing.operations.indexing import taken_along
+from cpu_tbe.graph.tracing.operations.masked_writes import count_of
 from cpu_tbe.graph.tracing.operations.rows import sorted_rows
 from cpu_tbe.graph.tracing.tensor import Tensor
 from cpu_tbe.graph.tracing.tracer import Tracer
+
+
+def _counted(t: Tracer, x: Tensor) -> Tensor:
+    """ONNX cannot add truths, but TorchScript's exporter may ask it to."""
+    return t.cast(x, INT64) if x.dtype == BOOL else x
 
 
 def _mean(t: Tracer, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -47,7 +54,10 @@ _REDUCTIONS: dict[str, Any] = {
 @operation(*_REDUCTIONS)
 def reduction(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> Any:
     axes = call.integers("axes", given) or ([] if call.get("noop_with_empty_axes") else list(range(x.ndim)))
-    return _REDUCTIONS[call.node.op](t, x, axes, bool(call.get("keepdims", 1)))
+    keep = bool(call.get("keepdims", 1))
+    if call.node.op == "ReduceSum" and len(axes) == x.ndim and (count := count_of(t, x)):
+        return count.unsqueezed(*range(x.ndim * keep))
+    return _REDUCTIONS[call.node.op](t, x if call.node.op in ("ReduceMax", "ReduceMin") else _counted(t, x), axes, keep)
 
 
 def _position_of(t: Tracer, extreme: str, x: Tensor, axis: int, is_last: bool = False) -> Tensor:
@@ -79,7 +89,7 @@ def top(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> tuple[
 
 @operation("CumSum", "CumProd")
 def running_total(t: Tracer, call: Call, x: Tensor, given: Tensor) -> Tensor:
-    axis = numbers(given, "axis")[0] % x.ndim
+    axis, x = numbers(given, "axis")[0] % x.ndim, _counted(t, x)
     size, name = x.shape[axis], "add" if call.node.op == "CumSum" else "mul"
     x = x.sliced(axis, size - 1, size, -1) if call.get("reverse") else x
     if call.get("exclusive"):

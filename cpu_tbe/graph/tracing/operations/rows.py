@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cpu_tbe.graph.definition import MixesSamples, Unsupported
+from cpu_tbe.graph.definition import MixesSamples
 from cpu_tbe.graph.ir import arithmetic, views
 from cpu_tbe.graph.ir.leaves import Count, number
 from cpu_tbe.graph.ir.sizes import Size, Symbol, substituted, symbols_of
 from cpu_tbe.graph.ir.values import BOOL, INT64, Value, in_order
 from cpu_tbe.graph.tracing.known import is_known, known
 from cpu_tbe.graph.tracing.operations.base import Call, operation
+from cpu_tbe.graph.tracing.operations.masked_writes import Coordinates, coordinates_of
 from cpu_tbe.graph.tracing.tensor import Rows, Tensor, own_sizes
 from cpu_tbe.graph.tracing.tracer import Tracer
 
@@ -78,12 +79,12 @@ def coordinates(t: Tracer, first: Tensor, sizes: tuple[Size, ...]) -> list[Tenso
 
 
 @operation("NonZero")
-def non_zero(t: Tracer, _: Call, x: Tensor) -> Tensor:
+def non_zero(t: Tracer, _: Call, x: Tensor) -> Tensor | Coordinates:
     if is_known(x):
         return t.constant(np.array(np.nonzero(known(x, "input")), np.int64))
     rows = x.rows
     if not rows or x.groups[0] != (rows,) or views.varying_axes(x.value):
-        raise Unsupported("the size of its result depends on the values")
+        return coordinates_of(t, x)
     present = arithmetic.cast(views.arranged(x.value, []), BOOL)
     present = arithmetic.apply("min", present, rows.present) if rows.present else present
     if (rows, present) not in t.subsets:
@@ -108,6 +109,8 @@ def scattered_rows(t: Tracer, x: Tensor, places: list[Tensor], values: Tensor) -
     for found, wanted in zip(places, expected, strict=True):
         found = found.reshaped(wanted.shape) if own_sizes(found.groups) == own_sizes(wanted.groups) else found
         if found.value is not arithmetic.cast(wanted.value, INT64):
+            if source is rows and len(places) > 1:  # perhaps to places in each row's own share
+                return None
             raise MixesSamples("it writes to computed places of the batch")
     values = values.reshaped([source.size, *x.shape[1:]])
     values = values if values.rows else t.with_rows(values, 0, source)
