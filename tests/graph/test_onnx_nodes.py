@@ -11,6 +11,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 from cpu_tbe.graph.definition import OWN_ROW, Graph, Input, MixesSamples, Node, Output, Unsupported
+from cpu_tbe.graph.ir.functions import DTYPES
 from cpu_tbe.graph.ir.interpreter import Interpreter
 from cpu_tbe.graph.tracing.operations import OPERATIONS
 from cpu_tbe.graph.tracing.trace import Run, trace
@@ -25,7 +26,6 @@ REFUSED = {
 }
 # PyTorch refuses these too, and a length of 0 must not read the last step.
 CONSTANT_POSITIONS = r"(gather|scatter)_elements_.*(negative_indices|mean)"
-_TYPES = {
     np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
 }  # 16-bit floats are computed as float32
 _KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
@@ -50,7 +50,7 @@ def cases():
         nodes = case.model.graph.node
         inputs, outputs = ([_array(x) for x in side] for side in case.data_sets[0])
         has_operators = all(node.op_type in {*OPERATIONS, "Constant"} and not node.domain for node in walk(nodes))
-        if has_operators and all(not isinstance(x, list) and x.dtype in _TYPES for x in inputs + outputs):
+        if has_operators and all(not isinstance(x, list) and x.dtype in DTYPES for x in inputs + outputs):
             found[nodes[0].op_type if len(nodes) == 1 else "several"].append(Case(case, inputs, outputs))
     return found
 

@@ -215,6 +215,7 @@ INDEPENDENT = {
     "while": lambda m, x, h, n, p: while_steps(x),
     "pairs of steps": lambda m, x, h, n, p: F.pad(x, (0, 0, 0, x.size(1) % 2)).view(x.size(0), -1, 2 * DIM).amax(1),
     "some of the top": lambda m, x, h, n, p: top_of(x),
+    "small softplus": lambda m, x, h, n, p: F.softplus(x[:, 0] * 10 - 20).log(),
     "one hot": lambda m, x, h, n, p: F.one_hot(h, ITEMS).float().mean(1),
 }
 
@@ -231,7 +232,18 @@ def first_row_written(m, x, h, n, p):
     return p
 
 
+def unless_any(mask_of):
+    def compute(m, x, h, n, p):
+        mask, result = mask_of(h, n), x.clone()
+        result[mask] = 0 if mask.ndim > 1 else x[mask] * 2
+        return result.sum(1) * (mask.sum() > 0) if mask.ndim > 1 else result.sum(1) * mask.any()
+
+    return compute
+
+
 MIXING = {
+    "filtered rows, if any": unless_any(lambda h, n: n > 2),
+    "written, if any": unless_any(lambda h, n: (h > 0)[..., None].expand(-1, -1, DIM)),
     "mean": lambda m, x, h, n, p: p - p.mean(),
     "largest": lambda m, x, h, n, p: p / (p / 1000).abs().max().clamp(min=5),
     "softmax": lambda m, x, h, n, p: p.softmax(0),
@@ -280,7 +292,7 @@ def assert_scores(net, found, run):
 # `torch.export` cannot take the first, or writes a broken graph. It is slow, so by default it gets only the second.
 NOT_FOR_EXPORT = "rnn|both ways|packed|scripted|repeated rows|joined rows|branch|counter|while|some of"
 NOT_FOR_EXPORT += "|pooling|halves|pairs of|padded"
-FOR_EXPORT = "flipped|write|filtered rows|last by rows|window"
+FOR_EXPORT = "flipped|writ|filtered rows|last by rows|window"
 # The least and the most, if not any. TorchScript writes the example's length into nn.MultiheadAttention.
 LIMITS = {"positions": (1, POSITIONS), "positions from the end": (1, POSITIONS), "padded at the end": (1, POSITIONS)}
 LIMITS |= {"top": (2, ANY), "attention script": (6, 6), "attention weights script": (6, 6)}

@@ -11,7 +11,7 @@ from cpu_tbe.graph.ir import arithmetic, views
 from cpu_tbe.graph.ir.arithmetic import Check, Map
 from cpu_tbe.graph.ir.leaves import Constant, Read, Weight, number, positions
 from cpu_tbe.graph.ir.sizes import Size, Symbol, at_most, count, divided, largest, product, substituted, symbols_of
-from cpu_tbe.graph.ir.values import DType, Value, in_order, make
+from cpu_tbe.graph.ir.values import FLOAT32, DType, Value, in_order, make
 from cpu_tbe.graph.tracing.tensor import Factor, Group, Rows, Tensor, counts_rows, group_of, own_sizes, size_of
 from cpu_tbe.system.arrays import Array
 
@@ -207,7 +207,7 @@ class Tracer:
     def __call__(self, name: str, *operands: Tensor | float) -> Tensor:
         """An elementwise function. Plain numbers take the type of the tensors."""
         plain = name == "where"  # its first operand is a truth
-        dtype = np.result_type(*[x.dtype for x in operands[plain:] if isinstance(x, Tensor)] or [np.float32])
+        dtype = np.result_type(*[x.dtype for x in operands[plain:] if isinstance(x, Tensor)] or [FLOAT32])
         given = [self.cast(x, dtype) if isinstance(x, Tensor) else self.constant(x, dtype) for x in operands[plain:]]
         tensors = self.aligned(*[x for x in operands[:plain] if isinstance(x, Tensor)], *given)
         return tensors[0].holding(arithmetic.apply(name, *(x.value for x in tensors)))
@@ -221,7 +221,7 @@ class Tracer:
     def if_reached(self, x: Tensor, other: Any) -> Tensor:
         """`other` for a row that takes another branch, or was filtered out. What is computed for it must not fail."""
         value = x.value
-        for truth in filter(None, [*self.conditions, x.rows and x.rows.present]):
+        for truth in filter(None, [*self.conditions, x.rows.present if x.rows else None]):
             value = arithmetic.apply("where", views.view(truth, value.shape, ()), value, other)
         return x.holding(value)
 

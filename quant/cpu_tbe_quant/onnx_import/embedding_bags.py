@@ -41,7 +41,7 @@ class _Loop(NamedTuple):
     mode: Mode
     padding: int | None
     bounds: Operand  # each bag's start, and then the last one's end
-    count: Operand
+    bags: Operand  # how many; or None, if one for each bound but the last
 
 
 def _bare(term: Any, *wrappers: str) -> Any:
@@ -71,7 +71,7 @@ class _Reader:
             case int():
                 return self._size(x) in (size, None)
             case Term("Size" | "Shape", (other,)) | Term("At", (Term("Shape", (other,)), 0)):
-                return _bare(other, "Reshape") == _bare(x, "Reshape")
+                return bool(_bare(other, "Reshape") == _bare(x, "Reshape"))
         return False
 
     def _is_all(self, x: Any, number: int) -> bool:
@@ -117,8 +117,8 @@ class _Reader:
                 return None
         match start, stop:
             case Term("At", (bounds, first)), Term("At", (stops, second)) if first is step and second is step:
-                starts, ends = self._terms.array(bounds), self._terms.array(stops)
-                follows = starts is not None and ends is not None and np.array_equal(starts[1:], ends)
+                lows, highs = self._terms.array(bounds), self._terms.array(stops)
+                follows = lows is not None and highs is not None and np.array_equal(lows[1:], highs)
                 if (follows or stops is self._terms.of("Slice", bounds, 1, END)) and self._is_size(count, stops):
                     return _Loop(
                         table, ids, weights, _MODES[op], None, bounds, count if isinstance(count, int) else None
@@ -201,13 +201,13 @@ class _Reader:
 
     def _offsets(self, loop: _Loop) -> tuple[Operand, bool] | None:
         """And whether they include the last."""
-        if (bounds := self._terms.array(loop.bounds)) is not None:
-            return (loop.bounds, True) if loop.count == len(bounds) - 1 else None
-        match loop.bounds, loop.count:
+        if (listed := self._terms.array(loop.bounds)) is not None:
+            return (loop.bounds, True) if loop.bags == len(listed) - 1 else None
+        match loop.bounds, loop.bags:
             case Term("Concat", (offsets, end)), count if self._is_size(end, loop.ids):
                 if count is None or self._is_size(count, offsets):
                     return offsets, False
-        match loop.count:
+        match loop.bags:
             case Term("Sub", (size, 1)):
                 total = size
             case count:
@@ -232,7 +232,8 @@ class _Reader:
         names: list[Any] = [None if term is None else self._terms.name(term) for term in terms]
         if names.count(None) > terms.count(None):
             return None
-        return EmbeddingBag(value, *names[:4], loop.mode, loop.padding, has_last, names[4], is_fixed)
+        table, ids, starts, weights, each = names
+        return EmbeddingBag(value, table, ids, starts, weights, loop.mode, loop.padding, has_last, each, is_fixed)
 
 
 def read_embedding_bags(source: Source) -> list[EmbeddingBag]:

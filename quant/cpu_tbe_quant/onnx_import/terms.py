@@ -21,7 +21,8 @@ from cpu_tbe_quant.onnx_import.source import Source, attribute
 
 END = 2**63 - 1  # of a slice that goes to the end
 _WRAPPERS = ("Reshape", "Unsqueeze", "Squeeze", "Cast", "CastLike")
-_DEFAULTS = {("axis", 0), ("start", 0), ("allowzero", 0), ("allowzero", 1), ("noop_with_empty_axes", 0)}
+_DEFAULTS: set[tuple[str, Any]] = {("axis", 0), ("start", 0), ("allowzero", 0), ("allowzero", 1)}
+_DEFAULTS |= {("noop_with_empty_axes", 0)}
 _DEFAULTS |= {("keepdims", 1), ("saturate", 1), ("new_axis", 0), ("reduction", b"none"), ("dtype", TensorProto.FLOAT)}
 
 
@@ -73,7 +74,7 @@ class Terms:
         return term.args[0] if isinstance(term, Term) and term.op == "Given" else self._names.get(term)
 
     def array(self, term: Operand) -> Array | None:
-        return np.array([term]) if isinstance(term, int) else term and term.array
+        return np.array([term]) if isinstance(term, int) else term.array if term else None
 
     def of(self, op: str, *args: Any, is_number: bool = False) -> Term:
         in_loop = op == "Variable" or any(isinstance(arg, Term) and arg.in_loop for arg in args)
@@ -158,7 +159,7 @@ class Terms:
                 return self.of("At", x, at, is_number=True)
             case ("Gather", Term("Shape", (x,)), int(axis)) if axis >= 0:
                 return self.of("At", self.of("Shape", x), axis, is_number=True)
-            case ("Shape", x, ("end", end), ("start", axis)) if end == axis + 1 > 0:
+            case ("Shape", x, ("end", end), ("start", int(axis))) if end == axis + 1 > 0:
                 return self.of("At", self.of("Shape", x), axis, is_number=True)
             case "Shape", _, ("end", 0):
                 return self._constant(node.output[0], np.empty(0, np.int64))

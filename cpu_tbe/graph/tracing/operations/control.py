@@ -60,6 +60,8 @@ _Step: TypeAlias = Callable[
 def loop(t: Tracer, call: Call, count: Tensor | None, truth: Tensor | None, *firsts: Any) -> tuple[Any, ...]:
     going, times = truth or t.constant(True), numbers(count, "count")[0] if count else UNBOUNDED
     carried, outputs = list(firsts), []
+    if counts_rows(times):
+        raise Unsupported("it loops over the batch")
     for step in itertools.count():
         left = least(times - step, _steps_left(going.value))
         if at_most(left, 0):

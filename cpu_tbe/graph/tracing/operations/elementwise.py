@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,7 @@ def divide(t: Tracer, call: Call, x: Tensor, y: Tensor) -> Tensor:
 
 @operation("Pow")
 def power(t: Tracer, _: Call, x: Tensor, y: Tensor) -> Tensor:
-    exponent = uniform(y.value) if y.ndim <= x.ndim and not any(y.groups) else None
+    exponent: Any = uniform(y.value) if y.ndim <= x.ndim and not any(y.groups) else None
     if exponent in range(1, _MAX_MULTIPLIED_POWER + 1):
         return functools.reduce(functools.partial(t, "mul"), [x] * int(exponent))
     if x.dtype.kind == "f" and exponent in (0.5, -0.5, -1, -2):
@@ -83,7 +84,9 @@ def cast(t: Tracer, call: Call, x: Tensor, like: Tensor | None = None) -> Tensor
 
 
 def _softplus(t: Tracer, x: Tensor) -> Tensor:
-    return t("add", t("relu", x), t("log", t("add", t("exp", t("neg", t("abs", x))), 1.0)))
+    """It gives back what adding 1 rounds away, which is all of a small result."""
+    total = t("add", small := t("exp", t("neg", t("abs", x))), 1.0)
+    return t("add", t("relu", x), t("add", t("log", total), t("sub", small, t("sub", total, 1.0))))
 
 
 def _below_zero(t: Tracer, x: Tensor, negative: Tensor) -> Tensor:

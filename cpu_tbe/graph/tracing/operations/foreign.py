@@ -23,10 +23,10 @@ def foreign(t: Tracer, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
     for number, result in enumerate(part.results):
         groups = tuple(group_of(t.lengths[size] if isinstance(size, str) else size) for size in result.shape)
         x = Tensor(make(Foreign(part, number), args, own_sizes(groups), np.dtype(result.dtype)), groups)
-        if (axis := result.batch_axis) is not None and call.rows:
-            x = Tensor(x.value, views.replaced(groups, axis, (call.rows, *groups[axis])))
-        elif axis is not None:
-            spread = t.expanded(x.unsqueezed(axis), (*x.shape[:axis], call.batch, *x.shape[axis:]))
-            x = spread.reshaped(views.replaced(x.shape, axis, call.batch * x.shape[axis]))
+        if (at := result.batch_axis) is not None and call.rows:
+            x = Tensor(x.value, views.replaced(groups, at, (call.rows, *groups[at])))
+        elif at is not None:
+            spread = t.expanded(x.unsqueezed(at), (*x.shape[:at], call.batch, *x.shape[at:]))
+            x = spread.reshaped(views.replaced(x.shape, at, call.batch * x.shape[at]))
         results.append(x)
     return tuple(results)

@@ -68,6 +68,7 @@ def gathered(t: Tracer, x: Tensor, index: Tensor, axis: int) -> Tensor:
         raise MixesSamples("it gives each row the positions of every other")
     size, inner = x.shape[axis], index.value
     groups = views.replaced(x.groups, axis, *index.groups)
+    count: Size
     if not inner.shape and is_known(Tensor(inner, ())):
         (first,) = numbers(Tensor(inner, ()), "index")
         first, count = first + size if at_most(first, -1) else first, 1
@@ -164,7 +165,7 @@ def scatter_elements(t: Tracer, call: Call, x: Tensor, index: Tensor, values: Te
     if views.replaced(x.shape, axis) != views.replaced(index.shape, axis):
         raise Unsupported("it scatters into a part of a tensor")
     index = _inside(t, index, x.shape[axis], False)
-    return _placed(t, *(each.moved(axis, -1) for each in (x, index, values)), reduction).moved(-1, axis)
+    return _placed(t, x.moved(axis, -1), index.moved(axis, -1), values.moved(axis, -1), reduction).moved(-1, axis)
 
 
 @operation("ScatterND")

@@ -49,6 +49,7 @@ def _windows(t: Tracer, call: Call, x: Tensor, size: Sequence[Size], filler: flo
         if (places := (x.shape[axis] - span) // stride + 1) == 1:
             x = x.sliced(axis, 0, count, gap).unsqueezed(axis).moved(axis + 1, -2)
         else:
+            assert isinstance(count, int)  # a window of a length that varies is the whole axis
             x = t.stack([x.sliced(axis, at * gap, places, stride) for at in range(count)], -2)
     return x
 

@@ -31,7 +31,7 @@ def _truths(value: Value) -> Value:
 
 
 def coordinates_of(t: Tracer, mask: Tensor) -> Coordinates:
-    t.counts.setdefault(_truths(mask.value), Symbol("true elements", "batch", 2).size)
+    t.counts.setdefault(_truths(mask.value), Symbol("true elements", "batch").size)
     return Coordinates(t.cast(mask, BOOL))
 
 

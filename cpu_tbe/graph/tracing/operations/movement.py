@@ -77,9 +77,7 @@ def split(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> tupl
 def _from_start(position: Size, size: Size) -> Size:
     if at_most(0, position):
         return size if at_most(UNBOUNDED, position) else position
-    if at_most(position, 0):
-        return position + size
-    raise Unsupported(f"it cuts at {position}, which may count from either end")
+    return position + size
 
 
 @operation("Slice")
@@ -89,8 +87,9 @@ def take_slice(t: Tracer, call: Call, x: Tensor, *given: Tensor | None) -> Tenso
     for at, (start, end) in enumerate(zip(starts or (), ends or (), strict=True)):
         axis, step = axes[at] if axes else at, steps[at] if steps else 1
         size = x.shape[axis]
-        if symbols_of(start) and not at_most(0, start):
-            t.require(at_most, start, -1, what="it counts from the end")
+        for position in (start, end):
+            if not at_most(0, position):  # -0 would count from the start
+                t.require(at_most, position, -1, what="it counts from the end")
         start, end = _from_start(start, size), _from_start(end, size)
         if step > 0:
             first, last = clamped(start, 0, size), clamped(end, 0, size)

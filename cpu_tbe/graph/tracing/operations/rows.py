@@ -88,7 +88,7 @@ def non_zero(t: Tracer, _: Call, x: Tensor) -> Tensor | Coordinates:
     present = arithmetic.cast(views.arranged(x.value, []), BOOL)
     present = arithmetic.apply("min", present, rows.present) if rows.present else present
     if (rows, present) not in t.subsets:
-        t.subsets[rows, present] = t.new_rows(Symbol("rows kept", "batch", 2).size, present)
+        t.subsets[rows, present] = t.new_rows(Symbol("rows kept", "batch").size, present)
     places = coordinates(t, Tensor(number(rows.number.size), ((t.subsets[rows, present],),)), x.shape[1:])
     stacked = t.stack(places, 0)
     return Tensor(stacked.value, (stacked.groups[0], tuple(f for group in stacked.groups[1:] for f in group)))
