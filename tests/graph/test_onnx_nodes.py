@@ -26,8 +26,6 @@ REFUSED = {
 }
 # PyTorch refuses these too, and a length of 0 must not read the last step.
 CONSTANT_POSITIONS = r"(gather|scatter)_elements_.*(negative_indices|mean)"
-    np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]
-}  # 16-bit floats are computed as float32
 _KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
 
 
@@ -43,7 +41,7 @@ def _array(x):
 
 @functools.cache
 def cases():
-    """By operator. A function that is spelled out in several operators counts as "several"."""
+    """By operator, without 16-bit floats. A function that is spelled out in several operators counts as "several"."""
     with warnings.catch_warnings(action="ignore"):
         everything, found = collect_testcases(), defaultdict(list)
     for case in everything:
