@@ -108,9 +108,9 @@ class Emitter:
         return self.call("llvm.smin.i64", I64, [left, right])
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        start, stop = (I64(bound) if isinstance(bound, int) else bound for bound in (start, stop))
-        with cgutils.for_range_slice(self.ir, start, stop, I64(step)) as (index, _):
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        start, stop, step = (I64(bound) if isinstance(bound, int) else bound for bound in (start, stop, step))
+        with cgutils.for_range_slice(self.ir, start, stop, step) as (index, _):
             yield index
 
     def in_steps(self, count: int, step: int, body: Callable[[Value, int], None]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir
 
-from cpu_tbe.codegen.byte_products import LARGEST_SUM, add_byte_products
+from cpu_tbe.codegen.integer_products import LARGEST_SUM, add_byte_products
 from cpu_tbe.codegen.target import Target
 from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like
 from cpu_tbe.formats import Format

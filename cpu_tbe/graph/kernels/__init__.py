@@ -1,6 +1,5 @@
-"""A kernel for each kind of step, with the table of addresses that drives it.
+"""Vector code for the operations. Each kernel takes its sizes and strides as it runs, so all models share a few.
 
-Samples run in blocks, one in each vector lane: an element is then a cache line, and no kernel needs a shuffle or a
-tail. What all samples share is kept as single floats. A lone sample runs on single floats too, with its vectors across
-elements. Both ways do the same arithmetic in the same order, so a result's bits do not depend on its batch.
+A row runs either alone, with vectors along one of its own axes, or in a **block** of up to 16 rows for each group,
+with one row in each lane. Both sum in the same order, so a result does not depend on its batch.
 """

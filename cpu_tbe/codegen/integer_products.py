@@ -1,4 +1,4 @@
-"""Sums of products of unsigned and signed bytes, which come out the same on every CPU."""
+"""Sums of products of 8-bit and 16-bit integers, which come out the same on every CPU."""
 
 from collections.abc import Sequence
 
@@ -38,3 +38,16 @@ def add_byte_products(e: Emitter, total: Value, unsigned: Sequence[Value], signe
             right = b.ashr(b.shl(y, constant_like(x, 24 - shift)), constant_like(x, 24))
             total = b.add(total, b.mul(left, right))
     return total
+
+
+def add_word_products(e: Emitter, total: Value, left: Value, right: Value) -> Value:
+    """Adds to each 32-bit lane the products of its two signed halves."""
+    b, lanes = e.ir, lanes_of(total)
+    pair = [b.bitcast(x, ir.VectorType(I16, 2 * lanes)) for x in (left, right)]
+    if e.target.byte_products == "vnni":
+        return e.call(f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", total.type, [total, left, right])
+    if e.target.byte_products == "avx2" and lanes == _AVX2_LANES:
+        return b.add(total, e.call("llvm.x86.avx2.pmadd.wd", total.type, pair))
+    # Each CPU's own instruction is found in this spelling.
+    products = b.mul(*(b.sext(x, ir.VectorType(I32, 2 * lanes)) for x in pair))
+    return b.add(total, b.add(*(e.take(products, range(first, 2 * lanes, 2)) for first in (0, 1))))
