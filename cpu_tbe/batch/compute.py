@@ -1,6 +1,5 @@
 """Computing a chunk's outputs and embeddings, with bad rows listed and not raised."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +8,13 @@ import pyarrow as pa
 
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import PinnedModel
-from cpu_tbe.errors import BadId, ConfigError
-from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.inputs.columns import Column
 from cpu_tbe.inputs.nested_lists import flattened, nested_shapes
+from cpu_tbe.model.faults import describe_not_finite
 from cpu_tbe.model.model import Model
-from cpu_tbe.system.arrays import Array, Ints
+from cpu_tbe.system.arrays import Array
 
 Faults = dict[int, tuple[str | None, str]]  # a bad row -> the column at fault, and the problem
-_PLACE = re.compile(r"column '(.*?)', row \d+: (.*)")
 
 
 class Computed(NamedTuple):
@@ -33,46 +30,16 @@ def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -
         if name in columns:
             columns = columns | {name: _flat(name, columns[name], shape, faults)}
     batch = model.encode(columns, None, names, keep_faults=True, embeddings=bool(outputs.dims))
-    faults = {fault.row: (fault.column, fault.problem) for fault in batch.faults} | faults
-    try:
-        values, of_keys, unknown_keys = _run(outputs, model, batch)
-        faults = of_keys | faults
-    except (BadId, ConfigError):  # an imported graph can refuse a row too: for an id that it computes, or its length
-        values = _run(outputs, model, batch.take(np.empty(0, np.int64))).values
-        values = {name: np.zeros((batch.size, *array.shape[1:]), array.dtype) for name, array in values.items()}
-        rows = np.setdiff1d(np.arange(batch.size), list(faults))
-        unknown_keys = _run_halves(outputs, model, batch, rows, values, faults)
+    result = model.run(batch, names, embeddings=bool(outputs.dims), check=False, keep_faults=True)
+    values = {column.name: result.outputs[name] for name, column in outputs.head.items()}
+    values |= {f"{name}_embedding": result.embeddings[name] for name in outputs.dims}
+    faults = {fault.row: (fault.column or None, fault.problem) for fault in result.faults} | faults
     pinned.check_unchanged()
     for name, array in values.items():
         if not np.isfinite(array).all():
             for row in np.nonzero(~np.isfinite(array))[0].tolist():
-                faults.setdefault(row, (None, f"its {name} overflows {array.dtype}"))
-    return Computed(values, faults, batch.unknown_values + unknown_keys)
-
-
-def _run(outputs: Outputs, model: Model, batch: Batch) -> Computed:
-    result = model.run(batch, list(outputs.head), embeddings=bool(outputs.dims), check=False, keep_faults=True)
-    values = {column.name: result.outputs[name] for name, column in outputs.head.items()}
-    values |= {f"{name}_embedding": result.embeddings[name] for name in outputs.dims}
-    return Computed(values, {fault.row: (fault.column, fault.problem) for fault in result.faults}, result.unknown_keys)
-
-
-def _run_halves(
-    outputs: Outputs, model: Model, batch: Batch, rows: Ints, values: dict[str, Array], faults: Faults
-) -> int:
-    """Fills in these rows' values, splitting them until each one that is refused stands alone. Counts unknown keys."""
-    try:
-        found = _run(outputs, model, batch.take(rows))
-        for name, array in found.values.items():
-            values[name][rows] = array
-        faults.update({int(rows[row]): fault for row, fault in found.faults.items()})
-        return found.unknown_values
-    except (BadId, ConfigError) as error:
-        if len(rows) <= 1:
-            place = _PLACE.fullmatch(str(error))
-            faults.update(dict.fromkeys(rows.tolist(), (place[1], place[2]) if place else (None, str(error))))
-            return 0
-    return sum(_run_halves(outputs, model, batch, half, values, faults) for half in np.array_split(rows, 2))
+                faults.setdefault(row, (None, describe_not_finite(f"its {name}", array[row])))
+    return Computed(values, faults, batch.unknown_values + result.unknown_keys)
 
 
 def _with_empty_bags(outputs: Outputs, model: Model, named: dict[str, Column]) -> dict[str, Column]:

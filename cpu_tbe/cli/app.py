@@ -15,7 +15,6 @@ COMPILED_AHEAD = {
         "cpu_tbe_server.protocols.v2.tensors",
         "cpu_tbe.graph.runtime",
         "cpu_tbe_server.service.merging",
-        "cpu_tbe.graph.lookups",
         "cpu_tbe.inputs.from_python",
     ),
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cpu_tbe.cli.app import app
-from cpu_tbe.errors import StorageError, printable, unknown
+from cpu_tbe.errors import StorageError, printable
 
 if TYPE_CHECKING:
     from cpu_tbe.model.model import Model
@@ -29,19 +29,12 @@ def modules_with_loops() -> Iterator[str]:
 
 
 def _warm_model(model: "Model", contexts: list[str]) -> None:
-    from cpu_tbe.graph.lookups import RequestKind
-
     model.warm()
-    inputs, choices = model.definition.inputs, [(name,) for name in model.outputs]
     for context in [set(), *({name.strip() for name in columns.split(",")} for columns in contexts)]:
-        if absent := context.difference(inputs.used_columns()):
-            raise unknown("column for --context:", min(absent), inputs.used_columns())
-        shared = [~number for number, column in enumerate(inputs.dense_columns) if column in context]
-        shared += [number for number, name in enumerate(inputs.features) if context.issuperset(inputs.columns_of(name))]
-        for outputs in dict.fromkeys([model.default_outputs, *choices]) if choices else ():
-            features, dense = model.needs(outputs)[:2]
-            read = tuple(sorted(number for number in shared if number in features or ~number in dense))
-            model._head().warm(RequestKind(features, read, dense, (), outputs))
+        for outputs in (
+            dict.fromkeys([model.default_outputs, *((name,) for name in model.outputs)]) if model.outputs else ()
+        ):
+            model.warm_for(outputs, context)
 
 
 @app.command()

@@ -63,6 +63,7 @@ class TBE:
         output: Literal["fp32", "fp16", "bf16"] = "fp32",
         on_bad_id: Literal["raise", "skip"] = "raise",
         _lock: SequenceLock | None = None,
+        _head: HeadStore | None = None,
     ) -> None:
         self._tables = _by_name(tables, Table)
         listed = tuple(_by_name(map(Feature, self._tables) if features is None else features, Feature).values())
@@ -97,7 +98,7 @@ class TBE:
         self._total_dim = int(plan.dims.sum())
         self._pools_all = not plan.unpooled.any()
         self._skipped_rows = self._evicted_keys = 0
-        self.head_store: HeadStore | None = None  # of the model that it is part of
+        self.head_store = _head  # of the model that it is part of
         self._counting = threading.Lock()
 
     @property

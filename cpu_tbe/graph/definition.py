@@ -42,7 +42,7 @@ class Body(_Stored, frozen=True):
 class Input(_Stored, frozen=True):
     """A value that each sample brings, with the batch as its first axis.
 
-    "int", "bool", "float" and "double" are a feature's own values, "pooled" is its pooled rows, and "dense" is a dense column.
+    "pooled" is a feature's pooled rows, "dense" is a dense column, and the other kinds are a feature's own values.
     """
 
     name: str

@@ -1,150 +1,238 @@
-"""A graph, ready to run: it compiles a program for each kind of request when it first sees one."""
+"""A graph, ready to run: it plans a program for each kind of request when it first sees one."""
 
 import itertools
-import math
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple, cast
 
+import msgspec
 import numpy as np
+import xxhash
 
-from cpu_tbe.graph.definition import Graph, Input
-from cpu_tbe.graph.lookups import RequestKind, Sources
-from cpu_tbe.graph.onnx_runtime import OnnxPart
+from cpu_tbe.errors import InvalidInput
+from cpu_tbe.graph import passes
+from cpu_tbe.graph.definition import FOREIGN, Graph, Input, MixesSamples, Unsupported
+from cpu_tbe.graph.ir.arithmetic import is_layer
+from cpu_tbe.graph.ir.leaves import Read
+from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, largest
+from cpu_tbe.graph.ir.values import DType, Value, in_order, is_fixed
+from cpu_tbe.graph.ir.views import under, varying_axes
+from cpu_tbe.graph.lowering.code import Given
+from cpu_tbe.graph.onnx_runtime import session_of
+from cpu_tbe.graph.passes.layers import weight_of
+from cpu_tbe.graph.passes.need import keep_needed
+from cpu_tbe.graph.passes.tile import has_two_lengths
 from cpu_tbe.graph.program import Program
-from cpu_tbe.graph.rewrites import prune
-from cpu_tbe.graph.steps import Column, Linear, Step
-from cpu_tbe.graph.trace import trace
+from cpu_tbe.graph.tracing.trace import Trace, trace
 from cpu_tbe.graph.weights import Weights
-from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe.system.arrays import Array
 
-_NARROWEST_INT8 = 64  # inputs and outputs; below it, scaling costs about what the products save
-# Past either, the program that has gone unused for longest is dropped, and compiled again if need be.
-MAX_PROGRAMS, _MAX_KEPT_ELEMENTS = 256, 1 << 25
+_NARROWEST_INTEGER_LAYER = 64  # inputs and outputs; below it, scaling costs about what the products save
+MAX_PROGRAM_BYTES = 64 << 20  # past it, those that have gone unused for longest are dropped
+MAX_ATTENDED_LENGTH = 16_384  # where the work grows with its square
 
 
 class HeadGraph(NamedTuple):
-    """The dense part of a model. With `onnx`, the graph only looks up what that part reads."""
+    """The dense part of a model."""
 
     graph: Graph
     tensors: Mapping[str, Array]
-    onnx: OnnxPart | None = None
 
 
-class _Signature(NamedTuple):
-    width: int
-    inputs: frozenset[str]  # by name
+@dataclass(frozen=True)
+class Sources:
+    """How a graph's names are found in a model."""
+
+    features: tuple[str, ...] = ()
+    no_row: frozenset[str] = frozenset()  # the features whose -1 stands for a missing or unknown value
+    pooled: tuple[str, ...] = ()  # the TBE's first features
+    tables: tuple[str, ...] = ()  # that its others sum, one each
+
+
+class RequestKind(NamedTuple):
+    """All that decides which program a batch needs. Features and dense columns go by their numbers in the model."""
+
+    features: tuple[int, ...]
+    shared: tuple[int, ...]
+    dense: tuple[int, ...]
+    outputs: tuple[str, ...]
+
+
+def traced(graph: Graph, tensors: Mapping[str, Array]) -> Trace:
+    """A stored graph has been proven, so where its batch cannot be followed, copies of one row can stand for it."""
+    try:
+        return trace(graph, tensors)
+    except (MixesSamples, Unsupported):
+        if graph.batch < 2:
+            raise
+    return trace(graph, tensors, copies=True)
+
+
+def _planned(
+    graph: Graph, roots: Sequence[Value], shared: frozenset[str | int], lengths: Mapping[Symbol, Size], plain: bool
+) -> list[Value]:
+    *_, (_, values) = passes.run_passes(passes.for_one_kind(graph, shared, lengths, plain), roots)
+    return values
+
+
+class _Compiled:
+    """All that does not depend on the weights' values, and so outlives a refresh to the same graph."""
+
+    def __init__(self, graph: Graph, tensors: Mapping[str, Array], no_row: frozenset[str]) -> None:
+        self.trace = traced(graph, tensors)
+        *_, (_, values) = passes.run_passes(passes.for_every_request(graph, no_row), list(self.trace.outputs.values()))
+        self.outputs = dict(zip(self.trace.outputs, values, strict=True))
+        self.programs: dict[RequestKind, Program] = {}
+        self.listing, self.uses = threading.Lock(), itertools.count()
+
+
+_compiled: weakref.WeakValueDictionary[tuple[int, Sources], _Compiled] = weakref.WeakValueDictionary()
+
+
+def _digest(graph: Graph, tensors: Mapping[str, Array]) -> int:
+    digest, weights = xxhash.xxh3_128(msgspec.json.encode(graph)), set(graph.weights)
+    weights.update(
+        name
+        for node in graph.nodes
+        if node.op == FOREIGN
+        for name in (node.attributes["model"], *node.attributes.get("weights", ()))
+    )
+    for name, tensor in sorted(tensors.items()):
+        digest.update(
+            repr((name, tensor.dtype.str, tensor.shape if name in graph.weights else ())).encode(errors="replace")
+        )
+        digest.update(b"" if name in weights else repr(tensor.shape).encode() + tensor.tobytes())
+    return digest.intdigest()
 
 
 class Network:
-    def __init__(self, dense: HeadGraph, sources: Sources) -> None:
-        self.graph, self.tensors, self.onnx = dense
+    def __init__(self, dense: HeadGraph, sources: Sources = Sources()) -> None:  # noqa: B008
+        self.graph, self.tensors = dense
         self._sources = sources
-        self._programs: dict[RequestKind, Program] = {}
-        self._listing, self._uses = threading.Lock(), itertools.count()
         self.usual: RequestKind | None = None  # its program is never dropped
 
     @cached_property
-    def _signatures(self) -> dict[str, _Signature]:
-        if self.onnx:
-            everything = frozenset(input.name for input in self.graph.inputs)
-            return {name: _Signature(width, everything) for name, width in self.onnx.widths.items()}
-        traced, found = trace(self.graph, self.tensors, self.graph.lengths, list(self.graph.outputs)), {}
-        for name, elements in traced.outputs.items():
-            columns = [step for step in prune(traced.tracer, elements) if isinstance(step, Column)]
-            found[name] = _Signature(elements.size, frozenset(column.input.name for column in columns))
-        return found
+    def _compiled(self) -> _Compiled:
+        key = _digest(self.graph, self.tensors), self._sources
+        return _compiled.get(key) or _compiled.setdefault(
+            key, _Compiled(self.graph, self.tensors, self._sources.no_row)
+        )
+
+    @property
+    def trace(self) -> Trace:
+        return self._compiled.trace
 
     @cached_property
     def widths(self) -> dict[str, int]:
-        """How many values each output has for one sample."""
-        return {name: signature.width for name, signature in self._signatures.items()}
+        """How many values each output has for one row."""
+        return {name: cast(int, value.shape[0]) for name, value in self.trace.outputs.items()}
+
+    @cached_property
+    def dtypes(self) -> dict[str, DType]:
+        return {name: value.dtype for name, value in self.trace.outputs.items()}
+
+    @cached_property
+    def lengths(self) -> dict[str, tuple[int, int]]:
+        """The least and the most of each length that varies."""
+        squares = [value for value in in_order(self.trace.outputs.values(), is_fixed) if has_two_lengths(value)]
+        attended = {symbol for value in squares for symbol in value.symbols}
+        return {
+            name: (largest(x.low), min(largest(x.high), MAX_ATTENDED_LENGTH) if x in attended else largest(x.high))
+            for name, x in self.trace.lengths.items()
+        }
+
+    def wide_layers(self) -> dict[str, list[Value]]:
+        """By their weights' names, those that are large enough to gain from integers."""
+        found: dict[str, list[Value]] = {}
+        for value in filter(is_layer, in_order(self._compiled.outputs.values(), is_fixed)):
+            sizes = [value.loops[axis] for axis in sorted(varying_axes(value.args[1]))[-2:]]
+            is_wide = len(sizes) == 2 and all(isinstance(n, int) and n >= _NARROWEST_INTEGER_LAYER for n in sizes)
+            if is_wide and not is_fixed(value) and (name := weight_of(value)):
+                found.setdefault(name, []).append(value)
+        return found
 
     def layers_for_int8(self) -> list[str]:
-        """The weights of the layers that are large enough to gain from it."""
-        if self.onnx:
-            return []
-        traced = trace(self.graph, self.tensors, {}, list(self.graph.outputs))
-        steps = prune(traced.tracer, np.concatenate([elements.ravel() for elements in traced.outputs.values()]))
-        layers = [
-            step
-            for step in steps
-            if isinstance(step, Linear) and min(step.x.shape[1], step.out.shape[1]) >= _NARROWEST_INT8
-        ]
-        return list(dict.fromkeys(layer.weight for layer in layers if layer.weight))
+        return list(self.wide_layers())
 
     def inputs_for(self, outputs: Sequence[str]) -> list[Input]:
-        """Those whose values the outputs depend on."""
-        return [
-            input for input in self.graph.inputs if any(input.name in self._signatures[name].inputs for name in outputs)
-        ]
+        """Those whose values or lengths the outputs depend on."""
+        plain = keep_needed([self._compiled.outputs[name] for name in outputs], trims=False)
+        order = in_order(plain, is_fixed)
+        names = {value.op.name for value in order if isinstance(value.op, Read)}
+        lengths = {symbol.name for value in order for symbol in value.symbols if symbol.kind == "length"}
+        for input in sorted(self.graph.inputs, key=lambda input: input.name not in names):
+            names |= {input.name} if lengths.intersection(input.shape) else set()
+            lengths -= {*input.shape} if input.name in names else set()
+        return [input for input in self.graph.inputs if input.name in names]
 
     def compiled(self, request: RequestKind) -> Program | None:
-        if program := self._programs.get(request):
-            program.last_use = next(self._uses)
+        compiled = self._compiled
+        if program := compiled.programs.get(request):
+            program.last_use = next(compiled.uses)
         return program
 
     def program(self, request: RequestKind) -> Program:
         if program := self.compiled(request):
             return program
-        native = request._replace(outputs=tuple(self.graph.outputs)) if self.onnx else request
-        program = Program(self.graph, self.tensors, self._sources, native)
-        program.last_use = next(self._uses)
-        with self._listing:
-            kept = self._programs
+        compiled, program = self._compiled, self._new_program(RequestKind(*request))
+        program.last_use = next(compiled.uses)
+        with compiled.listing:
+            kept = compiled.programs
             program = kept.setdefault(request, program)
             spare = sorted(kept.keys() - {request, self.usual}, key=lambda other: -kept[other].last_use)
-            while spare and (len(kept) > MAX_PROGRAMS or sum(p.elements for p in kept.values()) > _MAX_KEPT_ELEMENTS):
-                del kept[spare.pop()]
+            size = sum(other.nbytes for other in kept.values())
+            while spare and size > MAX_PROGRAM_BYTES:
+                size -= kept.pop(spare.pop()).nbytes
         return program
 
-    def pack_like(self, old: Weights, new: Weights) -> None:
-        """Make `new` ready for the usual program, and for those that have run with `old`. Others pack on first use."""
-        new.since = next(self._uses)
-        with self._listing:
-            programs = [p for request, p in self._programs.items() if request == self.usual or p.last_use >= old.since]
-        for program in programs:
-            program.pack_like(old, new)
-        if self.onnx:
-            self.onnx.open_like(old, new)
+    def _new_program(self, request: RequestKind) -> Program:
+        sources, inputs, firsts, bags = self._sources, self.inputs_for(request.outputs), {}, [0, 0]
+        for feature in request.features:
+            firsts[sources.features[feature]] = tuple(bags)
+            bags[feature not in request.shared] += 1
+        shared = frozenset(sources.features[number] if number >= 0 else ~number for number in request.shared)
+        of_context = {size for input in inputs if input.feature in shared for size in input.shape}
+        lengths = {
+            name: Symbol(name, "length", *ends, Scope.CONTEXT if name in of_context else Scope.ROW)
+            for name, ends in self.lengths.items()
+        }
+        given = []
+        for input in sorted(inputs, key=lambda input: input.feature not in shared):
+            if input.feature not in firsts and input.feature not in request.dense:
+                what = "feature" if isinstance(input.feature, str) else "the dense column for"
+                raise InvalidInput(
+                    f"{what} {input.feature if what == 'feature' else input.name!r} is absent, and the outputs need it"
+                )
+            column = request.dense.index(input.feature) if isinstance(input.feature, int) else -1
+            length = next((lengths[size] for size in input.shape if isinstance(size, str)), None)
+            given.append(Given(input, input.feature in shared, column, *firsts.get(str(input.feature), (0, 0)), length))
+        changed = {symbol: lengths[name].size for name, symbol in self.trace.lengths.items()}
+        plan = partial(
+            _planned, self.graph, [self._compiled.outputs[name] for name in request.outputs], shared, changed
+        )
+        names = [*((True, name) for name in sources.pooled), *((False, name) for name in sources.tables)]
+        return Program(request.outputs, plan, given, {name: number for number, name in enumerate(names)}, bags[0])
 
-    @cached_property
-    def _fixed(self) -> tuple[int, Sequence[tuple[int, str | Floats]], Sequence[Step]]:
-        t = trace(self.graph, self.tensors, {}, list(self.graph.outputs)).tracer
-        return t.fixed_count, t.fixed_sources, t.fixed_steps
+    def pack(self, weights: Weights, like: Weights | None = None) -> None:
+        """For the usual program, and for those that have run with the weights `like` these. Others pack on first use."""
+        compiled = self._compiled
+        weights.since = next(compiled.uses)
+        with compiled.listing:
+            programs = [
+                p for kind, p in compiled.programs.items() if not like or kind == self.usual or p.last_use >= like.since
+            ]
+        for program in programs:
+            program.pack(weights)
+        for part, threads, _ in list[Any](like.sessions if like else ()):
+            session_of(part, weights, threads)
 
     def not_finite(self, weights: Weights) -> int:
         """How many of the values that are computed from the weights alone are NaN or infinite."""
-        if not (steps := self._fixed[2]):
-            return 0
-        values = weights.fixed_values(*self._fixed)
-        return sum(int(np.count_nonzero(~np.isfinite(values[~step.out]))) for step in steps)
-
-    def finish(
-        self,
-        program: Program,
-        weights: Weights,
-        threads: int,
-        outputs: Sequence[str],
-        rows: int,
-        pooled: Floats,
-        floats: Floats,
-        raw: Mapping[str, Array],
-    ) -> tuple[Floats, int]:
-        """The outputs side by side, and the first row that has one that is not finite, or -1.
-
-        `raw` has the inputs that onnxruntime reads as they are, each [rows, 1, *a sample's shape].
-        """
-        values, bad_row = program.run(weights, rows, pooled, floats, threads)
-        if not self.onnx or not rows:
-            return values, bad_row
-        feeds, start = {name: (array, 0) for name, array in raw.items()}, 0
-        for name, shape in program.shapes.items():
-            stop = start + math.prod(shape)
-            feeds[name], start = (
-                (values[:, start:stop].reshape(rows, *shape), self.graph.outputs[name].batch_axis),
-                stop,
-            )
-        values = self.onnx.run(weights, threads, feeds, outputs)
-        return values, next(iter(np.flatnonzero(~np.isfinite(values).all(axis=1)).tolist()), -1)
+        roots = {
+            under(x) for x in in_order(self._compiled.outputs.values(), is_fixed) if is_fixed(x) and x.dtype.kind == "f"
+        }
+        computed = [x for x in roots if x.args]
+        return sum(int(np.count_nonzero(~np.isfinite(array))) for array in weights.values(computed))

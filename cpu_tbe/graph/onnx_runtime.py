@@ -1,18 +1,18 @@
-"""The part of a model that the compiler cannot run, in onnxruntime. The tables stay ours, and feed it their rows."""
+"""The parts of a model that the compiler cannot run, in onnxruntime."""
 
+import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from cpu_tbe.errors import BadValue, ConfigError
+from cpu_tbe.graph.definition import OnnxPart
 from cpu_tbe.graph.weights import Weights
-from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe.system.arrays import Array
 
-MODEL = "onnx model"  # a tensor among the weights that takes the place of a model which has its weights inside it
 _FATAL_ONLY = 4  # errors are raised, so they need not be logged too
 _DTYPES = {"float": "float32", "double": "float64"}
 
@@ -51,75 +51,63 @@ def open_session(
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no base class
         raise ConfigError(f"onnxruntime cannot load the model: {error}") from None
-    session.kept_alive = values
+    session.kept_alive, session.dtypes = values, _input_dtypes(session)
     return session
 
 
-def input_dtypes(session: Any) -> dict[str, np.dtype[Any]]:
+def _input_dtypes(session: Any) -> dict[str, np.dtype[Any]]:
     kinds = {
         declared.name: declared.type.removeprefix("tensor(").removesuffix(")") for declared in session.get_inputs()
     }
     return {name: np.dtype(_DTYPES.get(kind, kind)) for name, kind in kinds.items()}
 
 
-@dataclass(eq=False)
-class OnnxPart:
-    """Its inputs are named after the outputs and the inputs of the graph before it."""
-
-    model: bytes
-    outputs: Mapping[str, str]  # our name -> its name
-    widths: Mapping[str, int]
-    weights: Sequence[str] = ()  # that are stored beside it
-    batch: int | None = None  # if it takes no other size
-    fewest: int = 1  # samples in a batch, as a Squeeze may break it on one alone
-    sigmoid: bool = False  # to apply to its outputs
-    _opening: threading.Lock = field(default_factory=threading.Lock)
-
-    def session(self, weights: Weights, threads: int) -> Any:
-        key = (threads, os.getpid() if threads > 1 else 0)  # a forked child has none of its parent's threads
-        sessions = cast(dict[tuple[int, int], Any], weights.bound.setdefault(self, {}))
-        if key not in sessions:
-            with self._opening:
-                external = {name: weights.tensors[name] for name in self.weights}
-                model = weights.tensors[MODEL].tobytes() if MODEL in weights.tensors else self.model
-                sessions[key] = sessions.get(key) or open_session(model, threads, external)
-                self.dtypes = input_dtypes(sessions[key])
-        return sessions[key]
-
-    def open_like(self, old: Weights, new: Weights) -> None:
-        for threads, _ in list(cast(dict[tuple[int, int], Any], old.bound.get(self, {}))):
-            self.session(new, threads)
-
-    def run(
-        self, weights: Weights, threads: int, feeds: Mapping[str, tuple[Array, int]], outputs: Sequence[str]
-    ) -> Floats:
-        """The outputs side by side. A feed is [rows, *a sample's share], and the axis along which shares are joined."""
-        session, rows, parts = self.session(weights, threads), len(next(iter(feeds.values()))[0]), []
-        size = self.batch or max(rows, self.fewest)
-        for first in range(0, rows, size):
-            picks = np.minimum(np.arange(first, first + size), rows - 1) if size != rows else slice(None)
-            given = {name: _joined(name, feeds[name][0][picks], feeds[name][1], to) for name, to in self.dtypes.items()}
-            try:
-                results = session.run([self.outputs[name] for name in outputs], given)
-            except Exception as error:
-                raise BadValue(f"onnxruntime failed on a batch of {size}: {error}") from None
-            for name, result in zip(outputs, results, strict=True):
-                if result.size != size * self.widths[name]:
-                    raise BadValue(
-                        f"the ONNX head gave shape {result.shape} for {size} rows; it must give "
-                        + ("one score" if self.widths[name] == 1 else f"{self.widths[name]} values")
-                        + " for each"
-                    )
-            parts.append(np.hstack([result.reshape(size, -1) for result in results]))
-        values = np.concatenate(parts, dtype=np.float64)[:rows]
-        with np.errstate(over="ignore"):
-            return (
-                np.where(np.isfinite(values), 1 / (1 + np.exp(-values)), np.nan) if self.sigmoid else values
-            ).astype(np.float32)
+_opening = threading.Lock()
 
 
-def _joined(name: str, shares: Array, axis: int, dtype: np.dtype[Any]) -> Array:
+def session_of(part: OnnxPart, weights: Weights, threads: int) -> Any:
+    key = part, threads, os.getpid() if threads > 1 else 0  # a forked child has none of its parent's threads
+    if key not in weights.sessions:
+        with _opening:
+            if key not in weights.sessions:
+                external = {name: weights.tensors[name] for name in part.weights}
+                weights.sessions[key] = open_session(weights.tensors[part.model].tobytes(), threads, external)
+    return weights.sessions[key]
+
+
+def run_part(part: OnnxPart, session: Any, feeds: Sequence[Array], results: Sequence[Array]) -> None:
+    """Each array is [rows, *a row's share], or has one row where all share it. Raises BadValue if onnxruntime fails."""
+    rows = len(results[0])
+    size = part.batch or max(rows, part.fewest)
+    for first in range(0, rows, size):
+        picks, given = np.minimum(np.arange(first, first + size), rows - 1), {}
+        for port, x in zip(part.feeds, feeds, strict=True):
+            if port.name in session.dtypes:
+                shares = x[:1] if port.batch_axis is None else x if len(x) == size else x[picks % len(x)]
+                given[port.name] = _joined(port.name, shares, port.batch_axis, session.dtypes[port.name])
+        try:
+            found = session.run([port.name for port in part.results], given)
+        except Exception as error:
+            raise BadValue(f"the model fails on it in onnxruntime: {error}") from None
+        for port, x, out in zip(part.results, found, results, strict=True):
+            axis, count = port.batch_axis, min(size, rows - first)
+            if x.size != out[0].size * (1 if axis is None else size):
+                raise BadValue(
+                    f"onnxruntime gave shape {x.shape} for {size} rows; it must give "
+                    + ("one value" if out[0].size == 1 else f"{out[0].size} values")
+                    + " for each"
+                )
+            if x.dtype.kind in "iu" and out.dtype.kind == "f" and (x.astype(out.dtype).astype(x.dtype) != x).any():
+                raise BadValue(f"the snapshot gives output {port.name!r} as floats, which round it; convert again")
+            if axis is not None:
+                x = x.reshape(math.prod(x.shape[:axis]), size, -1).swapaxes(0, 1)[:count]
+            out[first : first + count] = x.reshape(-1, *out.shape[1:])
+
+
+def _joined(name: str, shares: Array, axis: int | None, dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu" and dtype != shares.dtype and (wrapped := shares[shares.astype(dtype) != shares]).size:
         raise BadValue(f"input {name!r} is {dtype}, which cannot hold {wrapped[0]}")
+    if axis is None:
+        return np.array(shares[0], dtype, order="C")
     moved = np.moveaxis(shares, 0, axis) if axis else shares
     return np.ascontiguousarray(moved, dtype).reshape(*moved.shape[:axis], -1, *moved.shape[axis + 2 :])

@@ -1,139 +1,442 @@
-"""The one native call that runs a program: what samples share, then blocks of samples, then the few left over."""
+"""The one native call that runs a program on a batch.
+
+Rows go through in chunks of a few megabytes. Each row has a **record**, which holds its inputs, the ids that it
+computes, and the rows of tables that are fetched for it; the context has one too. For each **stage**, the context's
+routine runs, then the rows', and then one lookup fetches all that the next stage reads. A **run** is rows of a chunk
+that have the same lengths, and so share a frame.
+"""
 
 import math
+from typing import NamedTuple
 
+import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, call, copy_bytes, fetch_add, load_float
+from cpu_tbe.codegen.intrinsics import (
+    address,
+    bits_double,
+    call,
+    copy_bytes,
+    fetch_add,
+    load_float,
+    load_int64,
+    store_int32,
+)
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
-from cpu_tbe.graph.kernels.base import BLOCK, FLOAT, LINE
-from cpu_tbe.kernels.threads import Threaded, new_cursor
-from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe.graph.ir.lookups import NO_ROW
+from cpu_tbe.graph.kernels.base import FAULT_BYTES, FLOAT, LANES, LINE, SLOT_BITS
+from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_BYTES, OUT_STRIDE, pool_bags
+from cpu_tbe.kernels.resolve import ID_LIMIT, PADDING
+from cpu_tbe.kernels.sequence import TORN, end_read
+from cpu_tbe.kernels.threads import NANOSECONDS_PER_WORKER, Threaded, new_cursor
+from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 
-KERNEL, TABLE, COUNT, DEPTH, WEIGHTS, CALL_COLUMNS = range(6)
-# A program's sizes, in elements. Each input is the floats that all samples share, then a row for each sample.
-SHARED_POOLED, SHARED_FLOATS, POOLED, FLOATS, SHARED_SIZE, SAMPLE_SIZE, SHARED_CALLS, LOAD_BLOCK = range(8)
-MOST_LONE_SAMPLES = 3  # more than these cost less as a block, spare lanes and all
+# The first slots of a frame. The runtime sets those up to JOB, the weights have one, and the setup sets the rest.
+SLOT_NAMES = "zero scratch shared record context faults row count groups out rows job weights".split()
+SLOT_NAMES += "record_bytes context_bytes lone_bytes block_bytes shared_bytes".split()
+ZERO, SCRATCH, SHARED, RECORD, CONTEXT, FAULTS, ROW, COUNT, GROUPS, OUT, ROWS, JOB, SMALL_WEIGHTS = range(13)
+RECORD_BYTES, CONTEXT_BYTES, LONE_BYTES, BLOCK_BYTES, SHARED_BYTES, LENGTHS = range(13, 19)
+# An instruction is one of these, a slot to set or a distance to jump, and three operands.
+CALL, MULTIPLY_ADD, MIN, MAX, DIVIDE, MEASURE, SKIP_UNLESS_LESS, STOP = range(8)
+# A program's settings. Then each stage has the starts of its routines: the context's, a row's and a block's.
+SETUP, LENGTH_COUNT, BLOCK_ROWS, MOST_BLOCK_BYTES, FETCH_CALLBACK, STAGES = range(6)
+# An input is a DENSE column, or a feature whose first bag is FIRST + FIRST_PER_ROW * rows. It has SIZE values; or
+# that many for each step of a LENGTH, from LOW to HIGH. It goes to AT in its record, as ELEMENT bytes each, or 0.
+IS_SHARED, PROBLEM, AT, SIZE, DENSE, FIRST, FIRST_PER_ROW, LENGTH, LOW, HIGH, ELEMENT, COLUMNS = range(12)
+# A fetch has the first four too. Its SIZE bags of BAG ids each start at IDS in an INPUT's values, or in its record.
+STAGE, TBE_FEATURE, INPUT, IDS, BAG, SKIPS, IS_POOLED = range(4, 11)
+_FIRST_ROW, _ROW_COUNT, _RECORDS = range(3)  # of a run
+
+HAS_FAULTS, NOT_FINITE = 1, 2  # flags
+GAVE_UP = TORN - 1  # in place of a revision: a lookup was refused, or Python failed
+MOST_LONE_ROWS = 3  # more than these cost less as a block, spare lanes and all
+_CHUNK_BYTES, _MOST_RUNS, _SLACK = 4 << 20, 64, 4 * LINE
+_NANOSECONDS_PER_ID = 10
+
+
+class _Job(NamedTuple):
+    code: Ints
+    settings: Ints
+    inputs: Ints
+    fetches: Ints
+    ids: Ints
+    offsets: Ints
+    weights: Floats
+    dense: Floats
+    faults: Ints  # a line for each row, and then one for the context
+    frames: Ints  # one for each run
+    runs: Ints
 
 
 @native(inline=True, borrows=True)
-def _run_calls(calls: Ints, shared: int, samples: int) -> None:
-    for at in range(len(calls)):
-        call(
-            calls[at, KERNEL],
-            (shared, samples, calls[at, TABLE], calls[at, COUNT], calls[at, DEPTH], calls[at, WEIGHTS]),
-        )
+def _value(frame: Ints, operand: int) -> int:
+    return int(frame[operand & (1 << SLOT_BITS) - 1] + (operand >> SLOT_BITS))
 
 
 @native(borrows=True)
-def _store(outputs: Ints, first: int, step: int, out: Floats) -> None:
-    for row in range(len(out)):
-        for column in range(len(outputs)):
-            out[row, column] = load_float(first + outputs[column] * step + row * FLOAT)
+def _follow(code: Ints, at: int, frame: Ints) -> None:
+    while code[at, 0] != STOP:
+        opcode, target = code[at, 0], code[at, 1]
+        if opcode == CALL:
+            call(code[at, 2], (code[at, 3], address(frame)))
+            if frame[COUNT] == 1 and load_int64(frame[FAULTS]):
+                return
+        else:
+            x, y = _value(frame, code[at, 2]), _value(frame, code[at, 3])
+            if opcode == MULTIPLY_ADD:
+                frame[target] = x * y + _value(frame, code[at, 4])
+            elif opcode == SKIP_UNLESS_LESS:
+                at += 0 if x < y else target - 1
+            elif opcode == MEASURE:
+                frame[target] = max(0, min(load_int64(x), y))
+            else:
+                frame[target] = min(x, y) if opcode == MIN else max(x, y) if opcode == MAX else x // max(y, 1)
+        at += 1
+
+
+@native(inline=True, borrows=True)
+def _bag(job: _Job, input: int, row: int) -> int:
+    first = job.inputs[input, FIRST] + job.inputs[input, FIRST_PER_ROW] * len(job.dense)
+    return int(first if job.inputs[input, IS_SHARED] else first + row)
+
+
+@native(inline=True, borrows=True)
+def _refuse(job: _Job, row: int, problem: int, value: int) -> None:
+    if not job.faults[row, 0]:
+        job.faults[row, 0], job.faults[row, 1] = problem, value
+
+
+@native(borrows=True)
+def _measure(job: _Job, lengths: Ints) -> None:
+    """Each row's lengths. The context's inputs come first, and so decide them."""
+    rows, offsets = len(job.dense), job.offsets
+    for at in range(len(job.inputs)):
+        size, length, shared = job.inputs[at, SIZE], job.inputs[at, LENGTH], job.inputs[at, IS_SHARED]
+        first = _bag(job, at, 0)
+        for row in range(0 if not size or job.inputs[at, DENSE] >= 0 else 1 if shared else rows):
+            count = offsets[np.uint64(first + row + 1)] - offsets[np.uint64(first + row)]
+            if length < 0:
+                is_right = count == size
+            else:
+                steps = lengths[row, length] or count // size
+                is_right = count == steps * size and job.inputs[at, LOW] <= steps <= job.inputs[at, HIGH]
+                lengths[row : rows if shared else row + 1, length] = steps
+            if not is_right:
+                _refuse(job, rows if shared else row, job.inputs[at, PROBLEM], count)
+
+
+@native(borrows=True)
+def _plan_runs(job: _Job, initial: Ints, lengths: Ints, row: int, workers: int) -> tuple[int, int, int]:
+    """The next chunk's number of runs, the bytes of its records, and the row after it."""
+    rows, count, size, taken = len(job.dense), 0, 0, 0
+    least = workers * max(1, job.settings[BLOCK_ROWS])
+    while row < rows and count < len(job.runs) and (size < _CHUNK_BYTES or taken < workers):
+        if job.faults[row, 0]:
+            row += 1
+            continue
+        frame = job.frames[count]
+        copy_bytes(address(frame), address(initial), 8 * len(frame))
+        for at in range(lengths.shape[1]):
+            frame[LENGTHS + at] = lengths[row, at]
+        _follow(job.code, job.settings[SETUP], frame)
+        room = max(0, _CHUNK_BYTES - size) // max(1, frame[RECORD_BYTES])
+        most = max(room // least * least, least if frame[BLOCK_BYTES] <= job.settings[MOST_BLOCK_BYTES] else workers)
+        stop = row + 1
+        while stop < min(rows, row + most) and not job.faults[stop, 0]:
+            is_same = True
+            for at in range(lengths.shape[1]):
+                is_same &= lengths[stop, at] == lengths[row, at]
+            if not is_same:
+                break
+            stop += 1
+        job.runs[count, _FIRST_ROW], job.runs[count, _ROW_COUNT], job.runs[count, _RECORDS] = row, stop - row, size
+        size, taken = size + (stop - row) * frame[RECORD_BYTES], taken + stop - row
+        count, is_full, row = count + 1, stop - row == most, stop
+        if is_full:
+            break
+    return count, size, row
+
+
+@native(inline=True, borrows=True)
+def _share(job: _Job, table: Ints, at: int, run: int, with_context: bool) -> tuple[int, int, int, int]:
+    """Of an input or a fetch in a run: its first row, its number of rows, the first's record, and the step to the next."""
+    frame = job.frames[run]
+    if table[at, IS_SHARED]:
+        return len(job.dense), int(with_context and not run), frame[CONTEXT], 0
+    return job.runs[run, _FIRST_ROW], job.runs[run, _ROW_COUNT], job.runs[run, _RECORDS], frame[RECORD_BYTES]
+
+
+@native(borrows=True)
+def _copy_inputs(job: _Job, runs: int, with_context: bool) -> None:
+    for run in range(runs):
+        for at in range(len(job.inputs)):
+            element, column = job.inputs[at, ELEMENT], job.inputs[at, DENSE]
+            if not element:
+                continue
+            first, rows, record, step = _share(job, job.inputs, at, run, with_context)
+            to, bag = record + _value(job.frames[run], job.inputs[at, AT]), _bag(job, at, first)
+            for row in range(rows):
+                if column >= 0:
+                    copy_bytes(to + row * step, address(job.dense[first + row if step else 0]) + FLOAT * column, FLOAT)
+                    continue
+                start, stop = job.offsets[bag + row], job.offsets[bag + row + 1]
+                if element == 8:
+                    copy_bytes(to + row * step, address(job.ids) + 8 * start, 8 * (stop - start))
+                for value in range(stop - start if element == FLOAT else 0):
+                    store_int32(to + row * step + FLOAT * value, job.ids[start + value])
+
+
+@native(borrows=True)
+def _count_fetches(job: _Job, stage: int, runs: int, with_context: bool) -> tuple[int, int, int]:
+    segments = bags = ids = 0
+    for run in range(runs):
+        for at in range(len(job.fetches)):
+            first, rows, _, _ = _share(job, job.fetches, at, run, with_context)
+            if job.fetches[at, STAGE] == stage and rows:
+                size = _value(job.frames[run], job.fetches[at, SIZE])
+                segments, bags = segments + min(size, rows), bags + size * rows
+                if job.fetches[at, IS_POOLED]:
+                    bag = _bag(job, job.fetches[at, INPUT], first)
+                    ids += job.offsets[bag + rows] - job.offsets[bag]
+                else:
+                    ids += size * rows * _value(job.frames[run], job.fetches[at, BAG])
+    return segments, bags, ids
+
+
+@native(borrows=True)
+def _list_fetches(
+    job: _Job,
+    plan: Ints,
+    stage: int,
+    runs: int,
+    with_context: bool,
+    segments: Ints,
+    ids: Ints,
+    ends: Ints,
+    weights: Floats,
+) -> None:
+    """The driver's call. A segment is one position of all the rows, or all the positions of one row."""
+    segment = bags = count = 0
+    for run in range(runs):
+        frame = job.frames[run]
+        for at in range(len(job.fetches)):
+            first, rows, record, step = _share(job, job.fetches, at, run, with_context)
+            if job.fetches[at, STAGE] != stage or not rows:
+                continue
+            fetch = job.fetches[at]
+            feature, size, bag = fetch[TBE_FEATURE], _value(frame, fetch[SIZE]), _value(frame, fetch[BAG])
+            source, apart, width, limit = record, step, plan[feature, OUT_BYTES], plan[feature, ID_LIMIT]
+            given = _bag(job, fetch[INPUT], first) if fetch[INPUT] >= 0 else 0
+            if fetch[INPUT] >= 0:
+                source, apart = (
+                    address(job.ids) + 8 * job.offsets[given],
+                    8 * (job.offsets[given + 1] - job.offsets[given]),
+                )
+            source, by_row, no_row = (
+                source + _value(frame, fetch[IDS]),
+                size > rows,
+                PADDING if fetch[SKIPS] else NO_ROW,
+            )
+            for outer in range(min(size, rows)):
+                segments[segment, FEATURE], segments[segment, BAGS] = feature, max(size, rows)
+                segments[segment, OUT_AT] = record + _value(frame, fetch[AT]) + outer * (step if by_row else width)
+                segments[segment, OUT_STRIDE], segment = width if by_row else step, segment + 1
+                if fetch[IS_POOLED]:
+                    start, total = job.offsets[given], job.offsets[given + rows] - job.offsets[given]
+                    copy_bytes(address(ids) + 8 * count, source, 8 * total)
+                    if len(weights):
+                        copy_bytes(
+                            address(weights) + FLOAT * count, address(job.weights) + FLOAT * start, FLOAT * total
+                        )
+                    for row in range(rows):
+                        ends[bags + row + 1] = count + job.offsets[given + row + 1] - start
+                    bags, count = bags + rows, count + total
+                    continue
+                start, next_bag = (source + outer * apart, 8 * bag) if by_row else (source + 8 * outer * bag, apart)
+                for inner in range(max(size, rows)):
+                    for term in range(bag):
+                        value = load_int64(start + inner * next_bag + 8 * term)
+                        if not 0 <= value < limit:
+                            if value != no_row:
+                                _refuse(job, first + (outer if by_row else inner), fetch[PROBLEM], value)
+                            value = PADDING
+                        ids[np.uint64(count + term)] = value
+                    bags, count = bags + 1, count + bag
+                    ends[np.uint64(bags)] = count
 
 
 @native()
-def _run_blocks(
-    sizes: Ints, calls: Ints, outputs: Ints, cursor: Ints, shared: int, pooled: int, floats: int, out: Floats
-) -> None:
-    scratch = np.empty((sizes[SAMPLE_SIZE] + 1) * BLOCK, np.float32)
-    _claim_blocks(sizes, calls, outputs, cursor, shared, pooled, floats, out, scratch)
-
-
-@native(borrows=True)
-def _claim_blocks(
-    sizes: Ints,
-    calls: Ints,
-    outputs: Ints,
-    cursor: Ints,
-    shared: int,
-    pooled: int,
-    floats: int,
-    out: Floats,
-    scratch: Floats,
-) -> None:
-    samples = address(scratch) + LINE - 1 & -LINE
-    while True:
-        first = fetch_add(address(cursor), BLOCK)
-        if first >= len(out):
-            return
-        count = min(BLOCK, len(out) - first)
-        call(sizes[LOAD_BLOCK], (pooled + first * sizes[POOLED] * FLOAT, count, sizes[POOLED], samples))
-        call(
-            sizes[LOAD_BLOCK],
-            (floats + first * sizes[FLOATS] * FLOAT, count, sizes[FLOATS], samples + sizes[POOLED] * LINE),
-        )
-        _run_calls(calls, shared, samples)
-        _store(outputs, samples, LINE, out[first : first + count])
-
-
-@native(borrows=True)
-def _run_shared(sizes: Ints, calls: Ints, constants: Floats, pooled: int, floats: int, scratch: Floats) -> int:
-    shared = address(scratch) + LINE - 1 & -LINE
-    copy_bytes(shared, address(constants), FLOAT * len(constants))
-    copy_bytes(shared + FLOAT * len(constants), pooled, FLOAT * sizes[SHARED_POOLED])
-    copy_bytes(shared + FLOAT * (len(constants) + sizes[SHARED_POOLED]), floats, FLOAT * sizes[SHARED_FLOATS])
-    _run_calls(calls[: sizes[SHARED_CALLS]], shared, shared)
-    return int(shared)
-
-
-@native(borrows=True)
-def _run_lone(
-    sizes: Ints,
-    calls: Ints,
-    outputs: Ints,
-    shared: int,
-    pooled: int,
-    floats: int,
-    first: int,
-    out: Floats,
-    _scratch: Floats,  # keeps the memory at `shared` alive
-) -> int:
-    """The rows from `first` on. Returns the first of all rows that has a result that is not finite, or -1."""
-    sample = shared + FLOAT * sizes[SHARED_SIZE]
-    for row in range(first, len(out)):
-        copy_bytes(sample, pooled + row * sizes[POOLED] * FLOAT, sizes[POOLED] * FLOAT)
-        copy_bytes(sample + sizes[POOLED] * FLOAT, floats + row * sizes[FLOATS] * FLOAT, sizes[FLOATS] * FLOAT)
-        _run_calls(calls[sizes[SHARED_CALLS] :], shared, shared)
-        _store(outputs, sample, FLOAT, out[row : row + 1])
-    for row in range(len(out)):
-        for column in range(out.shape[1]):
-            if not math.isfinite(out[row, column]):
-                return row
-    return -1
+def _fetch_in_python(job: _Job, plan: Ints, segments: Ints, ids: Ints, ends: Ints, weights: Floats) -> bool:
+    """For tables on SSD or in shards, and for a call that is to be observed. Those fill an array of their own."""
+    compact, size = segments.copy(), 0
+    for at in range(len(segments)):
+        compact[at, OUT_AT], compact[at, OUT_STRIDE] = size, plan[segments[at, FEATURE], OUT_BYTES]
+        size += segments[at, BAGS] * compact[at, OUT_STRIDE]
+    rows = np.empty(size, np.uint8)
+    arrays = address(compact), len(compact), address(ids), len(ids), address(ends), len(ends)
+    if call(
+        job.settings[FETCH_CALLBACK], (job.frames[0, JOB], *arrays, address(weights), len(weights), address(rows), size)
+    ):
+        return False
+    for at in range(len(segments)):
+        width = compact[at, OUT_STRIDE]
+        for bag in range(segments[at, BAGS]):
+            to = segments[at, OUT_AT] + bag * segments[at, OUT_STRIDE]
+            copy_bytes(to, address(rows) + compact[at, OUT_AT] + bag * width, width)
+    return len(rows) >= 0  # the mention keeps it alive
 
 
 @native()
-def _new_scratch(sizes: Ints, lone: bool) -> Floats:
-    """Zeros, as a vector may stick out past its operand, and arbitrary bits can be slow to compute with."""
-    return np.zeros(sizes[SHARED_SIZE] + (sizes[SAMPLE_SIZE] if lone else 0) + BLOCK, np.float32)
+def _fetch(job: _Job, plan: Ints, stage: int, runs: int, with_context: bool, workers: int, in_python: bool) -> bool:
+    segment_count, bags, count = _count_fetches(job, stage, runs, with_context)
+    if not bags:
+        return True
+    segments, ids, ends = (
+        np.empty((segment_count, 4), np.int64),
+        np.empty(count, np.int64),
+        np.empty(bags + 1, np.int64),
+    )
+    weights, ends[0] = np.ones(count if len(job.weights) else 0, np.float32), 0
+    _list_fetches(job, plan, stage, runs, with_context, segments, ids, ends, weights)
+    if in_python:
+        return _fetch_in_python(job, plan, segments, ids, ends, weights)
+    base = job.frames[0, CONTEXT]
+    for at in range(segment_count):
+        segments[at, OUT_AT] -= base
+    workers = max(1, min(workers, count * _NANOSECONDS_PER_ID // NANOSECONDS_PER_WORKER))
+    return not pool_bags(
+        workers, plan, segments, BAGS_PER_SEGMENT, ids.view(np.uint8), 8, ends.view(np.uint8), 8, weights, base, 0
+    )
+
+
+@native(inline=True, borrows=True)
+def _block_rows(job: _Job, run: int, workers: int) -> int:
+    """How many of a run's rows go together: 1 if each runs alone."""
+    rows, most = job.runs[run, _ROW_COUNT], job.settings[BLOCK_ROWS]
+    if not most or rows <= MOST_LONE_ROWS or job.frames[run, BLOCK_BYTES] > job.settings[MOST_BLOCK_BYTES]:
+        return 1
+    blocks = -(-rows // (most * workers)) * workers
+    return int(-(-rows // (blocks * LANES)) * LANES)
+
+
+@native(borrows=True)
+def _claim_rows(job: _Job, stage: int, runs: int, workers: int, cursor: Ints, frame: Ints, scratch: Bytes) -> None:
+    claimed, passed = fetch_add(address(cursor), 1), 0
+    for run in range(runs):
+        rows, size = job.runs[run, _ROW_COUNT], _block_rows(job, run, workers)
+        copy_bytes(address(frame), address(job.frames[run]), 8 * len(frame))
+        frame[SCRATCH], done = address(scratch) + LINE - 1 & -LINE, 0
+        while done < rows:
+            left = rows - done
+            count = 1 if left <= MOST_LONE_ROWS else min(size, left - (left % LANES) * (left % LANES <= MOST_LONE_ROWS))
+            row = job.runs[run, _FIRST_ROW] + done
+            if passed == claimed:
+                frame[ROW], frame[COUNT], frame[GROUPS] = row, count, -(-count // LANES)
+                frame[RECORD] = job.runs[run, _RECORDS] + done * frame[RECORD_BYTES]
+                frame[FAULTS] = address(job.faults) + FAULT_BYTES * row
+                _follow(job.code, job.settings[STAGES + 3 * stage + 1 + int(count > 1)], frame)
+                claimed = fetch_add(address(cursor), 1)
+            done, passed = done + count, passed + 1
+
+
+@native()
+def _run_rows(job: _Job, stage: int, runs: int, workers: int, cursor: Ints) -> None:
+    size = 0
+    for run in range(runs):
+        in_blocks = _block_rows(job, run, workers) > 1
+        size = max(size, job.frames[run, LONE_BYTES], job.frames[run, BLOCK_BYTES] if in_blocks else 0)
+    frame, scratch = np.empty(job.frames.shape[1], np.int64), np.empty(size + _SLACK, np.uint8)
+    _claim_rows(job, stage, runs, workers, cursor, frame, scratch)
+
+
+@native(borrows=True)
+def _flags(outputs: Ints, faults: Ints, out: Bytes) -> int:
+    """Each output has its bytes for one row, and the size of its floats or 0."""
+    rows, start, has_faults, is_finite = len(faults) - 1, address(out), False, True
+    for row in range(rows + 1):
+        has_faults |= faults[row, 0] != 0
+    for at in range(len(outputs)):
+        size = outputs[at, 0] * rows
+        for value in range(size // FLOAT if outputs[at, 1] == FLOAT else 0):
+            is_finite &= math.isfinite(load_float(start + FLOAT * value))
+        for value in range(size // 8 if outputs[at, 1] == 8 else 0):
+            is_finite &= math.isfinite(bits_double(load_int64(start + 8 * value)))
+        start += size
+    return HAS_FAULTS * has_faults + NOT_FINITE * (not is_finite)
+
+
+@native()
+def _run_chunk(
+    job: _Job, plan: Ints, runs: int, with_context: bool, workers: int, counters: int, sequence: int, in_python: bool,
+    _alive: tuple[Bytes, Bytes],
+) -> int:  # fmt: skip
+    """The revision, TORN or GAVE_UP. No write can overtake the last stage."""
+    _copy_inputs(job, runs, with_context)
+    stages, revision = (len(job.settings) - STAGES) // 3, 0
+    for stage in range(stages):
+        revision = end_read(counters, sequence)
+        if revision == TORN:
+            return TORN
+        if with_context and job.settings[STAGES + 3 * stage] >= 0:
+            _follow(job.code, job.settings[STAGES + 3 * stage], job.frames[0])
+        if job.faults[-1, 0]:
+            break
+        if job.settings[STAGES + 3 * stage + 1] >= 0:
+            on_threads(workers, _run_rows, (job, stage, runs, workers, new_cursor()))
+        if not _fetch(job, plan, stage, runs, with_context, workers, in_python):
+            return GAVE_UP
+    return revision
 
 
 def _run(
     workers: int,
-    sizes: Ints,
-    lone_calls: Ints,
-    block_calls: Ints,
+    code: Ints,
+    settings: Ints,
+    inputs: Ints,
+    fetches: Ints,
     outputs: Ints,
-    constants: Floats,
-    pooled: Floats,
-    floats: Floats,
-    out: Floats,
-) -> int:
-    rest = len(out) % BLOCK
-    in_blocks = len(out) - (rest if rest <= MOST_LONE_SAMPLES else 0)
-    scratch, cursor = _new_scratch(sizes, in_blocks < len(out)), new_cursor()
-    shared = _run_shared(sizes, lone_calls, constants, address(pooled), address(floats), scratch)
-    pooled_rows, float_rows = (
-        address(pooled) + FLOAT * sizes[SHARED_POOLED],
-        address(floats) + FLOAT * sizes[SHARED_FLOATS],
-    )
-    blocks = out[:in_blocks]
-    if in_blocks:
-        on_threads(workers, _run_blocks, (sizes, block_calls, outputs, cursor, shared, pooled_rows, float_rows, blocks))
-    return _run_lone(sizes, lone_calls, outputs, shared, pooled_rows, float_rows, in_blocks, out, scratch)
+    initial: Ints,
+    ids: Ints,
+    offsets: Ints,
+    weights: Floats,
+    dense: Floats,
+    out: Bytes,
+    plan: Ints,
+    counters: int,
+    sequence: int,
+    python_job: int,
+    in_python: bool,
+) -> tuple[int, int]:
+    """The revision, TORN or GAVE_UP; and flags. `out` takes each output's rows, and ends with the faults."""
+    rows, symbols = len(dense), settings[LENGTH_COUNT]
+    faults: Array = out[len(out) - FAULT_BYTES * (rows + 1) :].view(np.int64).reshape(rows + 1, 2)
+    faults[:] = 0
+    most, lengths = min(rows, _MOST_RUNS if symbols else 1), np.zeros((rows, symbols), np.int64)
+    frames, runs = np.empty((most, len(initial)), np.int64), np.empty((most, 3), np.int64)
+    job = _Job(code, settings, inputs, fetches, ids, offsets, weights, dense, faults, frames, runs)
+    _measure(job, lengths)
+    row, revision, context = 0, end_read(counters, sequence), np.empty(0, np.uint8)
+    while row < rows and revision >= 0 and not faults[rows, 0]:
+        count, size, row = _plan_runs(job, initial, lengths, row, workers)
+        if not count:
+            break
+        with_context, records = not len(context), np.empty(size + _SLACK, np.uint8)
+        if with_context:
+            context = np.empty(frames[0, CONTEXT_BYTES] + frames[0, SHARED_BYTES] + _SLACK, np.uint8)
+        for run in range(count):
+            frame = frames[run]
+            runs[run, _RECORDS] += address(records) + LINE - 1 & -LINE
+            frame[SHARED] = address(context) + LINE - 1 & -LINE
+            frame[CONTEXT], frame[FAULTS] = frame[SHARED] + frame[SHARED_BYTES], address(faults) + FAULT_BYTES * rows
+            frame[COUNT], frame[OUT], frame[ROWS], frame[JOB] = 1, address(out), rows, python_job
+        revision = _run_chunk(
+            job, plan, count, with_context, workers, counters, sequence, in_python, (records, context)
+        )
+    return revision, _flags(outputs, faults, out)
 
 
-_INTS, _CALLS, _FLOATS = readonly("int64"), readonly("int64", 2), readonly("float32")
-run = Threaded(_run, _INTS, _CALLS, _CALLS, _INTS, _FLOATS, _FLOATS, _FLOATS, writable("float32", 2))
+_INTS, _TABLE = readonly("int64"), readonly("int64", 2)
+_PROGRAM = _TABLE, _INTS, _TABLE, _TABLE, _TABLE, _INTS
+_BATCH = _INTS, _INTS, readonly("float32"), readonly("float32", 2)
+run = Threaded(_run, *_PROGRAM, *_BATCH, writable("uint8"), writable("int64", 2), *[numba.int64] * 3, numba.boolean)

@@ -2,32 +2,68 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-import numba
 import numpy as np
 import xxhash
 
-from cpu_tbe.codegen.jit import native, readonly, writable
-from cpu_tbe.graph.kernels.base import Packing
-from cpu_tbe.graph.kernels.int8_linear import pack_int8, packed_floats
-from cpu_tbe.graph.steps import Elements, Step
-from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe.graph.ir.arithmetic import Format
+from cpu_tbe.graph.ir.interpreter import Interpreter
+from cpu_tbe.graph.ir.leaves import Weight
+from cpu_tbe.graph.ir.sizes import count
+from cpu_tbe.graph.ir.values import Value, in_order
+from cpu_tbe.graph.kernels.base import FLOAT, LANES, LINE
+from cpu_tbe.graph.kernels.quantize import entries_for, input_sizes, quantized_weights
+from cpu_tbe.system.arrays import Array, Bytes
 from cpu_tbe.system.memory import allocate
 
+SLACK = 4 * LINE  # after an array, as a vector may be read past its end
 
-@native(
-    readonly("float32"), readonly("int32"), readonly("int32"), readonly("float32"), numba.int64, writable("float32")
-)
-def _pack(values: Floats, rows: Elements, columns: Elements, scale: Floats, width: int, packed: Floats) -> None:
-    padded = len(packed) // len(rows)
-    for first in range(0, padded, width):
-        panel, start = min(width, padded - first), first * len(rows)
-        for column in range(panel):
-            real = first + column < len(columns)
-            step, factor = (columns[first + column], scale[first + column]) if real else (columns[0], np.float32(0))
-            for row in range(len(rows)):
-                packed[start + row * panel + column] = values[~(rows[row] + step)] * factor
+
+class Packing(NamedTuple):
+    """A value that depends on weights alone, as it is. A layer's, of [..., inputs, outputs], may instead be:
+
+    - in panels of 16 outputs, in a `format`;
+    - the `sizes` of its inputs.
+    """
+
+    value: Value
+    format: Format | None = None
+    sizes: bool = False
+
+
+def packed_bytes(packing: Packing) -> int:
+    value, format, sizes = packing
+    if sizes:
+        return count(value.shape[-2:-1]) * FLOAT
+    if not format:
+        return count(value.shape) * value.dtype.itemsize
+    inputs, outputs = (count([size]) for size in value.shape[-2:])
+    return (
+        count(value.shape[:-2])
+        * -(-outputs // LANES)
+        * (inputs if format == "fp32" else entries_for(inputs, format))
+        * LINE
+    )
+
+
+def _pack(packing: Packing, array: Array, out: Bytes) -> None:
+    if not packing.format:
+        array = input_sizes(array) if packing.sizes else array
+        out.view(array.dtype).reshape(array.shape)[...] = array
+        return
+    array = array if packing.format == "fp32" else quantized_weights(array, packing.format)
+    *lead, entries, outputs = array.shape
+    panels, whole = out.view(np.float32).reshape(*lead, -1, entries, LANES), outputs // LANES
+    panels[..., :whole, :, :] = array[..., : whole * LANES].reshape(*lead, entries, whole, LANES).swapaxes(-2, -3)
+    if rest := outputs % LANES:
+        panels[..., -1, :, :rest], panels[..., -1, :, rest:] = array[..., -rest:], 0
+
+
+# For all programs, revisions and snapshots, by the digests of the weights that each is made of.
+_packed: weakref.WeakValueDictionary[tuple[Packing, tuple[int, ...]], Bytes] = weakref.WeakValueDictionary()
+_packing = threading.Lock()
 
 
 class Weights:
@@ -37,31 +73,32 @@ class Weights:
         self.tensors = tensors
         self.since = 0  # how many times the network's programs had been used when these were packed
         self.bound: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()  # by whoever needs them
-        self._packed: weakref.WeakValueDictionary[int, Floats] = weakref.WeakValueDictionary()
-        self._sharing = threading.Lock()
+        self.sessions: dict[object, object] = {}  # of onnxruntime
+        self._digests: dict[str, int] = {}
 
-    def fixed_values(self, count: int, sources: Sequence[tuple[int, str | Floats]], steps: Sequence[Step]) -> Floats:
-        """Element ~n is at n: the weights, the constants, and whatever is computed from those alone."""
-        values = np.empty(count, np.float32)
-        for start, source in sources:
-            array = self.tensors[source] if isinstance(source, str) else source
-            values[start : start + array.size] = array.ravel()
-        with np.errstate(all="ignore"):
-            for step in steps:
-                values[~step.out] = step.compute_fixed(values)
-        return values
+    def _digest(self, name: str) -> int:
+        if name not in self._digests:
+            self._digests[name] = xxhash.xxh3_128_intdigest(np.ascontiguousarray(self.tensors[name]).data)
+        return self._digests[name]
 
-    def pack(self, values: Floats, packing: Packing) -> Floats:
-        """Programs for other lengths or contexts share the panels that come out equal."""
-        outputs = len(packing.columns)
-        scale = np.ones(outputs, np.float32) if packing.scale is None else values[~packing.scale]
-        rows, columns = np.ascontiguousarray(packing.rows), np.ascontiguousarray(packing.columns)
-        padded = outputs + -outputs % packing.multiple
-        packed = allocate(4 * len(rows) * padded).view(np.float32)
-        _pack(values, rows, columns, scale, padded if packing.int8 else packing.width, packed)
-        if packing.int8:
-            matrix, packed = packed.reshape(-1, padded), allocate(4 * packed_floats(len(rows), padded)).view(np.float32)
-            pack_int8(matrix, packing.width, packed)
-        key = xxhash.xxh3_128_intdigest(packed.data)
-        with self._sharing:
-            return self._packed.setdefault(key, packed)
+    def values(self, values: Iterable[Value]) -> list[Array]:
+        return Interpreter(self.tensors).run(values)
+
+    def pack_together(self, offsets: Mapping[Packing, int], size: int) -> Bytes:
+        out = allocate(size + SLACK)
+        out.fill(0)
+        for (packing, start), array in zip(offsets.items(), self.values(x.value for x in offsets), strict=True):
+            _pack(packing, array, out[start : start + packed_bytes(packing)])
+        return out
+
+    def pack(self, packing: Packing) -> Bytes:
+        """Or find the copy that is there already."""
+        names = (value.op.name for value in in_order([packing.value]) if isinstance(value.op, Weight))
+        key = packing, tuple(map(self._digest, names))
+        if (packed := _packed.get(key)) is None:
+            packed = allocate(packed_bytes(packing) + SLACK)
+            packed[-SLACK:] = 0
+            _pack(packing, self.values([packing.value])[0], packed[:-SLACK])
+            with _packing:
+                packed = _packed.setdefault(key, packed)
+        return packed

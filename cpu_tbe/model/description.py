@@ -1,14 +1,16 @@
 """What a model says of itself: the columns that it takes, the outputs that it gives, and what computes them."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
-import numpy as np
 
 from cpu_tbe.embedding.table import Table
+from cpu_tbe.graph.definition import FOREIGN
+from cpu_tbe.graph.network import Network
+from cpu_tbe.graph.tracing.trace import values_per_step
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.heads import imported
+from cpu_tbe.model.heads import HeadInputs, build_head
 from cpu_tbe.model.item_vectors import VectorsInfo
 from cpu_tbe.snapshot.config import FeatureConfig, IdKind
 
@@ -30,6 +32,8 @@ class ColumnInfo(msgspec.Struct, frozen=True, kw_only=True):
     type: ColumnType
     list: bool  # whether it takes several values
     length: int | None = None  # of a list: exactly, unless `pad` or `keep` is given
+    shortest: int | None = None  # of a list whose length may vary
+    longest: int | None = None
     pad: str | None = None
     keep: str | None = None
     padding: int | None = None
@@ -51,6 +55,7 @@ class Description(msgspec.Struct, frozen=True):
     engine_reason: str | None
     int8_layers: tuple[str, ...]  # by their weights
     vectors: dict[str, VectorsInfo] = {}  # by table
+    int16_layers: tuple[str, ...] = ()
 
 
 def _feature_column(config: FeatureConfig, has_texts: bool) -> ColumnInfo:
@@ -69,13 +74,14 @@ def _feature_column(config: FeatureConfig, has_texts: bool) -> ColumnInfo:
     )
 
 
-def output_types(definition: Definition, names: Iterable[str]) -> dict[str, np.dtype[Any]]:
-    """`Model.output_types`, for the names of its outputs."""
-    return dict.fromkeys(names, np.dtype(np.float32))
+def network_of(definition: Definition, dims: Mapping[str, int]) -> Network | None:
+    """Enough of one to describe a model without loading it. `dims` go by table."""
+    inputs = definition.inputs
+    pooled = {name: dims[feature.table] for name, feature in inputs.features.items() if feature.table}
+    return definition.head and Network(build_head(definition.head, HeadInputs(len(inputs.dense_columns), pooled)))
 
 
-def describe(definition: Definition, widths: Mapping[str, int], tables: Iterable[Table]) -> Description:
-    """`widths` is `Model.outputs`."""
+def describe(definition: Definition, network: Network | None, tables: Iterable[Table]) -> Description:
     key_types = {table.name: table.key_type for table in tables}
     inputs, head, columns = definition.inputs, definition.head, {}
     for number, name in enumerate(inputs.dense_columns):
@@ -93,14 +99,18 @@ def describe(definition: Definition, widths: Mapping[str, int], tables: Iterable
                 config.weights,
                 ColumnInfo(type="number", list=True, separator=config.separator, optional=config.optional),
             )
-    types = output_types(definition, widths)
+    if head is None or network is None:
+        return Description(columns, {}, None, None, ())
+    for input in network.graph.inputs:
+        for low, high in (network.lengths[size] for size in input.shape if isinstance(size, str)):
+            name, step = inputs.columns_of(str(input.feature))[0], values_per_step(input)
+            columns[name] = msgspec.structs.replace(columns[name], shortest=low * step, longest=high * step)
     outputs = {
-        name: OutputInfo((-1,) if width == 1 else (-1, width), types[name].name) for name, width in widths.items()
+        name: OutputInfo((-1,) if width == 1 else (-1, width), network.dtypes[name].name)
+        for name, width in network.widths.items()
     }
-    if head is None:
-        return Description(columns, outputs, None, None, ())
-    if head.kind == "onnx":
-        return Description(columns, outputs, "onnxruntime", "the config names an ONNX file as the head", ())
-    if head.kind == imported.KIND and (fallback := head.parsed(imported.Imported).onnxruntime):
-        return Description(columns, outputs, "onnxruntime", fallback.reason, ())
-    return Description(columns, outputs, "native", "the compiler has every operator that it uses", head.int8_layers)
+    reasons = dict.fromkeys(node.attributes["reason"] for node in network.graph.nodes if node.op == FOREIGN)
+    reason = "; ".join(reasons) or "the compiler has every operator that it uses"
+    return Description(
+        columns, outputs, "onnxruntime" if reasons else "native", reason, head.int8_layers, {}, head.int16_layers
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 from cpu_tbe.embedding.updates import HeadWrite
 from cpu_tbe.errors import BadValue, ConfigError
-from cpu_tbe.graph.network import Network
+from cpu_tbe.graph.network import Network, Sources
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.kernels.sequence import begin_read, begin_write, end_read, end_write
 from cpu_tbe.model.heads import Head, HeadInputs, build_head
@@ -33,8 +33,9 @@ class Version(NamedTuple):
 class HeadVersions:
     """Implements `HeadStore`."""
 
-    def __init__(self, head: Head, inputs: HeadInputs, network: Network, allocator: Allocator) -> None:
-        self._first, self._inputs, self._network = head, inputs, network
+    def __init__(self, head: Head, inputs: HeadInputs, sources: Sources, allocator: Allocator) -> None:
+        self._first, self._inputs = head, inputs
+        self.network = network = Network(build_head(head, inputs), sources)
         self._current = self._next = Version(0, head, Weights(network.tensors))
         self._catching_up = ThreadLock()
         # A slot has the counters of a sequence lock, then the weights. It takes no memory until it is written.
@@ -50,7 +51,7 @@ class HeadVersions:
     @property
     def first_tensors(self) -> Mapping[str, Array]:
         """The graph's, as the snapshot has them."""
-        return self._network.tensors
+        return self.network.tensors
 
     def current(self) -> Version:
         while (version := self._current).number != (number := self._number[0]):
@@ -82,7 +83,7 @@ class HeadVersions:
             version = self._built(now.number + 1, {**(now.values or self.source.values), **given})
         except ConfigError as error:
             raise BadValue(f"with the update's head weights, {error}") from None
-        if (broken := self._network.not_finite(version.weights)) and broken > self._network.not_finite(now.weights):
+        if (broken := self.network.not_finite(version.weights)) and broken > self.network.not_finite(now.weights):
             raise BadValue("the update's head weights combine to NaN or infinity, as with a negative variance")
         switch = partial(self._number.__setitem__, 0, version.number)
         return HeadWrite(partial(self._share, version), switch, version.weights.tensors)
@@ -90,7 +91,7 @@ class HeadVersions:
     def _built(self, number: int, values: Mapping[str, Floats]) -> Version:
         head = self.source.head_with(values)
         weights = Weights(build_head(head, self._inputs).tensors)
-        self._network.pack_like(self._current.weights, weights)
+        self.network.pack(weights, like=self._current.weights)
         return Version(number, head, weights, values)
 
     def _views(self, floats: Floats) -> dict[str, Floats]:

@@ -1,13 +1,11 @@
 """A model: raw columns in, outputs or embeddings out. Every way of reading one is `encode`, then `run`."""
 
-import contextlib
-import functools
 import math
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -26,23 +24,20 @@ from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import warm_updates
-from cpu_tbe.errors import BadId, ConfigError, InvalidInput, unknown
+from cpu_tbe.errors import ConfigError, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
-from cpu_tbe.graph.lookups import RequestKind, Sources
-from cpu_tbe.graph.network import Network
-from cpu_tbe.graph.program import Program
-from cpu_tbe.graph.weights import Weights
-from cpu_tbe.inputs.batch import Batch, Fault, by_row
+from cpu_tbe.graph.network import RequestKind, Sources
+from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.inputs.columns import Column, Columns, Context
 from cpu_tbe.inputs.encoder import Encoder, Needs
 from cpu_tbe.inputs.padding import Padding
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.description import Description, describe, output_types
+from cpu_tbe.model.description import Description, describe
 from cpu_tbe.model.embeddings import Embeddings
+from cpu_tbe.model.executor import Executor, Result, kind_of
 from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
-from cpu_tbe.model.head_runner import HeadRunner, LengthGroup, NeededProgram, first_not_finite, overflow
 from cpu_tbe.model.head_versions import HeadVersions
-from cpu_tbe.model.heads import HeadInputs, build_head, imported
+from cpu_tbe.model.heads import HeadInputs, imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.item_vectors import ItemVectors, check_floats, check_output, non_items, record_of
@@ -51,7 +46,7 @@ from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file, map_verified
 from cpu_tbe.snapshot.manifest import Manifest, fits_in_memory, read_manifest
 from cpu_tbe.snapshot.table_record import VectorsRecord
-from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe.system.arrays import Array, Floats, Ints
 from cpu_tbe.system.memory import Allocator, allocate_zeros
 
 __all__ = ["SCORE", "Model", "Result"]
@@ -59,19 +54,6 @@ __all__ = ["SCORE", "Model", "Result"]
 # Rough costs of a lookup, only to tell a short call from a long one.
 _NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
 _NEEDS_KEPT = 256
-
-_Fetched: TypeAlias = tuple[Program, Weights, Batch, Floats, Floats]
-# `run` names the fields of both, as a plain tuple is faster than a named one. A read has what is left for one program
-# to compute, or else the outputs side by side; the embeddings; the revision; and whether a value may not be finite.
-_Read: TypeAlias = tuple[_Fetched | None, Floats | None, dict[str, Floats], int, bool]
-
-
-class Result(NamedTuple):
-    outputs: dict[str, Floats]  # each [batch], or [batch, k] where k > 1
-    embeddings: dict[str, Floats]  # by feature, each [batch, dim]
-    revision: int  # that all of it comes from
-    unknown_keys: int = 0  # how many took their feature's rule for unknown values
-    faults: Sequence[Fault] = ()  # the batch's, with those that its keys led to
 
 
 class Model:
@@ -97,7 +79,6 @@ class Model:
         self.encoder = Encoder(inputs, rows, definition.vocabularies, key_maps)
         for name, key_map in self.encoder.key_maps.items():
             check_feature(name, inputs.features[name], key_map)
-        self._keyed = frozenset(number for number, name in enumerate(inputs.features) if name in self.encoder.key_maps)
         self.id_rules = IdRules(inputs, rows, definition.vocabularies)
         features = [
             Feature(name, config.table, config.pooling if config.is_bag else "sum")
@@ -116,27 +97,22 @@ class Model:
         for table in tables:
             table.has_copy |= table.name in copied
             table.non_items = table.non_items or non_items(table, inputs, definition.vocabularies)
-        self._tbe = tbe = TBE(tables, features, threads, _lock=lock)
-        self._embeddings = Embeddings(inputs.features, pooled, tbe.plan, self._is_imported)
-        self._runner: HeadRunner | None = None
         self.head_versions: HeadVersions | None = None
-        self._needs: dict[tuple[str, ...], Needs] = {}
-        bags: Iterable[str | int] = ()
         if head:
-            dims = {name: tbe.tables[inputs.features[name].table].dim for name in pooled}
-            dense = build_head(head, head_inputs := HeadInputs(len(inputs.dense_columns), dims))
-            if key_maps and self._is_imported:
-                link_tables(dense, inputs, tbe.tables)
-            no_row = frozenset(
-                name for name, config in inputs.features.items() if -1 in (config.missing, config.unknown)
-            )
-            by_table = {name: (len(pooled) + number, count) for number, (name, count) in enumerate(rows.items())}
-            sources = Sources(list(inputs.features), no_row, pooled, by_table if self._is_imported else {})
-            network = Network(dense, sources)
-            self.head_versions = tbe.head_store = HeadVersions(head, head_inputs, network, allocator)
-            self._runner = HeadRunner(network, self.head_versions, sources, tbe.plan, tbe.threads)
-            bags = [input.feature for input in dense.graph.inputs if input.kind == "pooled"]
-        self._padding = Padding((c if name in bags else None for name, c in inputs.features.items()), self._is_imported)
+            dims = {table.name: table.dim for table in tables}
+            pooled_dims = {name: dims.get(inputs.features[name].table, 0) for name in pooled}
+            no_row = frozenset(name for name, c in inputs.features.items() if -1 in (c.missing, c.unknown))
+            sources = Sources(tuple(inputs.features), no_row, tuple(pooled), tuple(rows) if self._is_imported else ())
+            head_inputs = HeadInputs(len(inputs.dense_columns), pooled_dims)
+            self.head_versions = HeadVersions(head, head_inputs, sources, allocator)
+        self._tbe = tbe = TBE(tables, features, threads, _lock=lock, _head=self.head_versions)
+        if self.head_versions and key_maps and self._is_imported:
+            link_tables(self.head_versions.network.trace, inputs, tbe.tables)
+        self._embeddings = Embeddings(inputs.features, pooled, tbe.plan, self._is_imported)
+        self._needs: dict[tuple[str, ...], Needs] = {}
+        bags = {input.feature for input in self.graph_inputs if input.kind == "pooled"}
+        padding = Padding((c if name in bags else None for name, c in inputs.features.items()), self._is_imported)
+        self._executor = Executor(self.encoder, self._embeddings, tbe.plan, tbe.threads, self.head_versions, padding)
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
         self.vectors = ItemVectors(definition.vectors, tbe, self.head_versions)
 
@@ -194,44 +170,45 @@ class Model:
     @property
     def outputs(self) -> dict[str, int]:
         """How many values each output has for one row, in order."""
-        return dict(self._runner.network.widths) if self._runner else {}
+        return dict(self.head_versions.network.widths) if self.head_versions else {}
 
     @property
     def output_types(self) -> dict[str, np.dtype[np.generic]]:
         """Of each output's array: float32, float64, int64 or bool."""
-        return output_types(self.definition, self.outputs)
+        return dict(self.head_versions.network.dtypes) if self.head_versions else {}
 
     @property
     def default_outputs(self) -> tuple[str, ...]:
         """What a server or a job gives unless it is told: all of an imported model's, or else the score."""
-        return tuple(self._head().network.widths) if self._is_imported else (SCORE,)
+        return tuple(self._executor.network.widths) if self._is_imported else (SCORE,)
 
     @property
     def graph_inputs(self) -> list[Input]:
         """What the head's graph takes from each sample, with its type and shape."""
-        return self._runner.network.graph.inputs if self._runner else []
+        return self.head_versions.network.graph.inputs if self.head_versions else []
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
         return msgspec.structs.replace(
-            describe(self.definition, self.outputs, self._tbe.tables.values()), vectors=self.vectors.describe()
+            describe(self.definition, self.head_versions and self.head_versions.network, self._tbe.tables.values()),
+            vectors=self.vectors.describe(),
         )
 
     def layers_for_int8(self) -> list[str]:
         """The head's layers that could gain from int8, by their weights' names."""
-        return self._head().network.layers_for_int8()
+        return self._executor.network.layers_for_int8()
 
-    def predict(self, columns: Columns, context: Context | None = None) -> Floats:
-        """The first output, as float32: [batch], or [batch, k] where k > 1."""
-        outputs = (next(iter(self._head().network.widths)),)
+    def predict(self, columns: Columns, context: Context | None = None) -> Array:
+        """The first output: [batch], or [batch, k] where k > 1."""
+        outputs = (next(iter(self._executor.network.widths)),)
         return self.run(self.encode(columns, context, outputs), outputs).outputs[outputs[0]]
 
     def predict_all(
         self, columns: Columns, context: Context | None = None, outputs: Sequence[str] | None = None
-    ) -> dict[str, Floats]:
+    ) -> dict[str, Array]:
         """Every output by name; or only these `outputs`, which need only the columns that they depend on."""
         names = tuple(
-            self._head().network.widths
+            self._executor.network.widths
             if outputs is None
             else dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)
         )
@@ -263,7 +240,7 @@ class Model:
             raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
         if table not in (tables := self._tbe.tables):
             raise unknown("table", table, tables)
-        output = check_output(self._head().network.widths, self.output_types, output, table, tables[table].dim)
+        output = check_output(self._executor.network.widths, self.output_types, output, table, tables[table].dim)
         batch = self.encode(columns, context, (output,))
         return self.run_search(Search(tables[table], batch.size, k, metric, exclude, allow), (batch, output))[0]
 
@@ -275,12 +252,10 @@ class Model:
             with lock.without_writers():
                 return search.run(queries, threads), Result({}, {}, self.revision)
         batch, output = queries
-        if self.nanoseconds(batch, (output,)) == math.inf:  # compile now, so that no writer waits for that
-            for program in self.programs_for(batch, (output,)):
-                program.prepare()
+        self.prepare(batch, (output,))  # now, so that no writer waits for that
         with lock.without_writers():
             result = self.run(batch, (output,))
-            vectors = result.outputs[output].reshape(batch.size, self._head().network.widths[output])
+            vectors = result.outputs[output].reshape(batch.size, self._executor.network.widths[output])
             return search.run(search.checked(vectors), threads), result
 
     def add_items(
@@ -294,10 +269,10 @@ class Model:
 
     def vectors_record(self, table: str, output: str) -> VectorsRecord:
         """For a new table that holds this output as it is now."""
-        head = self._head()
-        head.check_names([output])
+        self._executor.check_names([output])
+        head = self._executor.head
         check_floats(output, self.output_types[output])
-        return record_of(table, output, self.definition.inputs, head.network, head.versions.current().weights.tensors)
+        return record_of(table, output, self.definition.inputs, head.network, head.current().weights.tensors)
 
     def encode(
         self,
@@ -319,14 +294,12 @@ class Model:
         )
         if batch.size == 1 and not self._is_imported:  # a built-in head gives the same bits either way
             batch.shared = ()
-        if keep_faults and not batch.keys and (faults := self._head().length_faults(batch)):
-            batch.faults = by_row(batch.faults, faults)
         return batch
 
     def needs(self, outputs: Sequence[str]) -> Needs:
         """The features and the dense columns that a batch must have for these outputs."""
         if (needs := self._needs.get(key := tuple(outputs))) is None:
-            head, inputs = self._head(), self.definition.inputs
+            head, inputs = self._executor, self.definition.inputs
             head.check_names(key)
             everything = SCORE in key and not self._is_imported  # even what its head does not read
             features, dense = (
@@ -348,97 +321,19 @@ class Model:
         """The one read: the `outputs`, and the batch's `embeddings` if asked, all from one revision.
 
         Without `check`, a result that overflowed is returned as it is. With `keep_faults`, a row that is refused for
-        its keys is listed in the result instead of raised.
+        its keys, its lengths or one of the model's own checks is listed in the result instead of raised.
         """
-        outputs, unknown_keys = tuple(outputs), 0
-        if self._keyed and not self._keyed.isdisjoint(batch.features):
-            lock = self._tbe.plan.lock
-            (batch, read), _ = lock.read_or_refuse(self._read_keys, batch, outputs, embeddings, keep_faults)
-            self.encoder.count_unknown(unknown_keys := batch.unknown_values)
-        else:
-            read = self._read(batch, outputs, embeddings, in_lock=False)
-        fetched, values, named, revision, suspect = read
-        if fetched:  # no write can overtake this part
-            program, weights, bags, pooled, floats = fetched
-            values, bad_row = self._head().compute(program, weights, bags, outputs, pooled, floats)
-            suspect = bad_row >= 0
-        by_name = {} if values is None else self._head().split(values, outputs)
-        if check and suspect:
-            if bad := first_not_finite(named):
-                raise overflow(bad[0], "pooled embedding")
-            if bad := first_not_finite(by_name):
-                raise overflow(bad[0], "score" if bad[1] == SCORE else f"output {bad[1]!r} is not a number, or")
-        return Result(by_name, named, revision, unknown_keys, batch.faults)
-
-    def _read_keys(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, keep: bool) -> tuple[Batch, _Read]:
-        """Inside the sequence lock, so that each row is read in the revision in which its key has it."""
-        batch = self.encoder.with_rows(batch, keep)
-        if keep and outputs:
-            batch.faults = by_row(batch.faults, self._head().length_faults(batch))
-        return batch, self._read(batch, outputs, embeddings, in_lock=True)
-
-    def _read(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, in_lock: bool) -> _Read:
-        """All that reads a table. The batch has rows, not keys.
-
-        There are three ways, the fastest first: one native call for a few samples; one fetch, which `run` then
-        computes; or pieces under the lock, for mixed lengths, many rows, or a head that has just changed.
-        """
-        try:
-            if not outputs:
-                named, revision, finite = self._embeddings.pool(batch)
-                return None, None, named, revision, not finite
-            head, bags = self._head(), self._padding.removed_from(batch) if self._padding else batch
-            if batch.size and not embeddings and (program := head.one_program(bags, outputs)):
-                version = head.versions.current()
-                if (done := head.in_one_call(program, version.weights, bags)) and head.versions.is_current(version):
-                    return None, done[0], {}, done[1], False
-                pooled, floats, revision = head.fetch(program, bags)
-                if head.versions.is_current(version):  # or else the lock below picks the head and the rows together
-                    return (program, version.weights, bags, pooled, floats), None, {}, revision, False
-            groups = head.groups(bags, outputs) if batch.size else []
-            values = np.zeros((batch.size, sum(head.network.widths[name] for name in outputs)), np.float32)
-            read = functools.partial(self._read_in_pieces, batch if embeddings else None, bags, groups, outputs, values)
-            named, revision = (read(), self.revision) if in_lock else self._tbe.plan.lock.read(read)
-            return None, values, named, revision, True
-        except BadId:
-            if self._padding and outputs:
-                self._embeddings.check_ids(batch)  # raises too, with the id's position before padding was left out
-            raise
-
-    def _read_in_pieces(
-        self,
-        to_pool: Batch | None,
-        bags: Batch,
-        groups: Sequence[LengthGroup],
-        outputs: tuple[str, ...],
-        values: Floats,
-    ) -> dict[str, Floats]:
-        head, revision = self._head(), self.revision
-        weights = head.versions.current().weights
-        for rows, piece, program in head.pieces(bags, groups):
-            pooled, floats, seen = head.fetch(program, piece)
-            if seen != revision:  # the lock will notice too, and call again
-                return {}
-            values[rows] = head.compute(program, weights, piece, outputs, pooled, floats)[0]
-        return self._embeddings.pool(to_pool)[0] if to_pool else {}
-
-    def _as_run(self, batch: Batch) -> Batch:
-        """With the lengths that it would have if it ran now: keys may yet be skipped, and their lists cut or padded."""
-        if self._keyed and self._head().has_sequences:
-            with contextlib.suppress(InvalidInput):  # `run` will tell
-                return self.encoder.with_rows(batch, keep_faults=True)
-        return batch
+        return self._executor.run(batch, tuple(outputs), embeddings, check, keep_faults)
 
     def nanoseconds(self, batch: Batch, outputs: Sequence[str] = ()) -> float:
         """Roughly how long `run` will take: infinite if it must compile first."""
         lookups = len(batch.ids) * self._nanoseconds_per_id + batch.size * self._tbe.total_dim * _NANOSECONDS_PER_VALUE
-        return lookups + (
-            self._head().nanoseconds(self._as_run(batch), tuple(outputs)) if outputs and batch.size else 0.0
-        )
+        return lookups + (self._executor.nanoseconds(batch, tuple(outputs)) if outputs and batch.size else 0.0)
 
-    def programs_for(self, batch: Batch, outputs: Sequence[str]) -> list[NeededProgram]:
-        """What `run` would compile, one for each length of its sequences, for a caller that must choose when."""
-        return self._head().programs_for(self._as_run(batch), tuple(outputs))
+    def prepare(self, batch: Batch, outputs: Sequence[str]) -> None:
+        """Compile and pack all that `run` would, for a caller that must choose when."""
+        if self.nanoseconds(batch, outputs) == math.inf:
+            self._executor.prepare(kind_of(batch, tuple(outputs)))
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """The row numbers, for `update`, of a feature's raw ids. A keyed table has none to give."""
@@ -497,14 +392,26 @@ class Model:
         warm_updates(self._tbe.tables.values())
         for table in (self._tbe.tables[record.table] for record in self.definition.vectors):
             warm_scan(table.codec, False, self._tbe.threads)
-        if self._runner:
-            needs = self.needs(self.default_outputs)
-            self._runner.warm(RequestKind(needs.features, (), needs.dense, (), self.default_outputs))
+        if self.head_versions:
+            network = self.head_versions.network
+            network.usual = self.warm_for(self.default_outputs)
+            network.pack(self.head_versions.current().weights)  # the programs that a refresh has handed on
 
-    def _head(self) -> HeadRunner:
-        if self._runner is None:
-            raise InvalidInput("this model has no head, so it gives no scores; use lookup for its embeddings")
-        return self._runner
+    def warm_for(self, outputs: tuple[str, ...], context: Collection[str] = ()) -> RequestKind:
+        """Compile for requests that have these columns in `context`."""
+        request = self.request_kind(outputs, context)
+        self._executor.prepare(request, for_every_row=True)
+        return request
+
+    def request_kind(self, outputs: tuple[str, ...], context: Collection[str] = ()) -> RequestKind:
+        inputs, (features, dense) = self.definition.inputs, self.needs(outputs)[:2]
+        if absent := set(context).difference(inputs.used_columns()):
+            raise unknown("column for --context:", min(absent), inputs.used_columns())
+        shared = [~number for number in dense if inputs.dense_columns[number] in context]
+        shared += [
+            n for n, name in enumerate(inputs.features) if n in features and {*inputs.columns_of(name)} <= {*context}
+        ]
+        return RequestKind(features, tuple(sorted(shared)), dense, outputs)
 
     def __repr__(self) -> str:
         return f"Model({self._tbe!r}, head={self.definition.head.kind if self.definition.head else None})"

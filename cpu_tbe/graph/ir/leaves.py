@@ -68,7 +68,7 @@ class Constant(Leaf):
 
 
 def stored_constant(array: Array) -> Value:
-    array = np.require(array, requirements="C")
+    array = np.array(array, order="C")  # a copy, as a program may outlive the snapshot that it came from
     digest = xxhash.xxh3_128_digest(array.reshape(-1).view(np.uint8).data) if array.ndim else array.tobytes()
     return make(Constant(digest, array), (), array.shape, array.dtype)
 

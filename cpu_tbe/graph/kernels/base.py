@@ -83,7 +83,10 @@ def store_first(e: Emitter, address: Value, vector: Value, count: Value, size: i
                 low, high = e.take(vector, range(width)), e.take(vector, range(width, 2 * width))
                 with b.if_then(is_set):
                     e.store(address, low)
-                address, vector = b.select(is_set, e.offset(address, width * size), address), b.select(is_set, high, low)
+                address, vector = (
+                    b.select(is_set, e.offset(address, width * size), address),
+                    b.select(is_set, high, low),
+                )
 
 
 def transposed(e: Emitter, rows: Sequence[Value]) -> Iterator[Value]:

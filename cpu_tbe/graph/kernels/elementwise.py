@@ -112,7 +112,9 @@ class _Emitting:
 
     def _lane(self, number: int) -> Value:
         access = self.kernel.operands[number].access
-        return self.given[f"{number} lane"] if access == "strided" else self.dtypes[number].itemsize * (access == "vector")
+        return (
+            self.given[f"{number} lane"] if access == "strided" else self.dtypes[number].itemsize * (access == "vector")
+        )
 
     def _each_lane(self, number: int, address: Value) -> Iterator[tuple[Value, Value]]:
         """Its number and its address. Those past the end repeat the last."""
@@ -127,7 +129,9 @@ class _Emitting:
         else:
             vector = ir.Constant(ir.VectorType(element, self.kernel.width), None)
             for lane, own in self._each_lane(number, address):
-                vector = e.ir.insert_element(vector, e.load(e.ir.add(own, moved(lane)) if moved else own, element), lane)
+                vector = e.ir.insert_element(
+                    vector, e.load(e.ir.add(own, moved(lane)) if moved else own, element), lane
+                )
         return from_memory(e, vector, self.dtypes[number])
 
     def _store(self, at: dict[str, Value], vector: Value) -> None:
@@ -144,7 +148,9 @@ class _Emitting:
     def _term(self, at: dict[str, Value]) -> Value:
         def operand(number: int) -> _Term:
             _, access, is_choices = self.kernel.operands[number]
-            value = number if is_choices else self.same[number] if access == "same" else self._load(number, at[str(number)])
+            value = (
+                number if is_choices else self.same[number] if access == "same" else self._load(number, at[str(number)])
+            )
             return _Term(self.dtypes[number], value, access in ("same", "splat"))
 
         return fold(self.kernel.expression, operand, partial(self._apply, at)).value
@@ -168,7 +174,11 @@ class _Emitting:
             position = e.minimum(e.ir.extract_element(index.value, lane), last)
             return e.ir.mul(e.call("llvm.smax.i64", I64, [position, I64(0)]), self.given[f"{number} choice"])
 
-        return self._load(number, e.ir.add(address, moved(I32(0)))) if index.is_splat else self._load(number, address, moved)
+        return (
+            self._load(number, e.ir.add(address, moved(I32(0))))
+            if index.is_splat
+            else self._load(number, address, moved)
+        )
 
     def _check(self, is_valid: Value, number: int) -> None:
         e, b, width = self.e, self.e.ir, self.kernel.width
@@ -188,7 +198,9 @@ class _Emitting:
     def _nothing(self) -> Value:
         dtype = self.dtypes[-1]
         element = ir.IntType(1) if dtype.kind == "b" else element_of(dtype)
-        return ir.Constant(ir.VectorType(element, self.kernel.width), [neutral(str(self.kernel.reduce), dtype)] * self.kernel.width)
+        return ir.Constant(
+            ir.VectorType(element, self.kernel.width), [neutral(str(self.kernel.reduce), dtype)] * self.kernel.width
+        )
 
     def _reduced(self, at: dict[str, Value], first: Value | int, step: int) -> Value:
         e, total = self.e, self.e.variable(self._nothing())

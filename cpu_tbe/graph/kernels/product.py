@@ -146,7 +146,10 @@ class _Emitting:
     def _so_far(self, row: Value, rows: int, vectors: int) -> list[Value]:
         """Slots that hold the start, or what the passes before have summed."""
         e, b, given = self.e, self.e.ir, self.given
-        slots, is_first = [e.variable(zeros(self.lanes)) for _ in range(rows * vectors)], b.icmp_signed("==", self.first, I64(0))
+        slots, is_first = (
+            [e.variable(zeros(self.lanes)) for _ in range(rows * vectors)],
+            b.icmp_signed("==", self.first, I64(0)),
+        )
         for what in ("row", "panel"):
             given[f"either {what}"] = b.select(is_first, given[f"start {what}"], given[f"out {what}"])
         self.at["either"] = b.select(is_first, self.at["start"], self.at["out"])
@@ -163,7 +166,9 @@ class _Emitting:
     def _tile(self, row: Value, rows: int, vectors: int, is_usual: bool) -> None:
         e, b, kernel, given = self.e, self.e.ir, self.kernel, self.given
         # Each pass of an integer layer is followed by its two scales.
-        first = e.offset(self.first, b.udiv(self.first, I64(WORDS[kernel.format])), 2) if self.is_integer else self.first
+        first = (
+            e.offset(self.first, b.udiv(self.first, I64(WORDS[kernel.format])), 2) if self.is_integer else self.first
+        )
         band = e.offset(self.at["a"], b.udiv(row, I64(LANES)), given["a band"])
         a = e.offset(e.offset(band, b.and_(row, I64(LANES - 1)), given["a row"]), first, given["a term"])
         downs = [e.offset(a, down, given["a row"]) for down in range(rows)]
@@ -175,7 +180,11 @@ class _Emitting:
             return [lambda at=at: read(e, at, self.lanes, kernel.both_vary, element) for at in places], across  # type: ignore[misc]
 
         nothing = ir.Constant(ir.VectorType(I32, self.lanes), None)
-        sums = [e.variable(nothing) for _ in range(rows * vectors)] if self.is_integer else self._so_far(row, rows, vectors)
+        sums = (
+            [e.variable(nothing) for _ in range(rows * vectors)]
+            if self.is_integer
+            else self._so_far(row, rows, vectors)
+        )
         step = 2 if kernel.format == "int8" else 1
 
         def add(term: Value) -> None:
@@ -202,13 +211,19 @@ class _Emitting:
                 total = b.load(slot)
                 if kernel.format == "int8":
                     total = e.multiply_add(lows[0][at // vectors](), lows[1][at % vectors], total)
-                b.store(e.multiply_add(b.fmul(b.sitofp(b.load(whole[at]), total.type), of_weights), of_inputs, total), slot)
+                b.store(
+                    e.multiply_add(b.fmul(b.sitofp(b.load(whole[at]), total.type), of_weights), of_inputs, total), slot
+                )
         self._store(sums, row, rows, vectors)
 
     def _added(self, total: Value, xs: list[Value], ys: list[Value]) -> Value:
         if self.kernel.format == "int8":
             return add_byte_products(self.e, total, *((ys, xs) if self.kernel.weights_are_rows else (xs, ys)))
-        return add_word_products(self.e, total, xs[0], ys[0]) if self.is_integer else self.e.multiply_add(xs[0], ys[0], total)
+        return (
+            add_word_products(self.e, total, xs[0], ys[0])
+            if self.is_integer
+            else self.e.multiply_add(xs[0], ys[0], total)
+        )
 
     def _store(self, sums: list[Value], row: Value, rows: int, vectors: int) -> None:
         e, b, given = self.e, self.e.ir, self.given

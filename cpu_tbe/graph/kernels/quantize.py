@@ -18,7 +18,16 @@ from cpu_tbe.codegen.integer_products import LARGEST_SUM
 from cpu_tbe.codegen.vector_math import intrinsic
 from cpu_tbe.codegen.vectors import F32, I32, I64, Emitter, Value, constant_like, shaped_like, zeros
 from cpu_tbe.graph.ir.arithmetic import QUANTIZED_BLOCK, Format
-from cpu_tbe.graph.kernels.base import FLOAT, LANES, LINE, first_lanes, loop_arguments, outer_loops, read, read_arguments
+from cpu_tbe.graph.kernels.base import (
+    FLOAT,
+    LANES,
+    LINE,
+    first_lanes,
+    loop_arguments,
+    outer_loops,
+    read,
+    read_arguments,
+)
 from cpu_tbe.system.arrays import Floats
 
 WORDS: dict[Format, int] = {"int8": QUANTIZED_BLOCK // 4, "int16": QUANTIZED_BLOCK // 2}
@@ -51,7 +60,9 @@ def quantized_weights(weights: Floats, format: Format) -> Floats:
     filled = np.pad(weights, [(0, 0)] * len(lead) + [(0, -inputs % QUANTIZED_BLOCK), (0, 0)])
     blocks = filled.reshape(-1, QUANTIZED_BLOCK, outputs)
     if format == "int8":  # the four weights that meet in one 16-bit sum, of which rounding adds at most 2
-        sums = (np.maximum(side, 0).reshape(len(blocks), -1, 2, 2, 2, outputs).sum((2, 4)) for side in (blocks, -blocks))
+        sums = (
+            np.maximum(side, 0).reshape(len(blocks), -1, 2, 2, 2, outputs).sum((2, 4)) for side in (blocks, -blocks)
+        )
         steps = np.maximum(*sums).max((1, 2)) / np.float32(LARGEST_SUM - 2.01)
     else:
         sizes, most = np.abs(blocks), (2**31 - 1) // _TOP[format] - QUANTIZED_BLOCK
@@ -86,7 +97,9 @@ class Quantize:
                 kept = value if self.in_lanes else e.take(value, [0])
                 e.store(e.offset(out, WORDS[self.format] + more, entry), kept)
 
-    def _block(self, e: Emitter, x: Value, stride: Value, sizes: Value, count: Value, out: Value) -> tuple[Value, Value]:
+    def _block(
+        self, e: Emitter, x: Value, stride: Value, sizes: Value, count: Value, out: Value
+    ) -> tuple[Value, Value]:
         """Stores the codes, and returns the two floats."""
         b, lanes, is_signed = e.ir, LANES if self.in_lanes else 2 * STEP, self.format == "int16"
 
@@ -95,7 +108,9 @@ class Quantize:
             index = e.minimum(index, e.offset(count, -1)) if self.in_lanes else index
             values = e.variable(e.load(e.offset(x, index, stride if self.in_lanes else FLOAT), F32, lanes))
             if is_signed:
-                b.store(b.fmul(b.load(values), read(e, e.offset(sizes, index, FLOAT), lanes, not self.in_lanes)), values)
+                b.store(
+                    b.fmul(b.load(values), read(e, e.offset(sizes, index, FLOAT), lanes, not self.in_lanes)), values
+                )
             if not self.in_lanes:
                 with b.if_then(b.icmp_signed("<", left := b.sub(count, index), I64(lanes)), likely=False):
                     b.store(b.select(first_lanes(e, left, lanes), b.load(values), zeros(lanes)), values)
@@ -111,7 +126,11 @@ class Quantize:
         slots = [e.variable(bits(zeros(lanes))) for _ in range(1 if is_signed else 2)]
         with e.loop(0, count, 1 if self.in_lanes else lanes) as index:
             values = load(index)
-            sides = [intrinsic("fabs", e, values)] if is_signed else [e.at_least(y, zeros(lanes)) for y in (values, b.fneg(values))]
+            sides = (
+                [intrinsic("fabs", e, values)]
+                if is_signed
+                else [e.at_least(y, zeros(lanes)) for y in (values, b.fneg(values))]
+            )
             for slot, side in zip(slots, sides, strict=True):
                 b.store(larger(b.load(slot), bits(side if is_signed else intrinsic("fabs", e, side))), slot)
         ends = [b.load(slot) for slot in slots]

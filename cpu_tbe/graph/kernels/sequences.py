@@ -48,7 +48,9 @@ class AlongAxis:
 class _Heap:
     """The best positions so far, in the result itself, with the worst of them on top."""
 
-    def __init__(self, e: Emitter, given: dict[str, Value], at: dict[str, Value], dtype: np.dtype, descends: bool) -> None:
+    def __init__(
+        self, e: Emitter, given: dict[str, Value], at: dict[str, Value], dtype: np.dtype, descends: bool
+    ) -> None:
         self.e, self.given, self.at, self.dtype, self.descends = e, given, at, dtype, descends
 
     def _place(self, index: Value | int) -> Value:
@@ -56,7 +58,9 @@ class _Heap:
 
     def _is_after(self, left: Value, right: Value) -> Value:
         e, b = self.e, self.e.ir
-        x, y = (e.load(e.offset(self.at["x"], at, self.given["x step"]), element_of(self.dtype), 1) for at in (left, right))
+        x, y = (
+            e.load(e.offset(self.at["x"], at, self.given["x step"]), element_of(self.dtype), 1) for at in (left, right)
+        )
 
         def is_less(x: Value, y: Value) -> Value:
             less, differs = (FUNCTIONS[name].emit for name in ("less", "differs"))

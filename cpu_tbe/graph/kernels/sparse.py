@@ -33,7 +33,11 @@ class SparseLayer:
         return loop_arguments(self.depth, ["x", "weights", "out", "start"])
 
     def emit(self, e: Emitter, table: Value, frame: Value) -> None:
-        given, width, lanes = read_arguments(e, self, table, frame), _SUMS * e.target.lanes, LANES if self.in_lanes else 1
+        given, width, lanes = (
+            read_arguments(e, self, table, frame),
+            _SUMS * e.target.lanes,
+            LANES if self.in_lanes else 1,
+        )
         halves = -(-self.inputs // _HALF) + 1
         masks, sums = e.stack_bytes(halves * lanes * 4), e.stack_bytes(lanes * width * FLOAT)
         e.store(e.offset(masks, halves - 1, lanes * 4), ir.Constant(ir.VectorType(I32, lanes), None))
@@ -77,7 +81,10 @@ class SparseLayer:
             slots = [e.variable(e.load(e.offset(so_far, column * FLOAT), F32, vector)) for column in columns]
             xs = e.offset(e.offset(x, first, lanes * FLOAT), lane, FLOAT)
             with e.set_bits(b.or_(low, b.shl(high, I64(_HALF))) if group > _HALF else low) as index:
-                value, row = e.splat(e.load(e.offset(xs, index, lanes * FLOAT), F32), vector), e.offset(rows, index, LINE)
+                value, row = (
+                    e.splat(e.load(e.offset(xs, index, lanes * FLOAT), F32), vector),
+                    e.offset(rows, index, LINE),
+                )
                 for column, slot in zip(columns, slots, strict=True):
                     weight = e.load(e.offset(row, column // LANES * self.panel + column % LANES * FLOAT), F32, vector)
                     b.store(e.multiply_add(value, weight, b.load(slot)), slot)

@@ -74,7 +74,9 @@ def _inlined(value: Value, inline: set[Value]) -> Value:
     args = list(operands)
     lead = max(args, key=lambda arg: len(varying_axes(arg)))
     is_along = varying_axes(lead)[-1:] == (len(value.shape),) and largest(value.loops[-1]) >= _FEWEST_INTERLEAVED
-    return value.rebuilt(args, op=replace(value.op, expression=expression, interleaved=value.op.reduce == "add" and is_along))
+    return value.rebuilt(
+        args, op=replace(value.op, expression=expression, interleaved=value.op.reduce == "add" and is_along)
+    )
 
 
 def fuse(roots: Sequence[Value]) -> list[Value]:

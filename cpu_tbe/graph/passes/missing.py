@@ -37,7 +37,9 @@ def follow_missing(roots: Sequence[Value], no_row: Collection[str]) -> list[Valu
             missing[value] = of(args[0])
         elif name and value.dtype.kind in "iu":
             flags = [of(arg) for arg in args[name == TAKE :]]
-            missing[value] = apply("where", args[0], *flags[1:]) if name == "where" else apply("max", *flags[:1], flags[-1])
+            missing[value] = (
+                apply("where", args[0], *flags[1:]) if name == "where" else apply("max", *flags[:1], flags[-1])
+            )
         return value
 
     return rewrite(roots, rule) if no_row else list(roots)

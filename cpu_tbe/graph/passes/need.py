@@ -93,7 +93,9 @@ def narrowed(
         for box, served, reads in plans.get(value, ()):
             result = value.op.within(value, box, [part(*each) for each in zip(value.args, reads, strict=True)])
             for request in served:
-                inside = ((start - first, stop - first) for (start, stop), (first, _) in zip(request, box, strict=False))
+                inside = (
+                    (start - first, stop - first) for (start, stop), (first, _) in zip(request, box, strict=False)
+                )
                 made[value, request] = cut(result, tuple(inside))
     return [part(*each) for each in wanted]
 
@@ -140,7 +142,9 @@ def _has_padded_queries(roots: Sequence[Value]) -> bool:
 
 def keep_needed(roots: Sequence[Value], trims: bool) -> list[Value]:
     def within(scope: Scope | None) -> list[Value]:
-        return narrowed([(root, root.box) for root in (_measure_picks(roots, scope) if scope else roots)], is_fixed, scope)
+        return narrowed(
+            [(root, root.box) for root in (_measure_picks(roots, scope) if scope else roots)], is_fixed, scope
+        )
 
     found = within(Scope.ROW if trims else None)
     if any(map(_follows_the_row, in_order(found, is_fixed))) and not _pays(found) and not _has_padded_queries(roots):

@@ -65,7 +65,9 @@ class _Splitter:
             if inner[0] and inner[0].axis != op.axis and all(other == inner[0] for other in inner):
                 return inner[0]
             kinds = [object() if each else _kind(part, op.axis) for part, each in zip(value.args, inner, strict=True)]
-            starts = [at for at, kind, before in zip(edges(value), kinds, [None, *kinds], strict=False) if kind != before]
+            starts = [
+                at for at, kind, before in zip(edges(value), kinds, [None, *kinds], strict=False) if kind != before
+            ]
             return _Segments(op.axis, [*starts, value.shape[op.axis]])
         if not (found := self.segments(value.args[0])):
             return None
@@ -133,7 +135,9 @@ class _Splitter:
         if not is_layer(layer) or not all(isinstance(end, int) for end in ends):
             return ends if block == 1 else [0, ends[-1]]
         numbers, rank = list[Any](ends), len(layer.shape)
-        kinds = [_kind(self.part(layer.args[0], replaced(layer.loop_box, rank, x)), rank) for x in itertools.pairwise(ends)]
+        kinds = [
+            _kind(self.part(layer.args[0], replaced(layer.loop_box, rank, x)), rank) for x in itertools.pairwise(ends)
+        ]
         for (start, stop), kind in zip(itertools.pairwise(numbers), kinds, strict=True):
             start, stop = start + -start % block, stop if stop == ends[-1] else stop - stop % block
             if kind != max(kinds) and stop - start >= _FEWEST_SHARED_INPUTS and (not self._keep_order or not start):

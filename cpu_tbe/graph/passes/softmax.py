@@ -28,7 +28,9 @@ def _unmasked(scores: Value, floor: float) -> tuple[Value, Value]:
     inner, everywhere = under(scores), filled(True, scores.shape, BOOL)
     if isinstance(inner.op, Reshape):
         parts = [make(inner.op, [x], inner.shape, x.dtype) for x in _unmasked(inner.args[0], floor)]
-        x, live = (x if inner is scores else make(scores.op, [x], scores.shape, x.dtype, (), scores.starts) for x in parts)
+        x, live = (
+            x if inner is scores else make(scores.op, [x], scores.shape, x.dtype, (), scores.starts) for x in parts
+        )
         return x, live
     name = function_of(inner)
     args = operands_of(scores) if name else []
@@ -39,7 +41,10 @@ def _unmasked(scores: Value, floor: float) -> tuple[Value, Value]:
                 x, live = _unmasked(args[3 - side], floor)
                 return x, apply("min", live, negation(args[0]) if side == 1 else args[0])
     if name == "add" or (name == "sub" and args[1].is_cheap):
-        (x, live), (y, other) = _unmasked(args[0], floor), _unmasked(apply("neg", args[1]) if name == "sub" else args[1], floor)
+        (x, live), (y, other) = (
+            _unmasked(args[0], floor),
+            _unmasked(apply("neg", args[1]) if name == "sub" else args[1], floor),
+        )
         if uniform(live := apply("min", live, other)) is None:
             return apply("add", x, y), live
     if scores.is_cheap and varying_axes(scores) and _has_huge_constant(scores):

@@ -26,4 +26,4 @@ def build_head(head: Head, inputs: HeadInputs) -> HeadGraph:
     if head.kind not in _BUILDERS:
         raise ConfigError(str(unknown("kind of head", head.kind, _BUILDERS)))
     dense = _BUILDERS[head.kind](head, inputs)
-    return dense._replace(graph=msgspec.structs.replace(dense.graph, int8=head.int8_layers))
+    return dense._replace(graph=msgspec.structs.replace(dense.graph, int8=head.int8_layers, int16=head.int16_layers))

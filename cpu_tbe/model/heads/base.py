@@ -1,9 +1,8 @@
 """What all heads share: their stored form, what they are given, and the writing of their graphs."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,7 +15,7 @@ from cpu_tbe.system.arrays import Array, Floats
 Activation = Literal["sigmoid", "none"]
 Parsed = TypeVar("Parsed")
 SCORE = "score"
-INT8 = "int8_layers"  # a setting that any kind of head may have
+INT8, INT16 = "int8_layers", "int16_layers"  # settings that any kind of head may have
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,14 +30,21 @@ class Head:
     def int8_layers(self) -> tuple[str, ...]:
         return tuple(self.settings.get(INT8, ()))
 
-    def with_int8(self, layers: Sequence[str]) -> "Head":
-        """The same, with the layers of these weights computed in 8-bit integers. The weights stay stored as floats."""
-        settings = {key: value for key, value in self.settings.items() if key != INT8}
-        return Head(self.kind, self.tensors, settings | ({INT8: list(layers)} if layers else {}))
+    @property
+    def int16_layers(self) -> tuple[str, ...]:
+        return tuple(self.settings.get(INT16, ()))
+
+    def with_int8(self, layers: Sequence[str], int16: Sequence[str] = ()) -> "Head":
+        """The same, with the layers of these weights computed in integers. The weights stay stored as floats."""
+        listed = {key: list(names) for key, names in ((INT8, layers), (INT16, int16)) if names}
+        return Head(self.kind, self.tensors, self._own_settings() | listed)
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key not in (INT8, INT16)}
 
     def parsed(self, kind: type[Parsed]) -> Parsed:
         try:
-            return msgspec.convert({key: value for key, value in self.settings.items() if key != INT8}, kind)
+            return msgspec.convert(self._own_settings(), kind)
         except msgspec.ValidationError as error:
             raise ConfigError(f"the {self.kind} head's settings are malformed: {error}") from None
 
@@ -59,25 +65,6 @@ class Head:
 class HeadInputs:
     dense_width: int
     feature_dims: Mapping[str, int]  # in the order of the pooled columns
-
-    @property
-    def pooled_width(self) -> int:
-        return sum(self.feature_dims.values())
-
-    def columns(self) -> dict[str, slice]:
-        """Each feature's place among the pooled columns."""
-        edges = itertools.pairwise(itertools.accumulate(self.feature_dims.values(), initial=0))
-        return {name: slice(*bounds) for name, bounds in zip(self.feature_dims, edges, strict=True)}
-
-
-class Scorer(Protocol):
-    """A head on its own, over features that are already pooled."""
-
-    def warm(self, threads: int) -> None:
-        """Compile whatever a call will need."""
-
-    def __call__(self, dense: Floats, pooled: Floats, threads: int) -> Floats:
-        """[batch, dense width] and [batch, total dim] -> [batch]. Safe from any thread."""
 
 
 class Value(NamedTuple):
@@ -153,6 +140,6 @@ class GraphWriter:
     def finish(self, outputs: Mapping[str, Value]) -> HeadGraph:
         named = {name: Output(value.name) for name, value in outputs.items()}
         graph = Graph(
-            inputs=self._inputs, nodes=self._nodes, outputs=named, weights=list(self._weights), keep_order=True
+            inputs=self._inputs, nodes=self._nodes, outputs=named, weights=list(self._weights), keep_order=True, batch=0
         )
         return HeadGraph(graph, self._weights | self._constants)

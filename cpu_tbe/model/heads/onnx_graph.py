@@ -6,14 +6,17 @@ The network's inputs are matched by name: `dense`, `pooled` (all the features), 
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.errors import BadValue, ConfigError, shown, unknown
+from cpu_tbe.graph.definition import FOREIGN, OnnxPart, Port
 from cpu_tbe.graph.network import HeadGraph
-from cpu_tbe.graph.onnx_runtime import MODEL, OnnxPart, open_session
-from cpu_tbe.graph.weights import Weights
+from cpu_tbe.graph.onnx_runtime import open_session, run_part
 from cpu_tbe.model.heads.base import SCORE, Activation, GraphWriter, Head, HeadInputs, Value
 from cpu_tbe.snapshot.config import Settings
+
+_MODEL = "onnx model"
 
 
 class _Settings(Settings, frozen=True, kw_only=True):
@@ -50,10 +53,12 @@ def build(head: Head, inputs: HeadInputs) -> HeadGraph:
         raise ConfigError(f"the ONNX head has the outputs {shown(outputs)}; name the score with head.output")
     if (output := settings.output or outputs[0]) not in outputs:
         raise ConfigError(f"head.output: {unknown('output', output, outputs)}")
-    part = OnnxPart(model, {SCORE: output}, {SCORE: 1}, sigmoid=settings.activation == "sigmoid")
+    ports, reason = tuple(map(Port, feeds)), "the config names an ONNX file as the head"
+    part = OnnxPart(model=_MODEL, feeds=ports, results=(Port(output, 0, (1,)),), reason=reason)
     try:
-        part.run(Weights({}), 1, {name: (np.zeros((3, 1, *sample)), 0) for name, (_, sample) in feeds.items()}, [SCORE])
+        run_part(part, session, [np.zeros((3, 1, *sample)) for _, sample in feeds.values()], [np.empty((3, 1))])
     except BadValue as error:
-        raise ConfigError(str(error)) from None
-    graph, tensors, _ = g.finish({name: value for name, (value, _) in feeds.items()})
-    return HeadGraph(graph, {**tensors, MODEL: head.tensors["graph"]}, part)
+        raise ConfigError(f"the ONNX head cannot score a batch: {error}") from None
+    logit = g.add(FOREIGN, *(value for value, _ in feeds.values()), width=1, **msgspec.to_builtins(part))
+    graph, tensors = g.finish({SCORE: g.activated(logit, settings.activation)})
+    return HeadGraph(graph, {**tensors, _MODEL: head.tensors["graph"]})

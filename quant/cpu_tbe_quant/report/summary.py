@@ -12,13 +12,9 @@ from msgspec.structs import asdict
 from cpu_tbe.backends.choose import open_store
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
-from cpu_tbe.graph.lookups import Sources
-from cpu_tbe.graph.network import HeadGraph, Network
-from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import describe as describe_model
+from cpu_tbe.model.description import network_of
 from cpu_tbe.model.files import load_contents
-from cpu_tbe.model.heads import HeadInputs, build_head, imported
-from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.item_vectors import describe_vectors
 from cpu_tbe.snapshot.folder import map_verified
 from cpu_tbe.snapshot.manifest import read_complete_manifest
@@ -50,30 +46,11 @@ def describe(folder: Path) -> dict[str, Any]:
 def describe_interface(folder: Path) -> dict[str, Any]:
     """`Model.describe`, as JSON values."""
     tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_verified)
-    dims = {table.name: table.dim for table in tables}
-    described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, output_widths(definition, dims), tables))
-    if definition.vectors:
-        described["vectors"] = msgspec.to_builtins(
-            describe_vectors(definition.vectors, _dense(definition, dims).tensors)
-        )
+    network = network_of(definition, {table.name: table.dim for table in tables})
+    described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, network, tables))
+    if network and definition.vectors:
+        described["vectors"] = msgspec.to_builtins(describe_vectors(definition.vectors, network.tensors))
     return described
-
-
-def output_widths(definition: Definition, dims: Mapping[str, int]) -> dict[str, int]:
-    """`Model.outputs`, without its tables, and without onnxruntime. `dims` go by table."""
-    head = definition.head
-    if head is None or head.kind == "onnx":
-        return {SCORE: 1} if head else {}
-    if head.kind == imported.KIND and (known := head.parsed(imported.Imported).outputs):
-        return known
-    return Network(_dense(definition, dims), Sources([], frozenset(), {}, {})).widths
-
-
-def _dense(definition: Definition, dims: Mapping[str, int]) -> HeadGraph:
-    head, inputs = definition.head, definition.inputs
-    assert head
-    pooled = {name: dims[feature.table] for name, feature in inputs.features.items() if feature.table}
-    return build_head(head, HeadInputs(len(inputs.dense_columns), pooled))
 
 
 def _describe_table(record: TableRecord) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from cpu_tbe.datafiles.reading import read_batches
 from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.inputs.encoder import Encoder
-from cpu_tbe.model.description import output_types
+from cpu_tbe.model.description import network_of
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, IdKind, InputConfig
@@ -23,7 +23,6 @@ from cpu_tbe_quant.heads.unused import describe_doubts
 from cpu_tbe_quant.precision.drift import MAX_DRIFT, relative_drift
 from cpu_tbe_quant.precision.original import Original, describe_assumed
 from cpu_tbe_quant.precision.sample import read_batches_for
-from cpu_tbe_quant.report.summary import output_widths
 
 DEFAULT_TOLERANCE = 1e-3
 _UNLIKE = 0.25  # of the scores' spread: so large a gap is no match, however small the scores are
@@ -44,8 +43,8 @@ class Verification:
         """Finds what it can before the conversion, which may take minutes."""
         if original.definition.head is None:
             raise InvalidInput("--verify compares scores, but this model has no head")
-        widths = output_widths(original.definition, {name: table.dim for name, table in original.tables.items()})
-        types = output_types(original.definition, widths)
+        network = network_of(original.definition, {name: table.dim for name, table in original.tables.items()})
+        widths, types = (network.widths, network.dtypes) if network else ({}, {})
         expected = _read_expected(scores, column, widths if original.is_imported else {SCORE: 1}, types)
         count = sum(batch.size for _, batch in read_batches_for(rows, original.encoder()))
         for values in expected.values():

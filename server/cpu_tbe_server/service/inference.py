@@ -62,11 +62,9 @@ class Inference:
         if query.needs_compiling:
             with request.lane.queue.set_aside():
                 await request.service.compiler.prepare(query)
-                if query.needs_compiling:
-                    return self._count(query, *await request.service.compiler.run(query.run))
         cost = query.nanoseconds
         on_loop = cost <= _QUICK_NANOSECONDS and not query.waits
-        request.spend_on_loop(encoding_cost + cost * on_loop)
+        request.spend_on_loop(encoding_cost + (cost if on_loop else 0))
         if on_loop:
             result, self._run_seconds = await served.merger.submit(query)
             if result.unknown_keys:
