@@ -152,6 +152,7 @@ class Encoder:
                 raise ConfigError(
                     f"features.{name}: the vocabulary has {len(vocabulary)} entries, but table {config.table!r} has "
                     f"{rows} rows"
+                    + ("; if its first line is a header, remove that" if len(vocabulary) == rows + 1 else "")
                 )
             rule[v.LIST] = address_of(vocabulary.index.descriptor)
         if key_map:
@@ -308,13 +309,16 @@ class Encoder:
     def _details(self, feature: int, code: int) -> dict[str, object]:
         """What a message about a feature may say."""
         config, rows = self.config.features[self._names[feature]], self._rules[feature, v.ROWS]
-        way_out = "padding` and `pad" if code == v.TOO_FEW else "keep"
+        length, keys = str(config.length), "`padding` and `pad`" if code == v.TOO_FEW else "`keep`"
+        if config.length == 1:
+            length = "at most one" if config.is_bag else "exactly one"
+            keys = "`pooling` (in an imported model, `length`) to take more" if config.is_bag else ""
         return {
             "table": config.table,
             "range": (f"table {config.table!r}, " if config.table else "") + f"[0, {rows})",
             "padding": ", and is not the padding id -1" if self._rules[feature, v.LOWEST] else "",
-            "length": "exactly one" if config.length == 1 else config.length,
-            "way_out": "" if config.length == 1 else f"; the config can give it `{way_out}`",
+            "length": length,
+            "way_out": keys and f"; the config can give it {keys}",
         }
 
 

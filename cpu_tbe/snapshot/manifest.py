@@ -16,7 +16,7 @@ from cpu_tbe.snapshot.shard_layout import ShardLayout, check_layout
 from cpu_tbe.snapshot.table_record import TableRecord, VectorsRecord
 from cpu_tbe.system.cgroups import available_bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAX_BYTES = 64 << 20
 
 
@@ -56,6 +56,8 @@ def table_key(table: str) -> str:
 def _lowest_version(manifest: Manifest) -> int:
     """A snapshot that uses nothing new keeps version 1, and so its digest, and older servers can open it."""
     features, head = manifest.inputs.features.values(), manifest.head
+    if head and "hidden_activation" in head.settings:
+        return 3
     newer = any(
         feature.padding is not None or feature.length is not None or feature.rows is not None for feature in features
     )

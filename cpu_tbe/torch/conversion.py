@@ -73,6 +73,7 @@ def convert(
         example = with_row_numbers(managed, example)
     with without_maps(managed):
         original = _imported(module, *example, settings, list(zip(managed, maps, strict=True)), varying)
+    original.check_vocabularies(settings)
     written = write_model(original, Path(path), options)
     for note in written.notes:
         logging.getLogger("cpu_tbe").info("%s", note)

@@ -13,7 +13,6 @@ from cpu_tbe.model.files import write_snapshot
 from cpu_tbe.system.sizes import parse_size
 from cpu_tbe_quant.checkpoints.readers import is_onnx, open_checkpoint
 from cpu_tbe_quant.config.model_config import METHODS, ModelConfig
-from cpu_tbe_quant.config.vocabularies import check_placeholders
 from cpu_tbe_quant.precision.advice import headerless_advice
 from cpu_tbe_quant.precision.budget import SAMPLE_ROWS, fit_budget, values_to_read
 from cpu_tbe_quant.precision.drift import MAX_DRIFT, DriftMeter
@@ -56,7 +55,9 @@ def read_model(
     from cpu_tbe_quant.onnx_import.importer import import_source
     from cpu_tbe_quant.onnx_import.source import open_source
 
-    return import_source(open_source(path), config)
+    original = import_source(open_source(path), config)
+    original.check_vocabularies(config)
+    return original
 
 
 def _codec(table: OriginalTable, options: Options, is_imported: bool) -> RowCodec:
@@ -103,7 +104,6 @@ def write_model(
         raise InvalidInput("--dense-format applies to a head's layers, but this model has no head")
     if options.sample is not None and options.budget is None and definition.head is None:
         raise InvalidInput("--sample needs --budget, as this model has no head whose drift it could measure")
-    check_placeholders(definition.inputs.features, definition.vocabularies, {n: t.rows for n, t in tables.items()})
     keys, keyed_definition = with_keys(tables, definition)
     if options.sample is not None:
         sample = read_sample(options.sample, original.encoder(), tables, definition, SAMPLE_ROWS)

@@ -96,16 +96,16 @@ def dlrm_rows(count=300):
     return columns | {"user": rng.integers(50, size=count), "item": rng.integers(400, size=count)}
 
 
-def dlrm_scores(state, rows):
+def dlrm_scores(state, rows, activation=lambda x: np.maximum(x, 0)):
     """In float64, by the definition."""
 
     def layer(key, x):
         return x @ state[f"{key}.weight"].astype(np.float64).T + state[f"{key}.bias"]
 
-    dense = np.maximum(layer("dense_arch.model._mlp.0._linear", np.stack([rows["x"], rows["y"]], 1)), 0)
+    dense = activation(layer("dense_arch.model._mlp.0._linear", np.stack([rows["x"], rows["y"]], 1)))
     user, item = (state[f"{TABLES}.{name}s.weight"][rows[name]].astype(np.float64) for name in ("user", "item"))
     dots = [(a * b).sum(1, keepdims=True) for a, b in ((dense, user), (dense, item), (user, item))]
-    hidden = np.maximum(layer("over_arch.model.0._mlp.0._linear", np.hstack([dense, *dots])), 0)
+    hidden = activation(layer("over_arch.model.0._mlp.0._linear", np.hstack([dense, *dots])))
     return 1 / (1 + np.exp(-layer("over_arch.model.1", hidden)[:, 0]))
 
 

@@ -22,8 +22,8 @@ from tests.quant.commands import (
     saved,
 )
 
-GENRES = '# caf\u00e9\n[features]\ngenre = { table = "t", vocabulary = ["Drama", "Com\u00e9die"] }\n'
-FROM_FILE = '[features]\ngenre = {{ table = "t", vocabulary = "{}" }}'
+GENRES = '# caf\u00e9\n[features]\ngenre = { table = "t", vocabulary = ["Drama", "Com\u00e9die"], first_row = 0 }\n'
+FROM_FILE = '[features]\ngenre = {{ table = "t", vocabulary = "{}", first_row = 0 }}'
 
 
 @pytest.fixture
@@ -113,13 +113,37 @@ def test_parquet_is_named_as_a_vocabulary_and_as_keys(table):
 
 def test_a_vocabulary_that_leaves_out_the_reserved_rows(table):
     config = '[features]\ngenre = {{ table = "t", vocabulary = {}, unknown = 0 }}'
-    assert "which the vocabulary gives to 'red'" in refused(table, config=config.format(["red", "blue"]))
+    assert "If training gave 'red' the first row" in refused(table, config=config.format(["red", "blue"]))
     for entries, rows in [(["[UNK]", "red", "blue"], [1, 2, 0]), (["red", "blue", "<spare>"], [0, 1, 0])]:
         model = converted(table, config=config.format(entries))
         found = model.lookup({"genre": ["red", "blue", "green"]})["genre"]
         np.testing.assert_allclose(found, normal(3, 4)[rows], atol=0.02)
     with pytest.raises(BadId, match=r"'green' is not in the vocabulary$"):  # whatever `unknown` says
         model.rows_for("genre", ["green"])
+
+
+@pytest.mark.parametrize(
+    ("lines", "settings", "message"),
+    [
+        ("red\nblue", "", "2 entries for 3 rows"),  # rows that Keras reserved
+        ("(none listed)\nred", "", "2 entries for 3 rows"),
+        ("<mask>\nred", "padding = 0\nunknown = 1", "2 entries for 3 rows"),
+        ("colour\nred", "unknown = 1", "If training gave 'colour' the first row"),  # a header of any name
+        ("colour\nred\nblue", "unknown = 2", "the reserved last row would hold 'blue'"),
+        ("colour\nred\nblue\ngreen", "", "if its first line is a header"),
+    ],
+)
+@pytest.mark.parametrize("section", ['vocabulary = "v.txt"\n{}', '{}\n[tables.t]\nkeys = "v.txt"'])
+def test_a_vocabulary_that_may_be_shifted(table, lines, settings, message, section):
+    (table.parent / "v.txt").write_text(lines)
+    assert message in refused(table, config='[features.genre]\ntable = "t"\n' + section.format(settings))
+
+
+def test_what_shows_where_a_short_vocabulary_starts(table):
+    config = '[features.genre]\ntable = "t"\nvocabulary = ["{}", "blue"]\n{}'
+    for first, setting in [("red", "first_row = 0"), ("red", "unknown = 2"), ("<unk>", "unknown = 0")]:
+        assert converted(table, config=config.format(first, setting)).rows_for("genre", ["blue"]).tolist() == [1]
+    assert "first_row must be 0" in refused(table, config=config.format("red", "first_row = 1\nrows = 2"))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,24 @@
 """The configurable heads against float64 NumPy. tests/parity checks them against PyTorch."""
 
+import math
+
 import numpy as np
 import pytest
 
-from cpu_tbe import ConfigError
+from cpu_tbe import ConfigError, InvalidInput
 from cpu_tbe.model.heads import Head, HeadInputs, build_head
-from tests.quant.commands import CONFIG, converted, dlrm_rows, inputs_of, normal, refused, saved, write_csv
+from tests.quant.commands import (
+    CONFIG,
+    converted,
+    dlrm_rows,
+    dlrm_scores,
+    dlrm_state,
+    inputs_of,
+    normal,
+    refused,
+    saved,
+    write_csv,
+)
 
 ROWS = inputs_of(dlrm_rows(60))
 TOWERS = """
@@ -53,7 +66,7 @@ def test_an_mlp_joins_its_inputs_in_the_given_order(tmp_path):
         (MLP + 'layers = ["net.0"]\ninputs = ["usr"]', "head.inputs: unknown input 'usr'; did you mean 'user'?"),
         (TOWERS.replace('["user"]', '["user", "dense"]'), "head.query gives 6 values and head.item 4"),
         (TOWERS.replace("inputs", "input", 1), "head.query: unknown key 'input'; did you mean 'inputs'?"),
-        (TOWERS + "scale = nan", "head.scale"),
+        (TOWERS + "scale = nan", "head.scale must be"),
     ],
 )
 def test_heads_that_do_not_fit(tmp_path, head, message):
@@ -96,7 +109,76 @@ def test_the_config_must_say_what_a_checkpoint_does_not_record(tmp_path):
         assert f"head.{key} is missing" in message and message.count("is missing") == 1
     assert refused(checkpoint, config=NET).count("is missing") == len(SAID)
     assert "BatchNorm 'net.1'" in refused(checkpoint, config=config(batch_norm_eps="{}"))
-    assert "convert the whole model" in refused(checkpoint, config=config(hidden_activation='"tanh"'))
+    assert "convert the whole model" in refused(checkpoint, config=config(hidden_activation='"mish"'))
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+HIDDEN = {
+    "tanh": np.tanh,
+    "sigmoid": sigmoid,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "silu": lambda x: x * sigmoid(x),
+    "leaky_relu": lambda x: np.where(x < 0, x / 100, x),
+    "none": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_each_hidden_activation_after_a_batch_norm(tmp_path, name):
+    checkpoint, scores, _ = normed_ranker(tmp_path, HIDDEN[name], 1e-3)
+    config = NET + "".join(f"{key} = {value}\n" for key, value in (SAID | {"hidden_activation": f'"{name}"'}).items())
+    model = converted(checkpoint, "--format", "fp32", config=config)
+    np.testing.assert_allclose(model.predict(ROWS), scores, atol=1e-5)
+    assert model.manifest.format_version == 3  # which a release that has only ReLU refuses
+
+
+def test_a_tower_with_another_activation_before_a_norm_and_at_its_end(tmp_path):
+    state = tables() | {"a.weight": normal(6, 4), "b.weight": normal(4, 6)}
+    state |= {"bn.running_mean": normal(6), "bn.running_var": np.full(6, 4, np.float32)}
+    head = TOWERS + 'hidden_activation = "tanh"\nbatch_norm_eps = 0\nnormalize = false\nscale = 1'
+    checkpoint = saved(tmp_path, state)
+
+    def config(tower):
+        return CONFIG + head.replace('["user"]', f'["user"], {tower}')
+
+    model = converted(checkpoint, "--format", "fp32", config=config('layers = ["a", "tanh", "bn", "b", "tanh"]'))
+    hidden = np.tanh(state["users"][ROWS["user"]].astype(np.float64) @ state["a.weight"].T)
+    query = np.tanh((hidden - state["bn.running_mean"]) / 2 @ state["b.weight"].T)
+    np.testing.assert_allclose(model.predict(ROWS), (query * state["items"][ROWS["item"]]).sum(1), atol=1e-5)
+    assert '"a", "tanh", "bn"' in refused(checkpoint, config=config('layers = ["a", "bn", "b"]'))
+    assert 'has "relu"' in refused(checkpoint, config=config('layers = ["a", "relu", "bn", "b"]'))
+    assert "adds a ReLU" in refused(checkpoint, config=config('layers = ["a", "tanh", "bn", "b"], relu_last = true'))
+
+
+def test_a_dlrm_with_another_activation(tmp_path):
+    state = dlrm_state()
+    config = CONFIG + '[head]\nkind = "dlrm"\nhidden_activation = "silu"'
+    model = converted(saved(tmp_path, state), "--format", "fp32", config=config)
+    np.testing.assert_allclose(model.predict(ROWS), dlrm_scores(state, ROWS, HIDDEN["silu"]), atol=1e-5)
+
+
+def test_two_towers_must_say_how_they_are_compared(tmp_path):
+    checkpoint = saved(tmp_path, tables())
+    assert "head.normalize is missing" in refused(checkpoint, config=CONFIG + TOWERS + "scale = 1")
+    assert "head.scale is missing" in refused(checkpoint, config=CONFIG + TOWERS + "normalize = true")
+
+
+def test_several_ids_are_pooled_only_as_the_config_says(tmp_path):
+    checkpoint, rows = saved(tmp_path, state := tables()), {"x": [0], "y": [0], "user": [[1, 2]], "item": [3]}
+
+    def config(settings, head=TOWERS + "normalize = false\nscale = 1"):
+        return CONFIG.replace('"users"', f'"users"{settings}') + head
+
+    with pytest.raises(InvalidInput, match=r"'user'.*it has 2 values.*`pooling`"):
+        converted(checkpoint, config=config("")).predict(rows)
+    model = converted(checkpoint, "--format", "fp32", config=config(', pooling = "mean"'))
+    np.testing.assert_allclose(model.predict(rows), state["users"][1:3].mean(0) @ state["items"][3], atol=1e-5)
+    assert "features.user.pooling is missing" in refused(checkpoint, config=config(', separator = "|"'))
+    dlrm = saved(tmp_path, dlrm_state(), "dlrm.safetensors")
+    assert "features.user.pooling is missing" in refused(dlrm, config=config(', separator = "|"', head=""))
 
 
 def test_verify_proves_the_usual_choices(tmp_path):

@@ -23,7 +23,7 @@ from tests.quant.onnx_models import DIM, ROWS, Graph, exact, in_onnxruntime
 
 TABLE = normal(4, 4)
 VOCABULARY = '[features]\nfilm = { table = "t", vocabulary = ["<unk>", "a", "b"], unknown = 0 }\n'
-FILM = '[features]\nfilm = { table = "t", ids = "key" }\n[tables.t]\n'
+FILM = '[features]\nfilm = { table = "t", ids = "key", first_row = 0 }\n[tables.t]\n'
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_one_line_turns_a_vocabulary_into_keys(table, config):
         ("[tables.t]\ncapacity = 9", 'features.t needs ids = "key"'),
         (VOCABULARY + "[tables.t]\nkeys = [1]", "give only one"),
         (
-            VOCABULARY + 'seen = { table = "t", vocabulary = ["a"] }\n[tables.t]\ncapacity = 9',
+            VOCABULARY + 'seen = { table = "t", vocabulary = ["a"], first_row = 0 }\n[tables.t]\ncapacity = 9',
             "can have one set of keys",
         ),
     ],

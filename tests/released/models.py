@@ -27,9 +27,9 @@ row = {{ table = "t", ids = "row", weights = "weight" }}
 number = {{ table = "t", ids = "int", missing = -1 }}
 hex = {{ table = "t", column = "code", ids = "hex", missing = 0 }}
 user = {{ table = "t", ids = "hash", optional = true }}
-genres = {{ table = "t", vocabulary = {GENRES}, separator = "|", pooling = "mean", unknown = "skip" }}
-shop = {{ table = "t", ids = "vocab", vocabulary = "shops.txt", pooling = "sum", unknown = 3 }}
-city = {{ table = "t", vocabulary = "cities.json", unknown = "error" }}
+genres = {{ table = "t", vocabulary = {GENRES}, separator = "|", pooling = "mean", unknown = "skip", first_row = 0 }}
+shop = {{ table = "t", ids = "vocab", vocabulary = "shops.txt", pooling = "sum", unknown = 3, first_row = 0 }}
+city = {{ table = "t", vocabulary = "cities.json", unknown = "error", first_row = 0 }}
 age = {{ table = "t", ids = "bucket", boundaries = [18, 35] }}
 
 [tables.t]

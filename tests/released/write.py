@@ -2,6 +2,7 @@
 
     python -m tests.released.write tests/released/version_1 snapshots onnx live stream
     python -m tests.released.write tests/released/version_2 padded headerless imported online
+    python -m tests.released.write tests/released/version_3 activation
 
 Samples are never written again: they stand for files that are already on users' disks. To add a kind that a version
 lacks, run this in a checkout of the release that wrote that version.
@@ -234,9 +235,21 @@ def write_indexed(folder):
         two_towers.indexed(Path(scratch), folder / "indexed", films)
 
 
+def write_activation(folder):
+    """A head with another hidden activation than ReLU."""
+    layers = {"mlp.0.weight": normal(3, DIM), "mlp.0.bias": normal(3), "mlp.1.weight": normal(1, 3)}
+    settings = {"activation": "none", "inputs": ["t"], "hidden_activation": "tanh"}
+    head = Head("mlp", layers | {"mlp.1.bias": normal(1)}, settings)
+    inputs = msgspec.toml.decode(b'features.t = { table = "t" }', type=InputConfig)
+    model, raw = Model([Table.from_float("t", normal(ROWS, DIM))], Definition(inputs, head=head)), {"t": [0, 5]}
+    model.save(folder / "activation")
+    answer = {"snapshots": ["activation"], "raw": raw, "scores": model.predict(raw).tolist()}
+    (folder / "activation_answers.json").write_text(json.dumps([answer]) + "\n")
+
+
 KINDS = {"snapshots": write_snapshots, "onnx": write_onnx, "live": write_live, "stream": write_stream}
 KINDS |= {"padded": write_padded, "headerless": write_headerless, "imported": write_imported, "online": write_online}
-KINDS |= {"indexed": write_indexed}
+KINDS |= {"indexed": write_indexed, "activation": write_activation}
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])

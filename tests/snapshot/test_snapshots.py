@@ -116,7 +116,7 @@ def cut(path, size):
         (lambda f: cut(f / "manifest.json", 200), "cut short"),
         (lambda f: (f / "manifest.json").write_text("[]"), "not a cpu-tbe manifest"),
         (lambda f: (f / "manifest.json").write_text("[" * 100_000), "not a cpu-tbe manifest"),
-        (lambda f: edit_manifest(f, format_version=3), "format version 3; upgrade"),
+        (lambda f: edit_manifest(f, format_version=4), "format version 4; upgrade"),
         (lambda f: edit_manifest(f, tables={}), "edited or damaged"),
     ],
 )

@@ -3,20 +3,23 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import msgspec
 import numpy as np
 
-from cpu_tbe.errors import ConfigError
+from cpu_tbe.errors import ConfigError, unknown
 from cpu_tbe.graph.definition import Graph, Input, Node, Output
 from cpu_tbe.graph.network import HeadGraph
 from cpu_tbe.system.arrays import Array, Floats
 
 Activation = Literal["sigmoid", "none"]
+HiddenActivation = Literal["relu", "tanh", "sigmoid", "gelu", "silu", "leaky_relu", "none"]
 Parsed = TypeVar("Parsed")
 SCORE = "score"
 INT8 = "int8_layers"  # a setting that any kind of head may have
+HIDDEN = "hidden_activation"  # a setting of any built-in head, left out for ReLU
+_OPERATORS = {"relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "gelu": "Gelu", "leaky_relu": "LeakyRelu"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ class Head:
 
     def parsed(self, kind: type[Parsed]) -> Parsed:
         try:
-            return msgspec.convert({key: value for key, value in self.settings.items() if key != INT8}, kind)
+            return msgspec.convert({key: x for key, x in self.settings.items() if key not in (INT8, HIDDEN)}, kind)
         except msgspec.ValidationError as error:
             raise ConfigError(f"the {self.kind} head's settings are malformed: {error}") from None
 
@@ -60,24 +63,10 @@ class HeadInputs:
     dense_width: int
     feature_dims: Mapping[str, int]  # in the order of the pooled columns
 
-    @property
-    def pooled_width(self) -> int:
-        return sum(self.feature_dims.values())
-
     def columns(self) -> dict[str, slice]:
         """Each feature's place among the pooled columns."""
         edges = itertools.pairwise(itertools.accumulate(self.feature_dims.values(), initial=0))
         return {name: slice(*bounds) for name, bounds in zip(self.feature_dims, edges, strict=True)}
-
-
-class Scorer(Protocol):
-    """A head on its own, over features that are already pooled."""
-
-    def warm(self, threads: int) -> None:
-        """Compile whatever a call will need."""
-
-    def __call__(self, dense: Floats, pooled: Floats, threads: int) -> Floats:
-        """[batch, dense width] and [batch, total dim] -> [batch]. Safe from any thread."""
 
 
 class Value(NamedTuple):
@@ -122,7 +111,7 @@ class GraphWriter:
         return self.join([self._values[name] for name in names])
 
     def layers(self, stack: str, x: Value, source: str, relu_last: bool, outputs: int | None = None) -> Value:
-        """`<stack>.0.weight`, `<stack>.0.bias`, `<stack>.1.weight` and so on, with ReLU between them.
+        """`<stack>.0.weight`, `<stack>.0.bias`, `<stack>.1.weight` and so on, with the activation between them.
 
         `source` says where the first layer's inputs come from, for the error when their number is wrong.
         """
@@ -140,8 +129,15 @@ class GraphWriter:
                     f"head layer {name!r} has {weight.width} outputs and {bias.width} biases; it needs {needed}"
                 )
             x, source = self.add("Gemm", x, weight, bias, width=needed, transB=1), f"layer {name!r}"
-            x = self.add("Relu", x) if relu_last or not last else x
+            x = self._hidden(x) if relu_last or not last else x
         return x
+
+    def _hidden(self, x: Value) -> Value:
+        if (name := self._head.settings.get(HIDDEN, "relu")) not in get_args(HiddenActivation):
+            raise ConfigError(f"head.{HIDDEN}: {unknown('value', name, get_args(HiddenActivation))}")
+        if name == "silu":
+            return self.add("Mul", x, self.add("Sigmoid", x))
+        return x if name == "none" else self.add(_OPERATORS[name], x)
 
     def unless_overflowed(self, x: Value, witness: Value) -> Value:
         """`x`, but NaN where `witness` is infinite."""

@@ -18,14 +18,16 @@ from cpu_tbe.embedding.stored_keys import Evict
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.inputs.vocabulary import Vocabulary
+from cpu_tbe.model.heads.base import HiddenActivation
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, Settings
 from cpu_tbe_quant.checkpoints.checkpoint import matches
 from cpu_tbe_quant.config.vocabularies import FirstKeys, read_first_keys, read_vocabulary
 
 Section = TypeVar("Section", bound=Settings)
 METHODS = list(dict.fromkeys(method for format in BY_NAME.values() for method in format.encoders))
-ONLY_RELU = (
-    'write "relu" if that is what runs between the layers, as the built-in heads have no other. For another function, '
+HIDDEN_ACTIVATIONS = typing.get_args(HiddenActivation)
+WHICH_ACTIVATION = (
+    f"name the function between the layers, one of {', '.join(HIDDEN_ACTIVATIONS)}. For another, or for several, "
     "convert the whole model, by cpu_tbe.torch.convert or from an ONNX export"
 )
 _MAX_BYTES = 64 << 20
@@ -240,8 +242,10 @@ def _head(raw: Any) -> HeadConfig:
         if key not in raw:
             hint = ': "sigmoid" turns a logit into a probability, "none" leaves it' if key == "activation" else ""
             raise ConfigError(f'head.{key} is missing, and kind = "{head.kind}" needs it{hint}')
-    if head.hidden_activation is not None and head.hidden_activation.lower() != "relu":
-        raise ConfigError(f"head.hidden_activation is {shown(head.hidden_activation)}; {ONLY_RELU}")
+    if (hidden := head.hidden_activation) is not None:
+        if hidden.lower() not in HIDDEN_ACTIVATIONS:
+            raise ConfigError(f"head.hidden_activation is {shown(hidden)}; {WHICH_ACTIVATION}")
+        head = msgspec.structs.replace(head, hidden_activation=hidden.lower())
     eps = head.batch_norm_eps
     for value in eps.values() if isinstance(eps, dict) else [eps or 0]:
         if not 0 <= value < math.inf:

@@ -1,6 +1,6 @@
 """A feature's vocabulary, from a list in the config or from a file beside it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,6 @@ from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe.system.arrays import Array, Ints
 from cpu_tbe_quant.config.vocabulary_files import checked_entries, is_placeholder, read_entries
-
-_MOST_RESERVED = 3  # first rows that a tool keeps: for padding, nulls and unknown values
 
 
 class FirstKeys(Vocabulary):
@@ -56,19 +54,22 @@ def read_vocabulary(setting: object, folder: Path, key: str, names: Collection[o
         raise ConfigError(f"{key}: {error}") from None
 
 
-def check_placeholders(
-    features: Mapping[str, FeatureConfig], vocabularies: Mapping[str, Vocabulary], table_rows: Mapping[str, int]
-) -> None:
-    """Keras and others leave their reserved first rows out of a vocabulary's file, so every value would be shifted."""
-    for name, vocabulary in vocabularies.items():
-        feature = features[name]
-        spare = (feature.rows or table_rows.get(feature.table, 0) - feature.first_row) - len(vocabulary)
-        reserved = {getattr(feature, rule): rule for rule in ("missing", "padding", "unknown")}
-        for row in range(min(spare, len(vocabulary)) if spare <= _MOST_RESERVED else 0):
-            if row in reserved and not is_placeholder(str(entry := vocabulary.keys[row])):
-                raise ConfigError(
-                    f"features.{name}.{reserved[row]} is row {row}, which the vocabulary gives to {shown(entry)}, and "
-                    f"it is {spare} short of the table's rows. If training reserved the first rows, as Keras's lookup "
-                    "layers do, start the vocabulary with a placeholder for each, such as <unknown> or -1. If the "
-                    "spare rows are the last ones, end it with placeholders"
-                )
+def check_start(name: str, feature: FeatureConfig, vocabulary: Vocabulary, rows: int) -> None:
+    """That the table's size, or the rows that the feature reserves, show the first entry to be the first row.
+
+    A header, or reserved rows that the file leaves out as Keras's do, would shift every value.
+    """
+    count, reserved = len(vocabulary), feature.stand_in_rows
+    ordinary = {row for row in reserved if row < count and not is_placeholder(str(vocabulary.keys[row]))}
+    if count == rows and count - 1 in ordinary:
+        doubt = f"the reserved last row would hold {shown(vocabulary.keys[count - 1])}"
+    elif 0 < count < rows and count not in reserved and (ordinary or 0 not in reserved):
+        doubt = f"it has {count:,} entries for {rows:,} rows"
+    else:
+        return
+    raise ConfigError(
+        f"features.{name}: it is unclear where the vocabulary starts, as {doubt}. If training gave "
+        f"{shown(vocabulary.keys[0])} the first row, add first_row = {feature.first_row} to the feature. If that is a "
+        "header, remove it. If training reserved the first rows, as Keras's lookup layers do, start the vocabulary "
+        "with a placeholder for each, such as <unknown> or -1"
+    )

@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.model.heads import Head
+from cpu_tbe.model.heads.base import HIDDEN
 from cpu_tbe.model.heads.recipe import NormSlice
 from cpu_tbe_quant.checkpoints.checkpoint import plain_key
-from cpu_tbe_quant.config.model_config import ONLY_RELU, HeadConfig, ModelConfig
+from cpu_tbe_quant.config.model_config import HIDDEN_ACTIVATIONS, WHICH_ACTIVATION, HeadConfig, ModelConfig
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.heads.batch_norm import RELU, is_norm, with_relus
 from cpu_tbe_quant.heads.dlrm import has_dlrm, read_dlrm
@@ -33,9 +35,11 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
             f"{weights.checkpoint[packed]} is a linear layer that torch.ao has quantized, and the built-in heads "
             "compute in float32; save the model before its dense layers are quantized"
         )
+    hidden = {HIDDEN: head.hidden_activation} if head and head.hidden_activation not in (None, RELU) else {}
     if head is None or head.kind == "dlrm":
-        return read_dlrm(weights, head.interaction if head else None)
-    settings: dict[str, Any] = {"activation": head.activation}
+        dlrm = read_dlrm(weights, head.interaction if head else None)
+        return replace(dlrm, settings={**dlrm.settings, **hidden})
+    settings: dict[str, Any] = {"activation": head.activation, **hidden}
     if head.kind == "onnx":
         graph = {"graph": np.frombuffer(_onnx_graph(config, str(head.file)), np.uint8)}
         return Head("onnx", graph, settings | ({"output": head.output} if head.output else {}))
@@ -47,7 +51,7 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
                 f"list these in the order in which training joined them: {shown(everything, 400)}"
             )
         if _take_layers(weights, head, "mlp", head.layers or [], relu_last=False):
-            raise ConfigError(f'head.layers cannot end in "{RELU}"; only head.activation follows the last layer')
+            raise ConfigError("head.layers cannot end in an activation; only head.activation follows the last layer")
         return Head("mlp", weights.tensors, settings)
     for name, tower in (("query", head.query), ("item", head.item)):
         assert tower is not None  # `read_config` has checked
@@ -56,6 +60,10 @@ def read_head(weights: HeadWeights, config: ModelConfig) -> Head | None:
             raise ConfigError(f"head.{name}.relu_last needs head.{name}.layers")
         if tower.layers:
             settings[name]["relu_last"] = _take_layers(weights, head, name, tower.layers, tower.relu_last)
+    if head.normalize is None:
+        weights.assumed["head.normalize"] = "write true if the score is the towers' cosine, false for their dot product"
+    if head.scale is None:
+        weights.assumed["head.scale"] = "write what training multiplied that by, such as 1 / temperature, or else 1"
     scale = 1.0 if head.scale is None else head.scale
     return Head("two_tower", weights.tensors, settings | {"normalize": bool(head.normalize), "scale": scale})
 
@@ -79,22 +87,33 @@ def _inputs(names: list[str], config: ModelConfig, key: str) -> list[str | int]:
 def _take_layers(
     weights: HeadWeights, head: HeadConfig, stack: str, layers: str | list[str], relu_last: bool | None
 ) -> bool:
-    """A list of layers, or the name of one module that holds them all, numbered. Returns whether a ReLU comes last."""
+    """A list of layers, or the name of one module that holds them all, numbered. Returns whether it ends activated."""
     key = "head.layers" if stack == "mlp" else f"head.{stack}.layers"
+    hidden = head.hidden_activation or RELU
+    at_end = f'if "{hidden}" follows the last layer, list the layers and end the list with it'
+    if relu_last and hidden != RELU:
+        raise ConfigError(f"head.{stack}.relu_last adds a ReLU, but a head has only one hidden activation; {at_end}")
     if isinstance(layers, list):
-        names = [layer if layer == RELU else weights.find_layer(layer, key) for layer in layers]
+        for other in (name for name in layers if name in HIDDEN_ACTIVATIONS and name != hidden):
+            if f"{other}.weight" not in weights.checkpoint:
+                raise ConfigError(f'{key} has "{other}", which needs head.{HIDDEN} = "{other}": {WHICH_ACTIVATION}')
+        names = [RELU if layer == hidden else weights.find_layer(layer, key) for layer in layers]
     else:
         names = _layers_of_module(weights, layers, key)
     if not names:
         raise ConfigError(f"{key} is empty; list the linear layers in order")
     linear = [at for at, name in enumerate(names) if name != RELU and not is_norm(name, weights.checkpoint)]
     if head.hidden_activation is None and any(RELU not in names[a:b] for a, b in itertools.pairwise(linear)):
-        weights.assumed["head.hidden_activation"] = ONLY_RELU
+        weights.assumed["head.hidden_activation"] = WHICH_ACTIVATION
     if relu_last is None and names[-1].endswith("._linear"):
         relu_last = True
-        weights.assumed[f"head.{stack}.relu_last"] = "it is true for TorchRec's MLP, unless its activation was changed"
+        advice = (
+            "it is true for TorchRec's MLP" if hidden == RELU else f"write false; but {at_end}, as in TorchRec's MLP"
+        )
+        weights.assumed[f"head.{stack}.relu_last"] = advice
     try:
-        return weights.take_stack(stack, with_relus(names, weights.checkpoint, bool(relu_last)), need_bias=False)
+        steps = with_relus(names, weights.checkpoint, bool(relu_last), hidden)
+        return weights.take_stack(stack, steps, need_bias=False)
     except ConfigError as error:
         raise ConfigError(f"{key}: {error}") from None
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from cpu_tbe.errors import ConfigError, check_name, shown, unknown
 from cpu_tbe.inputs.encoder import Encoder
 from cpu_tbe.model.definition import Definition
@@ -11,6 +13,7 @@ from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint, find_tensor, matches
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.config.model_config import ModelConfig
+from cpu_tbe_quant.config.vocabularies import check_start
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.heads.dlrm import check_feature_order, dlrm_widths
 from cpu_tbe_quant.heads.layers import HeadWeights
@@ -42,6 +45,14 @@ class Original:
         rows = {name: table.rows for name, table in self.tables.items()}
         return Encoder(self.definition.inputs, rows, self.definition.vocabularies)
 
+    def check_vocabularies(self, config: ModelConfig) -> None:
+        for name, vocabulary in self.definition.vocabularies.items():
+            feature = self.definition.inputs.features[name]
+            if "first_row" not in config.given(name if name in config.feature_keys else feature.column or name):
+                check_start(
+                    name, feature, vocabulary, feature.rows or self.tables[feature.table].rows - feature.first_row
+                )
+
 
 def read_original(
     checkpoint: Checkpoint, config: ModelConfig, asked_format: str | None = None, will_verify: bool = False
@@ -67,9 +78,13 @@ def read_original(
     tables = {name: open_table(name, chosen[name], rest, config.table(name), head_dim, asked_format) for name in chosen}
     features = {name: FeatureConfig(table=name) for name in tables} if config.features is None else config.features
     features, vocabularies = with_id_maps(features, config.vocabularies, maps, config)
+    is_torchrec = any("over_arch." in key for key in weights.used)
+    for name in config.features or ():
+        features = features | {name: _pooled(name, features[name], config, head_dim is not None, is_torchrec)}
     inputs = InputConfig(features=features, dense=config.dense, columns=config.columns)
     original = Original(tables, Definition(inputs, vocabularies, head), {}, doubts, weights.folded)
     original.encoder()  # checks the config against the tables' sizes
+    original.check_vocabularies(config)
     dims = {check_name("feature", name): tables[feature.table].dim for name, feature in features.items()}
     if head_dim:
         check_feature_order({name: tables[feature.table].tensor.key for name, feature in features.items()})
@@ -100,6 +115,24 @@ def read_original(
         original = replace(original, definition=replace(original.definition, head=head))
     unused |= {key: "ignored by the config" for key in unused if key in ignored}
     return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts, assumed=weights.assumed)
+
+
+def _pooled(name: str, feature: FeatureConfig, config: ModelConfig, is_dlrm: bool, is_torchrec: bool) -> FeatureConfig:
+    """A checkpoint does not record how a bag is pooled. Where nothing says so, a row may have only one id."""
+    if feature.first_row:
+        raise ConfigError(
+            f"features.{name}.first_row must be 0 with a checkpoint; to start a vocabulary at a later row, put a "
+            "placeholder before it for each earlier one"
+        )
+    # PyTorch allows weights only in a sum, and the original DLRM always sums.
+    if "pooling" in config.given(name) or feature.weights or (is_dlrm and not is_torchrec):
+        return feature
+    if feature.separator or (feature.length or 1) > 1:
+        raise ConfigError(
+            f'features.{name}.pooling is missing, and it takes several ids. Write "sum" or "mean", as in training: '
+            "the default of PyTorch's EmbeddingBag is the mean, and TorchRec's is the sum"
+        )
+    return feature if is_dlrm else msgspec.structs.replace(feature, length=1)
 
 
 def describe_assumed(assumed: Mapping[str, str]) -> str:

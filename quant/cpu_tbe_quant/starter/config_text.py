@@ -40,7 +40,8 @@ _FEATURES = """\
 #   ids = "vocab"   with vocabulary = "values.txt", and unknown = "error", "skip" or a row
 #   ids = "key"     the same, but live updates can add keys, up to `capacity` under [tables.NAME]
 #   ids = "bucket"  with boundaries = [18, 35, 65]
-# Also: pooling = "mean", missing = 0, separator = "|", padding = 0, weights = "a_column", optional = true."""
+# For several ids in a row, add pooling = "sum" or "mean", as in training, and separator = "|" if they come as text.
+# Also: missing = 0, padding = 0, weights = "a_column", optional = true."""
 _SEQUENCES = '# For a list: pad = "left" or "right", which needs padding; and keep = "first" or "last".'
 _INPUTS = """\
 # To give each field of a [batch, fields] input a column of its own, name them in order.

@@ -51,7 +51,7 @@ def head_lines(checkpoint: Checkpoint, layers: list[str], tables: Mapping[str, S
     lines = [_INTRO, _CHECK, "# [head]", '# kind = "mlp"', '# activation = "sigmoid"  # or "none", for the logit']
     lines += [f"# layers = {json.dumps(listed)}"]
     if RELU in steps:
-        lines += ['# hidden_activation = ""  # FILL IN: "relu", if that is what runs between the layers']
+        lines += ['# hidden_activation = ""  # FILL IN: what runs between the layers, such as "relu" or "gelu"']
     if weights.folded:
         lines += ["# batch_norm_eps = {}  # FILL IN: one number, or one by layer; PyTorch's default is 1e-5"]
     if width > pooled or len(tables) > 1:

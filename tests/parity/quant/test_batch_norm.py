@@ -119,7 +119,7 @@ def test_a_norm_is_never_left_out_or_placed_by_a_guess(tmp_path):
         checkpoint, config=mlp_config('["net.0", "net.4"]')
     )
     for layers in ('"net"', '["net.0", "net.2", "net.4"]'):
-        assert "before or after the ReLU" in refused(checkpoint, config=mlp_config(layers))
+        assert "before or after the activation" in refused(checkpoint, config=mlp_config(layers))
     assert_scores(checkpoint, model, config=mlp_config('["net.0", "relu", "net.2", "net.4"]'))
     for layers, message in [
         ('["net.2", "net.0", "net.4"]', "BatchNorm 'net.2' takes 6 values, but the next layer takes 10"),
@@ -167,11 +167,12 @@ class Towers(Ranker):
 def test_towers(tmp_path, layers, query, film):
     model = trained(Towers(*layers(), bn=Norm(4)))
     head = '[head]\nkind = "two_tower"\nactivation = "sigmoid"\nhidden_activation = "relu"\nbatch_norm_eps = 1e-5\n'
+    head += "normalize = false\nscale = 1\n"
     head += f'query = {{ inputs = ["dense", "user"], layers = {query} }}'
     config = f'{INPUTS}{head}\nitem = {{ inputs = ["film"]{film}'
     assert_scores(checkpoint := torch_saved(tmp_path, model.state_dict()), model, config=config)
     if '"relu"' in query:
-        assert "before or after the ReLU" in refused(checkpoint, config=config.replace(query, '"net"'))
+        assert "before or after the activation" in refused(checkpoint, config=config.replace(query, '"net"'))
 
 
 class Original(nn.Module):
