@@ -1,7 +1,6 @@
 """Raw candidates through `Client` and a real server, beside the same call on the `Model` itself."""
 
 import contextlib
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +15,7 @@ from cpu_tbe.bench import SEED
 from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import HOST, free_port, running, separate_cores
+from cpu_tbe.bench.serve_load import HOST, SERVE, free_port, running, separate_cores
 from cpu_tbe.bench.timing import Contender, race
 from cpu_tbe.client import Client
 from cpu_tbe.model.model import Model
@@ -71,7 +70,7 @@ def measure(candidates: int, seconds: float) -> Report:
     with contextlib.ExitStack() as stack:
         folder, core = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack.enter_context(separate_cores())
         models, port = _save_models(folder), free_port()
-        command = [sys.executable, "-m", "cpu_tbe", "serve", *(folder / ids for ids in models), "--port", port]
+        command = [*SERVE, *(folder / ids for ids in models), "--port", port]
         stack.enter_context(running(command, port, core))
         for case, (ids, form) in _CASES.items():
             model, client = models[ids], stack.enter_context(Client(f"http://{HOST}:{port}", ids))

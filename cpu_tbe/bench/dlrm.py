@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cpu_tbe.bench import SEED
+from cpu_tbe.bench.cases import Distribution, make_ids
+from cpu_tbe.bench.checks import pooled_in_float64
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
@@ -49,6 +51,11 @@ class Shape:
             key = "over_arch.model.1" if number == len(self.top) - 1 else f"over_arch.model.0._mlp.{number}._linear"
             layers[f"top.{number}"] = (key, *sizes)
         return layers
+
+    def draw(self, batch: int, distribution: Distribution, rng: np.random.Generator) -> tuple[Floats, Array, Array]:
+        """Dense values, and the ids and offsets of one id for each feature."""
+        dense, bags = rng.random((batch, self.dense), np.float32), self.sparse * batch
+        return dense, make_ids(self.rows, distribution, bags, rng), np.arange(bags + 1, dtype=np.int32)
 
     def inputs(self, raw: bool = True) -> InputConfig:
         """Criteo's `raw` values, or else row numbers and floats as the layers take them."""
@@ -94,7 +101,10 @@ def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = N
     return Model(tables, Definition(shape.inputs(raw), head=Head("dlrm", head)), threads)
 
 
-def scores_in_float64(shape: Shape, state: Mapping[str, Floats], dense: Floats, pooled: list[Array]) -> Array:
+def scores_in_float64(
+    shape: Shape, state: Mapping[str, Floats], model: Model, dense: Floats, ids: Array, offsets: Array
+) -> Array:
+    pooled = pooled_in_float64(list(model.tbe.tables.values()), ids, offsets, [len(dense)] * shape.sparse)
     x: Array = dense.astype(np.float64)
     for name, (key, _, outputs) in shape.layers().items():
         if name == "top.0":

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cpu_tbe.bench import RunOptions
-from cpu_tbe.bench.cases import Distribution, make_ids
-from cpu_tbe.bench.checks import pooled_in_float64, require_close
+from cpu_tbe.bench.cases import Distribution
+from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.dlrm import Shape, our_model, random_state, scores_in_float64, torchrec_model
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, race, versus
@@ -38,16 +38,11 @@ def _measure_shape(
     start_up = {"quantize and compile ms": (time.perf_counter() - start) * 1e3}
     contenders = {"us": _ours(model)} | (torchrec_contenders(shape, state, run.threads) if with_peer else {})
 
-    def make_input(batch: int, rng: np.random.Generator) -> tuple[Floats, Array, Array]:
-        dense, bags = rng.random((batch, shape.dense), np.float32), shape.sparse * batch
-        return dense, make_ids(shape.rows, distribution, bags, rng), np.arange(bags + 1, dtype=np.int32)
-
     for batch in batches:
-        make = partial(make_input, batch, np.random.default_rng(run.seed))
-        dense, ids, offsets = sample = make()
-        pooled = pooled_in_float64(list(model.tbe.tables.values()), ids, offsets, [batch] * shape.sparse)
+        make = partial(shape.draw, batch, distribution, np.random.default_rng(run.seed))
+        expected = scores_in_float64(shape, state, model, *(sample := make()))
         for name, contender in contenders.items():
-            require_close(name, contender.result(*sample), scores_in_float64(shape, state, dense, pooled), 1e-5)
+            require_close(name, contender.result(*sample), expected, 1e-5)
         timings = versus(race(contenders, make, run.seconds), "TorchRec")
         yield {"case": f"{shape.name}, {shape.rows} rows a table, batch {batch}", **timings, **start_up}
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import importlib.util
-import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -20,7 +18,7 @@ from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.memory import proportional_megabytes
 from cpu_tbe.bench.report import Report, against_baseline
-from cpu_tbe.bench.serve_load import CannotMeasure
+from cpu_tbe.bench.serve_load import SERVE, CannotMeasure, default_environment
 from cpu_tbe.bench.timing import Contender, race
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.key_map import KeyMap
@@ -135,11 +133,8 @@ def _without_keys(keyed: Table, run: RunOptions) -> Row:
 @contextlib.contextmanager
 def _started(snapshot: Path, workers: int) -> Iterator[tuple[float, int]]:
     """The seconds until a server is ready, and its process."""
-    command = [sys.executable, "-m", "cpu_tbe", "serve", str(snapshot), "--port", "0", "--workers", str(workers)]
-    environment, began = (
-        {name: x for name, x in os.environ.items() if not name.startswith("CPU_TBE_")},
-        time.perf_counter(),
-    )
+    command = [*SERVE, str(snapshot), "--port", "0", "--workers", str(workers)]
+    environment, began = default_environment(), time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
         try:
             log = b""

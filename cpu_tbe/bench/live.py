@@ -51,7 +51,7 @@ def _serving(root: Path, core: int, workers: int) -> Iterator[_Server]:
     port = load.free_port()
     flags = ["--port", port, "--workers", workers, "--log-bytes", _LOG_BYTES]
     with (
-        load.running([sys.executable, "-m", "cpu_tbe", "serve", root, *flags], port, core) as process,
+        load.running([*load.SERVE, root, *flags], port, core) as process,
         Client(f"http://{load.HOST}:{port}", _NAME, timeout=600) as client,
     ):
         yield _Server(port, process.pid, client)

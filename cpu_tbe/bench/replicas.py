@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import numpy as np
 from cpu_tbe.bench import SEED, WrongResult
 from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import HOST, CannotMeasure, free_port, running
+from cpu_tbe.bench.serve_load import HOST, SERVE, CannotMeasure, free_port, running
 from cpu_tbe.bench.timing import no_collections
 from cpu_tbe.client import Client
 from cpu_tbe.embedding.change import Updates
@@ -74,8 +73,8 @@ def measure(rows: int, rate: int, batch: int, seconds: float) -> Report:
 
         def start(replica: int) -> "subprocess.Popen[bytes]":
             flags = ["--port", ports[replica], "--follow", url, "--state-dir", folder / f"state{replica}"]
-            command = [sys.executable, "-m", "cpu_tbe", "serve", folder / _NAME, *flags]
-            return stack.enter_context(running(command, ports[replica], cores[replica % len(cores)]))
+            core = cores[replica % len(cores)]
+            return stack.enter_context(running([*SERVE, folder / _NAME, *flags], ports[replica], core))
 
         processes = [start(replica) for replica in range(_REPLICAS)]
         clients = [stack.enter_context(Client(f"http://{HOST}:{port}", _NAME, stream=url)) for port in ports]

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,27 +14,20 @@ from fastapi import FastAPI, Response
 
 import cpu_tbe
 from cpu_tbe.bench import SEED
-from cpu_tbe.bench.cases import make_ids
-from cpu_tbe.bench.checks import pooled_in_float64, require_close
+from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, scores_in_float64
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import (
-    HOST,
-    Request,
-    Throughput,
-    free_port,
-    running,
-    separate_cores,
-    wrk,
-)
+from cpu_tbe.bench.serve_load import HOST, SERVE, Request, Throughput, free_port, running, separate_cores, wrk
 from cpu_tbe.bench.serve_overload import measure_overload
 from cpu_tbe.bench.serve_stress import NAME, WIDE, measure_stresses, wide_model
+from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array, Floats
 
 _SHAPE, _NAME = SHAPES["small"], NAME
-_JSON_LENGTH = "Inference-Header-Content-Length"
+_JSON_LENGTH, _PACKED = "Inference-Header-Content-Length", "id_list_features"
 _DISTINCT_REQUESTS = 32
 US, PEER, EMPTY = "cpu-tbe", "MLServer", "FastAPI"
+Tensors = dict[str, Array]
 
 
 def empty_app() -> FastAPI:
@@ -58,14 +51,22 @@ class _Case:
 
     @property
     def result(self) -> Throughput:
-        return Throughput(*np.median(self.rounds, axis=0).tolist())
+        return Throughput.median(self.rounds)
 
 
-def _infer_request(dense: Floats, ids: Array, binary: bool, packed: bool) -> Request:
-    sparse = {"id_list_features__values": ids, "id_list_features__lengths": np.ones_like(ids)}
-    arrays = {"dense": dense} | (
-        sparse if packed else dict(zip(_SHAPE.tables, np.split(ids, _SHAPE.sparse), strict=True))
-    )
+def draw_requests(
+    model: Model, state: Mapping[str, Floats], batch: int, rng: np.random.Generator
+) -> tuple[dict[bool, list[Tensors]], Array]:
+    """The tensors of some requests, with their ids packed or not; and the scores that the first must get."""
+    drawn = [_SHAPE.draw(batch, "zipf", rng) for _ in range(_DISTINCT_REQUESTS)]
+    forms: dict[bool, list[Tensors]] = {False: [], True: []}
+    for dense, ids, _ in drawn:
+        forms[False].append({"dense": dense} | dict(zip(_SHAPE.tables, np.split(ids, _SHAPE.sparse), strict=True)))
+        forms[True].append({"dense": dense, f"{_PACKED}__values": ids, f"{_PACKED}__lengths": np.ones_like(ids)})
+    return forms, scores_in_float64(_SHAPE, state, model, *drawn[0])
+
+
+def _infer_request(arrays: Tensors, binary: bool) -> Request:
     inputs = [
         {"name": name, "datatype": "FP32" if name == "dense" else "INT32", "shape": array.shape}
         | ({"parameters": {"binary_data_size": array.nbytes}} if binary else {"data": array.ravel().tolist()})
@@ -113,7 +114,7 @@ def measure(
         model.save(folder / _NAME)
         wide_model(rng).save(folder / WIDE)
         ports = {US: free_port()}
-        command = [sys.executable, "-m", "cpu_tbe", "serve", folder / _NAME, folder / WIDE, "--port", ports[US]]
+        command = [*SERVE, folder / _NAME, folder / WIDE, "--port", ports[US]]
         ours = stack.enter_context(running(command, ports[US], core))
         ports[EMPTY] = free_port()
         command = [sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:empty_app", "--port", ports[EMPTY]]
@@ -125,22 +126,11 @@ def measure(
 
         cases = [_Case(EMPTY, "empty route", 0, False, [Request("/")])]
         for encoding, batch in (("JSON", 1), ("JSON", 100), ("binary", 100)):
-            samples = [
-                (
-                    rng.random((batch, _SHAPE.dense), np.float32),
-                    make_ids(_SHAPE.rows, "zipf", _SHAPE.sparse * batch, rng),
-                )
-                for _ in range(_DISTINCT_REQUESTS)
-            ]
-            dense, ids = samples[0]
-            pooled = pooled_in_float64(
-                list(model.tbe.tables.values()), ids, np.arange(len(ids) + 1), [batch] * _SHAPE.sparse
-            )
+            forms, expected = draw_requests(model, state, batch, rng)
             for server in [US, PEER] if mlserver and encoding == "JSON" else [US]:
-                for packed in (False, True):
-                    requests = [_infer_request(*sample, encoding == "binary", packed) for sample in samples]
-                    found = _scores(requests[0], ports[server])
-                    require_close(server, found, scores_in_float64(_SHAPE, state, dense, pooled), 1e-5)
+                for packed, samples in forms.items():
+                    requests = [_infer_request(sample, encoding == "binary") for sample in samples]
+                    require_close(server, _scores(requests[0], ports[server]), expected, 1e-5)
                     cases.append(_Case(server, encoding, batch, packed, requests))
         for _ in range(rounds):  # in turns, so that a drifting machine affects all alike
             for case in cases:
@@ -164,7 +154,7 @@ def _row(case: _Case, cases: Sequence[_Case]) -> dict[str, Any]:
     name, result = f"{case.server}, {case.encoding}", case.result
     if case.batch:
         name += f", batch {case.batch}, {'3 packed' if case.packed else '27'} tensors"
-    row = {"case": name, "requests/s": result.per_second, "p50 ms": result.p50 * 1e3, "p99 ms": result.p99 * 1e3}
+    row = {"case": name, **result.columns()}
     if case.server == US:
         if peers := [other.result.per_second for other in cases if (other.server, other.batch) == (PEER, case.batch)]:
             row["speedup"] = result.per_second / max(peers)

@@ -8,6 +8,7 @@ import resource
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from cpu_tbe.bench.timing import no_collections
 from cpu_tbe.errors import Error
 
 HOST = "127.0.0.1"
+SERVE = [sys.executable, "-m", "cpu_tbe", "serve"]
 _START_SECONDS = 300
 _WRK_SCRIPT = """
 local requests, count = {}, 0
@@ -90,12 +92,16 @@ def separate_cores() -> Iterator[int]:
         os.sched_setaffinity(0, cores)
 
 
+def default_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")}
+
+
 @contextlib.contextmanager
 def running(
     command: Sequence[Any], port: int, core: int, ready: Request = READY, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A server on `core`, once it answers `ready` on `port`. The options go to Popen."""
-    options.setdefault("env", {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")})
+    options.setdefault("env", default_environment())
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(["taskset", "-c", str(core), *map(str, command)], stdout=log, stderr=log, **options)
         try:
@@ -122,6 +128,13 @@ class Throughput(NamedTuple):
     per_second: float
     p50: float  # seconds
     p99: float
+
+    @classmethod
+    def median(cls, rounds: Sequence["Throughput"]) -> "Throughput":
+        return cls(*np.median(rounds, axis=0).tolist())
+
+    def columns(self) -> dict[str, Any]:
+        return {"requests/s": self.per_second, "p50 ms": self.p50 * 1e3, "p99 ms": self.p99 * 1e3}
 
 
 def wrk(port: int, requests: Sequence[Request], connections: int, seconds: int) -> Throughput:

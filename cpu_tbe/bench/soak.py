@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import shutil
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -19,7 +18,7 @@ from cpu_tbe.bench import SEED
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
 from cpu_tbe.bench.memory import allocated_megabytes, open_descriptors
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import Request, ask, free_port, open_loop, p99_ms, running, separate_cores
+from cpu_tbe.bench.serve_load import SERVE, Request, ask, free_port, open_loop, p99_ms, running, separate_cores
 from cpu_tbe.snapshot.delta import encode_delta
 
 _SHAPE, _MODEL = replace(SHAPES["small"], rows=50_000), "/v1/models/soak"
@@ -74,7 +73,7 @@ def measure(minutes: float, workers: int, folder: Path | None) -> Report:
     with tempfile.TemporaryDirectory(dir=folder) as name, separate_cores() as core:
         root = Path(name, "soak")
         model.save(root / "1")
-        command = [sys.executable, "-m", "cpu_tbe", "serve", root, "--port", port, "--workers", workers]
+        command = [*SERVE, root, "--port", port, "--workers", workers]
         with running([*command, "--log-bytes", "1MiB"], port, core) as server:
             start = time.monotonic()
             for number in itertools.count(2):

@@ -22,7 +22,6 @@ from cpu_tbe.model.model import Model
 
 _TABLES, _DIM, _ROW_BYTES, _BATCH, _BAG = 8, 64, 68, 256, 20
 _REQUESTS_PER_ROUND = 8
-_SERVE = [sys.executable, "-m", "cpu_tbe", "serve"]
 # PR_SET_THP_DISABLE, which a process passes on to all that it starts.
 _WITHOUT_HUGE_PAGES = [
     sys.executable,
@@ -47,7 +46,7 @@ def measure(gigabytes: float, rounds: int, folder: Path | None) -> Report:
         for name, (workers, prefix) in _SERVERS.items():
             port = load.free_port()
             flags = ["--port", port, "--workers", workers, "--threads", 1, "--state-dir", root / str(port)]
-            process = stack.enter_context(load.running([*prefix, *_SERVE, root / "m", *flags], port, core))
+            process = stack.enter_context(load.running([*prefix, *load.SERVE, root / "m", *flags], port, core))
             stack.callback(process.wait)
             stack.callback(process.terminate)
             servers[name] = port, stack.enter_context(Client(f"http://{load.HOST}:{port}", "m"))

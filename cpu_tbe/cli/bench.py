@@ -59,6 +59,10 @@ Seed = Annotated[int, typer.Option(min=0, help="Of the synthetic tables, ids and
 Folder = Annotated[
     Path | None, typer.Option(exists=True, file_okay=False, help="On the disk to measure. Default: the temporary one.")
 ]
+MlServer = Annotated[
+    Path | None, typer.Option(exists=True, file_okay=False, help="A virtual environment with MLServer and TorchRec.")
+]
+Rounds = Annotated[int, typer.Option(min=1, help="The median is reported.")]
 
 
 @dataclass
@@ -151,7 +155,7 @@ def headerless(
 @_benchmark
 def workers(
     gigabytes: Annotated[float, typer.Option(min=0.001, help="Of tables; three servers each load them.")] = 2,
-    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 30,
+    rounds: Rounds = 30,
     folder: Folder = None,
 ) -> "Report":
     """Lookups in one of two workers, beside a lone worker's, with and without huge pages. Needs Linux."""
@@ -220,13 +224,10 @@ def startup(
 
 @_benchmark
 def serve(
-    mlserver: Annotated[
-        Path | None,
-        typer.Option(exists=True, file_okay=False, help="A virtual environment with MLServer and TorchRec."),
-    ] = None,
+    mlserver: MlServer = None,
     connections: Annotated[int, typer.Option(min=1, max=256, help="That wrk keeps busy.")] = 16,
     seconds: Annotated[int, typer.Option(min=1, help="For each case in each round.")] = 2,
-    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
+    rounds: Rounds = 3,
     overload_seconds: Annotated[float, typer.Option(min=0, help="Of ten times the load; 0 skips it.")] = 8,
     stress_seconds: Annotated[float, typer.Option(min=0, help="Of small requests beside each stress; 0 skips.")] = 10,
 ) -> "Report":
@@ -250,13 +251,10 @@ def soak(
 
 @_benchmark
 def grpc(
-    mlserver: Annotated[
-        Path | None,
-        typer.Option(exists=True, file_okay=False, help="A virtual environment with MLServer and TorchRec."),
-    ] = None,
+    mlserver: MlServer = None,
     callers: Annotated[int, typer.Option(min=1, max=256, help="Each with one call in progress.")] = 16,
     seconds: Annotated[float, typer.Option(min=0.01, help="For each case in each round.")] = 1,
-    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
+    rounds: Rounds = 3,
 ) -> "Report":
     """Requests a second over gRPC, beside MLServer's. Needs the `grpc` extra."""
     if not importlib.util.find_spec("grpc"):

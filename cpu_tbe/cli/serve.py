@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from cpu_tbe.cli.app import app
+from cpu_tbe.cli.option_groups import with_groups
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.system.sizes import parse_size
 from cpu_tbe_server.service.settings import (
@@ -22,19 +24,8 @@ from cpu_tbe_server.service.settings import (
 )
 
 _LIMITS = "Limits, for each worker"
-
-
-class LogFormat(StrEnum):
-    AUTO = "auto"
-    JSON = "json"
-    TEXT = "text"
-
-
-class LogLevel(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
+LogFormat = StrEnum("LogFormat", ["auto", "json", "text"])
+LogLevel = StrEnum("LogLevel", ["debug", "info", "warning", "error"])
 
 
 def _option(name: str, meaning: str, panel: str | None = None, **more: Any) -> Any:
@@ -62,7 +53,32 @@ def _port(text: str) -> int:
     return int(port)
 
 
+@dataclass
+class _Limits:
+    max_body_bytes: Annotated[int, _size("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes
+    max_delta_bytes: Annotated[int, _size("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes
+    max_reply_bytes: Annotated[int, _size("max-reply-bytes", "Of scores and embeddings.")] = Limits.max_reply_bytes
+    max_depth: Annotated[int, _limit("max-depth", "Nesting of JSON.", 256)] = Limits.max_depth
+    max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values
+    max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch
+    max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids
+    max_search_scores: Annotated[int, _limit("max-search-scores", "Queries times rows in a search.")] = (
+        Limits.max_search_scores
+    )
+    max_connections: Annotated[int, _limit("max-connections", "Open at once.")] = Limits.max_connections
+    max_queue: Annotated[int, _limit("max-queue", "Requests of one kind in progress.")] = Limits.max_queue
+    max_wait: Annotated[
+        float,
+        _option("max-wait", "That a read may queue under overload; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
+    ] = Limits.max_wait
+    transfer_timeout: Annotated[
+        float,
+        _option("transfer-timeout", "To send a request, plus a second a MiB.", _LIMITS, min=0.1, metavar="SECONDS"),
+    ] = Limits.transfer_timeout
+
+
 @app.command()
+@with_groups
 def serve(
     roots: Annotated[
         list[Path],
@@ -109,31 +125,13 @@ def serve(
     drain_timeout: Annotated[
         int, _option("drain-timeout", "How long SIGTERM waits for requests in progress.", min=0, metavar="SECONDS")
     ] = Settings.drain_timeout,
-    max_body_bytes: Annotated[int, _size("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes,
-    max_delta_bytes: Annotated[int, _size("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes,
-    max_reply_bytes: Annotated[int, _size("max-reply-bytes", "Of scores and embeddings.")] = Limits.max_reply_bytes,
-    max_depth: Annotated[int, _limit("max-depth", "Nesting of JSON.", 256)] = Limits.max_depth,
-    max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values,
-    max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch,
-    max_ids: Annotated[int, _limit("max-ids", "Ids in a request.")] = Limits.max_ids,
-    max_search_scores: Annotated[
-        int, _limit("max-search-scores", "Queries times rows in a search.")
-    ] = Limits.max_search_scores,
-    max_connections: Annotated[int, _limit("max-connections", "Open at once.")] = Limits.max_connections,
-    max_queue: Annotated[int, _limit("max-queue", "Requests of one kind in progress.")] = Limits.max_queue,
-    max_wait: Annotated[
-        float,
-        _option("max-wait", "That a read may queue under overload; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
-    ] = Limits.max_wait,
-    transfer_timeout: Annotated[
-        float,
-        _option("transfer-timeout", "To send a request, plus a second a MiB.", _LIMITS, min=0.1, metavar="SECONDS"),
-    ] = Limits.transfer_timeout,
+    *,
+    limits: _Limits,
     ssl_certfile: Annotated[Path | None, _file("ssl-certfile", "Serve HTTPS with this certificate chain.")] = None,
     ssl_keyfile: Annotated[Path | None, _file("ssl-keyfile", f"Its key. Password: {KEY_PASSWORD_VARIABLE}.")] = None,
     ssl_ca_certs: Annotated[Path | None, _file("ssl-ca-certs", "Require client certificates signed by these.")] = None,
-    log_format: Annotated[LogFormat, _option("log-format", "auto: text on a terminal.", "Logs")] = LogFormat.AUTO,
-    log_level: Annotated[LogLevel, _option("log-level", "The least that is logged.", "Logs")] = LogLevel.INFO,
+    log_format: Annotated[LogFormat, _option("log-format", "auto: text on a terminal.", "Logs")] = LogFormat.auto,
+    log_level: Annotated[LogLevel, _option("log-level", "The least that is logged.", "Logs")] = LogLevel.info,
     access_log: Annotated[bool, _option("access-log", "Log every request.", "Logs")] = False,
 ) -> None:
     """Serve models over HTTP, with live updates.
@@ -155,24 +153,11 @@ def serve(
         workers=workers,
         allowed_hosts=frozenset(map(str.lower, allow_host or ())),
         searchable=frozenset(allow_search or ()),
-        limits=Limits(
-            max_body_bytes=max_body_bytes,
-            max_delta_bytes=max_delta_bytes,
-            max_reply_bytes=max_reply_bytes,
-            max_depth=max_depth,
-            max_json_values=max_json_values,
-            max_batch=max_batch,
-            max_ids=max_ids,
-            max_search_scores=max_search_scores,
-            max_connections=max_connections,
-            max_queue=max_queue,
-            max_wait=max_wait,
-            transfer_timeout=transfer_timeout,
-        ),
+        limits=Limits(**vars(limits)),
         tls=Tls(ssl_certfile, ssl_keyfile, _secret(KEY_PASSWORD_VARIABLE), ssl_ca_certs) if ssl_certfile else None,
         write_token=_secret(WRITE_TOKEN_VARIABLE),
         read_token=_secret(READ_TOKEN_VARIABLE),
-        json_logs=log_format is LogFormat.JSON or (log_format is LogFormat.AUTO and not sys.stderr.isatty()),
+        json_logs=log_format is LogFormat.json or (log_format is LogFormat.auto and not sys.stderr.isatty()),
         log_level=log_level.value,
         access_log=access_log,
         drain_timeout=drain_timeout,

@@ -15,7 +15,7 @@ from cpu_tbe.codegen.intrinsics import float_bits
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I8, I16, I32, I64, Emitter, Value, constant_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format, Header
-from cpu_tbe.formats.fp32 import EXPONENT
+from cpu_tbe.formats.ieee import EXPONENT
 from cpu_tbe.formats.integer import emit_codes, unpack_codes
 from cpu_tbe.system.arrays import Array, Bytes, Floats
 

@@ -10,7 +10,7 @@ from cpu_tbe.codegen.intrinsics import address, call, from_half, to_half
 from cpu_tbe.codegen.jit import compile_kernel, native
 from cpu_tbe.codegen.vectors import F32, I8, I32, Emitter, Value, constant_like, shaped_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format
-from cpu_tbe.formats.fp16 import EXPONENT
+from cpu_tbe.formats.ieee import HALF_EXPONENT
 from cpu_tbe.formats.range_search import best_header, new_workspace
 from cpu_tbe.formats.row_passes import BYTES_AT_ONCE, RowCodes, RowRanges
 from cpu_tbe.system.arrays import Array, Bytes, Floats
@@ -29,7 +29,7 @@ def header_for(low: np.float32, high: np.float32, top: np.float32) -> tuple[np.u
 
 @native(inline=True)
 def _is_finite(header: tuple[np.uint16, np.uint16]) -> bool:
-    return bool((header[0] & EXPONENT != EXPONENT) & (header[1] & EXPONENT != EXPONENT))
+    return bool((header[0] & HALF_EXPONENT != HALF_EXPONENT) & (header[1] & HALF_EXPONENT != HALF_EXPONENT))
 
 
 @native(inline=True)
@@ -124,7 +124,7 @@ FORMATS = [
         encoders={DEFAULT_METHOD: partial(_encode, _min_max, bits), "search": partial(_encode, _search, bits)},
         unpack=partial(unpack_codes, bits),
         emit_load=partial(emit_codes, bits),
-        exponent_mask=EXPONENT,
+        exponent_mask=HALF_EXPONENT,
     )
     for bits in (8, 4, 2)
 ]

@@ -13,8 +13,7 @@ from cpu_tbe.codegen.array_objects import CONTIGUOUS, FLAGS, bytes_of, data_of
 from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, load_int32, prefetch
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
-from cpu_tbe.formats.fp16 import EXPONENT as HALF_EXPONENT
-from cpu_tbe.formats.fp32 import EXPONENT
+from cpu_tbe.formats.ieee import EXPONENT, HALF_EXPONENT
 from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
 from cpu_tbe.kernels.sequence import TORN, begin_read, end_read
 from cpu_tbe.kernels.threads import Threaded, new_cursor

@@ -79,8 +79,8 @@ def test_a_command_says_when_it_compiles(folder, tmp_path):
 HELPED = """
 from cpu_tbe.codegen import ahead
 from cpu_tbe.codegen.jit import warm_modules
-with ahead.compiling_ahead(["cpu_tbe.formats.fp16", "cpu_tbe.formats.fp32"]):
-    warm_modules(["cpu_tbe.formats.fp32"])
+with ahead.compiling_ahead(["cpu_tbe.formats.bf16", "cpu_tbe.formats.fp8"]):
+    warm_modules(["cpu_tbe.formats.fp8"])
     print([helper.wait() for helper in ahead._helpers])
 """
 
