@@ -79,10 +79,8 @@ def _managed_collisions(plain: Table, keys: Ints, offsets: Ints) -> Contender:
 
     from cpu_tbe.bench import fbgemm
 
-    module, order = (
-        MCHManagedCollisionModule(len(keys) + 1, torch.device("cpu"), LRU_EvictionPolicy(), 1),
-        keys.argsort(),
-    )
+    module = MCHManagedCollisionModule(len(keys) + 1, torch.device("cpu"), LRU_EvictionPolicy(), 1)
+    order = keys.argsort()
     module._mch_sorted_raw_ids[:-1], module._mch_remapped_ids_mapping[:-1] = fbgemm.as_tensors(keys[order], order)
     pool = fbgemm.bare_operator(fbgemm.on_huge_pages(fbgemm.inference_module([plain])))
     bounds, lengths = fbgemm.as_tensors(offsets, np.diff(offsets))
@@ -233,10 +231,8 @@ def _eviction(capacity: int, key_type: KeyType, run: RunOptions) -> Iterator[Row
         """Also returns the seconds to find as many of its keys."""
         first, key_map = capacity + batch * tbe.revision, tbe.tables["t"].key_map
         assert key_map
-        keys, held = (
-            _keys(key_type, np.arange(first, first + batch)),
-            _keys(key_type, first - rng.integers(1, capacity - batch, batch)),
-        )
+        keys = _keys(key_type, np.arange(first, first + batch))
+        held = _keys(key_type, first - rng.integers(1, capacity - batch, batch))
         began = time.perf_counter()
         tbe.update({"t": {"keys": keys, "rows": values}})
         between, rows = time.perf_counter(), key_map.find(held)

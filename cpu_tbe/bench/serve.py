@@ -72,10 +72,8 @@ def _infer_request(arrays: Tensors, binary: bool) -> Request:
         | ({"parameters": {"binary_data_size": array.nbytes}} if binary else {"data": array.ravel().tolist()})
         for name, array in arrays.items()
     ]
-    path, options = (
-        f"/v2/models/{_NAME}/infer",
-        {"inputs_are": "transformed"} | ({"binary_data_output": True} if binary else {}),
-    )
+    path = f"/v2/models/{_NAME}/infer"
+    options = {"inputs_are": "transformed"} | ({"binary_data_output": True} if binary else {})
     head = json.dumps({"inputs": inputs, "parameters": options}, separators=(",", ":")).encode()
     if not binary:
         return Request(path, head)

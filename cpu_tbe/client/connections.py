@@ -56,11 +56,9 @@ class Connections:
     def __init__(
         self, url: httpx.URL, headers: Mapping[str, str], timeout: float | None, tls: ssl.SSLContext | None
     ) -> None:
-        self._address, self._timeout, self._tls = (
-            (url.raw_host.decode(), url.port or (443 if tls else 80)),
-            timeout,
-            tls,
-        )
+        self._address = (url.raw_host.decode(), url.port or (443 if tls else 80))
+        self._timeout = timeout
+        self._tls = tls
         self._prefix, self._headers = url.raw_path.decode().rstrip("/"), {"Host": url.netloc.decode(), **headers}
         self._idle: deque[tuple[socket.socket, float]] = deque()
 

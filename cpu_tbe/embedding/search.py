@@ -53,10 +53,8 @@ _kept_ids: weakref.WeakKeyDictionary[Pruning, _KeptIds] = weakref.WeakKeyDiction
 def _kept_ids_of(table: Table, pruning: Pruning) -> _KeptIds:
     if (kept := _kept_ids.get(pruning)) is None or len(kept.ids) != table.stored_rows:
         ids = np.flatnonzero(pruning.entries != PRUNED) if pruning.kind == "array" else pruning.entries[:, 0]
-        rows, by_row = (
-            pruning.entries[ids] if pruning.kind == "array" else pruning.entries[:, 1],
-            np.full(table.stored_rows, -1),
-        )
+        rows = pruning.entries[ids] if pruning.kind == "array" else pruning.entries[:, 1]
+        by_row = np.full(table.stored_rows, -1)
         by_row[rows] = ids
         if (others := ids[by_row[rows] != ids]).size:
             raise InvalidInput(

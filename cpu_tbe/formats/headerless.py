@@ -149,12 +149,10 @@ def _encode_block(block: Floats, bits: int, low: np.float32, high: np.float32, w
         for at in range(_CANDIDATES):
             error = np.float64(work[_ERROR + at]) * work[_SCALE + at] * work[_SCALE + at]
             if error < least:
-                least, header, inverse, shift = (
-                    error,
-                    int(work[_HEADER + at]),
-                    work[_INVERSE + at],
-                    work[_SHIFT + at],
-                )
+                least = error
+                header = int(work[_HEADER + at])
+                inverse = work[_INVERSE + at]
+                shift = work[_SHIFT + at]
         if least <= good:
             break
     _write(block, bits, top, header, inverse, shift, out)

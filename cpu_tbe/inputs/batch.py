@@ -37,10 +37,8 @@ class BatchKeys(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["BatchKeys"], ids: Ints) -> "BatchKeys":
         """For batches laid end to end. The spans among their `ids` are moved to match."""
-        kinds, starts = (
-            np.concatenate([part.kinds for part in parts]),
-            np.cumsum([0, *(len(p.text) for p in parts[:-1])]),
-        )
+        kinds = np.concatenate([part.kinds for part in parts])
+        starts = np.cumsum([0, *(len(p.text) for p in parts[:-1])])
         ids += np.repeat(starts << SPAN_BITS, [len(part.kinds) for part in parts]) * (kinds == TEXT_KEY)
         return cls(kinds, np.concatenate([part.text for part in parts]))
 

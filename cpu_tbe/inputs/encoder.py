@@ -216,10 +216,8 @@ class Encoder:
             found.append(fault := _fault(row, column, code, head, payload, details, feature in batch.shared))
             if fault.shared or not keep_faults:
                 raise fault.error()
-        layout, listed = (
-            (batch.size, batch.features, batch.shared),
-            by_row(batch.faults, found) if found else batch.faults,
-        )
+        layout = (batch.size, batch.features, batch.shared)
+        listed = by_row(batch.faults, found) if found else batch.faults
         return Batch(*layout, ids, offsets, weights, batch.dense, batch.dense_columns, listed, unknown_keys)
 
     def count_unknown(self, values: int) -> None:
@@ -245,10 +243,8 @@ class Encoder:
         dense, present = self.config.dense, {*raw.names, *raw.context}
         columns: list[str | None] = [self.config.dense_columns[number] for number in needs.dense]
         required = {column for column in columns if column and dense and not dense.optional}
-        needed, shared = (
-            set[str](),
-            [~number for number, column in zip(needs.dense, columns, strict=True) if column not in raw.names],
-        )
+        needed = set[str]()
+        shared = [~number for number, column in zip(needs.dense, columns, strict=True) if column not in raw.names]
         for feature in needs.features:
             names = self._columns_of[feature][: 2 if with_weights else 1]
             columns += [*names, None][:2]

@@ -23,10 +23,8 @@ def fill(cells: Ints, head: int, first: int, validity: int, values: int, width: 
             cells[cell, 0], cells[cell, 1] = NULL, 0
         elif head == TEXT:
             start = load_integer(values, width, at)
-            cells[cell, 0], cells[cell, 1] = (
-                TEXT | load_integer(values, width, at + 1) - start << TAG_BITS,
-                text + start,
-            )
+            cells[cell, 0] = TEXT | load_integer(values, width, at + 1) - start << TAG_BITS
+            cells[cell, 1] = text + start
         else:
             cells[cell, 0], cells[cell, 1] = head, load_int64(values + 8 * at)
 

@@ -111,12 +111,10 @@ def _next_value(cells: Ints, cell: int, stop: int, skipped: int, separator: int)
 @native(inline=True, borrows=True)
 def _copy_floats(source: _Source, column: int, shift: float, scale: float, dense: Floats) -> bool:
     """The usual dense column, a finite float in each row, in a tight loop. False if it is anything else."""
-    cells, bounds, slot, step = (
-        source.cells,
-        source.bounds,
-        _first_slot(source, column),
-        source.places[column, SLOT_STEP],
-    )
+    cells = source.cells
+    bounds = source.bounds
+    slot = _first_slot(source, column)
+    step = source.places[column, SLOT_STEP]
     for row in range(len(dense)):
         cell = np.uint64(bounds[np.uint64(slot)])
         if np.uint64(bounds[np.uint64(slot + 1)] - 1) != cell or cells[cell, 0] & TAG_MASK != FLOAT:

@@ -46,10 +46,8 @@ def tiling_for(format: Format, dim: int, target: Target) -> Tiling:
     size, step = format.row_bytes(dim), units * format.unit_bytes
     shares_lines = 2 * len(line_offsets(size, size)) <= repeats + 1 and size % step == 0 == CACHE_LINE % step
     lines, last_lines = ([0], [0]) if shares_lines else _lines(size, step, repeats)
-    repeated, last = (
-        Tile(vectors[:per_tile], units * per_unit, lines),
-        Tile(rest, dim - repeats * units * per_unit, last_lines),
-    )
+    repeated = Tile(vectors[:per_tile], units * per_unit, lines)
+    last = Tile(rest, dim - repeats * units * per_unit, last_lines)
     return Tiling(repeats, repeated, last, step, shares_lines)
 
 

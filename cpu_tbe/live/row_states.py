@@ -24,10 +24,8 @@ def picked(change: TableChange, positions: Ints) -> TableChange:
     if change.keys is None or not change.placement:
         return change._replace(ids=change.ids[positions], rows=change.rows.take(positions, axis=0))
     (rows, stamps, freed), written = change.placement, len(change.rows)
-    ids, keys = (
-        positions[positions < len(change.ids)],
-        positions[(positions >= len(change.ids)) & (positions < written)],
-    )
+    ids = positions[positions < len(change.ids)]
+    keys = positions[(positions >= len(change.ids)) & (positions < written)]
     packed, keys = change.rows.take(np.concatenate([ids, keys]), axis=0), keys - len(change.ids)
     placement = Placement(rows[keys], stamps[keys], freed[positions[positions >= written] - written])
     return change._replace(

@@ -29,10 +29,8 @@ def key_parts(change: TableChange) -> dict[str, Array]:
 
 def keys_from_parts(parts: Mapping[str, Array], name: str, where: str) -> Keys | None:
     """The inverse, for "keys" or "delete"."""
-    what, found = (
-        f"{where}: {name}",
-        {part: parts[name + end] for part, end in _SUFFIXES.items() if name + end in parts},
-    )
+    what = f"{where}: {name}"
+    found = {part: parts[name + end] for part, end in _SUFFIXES.items() if name + end in parts}
     if found.keys() == {"values"} and found["values"].dtype == np.uint64:
         return Keys.of(found["values"], what)
     for part in found.keys() - {"text"}:

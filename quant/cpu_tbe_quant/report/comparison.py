@@ -44,10 +44,8 @@ class Pair:
     """
 
     def __init__(self, model_dir: Path, original: Path) -> None:
-        self.model, self._names = (
-            with_vocabularies(Model.load(model_dir)),
-            {"model": str(model_dir), "original": str(original)},
-        )
+        self.model = with_vocabularies(Model.load(model_dir))
+        self._names = {"model": str(model_dir), "original": str(original)}
         self._tables = describe(model_dir)["tables"]
         self._originals = {}
         for name, tensor in _original_tensors(original, model_dir).items():

@@ -100,10 +100,8 @@ def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
 def merge(batches: Sequence[Batch]) -> Batch:
     """One batch from several that have the same features, no shared bags, and weights, and keys, in all or in none."""
     first, sizes = batches[0], [batch.size for batch in batches]
-    layout, ids = (
-        (np.array(sizes, np.int64), len(first.features)),
-        np.concatenate([b.ids for b in batches], dtype=np.int64),
-    )
+    layout = (np.array(sizes, np.int64), len(first.features))
+    ids = np.concatenate([b.ids for b in batches], dtype=np.int64)
     offsets, keys = np.concatenate([batch.offsets for batch in batches], dtype=np.int64), None
     weights = np.concatenate([batch.weights for batch in batches]) if len(first.weights) else first.weights
     if first.keys:

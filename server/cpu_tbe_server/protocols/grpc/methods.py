@@ -98,10 +98,8 @@ async def repository_unload(_request: Request, _message: None) -> bytes:
 
 
 _INFERENCE, _READ, _WRITE = "/inference.GRPCInferenceService", Permission.READ, Permission.WRITE
-INFER, STREAM_INFER_PATH = (
-    Method(_READ, infer, "InferRequest", names_model=True, queues=True),
-    f"{_INFERENCE}/ModelStreamInfer",
-)
+INFER = Method(_READ, infer, "InferRequest", names_model=True, queues=True)
+STREAM_INFER_PATH = f"{_INFERENCE}/ModelStreamInfer"
 METHODS = {
     "/grpc.health.v1.Health/Check": Method(Permission.OPEN, standard_health, "HealthRequest", label="health"),
     f"{_INFERENCE}/ServerLive": Method(Permission.OPEN, live, label="health"),

@@ -23,12 +23,10 @@ _END = MARKER + bytes(4)
 _VERSION_5 = 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3  # kinds of message
 _CACHED_SCHEMA_BYTES = 1 << 16
-_NANOSECONDS_PER_MESSAGE, _NANOSECONDS_PER_HEADER_BYTE, _NANOSECONDS_PER_SLICE, _NANOSECONDS_PER_VALUE = (
-    50_000,
-    20,
-    3000,
-    10,
-)
+_NANOSECONDS_PER_MESSAGE = 50_000
+_NANOSECONDS_PER_HEADER_BYTE = 20
+_NANOSECONDS_PER_SLICE = 3000
+_NANOSECONDS_PER_VALUE = 10
 _PROBLEMS = {
     b.WRONG_SIZE: "the numbers or the sizes of its arrays and buffers do not fit",
     b.BAD_OFFSETS: "an offset is out of range",
