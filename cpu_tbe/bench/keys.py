@@ -2,9 +2,7 @@
 
 import contextlib
 import importlib.util
-import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -20,7 +18,7 @@ from cpu_tbe.bench.cases import make_table
 from cpu_tbe.bench.checks import pooled_in_float64, require_close
 from cpu_tbe.bench.memory import proportional_megabytes
 from cpu_tbe.bench.report import Report, against_baseline
-from cpu_tbe.bench.serve_load import CannotMeasure
+from cpu_tbe.bench.serve_load import SERVE, CannotMeasure, default_environment
 from cpu_tbe.bench.timing import Contender, race
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.key_map import KeyMap
@@ -81,10 +79,8 @@ def _managed_collisions(plain: Table, keys: Ints, offsets: Ints) -> Contender:
 
     from cpu_tbe.bench import fbgemm
 
-    module, order = (
-        MCHManagedCollisionModule(len(keys) + 1, torch.device("cpu"), LRU_EvictionPolicy(), 1),
-        keys.argsort(),
-    )
+    module = MCHManagedCollisionModule(len(keys) + 1, torch.device("cpu"), LRU_EvictionPolicy(), 1)
+    order = keys.argsort()
     module._mch_sorted_raw_ids[:-1], module._mch_remapped_ids_mapping[:-1] = fbgemm.as_tensors(keys[order], order)
     pool = fbgemm.bare_operator(fbgemm.on_huge_pages(fbgemm.inference_module([plain])))
     bounds, lengths = fbgemm.as_tensors(offsets, np.diff(offsets))
@@ -135,11 +131,8 @@ def _without_keys(keyed: Table, run: RunOptions) -> Row:
 @contextlib.contextmanager
 def _started(snapshot: Path, workers: int) -> Iterator[tuple[float, int]]:
     """The seconds until a server is ready, and its process."""
-    command = [sys.executable, "-m", "cpu_tbe", "serve", str(snapshot), "--port", "0", "--workers", str(workers)]
-    environment, began = (
-        {name: x for name, x in os.environ.items() if not name.startswith("CPU_TBE_")},
-        time.perf_counter(),
-    )
+    command = [*SERVE, str(snapshot), "--port", "0", "--workers", str(workers)]
+    environment, began = default_environment(), time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
         try:
             log = b""
@@ -238,10 +231,8 @@ def _eviction(capacity: int, key_type: KeyType, run: RunOptions) -> Iterator[Row
         """Also returns the seconds to find as many of its keys."""
         first, key_map = capacity + batch * tbe.revision, tbe.tables["t"].key_map
         assert key_map
-        keys, held = (
-            _keys(key_type, np.arange(first, first + batch)),
-            _keys(key_type, first - rng.integers(1, capacity - batch, batch)),
-        )
+        keys = _keys(key_type, np.arange(first, first + batch))
+        held = _keys(key_type, first - rng.integers(1, capacity - batch, batch))
         began = time.perf_counter()
         tbe.update({"t": {"keys": keys, "rows": values}})
         between, rows = time.perf_counter(), key_map.find(held)

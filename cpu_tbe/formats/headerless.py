@@ -15,7 +15,7 @@ from cpu_tbe.codegen.intrinsics import float_bits
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.vectors import F32, I8, I16, I32, I64, Emitter, Value, constant_like
 from cpu_tbe.formats.base import DEFAULT_METHOD, ENCODER_TYPES, Format, Header
-from cpu_tbe.formats.fp32 import EXPONENT
+from cpu_tbe.formats.ieee import EXPONENT
 from cpu_tbe.formats.integer import emit_codes, unpack_codes
 from cpu_tbe.system.arrays import Array, Bytes, Floats
 
@@ -149,12 +149,10 @@ def _encode_block(block: Floats, bits: int, low: np.float32, high: np.float32, w
         for at in range(_CANDIDATES):
             error = np.float64(work[_ERROR + at]) * work[_SCALE + at] * work[_SCALE + at]
             if error < least:
-                least, header, inverse, shift = (
-                    error,
-                    int(work[_HEADER + at]),
-                    work[_INVERSE + at],
-                    work[_SHIFT + at],
-                )
+                least = error
+                header = int(work[_HEADER + at])
+                inverse = work[_INVERSE + at]
+                shift = work[_SHIFT + at]
         if least <= good:
             break
     _write(block, bits, top, header, inverse, shift, out)

@@ -152,6 +152,7 @@ class Encoder:
                 raise ConfigError(
                     f"features.{name}: the vocabulary has {len(vocabulary)} entries, but table {config.table!r} has "
                     f"{rows} rows"
+                    + ("; if its first line is a header, remove that" if len(vocabulary) == rows + 1 else "")
                 )
             rule[v.LIST] = address_of(vocabulary.index.descriptor)
         if key_map:
@@ -215,10 +216,8 @@ class Encoder:
             found.append(fault := _fault(row, column, code, head, payload, details, feature in batch.shared))
             if fault.shared or not keep_faults:
                 raise fault.error()
-        layout, listed = (
-            (batch.size, batch.features, batch.shared),
-            by_row(batch.faults, found) if found else batch.faults,
-        )
+        layout = (batch.size, batch.features, batch.shared)
+        listed = by_row(batch.faults, found) if found else batch.faults
         return Batch(*layout, ids, offsets, weights, batch.dense, batch.dense_columns, listed, unknown_keys)
 
     def count_unknown(self, values: int) -> None:
@@ -244,10 +243,8 @@ class Encoder:
         dense, present = self.config.dense, {*raw.names, *raw.context}
         columns: list[str | None] = [self.config.dense_columns[number] for number in needs.dense]
         required = {column for column in columns if column and dense and not dense.optional}
-        needed, shared = (
-            set[str](),
-            [~number for number, column in zip(needs.dense, columns, strict=True) if column not in raw.names],
-        )
+        needed = set[str]()
+        shared = [~number for number, column in zip(needs.dense, columns, strict=True) if column not in raw.names]
         for feature in needs.features:
             names = self._columns_of[feature][: 2 if with_weights else 1]
             columns += [*names, None][:2]
@@ -308,13 +305,16 @@ class Encoder:
     def _details(self, feature: int, code: int) -> dict[str, object]:
         """What a message about a feature may say."""
         config, rows = self.config.features[self._names[feature]], self._rules[feature, v.ROWS]
-        way_out = "padding` and `pad" if code == v.TOO_FEW else "keep"
+        length, keys = str(config.length), "`padding` and `pad`" if code == v.TOO_FEW else "`keep`"
+        if config.length == 1:
+            length = "at most one" if config.is_bag else "exactly one"
+            keys = "`pooling` (in an imported model, `length`) to take more" if config.is_bag else ""
         return {
             "table": config.table,
             "range": (f"table {config.table!r}, " if config.table else "") + f"[0, {rows})",
             "padding": ", and is not the padding id -1" if self._rules[feature, v.LOWEST] else "",
-            "length": "exactly one" if config.length == 1 else config.length,
-            "way_out": "" if config.length == 1 else f"; the config can give it `{way_out}`",
+            "length": length,
+            "way_out": keys and f"; the config can give it {keys}",
         }
 
 
