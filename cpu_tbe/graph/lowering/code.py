@@ -118,7 +118,7 @@ def _groups(order: Sequence[Value]) -> int:
 def _is_mostly_sequences(order: Sequence[Value]) -> bool:
     work = [0, 0]
     for value in (value for value in order if isinstance(value.op, Product) and value.scope is Scope.ROW):
-        rows = [value.shape[axis] for axis in varying_axes(value.args[0]) if axis not in varying_axes(value.args[1])]
+        rows = [value.loops[axis] for axis in varying_axes(value.args[0]) if axis not in varying_axes(value.args[1])]
         work[typical(rows) >= LANES] += typical([*value.loops, *(step.high + 1 for step in value.steps)])
     return work[True] > 2 * work[False]
 
