@@ -73,10 +73,9 @@ def _inlined(value: Value, inline: set[Value]) -> Value:
         return value
     args = list(operands)
     lead = max(args, key=lambda arg: len(varying_axes(arg)))
-    is_along = varying_axes(lead)[-1:] == (len(value.shape),) and largest(value.loops[-1]) >= _FEWEST_INTERLEAVED
-    return value.rebuilt(
-        args, op=replace(value.op, expression=expression, interleaved=value.op.reduce == "add" and is_along)
-    )
+    is_along = value.op.reduce == "add" and varying_axes(lead)[-1:] == (len(value.shape),)
+    interleaved = is_along and largest(value.loops[-1]) >= _FEWEST_INTERLEAVED
+    return value.rebuilt(args, op=replace(value.op, expression=expression, interleaved=interleaved))
 
 
 def fuse(roots: Sequence[Value]) -> list[Value]:
