@@ -47,5 +47,5 @@ def test_rounding_is_exact(operator, exact):
 @pytest.mark.parametrize("operator", ["Exp", "Log", "Sigmoid", "Tanh", "Erf", "Relu", "Floor", "Softmax"])
 def test_no_function_hides_a_nan(operator):
     model = of_numbers(2, [("Sqrt", "x", "root"), (operator, "root", "y")])
-    with pytest.raises(ValueError, match="row 1: the output 'y' is not a number"):
+    with pytest.raises(ValueError, match="row 1: output 'y' is NaN"):
         model.predict({"x": [[1, 2], [-1, 2]]})

@@ -49,6 +49,7 @@ class _Splitter:
     def __init__(self, keep_order: bool) -> None:
         self._keep_order = keep_order
         self._segments: dict[Value, _Segments | None] = {}
+        self._made: dict[tuple[Value, Box], Value] = {}
         self._settled: dict[Value, Value] = {}
 
     def segments(self, value: Value) -> _Segments | None:
@@ -86,13 +87,15 @@ class _Splitter:
         return _Segments(op.axis, [edge for edge in moved if edge is not None])
 
     def part(self, value: Value, box: Box) -> Value:
-        """Of a join, only the parts that lie in the box."""
-        if box == value.box or not isinstance(under(value).op, Concat | Reshape) or value.op.covers(value, box) != box:
+        """Of a join, only the parts that lie in the box. A mask is made anew, as it may hide all of that part."""
+        inner = under(value)
+        is_mask = inner.is_cheap and isinstance(inner.op, Map | Concat) and inner.loops == inner.shape
+        is_join = isinstance(inner.op, Reshape) or (isinstance(inner.op, Concat) and self.segments(inner))
+        if box == value.box or is_fixed(inner) or not (is_mask or is_join) or value.op.covers(value, box) != box:
             return cut(value, box)
-        if isinstance(value.op, Concat) and not self.segments(value):
-            return cut(value, box)
-        reads = value.op.reads(value, box)
-        return value.op.within(value, box, [self.part(arg, read) for arg, read in zip(value.args, reads, strict=True)])
+        if (value, box) not in self._made:
+            self._made[value, box] = value.op.within(value, box, self._parts(value, box))
+        return self._made[value, box]
 
     def _parts(self, value: Value, box: Box) -> list[Value]:
         return [self.part(arg, read) for arg, read in zip(value.args, value.op.reads(value, box), strict=True)]

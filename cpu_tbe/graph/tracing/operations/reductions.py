@@ -136,7 +136,7 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 @operation("LayerNormalization", "RMSNormalization")
 def layer_norm(t: Tracer, call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
-    standard, *others = _standardized(t, call, x, range(call.get("axis", -1) % x.ndim, x.ndim))
+    standard, *others = _standardized(t, call, x.flat(-1), range(call.get("axis", -1) % x.ndim, x.ndim))
     return (t("add", t("mul", standard, scale), bias or 0), *others)
 
 
