@@ -83,7 +83,7 @@ def run_part(part: OnnxPart, session: Any, feeds: Sequence[Array], results: Sequ
         picks, given = np.minimum(np.arange(first, first + size), rows - 1), {}
         for port, x in zip(part.feeds, feeds, strict=True):
             if port.name in session.dtypes:
-                shares = x[:1] if port.batch_axis is None else x if len(x) == size else x[picks % len(x)]
+                shares = x if len(x) == size == rows else x[picks % len(x)]
                 given[port.name] = _joined(port.name, shares, port.batch_axis, session.dtypes[port.name])
         try:
             found = session.run([port.name for port in part.results], given)
