@@ -1,5 +1,6 @@
 """Memory for rows and outputs: on a cache line always, and on huge pages where that is possible."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -49,6 +50,14 @@ def allocate_zeros(size: int, sparse: bool = True) -> Bytes:
     # Leaving out the slack also keeps Linux from merging this mapping with the next, so each can be measured.
     prefer_huge_pages(memory := _aligned(mapping, size, HUGE_PAGE))
     return memory
+
+
+def allocate_scattered(size: int) -> Bytes:
+    """Zeros of any size, to be written here and there. Huge pages would soon make all of it take memory."""
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    with contextlib.suppress(OSError, AttributeError):  # a system without them
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
 def allocate_parts(allocator: Allocator, sizes: Mapping[str, int]) -> dict[str, Bytes]:

@@ -262,7 +262,7 @@ def test_ids_as_keras_exports_them(tmp_path):
     x = g.Cast(g.input("x", 3, dtype="f4"), to=6)
     x = g.Where(g.Less(g.Cast(x, to=1), 0.0), g.Add(x, np.int32(ROWS)), x)
     path = g.save(tmp_path, y=g.layer(g.Flatten(g.Gather(g.table("t"), x)), 3 * DIM, 1))
-    model = exact(path, '[features]\nx = { vocabulary = ["a", "b", "c"] }')
+    model = exact(path, '[features]\nx = { vocabulary = ["a", "b", "c"], first_row = 0 }')
     assert_same(model, path, {"x": np.array([[2, 0, 1]], "f4")}, {"x": [["c", "a", "b"]]})
 
 
@@ -315,6 +315,13 @@ def test_a_folded_part_of_a_bias_stops_its_updates_and_an_untied_layer_does_not(
     model.update({"t": ([1], normal(1, DIM))})
     with pytest.raises(cpu_tbe.InvalidInput, match="'bias' takes no updates"):
         model.update({"bias": ([1], normal(1, 1))})
+
+
+def test_a_folded_copy_that_is_looked_up_too_stops_updates(tmp_path):
+    g, unit = Graph(), TABLE / np.linalg.norm(TABLE, axis=1, keepdims=True)
+    rows = g.Gather(g.weight("t.weight", TABLE), g.input("x")), g.Gather(g.weight("onnx::Gather_7", unit), g.input("y"))
+    with pytest.raises(cpu_tbe.InvalidInput, match="'t' takes no updates"):
+        exact(g.save(tmp_path, z=g.Mul(*rows))).update({"t": ([1], normal(1, DIM))})
 
 
 def islands(model):

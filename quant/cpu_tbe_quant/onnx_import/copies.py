@@ -13,10 +13,11 @@ from onnx import helper
 
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
-from cpu_tbe_quant.onnx_import.source import Source, reads
+from cpu_tbe_quant.onnx_import.source import MADE_UP_NAME, Source, reads
 
 _LEAST_DIM, _RUN = 3, 6  # a shorter row is parallel to others by chance, so a run down its column stands for it
 _PROBES, _SPARE_ROWS, _MOST_SKIPPED = 3, 8, 2
+_LARGEST_MADE = 1 << 29  # bytes of a table that is loaded to see whether it is a copy of another
 _ROUNDING = {"float16": 2e-3, "bfloat16": 2e-2}  # relative; a millionth otherwise
 
 
@@ -67,9 +68,10 @@ def _is_made_from(table: StoredTensor, side: Array) -> bool:
 
 
 def _sides(source: Source, tables: Collection[str]) -> Iterator[tuple[tuple[str, bool], Array]]:
-    """Each other matrix or vector of floats, as it is and transposed."""
+    """Each other matrix or vector of floats, as it is and transposed; and each table that an exporter made."""
     for name in dict.fromkeys(name for node in source.nodes for name in reads(node)):
-        values = source.array(name).squeeze() if name not in tables and source.is_float(name) else None
+        is_made = name in tables and MADE_UP_NAME.fullmatch(name) and source.tensors[name].nbytes <= _LARGEST_MADE
+        values = source.array(name).squeeze() if (is_made or name not in tables) and source.is_float(name) else None
         if values is not None and values.ndim in (1, 2):
             yield from (((name, False), np.atleast_2d(values)), ((name, True), np.atleast_2d(values).T))
 
@@ -85,17 +87,18 @@ def without_copies(source: Source, tables: Collection[str]) -> tuple[Source, dic
 
     for tensor in filter(source.is_float, tables):
         table = source.tensors[tensor].as_matrix()
-        parallel = _parallel_rows(table, sides)
+        others = {key: side for key, side in sides.items() if key[0] != tensor}
+        parallel = _parallel_rows(table, others)
         for (name, is_transposed), starts in parallel.items():
             side = sides[name, is_transposed]
             fitting = [first for first in sorted(starts) if 0 <= first <= table.shape[0] - len(side)]
-            if fitting and name not in replaced and source.dtype(name) == source.dtype(tensor):
+            if fitting and name not in {*replaced, *tables} and source.dtype(name) == source.dtype(tensor):
                 rows = np.arange(fitting[0], fitting[0] + len(side))
                 if np.array_equal(table.rows(rows).reshape(side.shape), side) and source.opsets[""] >= 10:
                     part = add("Reshape", add("Slice", tensor, rows[:1], rows[-1:] + 1), side.shape)
                     part = add("Transpose", part) if is_transposed else part
                     replaced.add(add("Reshape", part, source.tensors[name].shape, output=name))
-        for key, side in sides.items():
+        for key, side in others.items():
             if key[0] not in replaced and (key in parallel or _is_made_from(table, side)):
                 copied[tensor] = key[0]
     tensors = {name: x for name, x in source.tensors.items() if name not in replaced}

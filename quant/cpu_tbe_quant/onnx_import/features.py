@@ -173,11 +173,11 @@ def make_features(
         for name in names:
             if name not in by_name:
                 raise ConfigError(f"{key}: {unknown('column', name, by_name)}. [inputs] can split one into several")
+    if not config.dense:
+        numbers = [x for x in columns if x.kind == "float" and x.length == 1 and not any(x.ranges) and x.input in read]
+        dense = [x.name for x in numbers if not config.given(x.name)][: len(columns) - 1]  # a model needs a feature
     for column in columns:
         name, own_bags = column.name, [bag for bag in bags if bag.ids == column.input]
-        is_plain_number = column.kind == "float" and column.length == 1 and not any(column.ranges)
-        if not config.dense and is_plain_number and not config.given(name) and column.input in read:
-            dense.append(name)
         if name in dense:
             if column.length != 1 or config.given(name) or own_bags:
                 raise ConfigError(f"dense.columns: {shown(name)} is a list, or is under [features] too")

@@ -1,8 +1,6 @@
 """The source in onnxruntime. Of its tables only some rows are loaded, so that they may have any size."""
 
-import contextlib
 import math
-import mmap
 import threading
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -13,6 +11,7 @@ import numpy as np
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.onnx_runtime import import_onnxruntime, open_session
 from cpu_tbe.system.arrays import Array, Ints
+from cpu_tbe.system.memory import allocate_scattered
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.signature import Signature
 from cpu_tbe_quant.onnx_import.source import Source, reads
@@ -20,7 +19,6 @@ from cpu_tbe_quant.onnx_import.writing import declared, onnx_model
 
 MAX_SECONDS = 30  # for one run
 MAX_WORKING_BYTES = 4 << 30
-_MAP_NORESERVE = 0x4000
 
 
 class SourceFailed(Exception):
@@ -35,25 +33,16 @@ def _limit_memory() -> None:
     runtime.create_and_register_allocator(memory, runtime.OrtArenaCfg({"max_mem": MAX_WORKING_BYTES}))
 
 
-def _untouched_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """They take memory only where they are written to."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, dtype).reshape(shape)
-
-
 class Reference:
     """The float tensors among `tables` are zeros, but for the rows that `use_rows` is given."""
 
     def __init__(self, source: Source, signature: Signature, tables: Collection[str]) -> None:
         nodes, values = source.nodes, list(source.outputs.values())
         read = dict.fromkeys([*(name for node in nodes for name in reads(node)), *values])
-        self._tables = {
-            name: _untouched_zeros(source.tensors[name].shape, source.dtype(name))
-            for name in tables
-            if name in read and source.is_float(name)
-        }
+        self._tables = {}
+        for name in filter(source.is_float, read.keys() & tables):
+            shape, dtype = source.tensors[name].shape, source.dtype(name)
+            self._tables[name] = allocate_scattered(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
         tensors = {name: source.array(name) for name in read if name in source.tensors and name not in self._tables}
         self.weights = {name: x for name, x in tensors.items() if name in source.parameters and x.dtype == np.float32}
         inside = {name: x for name, x in tensors.items() if name not in self.weights}

@@ -24,7 +24,7 @@ from cpu_tbe_quant.onnx_import.files import MAX_NESTING, read_graph, stored_tens
 MAX_NODES = 100_000  # with functions inlined
 MAX_DENSE_VALUES = 1 << 29  # of all the tensors that are read whole
 _SINGLES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)  # which are computed as float32
-_MADE_UP_NAME = re.compile(r"[0-9]+|(val_|const|scalar_tensor|convert_element|lifted_tensor|onnx::|/).*", re.IGNORECASE)
+MADE_UP_NAME = re.compile(r"[0-9]+|(val_|const|scalar_tensor|convert_element|lifted_tensor|onnx::|/).*", re.IGNORECASE)
 
 
 @dataclass
@@ -302,7 +302,7 @@ def read_source(
         source.tensors[scope[name]] = replace(tensor, key=scope[name])
     source.nodes = reader.nodes(graph, scope)
     for name in filter(source.is_float, (scope[name] for name in (*stored, *given))):
-        if math.prod(source.tensors[name].shape) > 1 or not _MADE_UP_NAME.fullmatch(name):
+        if math.prod(source.tensors[name].shape) > 1 or not MADE_UP_NAME.fullmatch(name):
             source.parameters.add(name)
     source.output_rows = next((size.dim_value for size in graph.output[0].type.tensor_type.shape.dim), 0)
     for name, value in zip(_output_names(graph), graph.output, strict=True):

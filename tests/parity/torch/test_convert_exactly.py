@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cpu_tbe
 from tests.parity.torch.test_convert import Lambda, assert_close, live
@@ -79,9 +79,9 @@ def test_a_bag_whose_weights_are_clamped(tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "age"),
     [
-        (torch.float64, lambda now, then, _: now - then),
-        (torch.int64, lambda now, then, _: now.double() - then.double()),
-        (torch.int64, lambda now, then, m: now - torch.where(m > 0, then, now)),
+        (torch.float64, lambda now, then, m: (now - then) * m),
+        (torch.int64, lambda now, then, m: (now.double() - then.double()) * m),
+        (torch.int64, lambda now, then, m: (now - torch.where(m > 0, then, now)).float()),
     ],
 )
 def test_times_keep_their_digits(dtype, age, tmp_path):
@@ -128,7 +128,8 @@ def test_an_update_reaches_every_use_of_a_table(forward, way, tmp_path):
     module = module_of(forward, buffers={"facts": torch.from_numpy(normal(ITEMS, 3))}, side=nn.Linear(3, DIM))
     model, items = way(module, tmp_path, IDS), torch.tensor([3, 40])
     assert all(x.size < ITEMS for x in model.definition.head.tensors.values() if x.dtype == np.float32)
-    model.update({"emb": ([40], row := normal(1, DIM))})
+    (table,) = model.tbe.tables.keys() - {"facts"}  # the exporter names what it has folded
+    model.update({table: ([40], row := normal(1, DIM))})
     module.emb.weight.data[40] = torch.from_numpy(row)
     assert_close(scores(model, items), module(items))
 
@@ -165,7 +166,8 @@ def last_step(self, h, length):
 
 
 def packed(self, h, length):
-    return self.gru(pack_padded_sequence(self.emb(h), length, batch_first=True, enforce_sorted=False))[1][0]
+    steps, state = self.gru(pack_padded_sequence(self.emb(h), length, batch_first=True, enforce_sorted=False))
+    return pad_packed_sequence(steps)[0].sum(0) + state[-1]
 
 
 @pytest.mark.parametrize(
@@ -179,5 +181,6 @@ def test_a_row_on_which_the_module_fails_is_refused_alone(forward, bad, tmp_path
         scores(model, h, torch.tensor([1, bad, 5]))
     rows, out, rejects = (tmp_path / f"{name}.jsonl" for name in ("rows", "out", "rejects"))
     rows.write_text("".join(f'{{"x": [1, 2, 3, 4, 5], "y": {y}}}\n' for y in (1, bad, 5)))
-    run("score", model.path, rows, out, "--rejects", rejects)
+    run("convert", tmp_path / "m.onnx", tmp_path / "1")
+    run("score", tmp_path / "1", rows, out, "--rejects", rejects)
     assert [len(path.read_text().splitlines()) for path in (out, rejects)] == [2, 1]
