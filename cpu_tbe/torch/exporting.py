@@ -70,6 +70,12 @@ def with_dynamo(flat: FlatModule) -> onnx.ModelProto:
             optimize=False,
             verbose=False,
         )
+        # Keras reaches its weights past the module's attributes, so the exporter takes them for constants.
+        own = {identity(x): name for name, x in _tensors(flat).items()}
+        for name, x in program.exported_program.constants.items():
+            if isinstance(x, torch.Tensor) and identity(x) in own and name in program.model.graph.initializers:
+                constant = program.model.graph.initializers.pop(name)
+                constant.name = own[identity(x)]
         for name in _tensors(flat).keys() & program.model.graph.initializers.keys():
             del program.model.graph.initializers[name]
         return program.model_proto
