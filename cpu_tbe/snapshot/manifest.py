@@ -56,7 +56,7 @@ def table_key(table: str) -> str:
 def _lowest_version(manifest: Manifest) -> int:
     """A snapshot that uses nothing new keeps version 1, and so its digest, and older servers can open it."""
     features, head = manifest.inputs.features.values(), manifest.head
-    if head and "hidden_activation" in head.settings:
+    if head and head.settings.keys() & {"hidden_activation", "typed", "int16_layers"}:
         return 3
     newer = any(
         feature.padding is not None or feature.length is not None or feature.rows is not None for feature in features

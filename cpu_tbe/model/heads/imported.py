@@ -33,6 +33,7 @@ class Fallback(Settings, frozen=True, kw_only=True):
 class Imported(Settings, frozen=True, kw_only=True):
     outputs: dict[str, int]  # each one's values for a sample
     onnxruntime: Fallback | None = None
+    typed: bool = False  # from format version 3 on. A reader of version 2 would compute all of it in float32
     tables: dict[str, str] = msgspec.field(default_factory=dict)  # by the names of their tensors in the source
     copied: tuple[str, ...] = ()  # tables of which the head has a float copy, under that name
     # Only from a live module: each key of its state dict -> the name of that table's tensor, or of that weight of the
@@ -43,7 +44,8 @@ class Imported(Settings, frozen=True, kw_only=True):
 
 def imported_head(graph: Graph, tensors: Mapping[str, Array], settings: Imported) -> Head:
     stored: dict[str, Array] = {"graph": np.frombuffer(msgspec.json.encode(graph), np.uint8)}
-    return Head(KIND, stored | {TENSORS + name: x for name, x in tensors.items()}, msgspec.to_builtins(settings))
+    stored |= {TENSORS + name: x for name, x in tensors.items()}
+    return Head(KIND, stored, msgspec.to_builtins(msgspec.structs.replace(settings, typed=True)))
 
 
 def build(head: Head, _inputs: HeadInputs) -> HeadGraph:
