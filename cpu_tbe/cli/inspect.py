@@ -8,7 +8,7 @@ import typer
 
 import cpu_tbe
 from cpu_tbe.cli.app import app
-from cpu_tbe.errors import printable
+from cpu_tbe.errors import InvalidInput, printable
 
 
 @app.command()
@@ -18,10 +18,29 @@ def inspect(
     weights_spec: Annotated[
         bool, typer.Option("--weights-spec", help="Print as JSON which rows and columns each shard holds.")
     ] = False,
+    plan: Annotated[
+        bool,
+        typer.Option("--plan", help="Print how the head is computed: what is shared, fused or left to onnxruntime."),
+    ] = False,
+    context: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="With --plan: for requests with these columns in `context`.")
+    ] = None,
+    output: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="With --plan: for only this output. Repeatable.")
+    ] = None,
 ) -> None:
     """Show a model's tables, sizes, quantization error, features, columns, outputs and engine."""
     from cpu_tbe_quant.report import summary
 
+    if plan and (as_json or weights_spec):
+        raise InvalidInput("--plan prints text of its own, so it cannot go with --json or --weights-spec")
+    if not plan and (context or output):
+        raise InvalidInput("--context and --output choose a plan; add --plan")
+    if plan:
+        from cpu_tbe_quant.report.plan import print_plan
+
+        print_plan(model_dir, [name.strip() for name in context.split(",")] if context else [], output or [])
+        return
     if weights_spec:
         print(json.dumps({key: vars(spec) for key, spec in cpu_tbe.weights_spec(model_dir).items()}, indent=1))
         return

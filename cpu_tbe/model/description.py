@@ -10,8 +10,9 @@ from cpu_tbe.graph.definition import FOREIGN
 from cpu_tbe.graph.network import Network
 from cpu_tbe.graph.tracing.trace import values_per_step
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.heads import HeadInputs, build_head
+from cpu_tbe.model.heads import build_head, onnx_graph
 from cpu_tbe.model.item_vectors import VectorsInfo
+from cpu_tbe.model.requests import given_to_head
 from cpu_tbe.snapshot.config import FeatureConfig, IdKind
 
 ColumnType: TypeAlias = Literal["number", "double", "integer", "text", "hex text", "text or integer"]
@@ -75,10 +76,11 @@ def _feature_column(config: FeatureConfig, has_texts: bool) -> ColumnInfo:
 
 
 def network_of(definition: Definition, dims: Mapping[str, int]) -> Network | None:
-    """Enough of one to describe a model without loading it. `dims` go by table."""
-    inputs = definition.inputs
-    pooled = {name: dims[feature.table] for name, feature in inputs.features.items() if feature.table}
-    return definition.head and Network(build_head(definition.head, HeadInputs(len(inputs.dense_columns), pooled)))
+    """Enough of one to describe a model and its plans, without its tables or onnxruntime. `dims` go by table."""
+    if (head := definition.head) is None:
+        return None
+    inputs, sources = given_to_head(definition, dims)
+    return Network((onnx_graph.outline if head.kind == onnx_graph.KIND else build_head)(head, inputs), sources)
 
 
 def describe(definition: Definition, network: Network | None, tables: Iterable[Table]) -> Description:

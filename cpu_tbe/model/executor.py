@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from cpu_tbe.embedding.plan import Plan
-from cpu_tbe.errors import BadId, InvalidInput, unknown
+from cpu_tbe.errors import BadId, InvalidInput
 from cpu_tbe.graph.ir.arithmetic import RETRY
 from cpu_tbe.graph.network import Network, RequestKind
 from cpu_tbe.graph.program import Program, Ran
@@ -20,6 +20,7 @@ from cpu_tbe.kernels.threads import workers_for
 from cpu_tbe.model.embeddings import Embeddings
 from cpu_tbe.model.faults import fault_of, not_finite
 from cpu_tbe.model.head_versions import HeadVersions
+from cpu_tbe.model.requests import NO_HEAD, kind_of
 from cpu_tbe.system.arrays import Array, Floats
 
 _TRIES_WITHOUT_THE_LOCK = 2
@@ -53,23 +54,12 @@ class Executor:
     @property
     def head(self) -> HeadVersions:
         if self._head is None:
-            raise InvalidInput("this model has no head, so it gives no scores; use lookup for its embeddings")
+            raise InvalidInput(NO_HEAD)
         return self._head
 
     @property
     def network(self) -> Network:
         return self.head.network
-
-    def check_names(self, outputs: Sequence[str]) -> None:
-        for name in outputs:
-            if name not in self.network.widths:
-                raise unknown("output", name, self.network.widths)
-
-    def needs(self, outputs: Sequence[str]) -> tuple[set[int], set[int]]:
-        """The features and the dense columns whose values the outputs depend on."""
-        inputs = self.network.inputs_for(outputs)
-        features = {self._numbers[input.feature] for input in inputs if isinstance(input.feature, str)}
-        return features, {input.feature for input in inputs if isinstance(input.feature, int)}
 
     def run(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, check: bool, keep_faults: bool) -> Result:
         """As `Model.run`. It takes no lock unless writes keep overtaking it."""
@@ -176,7 +166,3 @@ class Executor:
         program = self.network.program(request)
         for plain in [False, True][: 1 + (for_every_row and program.may_retry)]:
             program.prepare(self.head.current().weights, self._threads, plain)
-
-
-def kind_of(batch: Batch, outputs: tuple[str, ...]) -> RequestKind:
-    return cast(RequestKind, (batch.features, batch.shared, batch.dense_columns, outputs))  # a plain tuple is faster

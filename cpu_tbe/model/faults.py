@@ -26,7 +26,8 @@ def _wanted(
     if length is None:
         return "exactly one value" if step == 1 else f"exactly {step} values"
     if (first := next(other for other in given if other.length is length)) is not wrong:
-        return f"{len(_values(batch, first, row, numbers)) // values_per_step(first.input) * step}, to match {first.input.feature!r}"
+        steps = len(_values(batch, first, row, numbers)) // values_per_step(first.input)
+        return f"{steps * step}, to match {first.input.feature!r}"
     low, high = largest(length.low) * step, largest(length.high) * step
     if count > high:
         return f"at most {high:,}"
@@ -74,7 +75,10 @@ def fault_of(
 def describe_not_finite(name: str, value: Array) -> str:
     """Finite inputs and weights can still overflow on the way, or divide nothing by nothing."""
     if np.isnan(value).any():
-        return f"{name} is NaN: the model overflows on this row, or has no result for it, as for a list of only padding"
+        return (
+            f"{name} is NaN: the model overflows {value.dtype} on this row, or has no result for it, as for a list of "
+            "only padding"
+        )
     return f"{name} overflows {value.dtype}"
 
 

@@ -60,9 +60,6 @@ class HeadVersions:
                     self._current = self._next = newer
         return version
 
-    def is_current(self, version: Version) -> bool:
-        return version.number == self._number[0]
-
     def current_if_ready(self) -> Version | None:
         """For a caller that must not wait."""
         number = self._number[0]

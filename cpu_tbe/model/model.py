@@ -26,7 +26,7 @@ from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import warm_updates
 from cpu_tbe.errors import ConfigError, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
-from cpu_tbe.graph.network import RequestKind, Sources
+from cpu_tbe.graph.network import RequestKind
 from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.inputs.columns import Column, Columns, Context
 from cpu_tbe.inputs.encoder import Encoder, Needs
@@ -34,14 +34,15 @@ from cpu_tbe.inputs.padding import Padding
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.description import Description, describe
 from cpu_tbe.model.embeddings import Embeddings
-from cpu_tbe.model.executor import Executor, Result, kind_of
+from cpu_tbe.model.executor import Executor, Result
 from cpu_tbe.model.files import TableSource, load_contents, write_snapshot
 from cpu_tbe.model.head_versions import HeadVersions
-from cpu_tbe.model.heads import HeadInputs, imported
+from cpu_tbe.model.heads import imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
 from cpu_tbe.model.item_vectors import ItemVectors, check_floats, check_output, non_items, record_of
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
+from cpu_tbe.model.requests import Requests, given_to_head, kind_of
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file, map_verified
 from cpu_tbe.snapshot.manifest import Manifest, fits_in_memory, read_manifest
@@ -53,7 +54,6 @@ __all__ = ["SCORE", "Model", "Result"]
 
 # Rough costs of a lookup, only to tell a short call from a long one.
 _NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
-_NEEDS_KEPT = 256
 
 
 class Model:
@@ -86,7 +86,7 @@ class Model:
             if config.table
         ]
         pooled = {feature.name: number for number, feature in enumerate(features)}
-        self._is_imported = head is not None and head.kind == imported.KIND
+        self._is_imported = definition.is_imported
         if not self._is_imported and (
             plain := [name for name, config in inputs.features.items() if name not in pooled or not config.is_bag]
         ):
@@ -97,19 +97,13 @@ class Model:
         for table in tables:
             table.has_copy |= table.name in copied
             table.non_items = table.non_items or non_items(table, inputs, definition.vocabularies)
-        self.head_versions: HeadVersions | None = None
-        if head:
-            dims = {table.name: table.dim for table in tables}
-            pooled_dims = {name: dims.get(inputs.features[name].table, 0) for name in pooled}
-            no_row = frozenset(name for name, c in inputs.features.items() if -1 in (c.missing, c.unknown))
-            sources = Sources(tuple(inputs.features), no_row, tuple(pooled), tuple(rows) if self._is_imported else ())
-            head_inputs = HeadInputs(len(inputs.dense_columns), pooled_dims)
-            self.head_versions = HeadVersions(head, head_inputs, sources, allocator)
+        dims = {table.name: table.dim for table in tables}
+        self.head_versions = HeadVersions(head, *given_to_head(definition, dims), allocator) if head else None
+        self._requests = Requests(definition, self.head_versions.network if self.head_versions else None)
         self._tbe = tbe = TBE(tables, features, threads, _lock=lock, _head=self.head_versions)
         if self.head_versions and key_maps and self._is_imported:
             link_tables(self.head_versions.network.trace, inputs, tbe.tables)
         self._embeddings = Embeddings(inputs.features, pooled, tbe.plan, self._is_imported)
-        self._needs: dict[tuple[str, ...], Needs] = {}
         bags = {input.feature for input in self.graph_inputs if input.kind == "pooled"}
         padding = Padding((c if name in bags else None for name, c in inputs.features.items()), self._is_imported)
         self._executor = Executor(self.encoder, self._embeddings, tbe.plan, tbe.threads, self.head_versions, padding)
@@ -180,7 +174,7 @@ class Model:
     @property
     def default_outputs(self) -> tuple[str, ...]:
         """What a server or a job gives unless it is told: all of an imported model's, or else the score."""
-        return tuple(self._executor.network.widths) if self._is_imported else (SCORE,)
+        return self._requests.default_outputs
 
     @property
     def graph_inputs(self) -> list[Input]:
@@ -196,11 +190,11 @@ class Model:
 
     def layers_for_int8(self) -> list[str]:
         """The head's layers that could gain from int8, by their weights' names."""
-        return self._executor.network.layers_for_int8()
+        return self._requests.network.layers_for_int8()
 
     def predict(self, columns: Columns, context: Context | None = None) -> Array:
         """The first output: [batch], or [batch, k] where k > 1."""
-        outputs = (next(iter(self._executor.network.widths)),)
+        outputs = (next(iter(self._requests.network.widths)),)
         return self.run(self.encode(columns, context, outputs), outputs).outputs[outputs[0]]
 
     def predict_all(
@@ -208,7 +202,7 @@ class Model:
     ) -> dict[str, Array]:
         """Every output by name; or only these `outputs`, which need only the columns that they depend on."""
         names = tuple(
-            self._executor.network.widths
+            self._requests.network.widths
             if outputs is None
             else dict.fromkeys([outputs] if isinstance(outputs, str) else outputs)
         )
@@ -240,7 +234,7 @@ class Model:
             raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
         if table not in (tables := self._tbe.tables):
             raise unknown("table", table, tables)
-        output = check_output(self._executor.network.widths, self.output_types, output, table, tables[table].dim)
+        output = check_output(self._requests.network.widths, self.output_types, output, table, tables[table].dim)
         batch = self.encode(columns, context, (output,))
         return self.run_search(Search(tables[table], batch.size, k, metric, exclude, allow), (batch, output))[0]
 
@@ -255,7 +249,7 @@ class Model:
         self.prepare(batch, (output,))  # now, so that no writer waits for that
         with lock.without_writers():
             result = self.run(batch, (output,))
-            vectors = result.outputs[output].reshape(batch.size, self._executor.network.widths[output])
+            vectors = result.outputs[output].reshape(batch.size, self._requests.network.widths[output])
             return search.run(search.checked(vectors), threads), result
 
     def add_items(
@@ -269,8 +263,9 @@ class Model:
 
     def vectors_record(self, table: str, output: str) -> VectorsRecord:
         """For a new table that holds this output as it is now."""
-        self._executor.check_names([output])
-        head = self._executor.head
+        self.needs([output])  # refuses a name that the model lacks
+        head = self.head_versions
+        assert head
         check_floats(output, self.output_types[output])
         return record_of(table, output, self.definition.inputs, head.network, head.current().weights.tensors)
 
@@ -288,7 +283,7 @@ class Model:
         """
         if not outputs:
             return self.encoder.encode(columns, context, None, keep_faults)
-        needs = self.needs(outputs)
+        needs = self._requests.needs(outputs)
         batch = self.encoder.encode(
             columns, context, needs._replace(and_given=True) if embeddings else needs, keep_faults
         )
@@ -298,17 +293,7 @@ class Model:
 
     def needs(self, outputs: Sequence[str]) -> Needs:
         """The features and the dense columns that a batch must have for these outputs."""
-        if (needs := self._needs.get(key := tuple(outputs))) is None:
-            head, inputs = self._executor, self.definition.inputs
-            head.check_names(key)
-            everything = SCORE in key and not self._is_imported  # even what its head does not read
-            features, dense = (
-                (range(len(inputs.features)), range(len(inputs.dense_columns))) if everything else head.needs(key)
-            )
-            if len(self._needs) >= _NEEDS_KEPT:
-                self._needs = {}
-            needs = self._needs[key] = Needs(tuple(sorted(features)), tuple(sorted(dense)))
-        return needs
+        return self._requests.needs(outputs)
 
     def run(
         self,
@@ -399,19 +384,9 @@ class Model:
 
     def warm_for(self, outputs: tuple[str, ...], context: Collection[str] = ()) -> RequestKind:
         """Compile for requests that have these columns in `context`."""
-        request = self.request_kind(outputs, context)
+        request = self._requests.kind(outputs, context)
         self._executor.prepare(request, for_every_row=True)
         return request
-
-    def request_kind(self, outputs: tuple[str, ...], context: Collection[str] = ()) -> RequestKind:
-        inputs, (features, dense) = self.definition.inputs, self.needs(outputs)[:2]
-        if absent := set(context).difference(inputs.used_columns()):
-            raise unknown("column for --context:", min(absent), inputs.used_columns())
-        shared = [~number for number in dense if inputs.dense_columns[number] in context]
-        shared += [
-            n for n, name in enumerate(inputs.features) if n in features and {*inputs.columns_of(name)} <= {*context}
-        ]
-        return RequestKind(features, tuple(sorted(shared)), dense, outputs)
 
     def __repr__(self) -> str:
         return f"Model({self._tbe!r}, head={self.definition.head.kind if self.definition.head else None})"

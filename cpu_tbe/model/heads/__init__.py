@@ -16,7 +16,7 @@ _BUILDERS: dict[str, Callable[[Head, HeadInputs], HeadGraph]] = {
     "dcn": dcn.build,
     "mlp": mlp.build,
     "two_tower": two_tower.build,
-    "onnx": onnx_graph.build,
+    onnx_graph.KIND: onnx_graph.build,
     imported.KIND: imported.build,
 }
 

@@ -16,7 +16,8 @@ from cpu_tbe.graph.onnx_runtime import open_session, run_part
 from cpu_tbe.model.heads.base import SCORE, Activation, GraphWriter, Head, HeadInputs, Value
 from cpu_tbe.snapshot.config import Settings
 
-_MODEL = "onnx model"
+KIND = "onnx"
+_MODEL, _REASON = "onnx model", "the config names an ONNX file as the head"
 
 
 class _Settings(Settings, frozen=True, kw_only=True):
@@ -53,12 +54,23 @@ def build(head: Head, inputs: HeadInputs) -> HeadGraph:
         raise ConfigError(f"the ONNX head has the outputs {shown(outputs)}; name the score with head.output")
     if (output := settings.output or outputs[0]) not in outputs:
         raise ConfigError(f"head.output: {unknown('output', output, outputs)}")
-    ports, reason = tuple(map(Port, feeds)), "the config names an ONNX file as the head"
-    part = OnnxPart(model=_MODEL, feeds=ports, results=(Port(output, 0, (1,)),), reason=reason)
+    part = OnnxPart(model=_MODEL, feeds=tuple(map(Port, feeds)), results=(Port(output, 0, (1,)),), reason=_REASON)
     try:
         run_part(part, session, [np.zeros((3, 1, *sample)) for _, sample in feeds.values()], [np.empty((3, 1))])
     except BadValue as error:
         raise ConfigError(f"the ONNX head cannot score a batch: {error}") from None
-    logit = g.add(FOREIGN, *(value for value, _ in feeds.values()), width=1, **msgspec.to_builtins(part))
-    graph, tensors = g.finish({SCORE: g.activated(logit, settings.activation)})
+    graph, tensors = _scored(g, part, [value for value, _ in feeds.values()], settings)
     return HeadGraph(graph, {**tensors, _MODEL: head.tensors["graph"]})
+
+
+def outline(head: Head, inputs: HeadInputs) -> HeadGraph:
+    """To describe, and never to run. Only onnxruntime can read which columns the network takes, so it gets all."""
+    g, settings = GraphWriter(head, inputs), head.parsed(_Settings)
+    result = Port(settings.output or SCORE, 0, (1,))
+    part = OnnxPart(model=_MODEL, feeds=(Port("columns"),), results=(result,), reason=_REASON)
+    return _scored(g, part, [g.inputs([*range(inputs.dense_width), *inputs.feature_dims])], settings)
+
+
+def _scored(g: GraphWriter, part: OnnxPart, feeds: list[Value], settings: _Settings) -> HeadGraph:
+    logit = g.add(FOREIGN, *feeds, width=1, **msgspec.to_builtins(part))
+    return g.finish({SCORE: g.activated(logit, settings.activation)})

@@ -107,6 +107,8 @@ def _takes(column: Mapping[str, Any]) -> str:
         return str(column["type"])
     length = column["length"]
     count = "any number" if length is None else str(length) if column["exact"] else f"up to {length}"
+    if column["longest"] is not None and length is None:
+        count = f"{column['shortest']:,} to {column['longest']:,}"
     return f"list of {column['type']}: {count}"
 
 
