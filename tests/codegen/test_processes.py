@@ -14,15 +14,15 @@ from cpu_tbe.codegen.jit import build_kernel
 from cpu_tbe.codegen.target import describe_target
 from cpu_tbe.formats import BY_NAME
 from cpu_tbe.formats.row_passes import RowCodes, RowRanges
-from cpu_tbe.graph.kernels.base import LoadBlock
 from cpu_tbe.graph.kernels.elementwise import Elementwise
-from cpu_tbe.graph.kernels.int8_linear import Int8Layer
-from cpu_tbe.graph.kernels.linear import Layer
-from cpu_tbe.graph.kernels.product import Dots
-from cpu_tbe.graph.kernels.sparse_linear import SparseLayer
+from cpu_tbe.graph.kernels.product import Multiply
+from cpu_tbe.graph.kernels.sparse import SparseLayer
+from cpu_tbe.graph.lowering import assembler
+from cpu_tbe.graph.network import RequestKind
 from cpu_tbe.kernels.pooling import Pooling, Variant
 from cpu_tbe.kernels.scatter import Scatter
 from tests.graph import test_int8
+from tests.graph.graphs import of_numbers
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
 x86_only = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86-64 CPU")
@@ -89,11 +89,28 @@ def test_the_layout_for_avx512_on_any_cpu():
     assert "tables checked" in run("-c", KERNEL_CHECKS, "wide")
 
 
+def kernels_of_a_head(target, monkeypatch, int8=()):
+    """All that a model of several layers is lowered to for that CPU, for a lone row and for a block."""
+    nodes = [("MatMul", "x u", "a"), ("Relu", "a", "b"), ("MatMul", "b v", "c"), ("Log", "c", "d"), ("Erf", "d", "e")]
+    nodes += [("Softmax", "e", "f"), ("MatMul", "f w", "y")]
+    tensors = {"u": np.ones((70, 200), "f4"), "v": np.ones((200, 160), "f4"), "w": np.ones((160, 5), "f4")}
+    kernels = set()
+    monkeypatch.setattr(assembler, "compile_kernel", lambda kernel: kernels.add(kernel) or 0)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("cpu_tbe.graph.") and hasattr(module, "current_target"):
+            monkeypatch.setattr(module, "current_target", lambda: target)
+    network = of_numbers(70, nodes, tensors, int8=int8).head_versions.network
+    program = network._new_program(RequestKind((0,), (), (), ("y",)))  # uncached, as it must never run
+    for with_blocks in (False, True):
+        program.code(with_blocks)
+    return kernels
+
+
 @pytest.mark.parametrize(
     ("triple", "cpu", "lanes", "instruction"),
     [("x86_64-unknown-linux-gnu", "skylake-avx512", 16, "%zmm"), ("aarch64-unknown-linux-gnu", "generic", 4, "fmla")],
 )
-def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruction):
+def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruction, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     try:
@@ -102,18 +119,17 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
         pytest.skip(f"this build of LLVM has no {triple}")
     assert (target.lanes, target.registers, target.has_fma, target.has_half) == (lanes, 32, True, True)
     kernels = [Pooling(format, 3 * format.block or 133, "fp16", Variant.WEIGHTED) for format in BY_NAME.values()]
-    layers = [
-        kernel
-        for wide in (False, True)
-        for kernel in (Layer(wide, True, 3, False, True), SparseLayer(200, 160, wide, True))
-    ]
-    for kernel in (*kernels, *layers, Elementwise(("erf", ("log", 0)), "add", ("vector",), 16)):
+    head = kernels_of_a_head(target, monkeypatch)
+    assert {Multiply, Elementwise} <= set(map(type, head))
+    layers = {kernel for kernel in head if isinstance(kernel, Multiply)}
+    layers |= {SparseLayer(200, 160, 200 * 64, in_lanes, True, 0) for in_lanes in (False, True)}
+    for kernel in (*kernels, *layers):
         assembly = target.machine().emit_assembly(build_kernel(kernel, target))
         assert instruction in assembly
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
 
-    for kernel in (Dots(3, 4, True, False, True), LoadBlock(), RowRanges(143), RowCodes(143, 4), Scatter(300)):
+    for kernel in (*head - layers, RowRanges(143), RowCodes(143, 4), Scatter(300)):
         assembly = target.machine().emit_assembly(build_kernel(kernel, target))
         assert "call" not in assembly
         assert "\tbl\t" not in assembly
@@ -123,12 +139,15 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
 @pytest.mark.parametrize(
     ("cpu", "features", "register"), [("cascadelake", "+avx512vnni", "%zmm"), ("alderlake", "+avxvnni", "%ymm")]
 )
-@pytest.mark.parametrize("wide", [False, True])
-def test_int8_layers_use_vnni_where_there_is_any(cpu, features, register, wide):
+def test_int8_layers_use_vnni_where_there_is_any(cpu, features, register, monkeypatch):
     target = describe_target("x86_64-unknown-linux-gnu", cpu, features)
-    assembly = target.machine().emit_assembly(build_kernel(Int8Layer(wide, True, 3, False, True), target))
-    assert any("vpdpbusd" in line and register in line for line in assembly.splitlines())
-    assert "call" not in assembly
+    head = kernels_of_a_head(target, monkeypatch, int8=["u", "v"])
+    layers = [kernel for kernel in head if isinstance(kernel, Multiply) and kernel.format == "int8"]
+    assert len(layers) >= 2
+    for kernel in layers:
+        assembly = target.machine().emit_assembly(build_kernel(kernel, target))
+        assert any("vpdpbusd" in line and register in line for line in assembly.splitlines())
+        assert "call" not in assembly
 
 
 @x86_only

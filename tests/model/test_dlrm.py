@@ -87,5 +87,5 @@ def test_an_update_moves_the_score_and_survives_a_save(dlrm, holdout, tmp_path):
 def test_an_overflow_is_an_error_not_a_score(dlrm, holdout):
     model = cpu_tbe.Model.load(dlrm["fp32"])
     model.update({name: (range(t.rows), np.full((t.rows, 16), 1e30)) for name, t in model.tbe.tables.items()})
-    with pytest.raises(cpu_tbe.BadValue, match="row 0: the score overflows"):
+    with pytest.raises(cpu_tbe.BadValue, match="row 0: the score is NaN: the model overflows float32"):
         model.predict(first(holdout, 3))

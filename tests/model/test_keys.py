@@ -173,13 +173,21 @@ def test_a_graph_may_mask_padding_and_shift_past_it():
         ([("Min", "f two", "id")], "computes 'min' of that id and 2"),
         ([("Equal", "f two", "is"), ("Where", "is zero f", "id")], "computes 'equal' of that id and 2"),
         ([("Equal", "f zero", "is"), ("Where", "is two f", "id")], "at row 2, which is not reserved"),
-        ([("Cast", "f", "x", {"to": 1}), ("Cast", "x", "id", {"to": 7})], "computes 'to_bits'"),
+        (  # float32 would give two keys one row
+            [
+                ("Add", "f big", "a"),
+                ("Cast", "a", "x", {"to": 1}),
+                ("Cast", "x", "m", {"to": 7}),
+                ("Sub", "m big", "id"),
+            ],
+            "uses that id as a number",
+        ),
     ],
 )
 def test_a_graph_that_would_tell_keys_apart_by_row_is_refused(nodes, message):
     table = keyed_table([None, "a", "b"], capacity=9, fallback=0)
     with pytest.raises(cpu_tbe.ConfigError, match=message):
-        imported([*nodes, (LOOKUP, "id", "y", ROWS)], [table], {"two": 2, "zero": 0}, unknown=0)
+        imported([*nodes, (LOOKUP, "id", "y", ROWS)], [table], {"two": 2, "zero": 0, "big": 2**24}, unknown=0)
 
 
 WIDE_AND_DEEP = [(LOOKUP, "f", "deep", ROWS), (LOOKUP, "f", "wide", ROWS | {"table": "w"}), ("Add", "deep wide", "y")]

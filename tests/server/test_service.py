@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import threading
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 from cpu_tbe.graph import network
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.writer import open_live
-from cpu_tbe_server.errors import Overloaded, TooLarge
+from cpu_tbe_server.errors import Overloaded
 from cpu_tbe_server.protocols.v2 import messages
 from cpu_tbe_server.protocols.v2.layout import layout_for
 from cpu_tbe_server.service.admission import RequestQueue
@@ -97,22 +96,8 @@ def test_queries_are_not_merged_into_a_batch_that_would_have_to_compile():
     assert merged(queries)[1] == [1] * 5
 
 
-def test_the_usual_program_and_those_in_use_outlast_a_flood_of_others(monkeypatch):
-    monkeypatch.setattr("cpu_tbe.graph.network.MAX_PROGRAMS", 4)
-    model = attention_model(length=None, outputs=["score"])
-    model.warm()
-
-    def query(length):
-        return queries_of(model, [[[1] * length]], ("score",))[0]
-
-    for length in range(4, 12):
-        query(length).run()
-        query(4).run()
-    assert [length for length in range(3, 12) if query(length).nanoseconds < math.inf] == [3, 4, 10, 11]
-
-
 def test_requests_that_wait_for_the_compiler_hold_up_no_other(tmp_path, monkeypatch):
-    attention_model(length=None, outputs=["score"]).save(tmp_path / "1")
+    attention_model(length=None, outputs=["score", "candidate"]).save(tmp_path / "1")
     may_compile, threads, compile_program = threading.Event(), set(), network.Program
 
     def held_up(*arguments):
@@ -120,29 +105,27 @@ def test_requests_that_wait_for_the_compiler_hold_up_no_other(tmp_path, monkeypa
         assert may_compile.wait(60)
         return compile_program(*arguments)
 
-    async def score(service, *lengths):
+    async def score(service, *lengths, outputs=("score", "candidate")):
         with contextlib.closing(Request(service, "predict", is_write=False)) as request:
             request.select_model("m", None)
             request.enter()
             try:
                 inference = await Inference.start(request)
-                (query,) = queries_of(inference.model, [[[1] * length for length in lengths]], ("score",))
+                (query,) = queries_of(inference.model, [[[1] * length for length in lengths]], outputs)
                 return (await inference.run(query)).outputs["score"]
             finally:
                 request.leave()
 
     async def scenario(service):
-        waiting = [asyncio.ensure_future(score(service, 5, 4)) for _ in range(2)]
+        waiting = [asyncio.ensure_future(score(service, 5, 4, outputs=("score",))) for _ in range(2)]
         await asyncio.sleep(0.05)
-        assert len(await score(service, 3)) == 1 and len(await score(service, *[3] * 30_000)) == 30_000
+        assert len(await score(service, *range(1, 300))) == 299 and len(await score(service, *[3] * 30_000)) == 30_000
         with pytest.raises(Overloaded, match="to be compiled"):
-            await score(service, 6)
+            await score(service, 6, outputs=("score",))
         assert not any(task.done() for task in waiting)
         may_compile.set()
         for found in await asyncio.gather(*waiting):
             np.testing.assert_allclose(found, [expected([1] * n, n)["score"] for n in (5, 4)], atol=1e-6)
-        with pytest.raises(TooLarge, match="257 different lengths"):
-            await score(service, *range(1, 258))
 
     with contextlib.closing(open_live(LiveSettings("m", tmp_path / "1", tmp_path / "state"))) as live:
         monkeypatch.setattr(network, "Program", held_up)

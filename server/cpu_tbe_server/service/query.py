@@ -19,7 +19,7 @@ class Query:
     outputs: tuple[str, ...] = ()
     embeddings: bool = False
     json_floats: int = 0  # that the reply will hold as text
-    binary_floats: int = 0  # and as bytes
+    binary_floats: int = 0  # and as bytes, where a value of 64 bits counts twice
     nanoseconds: float = field(init=False)  # that running it will take, roughly; infinite if it must compile first
 
     def __post_init__(self) -> None:

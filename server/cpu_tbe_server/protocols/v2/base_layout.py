@@ -75,7 +75,8 @@ class Layout(ABC):
             is_binary = default if options is None or options.binary_data is None else options.binary_data
             self._asked[output.name] = is_binary
             self._json_floats += math.prod(shape) * (not is_binary)
-            self._binary_floats += math.prod(shape) * is_binary
+            is_wide = not is_embedding and model.output_types[name].itemsize == 8
+            self._binary_floats += math.prod(shape) * is_binary * (1 + is_wide)
         in_head = {output.source for output in map(self._offered.__getitem__, self._asked) if not output.is_embedding}
         self._head_outputs = tuple(name for name in model.outputs if name in in_head)  # in any order, one program
         self._embeddings = len(self._asked) > len(in_head)
