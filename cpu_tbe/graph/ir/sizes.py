@@ -1,6 +1,7 @@
 """Sizes that are known only at run time: polynomials in symbols, and their minima, maxima and quotients."""
 
 import enum
+import functools
 import itertools
 import math
 import weakref
@@ -91,7 +92,7 @@ class Formula:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return _sum([*self.terms.items(), *((term, -factor) for term, factor in terms_of(other).items())])
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -165,9 +166,10 @@ def divided(size: Size, by: Size) -> Size | None:
 
 def at_most(left: Size, right: Size) -> bool:
     """Whether that is certain."""
-    return _is_natural(right - left, 12)
+    return left <= right if isinstance(left, int) and isinstance(right, int) else _is_natural(right - left, 12)
 
 
+@functools.lru_cache(4096)
 def _is_natural(size: Size, depth: int) -> bool:
     """Puts bounds in place of the newest atom, whose own bounds can mention only older ones."""
     if not isinstance(size, Formula):
@@ -219,14 +221,26 @@ def substituted(size: Size, values: Mapping[Symbol, Size]) -> Size:
 
     def of(atom: Atom) -> Size:
         if isinstance(atom, Call):
-            return _CALLED[atom.name](substituted(atom.left, values), substituted(atom.right, values))
+            left, right = substituted(atom.left, values), substituted(atom.right, values)
+            # Other names for its symbols decide nothing new.
+            is_renamed = all(isinstance(values.get(symbol, symbol.size), Formula) for symbol in atom.symbols)
+            return _call(atom.name, left, right) if is_renamed else _CALLED[atom.name](left, right)
         assert isinstance(atom, Symbol)
         return values.get(atom, atom.size)
 
     return sum(product(map(of, term)) * factor for term, factor in size.terms.items())
 
 
-def bound(size: Size, upper: bool = True, kept: Callable[[Symbol], bool] = lambda x: x.kind == "length") -> Size:
+def _is_length(symbol: Symbol) -> bool:
+    return symbol.kind == "length"
+
+
+def _nothing(_: Symbol) -> bool:
+    return False
+
+
+@functools.lru_cache(4096)
+def bound(size: Size, upper: bool = True, kept: Callable[[Symbol], bool] = _is_length) -> Size:
     """A limit that mentions only the symbols that are `kept`. Memory is laid out by such limits."""
     if not isinstance(size, Formula) or all(map(kept, size.symbols)):
         return size
@@ -242,7 +256,7 @@ def bound(size: Size, upper: bool = True, kept: Callable[[Symbol], bool] = lambd
 
 
 def largest(size: Size) -> int:
-    found = bound(size, kept=lambda _: False)
+    found = size if isinstance(size, int) else bound(size, kept=_nothing)
     assert isinstance(found, int)
     return found
 

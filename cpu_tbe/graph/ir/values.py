@@ -1,5 +1,6 @@
 """A value: one tensor of one row. Values are never changed, and equal ones are the same object."""
 
+import functools
 import threading
 import weakref
 from collections import Counter
@@ -173,6 +174,7 @@ def rewrite(
 ) -> list[Value]:
     """Builds the graph anew, from its inputs on. `rule` gets each value as it was and as it is now, and may replace it."""
     done, sizes = dict[Value, Value](), dict(sizes)
+    renamed = functools.cache(functools.partial(substituted, values=sizes))
     for old in in_order(roots, stop):
         if stop(old):
             done[old] = old
@@ -187,6 +189,6 @@ def rewrite(
         if old.symbols.isdisjoint(sizes):
             done[old] = rule(old, old.rebuilt(args))
         else:
-            loops, starts = (tuple(substituted(size, sizes) for size in each) for each in (old.loops, old.starts))
+            loops, starts = (tuple(map(renamed, each)) for each in (old.loops, old.starts))
             done[old] = rule(old, old.rebuilt(args, loops, starts))
     return [done[root] for root in roots]

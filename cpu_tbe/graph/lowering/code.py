@@ -77,19 +77,19 @@ def _stages(order: Sequence[Value]) -> dict[Value, int]:
     return found
 
 
+def _place_in_an_input(value: Value) -> Place | None:
+    if isinstance(value.op, Read):
+        return Place(None, 0, dense_strides(value.shape, 8)[0])
+    inner = _place_in_an_input(value.args[0]) if isinstance(value.op, View | Reshape) else None
+    if inner and isinstance(value.op, Reshape):
+        pair = (value if value.op.splits else value.args[0]).shape[value.op.axis :][:2]
+        return reshaped(value.op, value.op.splits, pair, inner)
+    return inner and through_view(value, inner)
+
+
 def _in_an_input(ids: Value) -> tuple[Value, Size] | None:
     """The input that has these ids side by side, and the byte at which they start."""
-
-    def place_of(value: Value) -> Place | None:
-        if isinstance(value.op, Read):
-            return Place(None, 0, dense_strides(value.shape, 8)[0])
-        inner = place_of(value.args[0]) if isinstance(value.op, View | Reshape) else None
-        if inner and isinstance(value.op, Reshape):
-            pair = (value if value.op.splits else value.args[0]).shape[value.op.axis :][:2]
-            return reshaped(value.op, value.op.splits, pair, inner)
-        return inner and through_view(value, inner)
-
-    place = place_of(ids)
+    place = _place_in_an_input(ids)
     if place is None or [axis.strides for axis in fewest(axes_of(ids.shape, [place]))] not in ([], [(8,)]):
         return None
     return next(value for value in in_order([ids]) if isinstance(value.op, Read)), place.offset

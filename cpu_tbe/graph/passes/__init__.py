@@ -43,8 +43,8 @@ def for_one_kind(
     return {
         "softmax": partial(expand_softmax, masks=not plain),
         "share": partial(share, shared=shared, lengths=lengths, keep_order=graph.keep_order),
-        "reorder": reorder,
         "need": partial(keep_needed, trims=not plain),
+        "reorder": reorder,
         "tile": partial(tile, trims=not plain),
         "fuse": fuse,
         "layout": lay_out,

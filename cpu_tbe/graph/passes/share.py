@@ -94,7 +94,9 @@ class _Splitter:
         if box == value.box or is_fixed(inner) or not (is_mask or is_join) or value.op.covers(value, box) != box:
             return cut(value, box)
         if (value, box) not in self._made:
-            self._made[value, box] = value.op.within(value, box, self._parts(value, box))
+            reads = zip(value.args, value.op.reads(value, box), strict=True)
+            parts = [self.part(arg, read) for arg, read in reads if all(start != stop for start, stop in read)]
+            self._made[value, box] = value.op.within(value, box, parts) if parts else cut(value, box)
         return self._made[value, box]
 
     def _parts(self, value: Value, box: Box) -> list[Value]:

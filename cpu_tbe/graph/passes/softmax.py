@@ -7,12 +7,22 @@ runs again by the plain plan, which leaves masks as they are.
 import math
 from collections.abc import Sequence
 
-from cpu_tbe.graph.ir.arithmetic import RETRY, apply, function_of, negation, operands_of, reduce, reduce_in_place
+from cpu_tbe.graph.ir.arithmetic import (
+    RETRY,
+    Product,
+    apply,
+    function_of,
+    negation,
+    operands_of,
+    product,
+    reduce,
+    reduce_in_place,
+)
 from cpu_tbe.graph.ir.leaves import Constant
 from cpu_tbe.graph.ir.sequences import Along
-from cpu_tbe.graph.ir.sizes import largest
+from cpu_tbe.graph.ir.sizes import largest, typical
 from cpu_tbe.graph.ir.values import BOOL, Value, in_order, make, rewrite
-from cpu_tbe.graph.ir.views import Reshape, filled, under, uniform, varying_axes, with_axis
+from cpu_tbe.graph.ir.views import Reshape, arranged, filled, under, uniform, varying_axes, with_axis
 
 MASKED = -1e4  # a score that is set to this or less, or has that much added, stands for a key that is left out
 FEWEST_MASKED_KEYS = 24  # where all queries have one mask, fewer are not worth skipping
@@ -60,24 +70,40 @@ def depends_on_query(live: Value) -> bool:
     return any(live.shape[axis] != 1 for axis in varying_axes(live) if axis != len(live.shape) - 1)
 
 
-def _expanded(scores: Value, masks: bool) -> Value:
+def _expanded(scores: Value, masks: bool) -> tuple[Value, bool]:
+    """And whether it is checked, and so is never NaN."""
     axis, keys = len(scores.shape) - 1, scores.shape[-1]
     x, live = _unmasked(scores, MASKED) if masks else (scores, None)
     if not live or uniform(live) is not None or (largest(keys) < FEWEST_MASKED_KEYS and not depends_on_query(live)):
-        raised = apply("exp", apply("sub", scores, reduce_in_place("max", scores, axis)))
+        raised, live = apply("exp", apply("sub", scores, reduce_in_place("max", scores, axis))), None
     else:
         top = reduce("max", apply("where", live, x, -math.inf))
-        top = with_axis(apply(RETRY, top, apply("differs", top, -math.inf)), axis, keys)
+        top = with_axis(apply(RETRY, top, apply("less", apply("abs", top), math.inf)), axis, keys)
         raised = apply("where", live, apply("exp", apply("sub", x, top)), 0)
-    return apply("mul", raised, apply("div", 1, reduce_in_place("add", raised, axis)))
+    return apply("mul", raised, apply("div", 1, reduce_in_place("add", raised, axis))), bool(live)
 
 
 def expand_softmax(roots: Sequence[Value], masks: bool) -> list[Value]:
+    is_checked: dict[Value, bool] = {}  # for each softmax
+
     def rule(_: Value, value: Value) -> Value:
-        inner = under(value)
-        if inner.op != Along("softmax"):
-            return value
-        result = _expanded(inner.args[0], masks)
-        return result if inner is value else value.rebuilt([result])
+        if isinstance(value.op, Along) and value.op.kind == "softmax":
+            result, checked = _expanded(value.args[0], masks)
+            is_checked[under(result)] = checked
+            return result
+        if function_of(value) == "differs" and value.args[0] is value.args[1] and is_checked.get(under(value.args[0])):
+            return filled(False, value.shape, BOOL)
+        for side in (0, 1) if value.op == Product() and uniform(value.args[2]) == 0 else ():
+            if under(weights := value.args[side]) in is_checked and function_of(under(weights)) == "mul":
+                raised, factor = operands_of(weights)
+                if (
+                    len(value.shape) not in varying_axes(factor)
+                    and typical(value.shape) < typical(under(weights).shape) * 2
+                ):
+                    # The sums are fewer than the weights, so it is they that are divided.
+                    return apply(
+                        "mul", product(raised, value.args[1 - side]), arranged(factor, range(len(value.shape)))
+                    )
+        return value
 
     return rewrite(roots, rule)
