@@ -91,6 +91,8 @@ class Routine:
         self._in_lanes: set[Value] = set()
         self._wishes: dict[Value, tuple[Value | None, int]] = {}
         self._targets: dict[Value, Place | None] = {}
+        for source in () if context else filter(is_fixed, shared.measured):  # which no step computes
+            self.measures += [Measure(symbol, self.place(source)) for symbol in shared.measured[source]]
 
     def is_given(self, value: Value) -> bool:
         return value in self.places or is_fixed(value) or bool(self.context and is_shared(value))
