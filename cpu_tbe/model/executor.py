@@ -115,7 +115,7 @@ class Executor:
         bags = program.shared_bags + (len(batch.features) - program.shared_bags) * rows
         if batch.dense.shape != (rows, len(batch.dense_columns)) or len(batch.offsets) != bags + 1:
             raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
-        workers = 1 if threads == 1 or rows == 1 else workers_for(self._cost(batch, program)[1], min(threads, rows))
+        workers = 1 if threads == 1 or rows <= 1 else workers_for(self._cost(batch, program)[1], min(threads, rows))
         arrays = batch.ids, batch.offsets, batch.weights, batch.dense
         ran = program.run(weights, arrays, self._plan, sequence, workers, threads, plain)
         if not ran.faults or ran.revision == TORN:
@@ -148,10 +148,9 @@ class Executor:
         lengths = {}
         for given in program.given if self.network.graph.lengths else ():
             if given.length and given.length.name not in lengths:
-                counts = np.diff(batch.offsets_of(self._numbers[str(given.input.feature)])) / values_per_step(
-                    given.input
-                )
-                lengths[given.length.name] = int(np.sqrt(np.mean(counts * counts))) + 1
+                offsets = batch.offsets_of(self._numbers[str(given.input.feature)])
+                steps = np.diff(offsets) / values_per_step(given.input)
+                lengths[given.length.name] = int(np.sqrt(np.mean(steps * steps))) + 1
         return program.cost.nanoseconds(batch.size, lengths)
 
     def nanoseconds(self, batch: Batch, outputs: tuple[str, ...]) -> float:
