@@ -1,6 +1,7 @@
 """ONNX models and PyTorch modules as graphs, with none of the importer's work between."""
 
 import io
+import math
 import os
 import warnings
 
@@ -8,11 +9,19 @@ import numpy as np
 import onnx
 import torch
 
+import cpu_tbe
 from cpu_tbe.graph.definition import TABLE, Body, Graph, Input, Node, Output
 from cpu_tbe.graph.ir.interpreter import Interpreter
+from cpu_tbe.model.definition import Definition
+from cpu_tbe.model.heads.imported import Imported, imported_head
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 THOROUGH = bool(os.environ.get("CPU_TBE_TEST_THOROUGH"))  # also run the cases that take minutes
-_KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
+_IDS = {"float": "number", "double": "double", "bool": "integer", "int": "integer"}
+
+
+def kind_of(x):
+    return {"f4": "float", "f8": "double", "b1": "bool"}.get(x.dtype.str[1:], "int")
 
 
 def exported(module, example, exporter, lengths=None, fixed_batch=False):
@@ -67,7 +76,7 @@ def graph_of(model, example, tables=()):
     for value in model.graph.input:
         x = np.asarray(example[value.name])
         batch, *shape = (size.dim_param or size.dim_value for size in value.type.tensor_type.shape.dim)
-        inputs.append(Input(value.name, _KINDS.get(x.dtype.str[1:], "int"), value.name, shape))
+        inputs.append(Input(value.name, kind_of(x), value.name, shape))
         lengths |= {size: n for size, n in zip(shape, x.shape[1:], strict=True) if isinstance(size, str)}
     stored = {each.name for each in model.graph.initializer} - rows.keys()
     graph = Graph(
@@ -86,3 +95,20 @@ def interpreted(traced, graph, tensors, tables, row):
     """Each output, for one row."""
     sizes = (pair for input in graph.inputs for pair in zip(input.shape, np.shape(row[input.name]), strict=True))
     return Interpreter(tensors | row, tables, dict(sizes)).run(traced.outputs.values())
+
+
+def compiled(graph, tensors, tables):
+    """A function from a batch, and perhaps a context, to each output. It runs in the kernels."""
+    features = {}
+    for input in graph.inputs:
+        length = None if str in map(type, input.shape) else math.prod(input.shape)
+        features[input.feature] = FeatureConfig(ids=_IDS[input.kind], pooling="none", length=length)
+    definition = Definition(InputConfig(features=features), head=imported_head(graph, tensors, Imported(outputs={})))
+    stored = [cpu_tbe.Table.from_float(name, x, "fp32") for name, x in (tables or {"unused": np.ones((1, 1))}).items()]
+    model = cpu_tbe.Model(stored, definition, 1)
+
+    def run(columns, context=None):
+        batch = model.encode(columns, context, list(graph.outputs))
+        return list(model.run(batch, list(graph.outputs), check=False).outputs.values())
+
+    return run

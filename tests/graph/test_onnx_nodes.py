@@ -16,7 +16,7 @@ from cpu_tbe.graph.ir.interpreter import Interpreter
 from cpu_tbe.graph.tracing.operations import OPERATIONS
 from cpu_tbe.graph.tracing.trace import Run, trace
 from cpu_tbe_quant.onnx_import.source import walk
-from tests.graph.exports import nodes_of
+from tests.graph.exports import THOROUGH, compiled, kind_of, nodes_of
 
 REFUSED = {
     r"(average|max)pool_.*(2d_ceil|ceil_mode_is_True|dilations_use_ref_impl_large)": "windows that stick out",
@@ -26,7 +26,6 @@ REFUSED = {
 }
 # PyTorch refuses these too, and a length of 0 must not read the last step.
 CONSTANT_POSITIONS = r"(gather|scatter)_elements_.*(negative_indices|mean)"
-_KINDS = {"f4": "float", "f8": "double", "b1": "bool"}
 
 
 def _array(x):
@@ -64,7 +63,7 @@ class Case:
         tensors, before, after, declared = {name: x for name, x in self.given.items() if name not in inputs}, [], [], []
         for name in inputs:
             x = self.given[name]
-            declared.append(Input(f"{name} in", _KINDS.get(x.dtype.str[1:], "int"), name, list(x.shape)))
+            declared.append(Input(f"{name} in", kind_of(x), name, list(x.shape)))
             before.append(Node(OWN_ROW, [f"{name} in"], [f"{name} own"]))
             before.append(Node("Cast", [f"{name} own"], [name], {"to": onnx.helper.np_dtype_to_tensor_dtype(x.dtype)}))
         after = [Node("Flatten", [name], [f"{name} out"], {"axis": 0}) for name in self.expected]
@@ -120,3 +119,15 @@ def test_the_interpreter_gives_onnxs_answers(operator):
                 assert (run.value(name).shape, run.value(name).dtype) == (expected.shape, expected.dtype), case.name
             row = {f"{name} in": case.given[name] for name in inputs}
             case.check(Interpreter(tensors | row).run(map(run.output, case.expected)))
+
+
+@pytest.mark.parametrize("operator", [*NAMES, *["several"] * THOROUGH])
+def test_the_kernels_give_onnxs_answers(operator):
+    for case in cases()[operator] if THOROUGH else cases()[operator][-1:]:
+        if case.is_refused or not any(x.size for x in case.expected.values()):
+            continue
+        # No column takes NaN, an infinity or an unsigned integer past int64.
+        inputs = [name for name in case.most_inputs() if (np.abs(case.given[name].astype("f8")) < 2.0**63).all()]
+        if inputs:
+            rows = {name: np.stack([case.given[name].ravel()] * 2) * 1 for name in inputs}
+            case.check(x[1] for x in compiled(*case.graph(inputs), {})(rows))

@@ -14,7 +14,7 @@ from cpu_tbe.graph.definition import MixesSamples
 from cpu_tbe.graph.ir.arithmetic import Refused
 from cpu_tbe.graph.tracing.trace import MAX_SAMPLE_VALUES as ANY
 from cpu_tbe.graph.tracing.trace import trace
-from tests.graph.exports import THOROUGH, exported, graph_of, interpreted
+from tests.graph.exports import THOROUGH, compiled, exported, graph_of, interpreted
 
 ITEMS, DIM, POSITIONS = 30, 8, 64
 
@@ -140,6 +140,11 @@ def heads(x):
     return x.unflatten(2, (2, -1)).transpose(1, 2)
 
 
+def with_a_fixed_mask(m, x):
+    """As in HSTU. The range that the mask leaves is known before any request."""
+    return ((F.silu(x @ x.transpose(1, 2)) * m.dense.weight.gt(-9).tril()) @ x)[:, 5]
+
+
 def rotary(m, x, h, n, p):
     angles = steps(x)[:, None] / 10 ** torch.arange(DIM // 2)
     left, right = x.chunk(2, -1)
@@ -216,6 +221,7 @@ INDEPENDENT = {
     "pairs of steps": lambda m, x, h, n, p: F.pad(x, (0, 0, 0, x.size(1) % 2)).view(x.size(0), -1, 2 * DIM).amax(1),
     "some of the top": lambda m, x, h, n, p: top_of(x),
     "small softplus": lambda m, x, h, n, p: F.softplus(x[:, 0] * 10 - 20).log(),
+    "fixed mask": lambda m, x, h, n, p: with_a_fixed_mask(m, F.pad(x, (0, 0, 8 - x.size(1), 0))),
     "one hot": lambda m, x, h, n, p: F.one_hot(h, ITEMS).float().mean(1),
 }
 
@@ -273,26 +279,35 @@ MIXING = {
 }
 
 
-def traced(compute, exporter, fixed_batch=False):
+def exported_graph(compute, exporter, fixed_batch=False):
     net, example = Net(compute), batch_of(6)
     model = exported(net, example, exporter, {"h": "length"}, fixed_batch)
-    graph, tensors, tables = graph_of(model, example, {"items.weight"} & {x.name for x in model.graph.initializer})
-    found = trace(graph, tensors)
-    return net, found, lambda row: interpreted(found, graph, tensors, tables, row)[0]
+    return net, graph_of(model, example, {"items.weight"} & {x.name for x in model.graph.initializer})
+
+
+def traced(compute, exporter, fixed_batch=False):
+    net, stored = exported_graph(compute, exporter, fixed_batch)
+    found = trace(*stored[:2])
+    return net, found, lambda row: interpreted(found, *stored, row)[0]
+
+
+def batches(net, limits):
+    """Each with PyTorch's answer."""
+    for length in sorted({min(max(length, limits.low), limits.high) for length in (1, 6, 13, 61)}):
+        yield (batch := batch_of(length)), net(*map(torch.as_tensor, batch.values())).detach().reshape(3, -1).numpy()
 
 
 def assert_scores(net, found, run):
-    limits = found.lengths["length"]
-    for length in {min(max(length, limits.low), limits.high) for length in (1, 6, 13, 61)}:
-        batch = batch_of(length)
-        for row, expected in enumerate(net(*map(torch.as_tensor, batch.values())).detach()):
-            np.testing.assert_allclose(run({k: x[row] for k, x in batch.items()}), expected.ravel(), 1e-4, 1e-4)
+    for batch, expected in batches(net, found.lengths["length"]):
+        rows = [run({name: x[row] for name, x in batch.items()}) for row in range(3)]
+        np.testing.assert_allclose(rows, expected, 1e-4, 1e-4)
 
 
 # `torch.export` cannot take the first, or writes a broken graph. It is slow, so by default it gets only the second.
 NOT_FOR_EXPORT = "rnn|both ways|packed|scripted|repeated rows|joined rows|branch|counter|while|some of"
 NOT_FOR_EXPORT += "|pooling|halves|pairs of|padded"
 FOR_EXPORT = "flipped|writ|filtered rows|last by rows|window"
+FOR_KERNELS = ["packed gru", "counter", "write by rows", "top", "convolution", "scatter", "fixed mask"]
 # The least and the most, if not any. TorchScript writes the example's length into nn.MultiheadAttention.
 LIMITS = {"positions": (1, POSITIONS), "positions from the end": (1, POSITIONS), "padded at the end": (1, POSITIONS)}
 LIMITS |= {"top": (2, ANY), "attention script": (6, 6), "attention weights script": (6, 6)}
@@ -357,3 +372,19 @@ def test_copies_of_one_row_stand_in_for_a_batch_that_cannot_be_followed():
     row = {name: x[0] for name, x in batch_of(9).items()}
     (found,) = interpreted(trace(graph, stored[0], copies=True), graph, *stored, row)
     np.testing.assert_allclose(found, bag(torch.as_tensor(row["h"])[None])[0] * row["p"], 1e-5)
+
+
+@pytest.mark.parametrize("name", INDEPENDENT if THOROUGH else FOR_KERNELS)
+def test_the_kernels_serve_rows_of_several_lengths_at_once(name):
+    net, stored = exported_graph(INDEPENDENT[name], "script")
+    run, read = compiled(*stored), [input.name for input in stored[0].inputs]
+    cases = list(batches(net, trace(*stored[:2]).lengths["length"]))
+    for some in (cases, cases[-1:] * 7):  # the second fills a block
+        columns = {name: [value.tolist() for batch, _ in some for value in batch[name]] for name in read}
+        expected = np.concatenate([answer for _, answer in some])
+        np.testing.assert_allclose(run(columns)[0].reshape(expected.shape), expected, 1e-4, 1e-4)
+    batch, expected = cases[-1]
+    for shared in read if read[1:] else ():
+        columns = {name: batch[name][[1, 1]] for name in read if name != shared}
+        (found,) = run(columns, {shared: batch[shared][1].tolist()})
+        np.testing.assert_allclose(found.reshape(2, -1), expected[[1, 1]], 1e-4, 1e-4)

@@ -86,8 +86,10 @@ class Map(Op):
 
     @property
     def function(self) -> Any:
-        """Before fusion, each map has one function or only reduces."""
-        return self.expression[0] if isinstance(self.expression, tuple) and not self.reduce else None
+        """If it applies just one to its operands, in order. Before fusion, each map does that or only reduces."""
+        if self.reduce or isinstance(self.expression, int):
+            return None
+        return self.expression[0] if self.expression[1:] == tuple(range(len(self.expression) - 1)) else None
 
     def evaluate(self, value: Value, args: Sequence[Array], shape: tuple[int, ...], starts: Sequence[int]) -> Array:
         with np.errstate(all="ignore"):
@@ -104,7 +106,7 @@ class Map(Op):
                 return arranged(value.args[0], range(rank))
             if uniform(value.args[0]) == neutral(self.reduce, value.dtype):
                 return filled(neutral(self.reduce, value.dtype), value.shape, value.dtype)
-        elif self.expression == (self.function, *range(len(value.args))) and (simpler := _simpler(value)):
+        elif self.function and (simpler := _simpler(value)):
             return simpler
         if (order := _loop_order(value.args, rank)) != list(range(rank)):
             return _in_order(value, order)

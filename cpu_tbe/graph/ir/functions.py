@@ -100,6 +100,8 @@ def _pow(e: Emitter, dtype: DType, x: Value, y: Value) -> Value:
 
 def _shift(name: str, e: Emitter, dtype: DType, x: Value, y: Value) -> Value:
     is_inside = e.ir.icmp_unsigned("<", y, constant_like(x, 8 * dtype.itemsize))
+    if name == "lshr" and dtype.kind == "i":
+        return e.ir.ashr(x, e.ir.select(is_inside, y, constant_like(x, 8 * dtype.itemsize - 1)))
     return e.ir.select(is_inside, getattr(e.ir, name)(x, y), constant_like(x, 0))
 
 
