@@ -16,6 +16,7 @@ from cpu_tbe.codegen.vectors import I8, I64, Value
 _HEAD = object.__basicsize__  # of every object; it ends with the type
 TYPE = _HEAD - 8
 DATA, AXES, SHAPE, STRIDES, DTYPE, FLAGS = (_HEAD + 8 * field for field in (0, 1, 2, 3, 5, 6))
+DTYPE_LETTERS = _HEAD + 8  # in a dtype: its kind, its character and its byte order
 CONTIGUOUS = 1  # among the flags
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.array_objects import AXES, DATA, DTYPE, SHAPE, STRIDES, TYPE
+from cpu_tbe.codegen.array_objects import AXES, DATA, DTYPE, DTYPE_LETTERS, SHAPE, STRIDES, TYPE
 from cpu_tbe.codegen.intrinsics import (
     address,
     copy_bytes,
@@ -21,8 +21,10 @@ from cpu_tbe.system.arrays import Ints
 
 _FIRST_ITEM = tuple.__basicsize__
 _INT64, _INT32, _FLOAT32, _FLOAT64, _BOOL, _UINT64 = range(6)
-_KNOWN = np.array([*(id(np.dtype(name)) for name in ("i8", "i4", "f4", "f8", "?", "u8")), id(np.ndarray)], np.int64)
-_KNOWN_DTYPES = frozenset(_KNOWN[:-1].tolist())
+_DTYPES = [np.dtype(name) for name in ("i8", "i4", "f4", "f8", "?", "u8")]
+# By their letters and not their addresses, as an array that has been through a pickle has a dtype of its own.
+_LETTERS = [dtype.kind + dtype.char + dtype.byteorder for dtype in _DTYPES]
+_KNOWN = np.array([*(int.from_bytes(letters.encode(), "little") for letters in _LETTERS), id(np.ndarray)], np.int64)
 _NO_CELLS = Cells(np.empty((0, 2), np.int64), np.zeros(1, np.int64), None)
 _SINGLE, _DOUBLE = (FLOAT | FLOAT_PRECISION[bits] << TAG_BITS for bits in (32, 64))
 
@@ -31,8 +33,9 @@ _SINGLE, _DOUBLE = (FLOAT | FLOAT_PRECISION[bits] << TAG_BITS for bits in (32, 6
 def _kind(array: int, known: Ints) -> int:
     """Or -1 for anything but a plain array of one or two axes."""
     if load_int64(array + TYPE) == known[-1] and 1 <= load_int32(array + AXES) <= 2:
+        letters = load_int32(load_int64(array + DTYPE) + DTYPE_LETTERS) & 0xFFFFFF
         for kind in range(len(known) - 1):
-            if load_int64(array + DTYPE) == known[kind]:
+            if letters == known[kind]:
                 return kind
     return -1
 
@@ -100,7 +103,9 @@ def read_arrays(items: int, count: int, known: Ints, later_cells: Ints, later_bo
 
 
 def is_known_array(column: Any) -> bool:
-    return type(column) is np.ndarray and 1 <= column.ndim <= 2 and id(column.dtype) in _KNOWN_DTYPES
+    if type(column) is not np.ndarray or not 1 <= column.ndim <= 2:
+        return False
+    return column.dtype.kind + column.dtype.char + column.dtype.byteorder in _LETTERS
 
 
 def cells_from_numpy(columns: tuple[Any, ...], later: Cells = _NO_CELLS) -> tuple[int, Cells] | None:

@@ -15,7 +15,8 @@ from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 
 def scorer(tensors, inputs, dense, pooled, threads):
     """Scores any of these samples, whose pooled values are the rows of a model's tables."""
-    tables = [cpu_tbe.Table.from_float(name, pooled[:, at], "fp32") for name, at in inputs.columns().items()]
+    parts = zip(inputs.feature_dims, np.split(pooled, len(inputs.feature_dims), axis=1), strict=True)
+    tables = [cpu_tbe.Table.from_float(name, rows, "fp32") for name, rows in parts]
     features = {name: FeatureConfig(table=name) for name in inputs.feature_dims}
     config = InputConfig(features=features, dense=DenseConfig(columns=list("abcde")))
     model = cpu_tbe.Model(tables, Definition(config, head=Head("dlrm", tensors)), threads)

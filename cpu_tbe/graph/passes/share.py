@@ -65,10 +65,12 @@ class _Splitter:
             inner = [self.segments(part) for part in value.args]
             if inner[0] and inner[0].axis != op.axis and all(other == inner[0] for other in inner):
                 return inner[0]
-            kinds = [object() if each else _kind(part, op.axis) for part, each in zip(value.args, inner, strict=True)]
-            starts = [
-                at for at, kind, before in zip(edges(value), kinds, [None, *kinds], strict=False) if kind != before
-            ]
+            starts, before = list[Size](), None
+            for part, start, own in zip(value.args, edges(value), inner, strict=False):
+                pairs = itertools.pairwise(own.edges) if own and own.axis == op.axis else [part.box[op.axis]]
+                for piece, first in ((self.part(part, replaced(part.box, op.axis, x)), x[0]) for x in pairs):
+                    kind = object() if self.segments(piece) else _kind(piece, op.axis)
+                    starts, before = starts + [start + first] * (kind != before), kind
             return _Segments(op.axis, [*starts, value.shape[op.axis]])
         if not (found := self.segments(value.args[0])):
             return None
