@@ -183,10 +183,9 @@ class Model:
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
-        return msgspec.structs.replace(
-            describe(self.definition, self.head_versions and self.head_versions.network, self._tbe.tables.values()),
-            vectors=self.vectors.describe(),
-        )
+        network = self.head_versions.network if self.head_versions else None
+        described = describe(self.definition, network, self._tbe.tables.values())
+        return msgspec.structs.replace(described, vectors=self.vectors.describe())
 
     def layers_for_int8(self) -> list[str]:
         """The head's layers that could gain from int8, by their weights' names."""
