@@ -11,7 +11,7 @@ import onnx
 from onnx import NodeProto, ValueInfoProto, helper
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.definition import FOREIGN, TABLE, Graph, MixesSamples, Node, OnnxPart, Output, Port
+from cpu_tbe.graph.definition import FOREIGN, TABLE, Graph, MixesSamples, Node, OnnxPart, Output, Port, Unsupported
 from cpu_tbe.graph.ir.sizes import Size, divided
 from cpu_tbe.graph.ir.values import Value, in_order
 from cpu_tbe.graph.tracing.tensor import Tensor
@@ -102,7 +102,10 @@ class _Chooser:
             x = self._run.value(value)
             axis = next(filter(x.has_rows, range(x.ndim)), self._sizes.outputs[name].batch_axis)
             graph.outputs[name] = Output(value, axis)
-        outputs = list(map(self._run.output, graph.outputs))
+        try:
+            outputs = list(map(self._run.output, graph.outputs))
+        except Unsupported as error:
+            raise ConfigError(f"{error}. In a config, fix that `length`, or name other `outputs`") from None
         graph.nodes[:] = nodes_for(graph.nodes, source.outputs.values())
         named = {name: self._run.value(name) for node in graph.nodes for name in node.outputs[:1] if name}
         read = {*source.outputs.values(), *(name for node in graph.nodes for name in names_read(node))}

@@ -229,7 +229,10 @@ class _Importer:
 def _refuse_randomness(source: Source) -> None:
     for node in walk(source.nodes):
         if node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial"):
-            raise CheckpointError(f"the model draws random numbers ({node.op_type}), so a row has no one result")
+            raise CheckpointError(
+                f"the model draws random numbers for {shown(node.output[0], 200)} ({node.op_type}), so a row has no "
+                "one result. Export it in evaluation mode, or with a fixed tensor in their place"
+            )
         if node.op_type == "Dropout" and any(x in source.tensors and source.array(x).any() for x in node.input[2:]):
             raise CheckpointError("the model was exported in training mode, with dropout; call eval() first")
 
@@ -250,5 +253,6 @@ def import_source(source: Source, config: ModelConfig, origin: Origin | None = N
     except MixesSamples as error:
         raise MixesSamples(
             f"the model cannot be served, as a server merges requests and its rows are not independent: {error}. "
-            "Export it in evaluation mode and without in-batch negatives, or name other `outputs` in a config"
+            "Export it in evaluation mode, with no statistic or negatives from the batch; or name other `outputs` in a "
+            "config"
         ) from None

@@ -39,12 +39,13 @@ Excerpts: TypeAlias = dict[str, tuple[Ints, Array]]  # by tensor: some ids, and 
 
 _ORDINARY, _UNUSUAL, _FEWEST_COMPARED, _FOR_DRIFT = 51, 96, 8, 512  # rows
 _MOST_VALUES = 1 << 24  # of the inputs and the outputs of the rows of one length
-_LONGEST, _BATCH = 200, 16
+_LONGEST, _LONG_BAG, _BATCH = 200, 2048, 16
 _SHARING = 4  # rows have one value of an input that has no batch axis
 # A float may be off by the first, plus the second times the largest of its row's output, plus the third times what
 # rounding is seen to do to that output.
 _ABSOLUTE, _RELATIVE, _ROUNDINGS = 1e-5, 2e-5, 20
 _LOOSEST = 1e-2  # of those allowances, for a row to count
+_WAY_OUT = "So the export or its import is at fault; try another exporter, or name other `outputs` in a config"
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Proof:
             if offsets := case.signature.inputs[column.input].offsets:
                 columns[column.name] = [bag[:n].tolist() for bag, n in zip(values, case.samples[offsets], strict=True)]
             else:
-                columns[column.name] = values[:, 0] if column.length == 1 else values
+                columns[column.name] = values[:, 0] if column.length == values.shape[1] == 1 else values
         return columns
 
     def _encoded(self, model: Model, case: _Case, shared: Sequence[str] = ()) -> Batch:
@@ -219,7 +220,9 @@ class Proof:
                     )
                 if abs(alone - expected[row, column]) > limit[at, column]:
                     raise MixesSamples(f"a row's {name} is {alone:.8g} alone, but {wanted} in a batch")
-                raise VerificationError(f"on {which.format(row)}, {name} is {found}, but {source} gives {wanted}")
+                raise VerificationError(
+                    f"on {which.format(row)}, {name} is {found}, but {source} gives {wanted}. {_WAY_OUT}"
+                )
             counts[rows] = (limit <= _LOOSEST * np.maximum(1, np.abs(expected[rows]).max(axis=1, keepdims=True))).all(1)
         return case[counts]
 
@@ -234,6 +237,22 @@ class Proof:
         valid = is_taken[:, None] & np.isfinite(expected) & self._is_float
         if not (np.abs(found[valid] - expected[valid]) <= 1e-3 * np.abs(expected[valid]).max(initial=1)).all():
             raise VerificationError("the converted model gives other results with a context than without one")
+
+    def _with_other_lengths(self, model: Model, module: Module, case: _Case) -> None:
+        """An EmbeddingBag takes a list of any length, but the rest of the module may have used the example's."""
+        inputs, features = case.signature.inputs, self._features.inputs.features
+        names = {x for name, bag in self._features.bags.items() if not features[name].length for x in bag.inputs}
+        names -= {x for name, bag in self._features.bags.items() if features[name].length for x in bag.inputs}
+        names = {name for name in names if isinstance(inputs[name].shape[0], int)}
+        for length in (1, _LONG_BAG) if names and len(case) and module.rounding < _RELATIVE else ():
+            lists = {name: x[:, np.arange(length) % x.shape[1]] for name, x in case.samples.items() if name in names}
+            other = _Case(case.signature, case.samples | lists)[:_FEWEST_COMPARED]
+            found, expected = self._ours(model, other)[0], self._theirs(module.run, other)
+            if (np.abs(found - expected) > _LOOSEST * (np.abs(expected).max(axis=1, keepdims=True) + _LOOSEST)).any():
+                raise VerificationError(
+                    f"the module uses the length of {' or '.join(map(shown, sorted(names)))}, which the export fixes "
+                    "as in the example. Name that column in `dynamic`"
+                )
 
     def _model(self, head: Head, excerpts: Excerpts) -> Model:
         tables = [
@@ -278,6 +297,7 @@ class Proof:
             except SourceFailed as error:
                 raise VerificationError(f"on the example, the module's {error}") from None
             self._compare(model, module.run, example, allowed, "the module", expected)
+            self._with_other_lengths(model, module, compared[0])
             if module.rounding < _RELATIVE:
                 self._require_enough(compared[0], "the module")
 

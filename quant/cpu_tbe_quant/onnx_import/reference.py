@@ -54,7 +54,9 @@ class Reference:
         try:
             self._session: Any = open_session(model, 1, optimize=False, shared_allocator=True)
         except ConfigError as error:
-            raise CheckpointError(f"{error}. So the export is at fault, and nothing can be compared with it") from None
+            raise CheckpointError(
+                f"{str(error).rstrip('.')}. The import is proven against onnxruntime, so export a model that it runs"
+            ) from None
 
     def use_rows(self, excerpts: Mapping[str, tuple[Ints, Array]]) -> None:
         """Some ids of each tensor, and their rows."""

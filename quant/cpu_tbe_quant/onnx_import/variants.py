@@ -12,6 +12,7 @@ JITTER = 1e-6  # relative: a float32's last few bits
 _SQUASHING = ("Sigmoid", "Tanh")
 _LAYERS = ("MatMul", "Gemm", "Einsum", "Conv")
 _LEAST_SPREAD = 0.1
+_MIXER = np.int32(0x5BD1E995)
 
 
 def jittered(values: Floats, rng: np.random.Generator) -> Floats:
@@ -33,7 +34,8 @@ def other_weights(values: Floats) -> Floats:
         return np.full_like(values, _LEAST_SPREAD)
     if (values == np.rint(values)).all():
         return values
-    return np.asarray(values * np.exp(np.sin(values.view(np.int32)) / 8), np.float32)
+    hashes = np.multiply(values.view(np.int32), _MIXER)
+    return np.asarray(values * (1 + hashes.astype(np.float32) / 2**34), np.float32)
 
 
 def without_last_squash(source: Source) -> Source:

@@ -11,6 +11,7 @@ from cpu_tbe.embedding.stored_keys import KeySettings, StoredKeys, ranks_in_orde
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import ConfigError, InvalidInput
 from cpu_tbe.graph.key_use import TableNeedsKeys
+from cpu_tbe.graph.network import traced
 from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import HeadInputs, build_head, imported
@@ -84,7 +85,7 @@ def _share_with_linked(
 ) -> None:
     """Give the same keys to each table that the graph reads with a keyed one's id, as a DeepFM does its wide part."""
     assert definition.head
-    dense = build_head(definition.head, HeadInputs(len(definition.inputs.dense_columns), {}))
+    dense = traced(*build_head(definition.head, HeadInputs(len(definition.inputs.dense_columns), {})))
     while True:
         try:
             pairs = linked_pairs(dense, definition.inputs, {name: stored.settings for name, stored in keys.items()})

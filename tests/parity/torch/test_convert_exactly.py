@@ -76,6 +76,26 @@ def test_a_bag_whose_weights_are_clamped(tmp_path):
         assert_close(scores(model, h, h / 2), module(h, h / 2), 1e-4)
 
 
+@pytest.mark.parametrize("divisor", [lambda h: h.size(1), lambda h: (h > 0).sum(1, keepdim=True).clamp(1, 50)])
+def test_a_bag_takes_other_lengths_only_if_the_whole_module_does(divisor, tmp_path):
+    module = Lambda(
+        lambda self, h: self.bag(h) / divisor(h), bag=nn.EmbeddingBag(ITEMS, DIM, mode="sum", padding_idx=0)
+    )
+    with pytest.raises(cpu_tbe.InvalidInput, match="uses the length of 'x'"):
+        live(module, tmp_path, h := randint(ITEMS, 3, 4, seed=0))
+    cpu_tbe.torch.convert(module, tmp_path / "1", h, format="fp32", dynamic=["x"])
+    assert_close(scores(cpu_tbe.Model.load(tmp_path / "1"), h := randint(ITEMS, 3, 80, seed=0)), module(h))
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_exported_bags_with_fixed_offsets(mode, tmp_path):
+    def forward(self, h):
+        return self.bag(h) + self.bag(h.flatten(), torch.arange(0, h.numel(), 4))
+
+    module, h = Lambda(forward, bag=nn.EmbeddingBag(ITEMS, DIM, mode=mode)).eval(), randint(ITEMS, 9, 4, seed=0)
+    assert_close(scores(imported(module, tmp_path, h[:3]), h), module(h))
+
+
 @pytest.mark.parametrize(
     ("dtype", "age"),
     [
