@@ -1,11 +1,12 @@
 """Rows of tables, and picking along an axis by a computed index."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from cpu_tbe.graph.ir.arithmetic import Map, Product, apply, take
-from cpu_tbe.graph.ir.leaves import Count, number
+from cpu_tbe.graph.ir.leaves import Count, number, positions
 from cpu_tbe.graph.ir.sizes import Scope, symbols_of
 from cpu_tbe.graph.ir.values import FLOAT32, Box, Op, Value, in_order, make
 from cpu_tbe.graph.ir.views import Concat, Reshape, View, arranged, replaced, varying_axes, view
@@ -55,6 +56,25 @@ def lookup(table: str, ids: Value, dim: int) -> Value:
 def is_of_tables(value: Value) -> bool:
     """Whether it is made of whole tables and weights alone, as a tied output layer's matrix is."""
     return not value.reads_inputs and any(isinstance(other.op, Lookup) for other in in_order([value]))
+
+
+def has_table_rows(x: Value, axis: int) -> bool:
+    """Whether each position along an axis is made from that row of whole tables, whose lookups then check an index."""
+
+    @functools.cache
+    def follows(x: Value, axis: int) -> bool:
+        if axis not in varying_axes(x):
+            return True
+        if isinstance(x.op, Lookup):
+            return not axis and x.args[0] is positions(x.shape[0])
+        if isinstance(x.op, View):
+            (inner,), own = x.args, x.op.axes.index(axis)
+            place = x.op.axes.count(axis), x.starts[own], x.op.steps[own], inner.shape[own]
+            return place == (1, 0, 1, x.shape[axis]) and follows(inner, own)
+        is_apart = isinstance(x.op, Map | Product) or (isinstance(x.op, Concat | Reshape) and axis < x.op.axis)
+        return is_apart and all(follows(arg, axis) for arg in x.args)
+
+    return axis in varying_axes(x) and follows(x, axis)
 
 
 def selected(x: Value, axis: int, index: Value, early: bool) -> Value:

@@ -173,6 +173,18 @@ def test_each_items_genres_follow_its_key(tmp_path):
     )
 
 
+def test_side_features_follow_a_key(tmp_path):
+    def forward(self, x):
+        return (self.emb(torch.arange(ITEMS)) + self.side(self.facts))[x]
+
+    module = module_of(forward, buffers={"facts": torch.from_numpy(normal(ITEMS, 3))}, side=nn.Linear(3, DIM))
+    config = {"features": {"x": {"vocabulary": list(range(500, 600))}}, "tables": {"emb": {"capacity": 200}}}
+    model, rows = live(module, tmp_path, IDS, config=config), {"emb": normal(1, DIM), "facts": normal(1, 3)}
+    model.update({name: {"keys": [7], "rows": row} for name, row in rows.items()})
+    new = torch.from_numpy(rows["emb"]) + module.side(torch.from_numpy(rows["facts"]))
+    assert_close(model.predict({"x": [7, 501, 502, 503]}), torch.cat([new, module(IDS)]))
+
+
 def test_a_recurrent_model_that_scales_by_the_batch_is_refused(tmp_path):
     def forward(self, h, x):
         return self.gru(self.emb(h))[0][:, -1].sum(1) + (y := x / 1000) / y.abs().max().clamp(min=5)

@@ -76,9 +76,7 @@ def gathered(t: Tracer, x: Tensor, index: Tensor, axis: int) -> Tensor:
         first, count = inner.starts[0], inner.shape[0]
     else:
         value, at = x.opened(axis)
-        whole = views.under(value)
-        is_table = isinstance(whole.op, lookups.Lookup) and whole.args[0] is positions(size) and not at
-        if is_table and inner.reads_inputs:
+        if of_tables and inner.reads_inputs and lookups.has_table_rows(value, at):
             index = t.if_reached(t.cast(index, INT64), lookups.NO_ROW)
         else:
             index = _inside(t, index, size, wraps and not of_tables)
