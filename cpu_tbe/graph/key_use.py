@@ -58,10 +58,13 @@ _Value: TypeAlias = _Row | int | None  # None: anything that depends on no key's
 
 
 def linked_tables(
-    trace: Trace, features: Mapping[str, KeyedFeature], tables: Mapping[str, KeySettings]
+    trace: Trace, features: Mapping[str, KeyedFeature], tables: Mapping[str, KeySettings], is_stored: bool = False
 ) -> set[tuple[str, str]]:
-    """The pairs of keyed tables that must hold each key in the same row. Raises if keys could be served wrongly."""
-    check, outputs = _Check(tables), list(trace.outputs.values())
+    """The pairs of keyed tables that must hold each key in the same row. Raises if keys could be served wrongly.
+
+    What onnxruntime does with an id cannot be followed, so it may read one only in a snapshot that exists already.
+    """
+    check, outputs = _Check(tables, is_stored), list(trace.outputs.values())
     keys: dict[str, _Value] = {name: _Row(name, each.table, -each.first_row) for name, each in features.items()}
     check.follow(outputs, keys)
     for name, feature in features.items():  # a branch that only padding takes may read rows too
@@ -71,8 +74,8 @@ def linked_tables(
 
 
 class _Check:
-    def __init__(self, tables: Mapping[str, KeySettings]) -> None:
-        self._tables, self.links = tables, set[tuple[str, str]]()
+    def __init__(self, tables: Mapping[str, KeySettings], is_stored: bool) -> None:
+        self._tables, self._is_stored, self.links = tables, is_stored, set[tuple[str, str]]()
 
     def follow(self, outputs: Sequence[Value], keys: Mapping[str, _Value]) -> None:
         def of_input(value: Value) -> Array:
@@ -92,7 +95,9 @@ class _Check:
                     self._read(value.op.table, id, value.args[0])
             elif function_of(value) == TAKE:
                 forbid(value.args[1:], "its graph picks from a fixed list by that id")
-            elif not isinstance(value.op, Map | View | Reshape | Concat | Foreign):
+            elif isinstance(value.op, Foreign):
+                forbid(() if self._is_stored else value.args, "onnxruntime runs a part of its graph that reads that id")
+            elif not isinstance(value.op, Map | View | Reshape | Concat):
                 forbid(value.args, _AS_A_NUMBER)
         forbid(outputs, "an output holds that id")
 

@@ -25,20 +25,25 @@ def check_feature(name: str, config: FeatureConfig, key_map: KeyMap) -> None:
         )
 
 
-def linked_pairs(trace: Trace, inputs: InputConfig, keyed: Mapping[str, KeySettings]) -> list[tuple[str, str]]:
+def linked_pairs(
+    trace: Trace, inputs: InputConfig, keyed: Mapping[str, KeySettings], is_stored: bool = False
+) -> list[tuple[str, str]]:
     """The keyed tables that an imported graph reads with one id. Raises if it could serve a key wrongly."""
     features = {
         name: KeyedFeature(config.table, config.first_row, [*config.stand_in_rows, *[-1] * (config.padding == -1)])
         for name, config in inputs.features.items()
         if config.ids == "key"
     }
-    return sorted({(min(pair), max(pair)) for pair in linked_tables(trace, features, keyed) if pair[0] != pair[1]})
+    pairs = linked_tables(trace, features, keyed, is_stored)
+    return sorted({(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]})
 
 
 def link_tables(trace: Trace, inputs: InputConfig, tables: Mapping[str, Table]) -> None:
     """Tell each keyed table which others it is read with."""
     maps = {name: table.key_map for name, table in tables.items() if table.key_map}
-    for first, second in linked_pairs(trace, inputs, {name: each.settings for name, each in maps.items()}):
+    for first, second in linked_pairs(
+        trace, inputs, {name: each.settings for name, each in maps.items()}, is_stored=True
+    ):
         # A worker's maps were checked by its supervisor, and may be changing.
         if maps[first].was_filled_here and not maps[first].stored().equals(maps[second].stored()):
             raise ConfigError(

@@ -1,5 +1,6 @@
 """What a graph may do with the row of a key."""
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from cpu_tbe.embedding.stored_keys import KeySettings
 from cpu_tbe.errors import ConfigError
+from cpu_tbe.graph.definition import FOREIGN, Graph, Input, Node, OnnxPart, Output, Port
 from cpu_tbe.graph.key_use import KeyedFeature, TableNeedsKeys, linked_tables
 from cpu_tbe.graph.tracing.trace import trace
 from tests.graph.exports import exported, graph_of
@@ -96,3 +98,13 @@ def test_a_table_that_is_read_by_a_key_shares_the_keys():
     with pytest.raises(TableNeedsKeys, match=r"genres\.weight"):
         links(compute)
     assert links(compute, keyed=("a", "genres")) == {("a", "a"), ("a", "genres")}
+
+
+def test_onnxruntime_may_read_a_key_only_in_a_stored_snapshot():
+    part = OnnxPart(model="bytes", feeds=(Port("i"),), results=(Port("y", shape=(1,)),), reason="")
+    nodes = [Node(FOREIGN, ["i"], ["y"], msgspec.to_builtins(part))]
+    graph = Graph(inputs=[Input("i", "int", "i")], nodes=nodes, outputs={"y": Output("y")}, batch=0)
+    given = trace(graph, {}), {"i": KeyedFeature("a", 0, [])}, {"a": KeySettings("int", ROWS, None, ())}
+    assert linked_tables(*given, is_stored=True) == set()
+    with pytest.raises(ConfigError, match="onnxruntime runs a part"):
+        linked_tables(*given)

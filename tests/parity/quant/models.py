@@ -56,7 +56,7 @@ def torch_saved(folder, content, **options):
 def update_to(model, module):
     """Every table and head weight, by its key in the state dict."""
     state = module.state_dict()
-    tables = {name: (range(len(state[key])), state[key]) for key, name in model.source_tables.items()}
+    tables = {name: (range(len(x := state[key])), x.reshape(len(x), -1)) for key, name in model.source_tables.items()}
     model.update(tables, head={key: state[key] for key in model.head_weights})
 
 

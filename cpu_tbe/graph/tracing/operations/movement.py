@@ -69,6 +69,8 @@ def split_sizes(t: Tracer, x: Tensor, axis: int, sizes: Sequence[Size]) -> list[
 @operation("Split")
 def split(t: Tracer, call: Call, x: Tensor, given: Tensor | None = None) -> tuple[Tensor, ...]:
     axis, count = call.get("axis", 0), len(call.node.outputs)
+    if count > 1 and x.groups[axis] == (x.rows,):
+        raise MixesSamples("it takes the batch apart, as a Python loop over the rows does; index with tensors instead")
     each = ceiling(x.shape[axis], count)
     sizes = call.integers("split", given) or [clamped(x.shape[axis] - at * each, 0, each) for at in range(count)]
     return tuple(split_sizes(t, x, axis, sizes))
