@@ -41,7 +41,10 @@ def convert(
         ),
     ] = None,
     method: Annotated[str, _size("minmax gives TorchRec's bytes; search is slower and has less error.")] = "minmax",
-    dense_format: Annotated[str, _size("fp32, or int8 for the layers that it speeds up and harms little.")] = "fp32",
+    dense_format: Annotated[
+        str | None,
+        _size("fp32, int16 or int8, for wide layers. Default: int16 where it adds little to the tables' error."),
+    ] = None,
     budget: Annotated[str | None, _size("Choose a format for each table to fit, say, 2GB.", "SIZE")] = None,
     sample: Annotated[str | None, _size("Real rows on which to measure drift.", "ROWS")] = None,
     verify: Annotated[str | None, _proof("Score these rows, and fail unless they match --expect.", "ROWS")] = None,

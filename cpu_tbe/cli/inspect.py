@@ -54,7 +54,8 @@ def inspect(
     summary.print_features(description)
     print()
     summary.print_interface(description["interface"], description["features"])
-    if layers := description["interface"]["int8_layers"]:
-        print(f"int8 layers: {', '.join(map(printable, layers))}")
+    for format in ("int16", "int8"):
+        if layers := description["interface"][f"{format}_layers"]:
+            print(f"{format} layers: {', '.join(map(printable, layers))}")
     for table, made in description["interface"]["vectors"].items():
         print(printable(f"{table}: {'stale ' * made['stale']}vectors of output {made['output']}"))

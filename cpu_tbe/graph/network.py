@@ -15,14 +15,13 @@ import xxhash
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.graph import passes
 from cpu_tbe.graph.definition import FOREIGN, Graph, Input, MixesSamples, Unsupported
-from cpu_tbe.graph.ir.arithmetic import is_layer
 from cpu_tbe.graph.ir.leaves import Read
 from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, largest
 from cpu_tbe.graph.ir.values import DType, Value, in_order, is_fixed
-from cpu_tbe.graph.ir.views import under, varying_axes
+from cpu_tbe.graph.ir.views import under
 from cpu_tbe.graph.lowering.code import Given
 from cpu_tbe.graph.onnx_runtime import session_of
-from cpu_tbe.graph.passes.layers import weight_of
+from cpu_tbe.graph.passes.layers import is_wide, suited_to_int16, weight_of
 from cpu_tbe.graph.passes.need import keep_needed
 from cpu_tbe.graph.passes.tile import has_two_lengths
 from cpu_tbe.graph.program import Program
@@ -30,7 +29,6 @@ from cpu_tbe.graph.tracing.trace import Trace, trace
 from cpu_tbe.graph.weights import Weights
 from cpu_tbe.system.arrays import Array
 
-_NARROWEST_INTEGER_LAYER = 64  # inputs and outputs; below it, scaling costs about what the products save
 MAX_PROGRAM_BYTES = 64 << 20  # past it, those that have gone unused for longest are dropped
 MAX_ATTENDED_LENGTH = 16_384  # where the work grows with its square
 
@@ -109,7 +107,7 @@ def _digest(graph: Graph, tensors: Mapping[str, Array]) -> int:
 
 
 class Network:
-    def __init__(self, dense: HeadGraph, sources: Sources = Sources()) -> None:  # noqa: B008
+    def __init__(self, dense: HeadGraph, sources: Sources = Sources()) -> None:
         self.graph, self.tensors = dense
         self._sources = sources
         self.usual: RequestKind | None = None  # its program is never dropped
@@ -144,18 +142,17 @@ class Network:
             for name, x in self.trace.lengths.items()
         }
 
-    def wide_layers(self) -> dict[str, list[Value]]:
+    def wide_layers(self) -> list[str]:
         """By their weights' names, those that are large enough to gain from integers."""
-        found: dict[str, list[Value]] = {}
-        for value in filter(is_layer, in_order(self._compiled.outputs.values(), is_fixed)):
-            sizes = [value.loops[axis] for axis in sorted(varying_axes(value.args[1]))[-2:]]
-            is_wide = len(sizes) == 2 and all(isinstance(n, int) and n >= _NARROWEST_INTEGER_LAYER for n in sizes)
-            if is_wide and not is_fixed(value) and (name := weight_of(value)):
-                found.setdefault(name, []).append(value)
-        return found
+        layers = filter(is_wide, in_order(self._compiled.outputs.values(), is_fixed))
+        return list(dict.fromkeys(filter(None, map(weight_of, layers))))
 
-    def layers_for_int8(self) -> list[str]:
-        return list(self.wide_layers())
+    def suited_to(self, weights: Weights) -> "Network":
+        """Itself, or one that has floats for the int16 layers that would lose too much with these weights."""
+        suited = suited_to_int16(list(self._compiled.outputs.values()), weights) if self.graph.int16 else ()
+        if (kept := tuple(name for name in self.graph.int16 if name in suited)) == self.graph.int16:
+            return self
+        return Network(HeadGraph(msgspec.structs.replace(self.graph, int16=kept), self.tensors), self._sources)
 
     def inputs_for(self, outputs: Sequence[str]) -> list[Input]:
         """Those whose values or lengths the outputs depend on."""

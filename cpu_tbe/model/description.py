@@ -114,5 +114,5 @@ def describe(definition: Definition, network: Network | None, tables: Iterable[T
     reasons = dict.fromkeys(node.attributes["reason"] for node in network.graph.nodes if node.op == FOREIGN)
     reason = "; ".join(reasons) or "the compiler has every operator that it uses"
     return Description(
-        columns, outputs, "onnxruntime" if reasons else "native", reason, head.int8_layers, {}, head.int16_layers
+        columns, outputs, "onnxruntime" if reasons else "native", reason, head.int8_layers, {}, network.graph.int16
     )

@@ -111,7 +111,10 @@ class Executor:
         return Result(ran.outputs, named, ran.revision, unknown_keys, faults), is_finite and ran.is_finite
 
     def _compute(self, batch: Batch, program: Program, sequence: int, plain: bool = False) -> Ran:
-        rows, threads, weights = batch.size, self._threads, self.head.current().weights
+        rows, threads, head = batch.size, self._threads, self.head
+        _, _, weights, network, _ = head.current()
+        if network is not head.network:
+            program = network.program(kind_of(batch, program.outputs))
         bags = program.shared_bags + (len(batch.features) - program.shared_bags) * rows
         if batch.dense.shape != (rows, len(batch.dense_columns)) or len(batch.offsets) != bags + 1:
             raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
@@ -155,13 +158,15 @@ class Executor:
 
     def nanoseconds(self, batch: Batch, outputs: tuple[str, ...]) -> float:
         """A rough cost of the head, which is infinite while there is still something to compile."""
-        program, version = self.network.compiled(kind_of(batch, outputs)), self.head.current_if_ready()
-        if program is None or version is None or not program.is_prepared(version.weights, batch.size):
+        version = self.head.current_if_ready()
+        program = version and version.network.compiled(kind_of(batch, outputs))
+        if not version or not program or not program.is_prepared(version.weights, batch.size):
             return math.inf
         return sum(self._cost(batch, program))
 
     def prepare(self, request: RequestKind, for_every_row: bool = False) -> None:
         """Compile and pack for batches of any size. Rows that attend to nothing have a plan of their own."""
-        program = self.network.program(request)
+        version = self.head.current()
+        program = version.network.program(request)
         for plain in [False, True][: 1 + (for_every_row and program.may_retry)]:
-            program.prepare(self.head.current().weights, self._threads, plain)
+            program.prepare(version.weights, self._threads, plain)

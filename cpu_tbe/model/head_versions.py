@@ -27,6 +27,7 @@ class Version(NamedTuple):
     number: int
     head: Head
     weights: Weights
+    network: Network  # the usual one, unless these weights do not suit its int16 layers
     values: Mapping[str, Floats] | None = None  # by their names in the source; None for the snapshot's
 
 
@@ -36,7 +37,8 @@ class HeadVersions:
     def __init__(self, head: Head, inputs: HeadInputs, sources: Sources, allocator: Allocator) -> None:
         self._first, self._inputs = head, inputs
         self.network = network = Network(build_head(head, inputs), sources)
-        self._current = self._next = Version(0, head, Weights(network.tensors))
+        weights = Weights(network.tensors)
+        self._current = self._next = Version(0, head, weights, network.suited_to(weights))
         self._catching_up = ThreadLock()
         # A slot has the counters of a sequence lock, then the weights. It takes no memory until it is written.
         size = CACHE_LINE + sum(tensor.nbytes for tensor in head.tensors.values()) // 4 * 4
@@ -88,8 +90,11 @@ class HeadVersions:
     def _built(self, number: int, values: Mapping[str, Floats]) -> Version:
         head = self.source.head_with(values)
         weights = Weights(build_head(head, self._inputs).tensors)
-        self.network.pack(weights, like=self._current.weights)
-        return Version(number, head, weights, values)
+        network = self.network.suited_to(weights)
+        if network.graph.int16 != self._current.network.graph.int16 and self.network.usual:
+            network.program(self.network.usual).prepare(weights, 1, False)
+        network.pack(weights, like=self._current.weights)
+        return Version(number, head, weights, network, values)
 
     def _views(self, floats: Floats) -> dict[str, Floats]:
         views, start = {}, 0

@@ -183,13 +183,13 @@ class Model:
 
     def describe(self) -> Description:
         """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
-        network = self.head_versions.network if self.head_versions else None
+        network = self.head_versions.current().network if self.head_versions else None
         described = describe(self.definition, network, self._tbe.tables.values())
         return msgspec.structs.replace(described, vectors=self.vectors.describe())
 
-    def layers_for_int8(self) -> list[str]:
-        """The head's layers that could gain from int8, by their weights' names."""
-        return self._requests.network.layers_for_int8()
+    def wide_layers(self) -> list[str]:
+        """The head's layers that could gain from integers, by their weights' names."""
+        return self._requests.network.wide_layers()
 
     def predict(self, columns: Columns, context: Context | None = None) -> Array:
         """The first output: [batch], or [batch, k] where k > 1."""

@@ -45,7 +45,7 @@ def convert(
     *,
     format: str = "int8",
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    dense_format: str = "fp32",
+    dense_format: str | None = None,
     dynamic: Sequence[str] = (),
 ) -> None:
     """Write the whole module as a new snapshot, once it is proven to give what the module gives.

@@ -16,7 +16,7 @@ from cpu_tbe_quant.config.model_config import METHODS, ModelConfig
 from cpu_tbe_quant.precision.advice import headerless_advice
 from cpu_tbe_quant.precision.budget import SAMPLE_ROWS, fit_budget, values_to_read
 from cpu_tbe_quant.precision.drift import MAX_DRIFT, DriftMeter
-from cpu_tbe_quant.precision.int8_layers import choose_int8_layers
+from cpu_tbe_quant.precision.layers import choose_layers
 from cpu_tbe_quant.precision.original import Original, read_original
 from cpu_tbe_quant.precision.sample import Sample, read_sample
 from cpu_tbe_quant.precision.widening import Formats
@@ -24,14 +24,14 @@ from cpu_tbe_quant.tables.keyed_tables import with_keys
 from cpu_tbe_quant.tables.original_table import DEFAULT_FORMAT, DoesNotFit, ErrorTally, OriginalTable
 from cpu_tbe_quant.terminal import progress, size_text
 
-DENSE_FORMATS = ("fp32", "int8")
+DENSE_FORMATS = ("fp32", "int16", "int8")
 
 
 @dataclass(frozen=True)
 class Options:
     format: str | None = None
     method: str = DEFAULT_METHOD
-    dense_format: str = "fp32"
+    dense_format: str | None = None  # None: int16 where it adds little to the tables' error
     budget: str | None = None
     sample: str | None = None  # a file of rows
 
@@ -40,7 +40,7 @@ class Options:
             format_named(self.format)
         if self.method not in METHODS:
             raise unknown("method", self.method, METHODS)
-        if self.dense_format not in DENSE_FORMATS:
+        if self.dense_format is not None and self.dense_format not in DENSE_FORMATS:
             raise unknown("dense format", self.dense_format, DENSE_FORMATS)
 
 
@@ -82,7 +82,7 @@ class Written(NamedTuple):
     """Lines for the user."""
 
     notes: list[str]
-    precision: list[str]  # the tables that stay wider, and the drift
+    precision: list[str]  # the tables that stay wider, the layers' formats, and the drift
 
 
 class _Widened(Exception):
@@ -98,9 +98,10 @@ def write_model(
 ) -> Written:
     """`approve` sees the finished draft, and stops it from appearing by raising."""
     tables, definition, notes, sample = original.tables, original.definition, list(original.notes), None
+    wants_integers = options.dense_format not in (None, "fp32")
     if options.budget is not None and options.format and not any(table.packed for table in tables.values()):
         raise InvalidInput("--budget chooses the formats, so leave out --format; the config can fix a table's own")
-    if options.dense_format == "int8" and definition.head is None:
+    if wants_integers and definition.head is None:
         raise InvalidInput("--dense-format applies to a head's layers, but this model has no head")
     if options.sample is not None and options.budget is None and definition.head is None:
         raise InvalidInput("--sample needs --budget, as this model has no head whose drift it could measure")
@@ -112,11 +113,8 @@ def write_model(
     else:
         codecs, note = _fit(original, options.budget, options.method, sample)
         notes.append(note)
-    if options.dense_format == "int8":
-        head, reasons = choose_int8_layers(original, sample)
-        keyed_definition, notes = replace(keyed_definition, head=head), notes + reasons
-    formats, drift = Formats(original, codecs), list[str]()
-    is_exact = keyed_definition.head is definition.head and all(x.format.name == "fp32" for x in codecs.values())
+    formats, drift, layers = Formats(original, codecs), list[str](), list[str]()
+    is_exact = not wants_integers and all(x.format.name == "fp32" for x in codecs.values())
     meter = DriftMeter(original, sample) if definition.head and not is_exact else None
     if definition.head and is_exact:
         drift.append("no drift from the float model: every table and layer is fp32")
@@ -136,6 +134,9 @@ def write_model(
 
     # Errors are tallied as the rows are written, so the usual conversion quantizes each table once.
     while True:
+        if meter and definition.head:  # anew for wider tables, which leave the layers less room
+            head, layers = choose_layers(definition.head, meter, options.dense_format, formats.codecs)
+            keyed_definition = replace(keyed_definition, head=head)
         tallies = {name: ErrorTally(table.dim) for name, table in tables.items()}
         with progress("Converting", sum(table.rows * table.dim for table in tables.values())) as advance:
             sources = [
@@ -156,4 +157,4 @@ def write_model(
     for eps in sorted(set(original.norms.values())):
         names = ", ".join(printable(name) for name, value in original.norms.items() if value == eps)
         notes += [f"folded BatchNorm with eps {eps:g} (head.batch_norm_eps): {names}"]
-    return Written(notes, formats.notes() + drift)
+    return Written(notes, formats.notes() + layers + drift)

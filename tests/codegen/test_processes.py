@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ from cpu_tbe.graph.lowering import assembler
 from cpu_tbe.graph.network import RequestKind
 from cpu_tbe.kernels.pooling import Pooling, Variant
 from cpu_tbe.kernels.scatter import Scatter
-from tests.graph import test_int8
+from tests.graph import test_int8, test_int16
 from tests.graph.graphs import of_numbers
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
@@ -89,7 +90,7 @@ def test_the_layout_for_avx512_on_any_cpu():
     assert "tables checked" in run("-c", KERNEL_CHECKS, "wide")
 
 
-def kernels_of_a_head(target, monkeypatch, int8=()):
+def kernels_of_a_head(target, monkeypatch, **formats):
     """All that a model of several layers is lowered to for that CPU, for a lone row and for a block."""
     nodes = [("MatMul", "x u", "a"), ("Relu", "a", "b"), ("MatMul", "b v", "c"), ("Log", "c", "d"), ("Erf", "d", "e")]
     nodes += [("Softmax", "e", "f"), ("MatMul", "f w", "y")]
@@ -99,7 +100,7 @@ def kernels_of_a_head(target, monkeypatch, int8=()):
     for name, module in list(sys.modules.items()):
         if name.startswith("cpu_tbe.graph.") and hasattr(module, "current_target"):
             monkeypatch.setattr(module, "current_target", lambda: target)
-    network = of_numbers(70, nodes, tensors, int8=int8).head_versions.network
+    network = of_numbers(70, nodes, tensors, **formats).head_versions.network
     program = network._new_program(RequestKind((0,), (), (), ("y",)))  # uncached, as it must never run
     for with_blocks in (False, True):
         program.code(with_blocks)
@@ -137,26 +138,37 @@ def test_kernels_compile_for_cpus_that_we_cannot_run(triple, cpu, lanes, instruc
 
 @x86_only
 @pytest.mark.parametrize(
-    ("cpu", "features", "register"), [("cascadelake", "+avx512vnni", "%zmm"), ("alderlake", "+avxvnni", "%ymm")]
+    ("format", "machine", "cpu", "features", "instruction"),
+    [
+        ("int8", "x86_64", "cascadelake", "+avx512vnni", "vpdpbusd.*%zmm"),
+        ("int8", "x86_64", "alderlake", "+avxvnni", "vpdpbusd.*%ymm"),
+        ("int16", "x86_64", "cascadelake", "+avx512vnni", "vpdpwssd.*%zmm"),
+        ("int16", "x86_64", "alderlake", "+avxvnni", "vpdpwssd.*%ymm"),
+        ("int16", "x86_64", "skylake-avx512", "", "vpmaddwd.*%zmm"),
+        ("int16", "aarch64", "generic", "", "sm(ull|lal)"),
+    ],
 )
-def test_int8_layers_use_vnni_where_there_is_any(cpu, features, register, monkeypatch):
-    target = describe_target("x86_64-unknown-linux-gnu", cpu, features)
-    head = kernels_of_a_head(target, monkeypatch, int8=["u", "v"])
-    layers = [kernel for kernel in head if isinstance(kernel, Multiply) and kernel.format == "int8"]
-    assert len(layers) >= 2
-    for kernel in layers:
+def test_integer_layers_use_each_cpus_own_instruction(format, machine, cpu, features, instruction, monkeypatch):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = describe_target(f"{machine}-unknown-linux-gnu", cpu, features)
+    head = kernels_of_a_head(target, monkeypatch, **{format: ["u", "v"]})
+    kernels = [kernel for kernel in head if getattr(kernel, "format", None) == format]
+    assert sum(isinstance(kernel, Multiply) for kernel in kernels) >= 2
+    for kernel in kernels:
         assembly = target.machine().emit_assembly(build_kernel(kernel, target))
-        assert any("vpdpbusd" in line and register in line for line in assembly.splitlines())
-        assert "call" not in assembly
+        assert not isinstance(kernel, Multiply) or re.search(instruction, assembly)
+        assert "call" not in assembly and "\tbl\t" not in assembly
 
 
 @x86_only
 @pytest.mark.slow
-def test_int8_layers_get_the_same_integers_on_a_generic_cpu(tmp_path):
-    code = "import sys, numpy; from tests.graph.test_int8 import results; numpy.save(sys.argv[1], results(429, 70)[3])"
+@pytest.mark.parametrize("tests", [test_int8, test_int16])
+def test_integer_layers_get_the_same_integers_on_a_generic_cpu(tests, tmp_path):
+    code = f"import sys, numpy; from {tests.__name__} import results; numpy.save(sys.argv[1], results(429, 70)[-1])"
     run("-c", code, tmp_path / "generic.npy", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
-    here = test_int8.results(429, 70)[3]
-    # Only the floats round otherwise, for want of fused multiply-adds. One code more would be 100 times as far.
+    here = tests.results(429, 70)[-1]
+    # Only the floats round otherwise, for want of fused multiply-adds. One code more would be at least 10 times as far.
     assert (abs(np.load(tmp_path / "generic.npy") - here).max(axis=1) < 1e-6 * abs(here).max(axis=1)).all()
 
 

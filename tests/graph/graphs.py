@@ -11,7 +11,9 @@ from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 TABLE = np.random.default_rng(0).standard_normal((50, 4)).astype("f4")
 
 
-def model_of(nodes, inputs, features, tensors=None, outputs=("y",), int8=(), threads=1, **settings):
+def model_of(
+    nodes, inputs, features, tensors=None, outputs=("y",), int8=(), int16=(), threads=1, table=TABLE, **settings
+):
     """A node is (operator, inputs, output), and then its attributes if it has any."""
     tensors = tensors or {}
     graph = Graph(
@@ -21,9 +23,9 @@ def model_of(nodes, inputs, features, tensors=None, outputs=("y",), int8=(), thr
         weights=[name for name, tensor in tensors.items() if tensor.dtype == np.float32],
         **settings,
     )
-    head = imported_head(graph, tensors, Imported(outputs={})).with_int8(int8)
+    head = imported_head(graph, tensors, Imported(outputs={})).with_integer_layers(int8, int16)
     definition = Definition(InputConfig(features=features), head=head)
-    return cpu_tbe.Model([cpu_tbe.Table.from_float("t", TABLE, "fp32")], definition, threads)
+    return cpu_tbe.Model([cpu_tbe.Table.from_float("t", table, "fp32")], definition, threads)
 
 
 def of_numbers(width, nodes, tensors=None, **settings):

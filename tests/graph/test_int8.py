@@ -41,8 +41,8 @@ def test_a_sample_of_zeros_gives_the_bias():
 
 
 def test_only_wide_layers_are_offered():
-    assert layer(64, 64, int8=())[0].layers_for_int8() == ["w"]
-    assert layer(64, 8, int8=())[0].layers_for_int8() == []
+    assert layer(64, 64, int8=())[0].wide_layers() == ["w"]
+    assert layer(64, 8, int8=())[0].wide_layers() == []
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -53,3 +53,11 @@ def test_an_overflow_before_the_layer_is_not_rounded_away(rows):
     x[-1, 5] = 1000
     with pytest.raises(ValueError, match=f"row {rows - 1}: "):
         model.predict({"x": x})
+
+
+def test_a_slice_of_weights_leaves_the_others_out():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((5, 100), "f4"), rng.standard_normal((300, 64), "f4")
+    nodes, ends = [("Slice", "w from to", "v"), ("MatMul", "x v", "y")], {"from": np.array([0]), "to": np.array([100])}
+    found = of_numbers(100, nodes, {"w": w} | ends, int8=["w"]).predict({"x": x})
+    assert 0.002 < np.linalg.norm(found - x @ w[:100]) / np.linalg.norm(found) < 0.03

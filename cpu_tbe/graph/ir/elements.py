@@ -126,10 +126,16 @@ def _mapped(value: Value, op: Map, args: Sequence[Array], results: Callable[...,
     )
 
 
-def follow(roots: Iterable[Value], of_input: Callable[[Value], Array], rule: Rule) -> dict[Value, Array]:
+def follow(
+    roots: Iterable[Value],
+    of_input: Callable[[Value], Array],
+    rule: Rule,
+    special: Callable[[Value, Sequence[Array]], Array | None] = lambda value, args: None,
+) -> dict[Value, Array]:
     """The sets of each value of a trace. `of_input` gives those of a `Read`, by `sets_of`.
 
     Checks, views and picks hand their sets on. A lookup, a product, a scan and the like give None, whatever they read.
+    `special` may give any other value's sets instead, from those of its operands.
     """
     found: dict[Value, Array] = {}
     results = functools.cache(functools.partial(_results, rule))
@@ -140,6 +146,8 @@ def follow(roots: Iterable[Value], of_input: Callable[[Value], Array], rule: Rul
             sets = sets_of([()], ones)
         elif isinstance(op, Read):
             sets = of_input(value)
+        elif (own := special(value, args)) is not None:
+            sets = own
         elif isinstance(op, Constant | Count) and is_small and (value.dtype.kind != "f" or not value.shape):
             numbers = op.evaluate(value, (), tuple[Any, ...](value.shape), list[Any](value.starts))
             sets = sets_of([[_whole(number)] for number in numbers.flat], numbers.shape)

@@ -45,11 +45,31 @@ def entries_for(inputs: int, format: Format) -> int:
     return -(-inputs // QUANTIZED_BLOCK) * (WORDS[format] + 2)
 
 
+def _damping(sizes: Floats) -> Floats:
+    """For each output, what brings its largest weight down to the usual, so that a few large ones decide nothing."""
+    usual = np.quantile(sizes[sizes > 0], 0.75, method="lower") if sizes.any() else 1
+    return np.asarray(usual / np.maximum(sizes, usual), np.float32)
+
+
 def input_sizes(weights: Floats) -> Floats:
     """For [..., inputs, outputs]: each input's, as a power of two, so that using it rounds nothing."""
-    _, exponents = np.frexp(np.abs(weights).max(axis=(*range(weights.ndim - 2), -1)))
-    sizes = np.ldexp(np.float32(1), exponents.clip(-60, 60)) * weights.any(axis=(*range(weights.ndim - 2), -1))
-    return np.asarray(sizes, np.float32)
+    sizes, others = np.abs(weights), (*range(weights.ndim - 2), -1)
+    sizes *= _damping(sizes.max(-2, keepdims=True))
+    largest = sizes.max(others)
+    return np.asarray(np.ldexp(np.float32(1), np.frexp(largest)[1].clip(-60, 60)) * (largest != 0), np.float32)
+
+
+def int16_error(weights: Floats, bias: Floats) -> float:
+    """The RMS error of a layer's outputs over their spread, if its inputs have a spread of 1 and stay within 4.
+
+    The bias is taken to cancel an input's mean, which then decides the scale if it is larger.
+    """
+    sizes = input_sizes(weights).astype(np.float64)
+    mean = np.abs(bias * _damping(np.abs(weights).max(-2))).max()
+    peaks = np.maximum(4 * np.maximum.reduceat(sizes, range(0, len(sizes), QUANTIZED_BLOCK)), mean)
+    steps = peaks.repeat(QUANTIZED_BLOCK)[: len(sizes)] / np.where(sizes, sizes, np.inf) / _TOP["int16"]
+    noise, signal = np.moveaxis(np.stack([steps**2 / 12, np.ones_like(steps)]) @ np.square(weights, dtype="f8"), -2, 0)
+    return float(np.sqrt(np.mean(noise[signal > 0] / signal[signal > 0]))) if signal.any() else 0.0
 
 
 def quantized_weights(weights: Floats, format: Format) -> Floats:

@@ -24,7 +24,7 @@ _ONCE = Axis(1, (0, 0, 0, 0))
 def _packed(r: Routine, value: Value) -> tuple[Place, Size, Packing, int] | None:
     """A layer's weights, the bytes from one panel to the next, and its first input among those that are packed.
 
-    All slices of one matrix share its packing, if they start where a panel and a block do.
+    All slices of one matrix share its packing, if they start where a panel does, and have whole blocks.
     """
     assert isinstance(value.op, Product)
     y, rank, format = value.args[1], len(value.shape), value.op.format
@@ -45,7 +45,9 @@ def _packed(r: Routine, value: Value) -> tuple[Place, Size, Packing, int] | None
         own = axes.index(rank), axes.index(rank - 1)
         term, column = (starts[axis] for axis in own)
         is_plain = {*steps} == {1} and len(set(axes)) == len(axes) and isinstance(column, int) and not column % LANES
-        if is_plain and (format == "fp32" or (isinstance(term, int) and not term % QUANTIZED_BLOCK)):
+        stop = term + y.shape[rank]
+        ends = [term, 0 if stop == matrix.shape[own[0]] else stop]
+        if is_plain and (format == "fp32" or all(isinstance(end, int) and not end % QUANTIZED_BLOCK for end in ends)):
             break
         kept = sorted(varying_axes(y))
         if (dense := arranged(y, kept)).symbols:

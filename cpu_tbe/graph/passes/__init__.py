@@ -27,8 +27,8 @@ def for_every_request(graph: Graph, no_row: Collection[str]) -> dict[str, Pass]:
     return {
         "missing": partial(follow_missing, no_row=no_row),
         "precise": make_thresholds_precise,
-        "formats": partial(choose_formats, graph=graph),
         "layers": fold_into_layers,
+        "formats": partial(choose_formats, graph=graph),
         "bags": sum_rows_as_fetched,
     }
 

@@ -37,9 +37,9 @@ class Head:
     def int16_layers(self) -> tuple[str, ...]:
         return tuple(self.settings.get(INT16, ()))
 
-    def with_int8(self, layers: Sequence[str], int16: Sequence[str] = ()) -> "Head":
+    def with_integer_layers(self, int8: Sequence[str] = (), int16: Sequence[str] = ()) -> "Head":
         """The same, with the layers of these weights computed in integers. The weights stay stored as floats."""
-        listed = {key: list(names) for key, names in ((INT8, layers), (INT16, int16)) if names}
+        listed = {key: list(names) for key, names in ((INT8, int8), (INT16, int16)) if names}
         return Head(self.kind, self.tensors, self._own_settings() | listed)
 
     def _own_settings(self) -> dict[str, Any]:

@@ -62,21 +62,24 @@ class DriftMeter:
     """Scores the user's rows, or generated ones, with small models that hold only the table rows that they read."""
 
     def __init__(self, original: Original, given: Sample | None) -> None:
-        self._original, self._is_given = original, given is not None
-        self._sample = given or generated_sample(original)
+        self._original, self._sample = original, given or generated_sample(original)
         self._excerpts = take_excerpts(original.tables, self._sample, lambda values: None)
+        self.rows = f"{self._sample.size:,} {'rows' if given else 'generated rows'}"  # for messages
+
+    def model(self, head: Head | None, rows: Mapping[str, Floats] = {}) -> Model:
+        """With these values in place of some excerpts'."""
+        tables = [Excerpt(name, rows.get(name, x.values), x.pruning).table() for name, x in self._excerpts.items()]
+        return Model(tables, replace(self._original.definition, head=head))
 
     @cached_property
     def _expected(self) -> Outputs:
         """Only the outputs that have a value for some row."""
-        model = Model([excerpt.table() for excerpt in self._excerpts.values()], self._original.definition)
-        return {name: x for name, x in self._sample.results(model, check=False).items() if np.isfinite(x).all(1).any()}
+        results = self._sample.results(self.model(self._original.definition.head), check=False)
+        return {name: x for name, x in results.items() if np.isfinite(x).all(1).any()}
 
     def _outputs(self, rows: Mapping[str, Floats], head: Head | None) -> Outputs:
-        """With these values in place of some excerpts'."""
-        tables = [Excerpt(name, rows.get(name, x.values), x.pruning).table() for name, x in self._excerpts.items()]
         try:
-            return self._sample.results(Model(tables, replace(self._original.definition, head=head)), check=False)
+            return self._sample.results(self.model(head, rows), check=False)
         except (BadId, BadValue):  # the model refuses what the rounding made of a value
             return {name: np.full(values.shape, np.nan, np.float32) for name, values in self._expected.items()}
 
@@ -89,20 +92,23 @@ class DriftMeter:
                 rows[name] = format_named(table.format).decode(stored[table_key(name)].rows(ids), table.dim)
         return self._outputs(rows, read_head(manifest, load_tensors(folder, manifest.files, map_file)))
 
-    def of_formats(self, codecs: Mapping[str, RowCodec]) -> float:
-        """With only these tables quantized. A format that cannot hold its table has an infinite drift."""
+    def drifts(self, codecs: Mapping[str, RowCodec], head: Head | None) -> dict[str, float]:
+        """By output, with only these tables quantized. A format that cannot hold its table has an infinite drift."""
         try:
             rows = {name: self._excerpts[name].table(x.format.name, x.method).to_float() for name, x in codecs.items()}
         except BadValue:
-            return np.inf
-        return self.worst(self._outputs(rows, self._original.definition.head))
+            return dict.fromkeys(self._expected, np.inf)
+        found = self._outputs(rows, head)
+        return {name: relative_drift(values, found[name]) for name, values in self._expected.items()}
+
+    def of_formats(self, codecs: Mapping[str, RowCodec]) -> float:
+        return max(self.drifts(codecs, self._original.definition.head).values(), default=0.0)
 
     def worst(self, found: Outputs) -> float:
         return max((relative_drift(values, found[name]) for name, values in self._expected.items()), default=0.0)
 
     def describe(self, found: Outputs) -> list[str]:
-        rows = f"{self._sample.size:,} {'rows' if self._is_given else 'generated rows'}"
-        lines = []
+        rows, lines = self.rows, []
         for name, values in self._expected.items():
             if values.dtype.kind != "f":
                 share = relative_drift(values, found[name])

@@ -83,17 +83,20 @@ class Pair:
             ids = sample.ids.get(name, np.empty(0, np.int64))
             excerpts.append(take_excerpt(name, original.rows, blocks, ids).table())
             tables[name] = self._tables[name] | {"quantization": original.record(tally)}
-        layers = list(definition.head.int8_layers) if definition.head else []
-        exact = replace(definition, head=definition.head.with_int8([])) if definition.head else definition
+        described = self.model.describe()
+        layers = {"int8_layers": list(described.int8_layers), "int16_layers": list(described.int16_layers)}
+        exact = replace(definition, head=definition.head.with_integer_layers()) if definition.head else definition
         originals, converted = (sample.results(model, names) for model in (Model(excerpts, exact), self.model))
         before, after = side_by_side(originals, converted)
         has_head = definition.head is not None
         facts: dict[str, Any] = self._names | {"data": data, "rows": sample.size, "row_limit": limit}
         facts |= {"outputs": "score" if has_head else "embedding", "tables": msgspec.to_builtins(tables)}
-        facts["drift"], facts["int8_layers"] = _drift(before, after), layers
+        facts |= {"drift": _drift(before, after)} | layers
         facts["drift_by_output"] = {name: _drift(*as_numbers(originals[name], converted[name])) for name in names}
         facts["layer_drift"] = (
-            _drift(*side_by_side(originals, sample.results(Model(excerpts, definition), names))) if layers else None
+            _drift(*side_by_side(originals, sample.results(Model(excerpts, definition), names)))
+            if any(layers.values())
+            else None
         )
         is_score = has_head and originals[names[0]].shape[1] == 1 and originals[names[0]].dtype.kind == "f"
         labels = sample.labels if is_score else None
@@ -165,13 +168,13 @@ def drift_line(drift: dict[str, float]) -> str:
 
 
 def drift_details(facts: dict[str, Any]) -> list[str]:
-    """A line for each of several outputs, and one for the int8 layers."""
+    """A line for each of several outputs, and one for the integer layers."""
     by_output = facts["drift_by_output"] if len(facts["drift_by_output"]) > 1 else {}
     lines = [f"of {shown(name)}: {drift_line(drift)}" for name, drift in by_output.items()]
     if facts["layer_drift"]:
-        lines.append(
-            f"from int8 layers alone ({len(facts['int8_layers'])} of them): {drift_line(facts['layer_drift'])}"
-        )
+        format = "int8" if facts["int8_layers"] else "int16"
+        count = len(facts[f"{format}_layers"])
+        lines.append(f"from {format} layers alone ({count} of them): {drift_line(facts['layer_drift'])}")
     return lines
 
 

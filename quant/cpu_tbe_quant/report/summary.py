@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from cpu_tbe.backends.choose import open_store
 from cpu_tbe.errors import printable
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
+from cpu_tbe.graph.weights import Weights
 from cpu_tbe.model.description import describe as describe_model
 from cpu_tbe.model.description import network_of
 from cpu_tbe.model.files import load_contents
@@ -47,6 +48,7 @@ def describe_interface(folder: Path) -> dict[str, Any]:
     """`Model.describe`, as JSON values."""
     tables, definition = load_contents(open_store(folder, read_complete_manifest(folder)), map_verified)
     network = network_of(definition, {table.name: table.dim for table in tables})
+    network = network and network.suited_to(Weights(network.tensors))
     described: dict[str, Any] = msgspec.to_builtins(describe_model(definition, network, tables))
     if network and definition.vectors:
         described["vectors"] = msgspec.to_builtins(describe_vectors(definition.vectors, network.tensors))

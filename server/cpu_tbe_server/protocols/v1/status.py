@@ -83,6 +83,7 @@ class ModelInfo(Struct, kw_only=True):
     engine: str | None
     engine_reason: str | None
     int8_layers: tuple[str, ...]
+    int16_layers: tuple[str, ...]
     vectors: dict[str, VectorsInfo]
     ready: bool  # as KServe asks it
     model_version_status: list[VersionStatus]  # as TensorFlow Serving gives it
