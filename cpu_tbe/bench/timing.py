@@ -13,7 +13,7 @@ import numpy as np
 from cpu_tbe.system.arrays import Array
 
 _ROUNDS = 6
-_CALLS_PER_ROUND = (6, 400)  # least and most
+_CALLS_PER_ROUND = (2, 400)  # least and most
 _WARM_UP_SHARE = 4  # the first quarter of a turn refills the caches that the last contender emptied
 
 
@@ -68,16 +68,16 @@ def race(
     contenders: Mapping[str, Contender], make_input: Callable[[], Sequence[Any]], seconds: float
 ) -> dict[str, Timing]:
     """Time each for roughly `seconds`. No contender sees an input twice."""
-    first = next(iter(contenders.values()))
-    call_seconds = min(_take_turn(first, [make_input() for _ in range(4)]))
-    least = _CALLS_PER_ROUND[0] * max(contender.callers for contender in contenders.values())
-    calls = max(least, min(int(seconds / _ROUNDS / call_seconds), _CALLS_PER_ROUND[1]))
+    calls, (least, most) = {}, _CALLS_PER_ROUND
+    for name, contender in contenders.items():
+        call_seconds = min(_take_turn(contender, [make_input() for _ in range(least * contender.callers)]))
+        calls[name] = max(least * contender.callers, min(int(seconds / _ROUNDS / call_seconds), most))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     with no_collections():
         for _ in range(_ROUNDS):
-            inputs = [make_input() for _ in range(calls)]
+            inputs = [make_input() for _ in range(max(calls.values()))]
             for name, contender in contenders.items():
-                times[name] += _take_turn(contender, inputs)
+                times[name] += _take_turn(contender, inputs[: calls[name]])
     return {name: Timing(*np.percentile(times[name], [50, 99]).tolist()) for name in times}
 
 

@@ -6,7 +6,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,147 +21,180 @@ from cpu_tbe.bench.checks import require_close
 from cpu_tbe.bench.memory import added_megabytes
 from cpu_tbe.bench.report import Report
 from cpu_tbe.bench.timing import Contender, fastest, race, versus
-from cpu_tbe.bench.zoo import OTHERS, SIX, ZooModel, quietly
+from cpu_tbe.bench.zoo import Columns, ZooModel, export, quietly, with_context
+from cpu_tbe.bench.zoo_modern import MODERN, hstu, split_columns, split_hstu
+from cpu_tbe.bench.zoo_rechub import OTHERS, SIX
+from cpu_tbe.bench.zoo_untuned import UNTUNED
 from cpu_tbe.errors import unknown
 from cpu_tbe.graph.onnx_runtime import import_onnxruntime
 from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array
 
-Columns = dict[str, Array]
+_SPLIT = "split"  # HSTU, which only the peers get split by hand
+_SMALL = SIX | OTHERS
+_MODELS = _SMALL | MODERN | UNTUNED | {_SPLIT: hstu}
+_GROUPS = {"six": [*SIX], "others": [*OTHERS], "modern": [*MODERN], "untuned": [*UNTUNED]} | {x: [x] for x in _MODELS}
 _LARGE_BATCH = 65_536
-_FLOAT_ERROR, _INT8_ERROR = 1e-4, 0.1  # of a score, against PyTorch
+_FLOAT_ERROR, _ROUNDED_ERROR = 1e-4, 0.1  # of a score, against PyTorch
+
+Peer = tuple[Callable[[Any], Array], list[str]]  # it takes {name: array}, for these names
 
 
 @dataclass(frozen=True)
 class Workload:
     rows: int
-    batches: Sequence[int]
+    requests: Sequence[tuple[int, int]]  # each one's rows and users; if none, the usual ones for each model
     distribution: Distribution
-    int8_layers: bool
+    layers: str  # "default", or a dense format
+    exports: Path | None
 
 
 def measure(names: Sequence[str], workload: Workload, run: RunOptions) -> Report:
-    """A name is a model's, or "six" or "others"."""
-    groups = {"six": [*SIX], "others": [*OTHERS]} | {name: [name] for name in SIX | OTHERS}
-    if wrong := [name for name in names if name not in groups]:
-        raise unknown("model", wrong[0], groups)
-    layers = "int8" if workload.int8_layers else "float"
+    """A name is a model's or a group's."""
+    if wrong := [name for name in names if name not in _GROUPS]:
+        raise unknown("model", wrong[0], _GROUPS)
     report = Report(
-        f"Imported models, int8 tables, {layers} layers, {workload.distribution} ids, {run.threads} thread(s)"
+        f"Imported models, int8 tables, {workload.layers} layers, {workload.distribution} ids, {run.threads} thread(s)"
     )
-    for name in dict.fromkeys(name for group in names for name in groups[group]):
+    for name in dict.fromkeys(name for group in names for name in _GROUPS[group]):
         with tempfile.TemporaryDirectory() as folder:
             report.rows += _measure_model(name, Path(folder), workload, run)
-    for batch in workload.batches:
-        if ratios := [row["speedup"] for row in report.rows if row["batch"] == batch and "speedup" in row]:
-            report.summary[f"speedup at batch {batch}, geometric mean"] = statistics.geometric_mean(ratios)
-            report.summary[f"speedup at batch {batch}, median"] = statistics.median(ratios)
-            report.summary[f"speedup at batch {batch}, worst"] = min(ratios)
+    ratios: dict[str, list[float]] = {}
+    for row in filter(lambda row: "speedup" in row, report.rows):
+        ratios.setdefault(row["case"].split(", ", 1)[1], []).append(row["speedup"])
+    for request, each in ratios.items():
+        for figure, of in ("geometric mean", statistics.geometric_mean), ("median", statistics.median), ("worst", min):
+            report.summary[f"speedup for {request}, {figure}"] = of(each)
     report.notes += [
-        "A batch above 1 is one user and that many candidates: ours has the user in `context`; a peer's is repeated.",
-        f"Peers: the fastest over both exporters' files{', float and int8' if workload.int8_layers else ''}, with "
-        "every optimisation on. The speedup is over onnxruntime."
+        "Candidates have one user, whom we take in `context` and a peer repeats. No user is seen twice.",
+        "The speedup is over the fastest peer, file and precision that gave PyTorch's scores."
         if run.peer
         else "The peers were not run.",
     ]
     return report
 
 
-def _measure_model(name: str, folder: Path, workload: Workload, run: RunOptions) -> Iterator[dict[str, Any]]:
-    source, exports = ZooModel(name, workload.rows, run.seed), []
-    for dynamo in (False, True):
-        with contextlib.suppress(*[RuntimeError] * dynamo):  # the newer exporter fails on some models
-            source.export(path := folder / f"{'dynamo' if dynamo else 'script'}.onnx", dynamo)
-            exports.append(path)
-    model = _converted(exports[0], folder / "1", workload.int8_layers, run.threads)
-    peers = dict(_peers(exports, workload.int8_layers, run.threads)) if run.peer else {}
-    rng = np.random.default_rng(run.seed)
+def _measure_model(name: str, scratch: Path, workload: Workload, run: RunOptions) -> Iterator[dict[str, Any]]:
+    source, rng = ZooModel(_MODELS[name], workload.rows, run.seed), np.random.default_rng(run.seed)
+    kept, example = workload.exports or scratch, source.sample(3, 3, rng)
+    files = _exports(source.module, example, kept / ("hstu" if name == _SPLIT else name))
+    model, converting = _converted(files[0], scratch / "1", workload.layers, run.threads)
+    used = model.definition.inputs.used_columns()  # an exporter drops the others
+    usual = [(1, 1), (500, 1)] if name in _SMALL else [(1, 1), (100, 1), (64, 64)]
+    if name == _SPLIT:
+        files = _exports(
+            split_hstu(source.module), split_columns(example | {"uhistory": np.ones((1, 9), int)}), kept / name
+        )
+        usual = [(100, 1), (500, 1)]
+    peers = dict(_peers(files, workload.layers, run.threads)) if run.peer else {}
+    # Random weights give scores that lie close together, and a wrong answer must not pass for rounding.
+    allowed = min(_ROUNDED_ERROR, source.scores(source.sample(16, 16, rng)).std(0).max() / 2)
 
-    def make_input(batch: int) -> tuple[Columns]:
-        columns = source.sample(batch, rng, workload.distribution)
-        return ({name: x[:1].repeat(batch, 0) if name[0] == "u" else x for name, x in columns.items()},)
+    def make_input(batch: int, users: int) -> tuple[Columns]:
+        return (source.sample(batch, users, rng, workload.distribution),)
 
-    def arguments(columns: Columns) -> tuple[Columns, Mapping[str, object] | None]:
-        """An exporter drops the inputs that go unused."""
-        taken = {name: columns[name] for name in model.definition.inputs.used_columns()}
-        return _with_context(taken) if len(columns["i0"]) > 1 else (taken, None)
+    def ours(is_shared: bool, columns: Columns) -> tuple[Columns, ...]:
+        taken = {name: columns[name] for name in used}
+        return with_context(taken) if is_shared else (taken,)
 
-    for batch in workload.batches:
-        ours, (sample,) = Contender(model.predict, arguments), make_input(batch)
+    def theirs(names: list[str], columns: Columns) -> list[Columns]:
+        return [split_columns(columns) if name == _SPLIT else {name: columns[name] for name in names}]
+
+    for batch, users in workload.requests or usual:
+        us, (sample,) = Contender(model.predict, partial(ours, batch > users)), make_input(batch, users)
         expected = source.scores(sample)
-        require_close("us", ours.result(sample).reshape(expected.shape), expected, _INT8_ERROR)
-        right = {name: peer for name, peer in peers.items() if _is_right(name, peer, sample, expected)}
-        timings = race({"us": ours} | right, partial(make_input, batch), run.seconds)
-        row = {"case": f"{name}, batch {batch}", "batch": batch, "engine": model.describe().engine}
-        row |= versus(timings, "onnxruntime")
-        if openvino := fastest(timings, "openvino"):
-            row["over OpenVINO"] = openvino.p50 / timings["us"].p50
-        if batch == workload.batches[-1] and row["engine"] == "native" and sys.platform == "linux":
-            large = arguments(*make_input(_LARGE_BATCH))
+        require_close(f"our {name}", us.result(sample).reshape(expected.shape), expected, allowed)
+        others = {label: Contender(call, partial(theirs, names)) for label, (call, names) in peers.items()}
+        right = {label: peer for label, peer in others.items() if _is_right(label, peer, sample, expected)}
+        timings = race({"us": us} | right, partial(make_input, batch, users), run.seconds)
+        request = f"{users} users" if users > 1 else f"{batch} candidates" if batch > 1 else "one row"
+        row: dict[str, Any] = {
+            "case": f"{name}, {request}{' by hand' * (name == _SPLIT)}",
+            "engine": model.describe().engine,
+        }
+        row |= versus(timings, "peer") | {
+            "fastest peer": min(right, key=lambda x: timings[x].p50, default="peer -")[5:]
+        }
+        for engine in ("onnxruntime", "OpenVINO"):
+            if best := fastest(timings, f"peer {engine}"):
+                row[f"over {engine}"] = best.p50 / timings["us"].p50
+        if name in _SMALL and batch > users and row["engine"] == "native" and sys.platform == "linux":
+            large = us.convert(*make_input(_LARGE_BATCH, 1))
             row[f"MB for {_LARGE_BATCH:,}"] = added_megabytes(partial(model.predict, *large))
-        yield row
+        yield row | {"convert s": converting}
 
 
-def _converted(export: Path, snapshot: Path, int8_layers: bool, threads: int) -> Model:
-    options = ["--format", "int8", *(["--dense-format", "int8"] if int8_layers else [])]
-    command = [sys.executable, "-m", "cpu_tbe", "convert", str(export), str(snapshot), *options]
+def _exports(module: Any, example: Columns, folder: Path) -> list[Path]:
+    script, dynamo = folder / "script.onnx", folder / "dynamo.onnx"
+    if not script.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(RuntimeError):  # the newer exporter fails on some models
+            export(module, example, dynamo, dynamo=True)
+        export(module, example, script, dynamo=False)
+    return [path for path in (script, dynamo) if path.exists()]
+
+
+def _converted(file: Path, snapshot: Path, layers: str, threads: int) -> tuple[Model, float]:
+    """And the seconds that the command took."""
+    options = ["--format", "int8", *(["--dense-format", layers] if layers != "default" else [])]
+    command, start = [sys.executable, "-m", "cpu_tbe", "convert", str(file), str(snapshot), *options], time.monotonic()
     if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-        raise WrongResult(f"the model did not convert: {done.stderr}")
-    return Model.load(snapshot, threads=threads, verify=True)
+        raise WrongResult(f"{file} did not convert: {done.stderr}")
+    seconds = time.monotonic() - start
+    return Model.load(snapshot, threads=threads, verify=True), seconds
 
 
-def _with_context(columns: Columns) -> tuple[Columns, Mapping[str, object]]:
-    user = {name: x[0] for name, x in columns.items() if name[0] == "u"}
-    return {name: x for name, x in columns.items() if name not in user}, user
-
-
-def _is_right(name: str, peer: Contender, sample: Columns, expected: Array) -> bool:
+def _is_right(label: str, peer: Contender, sample: Columns, expected: Array) -> bool:
     """Some exports fail at some batch sizes. A peer then races with the other."""
     try:
         error = np.abs(peer.result(sample).reshape(expected.shape) - expected).max()
     except Exception:  # the peers' errors share no base class
         return False
-    return bool(error <= (_INT8_ERROR if "int8" in name else _FLOAT_ERROR))
+    return bool(error <= (_FLOAT_ERROR if " f32 " in label else _ROUNDED_ERROR))
 
 
-def _peers(exports: Sequence[Path], int8_layers: bool, threads: int) -> Iterator[tuple[str, Contender]]:
-    ways: dict[str, Callable[[Path, int], Contender]] = {"peer": _onnxruntime}
-    ways |= {"peer int8": _onnxruntime_int8} if int8_layers else {}
-    ways |= {"openvino": _openvino} if importlib.util.find_spec("openvino") else {}
-    for export in exports:
+def _peers(files: Sequence[Path], layers: str, threads: int) -> Iterator[tuple[str, Peer]]:
+    ways: dict[str, Callable[[Path, int], Peer]] = {"onnxruntime f32": _onnxruntime}
+    ways |= {"onnxruntime int8": _onnxruntime_int8} if layers == "int8" else {}
+    if importlib.util.find_spec("openvino"):
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing it reports to an outside host
+        import openvino
+
+        default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        ways |= {f"OpenVINO {x}": partial(_openvino, x) for x in ("f32", "f32" if layers == "fp32" else default)}
+    for file in files:
         for name, way in ways.items():
             with contextlib.suppress(Exception):  # likewise, some do not load
-                yield f"{name} {export.stem}", way(export, threads)
+                yield f"peer {name} {file.stem}", way(file, threads)
 
 
-def _onnxruntime(export: Path, threads: int) -> Contender:
+def _onnxruntime(file: Path, threads: int) -> Peer:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
-    session = onnxruntime.InferenceSession(export, options, providers=["CPUExecutionProvider"])
-    names = [declared.name for declared in session.get_inputs()]  # an exporter drops those that go unused
-    return Contender(lambda given: session.run(None, given)[0], lambda columns: [{n: columns[n] for n in names}])
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    return lambda given: session.run(None, given)[0], [declared.name for declared in session.get_inputs()]
 
 
-def _onnxruntime_int8(export: Path, threads: int) -> Contender:
+def _onnxruntime_int8(file: Path, threads: int) -> Peer:
     import_onnxruntime()
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    graph, quantized = onnx.load(export), export.with_suffix(".int8.onnx")
-    del graph.graph.value_info[:]  # they go stale when the quantizer transposes a weight
-    with quietly():
-        # Without VNNI, its sums saturate unless the weights keep to 7 bits.
-        quantize_dynamic(graph, quantized, ["MatMul"], per_channel=True, reduce_range=True)
+    if not (quantized := file.with_suffix(".int8.onnx")).exists():
+        graph = onnx.load(file)
+        del graph.graph.value_info[:]  # they go stale when the quantizer transposes a weight
+        # A scale for each channel fails on weights of three axes. Without VNNI, 8 bits of weight saturate the sums.
+        per_channel = all(len(weight.dims) < 3 for weight in graph.graph.initializer)
+        with quietly():
+            quantize_dynamic(graph, quantized, ["MatMul", "LSTM"], per_channel=per_channel, reduce_range=True)
     return _onnxruntime(quantized, threads)
 
 
-def _openvino(export: Path, threads: int) -> Contender:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing it reports to an outside host
+def _openvino(precision: str, file: Path, threads: int) -> Peer:
     import openvino
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.Core().compile_model(str(export), "CPU", settings)
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    compiled = openvino.Core().compile_model(str(file), "CPU", settings)
     infer = partial(compiled.create_infer_request().infer, share_inputs=True, share_outputs=True)
-    names = [declared.any_name for declared in compiled.inputs]
-    return Contender(lambda given: infer(given)[0], lambda columns: [[columns[name] for name in names]])
+    return lambda given: infer([*given.values()])[0], [declared.any_name for declared in compiled.inputs]

@@ -184,24 +184,35 @@ def update(shape: _Shape, timing: _Timing) -> "Report":
 def model(
     timing: _Timing,
     zoo: Annotated[
-        list[str] | None, typer.Option(help="A model of torch-rechub, or `six`, or `others`; repeatable. Default: six.")
+        list[str] | None,
+        typer.Option(help="A model, or modern, split, untuned, six (the default) or others; repeatable."),
     ] = None,
-    int8_layers: Annotated[bool, typer.Option(help="Convert them with --dense-format int8.")] = False,
+    float_layers: Annotated[bool, typer.Option(help="Use --dense-format fp32, and keep the peers to floats.")] = False,
+    int8_layers: Annotated[bool, typer.Option(help="Use --dense-format int8, and let the peers use int8.")] = False,
     size: Annotated[list[Size] | None, typer.Option(help="A DLRM instead, beside TorchRec; repeatable.")] = None,
     batch: Annotated[
-        list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1 and 500; for a DLRM 1, 32 and 512.")
+        list[int] | None, typer.Option(min=1, help="One user's candidates, or a DLRM's rows; repeatable.")
     ] = None,
+    users: Annotated[list[int] | None, typer.Option(min=2, help="A batch with a row for each; repeatable.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Rows in each table.")] = None,
     distribution: Annotated[Distribution, typer.Option(help="How ids are drawn.")] = Distribution.zipf,
+    exports: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="Keep ONNX files here, for runs with the same --rows and --seed."),
+    ] = None,
 ) -> "Report":
     """Whole models through `Model.predict`, beside onnxruntime and OpenVINO. Without torch-rechub, both DLRMs."""
     has_zoo, drawn = importlib.util.find_spec("torch_rechub"), cast(Any, distribution.value)
-    if (zoo or int8_layers) and (size or not has_zoo):
-        raise typer.BadParameter("--zoo and --int8-layers need torch-rechub, and do not go with --size")
+    if (zoo or float_layers or int8_layers or users or exports) and (size or not has_zoo):
+        raise typer.BadParameter("--zoo and its options need torch-rechub, and do not go with --size")
+    if float_layers and int8_layers:
+        raise typer.BadParameter("give --float-layers or --int8-layers, not both")
     if has_zoo and not size:
         from cpu_tbe.bench import zoo_race
 
-        workload = zoo_race.Workload(max(2, rows or 100_000), batch or [1, 500], drawn, int8_layers)
+        requests = [*((n, 1) for n in batch or ()), *((n, n) for n in users or ())]
+        layers = "fp32" if float_layers else "int8" if int8_layers else "default"
+        workload = zoo_race.Workload(max(2, rows or 100_000), requests, drawn, layers, exports)
         return zoo_race.measure(zoo or ["six"], workload, timing.run)
     from cpu_tbe.bench import dlrm, dlrm_race
 
