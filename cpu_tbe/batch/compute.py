@@ -30,7 +30,7 @@ def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -
         if name in columns:
             columns = columns | {name: _flat(name, columns[name], shape, faults)}
     batch = model.encode(columns, None, names, keep_faults=True, embeddings=bool(outputs.dims))
-    result = model.run(batch, names, embeddings=bool(outputs.dims), check=False, keep_faults=True)
+    result = pinned.sharing.run(batch, names, embeddings=bool(outputs.dims))
     values = {column.name: result.outputs[name] for name, column in outputs.head.items()}
     values |= {f"{name}_embedding": result.embeddings[name] for name in outputs.dims}
     faults = {fault.row: (fault.column or None, fault.problem) for fault in result.faults} | faults

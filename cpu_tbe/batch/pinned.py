@@ -3,6 +3,7 @@
 import os
 
 from cpu_tbe.backends.choose import StoreOptions, open_store
+from cpu_tbe.batch.sharing import Sharing
 from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.folder import map_verified
@@ -17,6 +18,7 @@ class PinnedModel:
         in_use = [snapshot.folder / name for name in store.files] if on_ssd or not copy else []
         self._mapped = {path: path.stat() for path in in_use if path.exists()}
         self.model = Model.open(store, store.read_verified if copy or on_ssd else map_verified, threads=1)
+        self.sharing = Sharing(self.model)
 
     def check_unchanged(self) -> None:
         """A mapping outlives its file's removal or replacement, but shows any write into the file."""

@@ -73,12 +73,19 @@ class Batch:
         first = at * self.size + sum(other in self.shared for other in self.features[:at]) * (1 - self.size)
         return self.offsets[first : first + (1 if feature in self.shared else self.size) + 1]
 
-    def take(self, rows: Ints | None = None, features: tuple[int, ...] | None = None) -> "Batch":
-        """Only these rows, and only these of its features."""
+    def take(
+        self, rows: Ints | None = None, features: tuple[int, ...] | None = None, shared: tuple[int, ...] = ()
+    ) -> "Batch":
+        """Only these rows, and only these of its features. What they all repeat can become `shared` too."""
         rows, features = np.arange(self.size) if rows is None else rows, self.features if features is None else features
         counts = self.bags
         firsts = dict(zip(self.features, (counts.cumsum() - counts).tolist(), strict=True))
-        bags = np.concatenate([firsts[f] + (np.zeros(1, np.int64) if f in self.shared else rows) for f in features])
+        bags = np.concatenate(
+            [
+                firsts[f] + (np.zeros(1, np.int64) if f in self.shared else rows[:1] if f in shared else rows)
+                for f in features
+            ]
+        )
         lengths = self.offsets[bags + 1] - self.offsets[bags]
         offsets = np.concatenate([[0], lengths.cumsum()])
         picks = np.repeat(self.offsets[bags] - offsets[:-1], lengths) + np.arange(offsets[-1])
@@ -86,7 +93,7 @@ class Batch:
             self,
             size=len(rows),
             features=features,
-            shared=tuple(number for number in self.shared if number < 0 or number in features),
+            shared=tuple(number for number in sorted({*self.shared, *shared}) if number < 0 or number in features),
             ids=self.ids[picks],
             offsets=offsets,
             weights=self.weights[picks] if len(self.weights) else self.weights,

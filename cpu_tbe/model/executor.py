@@ -156,8 +156,10 @@ class Executor:
                 lengths[given.length.name] = int(np.sqrt(np.mean(steps * steps))) + 1
         return program.cost.nanoseconds(batch.size, lengths)
 
-    def nanoseconds(self, batch: Batch, outputs: tuple[str, ...]) -> float:
+    def nanoseconds(self, batch: Batch, outputs: tuple[str, ...], as_if_ready: bool) -> float:
         """A rough cost of the head, which is infinite while there is still something to compile."""
+        if as_if_ready:
+            return sum(self._cost(batch, self.network.program(kind_of(batch, outputs))))
         version = self.head.current_if_ready()
         program = version and version.network.compiled(kind_of(batch, outputs))
         if not version or not program or not program.is_prepared(version.weights, batch.size):

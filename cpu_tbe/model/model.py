@@ -309,10 +309,11 @@ class Model:
         """
         return self._executor.run(batch, tuple(outputs), embeddings, check, keep_faults)
 
-    def nanoseconds(self, batch: Batch, outputs: Sequence[str] = ()) -> float:
-        """Roughly how long `run` will take: infinite if it must compile first."""
+    def nanoseconds(self, batch: Batch, outputs: Sequence[str] = (), as_if_ready: bool = False) -> float:
+        """Roughly how long `run` will take: infinite if it must compile first, unless it is asked `as_if_ready`."""
         lookups = len(batch.ids) * self._nanoseconds_per_id + batch.size * self._tbe.total_dim * _NANOSECONDS_PER_VALUE
-        return lookups + (self._executor.nanoseconds(batch, tuple(outputs)) if outputs and batch.size else 0.0)
+        head = self._executor.nanoseconds(batch, tuple(outputs), as_if_ready) if outputs and batch.size else 0.0
+        return lookups + head
 
     def prepare(self, batch: Batch, outputs: Sequence[str]) -> None:
         """Compile and pack all that `run` would, for a caller that must choose when."""
