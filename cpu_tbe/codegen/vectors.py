@@ -104,6 +104,14 @@ class Emitter:
             stored.align = CACHE_LINE
         return self.ir.ptrtoint(stored, I64)
 
+    def opaque(self, value: Value) -> Value:
+        """The same address or whole vector, but LLVM cannot tell.
+
+        It would keep a pointer for each access of a loop, or regroup sums of integers, and run out of registers.
+        """
+        kind = "r" if value.type == I64 else "v" if self.target.triple.startswith("x86") else "w"
+        return self.ir.asm(ir.FunctionType(value.type, [value.type]), "", f"={kind},0", [value], side_effect=False)
+
     def minimum(self, left: Value, right: Value) -> Value:
         return self.call("llvm.smin.i64", I64, [left, right])
 
@@ -163,10 +171,10 @@ class Emitter:
         """Keeps NaN, so that an overflow reaches the check at the end."""
         return self.ir.select(self.ir.fcmp_ordered("<", values, floor), floor, values)
 
-    def prefetch(self, address: Value, write: bool = False) -> None:
-        """Ask for one cache line. A prefetch never faults, whatever the address."""
+    def prefetch(self, address: Value, write: bool = False, far: bool = False) -> None:
+        """Ask for one cache line, in the second level if it is `far` ahead. A prefetch never faults, whatever the address."""
         pointer = self.ir.inttoptr(address, I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(int(write)), I32(3), I32(1)])
+        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(int(write)), I32(3 - far), I32(1)])
 
     def prefetch_span(self, address: Value, size: int, alignment: int, write: bool = False) -> None:
         for offset in line_offsets(size, alignment):

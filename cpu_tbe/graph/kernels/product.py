@@ -14,7 +14,16 @@ from cpu_tbe.codegen.integer_products import add_byte_products, add_word_product
 from cpu_tbe.codegen.target import Target
 from cpu_tbe.codegen.vectors import F32, I32, I64, Emitter, Value, zeros
 from cpu_tbe.graph.ir.arithmetic import Format
-from cpu_tbe.graph.kernels.base import FLOAT, LANES, loop_arguments, outer_loops, read, read_arguments, store_first
+from cpu_tbe.graph.kernels.base import (
+    FLOAT,
+    LANES,
+    LINE,
+    loop_arguments,
+    outer_loops,
+    read,
+    read_arguments,
+    store_first,
+)
 from cpu_tbe.graph.kernels.quantize import WORDS
 
 _ROWS_IN_L2 = 128  # that meet each panel before the next is read
@@ -30,6 +39,8 @@ def tile_shape(target: Target, rows: int, columns: int, both_vary: bool, format:
     if rows <= 2:
         return rows, min(max(8 // rows, each), -(-columns // LANES) * each)
     vectors = max(each, min(3 * (target.lanes == LANES), -(-columns // LANES)))
+    if format == "int16" and target.registers == 16:  # each product needs a register before it is added
+        return 8 // vectors, vectors
     if format == "int8":  # which takes two words of each side at once
         return min(8, (target.registers - 4 - 2 * vectors) // vectors) or 1, vectors
     return min(LANES, (target.registers - 2 - vectors) // vectors, 8 if vectors > 1 else LANES), vectors
@@ -165,19 +176,29 @@ class _Emitting:
 
     def _tile(self, row: Value, rows: int, vectors: int, is_usual: bool) -> None:
         e, b, kernel, given = self.e, self.e.ir, self.kernel, self.given
-        # Each pass of an integer layer is followed by its two scales.
-        first = (
-            e.offset(self.first, b.udiv(self.first, I64(WORDS[kernel.format])), 2) if self.is_integer else self.first
-        )
+        first = self.first
+        if self.is_integer:  # each of whose passes is followed by its two scales
+            first = e.offset(first, b.udiv(first, I64(WORDS[kernel.format])), 2)
         band = e.offset(self.at["a"], b.udiv(row, I64(LANES)), given["a band"])
         a = e.offset(e.offset(band, b.and_(row, I64(LANES - 1)), given["a row"]), first, given["a term"])
-        downs = [e.offset(a, down, given["a row"]) for down in range(rows)]
-        columns = self._across("b", e.offset(self.at["b"], first, given["b term"]), vectors)
+        # As few pointers as reach every row and every vector with what an address can add by itself.
+        reach = rows if kernel.a_row else 3
+        pointers = [e.offset(a, down, given["a row"]) for down in range(0, rows, reach)]
+        count, each = len(pointers), self.panel // self.lanes
+        pointers += self._across("b", e.offset(self.at["b"], first, given["b term"]), vectors)[::each]
+        strides = [given["a term"]] * count + [given["b term"]] * (len(pointers) - count)
 
-        def sides(term: Value, element: ir.Type) -> tuple[list[Callable[[], Value]], list[Value]]:
-            across = [e.load(e.offset(at, term, given["b term"]), element, self.lanes) for at in columns]
-            places = [e.offset(at, term, given["a term"]) for at in downs]
-            return [lambda at=at: read(e, at, self.lanes, kernel.both_vary, element) for at in places], across  # type: ignore[misc]
+        def sides(at: list[Value], term: int, element: ir.Type) -> tuple[Callable[[int], Value], list[Value]]:
+            at = [e.offset(pointer, term, stride) for pointer, stride in zip(at, strides, strict=True)]
+            columns = [
+                e.offset(at[count + vector // each], vector % each * self.lanes * FLOAT) for vector in range(vectors)
+            ]
+
+            def of_row(down: int) -> Value:
+                address = e.offset(at[down // reach], down % reach, given["a row"])
+                return read(e, address, self.lanes, kernel.both_vary, element)
+
+            return of_row, [e.load(column, element, self.lanes) for column in columns]
 
         nothing = ir.Constant(ir.VectorType(I32, self.lanes), None)
         sums = (
@@ -185,36 +206,52 @@ class _Emitting:
             if self.is_integer
             else self._so_far(row, rows, vectors)
         )
-        step = 2 if kernel.format == "int8" else 1
+        step, slots = 2 if kernel.format == "int8" else 1, [e.variable(pointer) for pointer in pointers]
 
-        def add(term: Value) -> None:
-            loaded = [sides(e.offset(term, more), I32 if self.is_integer else F32) for more in range(step)]
-            for down in range(rows):
-                xs = [each[down]() for each, _ in loaded]
-                for vector, slot in enumerate(sums[down * vectors : (down + 1) * vectors]):
-                    b.store(self._added(b.load(slot), xs, [across[vector] for _, across in loaded]), slot)
+        ahead = self._ahead(row, first)
 
-        is_steady = None not in (kernel.a_term, kernel.b_term)
-        unrolled = b.and_(self.terms, I64(-_UNROLLED)) if is_usual and is_steady and vectors == kernel.vectors else 0
-        if not isinstance(unrolled, int):
-            with e.loop(0, unrolled, _UNROLLED) as term:
-                for more in range(0, _UNROLLED, step):
-                    add(e.offset(term, more))
-        with e.loop(unrolled, self.terms, step) as term:
-            add(term)
+        def add(terms: int) -> None:
+            at = [e.opaque(b.load(slot)) for slot in slots]
+            for term in range(0, terms, step):
+                loaded = [sides(at, term + more, I32 if self.is_integer else F32) for more in range(step)]
+                for down in range(rows):
+                    xs = [of_row(down) for of_row, _ in loaded]
+                    for vector, slot in enumerate(sums[down * vectors : (down + 1) * vectors]):
+                        total = self._added(b.load(slot), xs, [across[vector] for _, across in loaded])
+                        b.store(e.opaque(total) if self.is_integer else total, slot)
+            if terms == _UNROLLED and kernel.height > 2 and not kernel.both_vary:
+                e.prefetch(b.add(at[0] if kernel.weights_are_rows else at[count], ahead), far=True)
+            for slot, pointer, stride in zip(slots, at, strides, strict=True):
+                b.store(e.offset(pointer, terms, stride), slot)
+
+        unrolled = I64(0)
+        if is_usual and None not in (kernel.a_term, kernel.b_term) and vectors == kernel.vectors:
+            with e.loop(0, unrolled := b.and_(self.terms, I64(-_UNROLLED)), _UNROLLED):
+                add(_UNROLLED)
+        with e.loop(unrolled, self.terms, step):
+            add(step)
         if self.is_integer:
-            scales, lows = (sides(I64(WORDS[kernel.format] + more), F32) for more in (0, 1))
+            scales, lows = (sides(pointers, WORDS[kernel.format] + more, F32) for more in (0, 1))
             whole, sums = sums, self._so_far(row, rows, vectors)
             for at, slot in enumerate(sums):
-                pair = scales[0][at // vectors](), scales[1][at % vectors]
+                pair = scales[0](at // vectors), scales[1][at % vectors]
                 of_weights, of_inputs = pair if kernel.weights_are_rows else pair[::-1]
-                total = b.load(slot)
+                total, scaled = b.load(slot), b.fmul(b.sitofp(b.load(whole[at]), of_weights.type), of_weights)
                 if kernel.format == "int8":
-                    total = e.multiply_add(lows[0][at // vectors](), lows[1][at % vectors], total)
-                b.store(
-                    e.multiply_add(b.fmul(b.sitofp(b.load(whole[at]), total.type), of_weights), of_inputs, total), slot
-                )
+                    total = e.multiply_add(lows[0](at // vectors), lows[1][at % vectors], total)
+                b.store(e.multiply_add(scaled, of_inputs, total), slot)
         self._store(sums, row, rows, vectors)
+
+    def _ahead(self, row: Value, first: Value) -> Value:
+        """From the weights in use to those that come next. Each tile asks for another of every four lines."""
+        e, b, given = self.e, self.e.ir, self.given
+        turn = b.udiv(e.offset(row, 1), I64(min(self.kernel.height, LANES // 3)))
+        if not self.kernel.weights_are_rows:
+            return e.offset(given["b panel"], b.and_(turn, I64(3)), LINE)
+        is_last = b.icmp_signed(">=", b.add(self.first, self.terms), given["terms"])
+        next_rows = e.offset(b.mul(given["a band"], I64(_ROWS_IN_L2 // LANES)), first, -LINE)
+        turn = e.offset(turn, b.udiv(self.column, I64(LANES)), 3)
+        return e.offset(b.select(is_last, next_rows, b.mul(given["pass"], I64(LINE))), b.and_(turn, I64(3)), LINE)
 
     def _added(self, total: Value, xs: list[Value], ys: list[Value]) -> Value:
         if self.kernel.format == "int8":
