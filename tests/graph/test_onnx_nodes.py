@@ -103,7 +103,7 @@ NAMES = sorted(
 )
 
 
-@pytest.mark.parametrize("operator", [*NAMES, "several"])
+@pytest.mark.parametrize("operator", [*NAMES, *["several"] * THOROUGH])
 def test_the_interpreter_gives_onnxs_answers(operator):
     assert cases()[operator]
     for case in cases()[operator]:
