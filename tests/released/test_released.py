@@ -54,8 +54,18 @@ def test_snapshots(version):
             model = cpu_tbe.Model.load(stored / name)
             if "scores" in answer:
                 np.testing.assert_allclose(model.predict(answer["raw"]), answer["scores"], atol=1e-6, err_msg=name)
+            elif "outputs" in answer:
+                for output, found in model.predict_all(answer["raw"]).items():
+                    assert found.dtype.kind == np.array(answer["outputs"][output]).dtype.kind
+                    np.testing.assert_allclose(found, answer["outputs"][output], 0, 1e-6, err_msg=name)
             else:
                 assert {f: values.tolist() for f, values in model.lookup(answer["raw"]).items()} == answer["embeddings"]
+
+
+@pytest.mark.parametrize(("version", "name"), [(2, "imported"), (3, "typed")])
+def test_an_imported_graph_keeps_its_version_when_it_is_saved_again(version, name, tmp_path):
+    cpu_tbe.Model.load(SAMPLES.with_name(f"version_{version}") / name).save(tmp_path / "1")
+    assert json.loads((tmp_path / "1/manifest.json").read_text())["format_version"] == version
 
 
 def test_a_state_folder(stored):

@@ -2,7 +2,7 @@
 
     python -m tests.released.write tests/released/version_1 snapshots onnx live stream
     python -m tests.released.write tests/released/version_2 padded headerless imported online
-    python -m tests.released.write tests/released/version_3 activation
+    python -m tests.released.write tests/released/version_3 activation typed
 
 Samples are never written again: they stand for files that are already on users' disks. To add a kind that a version
 lacks, run this in a checkout of the release that wrote that version.
@@ -247,9 +247,25 @@ def write_activation(folder):
     (folder / "activation_answers.json").write_text(json.dumps([answer]) + "\n")
 
 
+def write_typed(folder):
+    """An imported graph of version 3: a table read whole, an output of integers, and a part in onnxruntime."""
+    with tempfile.TemporaryDirectory() as scratch:
+        g = onnx_models.Graph()
+        table = g.weight("t.weight", normal(ROWS, DIM))
+        rows = g.Gather(table, g.input("x"))
+        best = g.ArgMax(g.MatMul(rows, g.Transpose(table)), axis=1, keepdims=0)
+        area = g.Det(g.Reshape(rows, [-1, 2, 2]))
+        cli_converted(g.save(Path(scratch), area=area, best=best), "--format", "fp32").save(folder / "typed")
+    raw = {"x": [0, 5]}
+    outputs = {name: x.tolist() for name, x in Model.load(folder / "typed").predict_all(raw).items()}
+    (folder / "typed_answers.json").write_text(
+        json.dumps([{"snapshots": ["typed"], "raw": raw, "outputs": outputs}]) + "\n"
+    )
+
+
 KINDS = {"snapshots": write_snapshots, "onnx": write_onnx, "live": write_live, "stream": write_stream}
 KINDS |= {"padded": write_padded, "headerless": write_headerless, "imported": write_imported, "online": write_online}
-KINDS |= {"indexed": write_indexed, "activation": write_activation}
+KINDS |= {"indexed": write_indexed, "activation": write_activation, "typed": write_typed}
 
 if __name__ == "__main__":
     target = Path(sys.argv[1])

@@ -107,6 +107,16 @@ def test_v2_and_grpc(server):
         assert_exact({name: reply.as_numpy(name) for name in EXPECTED})
 
 
+def test_the_limit_on_a_reply_counts_wide_values_whole(snapshot):
+    with (
+        serving(snapshot, "--max-reply-bytes", 6 * ROWS * DIM) as server,
+        cpu_tbe.Client(server.url, "typed") as client,
+    ):
+        assert client.predict(ids={"x": IDS}, outputs="vector").predictions.shape == (ROWS, DIM)
+        with pytest.raises(cpu_tbe.Error, match=f"could take {8 * ROWS * DIM:,} bytes"):
+            client.predict(ids={"x": IDS}, outputs="skus")
+
+
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv"])
 def test_files_with_a_rejected_row(snapshot, kind, tmp_path):
     rows, out = write_csv(tmp_path / "rows.csv", {"x": [ROWS, *IDS], "label": [0, *IDS % 2]}), tmp_path / f"out.{kind}"
