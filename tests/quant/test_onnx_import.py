@@ -140,6 +140,23 @@ def test_ids_that_the_model_hashes_or_shifts_keep_their_range(tmp_path):
     )
 
 
+def test_ids_beyond_a_table_may_be_hashed_into_it(tmp_path):
+    g = Graph()
+    x = g.Where(g.Less(g.input("x"), ROWS), "x", g.Mod("x", 7))
+    y = g.Where(g.Less(ROWS - 1, g.input("y")), g.Mod("y", 7), "y")
+    path = g.save(tmp_path, z=g.Add(g.Gather(table := g.table("t"), x), g.Gather(table, y)))
+    assert_same(exact(path), path, {"x": np.array([50, 1000]), "y": np.array([1000, 50])})
+
+
+def test_the_fields_of_a_sequence_keep_their_rows_at_any_length(tmp_path):
+    g = Graph()
+    rows = g.Gather(g.table("t"), g.Add(g.input("x", "steps", 2), [0, 10]))
+    model = exact(path := g.save(tmp_path, y=g.ReduceMax(rows, [1], keepdims=0)))
+    assert_same(model, path, {"x": np.array([[[9, 49]] * 11])}, {"x": [[9, 49] * 11]})
+    with pytest.raises(cpu_tbe.BadId, match="'x', row 0"):
+        model.predict({"x": [[9, 49] * 11 + [10, 0]]})
+
+
 def sequence_model(folder, engine="native"):
     """Two lists of one length that may vary, weighed by their likeness to an item."""
     g = Graph()

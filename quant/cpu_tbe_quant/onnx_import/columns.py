@@ -112,9 +112,10 @@ def split_columns(signature: Signature, config: ModelConfig) -> list[Column]:
 
 
 def with_ranges(column: Column, signature: Signature, ranges: Ranges) -> Column:
-    shape = signature.shape(column.input)
-    positions = column.of({column.input: np.arange(math.prod(shape)).reshape(shape)}).ravel().tolist()
-    return replace(column, ranges=[ranges.get(column.input, {}).get(position, []) for position in positions])
+    step = [size if isinstance(size, int) else 1 for size in signature.inputs[column.input].shape]
+    places = np.broadcast_to(np.arange(math.prod(step)).reshape(step), signature.shape(column.input))
+    positions = column.of({column.input: places}).ravel().tolist()
+    return replace(column, ranges=[ranges.get((column.input, position), []) for position in positions])
 
 
 def names_read(source: Source, bags: Collection[Bag]) -> set[str]:

@@ -1,25 +1,18 @@
 """Which rows each value of an input can name, from the arithmetic between it and the lookups."""
 
 import bisect
-import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias, cast
 
-import numpy as np
-
-from cpu_tbe.graph.ir.arithmetic import Check, Refused, function_of, operands_of
-from cpu_tbe.graph.ir.interpreter import Interpreter
+from cpu_tbe.graph.ir.elements import follow, is_fact, members, sets_of
 from cpu_tbe.graph.ir.leaves import Read
-from cpu_tbe.graph.ir.values import Value, in_order
-from cpu_tbe.graph.ir.views import Concat, Reshape, View, under, uniform
+from cpu_tbe.graph.ir.values import DType, Value
 from cpu_tbe.system.arrays import Array
 
 _MOST_SPECIAL_ROWS = 4  # that a model keeps for padding and the like, by adding to its ids
 _GUARDS = ("where", "max", "min", "relu", "mod", "fmod", "mul")
-# An element that is `step` * x + `start`, where x is the value of an input that has the number `place`.
-_LINE = np.dtype([("place", np.int64), ("step", np.int64), ("start", np.int64), ("is_guarded", bool)])
-_UNKNOWN, _CONSTANT = 0, -1  # in place of such a number
 
 
 class Range(NamedTuple):
@@ -33,73 +26,58 @@ class Range(NamedTuple):
     is_field: bool  # other values read other parts of the table
 
 
-Ranges: TypeAlias = dict[str, dict[int, list[Range]]]  # by input, then by position in a sample
+# By input, and by position among the values of a sample, or of one step where its length varies.
+Ranges: TypeAlias = dict[tuple[str, int], list[Range]]
 
 
-def _mapped(value: Value, operands: Sequence[Array]) -> Array:
-    name, lines = function_of(value), np.zeros(operands[0].shape, _LINE)
-    if isinstance(name, Check) or (str(name).startswith("to_") and name != "to_bool"):
-        return operands[0]
-    if value.dtype.kind not in "iu":
-        return lines
+class _Line(NamedTuple):
+    """`step` * x + `start`, where x is the value at one place of the inputs."""
+
+    place: tuple[str, int]
+    step: int = 1
+    start: int = 0
+    is_guarded: bool = False
+
+
+def _of_input(value: Value) -> Array:
+    shape, name = [size if isinstance(size, int) else 1 for size in value.shape], str(cast(Read, value.op).feature)
+    return sets_of([[_Line((name, position))] for position in range(math.prod(shape))], shape)
+
+
+def _applied(name: str, dtype: DType, *operands: Any) -> list[_Line | None]:
     x, y = operands[name == "where"], operands[-1]
-    x_varies, y_varies = x["place"] > 0, (y["place"] > 0) & (len(operands) > 1)
-    if name in _GUARDS:
-        lines = np.where(x_varies != y_varies, np.where(x_varies, x, y), lines)
-        lines["is_guarded"] = True
-    if name == "where" and function_of(under(truth := value.args[0])) == "less" and uniform(operands_of(truth)[1]) == 0:
-        return np.where(x_varies & (x["place"] == y["place"]), y, lines)  # Keras counts a negative id from the end
-    if name in ("add", "sub", "mul"):
-        sign, joined = -1 if name == "sub" else 1, np.where(x_varies, x, y)
-        if name == "mul":
-            joined["step"], joined["start"] = x["step"] * y["start"] + y["step"] * x["start"], x["start"] * y["start"]
-        else:
-            joined["step"], joined["start"] = x["step"] + sign * y["step"], x["start"] + sign * y["start"]
-        return np.where((x["place"] != _UNKNOWN) & (y["place"] != _UNKNOWN) & ~(x_varies & y_varies), joined, lines)
-    return lines
+    lines = [each for each in operands[name == "where" :] if is_fact(each)]
+    if name.startswith("to_") and name != "to_bool":
+        return [x]
+    if name == "where" and len(lines) == 2 and x.place == y.place and not y.start:
+        wraps = x.start > 0 and not x.is_guarded  # as Keras counts a negative id from the end
+        return [y if wraps else y._replace(is_guarded=True)]
+    if dtype.kind not in "iu" or len(lines) != 1:
+        return [None]
+    (line,), other = lines, y if is_fact(x) else x
+    if name in ("add", "mul") and other is not None and not (name == "mul" and other in (0, 1)):
+        times, more = (1, other) if name == "add" else (other, 0)
+        return [line._replace(step=line.step * times, start=line.start * times + more)]
+    if name == "sub" and isinstance(y, int):
+        return [line._replace(start=line.start - y)]
+    return [line._replace(is_guarded=True) if name in _GUARDS else None]
 
 
-def _is_followed(value: Value) -> bool:
-    is_elementwise = function_of(value) and all(arg.shape == value.shape for arg in value.args)
-    return value.reads_inputs and bool(is_elementwise or isinstance(value.op, View | Reshape | Concat))
-
-
-def _lines(ids: Sequence[Value], lengths: Mapping[str, int]) -> tuple[dict[Value, Array], list[tuple[str, int]]]:
-    """Also the input and the position that each place stands for."""
-    interpreter, found, places = Interpreter({}, lengths=lengths), dict[Value, Array](), [("", 0)]
-    for value in in_order(ids, lambda value: not _is_followed(value)):
-        shape = interpreter.sizes(value, value.shape)
-        found[value] = lines = np.zeros(shape, _LINE)
-        if type(value.op) is Read:
-            lines["place"], lines["step"] = len(places) + np.arange(lines.size).reshape(shape), 1
-            places += [(str(value.op.feature), position) for position in range(lines.size)]
-        elif _is_followed(value):
-            args = [found[arg] for arg in value.args]
-            found[value] = _mapped(value, args) if function_of(value) else interpreter.compute(value, args.copy)
-        elif not value.reads_inputs and value.is_cheap and value.dtype.kind in "iu" and not value.steps:
-            with contextlib.suppress(Refused):
-                lines["start"], lines["place"] = interpreter.run([value])[0], _CONSTANT
-    return found, places
-
-
-def id_ranges(lookups: Mapping[Value, str], table_rows: Mapping[str, int], lengths: Mapping[str, int]) -> Ranges:
-    """At these lengths. A field's rows end where the next one's begin."""
-    read = [(table, value.args[0]) for value, table in lookups.items()]
-    found, places = _lines([ids for _, ids in read], lengths)
-    ranges: Ranges = defaultdict(lambda: defaultdict(list))
-    for table in dict(read):
-        lines = np.concatenate([found[ids].ravel() for other, ids in read if other == table])
-        lines = np.unique(lines[(lines["place"] > 0) & (lines["step"] > 0) & (lines["start"] >= 0)])
-        starts, lowest = np.unique(lines["start"][lines["step"] == 1]).tolist(), dict[tuple[str, int], int]()
-        for place, _, start, _ in lines.tolist():
-            lowest[places[place]] = min(start, lowest.get(places[place], start))
+def id_ranges(lookups: Mapping[Value, str], table_rows: Mapping[str, int]) -> Ranges:
+    """`lookups` has each one's tensor. A field's rows end where the next one's begin."""
+    found, by_table = follow([x.args[0] for x in lookups], _of_input, _applied), defaultdict[str, set[_Line]](set)
+    for lookup, table in lookups.items():
+        by_table[table].update(x for x in members(found[lookup.args[0]]) if is_fact(x) and x.step > 0 <= x.start)
+    ranges: Ranges = defaultdict(list)
+    for table, lines in by_table.items():
+        starts = sorted({line.start for line in lines if line.step == 1})
+        lowest = {line.place: line.start for line in sorted(lines, key=lambda line: -line.start)}
         differ_in_a_list = len({(name, start) for (name, _), start in lowest.items()}) > len({n for n, _ in lowest})
         are_fields = len(set(lowest.values())) > 1 and (differ_in_a_list or max(lowest.values()) > _MOST_SPECIAL_ROWS)
-        for place, step, start, is_guarded in lines.tolist():
+        for place, step, start, is_guarded in sorted(lines):
             is_field, end = are_fields and step == 1, table_rows[table]
             if is_field:
                 end = min([*starts, end][bisect.bisect_right(starts, start)], end)
             if (rows := -((start - end) // step)) > 0:
-                name, position = places[place]
-                ranges[name][position].append(Range(table, start, step, rows, is_guarded, is_field))
+                ranges[place].append(Range(table, start, step, rows, is_guarded, is_field))
     return ranges

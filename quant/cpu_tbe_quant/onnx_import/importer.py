@@ -148,14 +148,10 @@ class _Importer:
         plain = self._without_loops(source)
         bags = [bag for bag in self._with_offsets if bag.value in c.names_read(plain, self._with_offsets)]
         survey = self._survey(plain, bags)
-        lookups, rows = (
-            lookups_by_inputs(source, survey.outputs),
-            {x: source.tensors[x].shape[0] for x in self._possible},
-        )
-        ranges = id_ranges(lookups, rows, signature.lengths)
+        rows = {tensor: source.tensors[tensor].shape[0] for tensor in self._possible}
+        ranges = id_ranges(lookups := lookups_by_inputs(source, survey.outputs), rows)
         for bag in bags:
-            for position in range(signature.shape(bag.ids)[0]):
-                ranges[bag.ids][position].append(Range(bag.tensor, 0, 1, rows[bag.tensor], False, False))
+            ranges[bag.ids, 0].append(Range(bag.tensor, 0, 1, rows[bag.tensor], False, False))
         names = self._tables(ranges, {*lookups.values(), *(bag.tensor for bag in bags)})
         tables = {name: original_table(source, tensor, name, config) for tensor, name in names.items()}
         bags, read = self._bags(plain, survey, bags)

@@ -59,7 +59,7 @@ def test_a_new_publisher_refuses_a_fixed_tensor_that_has_changed(server, name):
     last, key = FIXED[name]
     with cpu_tbe.Client(server.url, name) as client:
         Publisher(module := move(Scaled(last), "out.bias"), client).publish()
-        with pytest.raises(cpu_tbe.InvalidInput, match=f"'{key}' has changed|table 'items' has changed"):
+        with pytest.raises(cpu_tbe.InvalidInput, match=f"'{key}' has changed|table 'items' takes no updates"):
             Publisher(move(Scaled(last), key), client).publish()
         assert_close(client.predict({"ids": IDS.numpy()}).predictions, module(IDS)[0])
         assert key not in client.status()["head_weights"]
