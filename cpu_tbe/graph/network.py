@@ -166,15 +166,14 @@ class Network:
         return [input for input in self.graph.inputs if input.name in names]
 
     def compiled(self, request: RequestKind) -> Program | None:
+        return self._compiled.programs.get(request)
+
+    def program(self, request: RequestKind) -> Program:
         compiled = self._compiled
         if program := compiled.programs.get(request):
             program.last_use = next(compiled.uses)
-        return program
-
-    def program(self, request: RequestKind) -> Program:
-        if program := self.compiled(request):
             return program
-        compiled, program = self._compiled, self._new_program(RequestKind(*request))
+        program = self._new_program(RequestKind(*request))
         program.last_use = next(compiled.uses)
         with compiled.listing:
             kept = compiled.programs

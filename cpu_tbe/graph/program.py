@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Protocol, cast
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.embedding.plan import Plan
@@ -14,22 +15,26 @@ from cpu_tbe.graph.costs import Cost, cost_of
 from cpu_tbe.graph.definition import OnnxPart
 from cpu_tbe.graph.ir.arithmetic import RETRY, Map, fold
 from cpu_tbe.graph.ir.foreign import Foreign
+from cpu_tbe.graph.ir.sizes import count
 from cpu_tbe.graph.ir.values import Value, in_order, is_fixed
 from cpu_tbe.graph.kernels.base import FAULT_BYTES
 from cpu_tbe.graph.lowering.code import Code, Given, build_code
 from cpu_tbe.graph.onnx_runtime import session_of
-from cpu_tbe.graph.weights import Weights
-from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints, address_of
+from cpu_tbe.graph.weights import Bound, Weights
+from cpu_tbe.system.arrays import Array, Floats, Ints, address_of
 
 _BYTES_PER_VALUE = 1000  # that a plan keeps in Python, roughly
+_BYTE = np.dtype(np.uint8)
 
 
-class _Bound(NamedTuple):
-    frame: Ints
-    packed: list[Bytes]  # the frame points into these
+class Inputs(Protocol):
+    ids: Ints
+    offsets: Ints
+    weights: Floats
+    dense: Floats
 
 
-class Ran(NamedTuple):
+class Ran(msgspec.Struct):
     outputs: dict[str, Array]  # each [rows], or [rows, k] where k > 1
     revision: int  # or TORN
     is_finite: bool
@@ -60,16 +65,14 @@ class Program:
         starts, self._row_bytes = {}, 0
         for at in self._order:
             starts[at] = self._row_bytes
-            self._row_bytes += cast(int, self.values[at].shape[0]) * self.values[at].dtype.itemsize
-        self._outputs = [
-            (names[at], x.dtype, x.shape * (x.shape != (1,)), starts[at]) for at, x in enumerate(self.values)
-        ]
+            self._row_bytes += count(self.values[at].shape) * self.values[at].dtype.itemsize
+        self._outputs = [(names[at], x.dtype, count(x.shape), starts[at]) for at, x in enumerate(self.values)]
         self.cost: Cost = cost_of(self.values)
 
     @property
     def nbytes(self) -> int:
-        tables = sum(table.nbytes for code in list(self._codes.values()) for table in (*code.tables, code.arguments))
-        return tables + sum(code.small_bytes for code in list(self._codes.values())) + self._value_bytes
+        codes = list(self._codes.values())
+        return sum(x.tables.nbytes + x.arguments.nbytes + x.small_bytes for x in codes) + self._value_bytes
 
     @cached_property
     def _value_bytes(self) -> int:
@@ -93,13 +96,13 @@ class Program:
                 self._codes[with_blocks, plain] = code
             return self._codes[with_blocks, plain]
 
-    def _bound(self, code: Code, weights: Weights) -> _Bound:
+    def _bound(self, code: Code, weights: Weights) -> Bound:
         if (bound := weights.bound.get(code)) is None:
             packed = [weights.pack_together(code.small, code.small_bytes), *map(weights.pack, code.large)]
             frame = np.zeros(code.slots, np.int64)
             frame[[runtime.SMALL_WEIGHTS, *code.large.values()]] = list(map(address_of, packed))
-            bound = weights.bound.setdefault(code, _Bound(frame, packed))
-        return cast(_Bound, bound)
+            bound = weights.bound.setdefault(code, Bound(frame, packed))
+        return bound
 
     def prepare(self, weights: Weights, threads: int, plain: bool = False) -> None:
         """Compile and pack now all that `run` will need."""
@@ -121,18 +124,18 @@ class Program:
     def run(
         self,
         weights: Weights,
-        batch: tuple[Ints, Ints, Floats, Floats],
+        batch: Inputs,
         tables: Plan,
         sequence: int,
         workers: int,
         threads: int,
         plain: bool = False,
     ) -> Ran:
-        """`batch` is its ids, offsets, weights and dense columns. `sequence` is the lock's, from before any of it was read."""
-        rows = len(batch[3])
-        code = self.code(rows > runtime.MOST_LONE_ROWS, plain)
-        bound, size = self._bound(code, weights), rows * self._row_bytes + 7 & -8
-        out = np.empty(size + FAULT_BYTES * (rows + 1), np.uint8)
+        """`sequence` is the lock's, from before the weights or any key was read."""
+        rows = len(batch.dense)
+        code = self._codes.get((True, plain)) or self.code(rows > runtime.MOST_LONE_ROWS, plain)
+        bound, size = weights.bound.get(code) or self._bound(code, weights), rows * self._row_bytes + 7 & -8
+        out = np.empty(size + FAULT_BYTES * (rows + 1), _BYTE)
         run = runtime.run.function if workers == 1 else runtime.run
         in_python = type(tables) is not Plan or not tables.tuner.can_skip_notice()
         while True:
@@ -140,8 +143,8 @@ class Program:
                 Job(tables, code.foreign, weights, 1 if workers > 1 else threads) if in_python or code.foreign else None
             )
             revision, flags = run(
-                workers, *code.tables, bound.frame, *batch, out, tables.descriptors, tables.lock.address, sequence,
-                id(job), in_python,
+                workers, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights, batch.dense, out,
+                tables.descriptors, tables.lock.address, sequence, id(job), in_python,
             )  # fmt: skip
             if job and job.error:
                 try:
@@ -151,9 +154,9 @@ class Program:
             if revision != runtime.GAVE_UP:
                 break
             in_python = True  # which names what is wrong
-        outputs = {
-            name: np.ndarray((rows, *shape), dtype, out, rows * start) for name, dtype, shape, start in self._outputs
-        }
+        outputs = {}
+        for name, dtype, width, start in self._outputs:
+            outputs[name] = np.ndarray(rows if width == 1 else (rows, width), dtype, out, rows * start)
         faults: dict[int, tuple[object, int | str]] = {}
         if flags & runtime.HAS_FAULTS:
             found = out[size:].view(np.int64).reshape(-1, 2)

@@ -389,13 +389,23 @@ def _run_chunk(
     return revision
 
 
+def join_tables(code: Ints, settings: Ints, inputs: Ints, fetches: Ints, outputs: Ints) -> Ints:
+    """As one array, which is cheaper to pass. It starts with where each begins and its shape."""
+    tables = code, settings[None], inputs, fetches, outputs
+    starts = np.cumsum([3 * len(tables), *(table.size for table in tables[:-1])])
+    header = [(start, *table.shape) for start, table in zip(starts, tables, strict=True)]
+    return np.concatenate([np.ravel(header), *map(np.ravel, tables)])
+
+
+@native(inline=True)
+def _table(tables: Ints, number: int) -> Ints:
+    start, rows, columns = tables[3 * number], tables[3 * number + 1], tables[3 * number + 2]
+    return tables[start : start + rows * columns].reshape(rows, columns)
+
+
 def _run(
     workers: int,
-    code: Ints,
-    settings: Ints,
-    inputs: Ints,
-    fetches: Ints,
-    outputs: Ints,
+    tables: Ints,
     initial: Ints,
     ids: Ints,
     offsets: Ints,
@@ -409,6 +419,7 @@ def _run(
     in_python: bool,
 ) -> tuple[int, int]:
     """The revision, TORN or GAVE_UP; and flags. `out` takes each output's rows, and ends with the faults."""
+    code, settings, inputs, fetches = _table(tables, 0), _table(tables, 1)[0], _table(tables, 2), _table(tables, 3)
     rows, symbols = len(dense), settings[LENGTH_COUNT]
     faults: Array = out[len(out) - FAULT_BYTES * (rows + 1) :].view(np.int64).reshape(rows + 1, 2)
     faults[:] = 0
@@ -433,10 +444,9 @@ def _run(
         revision = _run_chunk(
             job, plan, count, with_context, workers, counters, sequence, in_python, (records, context)
         )
-    return revision, _flags(outputs, faults, out)
+    return revision, _flags(_table(tables, 4), faults, out)
 
 
-_INTS, _TABLE = readonly("int64"), readonly("int64", 2)
-_PROGRAM = _TABLE, _INTS, _TABLE, _TABLE, _TABLE, _INTS
+_INTS = readonly("int64")
 _BATCH = _INTS, _INTS, readonly("float32"), readonly("float32", 2)
-run = Threaded(_run, *_PROGRAM, *_BATCH, writable("uint8"), writable("int64", 2), *[numba.int64] * 3, numba.boolean)
+run = Threaded(_run, _INTS, _INTS, *_BATCH, writable("uint8"), writable("int64", 2), *[numba.int64] * 3, numba.boolean)

@@ -15,7 +15,7 @@ from cpu_tbe.graph.ir.sizes import count
 from cpu_tbe.graph.ir.values import Value, in_order
 from cpu_tbe.graph.kernels.base import FLOAT, LANES, LINE
 from cpu_tbe.graph.kernels.quantize import entries_for, input_sizes, quantized_weights
-from cpu_tbe.system.arrays import Array, Bytes
+from cpu_tbe.system.arrays import Array, Bytes, Ints
 from cpu_tbe.system.memory import allocate
 
 SLACK = 4 * LINE  # after an array, as a vector may be read past its end
@@ -66,13 +66,20 @@ _packed: weakref.WeakValueDictionary[tuple[Packing, tuple[int, ...]], Bytes] = w
 _packing = threading.Lock()
 
 
+class Bound(NamedTuple):
+    """A program's first frame, and the packed weights that it points into."""
+
+    frame: Ints
+    packed: list[Bytes]
+
+
 class Weights:
     """Never changed: an update makes another, so a request keeps one revision's for as long as it runs."""
 
     def __init__(self, tensors: Mapping[str, Array]) -> None:
         self.tensors = tensors
         self.since = 0  # how many times the network's programs had been used when these were packed
-        self.bound: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()  # by whoever needs them
+        self.bound: weakref.WeakKeyDictionary[object, Bound] = weakref.WeakKeyDictionary()  # by their code
         self.sessions: dict[object, object] = {}  # of onnxruntime
         self._digests: dict[str, int] = {}
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.embedding.plan import Plan
@@ -12,6 +12,7 @@ from cpu_tbe.graph.ir.arithmetic import RETRY
 from cpu_tbe.graph.network import Network, RequestKind
 from cpu_tbe.graph.program import Program, Ran
 from cpu_tbe.graph.tracing.trace import values_per_step
+from cpu_tbe.graph.weights import Weights
 from cpu_tbe.inputs.batch import Batch, Fault, by_row
 from cpu_tbe.inputs.encoder import Encoder
 from cpu_tbe.inputs.padding import Padding
@@ -23,15 +24,16 @@ from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.requests import NO_HEAD, kind_of
 from cpu_tbe.system.arrays import Array, Floats
 
-_TRIES_WITHOUT_THE_LOCK = 2
+_TRIES_WITHOUT_THE_LOCK = range(2)
 
 
-class Result(NamedTuple):
+class Result(msgspec.Struct):
     outputs: dict[str, Array]  # each [batch], or [batch, k] where k > 1
     embeddings: dict[str, Floats]  # by feature, each [batch, dim]
     revision: int  # that all of it comes from
     unknown_keys: int = 0  # how many took their feature's rule for unknown values
     faults: Sequence[Fault] = ()  # the batch's, with those that its keys and the model's own checks led to
+    is_finite: bool = False  # True where that is certain
 
 
 class Executor:
@@ -47,7 +49,7 @@ class Executor:
         padding: Padding,
     ) -> None:
         self._encoder, self._embeddings, self._plan, self._threads = encoder, embeddings, plan, threads
-        self._head, self._padding, self._lock = head, padding, plan.lock
+        self._head, self._padding, self._lock = head, padding or None, plan.lock
         self._numbers = {name: number for number, name in enumerate(encoder.config.features)}
         self._keyed = frozenset(self._numbers[name] for name in encoder.key_maps)
 
@@ -61,74 +63,80 @@ class Executor:
     def network(self) -> Network:
         return self.head.network
 
-    def run(self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, check: bool, keep_faults: bool) -> Result:
+    def run(
+        self,
+        batch: Batch,
+        outputs: tuple[str, ...],
+        embeddings: bool = False,
+        check: bool = True,
+        keep_faults: bool = False,
+    ) -> Result:
         """As `Model.run`. It takes no lock unless writes keep overtaking it."""
-        program = self.network.program(kind_of(batch, outputs)) if outputs else None
-        counters, read = self._lock.address, None
-        for _ in range(_TRIES_WITHOUT_THE_LOCK):
+        counters, result = self._lock.address, None
+        for _ in _TRIES_WITHOUT_THE_LOCK:
             if (sequence := begin_read(counters)) & 1:
                 break
             try:
-                read = self._read(batch, program, embeddings or not outputs, keep_faults, sequence)
+                result = self._read(batch, outputs, embeddings, keep_faults, sequence)
             except InvalidInput:
                 if end_read(counters, sequence) != TORN:  # or else a torn read may have caused it
                     raise
-            if read:
+            if result is not None:
                 break
-        if read is None:
+        if result is None:
+            if outputs:
+                self.prepare(kind_of(batch, outputs))  # now, so that no writer waits for that
             with self._lock.without_writers():
-                read = self._read(batch, program, embeddings or not outputs, keep_faults, begin_read(counters))
-                assert read
-        result, is_finite = read
+                result = self._read(batch, outputs, embeddings, keep_faults, begin_read(counters))
+                assert result is not None
         if result.unknown_keys:
             self._encoder.count_unknown(result.unknown_keys)
-        if check and not is_finite and (error := not_finite(result.embeddings, result.outputs)):
+        if check and not result.is_finite and (error := not_finite(result.embeddings, result.outputs)):
             raise error
         return result
 
     def _read(
-        self, batch: Batch, program: Program | None, embeddings: bool, keep_faults: bool, sequence: int
-    ) -> tuple[Result, bool] | None:
-        """And whether all of it is surely finite. None if a write overtook it."""
-        unknown_keys, named, is_finite = 0, dict[str, Floats](), True
+        self, batch: Batch, outputs: tuple[str, ...], embeddings: bool, keep_faults: bool, sequence: int
+    ) -> Result | None:
+        """None if a write overtook it."""
+        named: dict[str, Floats] = {}
+        unknown_keys, is_finite = 0, True
         if self._keyed and not self._keyed.isdisjoint(batch.features):
             batch = self._encoder.with_rows(batch, keep_faults)
             unknown_keys = batch.unknown_values
-        if embeddings:
+        if embeddings or not outputs:
             named, _, is_finite = self._embeddings.pool(batch)
-        if program is None:
+        if not outputs:
             revision = end_read(self._lock.address, sequence)
-            return None if revision == TORN else (Result({}, named, revision, unknown_keys, batch.faults), is_finite)
+            return None if revision == TORN else Result({}, named, revision, unknown_keys, batch.faults, is_finite)
+        version = (self._head or self.head).current()
+        program, padding = version.network.program(kind_of(batch, outputs)), self._padding
         try:
-            ran = self._compute(self._padding.removed_from(batch) if self._padding else batch, program, sequence)
+            ran = self._compute(padding.removed_from(batch) if padding else batch, program, version.weights, sequence)
         except BadId:
-            if self._padding:
+            if padding:
                 self._embeddings.check_ids(batch)  # raises too, with the id's position before padding was left out
             raise
         if ran.revision == TORN:
             return None
         faults = self._faults(batch, program, ran, keep_faults) if ran.faults else batch.faults
-        return Result(ran.outputs, named, ran.revision, unknown_keys, faults), is_finite and ran.is_finite
+        return Result(ran.outputs, named, ran.revision, unknown_keys, faults, is_finite and ran.is_finite)
 
-    def _compute(self, batch: Batch, program: Program, sequence: int, plain: bool = False) -> Ran:
-        rows, threads, head = batch.size, self._threads, self.head
-        _, _, weights, network, _ = head.current()
-        if network is not head.network:
-            program = network.program(kind_of(batch, program.outputs))
+    def _compute(self, batch: Batch, program: Program, weights: Weights, sequence: int, plain: bool = False) -> Ran:
+        rows, threads = batch.size, self._threads
         bags = program.shared_bags + (len(batch.features) - program.shared_bags) * rows
         if batch.dense.shape != (rows, len(batch.dense_columns)) or len(batch.offsets) != bags + 1:
             raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
         workers = 1 if threads == 1 or rows <= 1 else workers_for(self._cost(batch, program)[1], min(threads, rows))
-        arrays = batch.ids, batch.offsets, batch.weights, batch.dense
-        ran = program.run(weights, arrays, self._plan, sequence, workers, threads, plain)
+        ran = program.run(weights, batch, self._plan, sequence, workers, threads, plain)
         if not ran.faults or ran.revision == TORN:
             return ran
         again = [row for row, (problem, _) in ran.faults.items() if problem is RETRY]
         if rows in again:
-            return self._compute(batch, program, sequence, plain=True)
+            return self._compute(batch, program, weights, sequence, plain=True)
         if not again:
             return ran
-        other = self._compute(batch.take(np.array(again)), program, sequence, plain=True)
+        other = self._compute(batch.take(np.array(again)), program, weights, sequence, plain=True)
         for name, values in other.outputs.items():
             ran.outputs[name][again] = values
         faults = {row: fault for row, fault in ran.faults.items() if fault[0] is not RETRY}

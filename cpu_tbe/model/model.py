@@ -193,8 +193,8 @@ class Model:
 
     def predict(self, columns: Columns, context: Context | None = None) -> Array:
         """The first output: [batch], or [batch, k] where k > 1."""
-        outputs = (next(iter(self._requests.network.widths)),)
-        return self.run(self.encode(columns, context, outputs), outputs).outputs[outputs[0]]
+        outputs = self._requests.first_output
+        return self._executor.run(self.encode(columns, context, outputs), outputs).outputs[outputs[0]]
 
     def predict_all(
         self, columns: Columns, context: Context | None = None, outputs: Sequence[str] | None = None

@@ -1,7 +1,7 @@
 """Which of a model's columns a request needs, and so which of its head's programs serves it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import cast
+from functools import cached_property
 
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.graph.network import Network, RequestKind, Sources
@@ -37,6 +37,10 @@ class Requests:
             raise InvalidInput(NO_HEAD)
         return self._network
 
+    @cached_property
+    def first_output(self) -> tuple[str]:
+        return (next(iter(self.network.widths)),)
+
     @property
     def default_outputs(self) -> tuple[str, ...]:
         return tuple(self.network.widths) if self._is_imported else (SCORE,)
@@ -71,4 +75,4 @@ class Requests:
 
 
 def kind_of(batch: Batch, outputs: tuple[str, ...]) -> RequestKind:
-    return cast(RequestKind, (batch.features, batch.shared, batch.dense_columns, outputs))  # a plain tuple is faster
+    return batch.features, batch.shared, batch.dense_columns, outputs  # type: ignore[return-value]  # is much faster

@@ -55,7 +55,7 @@ class BadRow(NamedTuple):
 
 @dataclass(eq=False)
 class Code:
-    tables: tuple[Ints, Ints, Ints, Ints, Ints]  # as the runtime takes them
+    tables: Ints  # as the runtime takes them
     arguments: Ints  # that its instructions point into
     slots: int
     small: Mapping[Packing, int]  # offsets
@@ -250,7 +250,7 @@ class _Builder:
         of_inputs, of_fetches = (
             np.array(rows, np.int64).reshape(-1, runtime.COLUMNS) for rows in (inputs, self.fetches)
         )
-        tables = code, settings, of_inputs, of_fetches, np.array(outputs, np.int64)
+        tables = runtime.join_tables(code, settings, of_inputs, of_fetches, np.array(outputs, np.int64))
         parts, row_bytes = shared.foreign, record + self.ends[True] + lone + shared_bytes
         return Code(
             tables,
