@@ -52,7 +52,7 @@ class OutputTensor(Struct, omit_defaults=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    data: list[float] | None = None
+    data: list[float | bool] | None = None
     parameters: dict[str, int] | None = None
 
 
