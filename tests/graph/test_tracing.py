@@ -305,7 +305,7 @@ def assert_scores(net, found, run):
 
 # `torch.export` cannot take the first, or writes a broken graph. It is slow, so by default it gets only the second.
 NOT_FOR_EXPORT = "rnn|both ways|packed|scripted|repeated rows|joined rows|branch|counter|while|some of"
-NOT_FOR_EXPORT += "|pooling|halves|pairs of|padded"
+NOT_FOR_EXPORT += "|pooling|halves|pairs of|padded|decay|gru|lstm|first state|steps are rows"
 FOR_EXPORT = "flipped|writ|filtered rows|last by rows|window"
 FOR_KERNELS = ["packed gru", "counter", "write by rows", "top", "convolution", "scatter", "fixed mask"]
 # The least and the most, if not any. TorchScript writes the example's length into nn.MultiheadAttention.
