@@ -29,7 +29,7 @@ def rms(x):
 
 def test_quantized_tables_bring_int16_layers(tmp_path):
     path, snapshot = ranker(tmp_path), tmp_path / "1"
-    assert "int16 layers: first.weight, second.weight; on 512 generated rows" in run("convert", path, snapshot)
+    assert "int16 layers: first.weight, second.weight; on 128 generated rows" in run("convert", path, snapshot)
     assert "int16 layers: first.weight, second.weight" in run("inspect", snapshot)
     assert json.loads((snapshot / "manifest.json").read_text())["format_version"] == 3
     found, floats = cpu_tbe.Model.load(snapshot).predict(COLUMNS), converted(path, "--dense-format", "fp32")
@@ -84,7 +84,6 @@ def test_beside_counts_years_and_unix_times(tmp_path):
     rows.write_text("\n".join(json.dumps({name: x[at].tolist() for name, x in columns.items()}) for at in range(500)))
     run("convert", path, tmp_path / "1")
     facts = json.loads(run("report", tmp_path / "1", path, rows, "--json"))
-    print(facts["drift"], facts["layer_drift"])
     assert facts["int16_layers"] == ["w"] and 0 < facts["layer_drift"]["rms"] < facts["drift"]["rms"] / 4
 
 
@@ -92,7 +91,7 @@ def test_the_criteo_model(data, tmp_path):
     checkpoint, config, rows = (data / "dlrm" / name for name in ("model.safetensors", "model.toml", "holdout.tsv"))
     run("convert", checkpoint, tmp_path / "1", "--config", config)
     facts = json.loads(run("report", tmp_path / "1", checkpoint, rows, "--json"))
-    print({k: v for k, v in facts.items() if k != "tables"})
+    assert facts["auc"]["model"] == pytest.approx(facts["auc"]["original"], abs=2e-5)
     assert facts["int16_layers"] == ["top.0.weight"] and 0 < facts["layer_drift"]["rms"] < facts["drift"]["rms"] / 4
 
 
@@ -158,6 +157,5 @@ def test_a_sequence_model_trained_on_movielens(data, tmp_path):
         scores[format] = (model := cpu_tbe.Model.load(tmp_path / str(format))).predict(columns)
     quality = {name: ndcg_at_10(x, last[:, -1]) for name, x in scores.items()}
     of_tables, of_layers = rms(scores["fp32"] - scores["torch"]), rms(scores[None] - scores["fp32"])
-    print(len(users), quality, of_tables, of_layers)
     assert len(model.describe().int16_layers) == 4 and 0 < of_layers < of_tables / 4
     assert quality["torch"] > 0.02 and quality[None] == pytest.approx(quality["fp32"], abs=1e-3)  # chance gives 0.005

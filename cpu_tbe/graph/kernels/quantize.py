@@ -163,7 +163,7 @@ class Quantize:
 
         def code(index: Value) -> Value:
             moved = load(index) if is_signed else b.fsub(load(index), low)
-            return bits(e.multiply_add(moved, factor, constant_like(low, _ROUNDER)))
+            return bits(b.fadd(b.fmul(moved, factor), constant_like(low, _ROUNDER)))  # unfused, as on any CPU
 
         width = 16 if is_signed else 8
         with e.loop(0, b.and_(e.offset(count, STEP - 1), I64(-STEP)), 32 // width if self.in_lanes else lanes) as index:

@@ -1,5 +1,6 @@
 """Drift: how far an approximation moves a model's outputs, as a share of how much they vary between rows."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -64,7 +65,20 @@ class DriftMeter:
     def __init__(self, original: Original, given: Sample | None) -> None:
         self._original, self._sample = original, given or generated_sample(original)
         self._excerpts = take_excerpts(original.tables, self._sample, lambda values: None)
-        self.rows = f"{self._sample.size:,} {'rows' if given else 'generated rows'}"  # for messages
+        self._is_given = given is not None
+
+    @property
+    def rows(self) -> str:
+        return f"{self._sample.size:,} {'rows' if self._is_given else 'generated rows'}"
+
+    def quicker(self) -> "DriftMeter":
+        """With a quarter of the generated rows. A user's rows are all kept."""
+        if self._is_given:
+            return self
+        other, batches = copy.copy(self), [batch.take(np.arange(0, batch.size, 4)) for batch in self._sample.batches]
+        other._sample = replace(self._sample, batches=batches)
+        vars(other).pop("_expected", None)
+        return other
 
     def model(self, head: Head | None, rows: Mapping[str, Floats] = {}) -> Model:
         """With these values in place of some excerpts'."""

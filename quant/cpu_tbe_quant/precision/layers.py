@@ -18,7 +18,7 @@ def choose_layers(
     """The head with them, and notes that say which they are and why the others are not."""
     if asked == "fp32" or (not asked and all(codec.format.bits > _FINEST_BITS for codec in codecs.values())):
         return head, []
-    format = asked or "int16"
+    format, meter = asked or "int16", meter if asked else meter.quicker()
     if not (wide := meter.model(head).wide_layers()):
         is_native = meter.model(head).describe().engine == "native"
         why = "none is wide enough to gain" if is_native else "onnxruntime runs the head"
