@@ -107,9 +107,9 @@ def test_v2_and_grpc(server):
         assert_exact({name: reply.as_numpy(name) for name in EXPECTED})
 
 
-def test_the_limit_on_a_reply_counts_wide_values_whole(snapshot):
+def test_the_limit_on_a_reply_counts_wide_values_whole(snapshot, tmp_path):
     with (
-        serving(snapshot, "--max-reply-bytes", 6 * ROWS * DIM) as server,
+        serving(snapshot, "--state-dir", tmp_path, "--max-reply-bytes", 6 * ROWS * DIM) as server,
         cpu_tbe.Client(server.url, "typed") as client,
     ):
         assert client.predict(ids={"x": IDS}, outputs="vector").predictions.shape == (ROWS, DIM)
