@@ -12,7 +12,9 @@ import pytest
 def test_the_demo_does_the_whole_job_beside_a_users_own_modules(tmp_path):
     for name in ("server", "quant"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(__file__).parents[2]}"}
+    root = Path(__file__).parents[2]
+    paths = [tmp_path, root, root / "server", root / "quant"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     command = [sys.executable, "-m", "cpu_tbe", "demo", "kept"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
