@@ -16,6 +16,7 @@ import onnx.inliner
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from cpu_tbe.errors import shown
+from cpu_tbe.graph.passes.softmax import MASKED
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
@@ -24,6 +25,7 @@ from cpu_tbe_quant.onnx_import.files import MAX_NESTING, read_graph, stored_tens
 MAX_NODES = 100_000  # with functions inlined
 MAX_DENSE_VALUES = 1 << 29  # of all the tensors that are read whole
 _SINGLES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)  # which are computed as float32
+_TAKE_LAYERS, _LARGEST_MASK = ("MatMul", "Gemm"), 16_384
 MADE_UP_NAME = re.compile(r"[0-9]+|(val_|const|scalar_tensor|convert_element|lifted_tensor|onnx::|/).*", re.IGNORECASE)
 
 
@@ -301,13 +303,27 @@ def read_source(
         scope[name] = by_key.get(tensor.key) or reader.define(tensor.key, by_key)
         source.tensors[scope[name]] = replace(tensor, key=scope[name])
     source.nodes = reader.nodes(graph, scope)
+    layers = {name for node in source.nodes if node.op_type in _TAKE_LAYERS for name in node.input}
     for name in filter(source.is_float, (scope[name] for name in (*stored, *given))):
-        if math.prod(source.tensors[name].shape) > 1 or not MADE_UP_NAME.fullmatch(name):
+        is_constant = math.prod(source.tensors[name].shape) <= 1 and MADE_UP_NAME.fullmatch(name)
+        if not is_constant and (name in layers or not _is_mask(source.tensors[name])):
             source.parameters.add(name)
     source.output_rows = next((size.dim_value for size in graph.output[0].type.tensor_type.shape.dim), 0)
     for name, value in zip(_output_names(graph), graph.output, strict=True):
         source.outputs[name] = reader.resolve(value.name, scope)
     return source
+
+
+def _is_mask(tensor: StoredTensor) -> bool:
+    """Whether it says which positions see which: a square of zeros with ones, or with scores that rule a key out.
+
+    The compiler must know a mask's values in order to skip work. An identity may be a layer that is yet to be trained.
+    """
+    *_, rows, columns = 0, 0, *tensor.shape
+    if rows != columns or rows < 2 or math.prod(tensor.shape) != rows * columns or rows > _LARGEST_MASK:
+        return False
+    others = (values := tensor.values())[values != 0]
+    return 0 < len(others) < values.size and bool((others <= MASKED).all() or (len(others) > rows and (others == 1).all()))
 
 
 def open_source(path: Path) -> Source:
