@@ -15,6 +15,7 @@ from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live import key_diffing
 from cpu_tbe.model.files import read_head, read_id_rules
 from cpu_tbe.model.heads import Head, imported
+from cpu_tbe.model.heads.base import INT16
 from cpu_tbe.model.heads.recipe import RECIPE, without_recipe
 from cpu_tbe.model.heads.source_weights import source_weights
 from cpu_tbe.model.model import Model
@@ -66,6 +67,8 @@ def _other_differences(old: _Contents, new: _Contents) -> Iterator[str]:
         yield "their inputs differ"
     if _head_settings(old.manifest) != _head_settings(new.manifest):
         yield "their heads differ"
+    if old.head and new.head and (exact := {*old.head.int16_layers} - {*new.head.int16_layers}):
+        yield f"layer {min(exact)!r} is no longer in int16"
     if {r.table: r.output for r in old.manifest.vectors} != {r.table: r.output for r in new.manifest.vectors}:
         yield "their tables of vectors hold different outputs"
     yield from (f"tensor {key!r} differs" for key in _differing(old.others, new.others))
@@ -77,9 +80,12 @@ def _differing(old: Mapping[str, Array], new: Mapping[str, Array]) -> list[str]:
 
 
 def _head_settings(manifest: Manifest) -> object:
-    """Less the digests of fixed tensors: one that the scores depend on differs in the head's tensors too."""
+    """Less the digests of fixed tensors: one that the scores depend on differs in the head's tensors too.
+
+    Less the int16 layers too: each conversion chooses its own, and a server may keep floats in their place.
+    """
     head = manifest.head
-    return head and (head.kind, {key: value for key, value in head.settings.items() if key != "fixed"})
+    return head and (head.kind, {key: value for key, value in head.settings.items() if key not in ("fixed", INT16)})
 
 
 def _refusal(difference: str, new_folder: Path) -> InvalidInput:

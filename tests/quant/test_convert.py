@@ -37,7 +37,8 @@ def values(model):
 @pytest.mark.parametrize("format", ["fp32", "int8"])
 def test_the_trained_dlrm_matches_pytorch(data, holdout, expected, tmp_path, format):
     folder = data / "dlrm"
-    run("convert", folder / "model.safetensors", tmp_path / "1", "--format", format, "--config", folder / "model.toml")
+    flags = "--format", format, "--dense-format", "fp32", "--config", folder / "model.toml"
+    run("convert", folder / "model.safetensors", tmp_path / "1", *flags)
     np.testing.assert_allclose(cpu_tbe.Model.load(tmp_path / "1").predict(holdout), expected[format], rtol=0, atol=1e-6)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import cpu_tbe
 import cpu_tbe.torch
-from tests.quant.commands import converted, normal, refused, run
+from tests.quant.commands import converted, normal, refusal, refused, run
 from tests.quant.onnx_models import ROWS, Graph, ids, in_onnxruntime
 
 COLUMNS = {"x": ids(300, 2)}
@@ -49,6 +49,14 @@ def test_quantized_tables_bring_int16_layers(tmp_path):
 def test_other_formats(flags, int16, int8, tmp_path):
     described = converted(ranker(tmp_path), *flags.split()).describe()
     assert (len(described.int16_layers), len(described.int8_layers)) == (int16, int8)
+
+
+def test_a_delta_may_leave_a_layer_in_floats_but_not_in_integers(tmp_path):
+    path, floats, integers = ranker(tmp_path), tmp_path / "1", tmp_path / "2"
+    run("convert", path, floats, "--dense-format", "fp32")
+    run("convert", path, integers)
+    run("diff", floats, integers, tmp_path / "delta")
+    assert "'first.weight' is no longer in int16" in refusal("diff", integers, floats, tmp_path / "back")
 
 
 def test_an_unknown_format_is_refused(tmp_path):

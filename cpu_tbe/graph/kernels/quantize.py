@@ -76,7 +76,8 @@ def quantized_weights(weights: Floats, format: Format) -> Floats:
     """From [..., inputs, outputs] to [..., entries, outputs]."""
     *lead, inputs, outputs = weights.shape
     if format == "int16":
-        weights = weights / np.where(sizes := input_sizes(weights), sizes, 1)[:, None]
+        sizes = input_sizes(weights)
+        weights = np.asarray(weights / np.where(sizes, sizes, 1)[:, None], np.float32)
     filled = np.pad(weights, [(0, 0)] * len(lead) + [(0, -inputs % QUANTIZED_BLOCK), (0, 0)])
     blocks = filled.reshape(-1, QUANTIZED_BLOCK, outputs)
     if format == "int8":  # the four weights that meet in one 16-bit sum, of which rounding adds at most 2

@@ -27,7 +27,9 @@ def only_table(model):
 
 @pytest.mark.parametrize(("name", "format"), [("model.pt", "fp32"), ("model.pt", "int8"), ("quantized.pt", "int8")])
 def test_the_trained_dlrm(data, holdout, expected, tmp_path, name, format):
-    run("convert", data / "dlrm" / name, tmp_path / "1", "--format", format, "--config", data / "dlrm/model.toml")
+    flags = ["--format", format, "--config", data / "dlrm/model.toml"]
+    flags += [] if name == "quantized.pt" else ["--dense-format", "fp32"]  # rows that came quantized lose nothing more
+    run("convert", data / "dlrm" / name, tmp_path / "1", *flags)
     np.testing.assert_allclose(cpu_tbe.Model.load(tmp_path / "1").predict(holdout), expected[format], rtol=0, atol=1e-6)
 
 
