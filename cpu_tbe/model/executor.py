@@ -101,13 +101,14 @@ class Executor:
         """None if a write overtook it."""
         named: dict[str, Floats] = {}
         unknown_keys, is_finite = 0, True
-        if self._keyed and not self._keyed.isdisjoint(batch.features):
+        if has_keys := self._keyed and not self._keyed.isdisjoint(batch.features):
             batch = self._encoder.with_rows(batch, keep_faults)
             unknown_keys = batch.unknown_values
         if embeddings or not outputs:
-            named, _, is_finite = self._embeddings.pool(batch)
+            named, revision, is_finite = self._embeddings.pool(batch)
         if not outputs:
-            revision = end_read(self._lock.address, sequence)
+            if has_keys:  # without them the pooling was the whole read, and it keeps to one revision by itself
+                revision = end_read(self._lock.address, sequence)
             return None if revision == TORN else Result({}, named, revision, unknown_keys, batch.faults, is_finite)
         version = (self._head or self.head).current()
         program, padding = version.network.program(kind_of(batch, outputs)), self._padding
