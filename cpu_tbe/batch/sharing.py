@@ -48,7 +48,7 @@ class Sharing:
             faults = [replace(fault, row=int(rows[fault.row])) for fault in result.faults]
         joined = [
             {name: np.empty((batch.size, *x.shape[1:]), x.dtype) for name, x in each.items()}
-            for each in parts[0][1][:2]
+            for each in (result.outputs, result.embeddings)
         ]
         for rows, result in parts:
             for whole, part in zip(joined, (result.outputs, result.embeddings), strict=True):
