@@ -163,6 +163,22 @@ def test_what_counts_as_raw(nodes, is_raw):
     assert model.describe().int16_layers == (() if is_raw else ("w",))
 
 
+@pytest.mark.parametrize(("first", "int16"), [("x", ("w",)), ("n", ())])
+def test_a_recurrent_state_is_raw_if_it_starts_so(first, int16):
+    nodes = [
+        ("Reshape", "x steps", "s"),
+        ("Transpose", "s", "t", {"perm": [1, 0, 2]}),
+        ("Unsqueeze", f"{first} axes", "h"),
+    ]
+    tensors = {"v": normal(1, 192, 16), "w": normal(1, 192, 64), "steps": np.array([-1, 4, 16]), "axes": np.array([0])}
+    tensors |= {"b": normal(1, 384), "lengths": np.array([4, 4], "i4")}
+    nodes += [
+        ("GRU", "t v w b lengths h", "all", {"hidden_size": 64}),
+        ("Transpose", "all", "y", {"perm": [2, 0, 1, 3]}),
+    ]
+    assert over_rows(normal(37, 64), nodes, tensors, numbers=64).describe().int16_layers == int16
+
+
 def cancelled_mean():
     """The table's first column is a year, which the bias cancels."""
     x, w = normal(37, 128), normal(128, 64)

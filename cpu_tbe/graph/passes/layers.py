@@ -67,7 +67,7 @@ def _in_int16(layer: Value, is_raw: Array) -> Value:
 def choose_formats(roots: Sequence[Value], graph: Graph) -> list[Value]:
     if not graph.int8 and not graph.int16:
         return list(roots)
-    raw = raw_inputs([x for x in in_order(roots, is_fixed) if is_wide(x) and weight_of(x) in graph.int16])
+    raw = raw_inputs(roots, [x for x in in_order(roots, is_fixed) if is_wide(x) and weight_of(x) in graph.int16])
 
     def rule(old: Value, value: Value) -> Value:
         if isinstance(value.op, Product) and is_layer(value) and weight_of(value) in graph.int8:

@@ -12,7 +12,8 @@ from cpu_tbe.graph.ir.arithmetic import Map, function_of, is_layer
 from cpu_tbe.graph.ir.elements import follow, is_fact, members, sets_of
 from cpu_tbe.graph.ir.leaves import Pooled
 from cpu_tbe.graph.ir.lookups import Lookup
-from cpu_tbe.graph.ir.sequences import Along
+from cpu_tbe.graph.ir.sequences import Along, Scan, State, step_of
+from cpu_tbe.graph.ir.sizes import Symbol
 from cpu_tbe.graph.ir.values import BOOL, Value, is_fixed
 from cpu_tbe.graph.ir.views import Concat, Reshape, View, under
 from cpu_tbe.system.arrays import Array
@@ -62,13 +63,23 @@ def _of_function(name: str, _: Any, *operands: Hashable) -> Iterable[Hashable]:
     return list(filter(is_fact, operands[name == "where" :])) or [None]
 
 
-def raw_inputs(layers: Sequence[Value]) -> dict[Value, Array]:
+def raw_inputs(roots: Sequence[Value], layers: Sequence[Value]) -> dict[Value, Array]:
     """For each layer, whether each of its inputs may be raw."""
 
     def of_input(value: Value) -> Array:
         return _everywhere(value, None if isinstance(value.op, Pooled) or value.dtype == BOOL else _RAW)
 
-    found = follow([layer.args[0] for layer in layers], of_input, _of_function, _special)
+    def special(value: Value, args: Sequence[Array]) -> Array | None:
+        is_raw_state = isinstance(value.op, State) and step_of(value) in raw_scans
+        return _everywhere(value, _RAW) if is_raw_state else _special(value, args)
+
+    raw_scans: set[Symbol] = set()
+    while True:  # a scan's state is raw if its result turns out to be
+        found = follow(roots if layers else (), of_input, _of_function, special)
+        scans = {step_of(x) for x, sets in found.items() if isinstance(x.op, Scan) and _flags(sets).any()}
+        if scans <= raw_scans:
+            break
+        raw_scans |= scans
     flags = {layer: _flags(found[layer.args[0]]) for layer in layers}
     return {
         layer: np.broadcast_to(x.reshape(-1, x.shape[-1]).any(0), tuple[Any, ...](layer.loops[-1:]))
