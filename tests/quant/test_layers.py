@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -142,7 +143,9 @@ def ndcg_at_10(scores, wanted):
 
 
 @pytest.mark.slow
-def test_a_sequence_model_trained_on_movielens(data, tmp_path):
+def test_a_sequence_model_trained_on_movielens(data, tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # the trained weights depend on it
     films, length = 1000, 16
     users = [own for own in watched(data, films) if len(own) > length + 1]
     windows = torch.tensor(np.vstack([np.lib.stride_tricks.sliding_window_view(x[:-1], length + 1) for x in users]))
