@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow parity lint bench
+.PHONY: demo test test-slow test-arm64 parity lint bench
 
 demo: .venv/core
 	$(BIN)/cpu-tbe demo
@@ -13,6 +13,11 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(PYTEST) --ignore tests/parity -m slow
+
+# Emulated, so it is too slow for CI.
+ARM64_TESTS ?= $(addprefix tests/,graph/test_functions.py graph/test_passes.py graph/test_int8.py graph/test_network.py embedding/test_lookup.py formats)
+test-arm64:
+	PYTHON=$(PYTHON) tests/on_arm64.sh $(ARM64_TESTS)
 
 parity: .venv/peers
 	$(PYTEST) tests/parity
