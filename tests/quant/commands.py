@@ -48,11 +48,11 @@ def refusal(*arguments):
     return err
 
 
-def converted(checkpoint, *flags, config=None):
+def converted(checkpoint, *flags, config=None, **options):
     """The model, in a new folder beside the checkpoint."""
     folder = checkpoint.parent / f"model-{len(list(checkpoint.parent.iterdir()))}"
     run("convert", checkpoint, folder, *flags, *_config_flags(checkpoint, config))
-    return cpu_tbe.Model.load(folder)
+    return cpu_tbe.Model.load(folder, **options)
 
 
 def refused(checkpoint, *flags, config=None):

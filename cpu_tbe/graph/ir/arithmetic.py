@@ -203,7 +203,8 @@ def _simpler(value: Value) -> Value | None:
                 return args[1 - side]
             if known[side] is not None and ((name == "mul" and known[side] == 0) or value.dtype == BOOL):
                 return args[side]
-    if (name == "sub" and known[1] == 0) or (name == "div" and known[1] == 1):
+    is_masked_share = value.dtype.kind == "f" and known[0] == 0 and known[-1] is None
+    if (name == "sub" and known[1] == 0) or (name == "div" and (known[1] == 1 or is_masked_share)):
         return args[0]
     if name in ("less", "at_most", "equal", "differs"):
         left, right = map(_span, args)

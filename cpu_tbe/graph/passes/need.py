@@ -116,8 +116,8 @@ def _measure_picks(roots: Sequence[Value], scope: Scope) -> list[Value]:
     return rewrite(roots, rule)
 
 
-def _follows_the_row(value: Value) -> bool:
-    return any(symbol.source and symbol.scope is Scope.ROW for symbol in value.symbols)
+def _ends_of_row(value: Value) -> list[Symbol]:
+    return [symbol for symbol in value.symbols if symbol.source and symbol.scope is Scope.ROW]
 
 
 def _pays(roots: Sequence[Value]) -> bool:
@@ -127,9 +127,10 @@ def _pays(roots: Sequence[Value]) -> bool:
     for value in order:
         if value.scope is Scope.ROW and isinstance(value.op, Product):
             around = [scans[step] for step in value.steps]
-            is_trimmed = any(map(_follows_the_row, [value, *around]))
-            is_long = max(map(largest, (*value.loops, *(scan.shape[0] for scan in around)))) >= FEWEST_MASKED_KEYS
-            work[is_trimmed and is_long] += typical([*value.loops, *(scan.shape[0] for scan in around)])
+            ends = (symbol.high for each in (value, *around) for symbol in _ends_of_row(each))
+            work[max(map(largest, ends), default=0) >= FEWEST_MASKED_KEYS - 1] += typical(
+                [*value.loops, *(scan.shape[0] for scan in around)]
+            )
     return work[True] > work[False]
 
 
@@ -147,6 +148,6 @@ def keep_needed(roots: Sequence[Value], trims: bool) -> list[Value]:
         )
 
     found = within(Scope.ROW if trims else None)
-    if any(map(_follows_the_row, in_order(found, is_fixed))) and not _pays(found) and not _has_padded_queries(roots):
+    if any(map(_ends_of_row, in_order(found, is_fixed))) and not _pays(found) and not _has_padded_queries(roots):
         return within(Scope.CONTEXT)
     return found

@@ -14,7 +14,7 @@ from cpu_tbe.graph.ir.arithmetic import QUANTIZED_BLOCK, Map, Product, apply, is
 from cpu_tbe.graph.ir.leaves import Read
 from cpu_tbe.graph.ir.lookups import Lookup
 from cpu_tbe.graph.ir.sequences import Along, Scan, State, step_of
-from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, clamped, divided
+from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, clamped, divided, largest
 from cpu_tbe.graph.ir.values import Box, Value, is_fixed, rewrite
 from cpu_tbe.graph.ir.views import (
     PICKED,
@@ -29,6 +29,8 @@ from cpu_tbe.graph.ir.views import (
     uniform,
     varying_axes,
 )
+from cpu_tbe.graph.passes.softmax import FEWEST_MASKED_KEYS
+from cpu_tbe.graph.passes.trim import masks_over
 
 _FEWEST_SHARED_INPUTS = 4  # of a layer, side by side; fewer cost less if each row computes them
 _MOST_SEGMENTS = 64
@@ -43,6 +45,12 @@ def _kind(part: Value, axis: int | None = None) -> tuple[Any, ...]:
     """Parts of one kind gain nothing from being apart. Kinds that are cheaper to compute with sort first."""
     axes = sorted(other for other in varying_axes(part) if other != axis and part.shape[other] != 1)
     return under(part).scope is Scope.ROW, len(axes), axes, uniform(part) is None
+
+
+def _mask_scopes(part: Value, axis: int) -> set[Scope]:
+    """A long part with a mask of its own stays apart from other keys, so that its padding can be trimmed."""
+    masks = masks_over(part) if largest(part.shape[axis]) >= FEWEST_MASKED_KEYS and not part.is_cheap else ()
+    return {under(mask).scope for mask in masks if mask.reads_inputs and axis in varying_axes(mask)}
 
 
 class _Splitter:
@@ -69,7 +77,7 @@ class _Splitter:
             for part, start, own in zip(value.args, edges(value), inner, strict=False):
                 pairs = itertools.pairwise(own.edges) if own and own.axis == op.axis else [part.box[op.axis]]
                 for piece, first in ((self.part(part, replaced(part.box, op.axis, x)), x[0]) for x in pairs):
-                    kind = object() if self.segments(piece) else _kind(piece, op.axis)
+                    kind = object() if self.segments(piece) else (_kind(piece, op.axis), _mask_scopes(piece, op.axis))
                     starts, before = starts + [start + first] * (kind != before), kind
             return _Segments(op.axis, [*starts, value.shape[op.axis]])
         if not (found := self.segments(value.args[0])):
@@ -93,8 +101,11 @@ class _Splitter:
         inner = under(value)
         is_mask = inner.is_cheap and isinstance(inner.op, Map | Concat) and inner.loops == inner.shape
         is_join = isinstance(inner.op, Reshape) or (isinstance(inner.op, Concat) and self.segments(inner))
-        if box == value.box or is_fixed(inner) or not (is_mask or is_join) or value.op.covers(value, box) != box:
+        if is_fixed(inner) or not (is_mask or is_join) or (covered := value.op.covers(value, box)) == value.box:
             return cut(value, box)
+        if covered != box:  # such as half of each head
+            within = tuple((start - low, stop - low) for (start, stop), (low, _) in zip(box, covered, strict=True))
+            return cut(self.part(value, covered), within)
         if (value, box) not in self._made:
             reads = zip(value.args, value.op.reads(value, box), strict=True)
             parts = [self.part(arg, read) for arg, read in reads if all(start != stop for start, stop in read)]

@@ -26,6 +26,7 @@ from cpu_tbe.graph.ir.views import Reshape, arranged, filled, under, uniform, va
 
 MASKED = -1e4  # a score that is set to this or less, or has that much added, stands for a key that is left out
 FEWEST_MASKED_KEYS = 24  # where all queries have one mask, fewer are not worth skipping
+FEWEST_TILED_QUERIES = 64
 
 
 def _has_huge_constant(value: Value) -> bool:
@@ -96,11 +97,11 @@ def expand_softmax(roots: Sequence[Value], masks: bool) -> list[Value]:
         for side in (0, 1) if value.op == Product() and uniform(value.args[2]) == 0 else ():
             if under(weights := value.args[side]) in is_checked and function_of(under(weights)) == "mul":
                 raised, factor = operands_of(weights)
-                if (
-                    len(value.shape) not in varying_axes(factor)
-                    and typical(value.shape) < typical(under(weights).shape) * 2
-                ):
-                    # The sums are fewer than the weights, so it is they that are divided.
+                shape = under(weights).shape
+                is_tiled = sum(largest(size) >= FEWEST_TILED_QUERIES for size in shape) > 1
+                is_smaller = typical(value.shape) < typical(shape) * 2
+                if len(value.shape) not in varying_axes(factor) and is_smaller and not is_tiled:
+                    # The sums are fewer than the weights, so it is they that are divided. Tiles would run twice.
                     return apply(
                         "mul", product(raised, value.args[1 - side]), arranged(factor, range(len(value.shape)))
                     )

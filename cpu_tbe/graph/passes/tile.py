@@ -11,13 +11,13 @@ from cpu_tbe.graph.ir.sizes import Scope, Size, bound, ceiling, largest, least
 from cpu_tbe.graph.ir.values import Value, in_order, is_fixed, make, rewrite
 from cpu_tbe.graph.ir.views import View, replaced, under, varying_axes
 from cpu_tbe.graph.passes.need import narrowed
+from cpu_tbe.graph.passes.softmax import FEWEST_TILED_QUERIES
 
 QUERIES_PER_TILE = 32
-_LONG = 2 * QUERIES_PER_TILE
 
 
 def _long_axes(value: Value) -> list[int]:
-    return [axis for axis in varying_axes(value) if largest(value.shape[axis]) >= _LONG]
+    return [axis for axis in varying_axes(value) if largest(value.shape[axis]) >= FEWEST_TILED_QUERIES]
 
 
 def has_two_lengths(value: Value) -> bool:
@@ -47,11 +47,17 @@ def _inside(order: Sequence[Value]) -> set[Value]:
     for value in reversed(order):
         if not isinstance(value.op, Product) and (value in before or (value in squares and value is under(value))):
             before.update(value.args)
-    return squares | (after & before)
+        elif isinstance(value.op, Product) and not squares.isdisjoint(value.args[:2]):
+            start = value.args[2]  # the sum over a few other keys, such as a summary token
+            if isinstance(start.op, Product) and (weights := after.intersection(start.args[:2])):
+                after.add(start)
+                before.update([start, *weights])
+    inside = squares | (after & before)
+    return inside | {value for value in after if under(value) in inside}
 
 
 def _tiled(value: Value, inside: set[Value], trims: bool) -> Value:
-    read = [arg for arg in value.args if arg in inside and len(_long_axes(arg)) > 1]
+    read = sorted((arg for arg in value.args if arg in inside), key=lambda arg: -len(_long_axes(arg)))
     axes = [axis for arg in read for axis in _long_axes(arg) if axis < len(value.shape)]
     region = [other for other in in_order(read, lambda other: other not in inside) if other in inside]
     if not axes or (isinstance(value.op, Map) and all(x.is_cheap and isinstance(x.op, Map | View) for x in region)):

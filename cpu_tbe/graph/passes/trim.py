@@ -1,5 +1,6 @@
 """Where a mask makes the terms of a sum nothing, the range of the others is measured as the row runs."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,11 @@ def _masks(value: Value, nothing: Any, is_factor: bool, depth: int = _DEEPEST) -
             yield from _masks(arg, 0, is_factor or name == "mul", depth - 1)
     elif is_factor and value.is_cheap and uniform(value) is None:
         yield apply("differs", value, 0)
+
+
+def masks_over(weights: Value) -> list[Value]:
+    """Of attention's scores or its weights."""
+    return [*_masks(weights, 0, False), *_masks(weights, -math.inf, False)] if weights.dtype.kind == "f" else []
 
 
 def masks_of(value: Value) -> list[Value]:

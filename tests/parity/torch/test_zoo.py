@@ -24,22 +24,17 @@ RECURRENT = ["gru4rec", "lstm", "plain_dien"]
 BY_BOTH_EXPORTERS = MODELS if THOROUGH else ["sasrec", "hstu", "bert4rec"]  # the newer one is slow
 
 
-def exports(names, not_yet=()):
-    missed = pytest.mark.xfail(reason="the pass does not see through this spelling", strict=True)
-    return [
-        pytest.param(name, exporter, marks=[missed] * (name in not_yet))
-        for name in names
-        for exporter in ["script", "dynamo"][: 1 + (name in BY_BOTH_EXPORTERS)]
-    ]
+def exports(names):
+    return [(name, exporter) for name in names for exporter in ["script", "dynamo"][: 1 + (name in BY_BOTH_EXPORTERS)]]
 
 
 @pytest.fixture(scope="module")
 def zoo(tmp_path_factory):
     @functools.cache
-    def source_and_model(name, exporter):
+    def source_and_model(name, exporter, threads=1):
         source, path = ZooModel(MODELS[name], rows=500), tmp_path_factory.mktemp("zoo") / "model.onnx"
         export(source.module, source.sample(3, 3, np.random.default_rng(0)), path, exporter == "dynamo")
-        return source, converted(path, "--format", "fp32")
+        return source, converted(path, "--format", "fp32", threads=threads)
 
     return source_and_model
 
@@ -99,7 +94,7 @@ def multiply_adds(source, model, real_share, context=(), planned=True):
     return counting.counts[Scope.ROW]
 
 
-@pytest.mark.parametrize(("name", "exporter"), exports(ATTENDING + RECURRENT, ["rotary_decoder", "prefix_ranker"]))
+@pytest.mark.parametrize(("name", "exporter"), exports(ATTENDING + RECURRENT))
 def test_a_shared_history_is_not_worked_on_for_each_candidate(zoo, name, exporter):
     """DIEN's second pass over the history depends on the candidate."""
     as_written = multiply_adds(*zoo(name, exporter), 1, planned=False)
@@ -108,9 +103,19 @@ def test_a_shared_history_is_not_worked_on_for_each_candidate(zoo, name, exporte
         assert own < (0.3 if name == "plain_dien" else 0.05) * as_written
 
 
-@pytest.mark.parametrize(("name", "exporter"), exports(ATTENDING, ["bert4rec", "prefix_ranker"]))
+@pytest.mark.parametrize(("name", "exporter"), exports(ATTENDING))
 def test_padding_is_not_worked_on(zoo, name, exporter):
     assert multiply_adds(*zoo(name, exporter), 0.1) < 0.3 * multiply_adds(*zoo(name, exporter), 1)
+
+
+@pytest.mark.parametrize("name", ["rankmixer", "sasrec", "hstu", "bert4rec", "rotary_decoder", "lstm"])
+def test_threads_that_share_a_row_or_a_context_give_the_same_bits(zoo, name):
+    source, model = zoo(name, "script")
+    threaded = zoo(name, "script", 3)[1]
+    for rows, users in (1, 1), (2, 2), (7, 7), (21, 1):
+        columns = source.sample(rows, users, np.random.default_rng(rows))
+        given = with_context(columns) if rows > users else (columns,)
+        np.testing.assert_array_equal(threaded.predict(*given), model.predict(*given))
 
 
 def test_the_peers_split_hstu_is_the_same_model():
