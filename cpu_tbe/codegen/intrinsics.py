@@ -92,6 +92,11 @@ from_half = operation(_float(types.uint16), Emitter.from_half)
 load_acquire = operation(_int(_int), lambda e, at: e.ir.load_atomic(_word(e, at), "acquire", 8))
 store_release = operation(types.void(_int, _int), lambda e, at, x: e.ir.store_atomic(x, _word(e, at), "release", 8))
 fetch_add = operation(_int(_int, _int), lambda e, at, x: e.ir.atomic_rmw("add", _word(e, at), x, "monotonic"))
+compare_exchange = operation(
+    types.boolean(_int, _int, _int),  # (address, expected, new) -> whether it was replaced
+    lambda e, at, old, new: e.ir.extract_value(e.ir.cmpxchg(_word(e, at), old, new, "acquire", "monotonic"), 1),
+)
+yield_thread = operation(types.void(), lambda e: e.call("sched_yield", I32, []))
 fence_acquire = operation(types.void(), lambda e: e.ir.fence("acquire"))
 fence_full = operation(types.void(), lambda e: e.ir.fence("seq_cst"))
 

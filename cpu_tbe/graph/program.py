@@ -15,7 +15,7 @@ from cpu_tbe.graph.costs import Cost, cost_of
 from cpu_tbe.graph.definition import OnnxPart
 from cpu_tbe.graph.ir.arithmetic import RETRY, Map, fold
 from cpu_tbe.graph.ir.foreign import Foreign
-from cpu_tbe.graph.ir.sizes import count
+from cpu_tbe.graph.ir.sizes import count, symbols_of
 from cpu_tbe.graph.ir.values import Value, in_order, is_fixed
 from cpu_tbe.graph.kernels.base import FAULT_BYTES
 from cpu_tbe.graph.lowering.code import Code, Given, build_code
@@ -68,6 +68,7 @@ class Program:
             self._row_bytes += count(self.values[at].shape) * self.values[at].dtype.itemsize
         self._outputs = [(names[at], x.dtype, count(x.shape), starts[at]) for at, x in enumerate(self.values)]
         self.cost: Cost = cost_of(self.values)
+        self.fixed_cost = None if any(map(symbols_of, self.cost)) else self.cost.nanoseconds({})
 
     @property
     def nbytes(self) -> int:
@@ -127,23 +128,25 @@ class Program:
         batch: Inputs,
         tables: Plan,
         sequence: int,
-        workers: int,
+        workers: tuple[int, int],
         threads: int,
         plain: bool = False,
     ) -> Ran:
-        """`sequence` is the lock's, from before the weights or any key was read."""
+        """`workers` are for the context and for the rows. `sequence` is the lock's, from before the weights or any key was read."""
         rows = len(batch.dense)
         code = self._codes.get((True, plain)) or self.code(rows > runtime.MOST_LONE_ROWS, plain)
         bound, size = weights.bound.get(code) or self._bound(code, weights), rows * self._row_bytes + 7 & -8
         out = np.empty(size + FAULT_BYTES * (rows + 1), _BYTE)
-        run = runtime.run.function if workers == 1 else runtime.run
+        of_context, of_rows = workers
+        most = max(of_context, of_rows)
+        run = runtime.run.function if most == 1 else runtime.run
         in_python = type(tables) is not Plan or not tables.tuner.can_skip_notice()
         while True:
             job = (
-                Job(tables, code.foreign, weights, 1 if workers > 1 else threads) if in_python or code.foreign else None
+                Job(tables, code.foreign, weights, 1 if of_rows > 1 else threads) if in_python or code.foreign else None
             )
             revision, flags = run(
-                workers, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights, batch.dense, out,
+                most, of_context, of_rows, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights, batch.dense, out,
                 tables.descriptors, tables.lock.address, sequence, id(job), in_python,
             )  # fmt: skip
             if job and job.error:

@@ -26,18 +26,20 @@ from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.graph.ir.lookups import NO_ROW
 from cpu_tbe.graph.kernels.base import FAULT_BYTES, FLOAT, LANES, LINE, SLOT_BITS
+from cpu_tbe.graph.team import call_together, dismiss, follow_leader, new_board
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_BYTES, OUT_STRIDE, pool_bags
 from cpu_tbe.kernels.resolve import ID_LIMIT, PADDING
 from cpu_tbe.kernels.sequence import TORN, end_read
-from cpu_tbe.kernels.threads import NANOSECONDS_PER_WORKER, Threaded, new_cursor
+from cpu_tbe.kernels.threads import NANOSECONDS_PER_WORKER, Threaded
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 
 # The first slots of a frame. The runtime sets those up to JOB, the weights have one, and the setup sets the rest.
 SLOT_NAMES = "zero scratch shared record context faults row count groups out rows job weights".split()
-SLOT_NAMES += "record_bytes context_bytes lone_bytes block_bytes shared_bytes".split()
+SLOT_NAMES += "record_bytes context_bytes lone_bytes block_bytes shared_bytes board".split()
 ZERO, SCRATCH, SHARED, RECORD, CONTEXT, FAULTS, ROW, COUNT, GROUPS, OUT, ROWS, JOB, SMALL_WEIGHTS = range(13)
-RECORD_BYTES, CONTEXT_BYTES, LONE_BYTES, BLOCK_BYTES, SHARED_BYTES, LENGTHS = range(13, 19)
-# An instruction is one of these, a slot to set or a distance to jump, and three operands.
+RECORD_BYTES, CONTEXT_BYTES, LONE_BYTES, BLOCK_BYTES, SHARED_BYTES, BOARD, LENGTHS = range(13, 20)
+# An instruction is one of these, a slot to set or a distance to jump, and three operands. A call's are its
+# kernel, its arguments, and how far after those its split lies, if threads can divide it.
 CALL, MULTIPLY_ADD, MIN, MAX, DIVIDE, MEASURE, SKIP_UNLESS_LESS, STOP = range(8)
 # A program's settings. Then each stage has the starts of its routines: the context's, a row's and a block's.
 SETUP, LENGTH_COUNT, BLOCK_ROWS, MOST_BLOCK_BYTES, FETCH_CALLBACK, STAGES = range(6)
@@ -79,7 +81,10 @@ def _follow(code: Ints, at: int, frame: Ints) -> None:
     while code[at, 0] != STOP:
         opcode, target = code[at, 0], code[at, 1]
         if opcode == CALL:
-            call(code[at, 2], (code[at, 3], address(frame)))
+            if frame[BOARD] and code[at, 4]:
+                call_together(frame[BOARD], code[at, 2], code[at, 3], code[at, 3] + code[at, 4], frame)
+            else:
+                call(code[at, 2], (code[at, 3], address(frame)))
             if frame[COUNT] == 1 and load_int64(frame[FAULTS]):
                 return
         else:
@@ -321,12 +326,14 @@ def _block_rows(job: _Job, run: int, workers: int) -> int:
 
 
 @native(borrows=True)
-def _claim_rows(job: _Job, stage: int, runs: int, workers: int, cursor: Ints, frame: Ints, scratch: Bytes) -> None:
+def _claim_rows(
+    job: _Job, stage: int, runs: int, workers: int, cursor: Ints, frame: Ints, scratch: Bytes, board: int
+) -> None:
     claimed, passed = fetch_add(address(cursor), 1), 0
     for run in range(runs):
         rows, size = job.runs[run, _ROW_COUNT], _block_rows(job, run, workers)
-        copy_bytes(address(frame), address(job.frames[run]), 8 * len(frame))
-        frame[SCRATCH], done = address(scratch) + LINE - 1 & -LINE, 0
+        copy_bytes(address(frame), address(job.frames[run]), 8 * job.frames.shape[1])
+        frame[SCRATCH], frame[BOARD], done = address(scratch) + LINE - 1 & -LINE, board, 0
         while done < rows:
             left = rows - done
             count = 1 if left <= MOST_LONE_ROWS else min(size, left - (left % LANES) * (left % LANES <= MOST_LONE_ROWS))
@@ -340,14 +347,35 @@ def _claim_rows(job: _Job, stage: int, runs: int, workers: int, cursor: Ints, fr
             done, passed = done + count, passed + 1
 
 
+@native(borrows=True)
+def _work(job: _Job, stage: int, runs: int, cursors: Ints, frames: Ints, scratch: Bytes, board: Ints) -> None:
+    """With a board, one thread leads the others through all of it. Without `runs`, it is the context's turn."""
+    thread, at = fetch_add(address(cursors) + LINE, 1), address(board) if len(board) else 0
+    if at and thread:
+        follow_leader(board, thread)
+        return
+    if runs:
+        _claim_rows(job, stage, runs, len(frames), cursors, frames[thread], scratch[thread], at)
+    else:
+        job.frames[0, BOARD] = at
+        _follow(job.code, job.settings[STAGES + 3 * stage], job.frames[0])
+    if at:
+        dismiss(board)
+
+
 @native()
-def _run_rows(job: _Job, stage: int, runs: int, workers: int, cursor: Ints) -> None:
-    size = 0
+def _run_routines(job: _Job, stage: int, runs: int, workers: int) -> None:
+    """Threads take rows or blocks of their own, unless there are too few of those."""
+    size = parts = 0
     for run in range(runs):
-        in_blocks = _block_rows(job, run, workers) > 1
-        size = max(size, job.frames[run, LONE_BYTES], job.frames[run, BLOCK_BYTES] if in_blocks else 0)
-    frame, scratch = np.empty(job.frames.shape[1], np.int64), np.empty(size + _SLACK, np.uint8)
-    _claim_rows(job, stage, runs, workers, cursor, frame, scratch)
+        rows = _block_rows(job, run, workers)
+        size = max(size, job.frames[run, LONE_BYTES], job.frames[run, BLOCK_BYTES] if rows > 1 else 0)
+        parts += -(-job.runs[run, _ROW_COUNT] // rows)
+    is_team = workers > 1 and 2 * parts <= workers
+    apart, board = 1 if is_team else workers, new_board(workers) if is_team else job.settings[:0].copy()
+    frames = np.empty((apart, job.frames.shape[1] + LINE // 8), np.int64)
+    scratch, cursors = np.empty((apart, size + _SLACK), np.uint8), np.zeros(LINE // 8 + 1, np.int64)
+    on_threads(workers, _work, (job, stage, runs, cursors, frames, scratch, board))
 
 
 @native(borrows=True)
@@ -368,8 +396,8 @@ def _flags(outputs: Ints, faults: Ints, out: Bytes) -> int:
 
 @native()
 def _run_chunk(
-    job: _Job, plan: Ints, runs: int, with_context: bool, workers: int, counters: int, sequence: int, in_python: bool,
-    _alive: tuple[Bytes, Bytes],
+    job: _Job, plan: Ints, runs: int, with_context: bool, of_context: int, workers: int, counters: int, sequence: int,
+    in_python: bool, _alive: tuple[Bytes, Bytes],
 ) -> int:  # fmt: skip
     """The revision, TORN or GAVE_UP. No write can overtake the last stage."""
     _copy_inputs(job, runs, with_context)
@@ -379,11 +407,11 @@ def _run_chunk(
         if revision == TORN:
             return TORN
         if with_context and job.settings[STAGES + 3 * stage] >= 0:
-            _follow(job.code, job.settings[STAGES + 3 * stage], job.frames[0])
+            _run_routines(job, stage, 0, of_context)
         if job.faults[-1, 0]:
             break
         if job.settings[STAGES + 3 * stage + 1] >= 0:
-            on_threads(workers, _run_rows, (job, stage, runs, workers, new_cursor()))
+            _run_routines(job, stage, runs, workers)
         if not _fetch(job, plan, stage, runs, with_context, workers, in_python):
             return GAVE_UP
     return revision
@@ -404,7 +432,9 @@ def _table(tables: Ints, number: int) -> Ints:
 
 
 def _run(
-    workers: int,
+    threads: int,
+    context_workers: int,
+    row_workers: int,
     tables: Ints,
     initial: Ints,
     ids: Ints,
@@ -420,6 +450,7 @@ def _run(
 ) -> tuple[int, int]:
     """The revision, TORN or GAVE_UP; and flags. `out` takes each output's rows, and ends with the faults."""
     code, settings, inputs, fetches = _table(tables, 0), _table(tables, 1)[0], _table(tables, 2), _table(tables, 3)
+    of_context, workers = min(threads, context_workers), min(threads, row_workers)
     rows, symbols = len(dense), settings[LENGTH_COUNT]
     faults: Array = out[len(out) - FAULT_BYTES * (rows + 1) :].view(np.int64).reshape(rows + 1, 2)
     faults[:] = 0
@@ -442,11 +473,22 @@ def _run(
             frame[CONTEXT], frame[FAULTS] = frame[SHARED] + frame[SHARED_BYTES], address(faults) + FAULT_BYTES * rows
             frame[COUNT], frame[OUT], frame[ROWS], frame[JOB] = 1, address(out), rows, python_job
         revision = _run_chunk(
-            job, plan, count, with_context, workers, counters, sequence, in_python, (records, context)
+            job, plan, count, with_context, of_context, workers, counters, sequence, in_python, (records, context)
         )
     return revision, _flags(_table(tables, 4), faults, out)
 
 
 _INTS = readonly("int64")
 _BATCH = _INTS, _INTS, readonly("float32"), readonly("float32", 2)
-run = Threaded(_run, _INTS, _INTS, *_BATCH, writable("uint8"), writable("int64", 2), *[numba.int64] * 3, numba.boolean)
+run = Threaded(
+    _run,
+    numba.int64,
+    numba.int64,
+    _INTS,
+    _INTS,
+    *_BATCH,
+    writable("uint8"),
+    writable("int64", 2),
+    *[numba.int64] * 3,
+    numba.boolean,
+)

@@ -128,7 +128,7 @@ class Executor:
         bags = program.shared_bags + (len(batch.features) - program.shared_bags) * rows
         if batch.dense.shape != (rows, len(batch.dense_columns)) or len(batch.offsets) != bags + 1:
             raise InvalidInput(f"the batch's arrays do not fit its {rows} rows")
-        workers = 1 if threads == 1 or rows <= 1 else workers_for(self._cost(batch, program)[1], min(threads, rows))
+        workers = (1, 1) if threads == 1 else self._workers(batch, program)
         ran = program.run(weights, batch, self._plan, sequence, workers, threads, plain)
         if not ran.faults or ran.revision == TORN:
             return ran
@@ -156,24 +156,34 @@ class Executor:
                     raise fault.error()
         return by_row(batch.faults, found)
 
-    def _cost(self, batch: Batch, program: Program) -> tuple[float, float]:
+    def _workers(self, batch: Batch, program: Program) -> tuple[int, int]:
+        """For the context, and for the rows."""
+        _, row, shared, lone = program.fixed_cost or self._cost(batch, program)
+        of_rows = lone // 2 if batch.size == 1 else row * batch.size
+        return workers_for(shared // 2, self._threads), workers_for(of_rows, self._threads)
+
+    def _nanoseconds(self, batch: Batch, program: Program) -> int:
+        shared, row, *_ = program.fixed_cost or self._cost(batch, program)
+        return shared + batch.size * row
+
+    def _cost(self, batch: Batch, program: Program) -> list[int]:
         lengths = {}
-        for given in program.given if self.network.graph.lengths else ():
+        for given in program.given:
             if given.length and given.length.name not in lengths:
                 offsets = batch.offsets_of(self._numbers[str(given.input.feature)])
                 steps = np.diff(offsets) / values_per_step(given.input)
                 lengths[given.length.name] = int(np.sqrt(np.mean(steps * steps))) + 1
-        return program.cost.nanoseconds(batch.size, lengths)
+        return program.cost.nanoseconds(lengths)
 
     def nanoseconds(self, batch: Batch, outputs: tuple[str, ...], as_if_ready: bool) -> float:
         """A rough cost of the head, which is infinite while there is still something to compile."""
         if as_if_ready:
-            return sum(self._cost(batch, self.network.program(kind_of(batch, outputs))))
+            return self._nanoseconds(batch, self.network.program(kind_of(batch, outputs)))
         version = self.head.current_if_ready()
         program = version and version.network.compiled(kind_of(batch, outputs))
         if not version or not program or not program.is_prepared(version.weights, batch.size):
             return math.inf
-        return sum(self._cost(batch, program))
+        return self._nanoseconds(batch, program)
 
     def prepare(self, request: RequestKind, for_every_row: bool = False) -> None:
         """Compile and pack for batches of any size. Rows that attend to nothing have a plan of their own."""

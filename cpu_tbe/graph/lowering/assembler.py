@@ -91,16 +91,9 @@ class Assembler:
         self._known, calls = {}, 0
         for step in steps:
             if isinstance(step, Call):
-                words, calls = [self._argument(argument) for argument in step.arguments], calls + 1
-                code.append(
-                    [
-                        runtime.CALL,
-                        0,
-                        compile_kernel(step.kernel) if step.kernel else FOREIGN_CALLBACK,
-                        len(self._arguments),
-                        0,
-                    ]
-                )
+                words, calls = [self._argument(argument) for argument in (*step.arguments, *step.split)], calls + 1
+                kernel = compile_kernel(step.kernel) if step.kernel else FOREIGN_CALLBACK
+                code.append([runtime.CALL, 0, kernel, len(self._arguments), 8 * len(step.arguments) * bool(step.split)])
                 self._arguments += words
             elif isinstance(step, Measure):
                 operands = self._argument(step.place), self.operand(step.symbol.high)

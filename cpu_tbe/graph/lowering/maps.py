@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from cpu_tbe.codegen.target import current_target
 from cpu_tbe.graph import runtime
+from cpu_tbe.graph.costs import picoseconds
 from cpu_tbe.graph.ir.arithmetic import Check, Map, fold
 from cpu_tbe.graph.ir.sizes import Size
 from cpu_tbe.graph.ir.values import DType, Value
 from cpu_tbe.graph.kernels.base import FLOAT, LANES
 from cpu_tbe.graph.kernels.elementwise import CHECK, Access, Elementwise, Lanes, Operand
 from cpu_tbe.graph.kernels.transpose import Transpose
-from cpu_tbe.graph.lowering.places import Argument, Axis, Place, axes_of, fewest, loop_values, slot
+from cpu_tbe.graph.lowering.places import Argument, Axis, Place, Split, axes_of, fewest, loop_values, slot
 from cpu_tbe.graph.lowering.routine import Routine, lowers
 
 _FEWEST_IN_A_VECTOR = 3
@@ -83,7 +84,10 @@ def elementwise(
     expression = fold(op.expression, lambda number: number, numbered)  # type: ignore[arg-type]
     values |= {"size": across.size, "terms": terms.size if terms else 0, "problem": r.shared.problem(*checks)}
     values |= {"faults": slot(runtime.FAULTS), "rows": slot(runtime.COUNT)}
-    r.call(Elementwise(expression, op.reduce, op.interleaved, tuple(operands), lanes, width, len(axes)), values)
+    kernel = Elementwise(expression, op.reduce, op.interleaved, tuple(operands), lanes, width, len(axes))
+    along = Split("size", {str(n): (stride, width) for n, stride in enumerate(across.strides)}, width)
+    # A row's first fault is the one that is reported, so checks stay on one thread.
+    r.call(kernel, values, 0 if checks else picoseconds(Map, loops), [along] * (lanes == "result" and not axes))
 
 
 @lowers(Map)

@@ -83,13 +83,11 @@ class Axis(NamedTuple):
 
     @property
     def usual(self) -> int:
-        return (
-            self.size
-            if isinstance(self.size, int)
-            else 4
-            if self.size == slot(runtime.GROUPS)
-            else typical([self.size])
-        )
+        return usual(self.size)
+
+
+def usual(size: Size) -> int:
+    return size if isinstance(size, int) else 4 if size == slot(runtime.GROUPS) else typical([size])
 
 
 def axes_of(shape: Sequence[Size], places: Sequence[Place]) -> list[Axis]:
@@ -119,9 +117,18 @@ def loop_values(axes: Sequence[Axis], operands: Mapping[str, Place]) -> dict[str
     return values
 
 
+class Split(NamedTuple):
+    """How threads can divide a step. The names are those of its arguments."""
+
+    counted: str
+    moves: Mapping[str, tuple[Argument, int]]  # for each grain, an address moves by a stride times a factor
+    grain: int = 1
+
+
 class Call(NamedTuple):
     kernel: GraphKernel | None  # None: Python, for onnxruntime
     arguments: list[Argument]
+    split: Sequence[Argument] = ()  # as `team` reads it
 
 
 class Measure(NamedTuple):

@@ -1,9 +1,11 @@
 """Products: which axes are a kernel's rows and columns, and how a layer finds its packed weights."""
 
+import math
 from typing import Any
 
 from cpu_tbe.codegen.target import current_target
 from cpu_tbe.graph import runtime
+from cpu_tbe.graph.costs import picoseconds
 from cpu_tbe.graph.ir.arithmetic import QUANTIZED_BLOCK, Format, Map, Product, is_layer
 from cpu_tbe.graph.ir.sizes import Size, largest
 from cpu_tbe.graph.ir.values import FLOAT32, Value, make
@@ -13,7 +15,17 @@ from cpu_tbe.graph.kernels.product import Multiply, tile_shape
 from cpu_tbe.graph.kernels.quantize import WORDS, Quantize, entries_for, words_for
 from cpu_tbe.graph.kernels.sparse import SparseLayer, skipping_pays
 from cpu_tbe.graph.lowering.maps import copy
-from cpu_tbe.graph.lowering.places import Axis, Place, axes_of, dense_strides, fewest, loop_values, slot, through_view
+from cpu_tbe.graph.lowering.places import (
+    Axis,
+    Place,
+    Split,
+    axes_of,
+    dense_strides,
+    fewest,
+    loop_values,
+    slot,
+    through_view,
+)
 from cpu_tbe.graph.lowering.routine import Routine, lowers
 from cpu_tbe.graph.weights import Packing
 
@@ -95,8 +107,9 @@ def _quantized(r: Routine, x: Value, source: Place, packing: Packing, first: int
     out = r.new([*shape, entries_for(inputs, format)], FLOAT32, bool(source.lane))
     axes = fewest([*_groups(r, [source, out]), *axes_of(shape, [source, out])])
     sizes = r.shared.address_of(Packing(packing.value, sizes=True)) + first * FLOAT if format == "int16" else 0
-    values = {"inputs": inputs, "x term": source.strides[-1], "sizes": sizes}
-    r.call(Quantize(format, bool(source.lane), len(axes)), values | loop_values(axes, {"x": source, "out": out}))
+    values: dict[str, Any] = {"inputs": inputs, "x term": source.strides[-1], "sizes": sizes}
+    values |= loop_values(axes, {"x": source, "out": out})
+    r.call(Quantize(format, bool(source.lane), len(axes)), values, picoseconds(Map, [*shape, inputs]))
     return out.along(
         (*(stride if size != 1 else 0 for size, stride in zip(shape, out.strides, strict=False)), out.strides[-1])
     )
@@ -210,5 +223,14 @@ def lower_product(r: Routine, value: Value) -> Place:
         "start panel": panels[3],
     }
     values["start is splat"] = int(not start.lane if out.lane else not panels[3])
-    r.call(kernel, values | loop_values(axes, dict(zip(("a", "b", "out", "start"), places, strict=True))))
+    values |= loop_values(axes, dict(zip(("a", "b", "out", "start"), places, strict=True)))
+    r.call(kernel, values, picoseconds(Product, value.loops), _splits(kernel, values))
     return out
+
+
+def _splits(kernel: Multiply, values: dict[str, Any]) -> list[Split]:
+    """Rows go first: each thread then keeps the same positions of a sequence in its cache from step to step."""
+    down = {name: (values[f"{name} row"], LANES) for name in ("out", "start")} | {"a": (values["a band"], 1)}
+    panels = math.lcm(kernel.vectors * current_target().lanes, LANES) // LANES
+    across = {name: (values[f"{name} panel"], panels) for name in ("b", "out", "start")}
+    return [Split("rows", down, LANES), Split("columns", across, panels * LANES)][: 1 if kernel.both_vary else 2]

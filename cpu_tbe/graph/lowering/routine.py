@@ -20,12 +20,14 @@ from cpu_tbe.graph.lowering.places import (
     Call,
     Measure,
     Place,
+    Split,
     Step,
     dense_strides,
     reshaped,
     slot,
     through_view,
 )
+from cpu_tbe.graph.lowering.splits import split_of
 from cpu_tbe.graph.weights import Packing, packed_bytes
 
 Lowering: TypeAlias = Callable[["Routine", Any], Place]
@@ -201,8 +203,13 @@ class Routine:
                 buffer.first, buffer.last = len(self.steps) if buffer.first < 0 else buffer.first, len(self.steps)
         self.steps.append(step)
 
-    def call(self, kernel: GraphKernel, values: Mapping[str, Argument]) -> None:
-        self.add(Call(kernel, [values[name] for name in kernel.arguments()]))
+    def call(
+        self, kernel: GraphKernel, values: Mapping[str, Argument], picoseconds: int = 0, splits: Sequence[Split] = ()
+    ) -> None:
+        """Threads may divide a step whose time for one row is given."""
+        names = kernel.arguments()
+        split = split_of(names, values, picoseconds * max(1, self.groups * LANES // 2), splits)
+        self.add(Call(kernel, [values[name] for name in names], split))
 
     def keep_through_loop(self, begin: int, result: Place) -> None:
         """What a loop reads from before it, and what it makes, must last until its end."""
