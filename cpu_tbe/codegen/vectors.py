@@ -172,7 +172,7 @@ class Emitter:
         return self.ir.select(self.ir.fcmp_ordered("<", values, floor), floor, values)
 
     def prefetch(self, address: Value, write: bool = False, far: bool = False) -> None:
-        """Ask for one cache line, in the second level if it is `far` ahead. A prefetch never faults, whatever the address."""
+        """Ask for one cache line, in the second level if it is `far` ahead. No address makes it fault."""
         pointer = self.ir.inttoptr(address, I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, I32(int(write)), I32(3 - far), I32(1)])
 

@@ -204,7 +204,8 @@ class Network:
                 )
             column = request.dense.index(input.feature) if isinstance(input.feature, int) else -1
             length = next((lengths[size] for size in input.shape if isinstance(size, str)), None)
-            given.append(Given(input, input.feature in shared, column, *firsts.get(str(input.feature), (0, 0)), length))
+            first, per_row = firsts.get(str(input.feature), (0, 0))
+            given.append(Given(input, input.feature in shared, column, first, per_row, length))
         changed = {symbol: lengths[name].size for name, symbol in self.trace.lengths.items()}
         plan = partial(
             _planned, self.graph, [self._compiled.outputs[name] for name in request.outputs], shared, changed
@@ -213,7 +214,7 @@ class Network:
         return Program(request.outputs, plan, given, {name: number for number, name in enumerate(names)}, bags[0])
 
     def pack(self, weights: Weights, like: Weights | None = None) -> None:
-        """For the usual program, and for those that have run with the weights `like` these. Others pack on first use."""
+        """For the usual program, and those that have run with the weights `like` these. Others pack on first use."""
         compiled = self._compiled
         weights.since = next(compiled.uses)
         with compiled.listing:

@@ -132,7 +132,7 @@ class Program:
         threads: int,
         plain: bool = False,
     ) -> Ran:
-        """`workers` are for the context and for the rows. `sequence` is the lock's, from before the weights or any key was read."""
+        """`workers` are for the context and for the rows. `sequence` is the lock's, from before any read."""
         rows = len(batch.dense)
         code = self._codes.get((True, plain)) or self.code(rows > runtime.MOST_LONE_ROWS, plain)
         bound, size = weights.bound.get(code) or self._bound(code, weights), rows * self._row_bytes + 7 & -8
@@ -146,8 +146,8 @@ class Program:
                 Job(tables, code.foreign, weights, 1 if of_rows > 1 else threads) if in_python or code.foreign else None
             )
             revision, flags = run(
-                most, of_context, of_rows, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights, batch.dense, out,
-                tables.descriptors, tables.lock.address, sequence, id(job), in_python,
+                most, of_context, of_rows, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights,
+                batch.dense, out, tables.descriptors, tables.lock.address, sequence, id(job), in_python,
             )  # fmt: skip
             if job and job.error:
                 try:

@@ -34,8 +34,10 @@ from cpu_tbe.kernels.threads import NANOSECONDS_PER_WORKER, Threaded
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 
 # The first slots of a frame. The runtime sets those up to JOB, the weights have one, and the setup sets the rest.
-SLOT_NAMES = "zero scratch shared record context faults row count groups out rows job weights".split()
-SLOT_NAMES += "record_bytes context_bytes lone_bytes block_bytes shared_bytes board".split()
+SLOT_NAMES = (
+    "zero", "scratch", "shared", "record", "context", "faults", "row", "count", "groups", "out", "rows", "job",
+    "weights", "record_bytes", "context_bytes", "lone_bytes", "block_bytes", "shared_bytes", "board",
+)  # fmt: skip
 ZERO, SCRATCH, SHARED, RECORD, CONTEXT, FAULTS, ROW, COUNT, GROUPS, OUT, ROWS, JOB, SMALL_WEIGHTS = range(13)
 RECORD_BYTES, CONTEXT_BYTES, LONE_BYTES, BLOCK_BYTES, SHARED_BYTES, BOARD, LENGTHS = range(13, 20)
 # An instruction is one of these, a slot to set or a distance to jump, and three operands. A call's are its
@@ -165,7 +167,7 @@ def _plan_runs(job: _Job, initial: Ints, lengths: Ints, row: int, workers: int) 
 
 @native(inline=True, borrows=True)
 def _share(job: _Job, table: Ints, at: int, run: int, with_context: bool) -> tuple[int, int, int, int]:
-    """Of an input or a fetch in a run: its first row, its number of rows, the first's record, and the step to the next."""
+    """Of an input or a fetch in a run: its first row, how many it has, the first's record, and the step to the next."""
     frame = job.frames[run]
     if table[at, IS_SHARED]:
         return len(job.dense), int(with_context and not run), frame[CONTEXT], 0

@@ -1,4 +1,4 @@
-"""Each pass, and then the kernels, against the interpreter on the graph as traced. CPU_TBE_RANDOM_GRAPHS asks for more."""
+"""Each pass, and then the kernels, against the interpreter. CPU_TBE_RANDOM_GRAPHS asks for more graphs."""
 
 import os
 

@@ -291,7 +291,7 @@ class Product(Op):
         return "product" + (f" in {self.format}" if self.format != "fp32" else "") + " with relu" * self.relu
 
 
-def product(x: Value, y: Value, start: Value | None = None, op: Product = Product()) -> Value:  # noqa: B008
+def product(x: Value, y: Value, start: Value | None = None, op: Product = Product()) -> Value:
     if x.dtype != np.float32:
         total = reduce("add", apply("mul", x, y))
         return total if start is None else apply("add", start, total)

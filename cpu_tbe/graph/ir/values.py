@@ -172,7 +172,7 @@ def rewrite(
     sizes: Mapping[Symbol, Size] = {},
     stop: Callable[[Value], bool] = is_fixed,
 ) -> list[Value]:
-    """Builds the graph anew, from its inputs on. `rule` gets each value as it was and as it is now, and may replace it."""
+    """Builds the graph anew. `rule` gets each value as it was and as it is now, and may replace it."""
     done, sizes = dict[Value, Value](), dict(sizes)
     renamed = functools.cache(functools.partial(substituted, values=sizes))
     for old in in_order(roots, stop):

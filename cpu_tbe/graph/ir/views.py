@@ -75,8 +75,8 @@ class View(Op):
         if isinstance(x.op, Constant) and all(isinstance(size, int) for size in sizes):
             dense = View(tuple(axis if axis == PICKED else kept.index(axis) for axis in self.axes), self.steps)
             numbers: list[Any] = sizes
-            part = dense.evaluate(value, [x.op.array], tuple(numbers[: len(kept)]), numbers[len(kept) :])
-            return view(constant(part), value.shape, kept)
+            array = dense.evaluate(value, [x.op.array], tuple(numbers[: len(kept)]), numbers[len(kept) :])
+            return view(constant(array), value.shape, kept)
         if isinstance(x.op, Concat):
             axis, (first, stop) = x.op.axis, self.reads(value, value.box)[0][x.op.axis]
             for part, (low, high) in zip(x.args, itertools.pairwise(edges(x)), strict=True):

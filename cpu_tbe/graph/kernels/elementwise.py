@@ -74,7 +74,7 @@ class Elementwise:
         return names + ["faults", "rows", "problem"] * (CHECK in repr(self.expression))
 
     def emit(self, e: Emitter, table: Value, frame: Value) -> None:
-        _Emitting(e, self, read_arguments(e, self, table, frame)).all({name: None for name in self._moving})
+        _Emitting(e, self, read_arguments(e, self, table, frame)).all(dict.fromkeys(self._moving))
 
 
 class _Emitting:

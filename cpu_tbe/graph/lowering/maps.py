@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cpu_tbe.codegen.target import current_target
 from cpu_tbe.graph import runtime
 from cpu_tbe.graph.costs import picoseconds
-from cpu_tbe.graph.ir.arithmetic import Check, Map, fold
+from cpu_tbe.graph.ir.arithmetic import Check, Expression, Map, fold
 from cpu_tbe.graph.ir.sizes import Size
 from cpu_tbe.graph.ir.values import DType, Value
 from cpu_tbe.graph.kernels.base import FLOAT, LANES
@@ -77,11 +77,11 @@ def elementwise(
         values |= {f"{number} lane": stride, f"{number} step": place.group, f"{number} choices": count or 0}
         values |= {f"{number} term": terms.strides[number] if terms else 0, f"{number} choice": (0, *place.strides)[-1]}
 
-    def numbered(name: str | Check, *parts: object) -> tuple[object, ...]:
+    def numbered(name: str | Check, *parts: Expression) -> Expression:
         checks.extend([name] if isinstance(name, Check) else [])
         return (f"{CHECK}{len(checks) - 1}" if isinstance(name, Check) else name, *parts)
 
-    expression = fold(op.expression, lambda number: number, numbered)  # type: ignore[arg-type]
+    expression: Expression = fold(op.expression, lambda number: number, numbered)
     values |= {"size": across.size, "terms": terms.size if terms else 0, "problem": r.shared.problem(*checks)}
     values |= {"faults": slot(runtime.FAULTS), "rows": slot(runtime.COUNT)}
     kernel = Elementwise(expression, op.reduce, op.interleaved, tuple(operands), lanes, width, len(axes))

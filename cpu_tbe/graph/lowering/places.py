@@ -31,7 +31,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Place:
-    """All in bytes. A value of a block has a `lane` from each row to the next, and a `group` from each 16 to the next."""
+    """All in bytes. In a block, `lane` leads from each row to the next, and `group` from each 16 to the next."""
 
     buffer: Buffer | None
     offset: Size  # with no buffer, the address

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from cpu_tbe.graph.ir.arithmetic import TAKE, Expression, Map, fold, operands_of
 from cpu_tbe.graph.ir.functions import FUNCTIONS
@@ -66,7 +67,8 @@ def _inlined(value: Value, inline: set[Value]) -> Value:
         inner = operands_of(arg)
         if sum(uniform(x) is None for x in {*operands, *inner, *value.args}) > _MOST_OPERANDS:
             return operand(arg)
-        return fold(op.expression, lambda at: operand(inner[at]), lambda *part: part)
+        fused: Expression = fold(op.expression, lambda at: operand(inner[at]), lambda *part: cast(Expression, part))
+        return fused
 
     expression = fold(value.op.expression, expanded, lambda *part: part)
     if len(_functions(expression)) > _MOST_FUNCTIONS:
@@ -86,9 +88,9 @@ def fuse(roots: Sequence[Value]) -> list[Value]:
             return value
         fused = _inlined(inner, inline)
         op = under(fused).op
-        if old in kernels and isinstance(op, Map):
-            if len(kernels[old]) == 1 or _is_cheap(op.expression) or (old.is_cheap and has_two_lengths(old)):
-                inline.add(under(fused))
+        is_mask = old.is_cheap and has_two_lengths(old)
+        if old in kernels and isinstance(op, Map) and (len(kernels[old]) == 1 or _is_cheap(op.expression) or is_mask):
+            inline.add(under(fused))
         return fused if inner is value else value.rebuilt([fused])
 
     return rewrite(roots, rule)

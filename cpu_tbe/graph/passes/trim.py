@@ -71,7 +71,7 @@ def _size(value: Value, high: Size) -> Size:
 
 
 def live_range(value: Value, box: Box, scope: Scope) -> tuple[Size, Size] | None:
-    """Along the axis that it reduces, for the part of its result in `box`, by the masks of that scope or a wider one."""
+    """Along the axis that it reduces, for the part of its result in `box`, by masks of that scope or a wider one."""
     size, masks = value.loops[-1], [mask for mask in masks_of(value) if under(mask).scope <= scope]
     if any(under(mask).scope is Scope.CONTEXT and mask.reads_inputs for mask in masks):
         masks = [mask for mask in masks if under(mask).scope is not Scope.ROW]  # so that shared keys stay shared

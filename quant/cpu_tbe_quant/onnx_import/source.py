@@ -323,7 +323,8 @@ def _is_mask(tensor: StoredTensor) -> bool:
     if rows != columns or rows < 2 or math.prod(tensor.shape) != rows * columns or rows > _LARGEST_MASK:
         return False
     others = (values := tensor.values())[values != 0]
-    return 0 < len(others) < values.size and bool((others <= MASKED).all() or (len(others) > rows and (others == 1).all()))
+    are_ones = len(others) > rows and (others == 1).all()
+    return 0 < len(others) < values.size and bool(are_ones or (others <= MASKED).all())
 
 
 def open_source(path: Path) -> Source:

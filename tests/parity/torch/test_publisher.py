@@ -333,12 +333,19 @@ class Tied(nn.Module):
         return self.items(item) @ self.items.weight.T
 
 
-@pytest.mark.parametrize(("name", "message"), [("tied", "also uses it whole"), ("file", "came from ONNX")])
-def test_a_snapshot_that_an_update_could_make_wrong_is_refused(server, name, message):
-    with cpu_tbe.Client(server.url, name) as client:
+def test_an_update_reaches_a_tied_output_layer(server):
+    with cpu_tbe.Client(server.url, "tied") as client:
         publisher = Publisher(module := Tied(), client)
         module.items.weight.data[2] += 1
-        with pytest.raises(cpu_tbe.InvalidInput, match=message):
+        assert publisher.publish().rows == 1
+        assert_close(client.predict({"item": [1, 2]}).predictions, module(torch.tensor([1, 2])))
+
+
+def test_a_snapshot_that_an_update_could_make_wrong_is_refused(server):
+    with cpu_tbe.Client(server.url, "file") as client:
+        publisher = Publisher(module := Tied(), client)
+        module.items.weight.data[2] += 1
+        with pytest.raises(cpu_tbe.InvalidInput, match="came from ONNX"):
             publisher.publish()
 
 
