@@ -97,7 +97,7 @@ class Case:
         return any(re.match(pattern, self.name) for pattern in REFUSED)
 
 
-# Those that ONNX tests only on sequences, or as parts of other tests, are in test_tracing.py.
+# Those that ONNX tests only on sequences, or as parts of other tests, are in the parity tests.
 NAMES = sorted(
     name for name in OPERATIONS if onnx.defs.has(name) and "Sequence" not in name.removeprefix("ReverseSequence")
 )

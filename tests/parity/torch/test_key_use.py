@@ -11,7 +11,8 @@ from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.definition import FOREIGN, Graph, Input, Node, OnnxPart, Output, Port
 from cpu_tbe.graph.key_use import KeyedFeature, TableNeedsKeys, linked_tables
 from cpu_tbe.graph.tracing.trace import trace
-from tests.graph.exports import exported, graph_of
+from tests.graph.exports import graph_of
+from tests.parity.torch.exporters import exported
 
 ROWS = 40
 EXAMPLE = {"h": np.ones((3, 6), "i8"), "i": np.ones(3, "i8"), "c": np.ones(3, "i8")}

@@ -11,7 +11,8 @@ from torch import nn
 from cpu_tbe.graph.tracing.trace import trace
 from cpu_tbe_quant.onnx_import.embedding_bags import as_masked_rows, read_embedding_bags
 from cpu_tbe_quant.onnx_import.source import read_source, walk
-from tests.graph.exports import exported, graph_of, interpreted
+from tests.graph.exports import graph_of, interpreted
+from tests.parity.torch.exporters import exported
 
 FLAT = {"ids": np.array([1, 2, 0, 4, 5, 6, 7]), "offsets": np.array([0, 2, 2, 7]), "w": np.arange(7, dtype="f4")}
 GRID = {

@@ -14,7 +14,8 @@ from cpu_tbe.graph.definition import MixesSamples
 from cpu_tbe.graph.ir.arithmetic import Refused
 from cpu_tbe.graph.tracing.trace import MAX_SAMPLE_VALUES as ANY
 from cpu_tbe.graph.tracing.trace import trace
-from tests.graph.exports import THOROUGH, compiled, exported, graph_of, interpreted
+from tests.graph.exports import THOROUGH, compiled, graph_of, interpreted
+from tests.parity.torch.exporters import exported
 
 ITEMS, DIM, POSITIONS = 30, 8, 64
 
