@@ -15,6 +15,7 @@ import xxhash
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.graph import passes
 from cpu_tbe.graph.definition import FOREIGN, Graph, Input, MixesSamples, Unsupported
+from cpu_tbe.graph.ir.arithmetic import Refused
 from cpu_tbe.graph.ir.leaves import Read
 from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, largest
 from cpu_tbe.graph.ir.values import DType, Value, in_order, is_fixed
@@ -72,7 +73,10 @@ def traced(graph: Graph, tensors: Mapping[str, Array]) -> Trace:
 def _planned(
     graph: Graph, roots: Sequence[Value], shared: frozenset[str | int], lengths: Mapping[Symbol, Size], plain: bool
 ) -> list[Value]:
-    *_, (_, values) = passes.run_passes(passes.for_one_kind(graph, shared, lengths, plain), roots)
+    try:
+        *_, (_, values) = passes.run_passes(passes.for_one_kind(graph, shared, lengths, plain), roots)
+    except Refused:  # some query has no key in any row
+        *_, (_, values) = passes.run_passes(passes.for_one_kind(graph, shared, lengths, plain=True), roots)
     return values
 
 

@@ -45,7 +45,7 @@ RETRY = Check("an assumption of the fast plan does not hold")  # such a row runs
 
 
 class Refused(Exception):
-    """The interpreter's row failed a check."""
+    """The interpreter's row failed a check; or, while the fast plan is made, every row would fail its assumption."""
 
 
 Expression: TypeAlias = int | tuple[Any, ...]  # an operand's number, or a function and its expressions
@@ -193,6 +193,8 @@ def _simpler(value: Value) -> Value | None:
     known = [uniform(arg) for arg in args]
     if name == "where":
         return args[1] if args[1] is args[2] else None if known[0] is None else args[1 if known[0] else 2]
+    if name == RETRY and known[1] is False:
+        raise Refused(RETRY)  # now, because what it guards is a constant too, and would drop out with the check
     if isinstance(name, Check):
         return args[0] if known[1] else None
     if name == TAKE:

@@ -1,14 +1,16 @@
 """Softmax becomes maps and reductions, in which a masked key is exactly nothing, however the mask was spelled.
 
-That is what the source gives as long as a query has some key that is not masked. A row that needs a query with none
-runs again by the plain plan, which leaves masks as they are.
+That is what the source gives as long as a query has some key that is not masked, and scores far above the others.
+A row that needs any other query runs again by the plain plan, which leaves masks as they are.
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from cpu_tbe.graph.ir.arithmetic import (
     RETRY,
+    Map,
     Product,
     apply,
     function_of,
@@ -22,9 +24,10 @@ from cpu_tbe.graph.ir.leaves import Constant
 from cpu_tbe.graph.ir.sequences import Along
 from cpu_tbe.graph.ir.sizes import largest, typical
 from cpu_tbe.graph.ir.values import BOOL, Value, in_order, make, rewrite
-from cpu_tbe.graph.ir.views import Reshape, arranged, filled, under, uniform, varying_axes, with_axis
+from cpu_tbe.graph.ir.views import PICKED, Reshape, View, arranged, filled, under, uniform, varying_axes, with_axis
 
 MASKED = -1e4  # a score that is set to this or less, or has that much added, stands for a key that is left out
+_LARGEST_TOP = 1e3  # in magnitude, of a query's best score, for MASKED to be nothing beside it
 FEWEST_MASKED_KEYS = 24  # where all queries have one mask, fewer are not worth skipping
 FEWEST_TILED_QUERIES = 64
 
@@ -71,6 +74,27 @@ def depends_on_query(live: Value) -> bool:
     return any(live.shape[axis] != 1 for axis in varying_axes(live) if axis != len(live.shape) - 1)
 
 
+def _is_reduced_over_keys(softmax: Value, users: Mapping[Value, list[Value]], roots: Collection[Value]) -> bool:
+    """Whether each use takes all of a query's keys together. Any other could skip a query, and so its check."""
+    seen = [(softmax, len(softmax.shape) - 1)]
+    for value, keys in seen:
+        if value in roots:
+            return False
+        for user in users[value]:
+            op, axis = user.op, keys
+            if isinstance(op, View):
+                axis = op.axes[keys]
+                if axis == PICKED or user.shape[axis] != value.shape[keys] or op.axes.count(axis) > 1:
+                    return False
+            elif isinstance(op, Reshape) and not op.axis <= keys <= op.axis + (not op.splits):
+                axis += (keys > op.axis) * (1 if op.splits else -1)
+            elif not isinstance(op, Map | Product) or (len(user.loops) > len(user.shape)) != (keys == len(user.shape)):
+                return False
+            if axis < len(user.shape) and (user, axis) not in seen:
+                seen.append((user, axis))
+    return True
+
+
 def _expanded(scores: Value, masks: bool) -> tuple[Value, bool]:
     """And whether it is checked, and so is never NaN."""
     axis, keys = len(scores.shape) - 1, scores.shape[-1]
@@ -79,17 +103,22 @@ def _expanded(scores: Value, masks: bool) -> tuple[Value, bool]:
         raised, live = apply("exp", apply("sub", scores, reduce_in_place("max", scores, axis))), None
     else:
         top = reduce("max", apply("where", live, x, -math.inf))
-        top = with_axis(apply(RETRY, top, apply("less", apply("abs", top), math.inf)), axis, keys)
+        top = with_axis(apply(RETRY, top, apply("less", apply("abs", top), _LARGEST_TOP)), axis, keys)
         raised = apply("where", live, apply("exp", apply("sub", x, top)), 0)
     return apply("mul", raised, apply("div", 1, reduce_in_place("add", raised, axis))), bool(live)
 
 
 def expand_softmax(roots: Sequence[Value], masks: bool) -> list[Value]:
     is_checked: dict[Value, bool] = {}  # for each softmax
+    users = defaultdict[Value, list[Value]](list)
+    for user in in_order(roots):
+        for arg in user.args:
+            users[arg].append(user)
 
-    def rule(_: Value, value: Value) -> Value:
+    def rule(old: Value, value: Value) -> Value:
         if isinstance(value.op, Along) and value.op.kind == "softmax":
-            result, checked = _expanded(value.args[0], masks)
+            may_skip = masks and _is_reduced_over_keys(old, users, roots)
+            result, checked = _expanded(value.args[0], may_skip)
             is_checked[under(result)] = checked
             return result
         if function_of(value) == "differs" and value.args[0] is value.args[1] and is_checked.get(under(value.args[0])):
