@@ -106,7 +106,7 @@ class RandomGraph:
         batch = g.Reshape(g.Range(0, g.Squeeze(g.Shape(x, end=1)), 1), [-1, 1, 1])
         hot = g.OneHot(g.Squeeze(at, [2]), m, np.array([0.0, 1.0]))
         forms = [
-            g.GatherElements(x, g.Expand(g.Sub(at, m), [1, 1, n]), axis=1),
+            g.GatherElements(x, g.Expand(at, [1, 1, n]), axis=1),
             g.GatherND(x, g.Concat(batch, at, axis=2)),
         ]
         return self.pick([*forms, g.MatMul(hot, x)]), 1, n

@@ -86,7 +86,7 @@ def test_files(model, kind, tmp_path):
 
 @pytest.mark.parametrize("columns", [COLUMNS, pa.table(COLUMNS).to_pydict(), pa.table(COLUMNS).to_pylist()])
 def test_from_the_client_to_v1(model, columns, monkeypatch):
-    monkeypatch.setattr(model, "needs", lambda _: model.encoder.everything)  # its graph does not read `time`
+    monkeypatch.setattr(model._requests, "needs", lambda _: model.encoder.everything)  # its graph does not read `time`
     body, _ = RawRequest(dict).body(raw_columns(columns, None), True, {}, ())
     query, _, _ = finish(parse_body(model, Limits(), PREDICT, body))
     assert doubles(query.batch) == VALUES.tolist()

@@ -242,7 +242,7 @@ def test_a_stored_graph_cannot_read_other_files(tmp_path, monkeypatch):
         ({"name": "users"}, "unknown input 'users'; did you mean 'user'?"),
         ({"shape": (1, 4)}, "export axis 0 as dynamic"),
         ({"shape": ("batch", 5)}, "the model gives it 4 floats"),
-        ({"outputs": 2}, "one score for each"),
+        ({"outputs": 2}, "one value for each"),
     ],
 )
 def test_onnx_graphs_that_do_not_fit(tmp_path, options, message):

@@ -11,6 +11,7 @@ import xxhash
 
 import cpu_tbe
 from cpu_tbe.batch.metrics import auc
+from cpu_tbe.graph import network
 from cpu_tbe.graph.tracing.operations import OPERATIONS
 from tests.quant.commands import converted, normal, refused, run, write_csv
 from tests.quant.onnx_models import DIM, ROWS, Graph, assert_same, exact, ids, in_onnxruntime, ranker, ranker_rows
@@ -252,6 +253,7 @@ def test_the_proof_notices_a_fault_that_random_rows_would_miss(op, wrong, tmp_pa
     path = g.save(tmp_path, y=gated, z=g.Sigmoid(g.Add(g.Abs(rows), 40.0)))
     exact(path)
     monkeypatch.setitem(OPERATIONS, op, wrong)
+    monkeypatch.setattr(network, "_compiled", {})  # so that the right trace and the wrong one are never shared
     assert "on a generated row" in refused(path)
 
 
