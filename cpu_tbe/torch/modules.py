@@ -80,7 +80,12 @@ class TableBatchedEmbeddings(torch.nn.Module):  # type: ignore[misc]
             all_ids, all_rows = parts.setdefault(table.name, ([], []))
             all_ids.append(ids)
             all_rows.append(rows[:, :size])
-        self.tbe.update({name: (np.concatenate(ids), np.concatenate(rows)) for name, (ids, rows) in parts.items()})
+        self.tbe.update(
+            {
+                name: {"ids": np.concatenate(ids), "rows": np.concatenate(rows), "format": self.tbe.tables[name].format}
+                for name, (ids, rows) in parts.items()
+            }
+        )
 
 
 class _Collection(torch.nn.Module):  # type: ignore[misc]

@@ -338,7 +338,8 @@ def test_an_update_reaches_a_tied_output_layer(server):
         publisher = Publisher(module := Tied(), client)
         module.items.weight.data[2] += 1
         assert publisher.publish().rows == 1
-        assert_close(client.predict({"item": [1, 2]}).predictions, module(torch.tensor([1, 2])))
+        expected = module(torch.tensor([1, 2])).detach()
+        np.testing.assert_allclose(client.predict({"item": [1, 2]}).predictions, expected, atol=0.1)  # int8
 
 
 def test_a_snapshot_that_an_update_could_make_wrong_is_refused(server):
