@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cpu_tbe
+from cpu_tbe.torch import exporting
 from tests.parity.torch.test_convert import Lambda, assert_close, live
 from tests.parity.torch.usual_models import randint
 from tests.quant.commands import converted, normal, refused, run
@@ -173,7 +174,10 @@ def test_each_items_genres_follow_its_key(tmp_path):
     )
 
 
-def test_side_features_follow_a_key(tmp_path):
+@pytest.mark.parametrize("exporter", exporting.EXPORTERS)
+def test_side_features_follow_a_key(exporter, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "EXPORTERS", {exporter: exporting.EXPORTERS[exporter]})
+
     def forward(self, x):
         return (self.emb(torch.arange(ITEMS)) + self.side(self.facts))[x]
 

@@ -28,7 +28,7 @@ def exporter(request, monkeypatch):
 
 @pytest.fixture
 def torchscript(monkeypatch):
-    monkeypatch.delitem(exporting.EXPORTERS, "torch.export")
+    monkeypatch.setattr(exporting, "EXPORTERS", {"TorchScript": exporting.with_torchscript})
 
 
 def module_of(forward, **parts):
