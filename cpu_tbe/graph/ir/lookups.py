@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import numpy as np
-
 from cpu_tbe.graph.ir.arithmetic import Map, Product, apply, take
-from cpu_tbe.graph.ir.leaves import Constant, Count, number, positions
+from cpu_tbe.graph.ir.leaves import Count, number, positions
 from cpu_tbe.graph.ir.sizes import Scope, symbols_of
-from cpu_tbe.graph.ir.values import FLOAT32, INT64, Box, Op, Value, in_order, make
+from cpu_tbe.graph.ir.values import FLOAT32, Box, Op, Value, in_order, make
 from cpu_tbe.graph.ir.views import Concat, Reshape, View, arranged, replaced, varying_axes, view
 
 NO_ROW = -(2**63)  # an id that reads zeros. A missing value stays this, whatever is added to it on the way
@@ -87,8 +85,6 @@ def selected(x: Value, axis: int, index: Value, early: bool) -> Value:
     shape, more = replaced(x.shape, axis, *index.shape), len(index.shape) - 1
     if isinstance(x.op, Count):
         return apply("add", index, view(number(x.starts[0]), shape, ()))
-    if isinstance(x.op, Constant) and x.dtype == INT64 and np.array_equal(x.op.array, np.arange(x.op.array.size)):
-        return index  # an exporter folded the count
     if isinstance(x.op, View) and (early or axis not in x.op.axes) and x.op.axes.count(axis) < 2:
         axes, starts, steps = tuple(other + more * (other > axis) for other in x.op.axes), x.starts, x.op.steps
         if axis not in x.op.axes:

@@ -13,6 +13,7 @@ from cpu_tbe.graph.passes.layers import choose_formats, fold_into_layers
 from cpu_tbe.graph.passes.layout import lay_out
 from cpu_tbe.graph.passes.missing import follow_missing
 from cpu_tbe.graph.passes.need import keep_needed
+from cpu_tbe.graph.passes.pairs import skip_unpicked_pairs
 from cpu_tbe.graph.passes.precise import make_thresholds_precise
 from cpu_tbe.graph.passes.reorder import reorder
 from cpu_tbe.graph.passes.share import share
@@ -30,6 +31,7 @@ def for_every_request(graph: Graph, no_row: Collection[str]) -> dict[str, Pass]:
         "layers": fold_into_layers,
         "formats": partial(choose_formats, graph=graph),
         "bags": sum_rows_as_fetched,
+        "pairs": skip_unpicked_pairs,
     }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from cpu_tbe.graph.definition import LOOKUP, TABLE, MixesSamples, Unsupported
 from cpu_tbe.graph.ir import arithmetic, lookups, views
 from cpu_tbe.graph.ir.functions import neutral
-from cpu_tbe.graph.ir.leaves import Count, number, positions
+from cpu_tbe.graph.ir.leaves import Constant, Count, number, positions
 from cpu_tbe.graph.ir.sizes import Size, at_most, product
 from cpu_tbe.graph.ir.values import INT64
 from cpu_tbe.graph.tracing.known import is_known, known, numbers
@@ -68,6 +68,8 @@ def gathered(t: Tracer, x: Tensor, index: Tensor, axis: int) -> Tensor:
         raise MixesSamples("it gives each row the positions of every other")
     size, inner = x.shape[axis], index.value
     groups = views.replaced(x.groups, axis, *index.groups)
+    if of_tables and isinstance(inner.op, Constant) and np.array_equal(inner.op.array, np.arange(inner.op.array.size)):
+        inner = positions(inner.op.array.size)  # an exporter folded it
     count: Size
     if not inner.shape and is_known(Tensor(inner, ())):
         (first,) = numbers(Tensor(inner, ()), "index")
