@@ -53,7 +53,7 @@ class Program:
         shared_bags: int,
     ) -> None:
         self.shared_bags = shared_bags  # how many of the batch's features are in its context
-        self.outputs, self._plan, self.given, self._features = tuple(names), plan, given, features
+        self._plan, self.given, self._features = plan, given, features
         self._plans, self._codes, self._compiling = (
             {False: plan(False)},
             dict[tuple[bool, bool], Code](),

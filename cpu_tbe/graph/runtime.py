@@ -25,8 +25,8 @@ from cpu_tbe.codegen.intrinsics import (
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.graph.ir.lookups import NO_ROW
-from cpu_tbe.graph.kernels.base import FAULT_BYTES, FLOAT, LANES, LINE, SLOT_BITS
-from cpu_tbe.graph.team import call_together, dismiss, follow_leader, new_board
+from cpu_tbe.graph.kernels.base import FAULT_BYTES, FLOAT, LANES, LINE
+from cpu_tbe.graph.team import call_together, dismiss, follow_leader, new_board, operand_value
 from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_BYTES, OUT_STRIDE, pool_bags
 from cpu_tbe.kernels.resolve import ID_LIMIT, PADDING
 from cpu_tbe.kernels.sequence import TORN, end_read
@@ -73,11 +73,6 @@ class _Job(NamedTuple):
     runs: Ints
 
 
-@native(inline=True, borrows=True)
-def _value(frame: Ints, operand: int) -> int:
-    return int(frame[operand & (1 << SLOT_BITS) - 1] + (operand >> SLOT_BITS))
-
-
 @native(borrows=True)
 def _follow(code: Ints, at: int, frame: Ints) -> None:
     while code[at, 0] != STOP:
@@ -90,9 +85,9 @@ def _follow(code: Ints, at: int, frame: Ints) -> None:
             if frame[COUNT] == 1 and load_int64(frame[FAULTS]):
                 return
         else:
-            x, y = _value(frame, code[at, 2]), _value(frame, code[at, 3])
+            x, y = operand_value(frame, code[at, 2]), operand_value(frame, code[at, 3])
             if opcode == MULTIPLY_ADD:
-                frame[target] = x * y + _value(frame, code[at, 4])
+                frame[target] = x * y + operand_value(frame, code[at, 4])
             elif opcode == SKIP_UNLESS_LESS:
                 at += 0 if x < y else target - 1
             elif opcode == MEASURE:
@@ -182,7 +177,7 @@ def _copy_inputs(job: _Job, runs: int, with_context: bool) -> None:
             if not element:
                 continue
             first, rows, record, step = _share(job, job.inputs, at, run, with_context)
-            to, bag = record + _value(job.frames[run], job.inputs[at, AT]), _bag(job, at, first)
+            to, bag = record + operand_value(job.frames[run], job.inputs[at, AT]), _bag(job, at, first)
             for row in range(rows):
                 if column >= 0:
                     copy_bytes(to + row * step, address(job.dense[first + row if step else 0]) + FLOAT * column, FLOAT)
@@ -201,13 +196,13 @@ def _count_fetches(job: _Job, stage: int, runs: int, with_context: bool) -> tupl
         for at in range(len(job.fetches)):
             first, rows, _, _ = _share(job, job.fetches, at, run, with_context)
             if job.fetches[at, STAGE] == stage and rows:
-                size = _value(job.frames[run], job.fetches[at, SIZE])
+                size = operand_value(job.frames[run], job.fetches[at, SIZE])
                 segments, bags = segments + min(size, rows), bags + size * rows
                 if job.fetches[at, IS_POOLED]:
                     bag = _bag(job, job.fetches[at, INPUT], first)
                     ids += job.offsets[bag + rows] - job.offsets[bag]
                 else:
-                    ids += size * rows * _value(job.frames[run], job.fetches[at, BAG])
+                    ids += size * rows * operand_value(job.frames[run], job.fetches[at, BAG])
     return segments, bags, ids
 
 
@@ -232,7 +227,7 @@ def _list_fetches(
             if job.fetches[at, STAGE] != stage or not rows:
                 continue
             fetch = job.fetches[at]
-            feature, size, bag = fetch[TBE_FEATURE], _value(frame, fetch[SIZE]), _value(frame, fetch[BAG])
+            feature, size, bag = fetch[TBE_FEATURE], operand_value(frame, fetch[SIZE]), operand_value(frame, fetch[BAG])
             source, apart, width, limit = record, step, plan[feature, OUT_BYTES], plan[feature, ID_LIMIT]
             given = _bag(job, fetch[INPUT], first) if fetch[INPUT] >= 0 else 0
             if fetch[INPUT] >= 0:
@@ -241,13 +236,15 @@ def _list_fetches(
                     8 * (job.offsets[given + 1] - job.offsets[given]),
                 )
             source, by_row, no_row = (
-                source + _value(frame, fetch[IDS]),
+                source + operand_value(frame, fetch[IDS]),
                 size > rows,
                 PADDING if fetch[SKIPS] else NO_ROW,
             )
             for outer in range(min(size, rows)):
                 segments[segment, FEATURE], segments[segment, BAGS] = feature, max(size, rows)
-                segments[segment, OUT_AT] = record + _value(frame, fetch[AT]) + outer * (step if by_row else width)
+                segments[segment, OUT_AT] = (
+                    record + operand_value(frame, fetch[AT]) + outer * (step if by_row else width)
+                )
                 segments[segment, OUT_STRIDE], segment = width if by_row else step, segment + 1
                 if fetch[IS_POOLED]:
                     start, total = job.offsets[given], job.offsets[given + rows] - job.offsets[given]

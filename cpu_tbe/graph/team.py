@@ -75,9 +75,13 @@ def dismiss(board: Ints) -> None:
 
 
 @native(inline=True, borrows=True)
+def operand_value(frame: Ints, operand: int) -> int:
+    return int(frame[operand & (1 << SLOT_BITS) - 1] + (operand >> SLOT_BITS))
+
+
+@native(inline=True, borrows=True)
 def _argument(arguments: int, number: int, frame: Ints) -> int:
-    word = load_int64(arguments + 8 * number)
-    return int(frame[word & (1 << SLOT_BITS) - 1] + (word >> SLOT_BITS))
+    return operand_value(frame, load_int64(arguments + 8 * number))
 
 
 @native(borrows=True)

@@ -158,15 +158,17 @@ class Executor:
 
     def _workers(self, batch: Batch, program: Program) -> tuple[int, int]:
         """For the context, and for the rows."""
-        _, row, shared, lone = program.fixed_cost or self._cost(batch, program)
+        _, row, shared, lone = self._cost(batch, program)
         of_rows = lone // 2 if batch.size == 1 else row * batch.size
         return workers_for(shared // 2, self._threads), workers_for(of_rows, self._threads)
 
     def _nanoseconds(self, batch: Batch, program: Program) -> int:
-        shared, row, *_ = program.fixed_cost or self._cost(batch, program)
+        shared, row, *_ = self._cost(batch, program)
         return shared + batch.size * row
 
     def _cost(self, batch: Batch, program: Program) -> list[int]:
+        if program.fixed_cost:
+            return program.fixed_cost
         lengths = {}
         for given in program.given:
             if given.length and given.length.name not in lengths:
