@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow test-arm64 parity lint bench
+.PHONY: demo test test-slow test-arm64 parity lint docs reference bench
 
 demo: .venv/core
 	$(BIN)/cpu-tbe demo
@@ -27,6 +27,13 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The manual as a site, in build/site. A broken link fails it.
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
+
+reference: .venv/dev
+	$(BIN)/python docs/tools/generate_reference.py
 
 bench: .venv/peers
 	$(BIN)/cpu-tbe bench lookup

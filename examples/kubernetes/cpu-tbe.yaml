@@ -1,4 +1,4 @@
-# One server with durable updates. docs/deployment.md says how to build the image and make the secret.
+# One server with durable updates. docs/guides/serve.md says how to build the image and make the secret.
 # Each pod keeps its own updates, so before raising `replicas`, give them a stream to follow: --follow=redis://...
 apiVersion: v1
 kind: Service
@@ -57,7 +57,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: server
-          image: cpu-tbe:0.1.0  # as you pushed it
+          image: registry.example.com/cpu-tbe:TAG  # as you pushed it
           args: [serve, /models/ctr, --workers=2, --watch=30]
           env:
             - name: CPU_TBE_WRITE_TOKEN

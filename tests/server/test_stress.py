@@ -222,7 +222,7 @@ def test_connections_leave_descriptors_for_everything_else(roots, tmp_path):
 
 def documented_bytes(columns):
     """The formula in the docs, less the idle worker."""
-    text = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/guides/serve.md").read_text()
     formula = re.search(r"```text\n(.*?)```", text.partition("## Memory")[2], re.DOTALL)[1]
     names = {name.split("-")[name.startswith("json")]: value for name, value in LIMITS.items()}
     names |= {"MiB": MIB, "idle": 0, "columns": columns}

@@ -1,1 +1,1 @@
-"""Tables split over shards, in this process or in Ray actors. docs/sharding.md describes them."""
+"""Tables split over shards, in this process or in Ray actors. docs/guides/scale.md describes them."""

@@ -181,5 +181,5 @@ def test_a_live_module_converts_by_whichever_exporter_can_take_it(name, tmp_path
 
 def test_every_model_is_here_and_in_the_docs():
     assert {*ranking.__all__, *multi_task.__all__, *matching.__all__} <= {*MODELS, "MIND", "YoutubeSBC"}
-    words = (Path(__file__).parents[3] / "docs/importing.md").read_text().replace(",", " ").split()
+    words = (Path(__file__).parents[3] / "docs/guides/bring-a-model.md").read_text().replace(",", " ").split()
     assert {name.split()[0] for name in MODELS} <= {*words}
