@@ -18,6 +18,7 @@ from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.kernels.resolve import PADDING, PRUNED
 from cpu_tbe.kernels.top_k import NO_ROW
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints, as_count, as_floats, as_integers
+from cpu_tbe.system.stages import SEARCH, mark
 
 Metric: TypeAlias = Literal["dot", "cosine"]
 METRICS: tuple[Metric, ...] = ("dot", "cosine")
@@ -171,6 +172,7 @@ class Search:
 
     def run(self, queries: Floats, threads: int) -> Found:
         """The caller keeps writers out."""
+        mark(SEARCH)
         table, key_map, unmatched = self._table, self._table.key_map, list[Keys]()
         never = key_map.reserved if key_map else _NO_ROWS  # their keys are placeholders
         excluded = [

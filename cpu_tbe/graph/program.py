@@ -22,6 +22,7 @@ from cpu_tbe.graph.lowering.code import Code, Given, build_code
 from cpu_tbe.graph.onnx_runtime import session_of
 from cpu_tbe.graph.weights import Bound, Weights
 from cpu_tbe.system.arrays import Array, Floats, Ints, address_of
+from cpu_tbe.system.stages import LOOKUP, current_clock
 
 _BYTES_PER_VALUE = 1000  # that a plan keeps in Python, roughly
 _BYTE = np.dtype(np.uint8)
@@ -145,7 +146,7 @@ class Program:
             job = (
                 Job(tables, code.foreign, weights, 1 if of_rows > 1 else threads) if in_python or code.foreign else None
             )
-            revision, flags = run(
+            revision, flags, fetching = run(
                 most, of_context, of_rows, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights,
                 batch.dense, out, tables.descriptors, tables.lock.address, sequence, id(job), in_python,
             )  # fmt: skip
@@ -157,6 +158,8 @@ class Program:
             if revision != runtime.GAVE_UP:
                 break
             in_python = True  # which names what is wrong
+        if clock := current_clock.get():
+            clock.move(fetching * 1e-9, LOOKUP)
         outputs = {}
         for name, dtype, width, start in self._outputs:
             outputs[name] = np.ndarray(rows if width == 1 else (rows, width), dtype, out, rows * start)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from cpu_tbe.codegen.clock import monotonic_nanoseconds
 from cpu_tbe.codegen.intrinsics import (
     address,
     bits_double,
@@ -397,23 +398,25 @@ def _flags(outputs: Ints, faults: Ints, out: Bytes) -> int:
 def _run_chunk(
     job: _Job, plan: Ints, runs: int, with_context: bool, of_context: int, workers: int, counters: int, sequence: int,
     in_python: bool, _alive: tuple[Bytes, Bytes],
-) -> int:  # fmt: skip
-    """The revision, TORN or GAVE_UP. No write can overtake the last stage."""
+) -> tuple[int, int]:  # fmt: skip
+    """The revision, TORN or GAVE_UP; and the nanoseconds that lookups took. No write can overtake the last stage."""
     _copy_inputs(job, runs, with_context)
-    stages, revision = (len(job.settings) - STAGES) // 3, 0
+    stages, revision, fetching = (len(job.settings) - STAGES) // 3, 0, 0
     for stage in range(stages):
         revision = end_read(counters, sequence)
         if revision == TORN:
-            return TORN
+            return TORN, fetching
         if with_context and job.settings[STAGES + 3 * stage] >= 0:
             _run_routines(job, stage, 0, of_context)
         if job.faults[-1, 0]:
             break
         if job.settings[STAGES + 3 * stage + 1] >= 0:
             _run_routines(job, stage, runs, workers)
+        start = monotonic_nanoseconds()
         if not _fetch(job, plan, stage, runs, with_context, workers, in_python):
-            return GAVE_UP
-    return revision
+            return GAVE_UP, fetching
+        fetching += monotonic_nanoseconds() - start
+    return revision, fetching
 
 
 def join_tables(code: Ints, settings: Ints, inputs: Ints, fetches: Ints, outputs: Ints) -> Ints:
@@ -446,8 +449,8 @@ def _run(
     sequence: int,
     python_job: int,
     in_python: bool,
-) -> tuple[int, int]:
-    """The revision, TORN or GAVE_UP; and flags. `out` takes each output's rows, and ends with the faults."""
+) -> tuple[int, int, int]:
+    """(the revision, TORN or GAVE_UP; flags; the lookups' nanoseconds). `out` takes the outputs, then the faults."""
     code, settings, inputs, fetches = _table(tables, 0), _table(tables, 1)[0], _table(tables, 2), _table(tables, 3)
     of_context, workers = min(threads, context_workers), min(threads, row_workers)
     rows, symbols = len(dense), settings[LENGTH_COUNT]
@@ -457,7 +460,7 @@ def _run(
     frames, runs = np.empty((most, len(initial)), np.int64), np.empty((most, 3), np.int64)
     job = _Job(code, settings, inputs, fetches, ids, offsets, weights, dense, faults, frames, runs)
     _measure(job, lengths)
-    row, revision, context = 0, end_read(counters, sequence), np.empty(0, np.uint8)
+    row, revision, context, fetching = 0, end_read(counters, sequence), np.empty(0, np.uint8), 0
     while row < rows and revision >= 0 and not faults[rows, 0]:
         count, size, row = _plan_runs(job, initial, lengths, row, workers)
         if not count:
@@ -471,10 +474,11 @@ def _run(
             frame[SHARED] = address(context) + LINE - 1 & -LINE
             frame[CONTEXT], frame[FAULTS] = frame[SHARED] + frame[SHARED_BYTES], address(faults) + FAULT_BYTES * rows
             frame[COUNT], frame[OUT], frame[ROWS], frame[JOB] = 1, address(out), rows, python_job
-        revision = _run_chunk(
+        revision, nanoseconds = _run_chunk(
             job, plan, count, with_context, of_context, workers, counters, sequence, in_python, (records, context)
         )
-    return revision, _flags(_table(tables, 4), faults, out)
+        fetching += nanoseconds
+    return revision, _flags(_table(tables, 4), faults, out), fetching
 
 
 _INTS = readonly("int64")

@@ -23,6 +23,7 @@ from cpu_tbe.model.faults import fault_of, not_finite
 from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.requests import NO_HEAD, kind_of
 from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe.system.stages import HEAD, LOOKUP, mark
 
 _TRIES_WITHOUT_THE_LOCK = range(2)
 
@@ -102,14 +103,17 @@ class Executor:
         named: dict[str, Floats] = {}
         unknown_keys, is_finite = 0, True
         if has_keys := self._keyed and not self._keyed.isdisjoint(batch.features):
+            mark(LOOKUP)
             batch = self._encoder.with_rows(batch, keep_faults)
             unknown_keys = batch.unknown_values
         if embeddings or not outputs:
+            mark(LOOKUP)
             named, revision, is_finite = self._embeddings.pool(batch)
         if not outputs:
             if has_keys:  # without them the pooling was the whole read, and it keeps to one revision by itself
                 revision = end_read(self._lock.address, sequence)
             return None if revision == TORN else Result({}, named, revision, unknown_keys, batch.faults, is_finite)
+        mark(HEAD)
         version = (self._head or self.head).current()
         program, padding = version.network.program(kind_of(batch, outputs)), self._padding
         try:
