@@ -3,13 +3,14 @@
 import re
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cpu_tbe.cli.app import app
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, shown
 
 
 def _size(help: str, metavar: str | None = None) -> Any:
@@ -29,6 +30,9 @@ def convert(
     config: Annotated[Path | None, typer.Option(help="A model.toml: features, transforms, tables, head.")] = None,
     write_config: Annotated[Path | None, typer.Option(help="Write a config to start from, and stop.")] = None,
     tensor: Annotated[list[str] | None, typer.Option(help="Use only this key or glob; repeatable.")] = None,
+    pooling: Annotated[
+        str | None, typer.Option(help="sum or mean, as in training. Without it, a checkpoint's features take one id.")
+    ] = None,
     includes: Annotated[
         list[str] | None,
         typer.Option(metavar="PRODUCER=N", help="The last update that the checkpoint includes, or stream=N:TOKEN."),
@@ -62,6 +66,8 @@ def convert(
         raise typer.BadParameter("give either MODEL_DIR, to convert, or --write-config FILE")
     if tolerance is not None and not tolerance >= 0:
         raise typer.BadParameter("--tolerance must be 0 or more")
+    if pooling not in (None, "sum", "mean"):
+        raise typer.BadParameter("--pooling must be sum or mean")
 
     producers = dict(map(_included, includes or ()))
 
@@ -76,18 +82,23 @@ def convert(
         assert write_config is not None
         _write_starter(starter_for(checkpoint, tensor or []), write_config)
         return
-    original = read_model(checkpoint, read_config(config), tensor or [], format, verify is not None)
+    settings = replace(read_config(config), pooling=pooling)
+    original = read_model(checkpoint, settings, tensor or [], format, verify is not None)
     require_new(model_dir)  # before the long search for a budget
     proof = None
     if verify is not None and expect is not None:
         from cpu_tbe_quant.report.verify import Verification
 
         proof = Verification.of(original, verify, expect, expect_column, tolerance)
+        original = proof.original
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that the draft is removed
     notes, precision = write_model(original, model_dir, options, producers, proof.approve if proof else lambda _: None)
     notes += precision
     if proof:
         notes += [f"verified {proof.count:,} scores: the largest difference is {proof.largest:.1e}"]
+    features = {} if original.is_imported else original.definition.inputs.features
+    if single := [name for name, x in features.items() if x.length == 1 and not settings.given(name).get("length")]:
+        notes += [f"these take one id in a row; for lists, give --pooling sum or mean: {shown(single, 200)}"]
     description = summary.describe(model_dir)
     summary.print_tables(description["tables"])
     summary.print_left_out(original.left_out)

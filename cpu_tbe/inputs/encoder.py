@@ -308,7 +308,7 @@ class Encoder:
         length, keys = str(config.length), "`padding` and `pad`" if code == v.TOO_FEW else "`keep`"
         if config.length == 1:
             length = "at most one" if config.is_bag else "exactly one"
-            keys = "`pooling` (in an imported model, `length`) to take more" if config.is_bag else ""
+            keys = "`pooling` (or convert --pooling) to take more; if imported, `length`" if config.is_bag else ""
         return {
             "table": config.table,
             "range": (f"table {config.table!r}, " if config.table else "") + f"[0, {rows})",

@@ -52,6 +52,8 @@ def read_model(
         return read_original(open_checkpoint(path).select(tensors), config, format, will_verify)
     if tensors:
         raise InvalidInput(f"{path} is a whole model, which needs all its tensors; leave out --tensor")
+    if config.pooling:
+        raise InvalidInput(f"{path} is a whole model, whose graph says how it pools; leave out --pooling")
     from cpu_tbe_quant.onnx_import.importer import import_source
     from cpu_tbe_quant.onnx_import.source import open_source
 

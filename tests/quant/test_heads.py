@@ -1,5 +1,6 @@
 """The configurable heads against float64 NumPy. tests/parity checks them against PyTorch."""
 
+import json
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from cpu_tbe import ConfigError, InvalidInput
 from cpu_tbe.model.heads import Head, HeadInputs, build_head
 from tests.quant.commands import (
     CONFIG,
+    TABLES,
     converted,
     dlrm_rows,
     dlrm_scores,
@@ -179,6 +181,50 @@ def test_several_ids_are_pooled_only_as_the_config_says(tmp_path):
     assert "features.user.pooling is missing" in refused(checkpoint, config=config(', separator = "|"'))
     dlrm = saved(tmp_path, dlrm_state(), "dlrm.safetensors")
     assert "features.user.pooling is missing" in refused(dlrm, config=config(', separator = "|"', head=""))
+
+
+def test_lists_are_refused_until_their_pooling_is_stated(tmp_path):
+    plain, rows = saved(tmp_path, state := tables()), {"users": [[1, 2]], "items": [3]}
+    unstated = converted(plain, "--format", "fp32")
+    np.testing.assert_array_equal(unstated.lookup({"users": [1], "items": [[3]]})["users"], state["users"][1:2])
+    with pytest.raises(InvalidInput, match=r"'users'.*it has 2 values.*--pooling"):
+        unstated.lookup(rows)
+    for pooling in ("sum", "mean"):
+        found = converted(plain, "--format", "fp32", "--pooling", pooling).lookup(rows)["users"]
+        np.testing.assert_allclose(found[0], getattr(state["users"][1:3], pooling)(0), atol=1e-6)
+
+
+def dlrm_with_lists(folder, pooling, scale=1):
+    """Each row's user is a list of two, and the flags that verify the scores of that pooling."""
+    state, rows, users = dlrm_state(), dlrm_rows(40), f"{TABLES}.users.weight"
+    state[users] = state[users] * np.float32(scale)
+    pooled = getattr(np, pooling)([state[users], state[users][::-1]], axis=0)
+    scores, lists = dlrm_scores(state | {users: pooled}, rows), [[int(n), int(49 - n)] for n in rows["user"]]
+    columns = {"x": rows["x"].tolist(), "y": rows["y"].tolist(), "user": lists, "item": rows["item"].tolist()}
+    lines = (json.dumps(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
+    (folder / "rows.jsonl").write_text("\n".join(lines))
+    np.save(folder / "scores.npy", scores)
+    flags = "--format", "fp32", "--verify", folder / "rows.jsonl", "--expect", folder / "scores.npy"
+    return saved(folder, state), columns, scores, flags
+
+
+def test_a_torchrec_dlrm_is_not_taken_to_sum(tmp_path):
+    checkpoint, columns, scores, flags = dlrm_with_lists(tmp_path, "mean")
+    with pytest.raises(InvalidInput, match=r"'user'.*it has 2 values"):
+        converted(checkpoint, config=CONFIG).predict(columns)
+    assert "A sum was tried for ['user']" in refused(checkpoint, *flags, config=CONFIG)
+    model = converted(checkpoint, *flags, "--pooling", "mean", config=CONFIG)
+    np.testing.assert_allclose(model.predict(columns), scores, atol=1e-5)
+
+
+def test_verify_proves_a_sum_only_where_a_mean_would_fail(tmp_path):
+    checkpoint, columns, scores, flags = dlrm_with_lists(tmp_path, "sum")
+    model = converted(checkpoint, *flags, config=CONFIG)
+    np.testing.assert_allclose(model.predict(columns), scores, atol=1e-5)
+    with pytest.raises(InvalidInput, match=r"'item'.*it has 2 values"):
+        model.predict(columns | {"item": columns["user"]})
+    checkpoint, _, _, flags = dlrm_with_lists(tmp_path, "mean", scale=1e-4)
+    assert "cannot tell its sum from its mean" in refused(checkpoint, *flags, config=CONFIG)
 
 
 def test_verify_proves_the_usual_choices(tmp_path):

@@ -104,6 +104,7 @@ class ModelConfig:
     inputs: dict[str, list[str]] = field(default_factory=dict)  # of a whole model, and the columns that each joins
     outputs: list[str] | None = None  # of a whole model, to keep
     feature_keys: dict[str, list[str]] = field(default_factory=dict)  # that each feature's section has
+    pooling: str | None = None  # from --pooling, for the features that name none
 
     def given(self, feature: str) -> dict[str, Any]:
         """The settings that a feature's section spells out."""

@@ -1,6 +1,6 @@
 """A checkpoint read through its config: the model as it was trained, checked before any table is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -24,6 +24,11 @@ from cpu_tbe_quant.tables.managed_collisions import checkpoint_maps, with_id_map
 from cpu_tbe_quant.tables.original_table import OriginalTable, open_table, why_not_a_table
 from cpu_tbe_quant.tables.packed import refuse_pruned
 
+WHICH_POOLING = (
+    'Write "sum" or "mean", as in training, or give --pooling for all features: a checkpoint does not record it, the '
+    "default of PyTorch's EmbeddingBag is the mean, and TorchRec's is the sum"
+)
+
 
 @dataclass(frozen=True)
 class Original:
@@ -35,6 +40,7 @@ class Original:
     notes: list[str] = field(default_factory=list)  # for the summary
     generate: Callable[[], Sample] | None = None  # rows that suit an imported model
     assumed: dict[str, str] = field(default_factory=dict)  # as in `HeadWeights`; only a verification excuses them
+    unpooled: Collection[str] = ()  # features that are summed on no evidence, until a verification gives some
 
     @property
     def is_imported(self) -> bool:
@@ -44,6 +50,16 @@ class Original:
     def encoder(self) -> Encoder:
         rows = {name: table.rows for name, table in self.tables.items()}
         return Encoder(self.definition.inputs, rows, self.definition.vocabularies)
+
+    def with_single_ids(self, but: Collection[str] = ()) -> "Original":
+        """Its `unpooled` features take one id in a row, for which a sum and a mean are the same."""
+        features = dict(self.definition.inputs.features)
+        for name in (name for name in self.unpooled if name not in but):
+            if features[name].separator or (features[name].length or 1) > 1:
+                raise ConfigError(f"features.{name}.pooling is missing, and it takes several ids. {WHICH_POOLING}")
+            features[name] = msgspec.structs.replace(features[name], length=1)
+        inputs = msgspec.structs.replace(self.definition.inputs, features=features)
+        return replace(self, definition=replace(self.definition, inputs=inputs), unpooled=but)
 
     def check_vocabularies(self, config: ModelConfig) -> None:
         for name, vocabulary in self.definition.vocabularies.items():
@@ -78,11 +94,20 @@ def read_original(
     tables = {name: open_table(name, chosen[name], rest, config.table(name), head_dim, asked_format) for name in chosen}
     features = {name: FeatureConfig(table=name) for name in tables} if config.features is None else config.features
     features, vocabularies = with_id_maps(features, config.vocabularies, maps, config)
-    is_torchrec = any("over_arch." in key for key in weights.used)
-    for name in config.features or ():
-        features = features | {name: _pooled(name, features[name], config, head_dim is not None, is_torchrec)}
+    for name in (name for name, feature in features.items() if feature.first_row):
+        raise ConfigError(
+            f"features.{name}.first_row must be 0 with a checkpoint; to start a vocabulary at a later row, put a "
+            "placeholder before it for each earlier one"
+        )
+    # PyTorch allows weights only in a sum, and the original DLRM always sums.
+    unpooled = [name for name, x in features.items() if "pooling" not in config.given(name) and not x.weights]
+    if config.pooling:
+        features |= {name: msgspec.structs.replace(features[name], pooling=config.pooling) for name in unpooled}
+    if config.pooling or (head_dim and not any("over_arch." in key for key in weights.used)):
+        unpooled = []
     inputs = InputConfig(features=features, dense=config.dense, columns=config.columns)
-    original = Original(tables, Definition(inputs, vocabularies, head), {}, doubts, weights.folded)
+    original = Original(tables, Definition(inputs, vocabularies, head), {}, doubts, weights.folded, unpooled=unpooled)
+    original = original if will_verify else original.with_single_ids()
     original.encoder()  # checks the config against the tables' sizes
     original.check_vocabularies(config)
     dims = {check_name("feature", name): tables[feature.table].dim for name, feature in features.items()}
@@ -115,24 +140,6 @@ def read_original(
         original = replace(original, definition=replace(original.definition, head=head))
     unused |= {key: "ignored by the config" for key in unused if key in ignored}
     return replace(original, left_out=unused | checkpoint.left_out, doubts=doubts, assumed=weights.assumed)
-
-
-def _pooled(name: str, feature: FeatureConfig, config: ModelConfig, is_dlrm: bool, is_torchrec: bool) -> FeatureConfig:
-    """A checkpoint does not record how a bag is pooled. Where nothing says so, a row may have only one id."""
-    if feature.first_row:
-        raise ConfigError(
-            f"features.{name}.first_row must be 0 with a checkpoint; to start a vocabulary at a later row, put a "
-            "placeholder before it for each earlier one"
-        )
-    # PyTorch allows weights only in a sum, and the original DLRM always sums.
-    if "pooling" in config.given(name) or feature.weights or (is_dlrm and not is_torchrec):
-        return feature
-    if feature.separator or (feature.length or 1) > 1:
-        raise ConfigError(
-            f'features.{name}.pooling is missing, and it takes several ids. Write "sum" or "mean", as in training: '
-            "the default of PyTorch's EmbeddingBag is the mean, and TorchRec's is the sum"
-        )
-    return feature if is_dlrm else msgspec.structs.replace(feature, length=1)
 
 
 def describe_assumed(assumed: Mapping[str, str]) -> str:

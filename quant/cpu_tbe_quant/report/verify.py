@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.datafiles.reading import read_batches
@@ -21,7 +22,7 @@ from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.errors import VerificationError
 from cpu_tbe_quant.heads.unused import describe_doubts
 from cpu_tbe_quant.precision.drift import MAX_DRIFT, relative_drift
-from cpu_tbe_quant.precision.original import Original, describe_assumed
+from cpu_tbe_quant.precision.original import WHICH_POOLING, Original, describe_assumed
 from cpu_tbe_quant.precision.sample import read_batches_for
 
 DEFAULT_TOLERANCE = 1e-3
@@ -46,11 +47,16 @@ class Verification:
         network = network_of(original.definition, {name: table.dim for name, table in original.tables.items()})
         widths, types = (network.widths, network.dtypes) if network else ({}, {})
         expected = _read_expected(scores, column, widths if original.is_imported else {SCORE: 1}, types)
-        count = sum(batch.size for _, batch in read_batches_for(rows, original.encoder()))
+        count, listed, names = 0, set[str](), list(original.definition.inputs.features)
+        for _, batch in read_batches_for(rows, original.encoder()):
+            count += batch.size
+            listed.update(names[at] for at in batch.features if (np.diff(batch.offsets_of(at)) > 1).any())
         for values in expected.values():
             if count != len(values):
                 raise VerificationError(f"{rows} has {count:,} rows, but --expect has {len(values):,} scores")
-        return cls(original, rows, expected, tolerance)
+        return cls(
+            original.with_single_ids(but=[x for x in original.unpooled if x in listed]), rows, expected, tolerance
+        )
 
     @property
     def count(self) -> int:
@@ -59,10 +65,8 @@ class Verification:
     def approve(self, snapshot: Path) -> None:
         """Scores with the files as they were written, and raises if any score is too far off."""
         model, tolerance = Model.load(snapshot), DEFAULT_TOLERANCE if self.tolerance is None else self.tolerance
-        batches = (batch for _, batch in read_batches_for(self.rows, model.encoder))
-        results = [model.run(batch, list(self.expected), check=False).outputs for batch in batches]
-        for name, expected in self.expected.items():
-            scores = np.concatenate([result[name] for result in results]).reshape(expected.shape)
+        for name, scores in self._results(model).items():
+            expected = self.expected[name]
             if scores.dtype.kind != "f":
                 _check_equal(name, scores, expected)
                 continue
@@ -77,6 +81,25 @@ class Verification:
                     f"{expected[worst]:.7g}. No model was written. {self._advice(scores, expected)}"
                 )
             self._check_spread(name, scores, expected)
+        for feature in self.original.unpooled:
+            self._rule_out_mean(model, feature, max(tolerance, 2 * self.largest))
+
+    def _results(self, model: Model) -> dict[str, Array]:
+        batches = (batch for _, batch in read_batches_for(self.rows, model.encoder))
+        results = [model.run(batch, list(self.expected), check=False).outputs for batch in batches]
+        return {name: np.concatenate([x[name] for x in results]).reshape(y.shape) for name, y in self.expected.items()}
+
+    def _rule_out_mean(self, model: Model, feature: str, least: float) -> None:
+        """Scores that match a sum prove it only if a mean would be off by more than `least`."""
+        inputs = model.definition.inputs
+        mean = {feature: msgspec.structs.replace(inputs.features[feature], pooling="mean")}
+        definition = replace(model.definition, inputs=msgspec.structs.replace(inputs, features=inputs.features | mean))
+        scores = self._results(Model(model.tbe.tables.values(), definition))[SCORE]
+        if np.abs(scores - self.expected[SCORE]).max() <= least:
+            raise VerificationError(
+                f"features.{feature}.pooling is missing, and these rows cannot tell its sum from its mean. No model "
+                f"was written. {WHICH_POOLING}"
+            )
 
     def _check_spread(self, name: str, scores: Array, expected: Array) -> None:
         """A tolerance tells nothing about scores that differ from each other by less than it."""
@@ -94,6 +117,8 @@ class Verification:
     def _advice(self, scores: Array, expected: Array) -> str:
         if scores.min() >= 0 and scores.max() <= 1 and (expected.min() < 0 or expected.max() > 1):
             return "The expected scores are not probabilities; if they are logits, apply a sigmoid"
+        if names := self.original.unpooled:
+            return f"A sum was tried for {shown(list(names), 200)}, as `pooling` is missing there. {WHICH_POOLING}"
         if self.original.doubts:
             return f"The likely cause: {describe_doubts(self.original.doubts)}"
         if self.original.assumed:

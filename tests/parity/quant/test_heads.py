@@ -24,9 +24,8 @@ def _seeded():
 
 
 def config(tables=NAMES, head=""):
-    pooling = ', pooling = "sum"' if head and '"dlrm"' not in head else ""
     features = "".join(
-        f'{name} = {{ table = "{table}"{pooling} }}\n' for name, table in zip(NAMES, tables, strict=True)
+        f'{name} = {{ table = "{table}", pooling = "sum" }}\n' for name, table in zip(NAMES, tables, strict=True)
     )
     return f'[dense]\ncolumns = ["x", "y"]\n[features]\n{features}{head}'
 
