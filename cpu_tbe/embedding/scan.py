@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,13 @@ from cpu_tbe.codegen.target import current_target
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.errors import BadValue
 from cpu_tbe.formats import Format
-from cpu_tbe.kernels import top_k
-from cpu_tbe.kernels.screening import Screening, can_screen, round_queries
-from cpu_tbe.kernels.similarity import Similarity, lay_out, queries_at_once
+from cpu_tbe.kernels import scanning, top_k
+from cpu_tbe.kernels.screening import Screening, can_screen
+from cpu_tbe.kernels.similarity import Similarity, columns_of, queries_at_once
 from cpu_tbe.kernels.threads import workers_for
-from cpu_tbe.kernels.top_k import NO_ROW
-from cpu_tbe.system.arrays import Bytes, Floats, Ints, address_of
+from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints, address_of
 
 _VALUES_PER_NANOSECOND, _PRODUCTS_PER_NANOSECOND = 10, 40  # roughly
-_NO_ROWS: Ints = np.empty(0, np.int64)
 
 
 class Best(NamedTuple):
@@ -31,8 +30,8 @@ class Best(NamedTuple):
     scores: Floats
 
 
-def _none(shape: tuple[int, ...]) -> Best:
-    return Best(np.full(shape, NO_ROW, np.int64), np.full(shape, -np.inf, np.float32))
+def _empty(queries: int, k: int) -> Best:
+    return Best(np.empty((queries, k), np.int64), np.empty((queries, k), np.float32))
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Scan:
     rows: int  # no later one counts
     excluded: Sequence[Ints]  # for each query
     allowed: Sequence[Ints | None]  # likewise; queries that have the very same array share a pass
-    held: Bytes | None = None  # a bit for each row that counts, if not all do
+    held: Bytes | None = None  # a bit for each row that counts, if not all do; where few do, only those are read
     keys: Ints | None = None  # a key list's row, to break ties by; without it, the lower row wins
 
     def only(self, queries: Sequence[int]) -> "Scan":
@@ -69,21 +68,29 @@ class Scan:
 
 def merged(parts: Sequence[Best], scan: Scan) -> Best:
     """The best of several scans' results, which are in the same row numbers."""
-    rows, scores = map(np.stack, zip(_none((len(scan.queries), scan.k)), *parts, strict=True))
-    top_k.merge(0 if scan.keys is None else address_of(scan.keys), scores, rows)
-    return Best(rows[0], scores[0])
+    best = _empty(len(scan.queries), scan.k)
+    rows, scores = map(np.hstack, zip(_empty(len(scan.queries), 0), *parts, strict=True))
+    top_k.merge(_address(scan.keys), rows, scores, *best)
+    return best
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else address_of(array)
 
 
 @cache
-def _kernels(format: Format, dim: int, cosine: bool) -> tuple[int, ...]:
-    """For one query and for several; then for screening a whole table and listed rows, or 0."""
-    screens = not cosine and can_screen(format, dim, current_target())
-    one, several = (compile_kernel(Similarity(format, dim, cosine, several)) for several in (False, True))
-    return one, several, *(compile_kernel(Screening(format, dim, listed)) if screens else 0 for listed in (False, True))
+def _kernels(format: Format, dim: int, cosine: bool) -> tuple[Ints, Ints, Ints]:
+    """A scan's kernels, and the orders in which they take a query's floats and its bytes."""
+    target = current_target()
+    screens = not cosine and can_screen(format, dim, target)
+    scorings = [compile_kernel(Similarity(format, dim, cosine, several)) for several in (False, True)]
+    screenings = [compile_kernel(Screening(format, dim, listed)) if screens else 0 for listed in (False, True)]
+    kernels = np.array([*scorings, *screenings, target.lanes, queries_at_once(target), format.bits])
+    return kernels, columns_of(format, dim, target.lanes), columns_of(format, dim, 4 * target.lanes)
 
 
 def warm_scan(codec: RowCodec, cosine: bool, threads: int) -> None:
-    top_k.scan.warm(threads)
+    scanning.scan.warm(threads)
     _kernels(codec.format, codec.dim, cosine)
 
 
@@ -99,30 +106,24 @@ def scan_rows(codec: RowCodec, data: Bytes, scan: Scan, threads: int) -> Best:
         passes.setdefault(id(allowed), []).append(query)
     if len(passes) == 1:
         return _one_pass(codec, data, scan, threads)
-    best = _none((len(scan.queries), scan.k))
+    best = _empty(len(scan.queries), scan.k)
     for queries in passes.values():
         best.rows[queries], best.scores[queries] = _one_pass(codec, data, scan.only(queries), threads)
     return best
 
 
 def _one_pass(codec: RowCodec, data: Bytes, scan: Scan, threads: int) -> Best:
-    target, count, listed = current_target(), len(scan.queries), scan.allowed[0]
-    rows, step = scan.rows if listed is None else len(listed), queries_at_once(target) if count > 1 else 1
-    queries = lay_out(scan.queries[np.minimum(np.arange(count + -count % step), count - 1)], codec.format, target.lanes)
-    settings = np.zeros(top_k.SETTINGS, np.int64)
-    one, several, *screenings = _kernels(codec.format, codec.dim, scan.cosine)
-    screening = screenings[listed is not None]
-    settings[[top_k.KERNEL, top_k.KERNEL_FOR_ONE, top_k.SCREENING]] = several if count > 1 else one, one, screening
-    if screening:
-        rounded = round_queries(scan.queries, codec.format, target.lanes)
-        settings[[top_k.ROUNDED, top_k.ROUNDED_BYTES]] = address_of(rounded), rounded.strides[0]
-    settings[[top_k.ROW_BYTES, top_k.ROWS, top_k.LANES]] = codec.row_bytes, rows, target.lanes
-    for at, array in ((top_k.DATA, data), (top_k.LISTED, listed), (top_k.HELD, scan.held), (top_k.KEYS, scan.keys)):
-        settings[at] = 0 if array is None else address_of(array)
-    nanoseconds = scan_nanoseconds(codec.dim, rows, rows * count)
-    workers = workers_for(nanoseconds, min(threads, math.ceil(rows / top_k.CHUNK)))
-    found, scores = _none((workers, count, scan.k))
-    excluded, bounds = np.concatenate([_NO_ROWS, *scan.excluded]), np.cumsum([0, *map(len, scan.excluded)])
-    if not top_k.scan(workers, settings, queries, excluded, bounds, scores, found):
+    count, allowed, held = len(scan.queries), scan.allowed[0], scan.held
+    if scan.rows > len(data) or (held is not None and scan.rows > 8 * len(held)):
+        raise ValueError(f"table {codec.table!r}: a scan of {scan.rows} rows has too few rows or bits")
+    rows = scan.rows if allowed is None else len(allowed)
+    workers = min(threads, math.ceil(rows / scanning.CHUNK))
+    if workers > 1:
+        read = rows if held is None else min(rows, 8 * int(np.count_nonzero(held[: scan.rows >> 3])))
+        workers = workers_for(scan_nanoseconds(codec.dim, read, read * count), workers)
+    excluded = np.concatenate(scan.excluded, dtype=np.int64), np.array([0, *accumulate(map(len, scan.excluded))])
+    kernels, best = _kernels(codec.format, codec.dim, scan.cosine), _empty(count, scan.k)
+    table = data, rows, _address(allowed), _address(held), _address(scan.keys)
+    if not scanning.scan(max(workers, 1), *kernels, *table, np.ascontiguousarray(scan.queries), *excluded, *best):
         raise BadValue(f"table {codec.table!r}: a score overflows float32")
-    return Best(found[0], scores[0])
+    return best

@@ -10,6 +10,8 @@ import numpy as np
 from llvmlite import ir
 
 from cpu_tbe.codegen.integer_products import LARGEST_SUM, add_byte_products
+from cpu_tbe.codegen.intrinsics import address, store_uint8
+from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.target import Target
 from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like
 from cpu_tbe.formats import Format
@@ -21,9 +23,10 @@ from cpu_tbe.kernels.similarity import (
     has_one_header,
     listed_groups,
     store_hits,
+    sum_of,
     widened,
 )
-from cpu_tbe.system.arrays import CACHE_LINE, Floats
+from cpu_tbe.system.arrays import CACHE_LINE, Floats, Ints
 
 _STEP, _CENTER, _SLACK, _SUM = range(4)  # the floats after a query's bytes
 _BYTES_AHEAD = 8192  # of consecutive rows; `Target.bytes_ahead` is for scattered ones
@@ -33,20 +36,27 @@ def can_screen(format: Format, dim: int, target: Target) -> bool:
     return has_one_header(format, dim) and target.byte_products is not None
 
 
-def round_queries(queries: Floats, format: Format, lanes: int) -> Floats:
-    """Each query's bytes in the order of a row's codes, then a vector that starts with its four floats."""
-    columns, middle = columns_of(format, queries.shape[1], 4 * lanes).ravel(), ((1 << format.bits) - 1) / 2
-    exact = np.where(columns >= 0, queries[:, columns], 0).astype(np.float64)
-    sizes = np.abs(exact)
-    steps = np.maximum((sizes[:, ::2] + sizes[:, 1::2]).max(axis=1) / (LARGEST_SUM - 1.01), 1e-30).astype(np.float32)
-    codes = np.rint(exact / steps[:, None])
-    errors = exact - codes * steps[:, None]
-    rounded = np.zeros((len(queries), len(columns) // 4 + lanes), np.float32)
-    rounded[:, :-lanes], floats = np.ascontiguousarray(codes, np.int8).view(np.float32), rounded[:, -lanes:]
-    # A row's codes are within `middle` of it. The second term covers float32's rounding, here and in the real score.
-    slack = middle * np.abs(errors).sum(axis=1) + middle * sizes.sum(axis=1) * (len(columns) + 16) * 2.0**-22
-    floats[:, _STEP], floats[:, _CENTER], floats[:, _SLACK] = steps, middle * errors.sum(axis=1), slack * 1.001
-    floats[:, _SUM] = queries.sum(axis=1, dtype=np.float64)
+@native()
+def round_queries(queries: Floats, columns: Ints, bits: int) -> Floats:
+    """Each query's bytes in the order of `columns`, then a vector that starts with its four floats."""
+    size, middle = columns.size, ((1 << bits) - 1) / 2
+    rounded, exact = np.zeros((len(queries), (size + columns.shape[1]) // 4), np.float32), np.empty(size, np.float64)
+    for query in range(len(queries)):
+        for at, column in enumerate(columns.flat):
+            exact[at] = queries[query, column] if column >= 0 else 0
+        largest = center = slack = 0.0
+        for at in range(0, size, 2):
+            largest = max(largest, abs(exact[at]) + abs(exact[at + 1]))
+        step = np.float32(max(largest / (LARGEST_SUM - 1.01), 1e-30))
+        for at in range(size):
+            code = np.rint(exact[at] / step)
+            store_uint8(address(rounded[query]) + at, int(code))
+            center += exact[at] - code * step
+            # A row's codes are within `middle` of it. The second term covers float32's rounding, in both scores.
+            slack += abs(exact[at] - code * step) + abs(exact[at]) * (size + 16) * 2.0**-22
+        floats = rounded[query, size // 4 :]
+        floats[_STEP], floats[_CENTER], floats[_SLACK] = step, middle * center, middle * slack * 1.001
+        floats[_SUM] = sum_of(queries[query])
     return rounded
 
 

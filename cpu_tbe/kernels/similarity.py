@@ -6,20 +6,20 @@ neither the row's place nor the other queries.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 
+from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.target import Target
-from cpu_tbe.codegen.vectors import F32, I16, I32, I64, Emitter, Value, constant_like, cover, lanes_of, zeros
+from cpu_tbe.codegen.vectors import F32, I8, I16, I32, I64, Emitter, Value, constant_like, cover, lanes_of, zeros
 from cpu_tbe.formats import Format
 from cpu_tbe.system.arrays import CACHE_LINE, Floats, Ints
 
 BLOCK = 256  # rows in one call
 MOST_ROWS_AHEAD = 128  # that a kernel prefetches
-HIT_BYTES = 2  # for each vector of scores, with a bit for each of its rows
 _FLOAT = 4
 _ROWS_AT_ONCE = 4
 _UNROLLED = 16  # vectors of a row; a wider one takes a loop
@@ -51,7 +51,6 @@ def queries_at_once(target: Target) -> int:
     return min(4, target.registers // (_ROWS_AT_ONCE + 1))
 
 
-@cache  # or it is a third of a small search
 def columns_of(format: Format, dim: int, lanes: int) -> Ints:
     """[vectors, lanes]: the column that each lane of a row's vectors holds, or -1 for none or a repeat."""
     blocks, done = cover(format.units(dim), lanes), 0
@@ -63,12 +62,24 @@ def columns_of(format: Format, dim: int, lanes: int) -> Ints:
     return np.where(columns < dim, columns, -1).reshape(-1, lanes)
 
 
-def lay_out(queries: Floats, format: Format, lanes: int) -> Floats:
-    """Each query in the order of a row's vectors, and then a vector of its sum."""
-    columns = columns_of(format, queries.shape[1], lanes).ravel()
-    laid_out = np.empty((len(queries), len(columns) + lanes), np.float32)
-    laid_out[:, :-lanes] = np.where(columns >= 0, queries[:, columns], 0)
-    laid_out[:, -lanes:] = queries.sum(axis=1, dtype=np.float64, keepdims=True)
+@native(borrows=True)
+def sum_of(query: Floats) -> np.float32:
+    total = 0.0
+    for value in query:
+        total += value
+    return np.float32(total)
+
+
+@native()
+def lay_out(queries: Floats, columns: Ints, step: int) -> Floats:
+    """Each query in the order of `columns`, then a vector of its sum. Zeros bring them to a multiple of `step`."""
+    laid_out = np.zeros((len(queries) + -len(queries) % step, columns.size + columns.shape[1]), np.float32)
+    for query in range(len(queries)):
+        total = sum_of(queries[query])
+        for at, column in enumerate(columns.flat):
+            laid_out[query, at] = queries[query, column] if column >= 0 else 0
+        for at in range(columns.size, laid_out.shape[1]):
+            laid_out[query, at] = total
     return laid_out
 
 
@@ -138,7 +149,11 @@ def store_hits(e: Emitter, scores: Value, floors: Value, hits: Value, query: Val
     b, lanes = e.ir, e.target.lanes
     floor = e.splat(e.load(e.offset(floors, query, _FLOAT), F32), lanes)
     hit = b.bitcast(b.fcmp_unordered(">=", _nan_unless_finite(e, scores), floor), ir.IntType(lanes))
-    e.store(e.offset(hits, b.udiv(e.offset(first, query, BLOCK), I64(lanes)), HIT_BYTES), b.zext(hit, I16))
+    at = e.offset(hits, b.lshr(e.offset(first, query, BLOCK), I64(3)))
+    if lanes < 8:  # two vectors share a byte
+        shift = b.trunc(b.and_(first, I64(lanes)), I8)
+        hit = b.or_(b.and_(e.load(at, I8), b.lshr(I8(0xF0), shift)), b.shl(b.zext(hit, I8), shift))
+    e.store(at, hit)
 
 
 @dataclass(frozen=True)
@@ -162,7 +177,7 @@ class Similarity:
     ) -> None:
         """Scores the `count` rows whose addresses are at `rows`, which must go on for whole vectors and `rows_ahead`.
 
-        Each query has a BLOCK of `scores`, and their `hits`: those that reach its floor, or are not finite.
+        Each query has a BLOCK of `scores`, and as many bits of `hits`: those that reach its floor, or are not finite.
         `decoded` has room for a vector's worth of laid-out rows.
         """
         lanes = e.target.lanes

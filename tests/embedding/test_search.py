@@ -7,6 +7,7 @@ import pytest
 
 import cpu_tbe
 from cpu_tbe import TBE, Pruning, Table
+from cpu_tbe.embedding.scan import Scan, scan_rows
 from cpu_tbe.formats import BY_NAME
 from tests.reference import FORMATS
 
@@ -250,3 +251,27 @@ def test_a_deletion_of_a_misspelled_key_is_refused():
         tbe.update({"t": {"delete": [107, 42]}})
     tbe.update({"t": {"delete": [107, 43]}})
     assert tbe.search("t", UP, 3).ids.tolist() == [["a", "0042", None]]
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine"])
+@pytest.mark.parametrize("format", ["int8", "fp16"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.3, 0.97, "by stretches"])
+def test_a_bitmap_gives_the_best_of_the_rows_that_it_holds(format, metric, share):
+    rng, rows = np.random.default_rng(2), 40_037
+    table = Table.from_float("t", rng.standard_normal((rows, 21)), format)
+    queries = rng.standard_normal((3, 21), "f4")
+    queries /= np.linalg.norm(queries, axis=1, keepdims=True)
+    exact = exact_scores(table, queries, metric)
+    passes = rng.random(rows) < (np.arange(rows) // 5000 % 3 / 2.1 if share == "by stretches" else share)
+    held, excluded = np.packbits(passes, bitorder="little"), np.flatnonzero(exact[0] > 0.5)[::2]
+    for count, k, threads, allowed in [(1, 500, 1, None), (3, 7, 2, None), (1, 1, 2, np.arange(0, rows, 3))]:
+        scan = Scan(queries[:count], k, metric == "cosine", rows, [excluded] * count, [allowed] * count, held)
+        found, scores = scan_rows(table.codec, table.data, scan, threads)
+        counts = passes & ~np.isin(np.arange(rows), excluded)
+        counts &= allowed is None or np.isin(np.arange(rows), allowed)
+        wanted = np.where(counts, exact[:count], -np.inf)
+        np.testing.assert_allclose(scores, -np.sort(-wanted)[:, :k], atol=1e-5)
+        np.testing.assert_allclose(
+            scores, np.where(found < 0, -np.inf, np.take_along_axis(wanted, found, 1)), atol=1e-5
+        )
+        assert len(set(found[0].tolist()) - {-1}) == min(k, counts.sum())
