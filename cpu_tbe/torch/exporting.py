@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import torch
 
@@ -16,13 +17,12 @@ from cpu_tbe.system.arrays import Array
 from cpu_tbe.torch.branches import shortcuts
 from cpu_tbe.torch.flat_module import FlatModule
 from cpu_tbe.torch.state import identity
-from cpu_tbe_quant.checkpoints.readers.torch_tensors import to_numpy, type_name
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.onnx_import.files import DTYPES
 from cpu_tbe_quant.onnx_import.source import Source, read_source
 
 _OPSET = 18  # which both exporters write without converting
-_CODES = {name: code for code, name in DTYPES.items()}
+_CODES = {getattr(torch, name): code for code, name in DTYPES.items()}
 
 
 class ExportFailed(InvalidInput):
@@ -112,17 +112,18 @@ def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def _stored(key: str, tensor: torch.Tensor) -> StoredTensor:
     """Read a block at a time, wherever the tensor is."""
-    if tensor.is_meta or tensor.is_quantized or type_name(tensor.dtype) not in _CODES:
+    if tensor.is_meta or tensor.is_quantized or tensor.dtype not in _CODES:
         raise InvalidInput(f"tensor {shown(key, 200)} is quantized, of an unusual type, or has no data")
 
     def take(rows: Array | slice) -> Array:
-        return to_numpy(torch, torch.atleast_1d(tensor.detach())[rows].cpu())
+        part = torch.atleast_1d(tensor.detach())[rows].cpu()
+        return np.asarray(part.view(torch.uint16) if part.dtype == torch.bfloat16 else part)
 
     def read() -> Iterator[Array]:
         count = len(torch.atleast_1d(tensor))
         return map(take, row_blocks(count, max(1, tensor.numel() // count)))
 
-    return StoredTensor(key, type_name(tensor.dtype), tuple(tensor.shape), tensor.nbytes, read, take=take)
+    return StoredTensor(key, DTYPES[_CODES[tensor.dtype]], tuple(tensor.shape), tensor.nbytes, read, take=take)
 
 
 def source_of(model: onnx.ModelProto, flat: FlatModule, outer: torch.nn.Module) -> tuple[Source, Mapping[str, str]]:
@@ -136,7 +137,7 @@ def source_of(model: onnx.ModelProto, flat: FlatModule, outer: torch.nn.Module) 
     del model.graph.input[:]  # an exporter leaves out those that are not used, and names the batch axis as it likes
     for name, x, axes in zip(inputs, flat.example.values(), flat.free_axes.values(), strict=True):
         shape = [axes.get(axis, size) for axis, size in enumerate(x.shape)]
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, _CODES.get(type_name(x.dtype), 0), shape))
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, _CODES.get(x.dtype, 0), shape))
     source = read_source(model, None, dict(zip(inputs, flat.example, strict=True)), given)
     values = [source.resolved[value.name] for value in model.graph.output]
     source = replace(source, outputs=dict(zip(flat.outputs, values, strict=True)))

@@ -42,16 +42,10 @@ def test_the_trained_dlrm_matches_pytorch(data, holdout, expected, tmp_path, for
     np.testing.assert_allclose(cpu_tbe.Model.load(tmp_path / "1").predict(holdout), expected[format], rtol=0, atol=1e-6)
 
 
-def test_safetensors_needs_no_torch_and_a_pt_file_says_that_it_does(tmp_path):
+def test_safetensors_needs_no_torch(tmp_path):
     code = "import sys; sys.modules['torch'] = None; from cpu_tbe.cli import main; main()"
-    (tmp_path / "model.pt").write_bytes(b"\x80\x02}.")
-    for checkpoint, status, text in (
-        (saved(tmp_path, {"a": normal(3, 4)}), 0, "wrote"),
-        (tmp_path / "model.pt", 1, "[torch]"),
-    ):
-        command = [sys.executable, "-c", code, "convert", checkpoint, tmp_path / str(status)]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == status and text in result.stdout + result.stderr
+    command = [sys.executable, "-c", code, "convert", saved(tmp_path, {"a": normal(3, 4)}), tmp_path / "1"]
+    assert "wrote" in subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def test_plain_tables_need_no_config_and_the_rest_is_listed(tmp_path):

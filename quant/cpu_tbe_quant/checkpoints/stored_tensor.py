@@ -1,6 +1,7 @@
 """A tensor in a checkpoint, which is read a block of rows at a time."""
 
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,7 @@ from cpu_tbe.system.arrays import Array, Floats, from_bfloat16
 from cpu_tbe_quant.errors import CheckpointError
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+_IN_NUMPY = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ class StoredTensor:
 
     def __str__(self) -> str:
         return f"tensor {shown(self.key, 200)} ({self.dtype} {list(self.shape)})"
+
+
+def item_type(dtype: str) -> np.dtype[np.generic]:
+    """What `read` gives. A type that NumPy lacks, such as a float of 8 bits, comes as its bits."""
+    return np.dtype(dtype if _IN_NUMPY.fullmatch(dtype) else "uint16" if dtype == "bfloat16" else "uint8")
 
 
 def read_rows(

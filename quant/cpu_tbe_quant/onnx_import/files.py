@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto
 
 from cpu_tbe.errors import shown
 from cpu_tbe.system.arrays import Array
-from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor, read_rows
+from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor, item_type, read_rows
 from cpu_tbe_quant.errors import CheckpointError
 
 MAX_GRAPH_BYTES = 256 << 20  # of the file, less its large tensors
@@ -116,8 +116,7 @@ def stored_tensor(proto: TensorProto, key: str, model: Path | None) -> StoredTen
         raise CheckpointError(f"{where} has ONNX type {proto.data_type}; only floats, integers and booleans are read")
     if min(shape, default=0) < 0 or len(shape) > 32 or math.prod(filter(None, shape)) >= 2**59:
         raise CheckpointError(f"{where} has the impossible shape {shown(list(shape))}")
-    name = DTYPES[proto.data_type]
-    dtype = np.dtype("uint16" if name == "bfloat16" else name)
+    dtype = item_type(name := DTYPES[proto.data_type])
     nbytes = math.prod(shape) * dtype.itemsize
     if proto.data_location != TensorProto.EXTERNAL:
         try:

@@ -9,6 +9,8 @@ import gzip
 import io
 import json
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -27,6 +29,7 @@ from torchrec.models.dlrm import DLRM
 
 import cpu_tbe
 from cpu_tbe.torch import to_tbe
+from cpu_tbe_quant.checkpoints.readers import open_checkpoint
 from tests.parity.quant.models import BATCH, COLUMNS, INPUTS, Ranker, assert_scores, mlp_config, torch_saved, trained
 from tests.quant.commands import converted, refused, run, write_csv
 
@@ -135,16 +138,41 @@ def test_sound_files_that_cannot_be_read_are_not_called_damaged(tmp_path, model)
         assert message in (error := refused(path)) and "damaged" not in error
 
 
-@pytest.mark.parametrize(("version", "is_safe"), [("2.6.0", False), ("2.9.1+cpu", False), ("2.10.0", True)])
-def test_a_pytorch_whose_loader_can_run_code_is_refused(tmp_path, model, monkeypatch, version, is_safe):
+def test_no_pytorch_is_needed(tmp_path, model):
     dcp.save(model.state_dict(), checkpoint_id=tmp_path / "dcp", no_dist=True)
-    paths = [torch_saved(tmp_path, model.state_dict()), tmp_path / "dcp"]
-    monkeypatch.setattr(torch, "__version__", version)
-    for path in paths:
-        if is_safe:
-            assert_scores(path, model)
-        else:
-            assert f"needs PyTorch 2.10 or later: in {version}" in refused(path)
+    code = "import sys; sys.modules['torch'] = None; from cpu_tbe.cli import main; main()"
+    for number, path in enumerate([torch_saved(tmp_path, model.state_dict()), tmp_path / "dcp"]):
+        folder = tmp_path / str(number)
+        subprocess.run([sys.executable, "-c", code, "convert", path, folder, "--format", "fp32", "--tensor", "users"])
+        rows = cpu_tbe.Model.load(folder).tbe.tables["users"].to_float()
+        np.testing.assert_array_equal(rows, model.users.weight.detach())
+
+
+def test_every_kind_of_tensor_has_pytorchs_values(tmp_path):
+    x, scales = torch.randn(6, 8, generator=torch.Generator().manual_seed(0)), torch.linspace(0.1, 0.4, 8)
+    kinds = (torch.float64, torch.bfloat16, torch.int64, torch.int8, torch.bool, torch.uint16, torch.complex64)
+    state = {str(kind): (x.abs() * 9).to(kind) for kind in kinds}
+    state |= {"view": x[1:5, 3::2].T, "expanded": x[2].expand(3, 8), "scalar": x[3, 3], "empty": x[6:]}
+    state |= {"per tensor": torch.quantize_per_tensor(x, 0.1, 3, torch.qint8)}
+    state |= {"per column": torch.quantize_per_channel(x, scales, torch.arange(8), 1, torch.quint8)}
+    for kind in (torch.quint8, torch.quint4x2, torch.quint2x4):
+        state[f"per row {kind}"] = torch.quantize_per_channel(x, scales[:6], scales[2:] * 9, 0, kind)
+    for zipped in (True, False):
+        found = open_checkpoint(torch_saved(tmp_path, state, _use_new_zipfile_serialization=zipped)).tensors
+        for key, tensor in state.items():
+            assert found[key].shape == tensor.shape
+            if tensor.numel():
+                expected = tensor.dequantize() if tensor.is_quantized else tensor
+                np.testing.assert_allclose(found[key].values(), np.array(expected.tolist()), atol=1e-6, err_msg=key)
+
+
+def test_a_view_that_leaves_its_storage_is_refused(tmp_path):
+    class Outside:
+        def __reduce_ex__(self, protocol):
+            build, (storage, _, *rest) = torch.ones(4, 4).__reduce_ex__(protocol)
+            return build, (storage, 1, *rest)
+
+    assert "damaged" in refused(torch_saved(tmp_path, {"users": Outside()}))
 
 
 def test_quantized_linear_layers_are_named_as_the_cause(tmp_path, model):

@@ -1,13 +1,11 @@
 """Looking into a pickle without importing or calling anything that it names."""
 
-import itertools
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import IO, Any, NamedTuple, Self
 
 _INERT = {"torch.Size": tuple, "collections.OrderedDict": OrderedDict}
-_MAX_PIECES = 1000  # a tensor takes about 30
 
 
 class Placeholder:
@@ -42,7 +40,8 @@ class Placeholder:
 class Reference(NamedTuple):
     """A persistent id. PyTorch uses them for the bytes of tensors, which lie outside the pickle."""
 
-    id: Any
+    kind: str  # the name of the storage's class
+    key: str
 
 
 class PlaceholderReader(pickle.Unpickler):
@@ -60,30 +59,5 @@ class PlaceholderReader(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":  # the format from before PyTorch 1.6 gives a module's class with its source
             return pid[1]
-        self.references.append(Reference(pid))
+        self.references.append(Reference(pid[1].__name__, pid[2]))
         return self.references[-1]
-
-
-def pickle_again(value: object) -> bytes:
-    """A small value that `PlaceholderReader` gave, in protocol 2 and with nothing but calls, tuples and constants."""
-    pieces = list(itertools.islice(_pieces(value), _MAX_PIECES + 1))
-    if len(pieces) > _MAX_PIECES:
-        raise pickle.PicklingError(f"it has more than {_MAX_PIECES} parts")
-    return b"".join([pickle.PROTO, b"\2", *pieces, pickle.STOP])
-
-
-def _pieces(value: Any) -> Iterator[bytes]:
-    if isinstance(value, type) and issubclass(value, Placeholder):
-        module, _, name = value.path.replace("\n", "").rpartition(".")
-        yield pickle.GLOBAL + f"{module}\n{name}\n".encode()
-    elif isinstance(value, Placeholder):
-        yield from (*_pieces(type(value)), *itertools.islice(_pieces(value.arguments), _MAX_PIECES), pickle.REDUCE)
-    elif isinstance(value, Reference):
-        yield from _pieces(value.id)
-        yield pickle.BINPERSID
-    elif isinstance(value, tuple | list):
-        yield pickle.MARK
-        yield from itertools.chain.from_iterable(map(_pieces, value))
-        yield pickle.TUPLE
-    else:
-        yield pickle.dumps(value, 2)[2:-1]

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,10 @@ from cpu_tbe.errors import Error, shown
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint
 from cpu_tbe_quant.checkpoints.readers.pickles import PlaceholderReader
+from cpu_tbe_quant.checkpoints.readers.torch_archives import Members, read_zip
 from cpu_tbe_quant.checkpoints.readers.torch_files import model_state
-from cpu_tbe_quant.checkpoints.readers.torch_tensors import import_torch, load_weights, to_numpy, type_name
-from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
+from cpu_tbe_quant.checkpoints.readers.torch_tensors import build_tensor
+from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor, item_type
 from cpu_tbe_quant.errors import CheckpointError
 
 
@@ -32,7 +32,6 @@ class _Chunk:
 
 
 def open_distributed(folder: Path) -> Checkpoint:
-    torch = import_torch(folder)
     if not (folder / ".metadata").exists():
         raise CheckpointError(f"{folder} lacks its .metadata file: the save did not finish, or a copy skipped it")
     try:
@@ -42,7 +41,7 @@ def open_distributed(folder: Path) -> Checkpoint:
         places = {(at.state["fqn"], at.state.get("offset")): to.state for at, to in metadata["storage_data"].items()}
         trails = {tuple(map(str, (metadata["planner_data"] or {}).get(key, [key]))): key for key in entries}
         return model_state(
-            list(trails), lambda trail, key: _stored(torch, folder, key, trails[trail], entries, places), in_order=False
+            list(trails), lambda trail, key: _stored(folder, key, trails[trail], entries, places), in_order=False
         )
     except (Error, OSError):
         raise
@@ -50,9 +49,7 @@ def open_distributed(folder: Path) -> Checkpoint:
         raise CheckpointError(f"{folder / '.metadata'} is cut short or damaged: {shown(error, 200)}") from None
 
 
-def _stored(
-    torch: ModuleType, folder: Path, key: str, full_key: str, entries: dict[str, Any], places: dict[Any, Any]
-) -> StoredTensor:
+def _stored(folder: Path, key: str, full_key: str, entries: dict[str, Any], places: dict[Any, Any]) -> StoredTensor:
     entry, chunks = entries[full_key], []
     for shard in (chunk.state for chunk in entry["chunks"] if math.prod(chunk.state["sizes"])):
         place = places[full_key, shard["offsets"]]
@@ -62,24 +59,28 @@ def _stored(
         if not path.is_file() or path.stat().st_size < place["offset"] + place["length"]:
             raise CheckpointError(f"tensor {shown(key, 200)} is in {path}, which is missing or cut short")
         chunks.append(_Chunk(shard["offsets"], shard["sizes"], path, place["offset"], place["length"]))
-    dtype, shape = getattr(torch, entry["properties"].state[0].__name__), entry["size"]
+    dtype, shape = entry["properties"].state[0].__name__, entry["size"]
     if sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(shape):
         raise CheckpointError(f"the shards of tensor {shown(key, 200)} do not add up to its shape, {list(shape)}")
-    read = partial(_read, torch, key, dtype, shape, chunks)
-    return StoredTensor(key, type_name(dtype), shape, math.prod(shape) * dtype.itemsize, read)
+    read = partial(_read, key, dtype, shape, chunks)
+    return StoredTensor(key, dtype, shape, math.prod(shape) * item_type(dtype).itemsize, read)
 
 
-def _read(torch: ModuleType, key: str, dtype: Any, shape: tuple[int, ...], chunks: list[_Chunk]) -> Iterator[Array]:
+def _read(key: str, dtype: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> Iterator[Array]:
     """One band of rows at a time: shards split by row are never in memory together."""
     what = f"tensor {shown(key, 200)}"
 
     def load(chunk: _Chunk) -> Array:
-        with chunk.path.open("rb") as file:
-            file.seek(chunk.offset)
-            tensor = load_weights(torch, file.read(chunk.length), what)
-        if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tuple(tensor.shape)) != (dtype, chunk.shape):
+        try:
+            with chunk.path.open("rb") as file:
+                file.seek(chunk.offset)
+                archive = read_zip(Members(file.read(chunk.length)))
+            tensor = build_tensor(archive.content, archive.storages, key)
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise CheckpointError(f"a shard of {what} in {chunk.path} is damaged: {shown(error, 200)}") from None
+        if (tensor.dtype, tensor.shape) != (dtype, chunk.shape):
             raise CheckpointError(f"a shard of {what} in {chunk.path} is not what .metadata says")
-        return to_numpy(torch, tensor)
+        return next(iter(tensor.read()))
 
     if not shape:
         yield from map(load, chunks)

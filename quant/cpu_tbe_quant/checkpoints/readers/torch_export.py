@@ -4,14 +4,13 @@ import re
 import struct
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 
 import msgspec
 
 from cpu_tbe.errors import shown
 from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint
 from cpu_tbe_quant.checkpoints.readers.torch_archives import Members
-from cpu_tbe_quant.checkpoints.readers.torch_tensors import import_torch, stored_tensor, untyped
+from cpu_tbe_quant.checkpoints.readers.torch_tensors import strided_tensor
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
 
@@ -48,7 +47,6 @@ def is_exported(members: Members) -> bool:
 
 
 def open_exported(path: Path, members: Members) -> Checkpoint:
-    torch = import_torch(path)
     try:
         entries = [
             (key, found[1], entry)
@@ -56,9 +54,9 @@ def open_exported(path: Path, members: Members) -> Checkpoint:
             for key, entry in msgspec.json.decode(members.read(found[0]), type=_Listing).config.items()
         ]
         if entries and all(_is_plain(entry) for _, _, entry in entries):
-            tensors = [_stored(torch, key, members, folder, entry) for key, folder, entry in entries]
+            tensors = [_stored(key, members, folder, entry) for key, folder, entry in entries]
             return Checkpoint.of(replace(tensor, position=position) for position, tensor in enumerate(tensors))
-    except (msgspec.DecodeError, KeyError, RuntimeError, ValueError, struct.error) as error:
+    except (msgspec.DecodeError, KeyError, TypeError, ValueError, struct.error) as error:
         raise CheckpointError(f"{path} is damaged: {shown(error, 200)}") from None
     raise CheckpointError(
         f"{path} is a torch.export archive whose weights are pickled; if you trust it, take them out with "
@@ -70,10 +68,8 @@ def _is_plain(entry: _Entry) -> bool:
     return not entry.use_pickle and entry.tensor_meta is not None and entry.tensor_meta.dtype in _TYPES
 
 
-def _stored(torch: ModuleType, key: str, members: Members, folder: str, entry: _Entry) -> StoredTensor:
+def _stored(key: str, members: Members, folder: str, entry: _Entry) -> StoredTensor:
     layout, storage = entry.tensor_meta, members.storage(folder + entry.path_name)
     assert layout is not None
     sizes, strides = ([number.as_int for number in numbers] for numbers in (layout.sizes, layout.strides))
-    tensor = torch.empty(0, dtype=getattr(torch, _TYPES[layout.dtype]))
-    tensor.set_(untyped(torch, storage), layout.storage_offset.as_int, sizes, strides)
-    return stored_tensor(torch, key, tensor, [storage])
+    return strided_tensor(key, storage, _TYPES[layout.dtype], layout.storage_offset.as_int, sizes, strides)

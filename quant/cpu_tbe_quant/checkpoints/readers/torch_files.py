@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from cpu_tbe.errors import Error, shown
 from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint
 from cpu_tbe_quant.checkpoints.readers.pickles import Placeholder
 from cpu_tbe_quant.checkpoints.readers.torch_archives import Archive, Members, read_legacy, read_zip
-from cpu_tbe_quant.checkpoints.readers.torch_tensors import build_tensor, import_torch
+from cpu_tbe_quant.checkpoints.readers.torch_tensors import build_tensor
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
 
@@ -29,15 +28,14 @@ _COMMANDS = re.compile(r"(os|posix|nt)\.(system|popen)|subprocess\.\w+|(_?io|bui
 
 def open_state_dict(path: Path, members: Members | None) -> Checkpoint:
     """`members` if the file is a zip."""
-    torch = import_torch(path)
     try:
-        archive = read_zip(torch, members) if members else read_legacy(torch, path)
+        archive = read_zip(members) if members else read_legacy(path)
         if command := next(filter(_COMMANDS.fullmatch, archive.names), None):
             raise CheckpointError(f"{path} holds more than weights: loading it would run {shown(command)}")
         found = _leaves(archive.content, path)
         if not found and (archive.storages or _is_scripted(archive.content) or "numpy.dtype" in archive.names):
             raise CheckpointError(_why_hidden(path, archive))
-        return model_state(list(found), lambda trail, key: _stored(torch, key, found[trail], archive), in_order=True)
+        return model_state(list(found), lambda trail, key: _stored(key, found[trail], archive), in_order=True)
     except (Error, OSError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -58,7 +56,7 @@ def model_state(trails: list[Trail], open_tensor: Callable[[Trail, str], StoredT
             tensors.append(replace(open_tensor(trail, keys[trail]), **facts))
             continue
         left_out[".".join(entry) + (".*" if trail != entry else "")] = "outside the model's state"
-        with contextlib.suppress(CheckpointError):  # what is not asked for need not be readable
+        with contextlib.suppress(CheckpointError, TypeError, ValueError):  # what is not asked for need not be readable
             outside.append(replace(open_tensor(trail, whole), **facts))
     return Checkpoint.of(tensors, left_out, outside)
 
@@ -104,7 +102,7 @@ def _why_hidden(path: Path, archive: Archive) -> str:
     return f"{path} keeps its tensors inside an object, such as {shown(holder)}; save them in a dict, by name"
 
 
-def _stored(torch: ModuleType, key: str, pickled: Placeholder, archive: Archive) -> StoredTensor:
+def _stored(key: str, pickled: Placeholder, archive: Archive) -> StoredTensor:
     if _is_module(pickled):
         raise CheckpointError(
             f"{shown(key)} is a whole pickled module, and loading it would run {shown(pickled.path)}; "
@@ -113,17 +111,17 @@ def _stored(torch: ModuleType, key: str, pickled: Placeholder, archive: Archive)
     while "parameter" in pickled.path:
         pickled = pickled.arguments[0]
     if "_rebuild_from_type" not in pickled.path:
-        return build_tensor(torch, pickled, archive.storages, key)
+        return build_tensor(pickled, archive.storages, key)
     build, subclass, arguments, state = pickled.arguments
     if not build.path.endswith("_rebuild_wrapper_subclass"):  # an ordinary tensor with attributes
-        return build_tensor(torch, build(*arguments), archive.storages, key)
+        return build_tensor(build(*arguments), archive.storages, key)
     kind, shape = subclass.__name__, tuple(arguments[2])
     if kind not in (*_SUB_BYTE, "DTensor", "ShardedTensor"):
         raise CheckpointError(
             f"tensor {shown(key, 200)} is a {shown(subclass.path)}, whose values only that class can compute; "
             "save plain tensors, such as those from before quantization"
         )
-    parts = [_stored(torch, key, part, archive) for part in _leaves(state, Path(), in_objects=True).values()]
+    parts = [_stored(key, part, archive) for part in _leaves(state, Path(), in_objects=True).values()]
     if kind in _SUB_BYTE:
         return replace(parts[0], packed_as=_SUB_BYTE[kind])
     if not parts or parts[0].shape != shape:
