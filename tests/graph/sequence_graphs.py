@@ -83,7 +83,7 @@ class SequenceGraph:
             seen = self.Or(seen, self.Equal(self.steps(), queries))
         weights = self.pick(
             lambda: self.Softmax(self.Where(seen, scores, -1e9)),
-            lambda: self.Softmax(self.Add(scores, self.Mul(self.Sub(1.0, self.Cast(seen, to=1)), -1e9))),
+            lambda: self.Softmax(self.Add(scores, self.Mul(self.Sub(1.0, self.Cast(seen, to=1)), -1e4))),
             lambda: self.Where(self.IsNaN(p := self.Softmax(self.Add(scores, self.Where(seen, 0.0, -np.inf)))), 0.0, p),
             lambda: self.Mul(self.Mul(self.Mul(scores, self.Sigmoid(scores)), self.Cast(seen, to=1)), 0.05),
         )()

@@ -13,6 +13,7 @@ from cpu_tbe.graph.passes.layers import choose_formats, fold_into_layers
 from cpu_tbe.graph.passes.layout import lay_out
 from cpu_tbe.graph.passes.missing import follow_missing
 from cpu_tbe.graph.passes.need import keep_needed
+from cpu_tbe.graph.passes.outweigh import check_that_masks_outweigh
 from cpu_tbe.graph.passes.pairs import skip_unpicked_pairs
 from cpu_tbe.graph.passes.precise import make_thresholds_precise
 from cpu_tbe.graph.passes.reorder import reorder
@@ -43,6 +44,7 @@ def for_one_kind(
     The fast plan assumes that each query has a key to attend to, and checks that. The `plain` one is for other rows.
     """
     return {
+        "outweigh": partial(check_that_masks_outweigh, masks=not plain),
         "softmax": partial(expand_softmax, masks=not plain),
         "share": partial(share, shared=shared, lengths=lengths, keep_order=graph.keep_order),
         "need": partial(keep_needed, trims=not plain),

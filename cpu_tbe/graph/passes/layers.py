@@ -6,11 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from cpu_tbe.graph.definition import Graph
-from cpu_tbe.graph.ir.arithmetic import Product, apply, function_of, is_layer, product
+from cpu_tbe.graph.ir.arithmetic import Product, apply, function_of, is_layer, product, seen_like
 from cpu_tbe.graph.ir.leaves import Weight
 from cpu_tbe.graph.ir.sizes import count
 from cpu_tbe.graph.ir.values import Value, in_order, is_fixed, make, readers, rewrite
-from cpu_tbe.graph.ir.views import Copy, arranged, concat, constant, sliced, under, varying_axes, view, with_axis
+from cpu_tbe.graph.ir.views import (
+    Copy,
+    Reshape,
+    View,
+    arranged,
+    concat,
+    constant,
+    sliced,
+    split,
+    under,
+    uniform,
+    varying_axes,
+    view,
+    with_axis,
+)
 from cpu_tbe.graph.kernels.quantize import int16_error
 from cpu_tbe.graph.passes.raw import raw_inputs
 from cpu_tbe.graph.weights import Weights
@@ -35,6 +49,26 @@ def _matrix_axes(layer: Value) -> list[int]:
 def _matrix(layer: Value) -> Value:
     """[..., inputs, outputs]."""
     return arranged(layer.args[1], _matrix_axes(layer))
+
+
+def as_layer(value: Value) -> tuple[Value, Value, Value] | None:
+    """The inputs, the weights and the biases that make it, each in its shape. The first two have one more axis."""
+    op = value.op
+    if isinstance(op, Product):
+        x, weights, start = value.args
+        return (x, weights, start) if is_layer(value) and not op.relu and not start.reads_inputs else None
+    is_scaled = function_of(value) == "mul" and uniform(value.args[1]) is not None
+    if not (isinstance(op, View) or (isinstance(op, Reshape) and op.splits) or is_scaled):
+        return None
+    if not (parts := as_layer(value.args[0])):
+        return None
+    if is_scaled:
+        return parts[0], apply("mul", parts[1], uniform(value.args[1])), apply("mul", parts[2], uniform(value.args[1]))
+    x, weights, start = (
+        split(part, op.axis, *value.shape[op.axis :][:2]) if isinstance(op, Reshape) else seen_like(value, part)
+        for part in parts
+    )
+    return x, weights, start
 
 
 def is_wide(value: Value) -> bool:
@@ -80,11 +114,11 @@ def choose_formats(roots: Sequence[Value], graph: Graph) -> list[Value]:
 def suited_to_int16(roots: Sequence[Value], weights: Weights) -> set[str | None]:
     """The names of the int16 layers whose error is small with these weights."""
     products = [value for value in in_order(roots, is_fixed) if isinstance(value.op, Product)]
-    split, errors = {value.args[2] for value in products}, dict[str | None, list[float]]()
+    in_parts, errors = {value.args[2] for value in products}, dict[str | None, list[float]]()
     for layer in (x for x in products if isinstance(x.op, Product) and x.op.format == "int16"):
         bias = arranged(layer.args[2], sorted({*varying_axes(layer.args[2]), len(layer.shape) - 1}))
         # A split layer's bias is there to cancel the means of its raw inputs.
-        is_known = layer not in split and is_fixed(bias) and not bias.symbols
+        is_known = layer not in in_parts and is_fixed(bias) and not bias.symbols
         matrix, start = weights.values([_matrix(layer), bias if is_known else constant(np.zeros(1, np.float32))])
         largest = np.abs(start).reshape(-1, start.shape[-1]).max(0)
         errors.setdefault(weight_of(layer), []).append(int16_error(matrix, largest))

@@ -5,31 +5,12 @@ q . (W x) becomes (W' q) . x, and the sum of p (W x) becomes W times the sum of 
 
 from collections.abc import Sequence
 
-from cpu_tbe.graph.ir.arithmetic import Product, apply, function_of, is_layer, product, reduce, seen_like
+from cpu_tbe.graph.ir.arithmetic import Product, apply, is_layer, product, reduce
 from cpu_tbe.graph.ir.sizes import typical
 from cpu_tbe.graph.ir.values import Value, rewrite
-from cpu_tbe.graph.ir.views import Reshape, View, arranged, filled, split, under, uniform, varying_axes, with_axis
+from cpu_tbe.graph.ir.views import arranged, filled, under, uniform, varying_axes, with_axis
+from cpu_tbe.graph.passes.layers import as_layer
 from cpu_tbe.graph.passes.need import keep_needed
-
-
-def _as_layer(value: Value) -> tuple[Value, Value, Value] | None:
-    """The inputs, the weights and the biases that make it, each in its shape. The first two have one more axis."""
-    op = value.op
-    if isinstance(op, Product):
-        x, weights, start = value.args
-        return (x, weights, start) if is_layer(value) and not op.relu and not start.reads_inputs else None
-    is_scaled = function_of(value) == "mul" and uniform(value.args[1]) is not None
-    if not (isinstance(op, View) or (isinstance(op, Reshape) and op.splits) or is_scaled):
-        return None
-    if not (parts := _as_layer(value.args[0])):
-        return None
-    if is_scaled:
-        return parts[0], apply("mul", parts[1], uniform(value.args[1])), apply("mul", parts[2], uniform(value.args[1]))
-    x, weights, start = (
-        split(part, op.axis, *value.shape[op.axis :][:2]) if isinstance(op, Reshape) else seen_like(value, part)
-        for part in parts
-    )
-    return x, weights, start
 
 
 def _work(*sides: Value) -> int:
@@ -38,7 +19,7 @@ def _work(*sides: Value) -> int:
 
 
 def _reordered(value: Value, other: Value, layer: Value) -> Value | None:
-    if not (parts := _as_layer(layer)) or under(other).scope > under(layer).scope:
+    if not (parts := as_layer(layer)) or under(other).scope > under(layer).scope:
         return None
     x, weights, start = parts
     rank, wide = len(value.shape), with_axis(other, len(other.shape), x.shape[-1])

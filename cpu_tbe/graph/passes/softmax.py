@@ -1,12 +1,14 @@
 """Softmax becomes maps and reductions, in which a masked key is exactly nothing, however the mask was spelled.
 
 That is what the source gives as long as a query has some key that is not masked, and scores far above the others.
+This pass checks the best score that is left, and `outweigh` those that are masked.
 A row that needs any other query runs again by the plain plan, which leaves masks as they are.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from cpu_tbe.graph.ir.arithmetic import (
     RETRY,
@@ -23,13 +25,21 @@ from cpu_tbe.graph.ir.arithmetic import (
 from cpu_tbe.graph.ir.leaves import Constant
 from cpu_tbe.graph.ir.sequences import Along
 from cpu_tbe.graph.ir.sizes import largest, typical
-from cpu_tbe.graph.ir.values import BOOL, Value, in_order, make, rewrite
+from cpu_tbe.graph.ir.values import BOOL, Value, in_order, is_fixed, make, rewrite
 from cpu_tbe.graph.ir.views import PICKED, Reshape, View, arranged, filled, under, uniform, varying_axes, with_axis
 
 MASKED = -1e4  # a score that is set to this or less, or has that much added, stands for a key that is left out
-_LARGEST_TOP = 1e3  # in magnitude, of a query's best score, for MASKED to be nothing beside it
+LARGEST_TOP = 1e3  # in magnitude, of a query's best score, for MASKED to be nothing beside it
 FEWEST_MASKED_KEYS = 24  # where all queries have one mask, fewer are not worth skipping
 FEWEST_TILED_QUERIES = 64
+
+
+class Mask(NamedTuple):
+    """It marks the keys at which `value` is `floor` or less. A floor is MASKED before any scaling that follows."""
+
+    value: Value
+    floor: float
+    added: tuple[tuple[Value, float], ...]  # to it on the way to the softmax, each with the floor at that point
 
 
 def _has_huge_constant(value: Value) -> bool:
@@ -37,11 +47,13 @@ def _has_huge_constant(value: Value) -> bool:
     return any(array.dtype.kind == "f" and abs(array).max(initial=0) >= -MASKED for array in arrays)
 
 
-def _unmasked(scores: Value, floor: float) -> tuple[Value, Value]:
-    """What the scores are where they are not masked, and where that is. `floor` is MASKED before any scaling."""
+def _unmasked(
+    scores: Value, found: list[Mask], floor: float = MASKED, added: tuple[tuple[Value, float], ...] = ()
+) -> tuple[Value, Value]:
+    """What the scores are where they are not masked, and where that is. Their masks are put in `found`."""
     inner, everywhere = under(scores), filled(True, scores.shape, BOOL)
     if isinstance(inner.op, Reshape):
-        parts = [make(inner.op, [x], inner.shape, x.dtype) for x in _unmasked(inner.args[0], floor)]
+        parts = [make(inner.op, [x], inner.shape, x.dtype) for x in _unmasked(inner.args[0], found, floor, added)]
         x, live = (
             x if inner is scores else make(scores.op, [x], scores.shape, x.dtype, (), scores.starts) for x in parts
         )
@@ -52,19 +64,20 @@ def _unmasked(scores: Value, floor: float) -> tuple[Value, Value]:
     if name == "where" and args[0].is_cheap:
         for side in (1, 2):
             if numbers[side] is not None and numbers[side] <= floor:
-                x, live = _unmasked(args[3 - side], floor)
+                found.append(Mask(args[side], floor, added))
+                x, live = _unmasked(args[3 - side], found, floor, added)
                 return x, apply("min", live, negation(args[0]) if side == 1 else args[0])
     if name == "add" or (name == "sub" and args[1].is_cheap):
-        (x, live), (y, other) = (
-            _unmasked(args[0], floor),
-            _unmasked(apply("neg", args[1]) if name == "sub" else args[1], floor),
-        )
+        left, right = args[0], apply("neg", args[1]) if name == "sub" else args[1]
+        x, live = _unmasked(left, found, floor, (*added, (right, floor)))
+        y, other = _unmasked(right, found, floor, (*added, (left, floor)))
         if uniform(live := apply("min", live, other)) is None:
             return apply("add", x, y), live
     if scores.is_cheap and varying_axes(scores) and _has_huge_constant(scores):
+        found.append(Mask(scores, floor, added))
         return scores, apply("less", floor, scores)
     if name in ("mul", "div") and numbers[1] is not None and 0 < numbers[1] < math.inf:
-        x, live = _unmasked(args[0], floor / numbers[1] if name == "mul" else floor * numbers[1])
+        x, live = _unmasked(args[0], found, floor / numbers[1] if name == "mul" else floor * numbers[1], added)
         return apply(name, x, args[1]), live
     return scores, everywhere
 
@@ -95,30 +108,44 @@ def _is_reduced_over_keys(softmax: Value, users: Mapping[Value, list[Value]], ro
     return True
 
 
+def _skipping(roots: Sequence[Value]) -> dict[Value, list[Mask]]:
+    """The softmaxes that skip their masked keys."""
+    users, skipping = defaultdict[Value, list[Value]](list), {}
+    for user in (order := in_order(roots, is_fixed)):
+        for arg in user.args:
+            users[arg].append(user)
+    for softmax in order:
+        if softmax.op == Along("softmax") and not is_fixed(softmax) and _is_reduced_over_keys(softmax, users, roots):
+            _, live = _unmasked(softmax.args[0], masks := list[Mask]())
+            if uniform(live) is None and (largest(live.shape[-1]) >= FEWEST_MASKED_KEYS or depends_on_query(live)):
+                skipping[softmax] = masks
+    return skipping
+
+
+def masks_taken(roots: Sequence[Value]) -> list[Mask]:
+    return [mask for masks in _skipping(roots).values() for mask in masks]
+
+
 def _expanded(scores: Value, masks: bool) -> tuple[Value, bool]:
     """And whether it is checked, and so is never NaN."""
     axis, keys = len(scores.shape) - 1, scores.shape[-1]
-    x, live = _unmasked(scores, MASKED) if masks else (scores, None)
-    if not live or uniform(live) is not None or (largest(keys) < FEWEST_MASKED_KEYS and not depends_on_query(live)):
+    x, live = _unmasked(scores, []) if masks else (scores, None)
+    if not live or uniform(live) is not None:
         raised, live = apply("exp", apply("sub", scores, reduce_in_place("max", scores, axis))), None
     else:
         top = reduce("max", apply("where", live, x, -math.inf))
-        top = with_axis(apply(RETRY, top, apply("less", apply("abs", top), _LARGEST_TOP)), axis, keys)
+        top = with_axis(apply(RETRY, top, apply("less", apply("abs", top), LARGEST_TOP)), axis, keys)
         raised = apply("where", live, apply("exp", apply("sub", x, top)), 0)
     return apply("mul", raised, apply("div", 1, reduce_in_place("add", raised, axis))), bool(live)
 
 
 def expand_softmax(roots: Sequence[Value], masks: bool) -> list[Value]:
     is_checked: dict[Value, bool] = {}  # for each softmax
-    users = defaultdict[Value, list[Value]](list)
-    for user in in_order(roots):
-        for arg in user.args:
-            users[arg].append(user)
+    skipping = _skipping(roots) if masks else {}
 
     def rule(old: Value, value: Value) -> Value:
         if isinstance(value.op, Along) and value.op.kind == "softmax":
-            may_skip = masks and _is_reduced_over_keys(old, users, roots)
-            result, checked = _expanded(value.args[0], may_skip)
+            result, checked = _expanded(value.args[0], old in skipping)
             is_checked[under(result)] = checked
             return result
         if function_of(value) == "differs" and value.args[0] is value.args[1] and is_checked.get(under(value.args[0])):
