@@ -10,19 +10,18 @@ from cpu_tbe.errors import InvalidInput, printable, unknown
 from cpu_tbe.formats import DEFAULT_METHOD, format_named
 from cpu_tbe.formats.base import HEADER_BYTES
 from cpu_tbe.model.files import write_snapshot
-from cpu_tbe.system.sizes import parse_size
 from cpu_tbe_quant.checkpoints.readers import is_onnx, open_checkpoint
 from cpu_tbe_quant.config.model_config import METHODS, ModelConfig
 from cpu_tbe_quant.precision.advice import headerless_advice
-from cpu_tbe_quant.precision.budget import SAMPLE_ROWS, fit_budget, values_to_read
+from cpu_tbe_quant.precision.budget import SAMPLE_ROWS, fit_budget
 from cpu_tbe_quant.precision.drift import MAX_DRIFT, DriftMeter
 from cpu_tbe_quant.precision.layers import choose_layers
 from cpu_tbe_quant.precision.original import Original, read_original
-from cpu_tbe_quant.precision.sample import Sample, read_sample
+from cpu_tbe_quant.precision.sample import read_sample
 from cpu_tbe_quant.precision.widening import Formats
 from cpu_tbe_quant.tables.keyed_tables import with_keys
 from cpu_tbe_quant.tables.original_table import DEFAULT_FORMAT, DoesNotFit, ErrorTally, OriginalTable
-from cpu_tbe_quant.terminal import progress, size_text
+from cpu_tbe_quant.terminal import progress
 
 DENSE_FORMATS = ("fp32", "int16", "int8")
 
@@ -69,17 +68,6 @@ def _codec(table: OriginalTable, options: Options, is_imported: bool) -> RowCode
     return table.codec("fp32" if is_futile else options.format, options.method)
 
 
-def _fit(original: Original, budget: str, method: str, sample: Sample | None) -> tuple[dict[str, RowCodec], str]:
-    limit = parse_size(budget, "--budget")
-    with progress("Choosing formats", values_to_read(original, sample is not None)) as advance:
-        choice = fit_budget(original, limit, method, sample, advance)
-    note = f"the tables take {size_text(choice.nbytes)} of {size_text(limit)}; RMS {choice.measure} {choice.error:.2e}"
-    note += f" on {sample.size:,} rows" if sample else ""
-    if choice.single:
-        note += f", against {choice.single[1]:.2e} for the best single format that fits, {choice.single[0]}"
-    return choice.codecs, note
-
-
 class Written(NamedTuple):
     """Lines for the user."""
 
@@ -113,7 +101,7 @@ def write_model(
     if options.budget is None:
         codecs = {name: _codec(table, options, original.is_imported) for name, table in tables.items()}
     else:
-        codecs, note = _fit(original, options.budget, options.method, sample)
+        codecs, note = fit_budget(original, options.budget, options.method, sample)
         notes.append(note)
     formats, drift, layers = Formats(original, codecs), list[str](), list[str]()
     is_exact = not wants_integers and all(x.format.name == "fp32" for x in codecs.values())

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from onnx import NodeProto, helper
 
 from cpu_tbe.errors import ConfigError, check_name, shown, unknown
 from cpu_tbe.graph.definition import OWN_ROW, Input
@@ -15,7 +14,7 @@ from cpu_tbe_quant.config.model_config import ModelConfig
 from cpu_tbe_quant.onnx_import.bags import Bag
 from cpu_tbe_quant.onnx_import.id_ranges import Range, Ranges
 from cpu_tbe_quant.onnx_import.signature import Samples, Signature
-from cpu_tbe_quant.onnx_import.source import Source, code_of, needed, reads
+from cpu_tbe_quant.onnx_import.source import NewNodes, Source, code_of, needed, reads
 
 Kind = Literal["int", "float", "double", "dense"]
 _DTYPES = {"int": np.int64, "float": np.float32, "double": np.float64, "dense": np.float32}
@@ -141,7 +140,8 @@ class Wiring:
         exact: bool = False,
     ) -> None:
         self._source, self._signature, self._dense, self._exact = source, signature, dense, exact
-        self.inputs, self.nodes, read = list[Input](), list[NodeProto](), names_read(source, bags.values())
+        self.inputs, self.nodes, read = list[Input](), NewNodes(source), names_read(source, bags.values())
+        self._add = self.nodes.add
         for feature, bag in bags.items():
             self.inputs.append(Input(source.fresh(f"pooled {feature}"), "pooled", feature, [math.prod(bag.shape)]))
             self._add("Reshape", self.inputs[-1].name, [-1, *bag.shape], output=bag.value)
@@ -149,11 +149,6 @@ class Wiring:
             own = [column for column in columns if column.input == name]
             self._move_batch(name, self._joined(name, own) if own else self._stand_in(name))
         self.nodes += needed(source.nodes, source.outputs.values(), [bag.value for bag in bags.values()])
-
-    def _add(self, op: str, *inputs: str | list[int], output: str = "", **attributes: object) -> str:
-        names = [x if isinstance(x, str) else self._source.constant(np.array(x, np.int64)) for x in inputs]
-        self.nodes.append(helper.make_node(op, names, [output or self._source.fresh(op)], **attributes))
-        return str(self.nodes[-1].output[0])
 
     def _move_batch(self, name: str, value: str) -> None:
         input = self._signature.inputs[name]
@@ -167,7 +162,9 @@ class Wiring:
         """For a bag's input, from which the rest of the graph only takes the batch size."""
         count = self._add("Gather", self._add("Shape", self.inputs[0].name), [0])
         count = self._add("Add", count, [int(self._signature.offsets.get(name, False))])
-        zeros = self._add("ConstantOfShape", self._add("Concat", count, list(self._signature.shape(name)), axis=0))
+        zeros = self._add(
+            "ConstantOfShape", self._add("Concat", count, np.array(self._signature.shape(name), np.int64), axis=0)
+        )
         return self._add("Cast", zeros, to=code_of(self._signature.inputs[name].dtype))
 
     def _joined(self, name: str, columns: Sequence[Column]) -> str:

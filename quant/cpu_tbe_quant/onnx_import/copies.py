@@ -3,52 +3,56 @@
 An update would reach only the table. So an exact copy is read from the table instead, and any other stops its updates.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from onnx import helper
 
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
-from cpu_tbe_quant.onnx_import.source import MADE_UP_NAME, Source, reads
+from cpu_tbe_quant.onnx_import.source import MADE_UP_NAME, NewNodes, Source, reads
 
 _LEAST_DIM, _RUN = 3, 6  # a shorter row is parallel to others by chance, so a run down its column stands for it
 _PROBES, _SPARE_ROWS, _MOST_SKIPPED = 3, 8, 2
 _LARGEST_MADE = 1 << 29  # bytes of a table that is loaded to see whether it is a copy of another
 _ROUNDING = {"float16": 2e-3, "bfloat16": 2e-2}  # relative; a millionth otherwise
+_Side = tuple[str, bool]  # a tensor, and whether it is transposed
 
 
 def _directions(matrix: Array) -> Array:
     if matrix.shape[1] < _LEAST_DIM:
         matrix = sliding_window_view(np.pad(matrix[:, 0], (0, _RUN - 1), constant_values=np.nan), _RUN)
     with np.errstate(all="ignore"):
-        return np.asarray(matrix / np.linalg.norm(matrix.astype(np.float64), axis=1, keepdims=True))
+        matrix = matrix.astype(np.float64)
+        return np.asarray(matrix / np.sqrt(np.einsum("ij,ij->i", matrix, matrix))[:, None])
 
 
-def _parallel_rows(table: StoredTensor, sides: Mapping[tuple[str, bool], Array]) -> dict[tuple[str, bool], set[int]]:
+def _probes(side: Array) -> dict[int, Array]:
+    """The directions of a few of its rows."""
+    directions = _directions(side)
+    telling = np.flatnonzero(np.isfinite(directions).all(axis=1) & (np.ptp(directions, axis=1) > 0))
+    rows = telling[np.arange(1, _PROBES + 1) * len(telling) // (_PROBES + 1)] if len(telling) else ()
+    return {int(row): directions[row].copy() for row in rows}
+
+
+def _parallel_rows(table: StoredTensor, probes: Mapping[_Side, Mapping[int, Array]]) -> dict[_Side, set[int]]:
     """The matrices of which several rows are multiples of the table's, and the rows at which they may start."""
-    probes = {}
-    for key, side in sides.items():
-        if side.shape[1] == table.shape[1]:
-            directions = _directions(side)
-            telling = np.flatnonzero(np.isfinite(directions).all(axis=1) & (np.ptp(directions, axis=1) > 0))
-            for row in telling[np.arange(1, _PROBES + 1) * len(telling) // (_PROBES + 1)] if len(telling) else ():
-                probes[key, int(row)] = directions[row]
-    places, first, starts = list(probes), 0, dict[tuple[str, bool], dict[int, set[int]]]()
-    for block in table.blocks() if probes else ():
-        cosines = np.abs(_directions(block) @ np.transpose([*probes.values()]))
-        for row, probe in np.argwhere(cosines >= 1 - _ROUNDING.get(table.dtype, 1e-6) ** 2 / 2).tolist():
+    if not (places := [(key, row) for key, rows in probes.items() for row in rows]):
+        return {}
+    wanted, gap = np.array([probes[key][row] for key, row in places]), _ROUNDING.get(table.dtype, 1e-6)
+    # Close directions are close along any one axis too, which rules out nearly all rows at little cost.
+    (axis,) = _directions(np.random.default_rng(0).standard_normal((1, wanted.shape[1])))
+    marks, first, starts = np.sort(np.abs(wanted @ axis)), 0, dict[_Side, dict[int, set[int]]]()
+    for directions in map(_directions, table.blocks()):
+        along = np.abs(directions @ axis)
+        near = np.flatnonzero(marks.searchsorted(along - 2 * gap) < marks.searchsorted(along + 2 * gap))
+        for at, probe in np.argwhere(np.abs(directions[near] @ wanted.T) >= 1 - gap**2 / 2).tolist():
             key, own = places[probe]
-            starts.setdefault(key, {}).setdefault(own, set()).add(first + row - own)
-        first += len(block)
-    return {
-        key: set.intersection(*found.values())
-        for key, found in starts.items()
-        if 2 * len(found) > sum(other == key for other, _ in places)
-    }
+            starts.setdefault(key, {}).setdefault(own, set()).add(first + int(near[at]) - own)
+        first += len(directions)
+    return {key: set.intersection(*x.values()) for key, x in starts.items() if 2 * len(x) > len(probes[key])}
 
 
 def _is_made_from(table: StoredTensor, side: Array) -> bool:
@@ -67,7 +71,7 @@ def _is_made_from(table: StoredTensor, side: Array) -> bool:
     return False
 
 
-def _sides(source: Source, tables: Collection[str]) -> Iterator[tuple[tuple[str, bool], Array]]:
+def _sides(source: Source, tables: Collection[str]) -> Iterator[tuple[_Side, Array]]:
     """Each other matrix or vector of floats, as it is and transposed; and each table that an exporter made."""
     for name in dict.fromkeys(name for node in source.nodes for name in reads(node)):
         is_made = name in tables and MADE_UP_NAME.fullmatch(name) and source.tensors[name].nbytes <= _LARGEST_MADE
@@ -78,17 +82,14 @@ def _sides(source: Source, tables: Collection[str]) -> Iterator[tuple[tuple[str,
 
 def without_copies(source: Source, tables: Collection[str]) -> tuple[Source, dict[str, str]]:
     """The source with its exact copies read from their tables; and the name of any other copy, by its table."""
-    sides, nodes, replaced, copied = dict(_sides(source, tables)), [], set[str](), {}
-
-    def add(op: str, x: str, *constants: Any, output: str = "", **attributes: object) -> str:
-        names = [source.constant(np.array(values, np.int64)) for values in constants]
-        nodes.append(helper.make_node(op, [x, *names], [output or source.fresh(op)], **attributes))
-        return str(nodes[-1].output[0])
-
+    sides, nodes, replaced, copied = dict(_sides(source, tables)), NewNodes(source), set[str](), {}
+    add, probes = nodes.add, functools.cache(lambda key: _probes(sides[key]))
     for tensor in filter(source.is_float, tables):
         table = source.tensors[tensor].as_matrix()
         others = {key: side for key, side in sides.items() if key[0] != tensor}
-        parallel = _parallel_rows(table, others)
+        parallel = _parallel_rows(
+            table, {key: probes(key) for key, x in others.items() if x.shape[1] == table.shape[1]}
+        )
         for (name, is_transposed), starts in parallel.items():
             side = sides[name, is_transposed]
             fitting = [first for first in sorted(starts) if 0 <= first <= table.shape[0] - len(side)]

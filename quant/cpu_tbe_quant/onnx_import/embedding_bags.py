@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import TensorProto
 
-from cpu_tbe_quant.onnx_import.source import Source, needed
+from cpu_tbe_quant.onnx_import.source import NewNodes, Source, needed
 from cpu_tbe_quant.onnx_import.terms import END, Operand, Term, Terms
 
 Mode = Literal["sum", "mean", "max"]
@@ -246,12 +246,8 @@ def read_embedding_bags(source: Source) -> list[EmbeddingBag]:
 
 def as_masked_rows(source: Source, bag: EmbeddingBag) -> None:
     """Puts a lookup, a mask and a reduction in the place of a bag that `is_fixed`."""
-    nodes, opset = list[NodeProto](), source.opsets[""]
-
-    def add(op: str, *inputs: Any, **attributes: Any) -> str:
-        names = [x if isinstance(x, str) else source.constant(np.asarray(x)) for x in inputs]
-        nodes.append(helper.make_node(op, names, [source.fresh(f"{bag.value}/{op}")], **attributes))
-        return str(nodes[-1].output[0])
+    nodes, opset = NewNodes(source), source.opsets[""]
+    add = nodes.add
 
     def along(op: str, x: str, axis: int, **attributes: Any) -> str:
         is_input = opset >= (13 if op in ("ReduceSum", "Unsqueeze") else 18)

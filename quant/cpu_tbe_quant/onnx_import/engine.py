@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import onnx
-from onnx import NodeProto, ValueInfoProto, helper
+from onnx import NodeProto, helper
 
 from cpu_tbe.errors import ConfigError
 from cpu_tbe.graph.definition import FOREIGN, TABLE, Graph, MixesSamples, Node, OnnxPart, Output, Port, Unsupported
@@ -154,7 +154,7 @@ class _Chooser:
             ]
             sizes |= {mark: size for mark, size in zip(marks, x.shape, strict=True) if isinstance(mark, str)}
             inputs.append(declared(feed.name, x.dtype, marks))
-        model, names = self._model(nodes, inputs, filter(None, node.output))
+        model, names = onnx_model(self._source, nodes, inputs, filter(None, node.output), self._external(nodes))
         found = {}
         with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             found = {x.name: x.type.tensor_type for x in onnx.shape_inference.infer_shapes(model).graph.output}
@@ -179,13 +179,6 @@ class _Chooser:
         read = {name: self._tensors[name] for node in nodes for name in reads(node) if name in self._tensors}
         return {name: x for name, x in read.items() if name in self._graph.weights or x.nbytes > _LARGEST_INSIDE}
 
-    def _model(
-        self, nodes: Sequence[NodeProto], inputs: Sequence[ValueInfoProto], outputs: Iterable[str]
-    ) -> tuple[bytes, list[str]]:
-        external = self._external(nodes)
-        names = (name for node in nodes for name in reads(node) if name in self._tensors and name not in external)
-        return onnx_model(self._source, nodes, inputs, outputs, {name: self._tensors[name] for name in names}, external)
-
     def _island(self, nodes: Sequence[NodeProto], results: Sequence[Port], reason: str) -> Node:
         """Unless its rows are known to stay apart, it runs on one at a time, repeated if it needs a larger batch."""
         (nodes, feeds), source = self._feeds(nodes), self._source
@@ -202,17 +195,18 @@ class _Chooser:
             for at, port in enumerate(results):
                 if port.batch_axis is not None:
                     share, values[at] = np.arange(int(port.shape[port.batch_axis])), source.fresh(port.name)
-                    self._tensors[places := source.fresh("share")] = share
+                    places = source.constant(share, "share")
                     nodes.append(helper.make_node("Gather", [port.name, places], [values[at]], axis=port.batch_axis))
         inputs = [declared(feed.name, self._run.value(name).dtype) for feed, name in zip(feeds, names, strict=True)]
-        model, made = self._model(needed(nodes, values), inputs, values)
+        external = self._external(nodes := needed(nodes, values))
+        model, made = onnx_model(source, nodes, inputs, values, external)
         self._tensors[stored := source.fresh("onnx model")] = np.frombuffer(model, np.uint8)
         part = OnnxPart(
             model=stored,
             feeds=tuple(feeds),
             results=tuple(msgspec.structs.replace(x, name=name) for x, name in zip(results, made, strict=True)),
             reason=reason,
-            weights=tuple(self._external(needed(nodes, values))),
+            weights=tuple(external),
             batch=None if is_apart else 1,
         )
         return Node(FOREIGN, names, [port.name for port in results], msgspec.to_builtins(part))

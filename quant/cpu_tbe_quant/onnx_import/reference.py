@@ -43,13 +43,12 @@ class Reference:
         for name in filter(source.is_float, read.keys() & tables):
             shape, dtype = source.tensors[name].shape, source.dtype(name)
             self._tables[name] = allocate_scattered(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-        tensors = {name: source.array(name) for name in read if name in source.tensors and name not in self._tables}
-        self.weights = {name: x for name, x in tensors.items() if name in source.parameters and x.dtype == np.float32}
-        inside = {name: x for name, x in tensors.items() if name not in self.weights}
+        weights = (name for name in read if name in source.parameters and name not in self._tables)
+        self.weights = {name: source.array(name) for name in weights if source.dtype(name) == np.float32}
         self._inputs = [name for name in signature.inputs if name in read]
         inputs = [declared(name, signature.inputs[name].dtype) for name in self._inputs]
         inputs += [declared(name, x.dtype) for name, x in (self.weights | self._tables).items()]
-        model, self._outputs = onnx_model(source, nodes, inputs, values, inside, {})
+        model, self._outputs = onnx_model(source, nodes, inputs, values)
         _limit_memory()
         try:
             self._session: Any = open_session(model, 1, optimize=False, shared_allocator=True)

@@ -9,12 +9,12 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from cpu_tbe.errors import check_name, shown
+from cpu_tbe.graph.tracing.trace import MAX_SAMPLE_VALUES
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.onnx_import.files import DTYPES
 from cpu_tbe_quant.onnx_import.source import Source, computed_as
 
-MAX_SAMPLE_VALUES = 1 << 20  # in one input
 MAX_BATCH_VALUES = 1 << 27  # in all the inputs, where the batch size is fixed
 # By input, each [samples, *a sample's shape]. Bags that come with offsets are filled up to one length, and their
 # offsets' entry holds each bag's count.

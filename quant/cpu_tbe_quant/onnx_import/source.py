@@ -77,6 +77,19 @@ class Source:
         return self._arrays[name]
 
 
+class NewNodes(list[NodeProto]):
+    """Nodes that we write for a source. An input that is not a name becomes one of its constants."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+
+    def add(self, op: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
+        names = [x if isinstance(x, str) else self._source.constant(np.asarray(x)) for x in inputs]
+        self.append(helper.make_node(op, names, [output := output or self._source.fresh(op)], **attributes))
+        return output
+
+
 def computed_as(dtype: str) -> np.dtype[Any]:
     return np.dtype("float32" if dtype in ("float16", "bfloat16") else dtype)
 

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from cpu_tbe.errors import ConfigError
-from cpu_tbe.graph.definition import Graph, Node
+from cpu_tbe.graph.definition import Graph
 from cpu_tbe.graph.tracing.known import known
 from cpu_tbe.graph.tracing.trace import Run
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.onnx_import.source import Source, attribute
+from cpu_tbe_quant.onnx_import.writing import native_node
 
 END = 2**63 - 1  # of a slice that goes to the end
 _WRAPPERS = ("Reshape", "Unsqueeze", "Squeeze", "Cast", "CastLike")
@@ -121,20 +122,18 @@ class Terms:
         return results
 
     def _folded(self, node: NodeProto) -> Array | None:
-        inputs, tensors = list(node.input), {name: self._arrays.get(name) for name in node.input if name}
-        if node.op_type == "CastLike" and tensors[inputs[1]] is None:
-            return tensors[inputs[0]] if isinstance(self[inputs[0]], int) else None
+        tensors = {name: self._arrays.get(name) for name in node.input if name}
+        if node.op_type == "CastLike" and tensors[node.input[1]] is None:
+            return tensors[node.input[0]] if isinstance(self[node.input[0]], int) else None
         given = {name: array for name, array in tensors.items() if array is not None}
         if node.domain or not given or len(given) < len(tensors):
             return None
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        attributes = {name: x.decode() if isinstance(x, bytes) else x for name, x in attributes.items()}
-        if isinstance(value := attributes.get("value"), TensorProto):
-            given["value "], inputs = numpy_helper.to_array(value), [*inputs, "value "]
+        native = native_node(self._source, node)
+        given |= {name: self._source.array(name) for name in native.inputs[len(node.input) :]}
         run = Run(Graph(inputs=[], nodes=[], outputs={}, opset=self._source.opsets[""]), given, {})
         try:
-            run.run([Node(node.op_type, inputs, ["result "], attributes)])
-            result = run.value("result ")
+            run.run([native])
+            result = run.value(node.output[0])
             return None if isinstance(result, list) else known(result, "result")
         except ConfigError:
             return None

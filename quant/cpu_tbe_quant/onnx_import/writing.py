@@ -8,7 +8,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from cpu_tbe.graph.definition import Body, Node
 from cpu_tbe.system.arrays import Array
-from cpu_tbe_quant.onnx_import.source import Source
+from cpu_tbe_quant.onnx_import.source import NewNodes, Source, reads
 
 _IR_VERSION = 8  # which every onnxruntime that we support reads
 # The inputs of a recurrent layer that have a batch axis, and the pads that add one row to each.
@@ -19,22 +19,12 @@ def declared(name: str, dtype: np.dtype[np.generic], shape: Sequence[int | str] 
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
-def _for_any_batch(source: Source, node: NodeProto) -> list[NodeProto]:
+def _for_any_batch(source: Source, node: NodeProto) -> NewNodes:
     """A recurrent layer that adds a row of zeros to an empty batch, on which onnxruntime would end the process.
 
     A model makes one by picking the samples that have a history, when none has.
     """
-    nodes = []
-
-    def add(op: str, *inputs: str | list[int], output: str = "", **attributes: object) -> str:
-        for name, values in (named := [(source.fresh(op), x) if isinstance(x, list) else (x, None) for x in inputs]):
-            if values is not None:
-                value = onnx.numpy_helper.from_array(np.array(values, np.int64))
-                nodes.append(helper.make_node("Constant", [], [name], value=value))
-        output = output or source.fresh(op)
-        nodes.append(helper.make_node(op, [name for name, _ in named], [output], **attributes))
-        return output
-
+    add = (nodes := NewNodes(source)).add
     size = add("Gather", add("Shape", node.input[0]), [1])
     extra, layer = add("Cast", add("Equal", size, [0]), to=TensorProto.INT64), NodeProto()
     layer.CopyFrom(node)
@@ -54,19 +44,19 @@ def onnx_model(
     nodes: Sequence[NodeProto],
     inputs: Sequence[ValueInfoProto],
     outputs: Iterable[str],
-    inside: Mapping[str, Array],
-    external: Mapping[str, Array],
+    external: Mapping[str, Array] = {},
 ) -> tuple[bytes, list[str]]:
     """The model, and the names that it gives the outputs. The session must be handed the `external` tensors."""
     if any(node.op_type in ("NonZero", "Compress") for node in nodes) and source.opsets[""] >= 11:
         nodes = [new for x in nodes for new in (_for_any_batch(source, x) if x.op_type in ("GRU", "LSTM") else [x])]
-    tensors = [onnx.numpy_helper.from_array(values, name) for name, values in inside.items()]
+    ends, given = NewNodes(source), {*external, *(value.name for value in inputs)}
+    names = [ends.add("Identity", value, output=source.fresh("output")) for value in outputs]
+    inside = dict.fromkeys(x for node in (*nodes, *ends) for x in reads(node) if x in source.tensors and x not in given)
+    tensors = [onnx.numpy_helper.from_array(source.array(name), name) for name in inside]
     for name, values in external.items():
         kind = helper.np_dtype_to_tensor_dtype(values.dtype)
         tensors.append(TensorProto(name=name, dims=values.shape, data_type=kind, data_location=TensorProto.EXTERNAL))
         tensors[-1].external_data.add(key="location", value="none")
-    ends = [helper.make_node("Identity", [value], [source.fresh("output")]) for value in outputs]
-    names = [node.output[0] for node in ends]
     graph = helper.make_graph([*nodes, *ends], "model", inputs, [ValueInfoProto(name=name) for name in names], tensors)
     opsets = [helper.make_opsetid(domain, version) for domain, version in source.opsets.items()]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString(), names

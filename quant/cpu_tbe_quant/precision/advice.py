@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from cpu_tbe.embedding.codec import RowCodec
+from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import BadValue, shown
 from cpu_tbe.formats import BY_NAME
-from cpu_tbe.system.arrays import CACHE_LINE, Floats
-from cpu_tbe_quant.tables.original_table import ErrorTally, OriginalTable
+from cpu_tbe.system.arrays import CACHE_LINE
+from cpu_tbe_quant.tables.original_table import OriginalTable
 
 _CACHED_BYTES = 8 << 20  # tables that together take less stay in cache, where these formats are slower
 _SMALLEST_BYTES = 1 << 20
@@ -22,18 +23,12 @@ def _lines(codec: RowCodec) -> float:
     return (codec.row_bytes + CACHE_LINE - math.gcd(codec.row_bytes, CACHE_LINE)) / CACHE_LINE
 
 
-def _measure(codec: RowCodec, rows: Floats) -> ErrorTally:
-    packed, tally = np.empty((len(rows), codec.row_bytes), np.uint8), ErrorTally(codec.dim)
-    codec.encode(rows, packed)
-    tally.add(rows, codec.format.decode(packed, codec.dim))
-    return tally
-
-
 def _error_ratio(table: OriginalTable, codec: RowCodec, twin: RowCodec) -> float | None:
     """On some rows from all over the table. None if one is refused, or if there is no error to compare with."""
     try:
         rows = table.rows_at(np.unique(np.linspace(0, table.rows - 1, _ROWS_TRIED).astype(np.int64)))
-        present, other = (_measure(each, rows).squared_error for each in (codec, twin))
+        stored = (Table.from_float(table.name, rows, x.format.name, method=x.method) for x in (codec, twin))
+        present, other = (np.square(x.to_float() - rows, dtype=np.float64).sum() for x in stored)
     except BadValue:
         return None
     return math.sqrt(other / present) if present else None

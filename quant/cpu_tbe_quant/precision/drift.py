@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.embedding.codec import RowCodec
@@ -21,7 +22,8 @@ from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe_quant.checkpoints.readers.safetensors_files import open_safetensors
 from cpu_tbe_quant.precision.original import Original
 from cpu_tbe_quant.precision.rows_read import rows_read
-from cpu_tbe_quant.precision.sample import Excerpt, Sample, take_excerpts
+from cpu_tbe_quant.precision.sample import Sample, take_excerpt
+from cpu_tbe_quant.tables.original_table import Advance
 
 MAX_DRIFT = 0.05  # so much noise costs about 0.0003 of AUC
 _LEAST_SPREAD = 1e-4  # of an output's size; what varies less is a constant with rounding errors
@@ -62,10 +64,15 @@ def generated_sample(original: Original) -> Sample:
 class DriftMeter:
     """Scores the user's rows, or generated ones, with small models that hold only the table rows that they read."""
 
-    def __init__(self, original: Original, given: Sample | None) -> None:
-        self._original, self._sample = original, given or generated_sample(original)
-        self._excerpts = take_excerpts(original.tables, self._sample, lambda values: None)
-        self._is_given = given is not None
+    def __init__(self, original: Original, given: Sample | None, advance: Advance = lambda values: None) -> None:
+        self._original, self._sample, self._is_given = original, given or generated_sample(original), given is not None
+        self._excerpts = {
+            name: take_excerpt(name, table.rows, table.floats(advance), self._sample.ids[name])
+            for name, table in original.tables.items()
+        }
+        self._exact = {name: excerpt.table() for name, excerpt in self._excerpts.items()}
+        self._quantized = cache(lambda codec: self._excerpts[codec.table].table(codec.format.name, codec.method))
+        self._heads: dict[bytes, object] = {}  # kept, so that their programs and packed weights are made only once
 
     @property
     def rows(self) -> str:
@@ -82,8 +89,14 @@ class DriftMeter:
 
     def model(self, head: Head | None, rows: Mapping[str, Floats] = {}) -> Model:
         """With these values in place of some excerpts'."""
-        tables = [Excerpt(name, rows.get(name, x.values), x.pruning).table() for name, x in self._excerpts.items()]
-        return Model(tables, replace(self._original.definition, head=head))
+        changed = {name: replace(self._excerpts[name], values=values).table() for name, values in rows.items()}
+        model = Model((self._exact | changed).values(), replace(self._original.definition, head=head))
+        self._heads[msgspec.json.encode(head and head.settings)] = model.head_versions
+        return model
+
+    def rounded(self, codecs: Mapping[str, RowCodec]) -> dict[str, Floats]:
+        """Some excerpts' values as these formats would give them back. Raises BadValue for one that is too narrow."""
+        return {name: self._quantized(codec).to_float() for name, codec in codecs.items()}
 
     @cached_property
     def _expected(self) -> Outputs:
@@ -109,7 +122,7 @@ class DriftMeter:
     def drifts(self, codecs: Mapping[str, RowCodec], head: Head | None) -> dict[str, float]:
         """By output, with only these tables quantized. A format that cannot hold its table has an infinite drift."""
         try:
-            rows = {name: self._excerpts[name].table(x.format.name, x.method).to_float() for name, x in codecs.items()}
+            rows = self.rounded(codecs)
         except BadValue:
             return dict.fromkeys(self._expected, np.inf)
         found = self._outputs(rows, head)

@@ -19,9 +19,8 @@ def choose_layers(
     if asked == "fp32" or (not asked and all(codec.format.bits > _FINEST_BITS for codec in codecs.values())):
         return head, []
     format, meter = asked or "int16", meter if asked else meter.quicker()
-    if not (wide := meter.model(head).wide_layers()):
-        is_native = meter.model(head).describe().engine == "native"
-        why = "none is wide enough to gain" if is_native else "onnxruntime runs the head"
+    if not (wide := (model := meter.model(head)).wide_layers()):
+        why = "none is wide enough to gain" if model.describe().engine == "native" else "onnxruntime runs the head"
         return head, [f"no {format} layers: {why}"] if asked else []
 
     @functools.cache

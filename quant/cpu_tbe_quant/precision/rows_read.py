@@ -67,10 +67,6 @@ class RowRecorder(MemoryStore):
         if self.loads_rows and len(lacking := ids[~table.data[ids].any(axis=1)]):
             table.data[lacking] = self._originals[table.name].rows_at(lacking).view(np.uint8)
 
-    def run(self, batch: Batch) -> None:
-        outputs = self.model.default_outputs if self.model.definition.head else ()
-        self.model.run(batch, outputs, embeddings=not outputs, check=False)
-
     def ids(self) -> dict[str, Ints]:
         """By table, sorted: all that have been read so far."""
         empty = np.empty(0, np.int64)
@@ -79,6 +75,7 @@ class RowRecorder(MemoryStore):
 
 def rows_read(shapes: Shapes, definition: Definition, batches: Iterable[Batch]) -> dict[str, Ints]:
     recorder = RowRecorder(shapes, definition)
+    outputs = recorder.model.default_outputs if definition.head else ()
     for batch in batches:
-        recorder.run(batch)
+        recorder.model.run(batch, outputs, embeddings=not outputs, check=False)
     return recorder.ids()

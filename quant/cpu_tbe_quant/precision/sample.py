@@ -22,7 +22,6 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array, Floats, Ints
 from cpu_tbe_quant.precision.rows_read import Shapes, rows_read
-from cpu_tbe_quant.tables.original_table import Advance, OriginalTable
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,3 @@ def take_excerpt(name: str, rows: int, blocks: Iterable[Floats], ids: Ints) -> E
         extremes.append(block[np.array([block.argmin(), block.argmax()]) // block.shape[1]])
         start += len(block)
     return Excerpt(name, np.concatenate(wanted + extremes), Pruning.from_kept(ids, rows))
-
-
-def take_excerpts(tables: Mapping[str, OriginalTable], sample: Sample, advance: Advance) -> dict[str, Excerpt]:
-    return {name: take_excerpt(name, t.rows, t.floats(advance), sample.ids[name]) for name, t in tables.items()}

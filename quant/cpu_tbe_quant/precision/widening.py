@@ -63,11 +63,9 @@ class Formats:
         """To the narrowest format that keeps every column."""
         self._reasons.setdefault(name, why)
         for codec in self._wider(table := self._original.tables[name]):
-            self.codecs[name], tally = codec, ErrorTally(table.dim)
+            self.codecs[name] = codec
             with contextlib.suppress(DoesNotFit):
-                for _ in table.encoded(codec, tally):
-                    pass
-                if not why_ruined(self._original, codec, tally):
+                if not why_ruined(self._original, codec, table.measured(codec)):
                     return
 
     def keep_columns(self, tallies: Mapping[str, ErrorTally]) -> None:

@@ -1,6 +1,5 @@
 """Proof that a converted model gives the scores that its owner expects."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cpu_tbe.datafiles.reading import read_batches
 from cpu_tbe.errors import InvalidInput, shown, unknown
 from cpu_tbe.inputs.encoder import Encoder
 from cpu_tbe.model.description import network_of
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.model import Model
-from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, IdKind, InputConfig
+from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.system.arrays import Array
 from cpu_tbe_quant.checkpoints.readers import open_checkpoint
 from cpu_tbe_quant.checkpoints.stored_tensor import StoredTensor
@@ -167,12 +165,7 @@ def _read_expected(
         return found
     columns = {name: name for name in widths} if column is None else {column if column in widths else first: column}
     try:
-        return {
-            name: _read_scores(source, column, types[name])
-            if widths[name] == 1
-            else _read_vectors(source, column, widths[name], types[name])
-            for name, column in columns.items()
-        }
+        return {name: _read_column(source, column, widths[name], types[name]) for name, column in columns.items()}
     except InvalidInput as error:
         wanted = " or ".join(map(shown, columns.values()))
         cause = f"{source} has no column {wanted}" if "--columns" in str(error) else error  # a flag of `score`
@@ -187,34 +180,9 @@ def _read_array(tensor: StoredTensor) -> Array:
     return values
 
 
-def _read_scores(source: str, column: str, dtype: np.dtype[Any]) -> Array:
-    """A column of a data file, or one number on each line."""
-    scores, config = [], InputConfig(features={}, dense=DenseConfig(columns=[column]), columns=[column])
-    for rows in read_batches(source, config):
-        values = rows.columns[column]
-        for row, value in enumerate(values if isinstance(values, list) else values.to_pylist()):
-            scores.append(number := _number(value, dtype))
-            if not math.isfinite(number):
-                raise rows.reject(row, column, f"{shown(value)} is not a score").error()
-    if not scores:
-        raise InvalidInput(f"{source} has no scores")
-    return np.array(scores, object)[:, None]
-
-
-def _read_vectors(source: str, column: str, width: int, dtype: np.dtype[Any]) -> Array:
-    ids: IdKind = "double" if dtype.kind == "f" else "integer"
-    config = InputConfig(features={column: FeatureConfig(ids=ids, pooling="none", length=width)})
-    bits = [batch.ids for _, batch in read_batches_for(source, Encoder(config, {}, {}))]
-    values = np.concatenate([np.empty(0, np.int64), *bits]).reshape(-1, width)
-    return values.view(np.float64) if ids == "double" else values
-
-
-def _number(value: str | float, dtype: np.dtype[Any]) -> float:
-    if dtype.kind == "b" and str(value).lower() in ("false", "true"):
-        return str(value).lower() == "true"
-    try:
-        if dtype.kind == "i" and str(value).lstrip("-").isdigit():
-            return int(value)
-        return float(value)
-    except (TypeError, ValueError):
-        return np.nan
+def _read_column(source: str, column: str, width: int, dtype: np.dtype[Any]) -> Array:
+    """Of a data file, which may also have nothing but one number on each line."""
+    feature = FeatureConfig(ids="double" if dtype.kind == "f" else "integer", pooling="none", length=width)
+    encoder = Encoder(InputConfig(features={column: feature}, columns=[column]), {}, {})
+    bits = np.concatenate([np.empty(0, np.int64), *(batch.ids for _, batch in read_batches_for(source, encoder))])
+    return bits.view(np.float64 if dtype.kind == "f" else np.int64).reshape(-1, width)

@@ -115,6 +115,13 @@ class OriginalTable:
             yield block.view(np.float32)
             advance(len(block) * self.dim)
 
+    def measured(self, codec: RowCodec, advance: Advance = lambda values: None) -> ErrorTally:
+        """The errors of all its rows in that format. Raises BadValue if it cannot hold one."""
+        tally = ErrorTally(self.dim)
+        for block in self.encoded(codec, tally):
+            advance(len(block) * self.dim)
+        return tally
+
     def encoded(self, codec: RowCodec, tally: ErrorTally | None = None) -> Iterator[Bytes]:
         """Blocks of rows in `codec`'s format."""
         blocks = self.packed.blocks() if self.packed else ((values, None) for values in self.tensor.blocks())
