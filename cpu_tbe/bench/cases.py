@@ -1,8 +1,9 @@
-"""The shapes that are measured, and seeded synthetic tables and traffic for them."""
+"""The shapes that are measured, seeded synthetic tables and traffic for them, and the right answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from cpu_tbe.formats import format_named
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.system.memory import allocate
 
-Distribution: TypeAlias = Literal["uniform", "zipf"]
 Bags: TypeAlias = tuple[Array, Array]  # int32 ids and offsets
 
 ZIPF_EXPONENT = 1.15
@@ -28,7 +28,7 @@ class Case:
     rows: int
     dim: int
     bag: int  # ids in a bag; for ragged bags, their mean
-    distribution: Distribution = "uniform"
+    distribution: str = "uniform"  # of ids; or "zipf"
     batch: int = 512
     ragged: bool = False
 
@@ -79,7 +79,7 @@ def drawn(count: int, seed: int = SEED) -> list[Case]:
         format = str(rng.choice(["int8", "fp16", "int4"]))
         dim = log_uniform(8, 512) // 4 * 4  # FBGEMM's CPU kernels take no odd int4 dim
         tables, rows, bag = log_uniform(1, 100), log_uniform(1000, 4_000_000), log_uniform(2, 60)
-        distribution: Distribution = "zipf" if rng.random() < 0.5 else "uniform"
+        distribution = "zipf" if rng.random() < 0.5 else "uniform"
         batch = int(rng.choice([64, 256, 512, 1024]))
         if dim & dim - 1:
             rows = min(rows, _DRAWN_BYTES // (tables * format_named(format).row_bytes(dim)))
@@ -108,7 +108,7 @@ def _zipf(rows: int) -> tuple[Array, Array]:
     return shares / shares[-1], np.random.default_rng(SEED).permutation(rows).astype(np.int32)
 
 
-def make_ids(rows: int, distribution: Distribution, count: int, rng: np.random.Generator) -> Array:
+def make_ids(rows: int, distribution: str, count: int, rng: np.random.Generator) -> Array:
     if distribution == "uniform":
         return rng.integers(0, rows, count, np.int32)
     shares, ids = _zipf(rows)
@@ -121,3 +121,15 @@ def make_batch(case: Case, rng: np.random.Generator, bags: int | None = None) ->
     lengths = rng.integers(0, 2 * case.bag + 1, bags) if case.ragged else np.full(bags, case.bag)
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     return make_ids(case.rows, case.distribution, int(offsets[-1]), rng), offsets
+
+
+def pooled_in_float64(tables: Sequence[Table], ids: Array, offsets: Array, sizes: Sequence[int] = ()) -> list[Array]:
+    """Each table's summed bags, by plain NumPy. The tables have equal numbers of bags, unless there are `sizes`."""
+    pooled, first = [], 0
+    for table, bags in zip(tables, sizes or [(len(offsets) - 1) // len(tables)] * len(tables), strict=True):
+        bounds = offsets[first : first + bags + 1]
+        rows = table.codec.format.decode(table.data[ids[bounds[0] : bounds[-1]]], table.dim)
+        running = np.concatenate([np.zeros((1, table.dim)), rows.cumsum(axis=0, dtype=np.float64)])
+        pooled.append(np.diff(running[bounds - bounds[0]], axis=0))
+        first += bags
+    return pooled

@@ -1,16 +1,18 @@
 """Conversion: the range search's error beside TorchRec's recipe, and the peak memory of `cpu-tbe convert`."""
 
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from typer import BadParameter, Option
 
+from cpu_tbe.bench import SEED
+from cpu_tbe.bench.lab import COMMAND, Lab, output_of
+from cpu_tbe.bench.options import Seed
 from cpu_tbe.bench.report import Report
 from cpu_tbe.embedding.table import Table
-from cpu_tbe.errors import InvalidInput
 from cpu_tbe.formats import BY_NAME, DEFAULT_METHOD
 from cpu_tbe.snapshot.tensor_file import Tensor, file_chunks
 from cpu_tbe.system.arrays import FLOAT32, Floats
@@ -26,16 +28,28 @@ sys.exit(status)
 """
 
 
-def read_matrix(checkpoint: Path | None, tensor: str | None, seed: int) -> tuple[str, Floats]:
-    """The largest matrix of a checkpoint, or of those that `tensor` selects."""
-    if checkpoint is None:
-        return "synthetic Student's t", np.random.default_rng(seed).standard_t(8, (20_000, _DIM)).astype(np.float32)
-    tensors = open_checkpoint(checkpoint).select([tensor] if tensor else []).tensors.values()
-    largest = max(tensors, key=lambda found: (len(found.shape) == 2, found.nbytes))
-    return largest.key, largest.floats(2)
+def convert(
+    checkpoint: Annotated[Path | None, Option(help="Take the matrix from here. Default: synthetic.")] = None,
+    tensor: Annotated[str | None, Option(help="Its key. Default: the largest matrix.")] = None,
+    gigabytes: Annotated[float, Option(min=0, max=1e4, help="Of the file to convert; 0 skips that.")] = 1.0,
+    seed: Seed = SEED,
+) -> Report:
+    """The range search's error on a matrix, and the peak memory of converting a large checkpoint."""
+    if checkpoint:
+        tensors = open_checkpoint(checkpoint).select([tensor] if tensor else []).tensors.values()
+        largest = max(tensors, key=lambda found: (len(found.shape) == 2, found.nbytes))
+        report = _errors(largest.key, largest.floats(2))
+    elif tensor:
+        raise BadParameter("--tensor needs --checkpoint")
+    else:
+        report = _errors(
+            "synthetic Student's t", np.random.default_rng(seed).standard_t(8, (20_000, _DIM)).astype("f4")
+        )
+    report.summary |= _memory(gigabytes, seed) if gigabytes else {}
+    return report
 
 
-def measure_error(name: str, matrix: Floats) -> Report:
+def _errors(name: str, matrix: Floats) -> Report:
     report = Report(f"Range search beside min and max (TorchRec's bytes) on {name}, {list(matrix.shape)}")
     for format in (format.name for format in BY_NAME.values() if "search" in format.encoders):
         errors, seconds = {}, {}
@@ -57,22 +71,18 @@ def measure_error(name: str, matrix: Floats) -> Report:
     return report
 
 
-def measure_memory(gigabytes: float, seed: int) -> dict[str, float]:
+def _memory(gigabytes: float, seed: int) -> dict[str, float]:
     """Converts a synthetic safetensors checkpoint to int8 in a new process, in the temporary folder."""
     block = np.random.default_rng(seed).standard_normal((_BLOCK_ROWS, _DIM), np.float32)
     count = -(-int(gigabytes * 1e9) // (_TABLES * block.nbytes))
     tensors = [Tensor(f"table_{n}", FLOAT32, (count * _BLOCK_ROWS, _DIM), [block] * count) for n in range(_TABLES)]
-    with tempfile.TemporaryDirectory(prefix="cpu-tbe-bench-") as folder:
-        checkpoint = Path(folder, "model.safetensors")
-        with checkpoint.open("wb") as file:
+    with Lab() as lab:
+        with (checkpoint := lab.folder / "model.safetensors").open("wb") as file:
             file.writelines(file_chunks(tensors))
-        command = [sys.executable, "-m", "cpu_tbe", "convert", str(checkpoint), str(Path(folder, "1"))]
         start = time.perf_counter()
-        run = subprocess.run([sys.executable, "-c", _WATCHER, *command], capture_output=True, text=True)
-        if run.returncode:
-            raise InvalidInput(f"the conversion failed: {run.stderr.strip()}")
+        peak = output_of([sys.executable, "-c", _WATCHER, *COMMAND, "convert", checkpoint, lab.folder / "1"])
         return {
             "synthetic checkpoint, GB": checkpoint.stat().st_size / 1e9,
-            "convert's peak resident memory, MB": int(run.stdout) / 1e6,
+            "convert's peak resident memory, MB": int(peak) / 1e6,
             "convert's seconds": time.perf_counter() - start,
         }

@@ -3,22 +3,19 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from cpu_tbe.bench import SEED
-from cpu_tbe.bench.cases import Distribution, make_ids
-from cpu_tbe.bench.checks import pooled_in_float64
+from cpu_tbe.bench.cases import make_ids, pooled_in_float64
+from cpu_tbe.bench.timing import Contender
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
 from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import DenseConfig, FeatureConfig, InputConfig
 from cpu_tbe.system.arrays import Array, Floats
-
-if TYPE_CHECKING:
-    import torch
 
 TABLE_KEY = "sparse_arch.embedding_bag_collection.embedding_bags.{}.weight"
 
@@ -52,7 +49,7 @@ class Shape:
             layers[f"top.{number}"] = (key, *sizes)
         return layers
 
-    def draw(self, batch: int, distribution: Distribution, rng: np.random.Generator) -> tuple[Floats, Array, Array]:
+    def draw(self, batch: int, distribution: str, rng: np.random.Generator) -> tuple[Floats, Array, Array]:
         """Dense values, and the ids and offsets of one id for each feature."""
         dense, bags = rng.random((batch, self.dense), np.float32), self.sparse * batch
         return dense, make_ids(self.rows, distribution, bags, rng), np.arange(bags + 1, dtype=np.int32)
@@ -91,7 +88,10 @@ def random_state(shape: Shape, seed: int = SEED) -> dict[str, Floats]:
     return state
 
 
-def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = None, raw: bool = True) -> Model:
+def our_model(
+    shape: Shape, state: Mapping[str, Floats] | None = None, threads: int | None = None, raw: bool = True
+) -> Model:
+    state = state or random_state(shape)
     tables = [Table.from_float(name, state[TABLE_KEY.format(name)], "int8") for name in shape.tables.values()]
     head = {
         f"{layer}.{part}": state[f"{key}.{part}"]
@@ -104,7 +104,7 @@ def our_model(shape: Shape, state: Mapping[str, Floats], threads: int | None = N
 def scores_in_float64(
     shape: Shape, state: Mapping[str, Floats], model: Model, dense: Floats, ids: Array, offsets: Array
 ) -> Array:
-    pooled = pooled_in_float64(list(model.tbe.tables.values()), ids, offsets, [len(dense)] * shape.sparse)
+    pooled = pooled_in_float64(list(model.tbe.tables.values()), ids, offsets)
     x: Array = dense.astype(np.float64)
     for name, (key, _, outputs) in shape.layers().items():
         if name == "top.0":
@@ -115,7 +115,7 @@ def scores_in_float64(
     return x.ravel()
 
 
-def torchrec_model(shape: Shape, state: Mapping[str, Floats]) -> "torch.nn.Module":
+def torchrec_model(shape: Shape, state: Mapping[str, Floats]) -> Any:
     """TorchRec's DLRM with int8 tables: model(dense, KeyedJaggedTensor) gives logits. Row counts follow `state`."""
     import torch
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
@@ -129,3 +129,26 @@ def torchrec_model(shape: Shape, state: Mapping[str, Floats]) -> "torch.nn.Modul
     model = DLRM(EmbeddingBagCollection(configs), shape.dense, list(shape.bottom), list(shape.top))
     model.load_state_dict({key: torch.from_numpy(value) for key, value in state.items()})
     return quantize_inference_model(model.eval().requires_grad_(False))
+
+
+def torchrec_contenders(shape: Shape, state: Mapping[str, Floats], threads: int) -> dict[str, Contender]:
+    import torch
+    from torchrec import KeyedJaggedTensor
+    from torchrec.fx import symbolic_trace
+
+    torch.set_num_threads(threads)
+    eager = torchrec_model(shape, state)
+
+    def convert(dense: Floats, ids: Array, offsets: Array) -> list[Any]:
+        values, bounds = torch.from_numpy(ids), torch.from_numpy(offsets)
+        sparse = KeyedJaggedTensor(list(shape.tables), values, lengths=bounds.diff(), offsets=bounds)
+        return [torch.from_numpy(dense), sparse.sync()]
+
+    def contender(module: Any) -> Contender:
+        return Contender(torch.inference_mode()(lambda *batch: module(*batch).sigmoid().ravel()), convert)
+
+    # Tracing needs the order of the features, which the model learns from its first call.
+    offsets = np.arange(shape.sparse + 1, dtype="i4")
+    eager(*convert(np.zeros((1, shape.dense), "f4"), np.zeros(shape.sparse, "i4"), offsets))
+    scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
+    return {"peer eager": contender(eager), "peer TorchScript": contender(scripted)}

@@ -24,13 +24,11 @@ def supports(format: str, dim: int) -> bool:
 
 
 def as_tensors(*arrays: Array) -> list[torch.Tensor]:
-
     return [torch.from_numpy(array) for array in arrays]
 
 
 def inference_module(tables: Sequence[Table], **options: object) -> torch.nn.Module:
     """Holds a copy of the tables' rows. Output is fp32 and bounds checks are off, unless `options` differ."""
-
     specs = [(t.name, t.stored_rows, t.dim, SparseType(t.format), EmbeddingLocation.HOST) for t in tables]
     options = {"output_dtype": SparseType.FP32, "bounds_check_mode": BoundsCheckMode.NONE, **options}
     module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", **options)
@@ -42,7 +40,6 @@ def inference_module(tables: Sequence[Table], **options: object) -> torch.nn.Mod
 
 def on_huge_pages(module: torch.nn.Module) -> torch.nn.Module:
     """A twin whose rows are in the kind of memory that ours are in."""
-
     twin = copy.copy(module)
     twin._buffers = dict(module._buffers)
     twin.weights_host = torch.from_numpy(allocate(module.weights_host.numel())).copy_(module.weights_host)
@@ -51,7 +48,6 @@ def on_huge_pages(module: torch.nn.Module) -> torch.nn.Module:
 
 def bare_operator(module: torch.nn.Module) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     """The lookup without the module's Python wrapper."""
-
     operator = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function.default
     m = module
     before = (m.weights_host, m.weights_uvm, m.weights_placements, m.weights_offsets, m.weights_tys, m.D_offsets)
@@ -63,7 +59,6 @@ def bare_operator(module: torch.nn.Module) -> Callable[[torch.Tensor, torch.Tens
 
 def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Contender]:
     """Every "peer" entry has its bounds checks off; the fastest is the one that we compare with."""
-
     module = inference_module(tables)
     huge = on_huge_pages(module)
     default = copy.copy(module)
@@ -85,7 +80,6 @@ def lookup_contenders(tables: Sequence[Table], callers: int) -> dict[str, Conten
 
 def training_module(tables: Sequence[Table], **options: object) -> torch.nn.Module:
     """Holds the tables' values, as fp32 where ours are and as fp16 otherwise."""
-
     module = training.SplitTableBatchedEmbeddingBagsCodegen(
         [(table.rows, table.dim, EmbeddingLocation.HOST, training.ComputeDevice.CPU) for table in tables],
         weights_precision=SparseType.FP32 if tables[0].format == "fp32" else SparseType.FP16,
@@ -98,17 +92,15 @@ def training_module(tables: Sequence[Table], **options: object) -> torch.nn.Modu
     return module
 
 
-def variable_contender(tables: Sequence[Table], per_rank: list[list[int]], threads: int) -> Contender:
-
+def variable_contender(tables: Sequence[Table], per_rank: list[list[int]], threads: int, tolerance: float) -> Contender:
     torch.set_num_threads(threads)
     module = training_module(tables)
     call = torch.no_grad()(lambda ids, offsets: module(ids, offsets, batch_size_per_feature_per_rank=per_rank))
-    return Contender(call, lambda *arrays: [tensor.long() for tensor in as_tensors(*arrays)])
+    return Contender(call, lambda *arrays: [tensor.long() for tensor in as_tensors(*arrays)], tolerance=tolerance)
 
 
 def update_contenders(module: torch.nn.Module, tables: Sequence[Table], values: Array) -> dict[str, Contender]:
     """Quantize `values`, an equal share for each table, and scatter them to the given ids. Nothing is checked."""
-
     # The wheel ships this operator, but does not load it.
     torch.ops.load_library(Path(fbgemm_gpu.__file__).with_name("fbgemm_gpu_embedding_inplace_ops.so"))
     ops, m, floats, codec = torch.ops.fbgemm, module, torch.from_numpy(values), tables[0].codec

@@ -1,5 +1,6 @@
 """The floor: a loop that reads a byte from each cache line of each row, and computes nothing."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -57,16 +58,9 @@ def floor_contenders(tables: Sequence[Table], output_rows: int = 0) -> dict[str,
     size, written = tables[0].codec.row_bytes, 4 * tables[0].dim * bool(output_rows)
     sinks = allocate(len(tables) * max(1, output_rows * written)).reshape(len(tables), -1)
     addresses = np.array([address_of(table.data) for table in tables], np.int64)
-    return {
-        f"{'writing' if written else 'floor'} {ahead} bytes ahead, {prefetches}x": Contender(
-            partial(
-                _touch,
-                compile_kernel(_Touch(size, prefetches, written)),
-                addresses,
-                max(1, ahead // size),
-                sinks,
-            )
-        )
-        for ahead in _BYTES_AHEAD
-        for prefetches in (1, 2)
-    }
+    contenders = {}
+    for ahead, prefetches in itertools.product(_BYTES_AHEAD, (1, 2)):
+        kernel, name = compile_kernel(_Touch(size, prefetches, written)), "writing" if written else "floor"
+        touch = partial(_touch, kernel, addresses, max(1, ahead // size), sinks)
+        contenders[f"{name} {ahead} bytes ahead, {prefetches}x"] = Contender(touch, tolerance=np.inf)
+    return contenders

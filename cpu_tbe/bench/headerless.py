@@ -3,17 +3,16 @@
 import statistics
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from typer import Option
 
-from cpu_tbe.bench import RunOptions
-from cpu_tbe.bench.cases import Case, make_batch, make_tables
-from cpu_tbe.bench.checks import pooled_in_float64, require_close
+from cpu_tbe import TBE, Table
+from cpu_tbe.bench.cases import Case, make_batch, make_tables, pooled_in_float64
+from cpu_tbe.bench.options import Run
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.timing import Contender, race
-from cpu_tbe.embedding.table import Table
-from cpu_tbe.embedding.tbe import TBE
+from cpu_tbe.bench.timing import Contender, race, require_close
 from cpu_tbe.system.arrays import Floats
 
 _HEADLINE = [("int8x", 64), ("int4x", 128)]
@@ -47,41 +46,42 @@ def _error_ratio(format: str, weights: Floats) -> float:
     return float(np.linalg.norm(ours) / np.linalg.norm(plain))
 
 
-def _nanoseconds_per_row(case: Case, run: RunOptions) -> tuple[float, float]:
+def _nanoseconds_per_row(case: Case, run: Run) -> list[float]:
     """Without a header, and with one."""
-    rng, contenders = np.random.default_rng(run.seed), {}
+    rng, contenders = run.rng(), {}
     for format in (case.format, case.format[:-1]):
-        tables, (ids, offsets) = make_tables(replace(case, format=format), rng), make_batch(case, rng)
+        tables, bags = make_tables(replace(case, format=format), rng), make_batch(case, rng)
         contenders[format] = Contender(TBE(tables, threads=run.threads).lookup)
-        expected = np.hstack(pooled_in_float64(tables, ids, offsets, [case.batch] * case.tables))
-        require_close(format, contenders[format].result(ids, offsets), expected, 1e-4 * case.bag)
-    ours, plain = race(contenders, lambda: make_batch(case, rng), run.seconds).values()
-    rows = case.tables * case.batch * case.bag
-    return ours.p50 / rows * 1e9, plain.p50 / rows * 1e9
+        require_close(
+            format, contenders[format].result(*bags), np.hstack(pooled_in_float64(tables, *bags)), 1e-4 * _BAG
+        )
+    timings = race(contenders, lambda: make_batch(case, rng), run.seconds)
+    return [timing.p50 / (case.tables * case.batch * case.bag) * 1e9 for timing in timings.values()]
 
 
-def measure(run: RunOptions, rows: int, ratings: Path | None) -> Report:
-    report, rng = Report(f"Rows without a header, {run.threads} thread(s)"), np.random.default_rng(run.seed)
+def headerless(
+    run: Run,
+    rows: Annotated[int, Option(min=1, max=2**31 - 1, help="In each table.")] = 2**20,
+    ratings: Annotated[Path | None, Option(exists=True, dir_okay=False, help="MovieLens's CSV, to train on.")] = None,
+) -> Report:
+    """int8x and int4x beside our int8 and int4: speed in and out of cache, and error."""
+    notes = [
+        f"{_TABLES} tables of {rows:,} rows, or {_CACHED_ROWS:,} in cache; bags of {_BAG} ids, uniform unless stated.",
+        f"The error is on {'embeddings trained on ' + ratings.name if ratings else 'synthetic normal values'}.",
+    ]
+    report, rng = Report(f"Rows without a header, {run.threads} thread(s)", notes), run.rng()
     weights = {
         dim: trained_embeddings(ratings, dim, rng) if ratings else rng.standard_normal((10_000, dim), np.float32)
         for dim in (64, 128)
     }
     for format, dim in _SHAPES:
-        case = Case(format, _TABLES, rows, dim, _BAG)
-        ours, plain = _nanoseconds_per_row(case, run)
-        row: dict[str, Any] = {"case": f"{format} dim {dim}", "ns/row": ours, "with a header": plain}
-        row["speedup"] = plain / ours
-        for name, other in (
-            ("Zipf", replace(case, distribution="zipf")),
-            ("in cache", replace(case, rows=_CACHED_ROWS)),
-        ):
+        ours, plain = _nanoseconds_per_row(case := Case(format, _TABLES, rows, dim, _BAG), run)
+        row = {"case": f"{format} dim {dim}", "ns/row": ours, "with a header": plain, "speedup": plain / ours}
+        others = {"Zipf": replace(case, distribution="zipf"), "in cache": replace(case, rows=_CACHED_ROWS)}
+        for name, other in others.items():
             ours, plain = _nanoseconds_per_row(other, run)
             row[f"speedup, {name}"] = plain / ours
         report.rows.append(row | {"RMS error over min-max's": _error_ratio(format, weights[dim])})
     headline = [row["speedup"] for row in report.rows[: len(_HEADLINE)]]
     report.summary["speedup of the first two, geometric mean"] = statistics.geometric_mean(headline)
-    report.notes += [
-        f"{_TABLES} tables of {rows:,} rows, or {_CACHED_ROWS:,} in cache; bags of {_BAG} ids, uniform unless stated.",
-        f"The error is on {'embeddings trained on ' + ratings.name if ratings else 'synthetic normal values'}.",
-    ]
     return report

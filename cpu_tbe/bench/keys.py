@@ -1,36 +1,32 @@
 """What keys cost: lookups, memory, start-up, durable inserts, and eviction."""
 
 import contextlib
-import importlib.util
-import subprocess
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from typer import Option
 
-from cpu_tbe.bench import RunOptions, WrongResult, has_fbgemm
-from cpu_tbe.bench.cases import make_table
-from cpu_tbe.bench.checks import pooled_in_float64, require_close
+from cpu_tbe import TBE, Model, Table
+from cpu_tbe.bench import CannotMeasure, WrongResult
+from cpu_tbe.bench.cases import make_table, pooled_in_float64
+from cpu_tbe.bench.lab import Lab
 from cpu_tbe.bench.memory import proportional_megabytes
-from cpu_tbe.bench.report import Report, against_baseline
-from cpu_tbe.bench.serve_load import SERVE, CannotMeasure, default_environment
-from cpu_tbe.bench.timing import Contender, race
+from cpu_tbe.bench.options import Folder, Run
+from cpu_tbe.bench.report import Report
+from cpu_tbe.bench.timing import Contender, in_turns, race, require_close, seconds_of
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.keys import KEY_TYPES, Keys, KeyType
 from cpu_tbe.embedding.stored_keys import StoredKeys
-from cpu_tbe.embedding.table import Table
-from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.inputs.vocabulary import Vocabulary
 from cpu_tbe.live.interface import LiveSettings
 from cpu_tbe.live.writer import open_live
 from cpu_tbe.model.definition import Definition
-from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import read_verified
 from cpu_tbe.snapshot.manifest import read_manifest
@@ -41,8 +37,6 @@ _DIM, _IDS_PER_LOOKUP, _ROWS_PER_UPDATE = 64, 10_240, 10_000
 _TEXT_LENGTHS = 12, 28  # shortest and longest
 _STARTS, _WORKERS, _TURNOVERS = 5, 2, 10
 _SPREAD = 0x9E3779B97F4A7C15 - 2**64  # odd, so distinct numbers give distinct keys
-
-Row = dict[str, Any]
 
 
 def _keys(key_type: KeyType, numbers: Ints) -> Keys:
@@ -94,56 +88,37 @@ def _managed_collisions(plain: Table, keys: Ints, offsets: Ints) -> Contender:
     return Contender(call, lambda rows: fbgemm.as_tensors(keys[rows]))
 
 
-def _lookups(plain: Table, keyed: Table, keys: Ints, run: RunOptions) -> Iterator[Row]:
-    rng, by_row, by_key = np.random.default_rng(run.seed), *(TBE([t], threads=run.threads) for t in (plain, keyed))
-    for bag in (1, 20):
-        offsets = np.arange(0, _IDS_PER_LOOKUP + 1, bag)
-        contenders = {
-            "key": Contender(by_key.lookup, lambda rows, offsets=offsets: (keys[rows], offsets)),
-            "row": Contender(by_row.lookup, lambda rows, offsets=offsets: (rows, offsets)),
-        }
-        if run.peer and has_fbgemm() and importlib.util.find_spec("torchrec"):
-            contenders["peer"] = _managed_collisions(plain, keys, offsets)
-        rows = rng.integers(0, len(keys), _IDS_PER_LOOKUP)
-        for name, contender in contenders.items():
-            expected = pooled_in_float64([plain], rows, offsets, [len(offsets) - 1])[0]
-            require_close(f"the lookup by {name}", contender.result(rows), expected, 1e-3)
-        timings = race(contenders, lambda: [rng.integers(0, len(keys), _IDS_PER_LOOKUP)], run.seconds)
-        rates = {name: _IDS_PER_LOOKUP / timing.p50 / 1e6 for name, timing in timings.items()}
-        work = f"lookup by int64 key, bags of {bag}, million ids/s"
-        yield against_baseline(work, rates["key"], rates["row"], "by row number", ">= 0.5")
-        if "peer" in rates:
-            yield against_baseline(work, rates["key"], rates["peer"], "TorchRec's MCH, then FBGEMM", ">= 5")
+def _lookups(report: Report, plain: Table, keyed: Table, keys: Ints, bag: int, run: Run) -> None:
+    rng, by_row, by_key = run.rng(), *(TBE([table], threads=run.threads) for table in (plain, keyed))
+    offsets = np.arange(0, _IDS_PER_LOOKUP + 1, bag)
+    contenders = {
+        "the lookup by key": Contender(by_key.lookup, lambda rows: (keys[rows], offsets)),
+        "the lookup by row": Contender(by_row.lookup, lambda rows: (rows, offsets)),
+    }
+    if run.with_peer("torch", "fbgemm_gpu", "torchrec"):
+        contenders["TorchRec"] = _managed_collisions(plain, keys, offsets)
+    make, answer = partial(rng.integers, 0, len(keys), _IDS_PER_LOOKUP), partial(pooled_in_float64, [plain])
+    timings = race(contenders, lambda: [make()], run.seconds, lambda rows: answer(rows, offsets)[0], 1e-3)
+    ours, numbered, *peer = (_IDS_PER_LOOKUP / timing.p50 / 1e6 for timing in timings.values())
+    work = f"lookup by int64 key, bags of {bag}, million ids/s"
+    report.compare(work, ours, numbered, "by row number", ">= 0.5")
+    if peer:
+        report.compare(work, ours, peer[0], "TorchRec's MCH, then FBGEMM", ">= 5")
 
 
-def _without_keys(keyed: Table, run: RunOptions) -> Row:
-    rng = np.random.default_rng(run.seed)
-    alone, beside = (
-        Model.from_tbe(TBE([make_table("plain", 2048, _DIM, "int8", rng), *others], threads=1))
-        for others in ([], [keyed])
-    )
-    contenders = {"alone": Contender(alone.lookup), "beside": Contender(beside.lookup)}
-    timings = race(contenders, lambda: [{"plain": rng.integers(0, 2048, 1)}], run.seconds)
+def _without_keys(report: Report, keyed: Table, run: Run) -> None:
+    plain = make_table("plain", 2048, _DIM, "int8", rng := run.rng())
+    beside, alone = (Contender(Model.from_tbe(TBE(tables, threads=1)).lookup) for tables in ([plain, keyed], [plain]))
+    timings = race({"beside": beside, "alone": alone}, lambda: [{"plain": rng.integers(0, 2048, 1)}], run.seconds)
     rates = 1 / timings["beside"].p50, 1 / timings["alone"].p50
-    return against_baseline("a plain feature beside a keyed one, calls/s", *rates, "in a model without keys", ">= 0.95")
+    report.compare("a plain feature beside a keyed one, calls/s", *rates, "in a model without keys", ">= 0.95")
 
 
-@contextlib.contextmanager
-def _started(snapshot: Path, workers: int) -> Iterator[tuple[float, int]]:
-    """The seconds until a server is ready, and its process."""
-    command = [*SERVE, str(snapshot), "--port", "0", "--workers", str(workers)]
-    environment, began = default_environment(), time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
-        try:
-            log = b""
-            while b'"message": "ready"' not in log:
-                if not (line := process.stdout and process.stdout.readline()):
-                    raise CannotMeasure(f"the server did not start:\n{log.decode(errors='replace')[-3000:]}")
-                log += line
-            yield time.perf_counter() - began, process.pid
-        finally:
-            process.terminate()
-            process.communicate()
+def _started(snapshot: Path, workers: int = 1) -> tuple[float, float]:
+    """The seconds until a server is ready, and its megabytes."""
+    with Lab() as lab:
+        server = lab.serve(snapshot, "--workers", workers)
+        return server.start_seconds, proportional_megabytes(server.process.pid)
 
 
 def _read_seconds(snapshot: Path) -> float:
@@ -154,38 +129,25 @@ def _read_seconds(snapshot: Path) -> float:
     return seconds
 
 
-def _serving_texts(plain: Table, folder: Path) -> Iterator[Row]:
-    """The same texts as keys and as a vocabulary, each beside a model like it of one row."""
+def _serving_texts(report: Report, plain: Table, kind: str, lab: Lab) -> None:
+    """Texts as keys or as a vocabulary, beside a model like it of one row."""
     keys, tiny = _keys("text", np.arange(plain.rows)), Table(plain.codec, plain.data[:1])
-    allowed = plain.nbytes + (int(keys.words[-1]) + 24 * len(keys))
     inputs = InputConfig(features={"t": FeatureConfig(table="t", ids="vocab")})
-    for kind in ("keys", "vocabulary"):
-        full, empty = folder / kind, folder / f"{kind}-empty"
-        for path, table, held in ((full, plain, keys), (empty, tiny, keys.take(np.arange(1)))):
-            if kind == "keys":
-                Model.from_tbe(TBE([_keyed(table, held)], threads=1)).save(path)
-            else:
-                Model([Table(table.codec, table.data)], Definition(inputs, {"t": Vocabulary(held.tensors)}), 1).save(
-                    path
-                )
-        seconds: dict[Path, list[float]] = {full: [], empty: []}
-        for path in [*seconds] * _STARTS:
-            with _started(path, 1) as (taken, _):
-                seconds[path].append(taken)
-        limit = 2 * min(_read_seconds(full) for _ in range(_STARTS)) + min(seconds[empty])
-        yield against_baseline(
-            f"start to ready with text {kind}, s",
-            min(seconds[full]),
-            limit,
-            "two reads and checks, and an empty start",
-            "<= 1",
-        )
-        megabytes = {}
-        for path in seconds:
-            with _started(path, _WORKERS) as (_, process):
-                megabytes[path] = proportional_megabytes(process)
-        work, added = f"what text {kind} add to {_WORKERS} workers, MB", megabytes[full] - megabytes[empty]
-        yield against_baseline(work, added, allowed / 1e6, "the rows, the text, and 24 bytes a key", "<= 1")
+
+    def saved(name: str, table: Table, held: Keys) -> Path:
+        if kind == "keys":
+            return lab.save(name, [_keyed(table, held)])
+        definition = Definition(inputs, {"t": Vocabulary(held.tensors)})
+        return lab.save(name, Model([Table(table.codec, table.data)], definition, 1))
+
+    full, empty = saved(kind, plain, keys), saved(f"{kind}-empty", tiny, keys.take(np.arange(1)))
+    starts = in_turns({path: partial(_started, path) for path in (full, empty)}, _STARTS, np.min)
+    limit = 2 * min(_read_seconds(full) for _ in range(_STARTS)) + starts[empty][0]
+    against = "two reads and checks, and an empty start"
+    report.compare(f"start to ready with text {kind}, s", starts[full][0], limit, against, "<= 1")
+    added = _started(full, _WORKERS)[1] - _started(empty, _WORKERS)[1]
+    work, allowed = f"what text {kind} add to {_WORKERS} workers, MB", plain.nbytes + keys.words[-1] + 24 * len(keys)
+    report.compare(work, added, allowed / 1e6, "the rows, the text, and 24 bytes a key", "<= 1")
 
 
 def _half_full(plain: Table, name: str, key_type: KeyType) -> Table:
@@ -193,34 +155,32 @@ def _half_full(plain: Table, name: str, key_type: KeyType) -> Table:
     return _keyed(rows, _keys(key_type, np.arange(plain.rows // 2)), plain.rows)
 
 
-def _inserts(plain: Table, folder: Path, run: RunOptions) -> Iterator[Row]:
+def _inserts(report: Report, plain: Table, lab: Lab, run: Run) -> None:
     """The means, so that they count each rebuilding of an index. The tables go from half full to three quarters."""
-    rng, batch = np.random.default_rng(run.seed), min(_ROWS_PER_UPDATE, plain.rows // 100)
+    rng, batch = run.rng(), min(_ROWS_PER_UPDATE, plain.rows // 100)
     tables = [Table(plain.codec, plain.data), *(_half_full(plain, key_type, key_type) for key_type in KEY_TYPES)]
-    Model.from_tbe(TBE(tables, threads=1)).save(folder / "inserts")
+    settings = LiveSettings("m", lab.save("inserts", tables), threads=1, log_bytes=1 << 40)
     values, seconds = rng.standard_normal((batch, _DIM), np.float32), defaultdict[str, float](float)
     firsts = range(plain.rows // 2, plain.rows * 3 // 4, batch)
-    with contextlib.closing(open_live(LiveSettings("m", folder / "inserts", threads=1, log_bytes=1 << 40))) as live:
+    with contextlib.closing(open_live(settings)) as live:
         for first in firsts:
             updates: dict[str, Any] = {"t": (rng.integers(0, plain.rows, batch), values)}
             updates |= {
                 kind: {"keys": _keys(kind, np.arange(first, first + batch)), "rows": values} for kind in KEY_TYPES
             }
             for name, update in updates.items():
-                began = time.perf_counter()
-                live.update({name: update})
-                seconds[name] += time.perf_counter() - began
+                seconds[name] += seconds_of(live.update, {name: update})
         for kind in KEY_TYPES:
             found = live.current().model.lookup({kind: updates[kind]["keys"].tolist()})[kind]
             require_close(f"the insert of {kind} keys", found, Table.from_float("t", values).to_float(), 1e-5)
     for kind in KEY_TYPES:
         rates = batch * len(firsts) / seconds[kind], batch * len(firsts) / seconds["t"]
-        yield against_baseline(f"durable inserts of {kind} keys, rows/s", *rates, "overwrites by row number", ">= 0.5")
+        report.compare(f"durable inserts of {kind} keys, rows/s", *rates, "overwrites by row number", ">= 0.5")
 
 
-def _eviction(capacity: int, key_type: KeyType, run: RunOptions) -> Iterator[Row]:
+def _eviction(report: Report, capacity: int, key_type: KeyType, run: Run) -> None:
     """Two tables that start full take turns: one on its first turnover, and one that has had all but its last."""
-    rng, batch = np.random.default_rng(run.seed), min(_ROWS_PER_UPDATE, capacity // 10)
+    rng, batch = run.rng(), min(_ROWS_PER_UPDATE, capacity // 10)
     fresh, worn = (
         TBE([_keyed(make_table("t", capacity, _DIM, "int8", rng), _keys(key_type, np.arange(capacity)))], threads=1)
         for _ in range(2)
@@ -248,32 +208,36 @@ def _eviction(capacity: int, key_type: KeyType, run: RunOptions) -> Iterator[Row
         [(insert(fresh), insert(worn)) for _ in range(updates)]
     ).sum(axis=0)
     after, count = f"{key_type} keys after {_TURNOVERS} turnovers", updates * batch
-    yield against_baseline(f"{after}: inserts/s", count / last_write, count / first_write, "in the first", ">= 0.8")
-    yield against_baseline(f"{after}: finds/s", count / last_find, count / first_find, "in the first", ">= 0.8")
+    report.compare(f"{after}: inserts/s", count / last_write, count / first_write, "in the first", ">= 0.8")
+    report.compare(f"{after}: finds/s", count / last_find, count / first_find, "in the first", ">= 0.8")
     sizes = _map_bytes(worn.tables["t"]) / 1e6, _map_bytes(fresh.tables["t"]) / 1e6
-    yield against_baseline(f"{after}: the map, MB", *sizes, "after the first", "<= 1.05")
+    report.compare(f"{after}: the map, MB", *sizes, "after the first", "<= 1.05")
 
 
-def measure(count: int, run: RunOptions, folder: Path | None) -> Report:
-    report = Report(f"Keyed tables: {count:,} synthetic keys, int8 rows of dim {_DIM}", plotted="ratio")
-    plain = make_table("t", count, _DIM, "int8", np.random.default_rng(run.seed))
-    keys = _keys("int64", np.arange(count))
-    keyed = _keyed(plain, keys)
-    assert keyed.key_map
-    keyed.key_map.oldest(1)  # which queues rows for eviction
-    report.rows.append(
-        against_baseline("an int64 key's memory, bytes", _map_bytes(keyed) / count, 24.0, "the limit", "<= 1")
-    )
-    report.rows += _lookups(plain, keyed, keys.words, run)
-    report.rows.append(_without_keys(keyed, run))
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        report.rows += _serving_texts(plain, Path(temporary))
-        report.rows += _inserts(plain, Path(temporary), run)
-    for key_type in KEY_TYPES:
-        report.rows += _eviction(max(count // 10, 1000), key_type, run)
-    report.notes.append(
+def keys(
+    run: Run,
+    count: Annotated[int, Option("--keys", min=1000, max=10**8, help="In the table, whose dim is 64.")] = 10**7,
+    folder: Folder = None,
+) -> Report:
+    """Keyed tables: lookups beside row numbers and TorchRec, memory, start-up, inserts and eviction. Needs Linux."""
+    note = (
         f"A lookup has {_IDS_PER_LOOKUP:,} uniform ids, on {run.threads} thread(s). A text has {_TEXT_LENGTHS[0]} to "
         f"{_TEXT_LENGTHS[1]} bytes. Start-up is the best of {_STARTS}, from the page cache. An update has "
         f"{_ROWS_PER_UPDATE:,} float rows, and goes to the writer without HTTP. Eviction runs at a tenth of the size."
     )
+    report = Report(f"Keyed tables: {count:,} synthetic keys, int8 rows of dim {_DIM}", [note], plotted="ratio")
+    plain, held = make_table("t", count, _DIM, "int8", run.rng()), _keys("int64", np.arange(count))
+    keyed = _keyed(plain, held)
+    assert keyed.key_map
+    keyed.key_map.oldest(1)  # which queues rows for eviction
+    report.compare("an int64 key's memory, bytes", _map_bytes(keyed) / count, 24.0, "the limit", "<= 1")
+    for bag in (1, 20):
+        _lookups(report, plain, keyed, held.words, bag, run)
+    _without_keys(report, keyed, run)
+    with Lab(folder) as lab:
+        for kind in ("keys", "vocabulary"):
+            _serving_texts(report, plain, kind, lab)
+        _inserts(report, plain, lab, run)
+    for key_type in KEY_TYPES:
+        _eviction(report, max(count // 10, 1000), key_type, run)
     return report

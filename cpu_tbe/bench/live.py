@@ -1,83 +1,51 @@
 """What live weights cost a real server: durable updates, lookups beside them, refresh, compaction, heads, memory."""
 
 import asyncio
-import contextlib
-import json
 import os
 import shutil
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from typer import Option
 
-from cpu_tbe.bench import SEED, WrongResult, dlrm
-from cpu_tbe.bench import serve_load as load
+from cpu_tbe import Client, Table
+from cpu_tbe.bench import SEED, CannotMeasure, WrongResult, dlrm
 from cpu_tbe.bench.cases import make_table
-from cpu_tbe.bench.checks import require_close
+from cpu_tbe.bench.lab import Lab, Server, running
 from cpu_tbe.bench.memory import proportional_megabytes
-from cpu_tbe.bench.report import Report, against_baseline
-from cpu_tbe.bench.serve_load import CannotMeasure, Outcome, Request
-from cpu_tbe.client import Client
-from cpu_tbe.embedding.change import Change
-from cpu_tbe.embedding.table import Table
-from cpu_tbe.embedding.tbe import TBE
-from cpu_tbe.model.model import Model
+from cpu_tbe.bench.options import Folder
+from cpu_tbe.bench.report import Report
+from cpu_tbe.bench.serve_load import Outcome, Request, free_port, infer_request, json_request, open_loop, wrk
+from cpu_tbe.bench.timing import T, in_turns, require_close
+from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
 
 _NAME, _TABLES, _DIM, _ROW_BYTES = "live", [f"t{number}" for number in range(8)], 64, 68
 _BATCH, _BAG = 64, 20
 _BULK_ROWS, _STREAM_ROWS, _STREAM_RATE = 10_000, 1000, 50
 _LOG_BYTES = 256 << 20
+_LOG_LIMIT = "--log-bytes", _LOG_BYTES
 _DISTINCT_REQUESTS, _ROUNDS, _WORKERS = 32, 3, 4
-_BINARY = (("Content-Type", "application/octet-stream"),)
 _MILLION_WEIGHTS = dlrm.Shape("head", 1000, (512, 256, 64), (768, 512, 256, 1))
 
 
-@dataclass(frozen=True)
-class _Server:
-    port: int
-    pid: int
-    client: Client
-
-
-@contextlib.contextmanager
-def _serving(root: Path, core: int, workers: int) -> Iterator[_Server]:
-    port = load.free_port()
-    flags = ["--port", port, "--workers", workers, "--log-bytes", _LOG_BYTES]
-    with (
-        load.running([*load.SERVE, root, *flags], port, core) as process,
-        Client(f"http://{load.HOST}:{port}", _NAME, timeout=600) as client,
-    ):
-        yield _Server(port, process.pid, client)
-        process.terminate()
-        process.wait()
-
-
-def _write_model(root: Path, rows: int, rng: np.random.Generator) -> None:
-    """Snapshots 1 and 2, which share their bytes on disk."""
-    Model.from_tbe(TBE([make_table(name, rows, _DIM, "int8", rng) for name in _TABLES], threads=1)).save(root / "1")
-    shutil.copytree(root / "1", root / "2", copy_function=os.link)
+def _update(change: Change | Updates) -> Request:
+    return Request(f"/v1/models/{_NAME}:update", encode_delta(change), (("Content-Type", "application/octet-stream"),))
 
 
 def _updates(rows: int, count: int, rng: np.random.Generator) -> list[Request]:
     packed = make_table("t0", count, _DIM, "int8", rng).packed()
-    bodies = (encode_delta({"t0": (rng.integers(0, rows, count), packed)}) for _ in range(_DISTINCT_REQUESTS))
-    return [Request(f"/v1/models/{_NAME}:update", body, _BINARY) for body in bodies]
+    return [_update({"t0": (rng.integers(0, rows, count), packed)}) for _ in range(_DISTINCT_REQUESTS)]
 
 
 def _lookup(rows: int, rng: np.random.Generator) -> Request:
-    ids = rng.integers(0, rows, (len(_TABLES), _BATCH, _BAG), np.int32)
-    tensor = {"datatype": "INT32", "shape": [_BATCH, _BAG], "parameters": {"binary_data_size": ids[0].nbytes}}
-    inputs = [{"name": name} | tensor for name in _TABLES]
-    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-    length = ("Inference-Header-Content-Length", str(len(header)))
-    return Request(f"/v2/models/{_NAME}/infer", header + ids.tobytes(), (length,))
+    return infer_request(_NAME, {name: rng.integers(0, rows, (_BATCH, _BAG), np.int32) for name in _TABLES}, True)
 
 
 def _check(client: Client, rng: np.random.Generator) -> None:
@@ -93,49 +61,45 @@ def _p99(outcomes: Sequence[Outcome]) -> float:
     return 1e3 * float(np.percentile([outcome.latency for outcome in outcomes], 99))
 
 
-def _update_rate(server: _Server, bulk: list[Request], bare: list[Any], core: int, seconds: int) -> dict[str, Any]:
-    port = load.free_port()
-    with load.running([sys.executable, "-m", "cpu_tbe.bench.live_bare", port, *bare], port, core):
-        bulk[0].send(port).raise_for_status()
-        rates = [[load.wrk(each, bulk, 1, seconds).per_second for each in (server.port, port)] for _ in range(_ROUNDS)]
-    ours, theirs = _BULK_ROWS * np.median(rates, axis=0)
-    return against_baseline(
-        "durable updates, rows/s", ours, theirs, "a bare upload, append, sync and scatter", ">= 0.5"
-    )
+def _update_rate(report: Report, lab: Lab, server: Server, bulk: list[Request], rows: int, seconds: int) -> None:
+    port = free_port()
+    command = [sys.executable, "-m", "cpu_tbe.bench.live_bare", port, lab.folder / "bare.log", rows, _ROW_BYTES]
+    with running(command, lambda _: bulk[0].is_answered(port), lab.core):
+        rates = in_turns({each: partial(wrk, each, bulk, 1, seconds) for each in (server.port, port)}, _ROUNDS)
+    ours, bare = (_BULK_ROWS * rate for rate, _, _ in rates.values())
+    report.compare("durable updates, rows/s", ours, bare, "a bare upload, append, sync and scatter", ">= 0.5")
 
 
 class _Traffic:
-    """Lookups at half of what the server can do, alone and beside other work."""
+    """Reads at half of what the server can do, alone and beside other work."""
 
-    def __init__(self, server: _Server, lookups: list[Request], seconds: int) -> None:
-        self._server, self._lookups, self._seconds = server, lookups, seconds
+    def __init__(self, report: Report, server: Server, reads: list[Request], seconds: int) -> None:
+        self._report, self._port, self._reads, self._seconds = report, server.port, reads, seconds
         self.rate = self._throughput() / 2
-        self._quiet = _p99(self._scheduled(_ROUNDS * seconds))
+        self._quiet = _p99(self.scheduled())
 
     def _throughput(self) -> float:
-        return load.wrk(self._server.port, self._lookups, 8, self._seconds).per_second
+        return wrk(self._port, self._reads, 8, self._seconds).per_second
 
-    def _scheduled(self, seconds: float) -> list[Outcome]:
-        return asyncio.run(load.open_loop(self._server.port, self._lookups, self.rate, seconds))
+    def scheduled(self, rounds: int = _ROUNDS) -> list[Outcome]:
+        return asyncio.run(open_loop(self._port, self._reads, self.rate, rounds * self._seconds))
 
-    def beside_updates(self, stream: list[Request]) -> list[dict[str, Any]]:
-        def beside(measure: Callable[[], float], seconds: int) -> float:
-            with ThreadPoolExecutor(1) as pool:
-                updates = pool.submit(asyncio.run, load.open_loop(self._server.port, stream, _STREAM_RATE, seconds))
-                result = measure()
-            _p99(updates.result())
-            return result
+    def beside(self, updates: list[Request], rate: int, measure: Callable[[], T], rounds: int = _ROUNDS) -> T:
+        with ThreadPoolExecutor(1) as pool:
+            sending = pool.submit(asyncio.run, open_loop(self._port, updates, rate, rounds * self._seconds))
+            result = measure()
+        _p99(sending.result())
+        return result
 
-        rates = [(beside(self._throughput, self._seconds), self._throughput()) for _ in range(_ROUNDS)]
-        busy, quiet = np.median(rates, axis=0)
-        p99 = beside(lambda: _p99(self._scheduled(_ROUNDS * self._seconds)), _ROUNDS * self._seconds)
+    def beside_stream(self, stream: list[Request]) -> None:
+        busy = partial(self.beside, stream, _STREAM_RATE, self._throughput, 1)
+        rates = in_turns({"busy": busy, "quiet": self._throughput}, _ROUNDS)
+        p99 = _p99(self.beside(stream, _STREAM_RATE, self.scheduled))
         work = f"lookups beside {_STREAM_ROWS * _STREAM_RATE:,} rows/s"
-        return [
-            against_baseline(f"{work}, requests/s", busy, quiet, "no updates", ">= 0.8"),
-            against_baseline(f"{work}, p99 ms", p99, self._quiet, "no updates", "<= 2"),
-        ]
+        self._report.compare(f"{work}, requests/s", rates["busy"], rates["quiet"], "no updates", ">= 0.8")
+        self._report.compare(f"{work}, p99 ms", p99, self._quiet, "no updates", "<= 2")
 
-    def during(self, work: str, action: Callable[[], object]) -> dict[str, Any]:
+    def during(self, work: str, action: Callable[[], object]) -> None:
         def timed() -> tuple[float, float]:
             time.sleep(0.1)
             began = time.perf_counter()
@@ -147,41 +111,36 @@ class _Traffic:
             future = pool.submit(timed)
             while not future.done():
                 start = time.perf_counter()
-                outcomes += [outcome._replace(due=start + outcome.due) for outcome in self._scheduled(self._seconds)]
+                outcomes += [outcome._replace(due=start + outcome.due) for outcome in self.scheduled(1)]
         began, ended = future.result()
         _p99(outcomes)
         if not (meanwhile := [outcome for outcome in outcomes if began <= outcome.due <= ended]):
             raise CannotMeasure(f"the {work} was over before a lookup was due; use a larger model")
         case = f"lookups during a {work} of {ended - began:.2f} s, p99 ms"
-        return against_baseline(case, _p99(meanwhile), self._quiet, f"no {work}", "<= 3")
+        self._report.compare(case, _p99(meanwhile), self._quiet, f"no {work}", "<= 3")
 
 
-def _beside_new_heads(root: Path, core: int, seconds: int, rng: np.random.Generator) -> dict[str, Any]:
+def _beside_new_heads(report: Report, lab: Lab, seconds: int, rng: np.random.Generator) -> None:
     """Quiet and busy rounds take turns."""
-    model = dlrm.our_model(_MILLION_WEIGHTS, dlrm.random_state(_MILLION_WEIGHTS), 1, raw=False)
-    model.save(root / "1")
+    model = dlrm.our_model(_MILLION_WEIGHTS, threads=1, raw=False)
+    server, inputs = lab.serve(lab.save(f"head/{_NAME}/1", model).parent, *_LOG_LIMIT), model.definition.inputs
     heads = [{name: rng.normal(0, 0.05, shape) for name, shape in model.head_weights.items()} for _ in range(2)]
-    updates = [Request(f"/v1/models/{_NAME}:update", encode_delta(Change.of({}, head)), _BINARY) for head in heads]
-    inputs = model.definition.inputs
     columns = {name: rng.integers(0, _MILLION_WEIGHTS.rows, _BATCH).tolist() for name in inputs.features}
     columns |= {name: rng.random(_BATCH).round(3).tolist() for name in inputs.dense_columns}
-    predictions = [Request(f"/v1/models/{_NAME}:predict", json.dumps({"inputs": columns}).encode())]
-    with _serving(root, core, 1) as server, ThreadPoolExecutor(1) as pool:
-        server.client.update(head=heads[0])
-        model.update(head=heads[0])
-        require_close("the server", server.client.predict(columns).predictions, model.predict(columns), 1e-5)
-        rate, span = load.wrk(server.port, predictions, 8, seconds).per_second / 2, _ROUNDS * seconds
-        quiet, busy = list[Outcome](), list[Outcome]()
-        for _ in range(_ROUNDS):
-            quiet += asyncio.run(load.open_loop(server.port, predictions, rate, span))
-            sending = pool.submit(asyncio.run, load.open_loop(server.port, updates, 1, span))
-            busy += asyncio.run(load.open_loop(server.port, predictions, rate, span))
-            _p99(sending.result())
+    server.client.update(head=heads[0])
+    model.update(head=heads[0])
+    require_close("the server", server.client.predict(columns).predictions, model.predict(columns), 1e-5)
+    traffic = _Traffic(report, server, [json_request(f"/v1/models/{_NAME}:predict", {"inputs": columns})], seconds)
+    updates, quiet, busy = [_update(Change.of({}, head)) for head in heads], list[Outcome](), list[Outcome]()
+    for _ in range(_ROUNDS):
+        quiet += traffic.scheduled()
+        busy += traffic.beside(updates, 1, traffic.scheduled)
     work = f"predictions beside a new head of {sum(x.size for x in heads[0].values()):,} weights a second, p99 ms"
-    return against_baseline(work, _p99(busy), _p99(quiet), "no updates", "<= 2")
+    report.compare(work, _p99(busy), _p99(quiet), "no updates", "<= 2")
+    server.stop()
 
 
-def _ready_to_compact(server: _Server, bulk: list[Request]) -> Callable[[], None]:
+def _ready_to_compact(server: Server, bulk: list[Request]) -> Callable[[], None]:
     """Fill the log almost to its limit. The returned function passes the limit, and waits for the compaction."""
     client, changes = server.client, [read_delta(np.frombuffer(request.body, np.uint8)) for request in bulk]
     while (status := client.status())["log_bytes"] + 1.5 * len(bulk[0].body) < _LOG_BYTES:
@@ -209,52 +168,50 @@ def _resources(pid: int) -> dict[str, float]:
     }
 
 
-def _after_refreshes(server: _Server, count: int) -> list[dict[str, Any]]:
-    before = _resources(server.pid)
-    for _ in range(count):
-        _swap(server.client)
-    after = _resources(server.pid)
-    return [
-        against_baseline(f"after {count} refreshes: {name}", after[name], before[name], "before", "<= 1.1")
-        for name in before
-    ]
-
-
 def _file_system(folder: Path) -> str:
     mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
     kinds = {point: kind for _, point, kind, *_ in mounts if folder.is_relative_to(point)}
     return kinds[max(kinds, key=len)]
 
 
-def measure(gigabytes: float, seconds: int, refreshes: int, folder: Path | None) -> Report:
+def live(
+    gigabytes: Annotated[float, Option(min=0.01, help="The model's size; twice this must fit in memory.")] = 2,
+    seconds: Annotated[int, Option(min=1, help="For each case in each of three rounds.")] = 1,
+    refreshes: Annotated[int, Option(min=1, help="Before memory is compared.")] = 30,
+    folder: Folder = None,
+) -> Report:
+    """Durable updates, lookups beside updates, refresh and compaction, and memory, on a real server. Needs wrk."""
     rng, rows = np.random.default_rng(SEED), int(gigabytes * 1e9 / len(_TABLES) / _ROW_BYTES)
-    table_megabytes = len(_TABLES) * rows * _ROW_BYTES / 1e6
-    title = f"Live weights: {len(_TABLES)} synthetic int8 tables, dim {_DIM}, {gigabytes:g} GB"
-    report = Report(title, plotted="ratio")
-    with load.separate_cores() as core, tempfile.TemporaryDirectory(dir=folder) as temporary:
-        root = Path(temporary, _NAME).resolve()
-        _write_model(root, rows, rng)
-        bulk, lookups = _updates(rows, _BULK_ROWS, rng), [_lookup(rows, rng) for _ in range(16 * _DISTINCT_REQUESTS)]
-        with _serving(root, core, 1) as server:
-            _check(server.client, rng)
-            report.rows.append(_update_rate(server, bulk, [root / "bare.log", rows, _ROW_BYTES], core, seconds))
-            _swap(server.client)  # which empties the log
-            traffic = _Traffic(server, lookups, seconds)
-            report.rows += traffic.beside_updates(_updates(rows, _STREAM_ROWS, rng))
-            report.rows.append(traffic.during("refresh", lambda: _swap(server.client)))
-            report.rows.append(traffic.during("compaction", _ready_to_compact(server, bulk)))
+    report = Report(f"Live weights: {gigabytes:g} GB of synthetic int8 tables of dim {_DIM}", plotted="ratio")
+    bulk, lookups = _updates(rows, _BULK_ROWS, rng), [_lookup(rows, rng) for _ in range(16 * _DISTINCT_REQUESTS)]
+    with Lab(folder, apart=True) as lab:
+        root = lab.save(f"{_NAME}/1", [make_table(name, rows, _DIM, "int8", rng) for name in _TABLES]).parent
+        shutil.copytree(root / "1", root / "2", copy_function=os.link)  # the two share their bytes on disk
+        server = lab.serve(root, *_LOG_LIMIT)
+        _check(server.client, rng)
+        _update_rate(report, lab, server, bulk, rows, seconds)
+        _swap(server.client)  # which empties the log
+        traffic = _Traffic(report, server, lookups, seconds)
+        traffic.beside_stream(_updates(rows, _STREAM_ROWS, rng))
+        traffic.during("refresh", partial(_swap, server.client))
+        traffic.during("compaction", _ready_to_compact(server, bulk))
+        _swap(server.client)
+        before = _resources(server.process.pid)
+        for _ in range(refreshes):
             _swap(server.client)
-            report.rows += _after_refreshes(server, refreshes)
-        report.rows.append(_beside_new_heads(Path(temporary, "head", _NAME), core, seconds, rng))
-        with _serving(root, core, _WORKERS) as server:
-            load.wrk(server.port, lookups, 4 * _WORKERS, seconds)
-            total, allowed = proportional_megabytes(server.pid), table_megabytes + 250 * _WORKERS
-            work = f"{_WORKERS} workers and their supervisor, PSS in MB"
-            report.rows.append(against_baseline(work, total, allowed, "the tables, and 250 MB a worker", "<= 1"))
+        for name, after in _resources(server.process.pid).items():
+            report.compare(f"after {refreshes} refreshes: {name}", after, before[name], "before", "<= 1.1")
+        server.stop()
+        _beside_new_heads(report, lab, seconds, rng)
+        server = lab.serve(root, "--workers", _WORKERS, *_LOG_LIMIT)
+        wrk(server.port, lookups, 4 * _WORKERS, seconds)
+        sizes = proportional_megabytes(server.process.pid), 1e3 * gigabytes + 250 * _WORKERS
+        work = f"{_WORKERS} workers and their supervisor, PSS in MB"
+        report.compare(work, *sizes, "the tables, and 250 MB a worker", "<= 1")
         report.summary["file system"] = _file_system(root)
     report.notes.append(
-        f"The server has one core, and the load another. A lookup is {_BATCH} samples of {_BAG} uniform ids in each "
-        f"table, in binary. Latency is of {traffic.rate:,.0f} lookups a second on a fixed schedule; none failed. "
+        f"The server has one core, and the load another. A lookup is {_BATCH} samples of {_BAG} uniform ids in each of "
+        f"8 tables, in binary. Latency is of {traffic.rate:,.0f} lookups a second on a fixed schedule; none failed. "
         f"Durable updates are {_BULK_ROWS:,} packed rows each, one at a time, with compaction running."
     )
     return report

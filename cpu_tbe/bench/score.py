@@ -1,31 +1,28 @@
 """Scoring whole files: beside TorchRec, beside its own parts alone, on more cores, and on ten times the rows."""
 
-import functools
-import importlib.util
 import itertools
-import multiprocessing
-import os
-import tempfile
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+from typer import Option
 
+from cpu_tbe import Model
 from cpu_tbe.batch.job import Job, JobOptions
 from cpu_tbe.batch.local import run_locally
-from cpu_tbe.bench import SEED
-from cpu_tbe.bench.checks import require_close
+from cpu_tbe.bench import SEED, has
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, torchrec_model
+from cpu_tbe.bench.lab import Lab
 from cpu_tbe.bench.memory import peak_megabytes
-from cpu_tbe.bench.report import Report
+from cpu_tbe.bench.options import Peer
+from cpu_tbe.bench.report import Report, Row
+from cpu_tbe.bench.timing import in_new_process, require_close, seconds_of
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.root import Root
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.system.cgroups import usable_cpus
@@ -35,6 +32,7 @@ _COLUMNS = _SHAPE.inputs().columns or []
 _SAMPLE_ROWS = 10_000
 _PEER_ROWS = 100_000  # its converter holds a whole file in Python lists
 _BATCH = 2048
+_RATE = "rows a second"
 
 
 def _synthetic_lines() -> list[bytes]:
@@ -55,13 +53,6 @@ def _lines_of(path: Path) -> list[bytes]:
     return lines
 
 
-def _repeated(lines: list[bytes], rows: int, path: Path) -> Path:
-    with path.open("wb") as file:
-        file.writelines(itertools.repeat(b"".join(lines), rows // len(lines)))
-        file.writelines(lines[: rows % len(lines)])
-    return path
-
-
 def _arrow_batches(path: Path) -> Any:
     """Arrow's own streaming readers, on one thread, with the types declared."""
     if path.suffix == ".parquet":
@@ -75,14 +66,9 @@ def _arrow_batches(path: Path) -> Any:
     )
 
 
-def _as_parquet(path: Path) -> Path:
-    pq.write_table(_arrow_batches(path).read_all(), path.with_suffix(".parquet"), row_group_size=1 << 17)
-    return path.with_suffix(".parquet")
-
-
 # Each contender gets ready, and returns the work to time: a function of the input file.
 def _job(model: Path, cores: int) -> Callable[[Path], object]:
-    engine = functools.partial(run_locally, threads=cores)
+    engine = partial(run_locally, threads=cores)
     return lambda path: Job(JobOptions(model, str(path), f"{path}.out.csv")).run(engine)
 
 
@@ -90,13 +76,13 @@ def _arrow_alone() -> Callable[[Path], object]:
     return lambda path: sum(map(len, _arrow_batches(path)))
 
 
-def _model_alone(folder: Path, sample: Path, rows: dict[Path, int]) -> Callable[[Path], object]:
+def _model_alone(folder: Path, sample: Path) -> Callable[[Path], object]:
     model, table = Model.load(folder, threads=1, verify=True), _arrow_batches(sample).read_all().combine_chunks()
 
     def predict(path: Path) -> None:
-        done = 0
-        while done < rows[path]:
-            done += len(model.predict(table.slice(done % len(table), min(4096, rows[path] - done))))
+        done, rows = 0, int(path.stem)
+        while done < rows:
+            done += len(model.predict(table.slice(done % len(table), min(4096, rows - done))))
 
     return predict
 
@@ -124,79 +110,69 @@ def _torchrec() -> Callable[[Path], Array]:
 
 
 def _timed(ready: Callable[[], Callable[[Path], object]], small: Path, path: Path) -> tuple[float, float]:
-    work = ready()
-    work(small)
-    start = time.perf_counter()
-    work(path)
-    return time.perf_counter() - start, peak_megabytes()
+    (work := ready())(small)
+    return seconds_of(work, path), peak_megabytes()
 
 
-def _pin(cores: int) -> None:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-
-
-def _in_new_process(cores: int, *arguments: Any) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _pin, (cores,)) as pool:
-        return pool.submit(_timed, *arguments).result()
-
-
-def measure(data: Path | None, model: Path | None, rows: int, long_rows: int, runs: int, peer: bool) -> Report:
-    lines = _lines_of(data) if data else _synthetic_lines()
-    origin = f"rows of {data.name}" if data else "synthetic rows"
-    report = Report(f"Files to scores: {origin}, repeated; {'the given' if model else 'a synthetic small'} DLRM")
-    cores = min(2, usable_cpus())
-    with tempfile.TemporaryDirectory(prefix="cpu-tbe-bench-") as name:
-        folder = Path(name)
-        if model is None:
-            our_model(_SHAPE, random_state(_SHAPE)).save(model := folder / "model")
-        model = Root(model).newest().folder
-        small = _repeated(lines, len(lines), folder / "small.tsv")
-        tsv = _repeated(lines, rows, folder / "rows.tsv")
-        expected = Model.load(model).predict(_arrow_batches(small).read_all())
-        sizes, parquet = {small: len(expected), tsv: rows}, _as_parquet(tsv)
-        sizes[parquet], warm_up = rows, {".tsv": small, ".parquet": _as_parquet(small)}
-
-        best: dict[tuple[str, int, Path], dict[str, Any]] = {}
-
-        def case(name: str, path: Path, cores: int, ready: Any, *arguments: Any) -> dict[str, Any]:
-            """The figures of its fastest run so far."""
-            seconds, peak = _in_new_process(cores, functools.partial(ready, *arguments), warm_up[path.suffix], path)
-            if ready is _job:
-                found = np.asarray(pa.csv.read_csv(f"{path}.out.csv")["score"], np.float32)
-                require_close(name, found, np.resize(expected, sizes[path]), 0)
-            row = best.setdefault((name, cores, path), {"case": name, "cores": cores, "rows": sizes[path]})
-            if seconds < row.get("seconds", np.inf):
-                row |= {"seconds": seconds, "rows a second": sizes[path] / seconds, "peak MB": peak}
-            return row
-
-        rate, summary, ours = "rows a second", report.summary, {}
-        for _ in range(runs):  # in turns, so that a drifting machine affects all alike
-            alone = case("model alone, from Arrow columns", tsv, 1, _model_alone, model, small, sizes)
-            for kind, path in (("TSV", tsv), ("Parquet", parquet)):
-                ours[kind] = one = case(f"{kind} to scores", path, 1, _job, model, 1)
-                if cores > 1:
-                    two = case(f"{kind} to scores", path, cores, _job, model, cores)
-                    summary[f"{kind}, two cores against one"] = two[rate] / one[rate]
-                slower = min(case(f"Arrow alone reads {kind}", path, 1, _arrow_alone)[rate], alone[rate])
-                summary[f"{kind}, against the slower of Arrow and the model"] = one[rate] / slower
-        if peer and importlib.util.find_spec("torchrec"):
-            path = _repeated(lines, min(rows, _PEER_ROWS), folder / "peer.tsv")
-            sizes[path] = min(rows, _PEER_ROWS)
-            for _ in range(runs):
-                theirs = case("TorchRec's converter and int8 model", path, 1, _torchrec)
-            summary["TSV on one core, against TorchRec"] = ours["TSV"][rate] / theirs[rate]
-            report.notes.append("TorchRec runs the synthetic small DLRM, and writes no scores.")
-        if long_rows:
-            short = case("TSV to scores, one run", tsv, cores, _job, model, cores)
-            path = _repeated(lines, long_rows, folder / "long.tsv")
-            sizes[path] = long_rows
-            long = case("TSV to scores, one run", path, cores, _job, model, cores)
-            for figure in ("seconds", "peak MB"):
-                summary[f"{figure}, {long_rows:,} rows against {rows:,}"] = long[figure] / short[figure]
-    report.rows = list(best.values())
-    report.notes.append(
+def score(
+    data: Annotated[Path | None, Option(help="A raw Criteo TSV to repeat; by default synthetic rows.")] = None,
+    model: Annotated[Path | None, Option(help="A snapshot for Criteo's columns; by default synthetic.")] = None,
+    rows: Annotated[int, Option(min=1, help="In each timed file.")] = 1_000_000,
+    long_rows: Annotated[int, Option(min=0, help="In the long job, at 240 bytes of disk each.")] = 10_000_000,
+    runs: Annotated[int, Option(min=1, help="Of each case; the fastest counts.")] = 3,
+    peer: Peer = True,
+) -> Report:
+    """Files to scores, beside TorchRec, Arrow's readers and the model alone."""
+    lines, origin = (_lines_of(data), f"rows of {data.name}") if data else (_synthetic_lines(), "synthetic rows")
+    note = (
         "Each run is a process of its own, timed after a small first file. Ours is the whole job: loading the model, "
         "AUC and a synced CSV included. Every score it wrote was checked against Model.predict."
     )
+    title = f"Files to scores: {origin}, repeated; {'the given' if model else 'a synthetic small'} DLRM"
+    report, cores, best = Report(title, [note], plotted=_RATE), min(2, usable_cpus()), dict[object, Row]()
+    with Lab() as lab:
+        model = Root(model).newest().folder if model else lab.save("model", our_model(_SHAPE))
+
+        def file(count: int, suffix: str) -> Path:
+            """Named for its number of rows."""
+            if not (path := lab.folder / f"{count}{suffix}").exists():
+                if suffix == ".parquet":
+                    pq.write_table(_arrow_batches(file(count, ".tsv")).read_all(), path, row_group_size=1 << 17)
+                else:
+                    with path.open("wb") as text:
+                        text.writelines(itertools.islice(itertools.cycle(lines), count))
+            return path
+
+        def case(name: str, count: int, suffix: str, cores: int, ready: Any, *arguments: Any) -> Row:
+            """The figures of its fastest run so far."""
+            files = file(len(lines), suffix), file(count, suffix)
+            seconds, peak = in_new_process(_timed, partial(ready, *arguments), *files, cores=cores)
+            if ready is _job:
+                found = np.asarray(pa.csv.read_csv(f"{files[1]}.out.csv")["score"], np.float32)
+                require_close(name, found, np.resize(expected, count), 0)
+            row = best.setdefault((name, cores, count), {"case": name, "cores": cores, "rows": count})
+            if seconds < row.get("seconds", np.inf):
+                row |= {"seconds": seconds, _RATE: count / seconds, "peak MB": peak}
+            return row
+
+        expected = Model.load(model).predict(_arrow_batches(sample := file(len(lines), ".tsv")).read_all())
+        summary, ours = report.summary, {}
+        for _ in range(runs):  # in turns, so that a drifting machine affects all alike
+            alone = case("model alone, from Arrow columns", rows, ".tsv", 1, _model_alone, model, sample)[_RATE]
+            for kind, suffix in (("TSV", ".tsv"), ("Parquet", ".parquet")):
+                ours[kind] = one = case(f"{kind} to scores", rows, suffix, 1, _job, model, 1)[_RATE]
+                if cores > 1:
+                    two = case(f"{kind} to scores", rows, suffix, cores, _job, model, cores)[_RATE]
+                    summary[f"{kind}, two cores against one"] = two / one
+                reading = case(f"Arrow alone reads {kind}", rows, suffix, 1, _arrow_alone)[_RATE]
+                summary[f"{kind}, against the slower of Arrow and the model"] = one / min(reading, alone)
+            if peer and has("torchrec"):
+                name = "TorchRec's converter and synthetic int8 model, writing no scores"
+                theirs = case(name, min(rows, _PEER_ROWS), ".tsv", 1, _torchrec)[_RATE]
+                summary["TSV on one core, against TorchRec"] = ours["TSV"] / theirs
+        if long_rows:
+            short, long = (case("TSV, one run", n, ".tsv", cores, _job, model, cores) for n in (rows, long_rows))
+            for figure in ("seconds", "peak MB"):
+                summary[f"{figure}, {long_rows:,} rows against {rows:,}"] = long[figure] / short[figure]
+    report.rows = list(best.values())
     return report

@@ -1,23 +1,20 @@
 """Exact search beside Faiss's flat and 8-bit indexes, and beside a loop that only reads the table."""
 
-import importlib.util
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from typer import Option
 
-from cpu_tbe.bench import RunOptions
-from cpu_tbe.bench.checks import require_close
+from cpu_tbe import TBE, Table
 from cpu_tbe.bench.memory import added_megabytes
-from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.timing import Contender, race
+from cpu_tbe.bench.options import Run
+from cpu_tbe.bench.report import Report, Row
+from cpu_tbe.bench.timing import Contender, in_turns, race
 from cpu_tbe.embedding.search import Metric
-from cpu_tbe.embedding.table import Table
-from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe.system.cgroups import usable_cpus
 
@@ -26,58 +23,63 @@ _UPDATED_ROWS, _UPDATES_PER_SECOND = 100, 100
 _LARGER = 10
 
 
-def measure(rows: int, dims: Sequence[int], format: str, metric: Metric, run: RunOptions) -> Report:
-    report = Report(f"Top {_K} of {rows:,} {format} rows by {metric}, {run.threads} thread(s)", plotted="ms")
-    with_peer = run.peer and importlib.util.find_spec("faiss") is not None
-    for dim in dims:
-        report.rows += _measure_dim(rows, dim, format, metric, run, with_peer)
-    report.notes += [
+def search(
+    run: Run,
+    rows: Annotated[int, Option(min=1, max=10**8, help="A second table has ten times as many.")] = 1_000_000,
+    dim: Annotated[list[int] | None, Option(min=1, help="Repeatable. Default: 64 and 128.")] = None,
+    format: Annotated[str, Option(help="Row format.")] = "int8",
+    cosine: Annotated[bool, Option(help="In place of dot products.")] = False,
+) -> Report:
+    """The top 100 rows of a table, beside Faiss; then on two threads, beside updates, and in a larger table."""
+    how = "Faiss: IndexScalarQuantizer with QT_8bit, and IndexFlatIP with the faster of its two ways."
+    notes = [
         "Rows and queries are synthetic and normal. Ratios are speeds, but the larger table's is a time.",
         f"Beside updates: {_UPDATES_PER_SECOND} a second, of {_UPDATED_ROWS} rows each, from another thread.",
-        "Faiss: IndexScalarQuantizer with QT_8bit, and IndexFlatIP with the faster of its two ways."
-        if with_peer
-        else "Faiss was not run.",
+        how if run.with_peer("faiss") else "Faiss was not run.",
     ]
-    return report
+    metric: Metric = "cosine" if cosine else "dot"
+    found = [row for each in dim or [64, 128] for row in _measure_dim(rows, each, format, metric, run)]
+    return Report(
+        f"Top {_K} of {rows:,} {format} rows by {metric}, {run.threads} thread(s)", notes, found, plotted="ms"
+    )
 
 
-def _measure_dim(
-    rows: int, dim: int, format: str, metric: Metric, run: RunOptions, with_peer: bool
-) -> Iterator[dict[str, Any]]:
-    rng = np.random.default_rng(run.seed)
+def _measure_dim(rows: int, dim: int, format: str, metric: Metric, run: Run) -> Iterator[Row]:
+    rng = run.rng()
     table = Table.from_float("t", rng.standard_normal((rows, dim), np.float32), format)
-    larger = Table.from_packed("t", np.tile(table.data, (_LARGER, 1)), dim, format)
+    larger = TBE([Table.from_packed("t", np.tile(table.data, (_LARGER, 1)), dim, format)], threads=run.threads)
     tbe, values, k = TBE([table], threads=run.threads), table.to_float(), min(_K, rows)
     if metric == "cosine":
         values /= np.linalg.norm(values, axis=1, keepdims=True)
 
-    def ours(searched: TBE) -> Contender:
-        return Contender(lambda queries: searched.search("t", queries, k, metric).scores)
+    def ours(searched: TBE, queries: Floats) -> Array:
+        return searched.search("t", queries, k, metric).scores
 
     def make_queries(count: int) -> list[Floats]:
         queries = rng.standard_normal((count, dim), np.float32)
         return [queries / np.linalg.norm(queries, axis=1, keepdims=True)]
 
+    def best(queries: Floats) -> Array:
+        return np.stack([-np.sort(-(values @ query))[:k] for query in queries])
+
     words = table.data.reshape(-1)[: table.nbytes & -4].view(np.uint32)
-    peers = dict(_faiss(values, k, run.threads)) if with_peer else {}
+    peers = dict(_faiss(values, k, run.threads)) if run.with_peer("faiss") else {}
     for count in (1, _MANY):
-        contenders = {"us": ours(tbe), "larger": ours(TBE([larger], threads=run.threads))} | peers
-        contenders |= {"read": Contender(lambda _: words.max())} if count == 1 else {}
-        contenders |= {"two": ours(TBE([table], threads=2))} if run.threads == 1 < usable_cpus() else {}
-        (sample,) = make_queries(count)
-        best = np.stack([-np.sort(-(values @ query))[:k] for query in sample])
-        for name in ("us", *peers):
-            require_close(name, contenders[name].result(sample), best, 0.1 if "8-bit" in name else 1e-4)
-        seconds = {name: t.p50 for name, t in race(contenders, partial(make_queries, count), run.seconds).items()}
-        row: dict[str, Any] = {"case": f"dim {dim}, {count} at once", "ms": seconds["us"] * 1e3}
+        contenders = {"us": Contender(partial(ours, tbe)), "larger": Contender(partial(ours, larger), tolerance=np.inf)}
+        contenders |= {"read": Contender(lambda _: words.max(), tolerance=np.inf)} if count == 1 else {}
+        if run.threads == 1 < usable_cpus():
+            contenders["two"] = Contender(partial(ours, TBE([table], threads=2)))
+        timings = race(contenders | peers, partial(make_queries, count), run.seconds, best, 1e-4)
+        seconds, (sample,) = {name: timing.p50 for name, timing in timings.items()}, make_queries(count)
+        row: Row = {"case": f"dim {dim}, {count} at once", "ms": seconds["us"] * 1e3}
         if peers:
             row["over Faiss 8-bit"] = seconds["8-bit"] / seconds["us"]
             row["over Faiss flat"] = min(seconds["flat"], seconds["flat, BLAS"]) / seconds["us"]
         row |= {"% of reading": 100 * seconds["read"] / seconds["us"]} if "read" in seconds else {}
         row |= {"two threads": seconds["us"] / seconds["two"]} if "two" in seconds else {}
-        row["beside updates"] = _beside_updates(tbe, partial(contenders["us"].call, sample), run.seconds)
+        row["beside updates"] = _beside_updates(tbe, partial(ours, tbe, sample), run.seconds)
         row[f"{_LARGER} times the rows"] = seconds["larger"] / seconds["us"]
-        yield row | {"its added MB": added_megabytes(partial(contenders["larger"].call, sample))}
+        yield row | {"its added MB": added_megabytes(partial(ours, larger, sample))}
 
 
 def _faiss(values: Floats, k: int, threads: int) -> Iterator[tuple[str, Contender]]:
@@ -94,7 +96,7 @@ def _faiss(values: Floats, k: int, threads: int) -> Iterator[tuple[str, Contende
         faiss.cvar.distance_compute_blas_threshold = fewest_for_blas
         return np.asarray(index.search(queries, k)[0])
 
-    yield "8-bit", Contender(partial(search, small, 1))
+    yield "8-bit", Contender(partial(search, small, 1), tolerance=0.1)
     yield "flat", Contender(partial(search, flat, 2**30))
     yield "flat, BLAS", Contender(partial(search, flat, 1))
 
@@ -109,29 +111,21 @@ def _beside_updates(tbe: TBE, search: Callable[[], object], seconds: float) -> f
             count += 1
         return count / taken
 
-    ratios = []
-    for _ in range(3):
-        alone = rate()
-        with _updates(tbe):
-            ratios.append(rate() / alone)
-    return float(np.median(ratios))
-
-
-@contextmanager
-def _updates(tbe: TBE) -> Iterator[None]:
-    """Those that fall due while a search keeps them waiting go in together, as a trainer's would."""
-    stop, rng, table = threading.Event(), np.random.default_rng(0), tbe.tables["t"]
-
-    def write() -> None:
-        start, sent = time.perf_counter(), 0
+    def write(stop: threading.Event) -> None:
+        """Those that fall due while a search keeps them waiting go in together, as a trainer's would."""
+        start, sent, rng, table = time.perf_counter(), 0, np.random.default_rng(0), tbe.tables["t"]
         while not stop.wait(1 / _UPDATES_PER_SECOND):
             due = int((time.perf_counter() - start) * _UPDATES_PER_SECOND) - sent
             ids, sent = rng.integers(0, table.rows, due * _UPDATED_ROWS), sent + due
             tbe.update({"t": (ids, table.data[ids])})
 
-    (writer := threading.Thread(target=write)).start()
-    try:
-        yield
-    finally:
-        stop.set()
-        writer.join()
+    def busy_rate() -> float:
+        (writer := threading.Thread(target=write, args=[stop := threading.Event()])).start()
+        try:
+            return rate()
+        finally:
+            stop.set()
+            writer.join()
+
+    rates = in_turns({"alone": rate, "busy": busy_rate}, 3)
+    return float(rates["busy"] / rates["alone"])

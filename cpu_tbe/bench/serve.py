@@ -1,33 +1,37 @@
-"""The server on the small synthetic DLRM, beside MLServer with TorchRec and an empty FastAPI route."""
+"""The server on the small synthetic DLRM, over HTTP and gRPC, beside MLServer with TorchRec and an empty route."""
 
-import contextlib
+import asyncio
+import itertools
 import json
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import uvloop
 from fastapi import FastAPI, Response
+from typer import BadParameter, Option
 
 import cpu_tbe
-from cpu_tbe.bench import SEED
-from cpu_tbe.bench.checks import require_close
+from cpu_tbe.bench import SEED, has
 from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state, scores_in_float64
+from cpu_tbe.bench.lab import Lab
+from cpu_tbe.bench.options import Rounds
 from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import HOST, SERVE, Request, Throughput, free_port, running, separate_cores, wrk
+from cpu_tbe.bench.serve_load import HOST, JSON_LENGTH, Request, Throughput, free_port, infer_request, wrk
 from cpu_tbe.bench.serve_overload import measure_overload
 from cpu_tbe.bench.serve_stress import NAME, WIDE, measure_stresses, wide_model
-from cpu_tbe.model.model import Model
+from cpu_tbe.bench.timing import in_turns, require_close
 from cpu_tbe.system.arrays import Array, Floats
 
-_SHAPE, _NAME = SHAPES["small"], NAME
-_JSON_LENGTH, _PACKED = "Inference-Header-Content-Length", "id_list_features"
-_DISTINCT_REQUESTS = 32
-US, PEER, EMPTY = "cpu-tbe", "MLServer", "FastAPI"
-Tensors = dict[str, Array]
+_SHAPE, _PACKED, _DISTINCT_REQUESTS = SHAPES["small"], "id_list_features", 32
+_US, _PEER, _EMPTY = "cpu-tbe", "MLServer", "FastAPI"
+
+MlServer = Annotated[Path | None, Option(exists=True, file_okay=False, help="A venv with MLServer and TorchRec.")]
+Case = tuple[str, str, int, str]  # server, encoding, batch, layout of the tensors
+Loads = dict[Case, Callable[[], Throughput]]
 
 
 def empty_app() -> FastAPI:
@@ -40,122 +44,110 @@ def empty_app() -> FastAPI:
     return app
 
 
-@dataclass
-class _Case:
-    server: str
-    encoding: str
-    batch: int
-    packed: bool
-    requests: list[Request]
-    rounds: list[Throughput] = field(default_factory=list)
-
-    @property
-    def result(self) -> Throughput:
-        return Throughput.median(self.rounds)
+def _start_mlserver(lab: Lab, venv: Path, port: int, grpc_port: int) -> None:
+    """At its best for one core: inference in the server's process, and no metrics, compression or access log."""
+    ((folder := lab.folder / "mlserver") / "path").mkdir(parents=True)
+    settings = {"host": HOST, "http_port": port, "grpc_port": grpc_port, "parallel_workers": 0, "debug": False}
+    (folder / "settings.json").write_text(json.dumps(settings | {"metrics_endpoint": None, "gzip_enabled": False}))
+    runtime = {"name": NAME, "implementation": "cpu_tbe.bench.serve_mlserver.TorchRecDlrm"}
+    (folder / "model-settings.json").write_text(json.dumps(runtime))
+    (folder / "path/cpu_tbe").symlink_to(Path(cpu_tbe.__file__).parent)  # our package, without its neighbours
+    command = ["env", f"PYTHONPATH={folder / 'path'}", venv.absolute() / "bin/mlserver", "start", folder]
+    lab.start(command, lambda _: Request(f"/v2/models/{NAME}/ready", method="GET").is_answered(port), cwd=folder)
 
 
-def draw_requests(
-    model: Model, state: Mapping[str, Floats], batch: int, rng: np.random.Generator
-) -> tuple[dict[bool, list[Tensors]], Array]:
-    """The tensors of some requests, with their ids packed or not; and the scores that the first must get."""
+def _tensors(layout: str, dense: Floats, ids: Array, _offsets: Array) -> dict[str, Array]:
+    if layout == "3 packed":
+        return {"dense": dense, f"{_PACKED}__values": ids, f"{_PACKED}__lengths": np.ones_like(ids)}
+    return {"dense": dense} | dict(zip(_SHAPE.tables, np.split(ids, _SHAPE.sparse), strict=True))
+
+
+def _loads(
+    ports: Mapping[str, int], encoding: str, batch: int, encode: Any, scores: Callable[..., Array], load: Any
+) -> Loads:
+    """For each server and layout, a round of `load(port, requests)`. `scores(port, request)` is checked first."""
+    state, rng, loads = random_state(_SHAPE), np.random.default_rng(SEED), Loads()
     drawn = [_SHAPE.draw(batch, "zipf", rng) for _ in range(_DISTINCT_REQUESTS)]
-    forms: dict[bool, list[Tensors]] = {False: [], True: []}
-    for dense, ids, _ in drawn:
-        forms[False].append({"dense": dense} | dict(zip(_SHAPE.tables, np.split(ids, _SHAPE.sparse), strict=True)))
-        forms[True].append({"dense": dense, f"{_PACKED}__values": ids, f"{_PACKED}__lengths": np.ones_like(ids)})
-    return forms, scores_in_float64(_SHAPE, state, model, *drawn[0])
+    expected = scores_in_float64(_SHAPE, state, our_model(_SHAPE, state), *drawn[0])
+    for (server, port), layout in itertools.product(ports.items(), ("27", "3 packed")):
+        requests = [encode(_tensors(layout, *each)) for each in drawn]
+        require_close(server, scores(port, requests[0]), expected, 1e-5)
+        loads[server, encoding, batch, layout] = partial(load, port, requests)
+    return loads
 
 
-def _infer_request(arrays: Tensors, binary: bool) -> Request:
-    inputs = [
-        {"name": name, "datatype": "FP32" if name == "dense" else "INT32", "shape": array.shape}
-        | ({"parameters": {"binary_data_size": array.nbytes}} if binary else {"data": array.ravel().tolist()})
-        for name, array in arrays.items()
-    ]
-    path = f"/v2/models/{_NAME}/infer"
-    options = {"inputs_are": "transformed"} | ({"binary_data_output": True} if binary else {})
-    head = json.dumps({"inputs": inputs, "parameters": options}, separators=(",", ":")).encode()
-    if not binary:
-        return Request(path, head)
-    return Request(path, b"".join([head, *map(np.ndarray.tobytes, arrays.values())]), ((_JSON_LENGTH, str(len(head))),))
+def _report(title: str, loads: Loads, rounds: int) -> Report:
+    results = in_turns(loads, rounds)
+    how = "speedup: over MLServer's fastest form at that batch size."
+    report = Report(title, [how if any(_PEER in case for case in loads) else "MLServer was not run; see --mlserver."])
+    for (server, encoding, batch, layout), (rate, p50, p99) in results.items():
+        name = f"{server}, {encoding}" + (f", batch {batch}, {layout} tensors" if layout else "")
+        report.rows.append(row := {"case": name, "requests/s": rate, "p50 ms": p50 * 1e3, "p99 ms": p99 * 1e3})
+        for other, column, scale in ((_PEER, "speedup", 1), (_EMPTY, "% of empty route", 100)):
+            theirs = [figures[0] for case, figures in results.items() if (case[0], case[2]) == (other, batch)]
+            if theirs and server == _US:
+                row[column] = scale * rate / max(theirs)
+    return report
 
 
-def _scores(request: Request, port: int) -> Array:
+def _http_scores(port: int, request: Request) -> Array:
     response = request.send(port).raise_for_status()
-    if length := response.headers.get(_JSON_LENGTH):
+    if length := response.headers.get(JSON_LENGTH):
         return np.frombuffer(response.content[int(length) :], np.float32)
     return np.array(response.json()["outputs"][0]["data"])
 
 
-def start_mlserver(
-    venv: Path, folder: Path, port: int, grpc_port: int, core: int
-) -> contextlib.AbstractContextManager[Any]:
-    """At its best for one core: inference in the server's process, and no metrics, compression or access log."""
-    folder.mkdir()
-    settings = {"host": HOST, "http_port": port, "grpc_port": grpc_port, "parallel_workers": 0, "debug": False}
-    (folder / "settings.json").write_text(json.dumps(settings | {"metrics_endpoint": None, "gzip_enabled": False}))
-    runtime = {"name": _NAME, "implementation": "cpu_tbe.bench.serve_mlserver.TorchRecDlrm"}
-    (folder / "model-settings.json").write_text(json.dumps(runtime))
-    (folder / "path").mkdir()
-    (folder / "path/cpu_tbe").symlink_to(Path(cpu_tbe.__file__).parent)  # our package, without its neighbours
-    command = ["env", f"PYTHONPATH={folder / 'path'}", venv.absolute() / "bin/mlserver", "start", folder]
-    return running(command, port, core, Request(f"/v2/models/{_NAME}/ready", method="GET"), cwd=folder)
-
-
-def measure(
-    mlserver: Path | None, connections: int, seconds: int, rounds: int, overload_seconds: float, stress_seconds: float
+def serve(
+    mlserver: MlServer = None,
+    connections: Annotated[int, Option(min=1, max=256, help="That wrk keeps busy.")] = 16,
+    seconds: Annotated[int, Option(min=1, help="For each case in each round.")] = 2,
+    rounds: Rounds = 3,
+    overload_seconds: Annotated[float, Option(min=0, help="Of ten times the load; 0 skips it.")] = 8,
+    stress_seconds: Annotated[float, Option(min=0, help="Of small requests beside each stress; 0 skips.")] = 10,
 ) -> Report:
-    state, rng = random_state(_SHAPE), np.random.default_rng(SEED)
-    model = our_model(_SHAPE, state)
-    with contextlib.ExitStack() as stack:
-        folder, core = Path(stack.enter_context(tempfile.TemporaryDirectory())), stack.enter_context(separate_cores())
-        model.save(folder / _NAME)
-        wide_model(rng).save(folder / WIDE)
-        ports = {US: free_port()}
-        command = [*SERVE, folder / _NAME, folder / WIDE, "--port", ports[US]]
-        ours = stack.enter_context(running(command, ports[US], core))
-        ports[EMPTY] = free_port()
-        command = [sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:empty_app", "--port", ports[EMPTY]]
+    """Requests a second over HTTP, beside MLServer and an empty FastAPI route; then overload and stress. Needs wrk."""
+    rng, load = np.random.default_rng(SEED), partial(wrk, connections=connections, seconds=seconds)
+    with Lab(apart=True) as lab:
+        ours, empty = lab.serve(lab.save(NAME, our_model(_SHAPE)), lab.save(WIDE, wide_model(rng))), free_port()
+        command = [sys.executable, "-m", "uvicorn", "--factory", f"{__name__}:empty_app", "--port", empty]
         command += ["--host", HOST, "--no-access-log", "--no-proxy-headers", "--no-server-header"]
-        stack.enter_context(running(command, ports[EMPTY], core, Request("/")))
+        lab.start(command, lambda _: Request("/").is_answered(empty))
+        ports = {_US: ours.port}
         if mlserver:
-            ports[PEER] = free_port()
-            stack.enter_context(start_mlserver(mlserver, folder / "mlserver", ports[PEER], free_port(), core))
-
-        cases = [_Case(EMPTY, "empty route", 0, False, [Request("/")])]
-        for encoding, batch in (("JSON", 1), ("JSON", 100), ("binary", 100)):
-            forms, expected = draw_requests(model, state, batch, rng)
-            for server in [US, PEER] if mlserver and encoding == "JSON" else [US]:
-                for packed, samples in forms.items():
-                    requests = [_infer_request(sample, encoding == "binary") for sample in samples]
-                    require_close(server, _scores(requests[0], ports[server]), expected, 1e-5)
-                    cases.append(_Case(server, encoding, batch, packed, requests))
-        for _ in range(rounds):  # in turns, so that a drifting machine affects all alike
-            for case in cases:
-                case.rounds.append(wrk(ports[case.server], case.requests, connections, seconds))
-
-        report = Report(f"Serving the small synthetic DLRM: one worker on one core, {connections} connections")
-        report.rows = [_row(case, cases) for case in cases]
+            _start_mlserver(lab, mlserver, ports.setdefault(_PEER, free_port()), free_port())
+        loads: Loads = {(_EMPTY, "empty route", 1, ""): partial(load, empty, [Request("/")])}
+        for encoding, batch, servers in (("JSON", 1, ports), ("JSON", 100, ports), ("binary", 100, {_US: ours.port})):
+            encode = partial(infer_request, NAME, binary=encoding == "binary")
+            loads |= _loads(servers, encoding, batch, encode, _http_scores, load)
+        report = _report(f"The small synthetic DLRM: one worker on one core, {connections} connections", loads, rounds)
         if overload_seconds:
-            report.summary |= measure_overload(ports[US], ours.pid, connections, overload_seconds, rng)
+            report.summary |= measure_overload(ours.port, ours.process.pid, connections, overload_seconds, rng)
         if stress_seconds:
-            report.rows += measure_stresses(ports[US], ours.pid, stress_seconds)
-    report.notes.append(
-        "speedup: over the faster of MLServer's two layouts, as JSON, at the same batch size."
-        if mlserver
-        else "MLServer was not run; see --mlserver."
-    )
+            report.rows += measure_stresses(ours.port, ours.process.pid, stress_seconds)
     return report
 
 
-def _row(case: _Case, cases: Sequence[_Case]) -> dict[str, Any]:
-    name, result = f"{case.server}, {case.encoding}", case.result
-    if case.batch:
-        name += f", batch {case.batch}, {'3 packed' if case.packed else '27'} tensors"
-    row = {"case": name, **result.columns()}
-    if case.server == US:
-        if peers := [other.result.per_second for other in cases if (other.server, other.batch) == (PEER, case.batch)]:
-            row["speedup"] = result.per_second / max(peers)
-        if case.batch == 1:
-            row["% of empty route"] = 100 * result.per_second / cases[0].result.per_second
-    return row
+def grpc(
+    mlserver: MlServer = None,
+    callers: Annotated[int, Option(min=1, max=256, help="Each with one call in progress.")] = 16,
+    seconds: Annotated[float, Option(min=0.01, help="For each case in each round.")] = 1,
+    rounds: Rounds = 3,
+) -> Report:
+    """Requests a second over gRPC, beside MLServer's. Needs the `grpc` extra."""
+    if not has("grpc"):
+        raise BadParameter("this benchmark needs gRPC, which the `grpc` extra installs")
+    from cpu_tbe.bench import serve_grpc
+
+    with Lab(apart=True) as lab, asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
+        ports, loads = {_US: free_port()}, Loads()
+        lab.serve(lab.save(NAME, our_model(_SHAPE)), "--grpc-port", ports[_US])
+        if mlserver:
+            _start_mlserver(lab, mlserver, free_port(), ports.setdefault(_PEER, free_port()))
+
+        def load(port: int, requests: list[bytes]) -> Throughput:
+            return loop.run(serve_grpc.load(port, requests, callers, seconds))
+
+        for batch, encoding in itertools.product((1, 100), ("raw", "typed")):
+            encode = partial(serve_grpc.request, NAME, raw=encoding == "raw")
+            loads |= _loads(ports, encoding, batch, encode, serve_grpc.scores, load)
+        return _report(f"gRPC on the small synthetic DLRM: one worker on one core, {callers} callers", loads, rounds)

@@ -1,17 +1,13 @@
-"""Servers on one core and load from another: wrk for throughput, and a fixed schedule for latency."""
+"""Requests, and ways to send them: wrk for throughput, and a fixed schedule for latency."""
 
 import asyncio
 import contextlib
 import json
-import os
-import resource
-import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,12 +16,12 @@ import httptools
 import httpx
 import numpy as np
 
-from cpu_tbe.bench.timing import no_collections
-from cpu_tbe.errors import Error
+from cpu_tbe.bench import CannotMeasure
+from cpu_tbe.system.arrays import Array
 
 HOST = "127.0.0.1"
-SERVE = [sys.executable, "-m", "cpu_tbe", "serve"]
-_START_SECONDS = 300
+JSON_LENGTH = "Inference-Header-Content-Length"
+_HTTP = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 _WRK_SCRIPT = """
 local requests, count = {}, 0
 function init(files)
@@ -47,10 +43,6 @@ end
 """
 
 
-class CannotMeasure(Error):
-    code = "cannot_measure"
-
-
 @dataclass(frozen=True)
 class Request:
     path: str
@@ -65,10 +57,35 @@ class Request:
 
     def send(self, port: int) -> httpx.Response:
         url = f"http://{HOST}:{port}{self.path}"
-        return httpx.request(self.method, url, content=self.body, headers=self.headers, trust_env=False, timeout=60)
+        return _HTTP.request(self.method, url, content=self.body, headers=self.headers)
+
+    def is_answered(self, port: int) -> bool:
+        try:
+            return self.send(port).is_success
+        except httpx.TransportError:
+            return False
 
 
 READY = Request("/v2/health/ready", method="GET")
+
+
+def json_request(path: str, content: object) -> Request:
+    return Request(path, json.dumps(content, separators=(",", ":")).encode())
+
+
+def infer_request(model: str, arrays: Mapping[str, Array], binary: bool) -> Request:
+    """By the Open Inference Protocol, for float32 and int32 tensors as the layers take them."""
+    inputs = [
+        {"name": name, "datatype": "FP32" if array.dtype.kind == "f" else "INT32", "shape": array.shape}
+        | ({"parameters": {"binary_data_size": array.nbytes}} if binary else {"data": array.ravel().tolist()})
+        for name, array in arrays.items()
+    ]
+    options = {"inputs_are": "transformed"} | ({"binary_data_output": True} if binary else {})
+    request = json_request(f"/v2/models/{model}/infer", {"inputs": inputs, "parameters": options})
+    if not binary:
+        return request
+    body = b"".join([request.body, *map(np.ndarray.tobytes, arrays.values())])
+    return Request(request.path, body, ((JSON_LENGTH, str(len(request.body))),))
 
 
 def free_port() -> int:
@@ -76,65 +93,10 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-@contextlib.contextmanager
-def separate_cores() -> Iterator[int]:
-    """Keeps this process, and the load it starts, off the core that it yields for the server."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-    if len(cores) < 2 or not shutil.which("wrk") or not shutil.which("taskset"):
-        raise CannotMeasure("this benchmark needs Linux, two cores, and the programs wrk and taskset")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    os.sched_setaffinity(0, cores - {min(cores)})
-    try:
-        with no_collections():
-            yield min(cores)
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
-def default_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")}
-
-
-@contextlib.contextmanager
-def running(
-    command: Sequence[Any], port: int, core: int, ready: Request = READY, **options: Any
-) -> Iterator[subprocess.Popen[bytes]]:
-    """A server on `core`, once it answers `ready` on `port`. The options go to Popen."""
-    options.setdefault("env", default_environment())
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(["taskset", "-c", str(core), *map(str, command)], stdout=log, stderr=log, **options)
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not _answers(port, ready):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise CannotMeasure(f"{command[0]} did not start:\n{log.read().decode(errors='replace')[-3000:]}")
-                time.sleep(0.3)
-            yield process
-        finally:
-            process.kill()
-            process.wait()
-
-
-def _answers(port: int, request: Request) -> bool:
-    try:
-        return request.send(port).is_success
-    except httpx.TransportError:
-        return False
-
-
 class Throughput(NamedTuple):
     per_second: float
     p50: float  # seconds
     p99: float
-
-    @classmethod
-    def median(cls, rounds: Sequence["Throughput"]) -> "Throughput":
-        return cls(*np.median(rounds, axis=0).tolist())
-
-    def columns(self) -> dict[str, Any]:
-        return {"requests/s": self.per_second, "p50 ms": self.p50 * 1e3, "p99 ms": self.p99 * 1e3}
 
 
 def wrk(port: int, requests: Sequence[Request], connections: int, seconds: int) -> Throughput:

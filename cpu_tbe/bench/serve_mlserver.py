@@ -7,8 +7,7 @@ from mlserver import MLModel
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
 
-from cpu_tbe.bench.dlrm import SHAPES, random_state
-from cpu_tbe.bench.dlrm_race import torchrec_contenders
+from cpu_tbe.bench.dlrm import SHAPES, random_state, torchrec_contenders
 from cpu_tbe.bench.timing import race
 
 _SHAPE = SHAPES["small"]

@@ -1,7 +1,6 @@
 """Half load, ten times the load that a server can take, and at once half load again, all on one schedule."""
 
 import asyncio
-import json
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,14 @@ import uvloop
 
 from cpu_tbe.bench.dlrm import SHAPES
 from cpu_tbe.bench.memory import resident_megabytes
-from cpu_tbe.bench.serve_load import READY, Request, open_loop, p99_ms, wrk
+from cpu_tbe.bench.serve_load import (
+    READY,
+    Request,
+    json_request,
+    open_loop,
+    p99_ms,
+    wrk,
+)
 from cpu_tbe.bench.serve_stress import NAME
 from cpu_tbe_server.service.settings import Limits
 
@@ -21,8 +27,7 @@ def _ranking(candidates: int, rng: np.random.Generator) -> list[Request]:
     inputs = SHAPES["small"].inputs()
     context = dict.fromkeys(inputs.dense_columns, 1) | dict.fromkeys(list(inputs.features)[1:], "68fd1e64")
     instances = [{"C1": f"{id:x}"} for id in rng.integers(256, size=candidates)]
-    content = json.dumps({"instances": instances, "context": context}, separators=(",", ":"))
-    return [Request(f"/v1/models/{NAME}:predict", content.encode())]
+    return [json_request(f"/v1/models/{NAME}:predict", {"instances": instances, "context": context})]
 
 
 def measure_overload(port: int, pid: int, connections: int, seconds: float, rng: np.random.Generator) -> dict[str, Any]:

@@ -5,24 +5,30 @@ Each kind runs in a process of its own at the lowest priority, so that it does n
 
 import asyncio
 import contextlib
-import json
 import os
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from subprocess import PIPE
-from typing import Any
 
 import numpy as np
 import uvloop
 
+from cpu_tbe import Model, Table
+from cpu_tbe.bench import CannotMeasure
 from cpu_tbe.bench.dlrm import SHAPES
 from cpu_tbe.bench.memory import reset_peak, resident_peak_megabytes
-from cpu_tbe.bench.serve_load import HOST, CannotMeasure, Outcome, Request, ask, open_loop, p99_ms
-from cpu_tbe.embedding.table import Table
+from cpu_tbe.bench.report import Row
+from cpu_tbe.bench.serve_load import (
+    HOST,
+    Outcome,
+    ask,
+    json_request,
+    open_loop,
+    p99_ms,
+)
 from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import Head
-from cpu_tbe.model.model import Model
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
 NAME, WIDE = "dlrm", "wide"
@@ -41,10 +47,6 @@ def wide_model(rng: np.random.Generator) -> Model:
     return Model(
         tables, Definition(inputs, head=Head("mlp", tensors, {"activation": "none", "inputs": [*inputs.features]}))
     )
-
-
-def _post(path: str, content: object) -> bytes:
-    return Request(path, json.dumps(content, separators=(",", ":")).encode()).wire()
 
 
 def _crowd(wires: Sequence[Sequence[bytes | memoryview]], reads: bool, seconds: float) -> Round:
@@ -75,7 +77,7 @@ def _stalled_uploads() -> Round:
 
 def _unread_replies() -> Round:
     content = {"instances": [{"C1": "1"}] * 1500, "context": dict.fromkeys([*_INPUTS.features][1:], "1")}
-    return _crowd([[_post(f"/v1/models/{NAME}:lookup", content)]] * 100, reads=False, seconds=20)
+    return _crowd([[json_request(f"/v1/models/{NAME}:lookup", content).wire()]] * 100, reads=False, seconds=20)
 
 
 def _header_floods() -> Round:
@@ -83,11 +85,11 @@ def _header_floods() -> Round:
 
 
 def _pipelines() -> Round:
-    return _crowd([[_post(_PREDICT, {"instances": [_INSTANCE]}) * 1000]] * 100, reads=True, seconds=20)
+    return _crowd([[json_request(_PREDICT, {"instances": [_INSTANCE]}).wire() * 1000]] * 100, reads=True, seconds=20)
 
 
 def _one_after_another(path: str, content: object, statuses: Sequence[int] = (200,)) -> Round:
-    wire = _post(path, content)
+    wire = json_request(path, content).wire()
 
     async def send(port: int) -> None:
         if (status := await ask(port, wire)) not in statuses:
@@ -133,11 +135,11 @@ def _prepared(name: str, port: int) -> Iterator[Callable[[], None]]:
             stress.kill()
 
 
-def measure_stresses(port: int, pid: int, seconds: float) -> list[dict[str, Any]]:
+def measure_stresses(port: int, pid: int, seconds: float) -> list[Row]:
     """For a server that has the small DLRM as `NAME` and `wide_model` as `WIDE`."""
-    small = [Request(_PREDICT, json.dumps({"instances": [_INSTANCE]}).encode())]
+    small = [json_request(_PREDICT, {"instances": [_INSTANCE]})]
     uvloop.run(open_loop(port, small, _SMALL_PER_SECOND, 0.5))
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
 
     async def small_requests(start_stress: Callable[[], object]) -> list[Outcome]:
         asyncio.get_running_loop().call_later(_SETTLING_SECONDS, start_stress)
@@ -148,12 +150,12 @@ def measure_stresses(port: int, pid: int, seconds: float) -> list[dict[str, Any]
         with _prepared(name, port) if name else contextlib.nullcontext(lambda: None) as start:
             outcomes = uvloop.run(small_requests(start))
         p99 = p99_ms(outcomes)
-        row: dict[str, Any] = {"case": f"small requests, beside {name or 'nothing'}", "p99 ms": p99}
+        row: Row = {"case": f"small requests, beside {name or 'nothing'}", "p99 ms": p99}
         row["refused"] = sum(outcome.status != 200 for outcome in outcomes)
         row["p99 over idle"] = p99 / rows[0]["p99 ms"] if rows and p99 else None
         rows.append(row | {"peak MB": resident_peak_megabytes(pid)})
         # The server finishes what the stress left behind.
-        uvloop.run(ask(port, _post(_PREDICT, {"instances": [_INSTANCE] * 5000})))
+        uvloop.run(ask(port, json_request(_PREDICT, {"instances": [_INSTANCE] * 5000}).wire()))
     return rows
 
 

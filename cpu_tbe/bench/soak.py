@@ -2,23 +2,29 @@
 
 import asyncio
 import itertools
-import json
 import shutil
-import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 import uvloop
+from typer import Option
 
 from cpu_tbe.bench import SEED
-from cpu_tbe.bench.dlrm import SHAPES, our_model, random_state
-from cpu_tbe.bench.memory import allocated_megabytes, open_descriptors
-from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.serve_load import SERVE, Request, ask, free_port, open_loop, p99_ms, running, separate_cores
+from cpu_tbe.bench.dlrm import SHAPES, our_model
+from cpu_tbe.bench.lab import Lab
+from cpu_tbe.bench.memory import open_descriptors, proportional_megabytes
+from cpu_tbe.bench.options import Folder
+from cpu_tbe.bench.report import Report, Row
+from cpu_tbe.bench.serve_load import (
+    Request,
+    ask,
+    json_request,
+    open_loop,
+    p99_ms,
+)
 from cpu_tbe.snapshot.delta import encode_delta
 
 _SHAPE, _MODEL = replace(SHAPES["small"], rows=50_000), "/v1/models/soak"
@@ -36,7 +42,7 @@ def _reads(rng: np.random.Generator) -> list[tuple[Request, int]]:
             dict.fromkeys(inputs.dense_columns, 1) | {name: f"{rng.integers(2**32):x}" for name in inputs.features}
             for _ in range(size)
         ]
-        return Request(f"{_MODEL}:{verb}", json.dumps({"instances": [row | changed for row in instances]}).encode())
+        return json_request(f"{_MODEL}:{verb}", {"instances": [row | changed for row in instances]})
 
     reads = [(request("predict", size), 200) for size in [1] * 250 + [20] * 40 + [2000]]
     reads += [(request("lookup", 200), 200), (request("predict", 1, C1="not hex"), 400)]
@@ -44,16 +50,21 @@ def _reads(rng: np.random.Generator) -> list[tuple[Request, int]]:
     return [reads[at] for at in rng.permutation(len(reads))]
 
 
-def measure(minutes: float, workers: int, folder: Path | None) -> Report:
-    model, rng, port = our_model(_SHAPE, random_state(_SHAPE)), np.random.default_rng(SEED), free_port()
+def soak(
+    minutes: Annotated[float, Option(min=0, help="It takes at least four rounds of six seconds.")] = 20,
+    workers: Annotated[int, Option(min=1, max=16, help="All on one core.")] = 2,
+    folder: Folder = None,
+) -> Report:
+    """Whether a server's memory and descriptors stay flat under reads, updates and refreshes."""
+    model, rng = our_model(_SHAPE), np.random.default_rng(SEED)
     reads, statuses = zip(*_reads(rng), strict=True)
     changes = [
         {table: (rng.choice(_SHAPE.rows, 200, False), rng.random((200, _SHAPE.dim)))} for table in model.tbe.tables
     ]
     updates = [Request(f"{_MODEL}:update", encode_delta(change)) for change in changes]
-    counts, rounds = Counter[str](), list[dict[str, Any]]()
+    counts, rounds = Counter[str](), list[Row]()
 
-    async def one_round() -> float | None:
+    async def one_round(port: int) -> float | None:
         """On new connections, with a refresh in the middle."""
 
         async def refresh() -> int:
@@ -70,25 +81,17 @@ def measure(minutes: float, workers: int, folder: Path | None) -> Report:
         counts.update({"reads": len(read), "updates": len(updated), "refreshes": 1, "failed": failed})
         return p99_ms(read)
 
-    with tempfile.TemporaryDirectory(dir=folder) as name, separate_cores() as core:
-        root = Path(name, "soak")
-        model.save(root / "1")
-        command = [*SERVE, root, "--port", port, "--workers", workers]
-        with running([*command, "--log-bytes", "1MiB"], port, core) as server:
-            start = time.monotonic()
-            for number in itertools.count(2):
-                model.save(root / str(number))
-                p99 = uvloop.run(one_round())
-                shutil.rmtree(root / str(number - 1))
-                time.sleep(_SETTLING_SECONDS)
-                memory, descriptors = allocated_megabytes(server.pid), open_descriptors(server.pid)
-                minute = (time.monotonic() - start) / 60
-                rounds.append({"minute": minute, "MB": memory, "descriptors": descriptors, "read p99 ms": p99})
-                if minute >= minutes and len(rounds) >= 4:
-                    break
-    report = Report(
-        f"A soak of {minutes:g} minutes: {workers} worker(s) on one core", summary=dict(counts), plotted="MB"
-    )
+    with Lab(folder, apart=True) as lab:
+        server = lab.serve(lab.save("soak/1", model).parent, "--workers", workers, "--log-bytes", "1MiB")
+        start, pid = time.monotonic(), server.process.pid
+        while len(rounds) < 4 or rounds[-1]["minute"] < minutes:
+            lab.save(f"soak/{len(rounds) + 2}", model)
+            p99 = uvloop.run(one_round(server.port))
+            shutil.rmtree(lab.folder / f"soak/{len(rounds) + 1}")
+            time.sleep(_SETTLING_SECONDS)
+            row = {"minute": (time.monotonic() - start) / 60, "MB": proportional_megabytes(pid, with_files=False)}
+            rounds.append(row | {"descriptors": open_descriptors(pid), "read p99 ms": p99})
+    report = Report(f"A soak of {minutes:g} minutes: {workers} worker(s) on one core", summary={**counts}, plotted="MB")
     report.rows = rounds[:: -max(1, len(rounds) // _ROWS_SHOWN)][::-1]
     quarter = len(rounds) // 4
     for column in ("MB", "descriptors"):  # the first quarter is left for caches and pools to fill

@@ -1,21 +1,23 @@
 """What a process pays beyond its lookups: time to start, and memory over many calls."""
 
+import itertools
 import os
-import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import Annotated
 
 import numpy as np
+from typer import Option
 
-from cpu_tbe.bench import SEED, has_fbgemm
+from cpu_tbe import TBE
+from cpu_tbe.bench import SEED, has
 from cpu_tbe.bench.cases import Case, make_batch, make_tables
+from cpu_tbe.bench.lab import Lab, output_of
 from cpu_tbe.bench.memory import peak_megabytes
+from cpu_tbe.bench.options import Isa, IsaOption, Peer
 from cpu_tbe.bench.report import Report
-from cpu_tbe.embedding.tbe import TBE
-from cpu_tbe.model.model import Model
+from cpu_tbe.bench.timing import seconds_of
 
 _CASE = Case("int8", 8, 2048, 64, 4, ragged=True)
 _IMPORTS = "import Numba and Arrow"
@@ -34,43 +36,33 @@ _PROGRAMS = {
 }
 
 
-def _seconds(arguments: list[str], folder: Path, cache: str = "unused") -> float:
-    # Bytecode is kept, as it is for an installed package.
-    settings = {"NUMBA_CACHE_DIR": str(folder / "cache" / cache), "PYTHONDONTWRITEBYTECODE": ""}
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], cwd=folder, env=os.environ | settings, check=True, capture_output=True)
-    return time.perf_counter() - start
-
-
-def _times(folder: Path, rounds: int, peer: bool) -> dict[str, float]:
-    """Each program starts with an empty cache of its own. Later runs take turns with the baselines."""
-    baselines = {_IMPORTS: "import numba, pyarrow"} | (
-        {"import torch and FBGEMM": "import torch, fbgemm_gpu"} if peer else {}
-    )
-    times: dict[str, list[float]] = {}
-    for run in range(rounds + 1):
-        for name, code in baselines.items():
-            times.setdefault(name, []).append(_seconds(["-c", code], folder))
-        for name, arguments in _PROGRAMS.items():
-            seconds = _seconds([part.replace("{run}", str(run)) for part in arguments], folder, name)
-            times.setdefault(f"{name}, {'later runs' if run else 'first run'}", []).append(seconds)
-    return {name: min(seconds) for name, seconds in sorted(times.items())}
-
-
-def measure(calls: int, peer: bool, rounds: int) -> Report:
-    rng = np.random.default_rng(SEED)
-    tbe, report = TBE(make_tables(_CASE, rng)), Report("Start-up and memory", plotted="seconds")
-    with tempfile.TemporaryDirectory() as folder:
-        Model.from_tbe(tbe).save(Path(folder, "tables"))
-        times = _times(Path(folder), rounds, peer and has_fbgemm())
-    report.rows += [
-        {"case": name, "seconds": times[name], "x imports": times[name] / times[_IMPORTS]} for name in times
+def startup(
+    calls: Annotated[int, Option(min=10, help="Lookups over which to watch memory.")] = 20_000,
+    isa: IsaOption = Isa.native,
+    peer: Peer = True,
+    rounds: Annotated[int, Option(min=1, help="Of later runs; the best is reported.")] = 5,
+) -> Report:
+    """First and later runs of commands and lookups, beside importing what they need; and memory over many lookups."""
+    notes = ["Each time is a whole process, exit included. A first run has an empty cache of compiled code."]
+    report = Report("Start-up and memory", [*notes, "Batch sizes are random, from 1 to 2,000."], plotted="seconds")
+    rng, baselines, best = np.random.default_rng(SEED), {_IMPORTS: ["-c", "import numba, pyarrow"]}, dict[str, float]()
+    if peer and has("torch", "fbgemm_gpu"):
+        baselines["import torch and FBGEMM"] = ["-c", "import torch, fbgemm_gpu"]
+    with Lab() as lab:
+        lab.save("tables", tables := make_tables(_CASE, rng))
+        for run, (name, arguments) in itertools.product(range(rounds + 1), (baselines | _PROGRAMS).items()):
+            # Each program has a cache of its own. Bytecode is kept, as it is for an installed package.
+            settings = {"NUMBA_CACHE_DIR": str(lab.folder / "cache" / name), "PYTHONDONTWRITEBYTECODE": ""}
+            command = [sys.executable, *(part.replace("{run}", str(run)) for part in arguments)]
+            seconds = seconds_of(partial(output_of, command, cwd=lab.folder, env=os.environ | settings))
+            case = name if name in baselines else f"{name}, {'later runs' if run else 'first run'}"
+            best[case] = min(seconds, best.get(case, seconds))
+    report.rows = [
+        {"case": case, "seconds": best[case], "x imports": best[case] / best[_IMPORTS]} for case in sorted(best)
     ]
-    for call in range(calls):
-        if call == calls // 10:
-            report.summary[f"peak MB after {call:,} lookups"] = peak_megabytes()
+    tbe = TBE(tables)
+    for call in range(1, calls + 1):
         tbe.lookup(*make_batch(replace(_CASE, batch=int(rng.integers(1, 2000))), rng))
-    report.summary[f"peak MB after {calls:,} lookups"] = peak_megabytes()
-    report.notes.append("Each time is a whole process, exit included. A first run has an empty cache of compiled code.")
-    report.notes.append("Batch sizes are random, from 1 to 2,000.")
+        if call in (calls // 10, calls):
+            report.summary[f"peak MB after {call:,} lookups"] = peak_megabytes()
     return report

@@ -2,16 +2,20 @@
 
 import contextlib
 import gc
+import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from cpu_tbe.bench import WrongResult
 from cpu_tbe.system.arrays import Array
 
+T = TypeVar("T")
 _ROUNDS = 6
 _CALLS_PER_ROUND = (2, 400)  # least and most
 _WARM_UP_SHARE = 4  # the first quarter of a turn refills the caches that the last contender emptied
@@ -22,13 +26,13 @@ class Contender:
     call: Callable[..., Any]
     convert: Callable[..., Sequence[Any]] = lambda *arguments: arguments  # into the types that it takes; not timed
     callers: int = 1  # above 1, a time is the wall clock per call with this many threads calling at once
+    tolerance: float | None = None  # of its answers, in place of the race's; infinite if it gives none
 
     def result(self, *arguments: object) -> Array:
         return np.asarray(self.call(*self.convert(*arguments)))
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(NamedTuple):
     p50: float  # seconds
     p99: float
 
@@ -64,12 +68,27 @@ def _take_turn(contender: Contender, inputs: Sequence[Sequence[Any]]) -> list[fl
         return [seconds / contender.callers for share in times for seconds in share]
 
 
+def require_close(who: str, found: Array, expected: Array, tolerance: float) -> None:
+    if found.shape != expected.shape:
+        raise WrongResult(f"{who} gave shape {found.shape}, not {expected.shape}")
+    if not (error := np.abs(found - expected).max(initial=0)) <= tolerance:
+        raise WrongResult(f"{who} is off by {error:g}, where {tolerance:g} is allowed")
+
+
 def race(
-    contenders: Mapping[str, Contender], make_input: Callable[[], Sequence[Any]], seconds: float
+    contenders: Mapping[str, Contender],
+    make_input: Callable[[], Sequence[Any]],
+    seconds: float,
+    answer: Callable[..., Array] | None = None,
+    tolerance: float = 0,
 ) -> dict[str, Timing]:
-    """Time each for roughly `seconds`. No contender sees an input twice."""
+    """Check each against the `answer` for one input, and time it for roughly `seconds` on inputs that are new to it."""
+    sample = make_input()
+    expected = answer(*sample) if answer else None
     calls, (least, most) = {}, _CALLS_PER_ROUND
     for name, contender in contenders.items():
+        if expected is not None and contender.tolerance != np.inf:
+            require_close(name, contender.result(*sample), expected, contender.tolerance or tolerance)
         call_seconds = min(_take_turn(contender, [make_input() for _ in range(least * contender.callers)]))
         calls[name] = max(least * contender.callers, min(int(seconds / _ROUNDS / call_seconds), most))
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -79,6 +98,27 @@ def race(
             for name, contender in contenders.items():
                 times[name] += _take_turn(contender, inputs[: calls[name]])
     return {name: Timing(*np.percentile(times[name], [50, 99]).tolist()) for name in times}
+
+
+def in_turns(works: Mapping[T, Callable[[], Any]], rounds: int, pick: Any = np.median) -> dict[T, Any]:
+    """For work that measures itself: the median over the rounds of each figure that it gives."""
+    found = [[work() for work in works.values()] for _ in range(rounds)]
+    return dict(zip(works, pick(found, axis=0).tolist(), strict=True))
+
+
+def seconds_of(work: Callable[..., object], *arguments: object) -> float:
+    return _time_each(work, [arguments])[0]
+
+
+def _pin(cores: int | None) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+
+
+def in_new_process(work: Callable[..., T], *arguments: object, cores: int | None = None) -> T:
+    """Where peak memory is the work's own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _pin, (cores,)) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def fastest(timings: Mapping[str, Timing], prefix: str) -> Timing | None:

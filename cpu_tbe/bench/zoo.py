@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from cpu_tbe.bench.cases import Distribution, make_ids
+from cpu_tbe.bench.cases import make_ids
 from cpu_tbe.system.arrays import Array
 
 
@@ -56,7 +56,7 @@ class ZooModel:
                     part.running_mean.normal_(0, 0.1)
                     part.running_var.uniform_(0.1, 0.4)
 
-    def sample(self, batch: int, users: int, rng: np.random.Generator, ids: Distribution = "uniform") -> Columns:
+    def sample(self, batch: int, users: int, rng: np.random.Generator, ids: str = "uniform") -> Columns:
         """Each user has an equal run of the rows. A history's true length is uniform, from 1 to its whole width."""
         share, columns = rng.random((users, 1)), {}
         for name, (rows, shape, padding) in self.columns.items():

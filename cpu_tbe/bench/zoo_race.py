@@ -1,26 +1,22 @@
 """Imported models: `Model.predict` on NumPy columns, beside onnxruntime and OpenVINO on the same export."""
 
 import contextlib
-import importlib.util
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cpu_tbe.bench import RunOptions, WrongResult
-from cpu_tbe.bench.cases import Distribution
-from cpu_tbe.bench.checks import require_close
+from cpu_tbe.bench import has
+from cpu_tbe.bench.lab import COMMAND, Lab, output_of
 from cpu_tbe.bench.memory import added_megabytes
-from cpu_tbe.bench.report import Report
-from cpu_tbe.bench.timing import Contender, fastest, race, versus
+from cpu_tbe.bench.options import Run, Zoo
+from cpu_tbe.bench.report import Report, Row
+from cpu_tbe.bench.timing import Contender, fastest, race, require_close, seconds_of, versus
 from cpu_tbe.bench.zoo import Columns, ZooModel, export, quietly, with_context
 from cpu_tbe.bench.zoo_modern import MODERN, hstu, split_columns, split_hstu
 from cpu_tbe.bench.zoo_rechub import OTHERS, SIX
@@ -40,88 +36,88 @@ _FLOAT_ERROR, _ROUNDED_ERROR = 1e-4, 0.1  # of a score, against PyTorch
 Peer = tuple[Callable[[Any], Array], list[str]]  # it takes {name: array}, for these names
 
 
-@dataclass(frozen=True)
-class Workload:
-    rows: int
-    requests: Sequence[tuple[int, int]]  # each one's rows and users; if none, the usual ones for each model
-    distribution: Distribution
-    layers: str  # "default", or a dense format
-    exports: Path | None
-
-
-def measure(names: Sequence[str], workload: Workload, run: RunOptions) -> Report:
+def models_of(zoo: Zoo, usual: str) -> list[str]:
     """A name is a model's or a group's."""
-    if wrong := [name for name in names if name not in _GROUPS]:
+    if wrong := [name for name in zoo.zoo or () if name not in _GROUPS]:
         raise unknown("model", wrong[0], _GROUPS)
-    report = Report(
-        f"Imported models, int8 tables, {workload.layers} layers, {workload.distribution} ids, {run.threads} thread(s)"
-    )
-    for name in dict.fromkeys(name for group in names for name in _GROUPS[group]):
-        with tempfile.TemporaryDirectory() as folder:
-            report.rows += _measure_model(name, Path(folder), workload, run)
-    ratios: dict[str, list[float]] = {}
+    return list(dict.fromkeys(name for group in zoo.zoo or [usual] for name in _GROUPS[group]))
+
+
+class Imported:
+    """One of the models: exported, converted by the command, and loaded."""
+
+    def __init__(self, name: str, zoo: Zoo, run: Run, scratch: Path) -> None:
+        self.name, self._zoo, self._rng, self.snapshot = name, zoo, run.rng(), scratch / name / "1"
+        self.source = ZooModel(_MODELS[name], max(2, zoo.rows or 100_000), run.seed)
+        kept, example = zoo.exports or scratch / "exports", self.source.sample(3, 3, self._rng)
+        self.files = _exports(self.source.module, example, kept / ("hstu" if name == _SPLIT else name))
+        options = ["--format", "int8", *(["--dense-format", zoo.layers] if zoo.layers != "default" else [])]
+        self.convert_seconds = seconds_of(output_of, [*COMMAND, "convert", self.files[0], self.snapshot, *options])
+        self.model = Model.load(self.snapshot, threads=run.threads, verify=True)
+        if name == _SPLIT:
+            example = split_columns(example | {"uhistory": np.ones((1, 9), int)})
+            self.files = _exports(split_hstu(self.source.module), example, kept / name)
+
+    def requests(self) -> dict[str, tuple[int, int]]:
+        """Each one's rows and users."""
+        usual = [(1, 1), (500, 1)] if self.name in _SMALL else [(1, 1), (100, 1), (64, 64)]
+        asked = [*((n, 1) for n in self._zoo.batch or ()), *((n, n) for n in self._zoo.users or ())]
+        return {
+            f"{users} users" if users > 1 else f"{batch} candidates" if batch > 1 else "one row": (batch, users)
+            for batch, users in asked or ([(100, 1), (500, 1)] if self.name == _SPLIT else usual)
+        }
+
+    def draw(self, batch: int, users: int) -> tuple[Columns]:
+        return (self.source.sample(batch, users, self._rng, self._zoo.distribution),)
+
+    def arguments(self, users: int, columns: Columns) -> tuple[Columns, ...]:
+        """For `Model.predict`. An exporter drops the columns that are not used."""
+        taken = {name: columns[name] for name in self.model.definition.inputs.used_columns()}
+        return with_context(taken) if len(next(iter(taken.values()))) > users else (taken,)
+
+
+def measure(zoo: Zoo, run: Run) -> Report:
+    how = "The speedup is over the fastest peer, file and precision that gave PyTorch's scores."
+    notes = ["Candidates have one user, whom we take in `context` and a peer repeats. No user is seen twice."]
+    title = f"Imported models, int8 tables, {zoo.layers} layers, {zoo.distribution} ids, {run.threads} thread(s)"
+    report, ratios = Report(title, [*notes, how if run.peer else "The peers were not run."]), defaultdict(list)
+    for name in models_of(zoo, "six"):
+        with Lab() as lab:
+            report.rows += _race(Imported(name, zoo, run, lab.folder), zoo.layers, run)
     for row in filter(lambda row: "speedup" in row, report.rows):
-        ratios.setdefault(row["case"].split(", ", 1)[1], []).append(row["speedup"])
+        ratios[row["case"].split(", ", 1)[1]].append(row["speedup"])
     for request, each in ratios.items():
         for figure, of in ("geometric mean", statistics.geometric_mean), ("median", statistics.median), ("worst", min):
             report.summary[f"speedup for {request}, {figure}"] = of(each)
-    report.notes += [
-        "Candidates have one user, whom we take in `context` and a peer repeats. No user is seen twice.",
-        "The speedup is over the fastest peer, file and precision that gave PyTorch's scores."
-        if run.peer
-        else "The peers were not run.",
-    ]
     return report
 
 
-def _measure_model(name: str, scratch: Path, workload: Workload, run: RunOptions) -> Iterator[dict[str, Any]]:
-    source, rng = ZooModel(_MODELS[name], workload.rows, run.seed), np.random.default_rng(run.seed)
-    kept, example = workload.exports or scratch, source.sample(3, 3, rng)
-    files = _exports(source.module, example, kept / ("hstu" if name == _SPLIT else name))
-    model, converting = _converted(files[0], scratch / "1", workload.layers, run.threads)
-    used = model.definition.inputs.used_columns()  # an exporter drops the others
-    usual = [(1, 1), (500, 1)] if name in _SMALL else [(1, 1), (100, 1), (64, 64)]
-    if name == _SPLIT:
-        files = _exports(
-            split_hstu(source.module), split_columns(example | {"uhistory": np.ones((1, 9), int)}), kept / name
-        )
-        usual = [(100, 1), (500, 1)]
-    peers = dict(_peers(files, workload.layers, run.threads)) if run.peer else {}
+def _race(imported: Imported, layers: str, run: Run) -> Iterator[Row]:
+    name, model, source = imported.name, imported.model, imported.source
     # Random weights give scores that lie close together, and a wrong answer must not pass for rounding.
-    allowed = min(_ROUNDED_ERROR, source.scores(source.sample(16, 16, rng)).std(0).max() / 2)
-
-    def make_input(batch: int, users: int) -> tuple[Columns]:
-        return (source.sample(batch, users, rng, workload.distribution),)
-
-    def ours(is_shared: bool, columns: Columns) -> tuple[Columns, ...]:
-        taken = {name: columns[name] for name in used}
-        return with_context(taken) if is_shared else (taken,)
+    allowed = min(_ROUNDED_ERROR, source.scores(source.sample(16, 16, run.rng())).std(0).max() / 2)
 
     def theirs(names: list[str], columns: Columns) -> list[Columns]:
         return [split_columns(columns) if name == _SPLIT else {name: columns[name] for name in names}]
 
-    for batch, users in workload.requests or usual:
-        us, (sample,) = Contender(model.predict, partial(ours, batch > users)), make_input(batch, users)
+    loaded = _peers(imported.files, layers, run.threads) if run.peer else ()
+    peers = {label: Contender(call, partial(theirs, names)) for label, (call, names) in loaded}
+    for request, (batch, users) in imported.requests().items():
+        us, (sample,) = Contender(model.predict, partial(imported.arguments, users)), imported.draw(batch, users)
         expected = source.scores(sample)
         require_close(f"our {name}", us.result(sample).reshape(expected.shape), expected, allowed)
-        others = {label: Contender(call, partial(theirs, names)) for label, (call, names) in peers.items()}
-        right = {label: peer for label, peer in others.items() if _is_right(label, peer, sample, expected)}
-        timings = race({"us": us} | right, partial(make_input, batch, users), run.seconds)
-        request = f"{users} users" if users > 1 else f"{batch} candidates" if batch > 1 else "one row"
-        row: dict[str, Any] = {
-            "case": f"{name}, {request}{' by hand' * (name == _SPLIT)}",
-            "engine": model.describe().engine,
-        }
-        row |= versus(timings, "peer") | {
-            "fastest peer": min(right, key=lambda x: timings[x].p50, default="peer -")[5:]
-        }
+        right = {label: peer for label, peer in peers.items() if _is_right(label, peer, sample, expected)}
+        timings = race({"us": us} | right, partial(imported.draw, batch, users), run.seconds)
+        row: Row = {"case": f"{name}, {request}{' by hand' * (name == _SPLIT)}", "engine": model.describe().engine}
+        row |= versus(timings, "peer")
+        row["fastest peer"] = min(right, key=lambda label: timings[label].p50, default="-").removeprefix("peer ")
         for engine in ("onnxruntime", "OpenVINO"):
             if best := fastest(timings, f"peer {engine}"):
                 row[f"over {engine}"] = best.p50 / timings["us"].p50
         if name in _SMALL and batch > users and row["engine"] == "native" and sys.platform == "linux":
-            large = us.convert(*make_input(_LARGE_BATCH, 1))
+            large = us.convert(*imported.draw(_LARGE_BATCH, 1))
             row[f"MB for {_LARGE_BATCH:,}"] = added_megabytes(partial(model.predict, *large))
-        yield row | {"convert s": converting}
+        yield row | {"convert s": imported.convert_seconds}
 
 
 def _exports(module: Any, example: Columns, folder: Path) -> list[Path]:
@@ -132,16 +128,6 @@ def _exports(module: Any, example: Columns, folder: Path) -> list[Path]:
             export(module, example, dynamo, dynamo=True)
         export(module, example, script, dynamo=False)
     return [path for path in (script, dynamo) if path.exists()]
-
-
-def _converted(file: Path, snapshot: Path, layers: str, threads: int) -> tuple[Model, float]:
-    """And the seconds that the command took."""
-    options = ["--format", "int8", *(["--dense-format", layers] if layers != "default" else [])]
-    command, start = [sys.executable, "-m", "cpu_tbe", "convert", str(file), str(snapshot), *options], time.monotonic()
-    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-        raise WrongResult(f"{file} did not convert: {done.stderr}")
-    seconds = time.monotonic() - start
-    return Model.load(snapshot, threads=threads, verify=True), seconds
 
 
 def _is_right(label: str, peer: Contender, sample: Columns, expected: Array) -> bool:
@@ -156,7 +142,7 @@ def _is_right(label: str, peer: Contender, sample: Columns, expected: Array) -> 
 def _peers(files: Sequence[Path], layers: str, threads: int) -> Iterator[tuple[str, Peer]]:
     ways: dict[str, Callable[[Path, int], Peer]] = {"onnxruntime f32": _onnxruntime}
     ways |= {"onnxruntime int8": _onnxruntime_int8} if layers == "int8" else {}
-    if importlib.util.find_spec("openvino"):
+    if has("openvino"):
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or importing it reports to an outside host
         import openvino
 

@@ -72,7 +72,8 @@ def commands_page() -> Iterator[str]:
         if name == "serve":
             yield "[Settings](settings.md) lists its options."
         elif hasattr(command, "commands"):
-            yield "It has " + ", ".join(f"`{each}`" for each in command.commands) + "; see each one's `--help`."
+            names = ", ".join(f"`{each}`" for each in command.list_commands(None))
+            yield f"It has {names}; see each one's `--help`."
         else:
             lines = [parameter(option) for option in command.params if not option.hidden]
             reading = [line for line in lines if name != "score" and line in of_score and line.startswith("- `--")]

@@ -5,12 +5,15 @@ import os
 import platform
 import shutil
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from cpu_tbe.bench import RunOptions, WrongResult, cases, lookup
-from cpu_tbe.bench.serve_load import Request, free_port, running
+from cpu_tbe.bench import WrongResult, cases, lookup
+from cpu_tbe.bench.lab import running
+from cpu_tbe.bench.options import Run
+from cpu_tbe.bench.serve_load import READY, Request, free_port
 from cpu_tbe.snapshot.delta import encode_delta
 from tests.bench.commands import SHAPE, bench, quick
 
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_lookup_options(tmp_path):
-    plot = tmp_path / "plot.png"
+    plot = tmp_path / "plot.svg"
     report = quick("lookup", *SHAPE, "--bag", "5", "--ragged", "--threads", "2", "--snapshot", "--plot", str(plot))
     (row,) = report["rows"]
     assert row["case"] == "int4 3x500x24 bag ~5 zipf batch 7"
@@ -26,7 +29,7 @@ def test_lookup_options(tmp_path):
     assert row["GB/s"] == pytest.approx(3 * 7 * 5 * 16 / row["p50 us"] / 1e3)
     assert row["p99 us"] >= row["p50 us"]
     assert "speedup" not in row
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert row["case"] in [text.text for text in ElementTree.parse(plot).iter("{http://www.w3.org/2000/svg}text")]
 
 
 def test_drawn_shapes_follow_the_seed():
@@ -88,7 +91,7 @@ def test_grpc_and_client_options():
 def test_the_baseline_for_durable_updates_keeps_what_it_is_sent(tmp_path):
     port, delta = free_port(), encode_delta({"t0": (np.array([9, 0]), np.ones((2, 68), np.uint8))})
     command = [sys.executable, "-m", "cpu_tbe.bench.live_bare", port, tmp_path / "log", 10, 68]
-    with running(command, port, min(os.sched_getaffinity(0))):
+    with running(command, lambda _: READY.is_answered(port)):
         assert Request("/", delta).send(port).status_code == 200
     assert (tmp_path / "log").read_bytes() == delta
 
@@ -101,7 +104,7 @@ def test_the_table_and_a_refusal():
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr("cpu_tbe.embedding.tbe.TBE.lookup", lambda *_: np.zeros((4, 16), np.float32))
     with pytest.raises(WrongResult, match="us is off by"):
-        lookup.measure([cases.Case("int8", 2, 50, 8, 3, batch=4)], RunOptions(1, False, 0.001, 0), from_snapshot=False)
+        lookup.lookup(lookup.BagShape("int8", 2, 50, 8, batch=4), Run(peer=False))
 
 
 def test_headerless_trains_on_the_ratings_that_it_is_given(tmp_path):

@@ -30,8 +30,8 @@ def _commands(path, parser):
     if path.startswith("cpu-tbe bench"):  # a benchmark's workload may change
         found = {flag: entry | {"default": "any"} if "default" in entry else entry for flag, entry in found.items()}
     yield path, found
-    for name, inner in sorted(getattr(parser, "commands", {}).items()):
-        yield from _commands(f"{path} {name}", inner)
+    for name in sorted(parser.list_commands(None)) if isinstance(parser, TyperGroup) else ():
+        yield from _commands(f"{path} {name}", parser.get_command(None, name))
 
 
 def _choices(kind):

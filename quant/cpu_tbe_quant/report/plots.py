@@ -10,11 +10,11 @@ from cpu_tbe.system.arrays import Array
 
 _WIDTH, _HEIGHT = 480, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 68, 24, 12, 46
-_BAR_PITCH, _NAME_WIDTH, _BAR_WIDTH, _NAME_LENGTH = 19, 128, 270, 18
+_BAR_PITCH, _BAR_WIDTH, _CAPTION_WIDTH = 19, 270, 82
 
 
-def _svg(label: str, height: int, marks: Sequence[str]) -> str:
-    return f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(label)}">{"".join(marks)}</svg>'
+def _svg(label: str, height: int, marks: Sequence[str], width: int = _WIDTH) -> str:
+    return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(label)}">{"".join(marks)}</svg>'
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", extra: str = "") -> str:
@@ -68,15 +68,15 @@ class Axes:
         return _svg(self._label, _HEIGHT, self._marks)
 
 
-def bars(label: str, rows: Sequence[tuple[str, float, float, str]]) -> str:
+def bars(label: str, rows: Sequence[tuple[str, float, float, str]], name_length: int = 18) -> str:
     """Each row is a name, the original's length (drawn behind), the model's, and a caption."""
-    longest, marks = max(max(row[1:3]) for row in rows) or 1.0, []
+    longest, left, marks = max(max(row[1:3]) for row in rows) or 1.0, 7 * name_length + 2, []
     for number, (name, behind, front, caption) in enumerate(rows):
         top, scale = number * _BAR_PITCH, _BAR_WIDTH / longest
-        short = name if len(name) <= _NAME_LENGTH else "\u2026" + name[1 - _NAME_LENGTH :]
-        marks.append(f"<g><title>{escape(name)}</title>{_text(_NAME_WIDTH - 6, top + 13, short, 'end')}")
+        short = name if len(name) <= name_length else "\u2026" + name[1 - name_length :]
+        marks.append(f"<g><title>{escape(name)}</title>{_text(left - 6, top + 13, short, 'end')}")
         for style, length in (("original", behind), ("model", front)):
             width = length * scale
-            marks.append(f'<rect class="{style}" x="{_NAME_WIDTH}" y="{top + 2}" width="{width:.1f}" height="14"/>')
-        marks.append(_text(_NAME_WIDTH + max(behind, front) * scale + 6, top + 13, caption, "start") + "</g>")
-    return _svg(label, len(rows) * _BAR_PITCH + 2, marks)
+            marks.append(f'<rect class="{style}" x="{left}" y="{top + 2}" width="{width:.1f}" height="14"/>')
+        marks.append(_text(left + max(behind, front) * scale + 6, top + 13, caption, "start") + "</g>")
+    return _svg(label, len(rows) * _BAR_PITCH + 2, marks, left + _BAR_WIDTH + _CAPTION_WIDTH)
