@@ -10,6 +10,7 @@ class Error(Exception):
     """Base of everything that cpu-tbe refuses."""
 
     code = "error"
+    request_id: str | None = None  # from a `Client`: the id of the request that a server refused
 
 
 class InvalidInput(Error, ValueError):

@@ -94,7 +94,7 @@ def serve(
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        _option("allow-host", "Another name of a loopback server, or a site whose pages may read it.", metavar="NAME"),
+        _option("allow-host", "A name of this server, or a site whose pages may read it.", metavar="NAME"),
     ] = None,
     allow_search: Annotated[
         list[str] | None,
@@ -133,6 +133,10 @@ def serve(
     log_format: Annotated[LogFormat, _option("log-format", "auto: text on a terminal.", "Logs")] = LogFormat.auto,
     log_level: Annotated[LogLevel, _option("log-level", "The least that is logged.", "Logs")] = LogLevel.info,
     access_log: Annotated[bool, _option("access-log", "Log every request.", "Logs")] = False,
+    slow_request: Annotated[
+        float,
+        _option("slow-request", "Log requests that take this long; 0 for none.", "Logs", min=0, metavar="SECONDS"),
+    ] = Settings.slow_request,
 ) -> None:
     """Serve models over HTTP, with live updates.
 
@@ -160,6 +164,7 @@ def serve(
         json_logs=log_format is LogFormat.json or (log_format is LogFormat.auto and not sys.stderr.isatty()),
         log_level=log_level.value,
         access_log=access_log,
+        slow_request=slow_request,
         drain_timeout=drain_timeout,
     )
 

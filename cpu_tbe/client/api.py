@@ -13,8 +13,7 @@ from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.publishing import Publishing
 from cpu_tbe.client.raw_values import RawRequest
-from cpu_tbe.client.reads import Embeddings, Predictions
-from cpu_tbe.client.search import Matches, Searches
+from cpu_tbe.client.reads import Predictions, Reads
 from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.errors import Error, InvalidInput, shown
@@ -25,8 +24,6 @@ from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Ints, as_count
 
-__all__ = ["Client", "Embeddings", "Matches", "Predictions"]
-
 _CHUNK_BYTES = 1 << 20
 
 
@@ -34,7 +31,7 @@ def _allowing_stale(path: str | os.PathLike[str]) -> bytes:
     return encode_delta(Change.of(read_delta(np.fromfile(path, np.uint8)), allow_stale=True))
 
 
-class Client(Searches):
+class Client(Reads):
     """One model of one server. Safe to share between threads.
 
     Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
@@ -99,7 +96,7 @@ class Client(Searches):
         # A retry is known by its rows alone, as the first try may have named other id rules.
         compared = encode_delta(change) if self._stream and producer else None
         try:
-            return self._send_delta(lambda: delta, len(delta), producer, sequence, if_revision, compared, if_position)
+            return self._send_delta(delta, len(delta), producer, sequence, if_revision, compared, if_position)
         except ServerError:
             self._id_rules.forget_served()
             raise
@@ -233,9 +230,7 @@ class Client(Searches):
         self.close()
 
     def _write(self, verb: str, **options: object) -> dict[str, Any]:
-        body = wire.encode_json(options)
-        reply = self._http.send(f"{self._model_path}:{verb}", lambda: body, wire.JSON, writes=True, repeatable=False)
-        return wire.decode_json(reply.content)
+        return self._http.send(f"{self._model_path}:{verb}", wire.encode_json(options), writes=True, repeatable=False)
 
     def _send_delta(
         self,
@@ -253,8 +248,7 @@ class Client(Searches):
             if if_revision is not None:
                 raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")
             check_entry_size(size)
-            content = body()
-            delta = content if isinstance(content, bytes) else b"".join(content)
+            delta = body if isinstance(body, bytes) else b"".join(body())
             position, duplicate = self._publishing.publish(delta, compared or delta, producer, sequence, if_position)
             self.last_published = str(position)
             return {"position": position.number, "duplicate": duplicate}
@@ -263,5 +257,4 @@ class Client(Searches):
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
         query = {name: str(value) for name, value in options.items() if value is not None}
         headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None
-        reply = self._http.send(f"{self._v1}:update", body, headers, query, writes=True, repeatable=repeatable)
-        return wire.decode_json(reply.content)
+        return self._http.send(f"{self._v1}:update", body, headers, query, writes=True, repeatable=repeatable)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cpu_tbe.client.transport import Transport
-from cpu_tbe.client.wire import decode_json
 
 
 class _OfThread(threading.local):
@@ -27,7 +26,7 @@ class KnownIdRules:
         """Remember the rule behind a reply to `:rows`. False if its snapshot is no longer being served."""
         table, thread = reply["table"], self._thread
         if self._served[0] != reply["snapshot"] or table not in self._served[1]:
-            status = decode_json(self._http.send(self._path).content)
+            status = self._http.send(self._path)
             self._served = status["snapshot"], status["id_rules"]
         snapshot, rules = self._served
         if snapshot == reply["snapshot"] and table in rules:

@@ -54,14 +54,13 @@ class Publishing:
             has_waited = True
 
     def _check(self, delta: bytes) -> dict[str, Any]:
-        headers = wire.BINARY | {"Content-Length": str(len(delta))}
         try:
-            return wire.decode_json(self._http.send(f"{self._path}:check", lambda: iter([delta]), headers).content)
+            return self._http.send(f"{self._path}:check", delta, wire.BINARY)
         except Unreachable as error:
             raise Unreachable(f"nothing was published, as a replica must check each entry first: {error}") from None
 
     def _wait_for_replica(self, end: int, deadline: float) -> None:
-        while stream := wire.decode_json(self._http.send(self._path).content)["stream"]:
+        while stream := self._http.send(self._path)["stream"]:
             time.sleep(_POLL_SECONDS)
             if time.monotonic() > deadline:
                 raise Unreachable(

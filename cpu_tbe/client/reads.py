@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import numpy as np
@@ -11,15 +11,21 @@ from numpy.typing import ArrayLike
 from cpu_tbe.client import wire
 from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
-from cpu_tbe.errors import InvalidInput, UnknownName
+from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
+from cpu_tbe.errors import BadValue, InvalidInput, UnknownName
 from cpu_tbe.inputs.columns import Columns, Context, RawColumns
-from cpu_tbe.system.arrays import MAX_INT64, Array, Floats, as_count
+from cpu_tbe.system.arrays import MAX_INT64, Array, Floats, as_count, as_floats
 
 _SCORE = "score"
 
 
 @dataclass(frozen=True)
-class Predictions:
+class _Answer:
+    request_id: str | None = field(default=None, kw_only=True, compare=False)  # finds it in the server's log
+
+
+@dataclass(frozen=True)
+class Predictions(_Answer):
     predictions: Array  # the first output: [batch], or [batch, k] where k > 1
     snapshot: int
     revision: int
@@ -29,12 +35,26 @@ class Predictions:
 
 
 @dataclass(frozen=True)
-class Embeddings:
+class Embeddings(_Answer):
     embeddings: dict[str, Floats]  # each [batch, dim]
     snapshot: int
     revision: int
     position: int | None = None  # in its stream, if the server is a replica
     stale: bool = False
+
+
+@dataclass(frozen=True)
+class Matches(_Answer):
+    """Each array is [queries, k], as from `TBE.search`."""
+
+    ids: Array
+    scores: Floats
+    snapshot: int
+    revision: int
+    position: int | None = None  # in its stream, if the server is a replica
+    stale: bool = False  # likewise; `status` says whether the vectors are
+    unmatched: int = 0  # how many keys of the filters the table does not hold
+    unmatched_keys: Sequence[int | str] = ()  # the first of those
 
 
 class Reads:
@@ -74,7 +94,7 @@ class Reads:
             arrays = self._outputs_in(reply)
         else:
             arrays, reply = self._infer_binary(ids or {}, dense, names or [], "head")
-        return Predictions(next(iter(arrays.values())), *version_of(reply), arrays)
+        return Predictions(next(iter(arrays.values())), **origin_of(reply), outputs=arrays)
 
     def lookup(
         self, columns: Columns | None = None, context: Context | None = None, *, ids: wire.Ids | None = None
@@ -86,13 +106,56 @@ class Reads:
             if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
                 features = RawRequest(self.status).named(raw)
                 arrays = {name: np.empty((0, feature["dim"]), np.float32) for name, feature in features.items()}
-            return Embeddings(arrays, *version_of(reply))
-        outputs, reply = self._infer_binary(ids or {}, None, list(ids or {}), "features")
-        return Embeddings(outputs, *version_of(reply))
+        else:
+            arrays, reply = self._infer_binary(ids or {}, None, list(ids or {}), "features")
+        return Embeddings(arrays, **origin_of(reply))
+
+    def search(
+        self,
+        table: str,
+        columns: Columns | None = None,
+        context: Context | None = None,
+        *,
+        output: str | None = None,
+        vectors: ArrayLike | None = None,
+        k: int = 100,
+        metric: Literal["dot", "cosine"] = "dot",
+        exclude: IdLists | None = None,
+        allow: IdLists | None = None,
+    ) -> Matches:
+        """As `Model.search`."""
+        if (columns is None) == (vectors is None) or (columns is None and (context or output)):
+            raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
+        options: dict[str, Any] = {"table": table, "k": k, "metric": metric}
+        for what, lists in (("exclude", exclude), ("allow", allow)):
+            if lists is not None:
+                options[what] = [
+                    None if ids is None else Keys.of(ids, f"{what}[{query}]").tolist()
+                    for query, ids in enumerate(id_lists(lists, what))
+                ]
+        if vectors is None:
+            reply = self._read_raw("search", raw_columns(columns, context), options | {"output": output})
+        else:
+            queries = as_floats(vectors, "vectors", 2)
+            if (bad := np.flatnonzero(~np.isfinite(queries).all(axis=1))).size:
+                raise BadValue(f"query {bad[0]} holds NaN or infinity")
+            reply = self._read("search", wire.encode_request(options | {"vectors": queries.tolist()}))
+        shape = len(reply["ids"]), k
+        ids = np.full(shape, None if self._has_text_keys(table, reply["ids"]) else -1)
+        scores = np.full(shape, -np.inf, np.float32)
+        for query, (some, their_scores) in enumerate(zip(reply["ids"], reply["scores"], strict=True)):
+            ids[query, : len(some)], scores[query, : len(some)] = some, their_scores
+        unmatched = {"unmatched": reply.get("unmatched", 0), "unmatched_keys": reply.get("unmatched_keys", ())}
+        return Matches(ids, scores, **origin_of(reply), **unmatched)
+
+    def _has_text_keys(self, table: str, found: Sequence[Sequence[int | str]]) -> bool:
+        if some := next(filter(None, found), None):
+            return isinstance(some[0], str)
+        return bool(self.status()["tables"].get(table, {}).get("keys", {}).get("type") == "text")
 
     def status(self) -> dict[str, Any]:
         """The model's columns, outputs, tables, features and live state."""
-        status = wire.decode_json(self._http.send(self._v1).content)
+        status = self._http.send(self._v1)
         self._columns = frozenset(status["columns"])
         return status
 
@@ -100,11 +163,11 @@ class Reads:
         """A page of a table: a digest of each row from `start` on, and its key."""
         return self._read("digests", wire.encode_json({"table": table, "start": start}))
 
-    def _read(self, verb: str, body: bytes, headers: Mapping[str, str] = wire.JSON) -> dict[str, Any]:
-        return wire.decode_json(self._http.send(f"{self._v1}:{verb}", lambda: body, headers).content)
+    def _read(self, verb: str, body: bytes, headers: Mapping[str, str] = wire.JSON) -> wire.Reply:
+        return self._http.send(f"{self._v1}:{verb}", body, headers)
 
-    def _read_raw(self, verb: str, raw: RawColumns, options: Mapping[str, Any]) -> dict[str, Any]:
-        def read(known: Collection[str]) -> dict[str, Any]:
+    def _read_raw(self, verb: str, raw: RawColumns, options: Mapping[str, Any]) -> wire.Reply:
+        def read(known: Collection[str]) -> wire.Reply:
             return self._read(verb, *RawRequest(self.status).body(raw, verb != "lookup", options, known))
 
         known = self._columns
@@ -128,16 +191,17 @@ class Reads:
         return {name: np.empty((0, *described[name]["shape"][1:]), types[name]) for name in names}
 
     def _infer_binary(
-        self, ids: wire.Ids, dense: ArrayLike | Mapping[str, ArrayLike] | None, outputs: list[str], source: str
-    ) -> tuple[dict[str, Array], dict[str, Any]]:
-        body, headers = wire.encode_tensors(ids, dense, outputs, source)
-        results, reply = wire.decode_tensors(self._http.send(self._infer, lambda: body, headers))
-        return results, reply["parameters"] | {"snapshot": int(reply["model_version"])}
+        self, ids: wire.Ids, dense: wire.Dense, outputs: list[str], source: str
+    ) -> tuple[dict[str, Array], wire.Reply]:
+        reply = self._http.send(self._infer, *wire.encode_tensors(ids, dense, outputs, source))
+        reply.update(reply["parameters"], snapshot=int(reply["model_version"]))
+        return reply.tensors(), reply
 
 
-def version_of(reply: Mapping[str, Any]) -> tuple[int, int, int | None, bool]:
-    """Which weights answered."""
-    return reply["snapshot"], reply["revision"], reply.get("position"), reply.get("stale", False)
+def origin_of(reply: wire.Reply) -> dict[str, Any]:
+    """Which weights answered which request."""
+    fields = {name: reply[name] for name in ("snapshot", "revision", "position", "stale") if name in reply}
+    return fields | {"request_id": reply.request_id}
 
 
 def _is_raw(columns: object, context: object, ids: object, dense: object) -> bool:

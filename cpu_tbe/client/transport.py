@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 
 import httpx
 
-from cpu_tbe.client.connections import Connections
+from cpu_tbe.client.connections import Connections, Response
 from cpu_tbe.client.errors import OutcomeUnknown, Unreachable
-from cpu_tbe.client.wire import error_from
+from cpu_tbe.client.wire import JSON, Reply, error_from
 from cpu_tbe.errors import Error, InvalidInput, shown
 from cpu_tbe.system.arrays import as_count
 
-Body = Callable[[], bytes | Iterator[bytes]]  # called again for each attempt
+Body = bytes | Callable[[], Iterator[bytes]]  # which is called again for each attempt
 
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
@@ -36,12 +36,11 @@ class Transport:
         self._server = address.netloc.decode()
         headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
         self._http = httpx.Client(base_url=address, headers=headers, timeout=timeout, verify=verify)
+        del self._http.headers["Accept-Encoding"]  # by which a server would take a GET for a web page's
         self._direct: Connections | None = None  # for reads, unless they need something that only httpx does
         if not (address.userinfo or address.query or {address.scheme, "all"} & urllib.request.getproxies().keys()):
             tls = httpx.create_ssl_context(verify) if address.scheme == "https" else None
-            self._direct = Connections(
-                address, headers | {"User-Agent": self._http.headers["User-Agent"]}, timeout, tls
-            )
+            self._direct = Connections(self._http, tls)
 
     def close(self) -> None:
         self._http.close()
@@ -52,52 +51,44 @@ class Transport:
         self,
         path: str,
         body: Body | None = None,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] = JSON,
         query: Mapping[str, str] | None = None,
         writes: bool = False,
         repeatable: bool = True,
-    ) -> httpx.Response:
+    ) -> Reply:
         """POST the body, or without one GET."""
         in_doubt, attempt = False, 0  # whether any attempt so far may have taken effect
         while True:
             pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE)
             try:
-                response = self._send_once(path, body() if body else None, headers or {}, query, writes)
+                response = self._send_once(path, body, headers, query, writes)
             except httpx.RequestError as cause:
                 error: Error = Unreachable(f"no answer from {self._server}: {type(cause).__name__}: {cause}")
                 in_doubt |= not isinstance(cause, _NEVER_SENT)
             else:
-                if response.status_code == httpx.codes.OK:
-                    return response
+                if response.status == httpx.codes.OK:
+                    return Reply(response)
                 error = error_from(response)
-                if response.status_code not in (500, 502, 503, 504):
+                if response.status not in (500, 502, 503, 504):
                     raise error
                 in_doubt |= error.code != "overloaded"
-                if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                if (asked := response.headers.get("retry-after", "")).isdecimal():
                     pause = min(max(pause, float(asked)), _LONGEST_PAUSE)
             if attempt == self._retries or (in_doubt and not repeatable):
                 if in_doubt and writes:
                     advice = "send it again with the same producer and sequence" if repeatable else "check the revision"
-                    raise OutcomeUnknown(f"the write may or may not have been applied; {advice}. Cause: {error}")
+                    doubt = OutcomeUnknown(f"the write may or may not have been applied; {advice}. Cause: {error}")
+                    doubt.request_id, error = error.request_id, doubt
                 raise error
             time.sleep(pause * random.uniform(1, 1.5))
             attempt += 1
 
     def _send_once(
-        self,
-        path: str,
-        content: bytes | Iterator[bytes] | None,
-        headers: Mapping[str, str],
-        query: Mapping[str, str] | None,
-        writes: bool,
-    ) -> httpx.Response:
+        self, path: str, body: Body | None, headers: Mapping[str, str], query: Mapping[str, str] | None, writes: bool
+    ) -> Response:
         http = self._http
-        if writes or query or not self._direct or not isinstance(content, bytes) or http.is_closed or http.cookies:
-            return http.request(
-                "GET" if content is None else "POST", path, content=content, headers=headers, params=query
-            )
-        response = self._direct.post(path, content, headers)
-        if "set-cookie" in response.headers:  # a load balancer's, which later requests must send back
-            response.request = http.build_request("POST", path)
-            http.cookies.extract_cookies(response)
-        return response
+        if self._direct and isinstance(body, bytes) and not (writes or query or http.is_closed or http.cookies):
+            return self._direct.post(path, body, headers)
+        method, content = "GET" if body is None else "POST", body() if callable(body) else body
+        response = http.request(method, path, content=content, headers=headers, params=query)
+        return Response(response.status_code, response.headers, response.content)

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-import httpx
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cpu_tbe.client.connections import Response
 from cpu_tbe.client.errors import ServerError
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, StaleVectors, TableFull, UnknownName, shown
 from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack
@@ -21,12 +21,13 @@ Dense = ArrayLike | Mapping[str, ArrayLike] | None
 
 JSON, BINARY = {"Content-Type": "application/json"}, {"Content-Type": "application/octet-stream"}
 ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
-_JSON_LENGTH = "Inference-Header-Content-Length"
+_JSON_LENGTH = "inference-header-content-length"
 _DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
 _DTYPES = {datatype: np.dtype(name) for name, datatype in _DATATYPES.items()}
 _LIBRARY_ERRORS = {
     kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName, TableFull, StaleVectors)
 }
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 _Scalar = str | int | _Finite | bool | None
 
@@ -86,34 +87,37 @@ def encode_tensors(ids: Ids, dense: Dense, outputs: list[str], source: str) -> t
     return body, BINARY | {_JSON_LENGTH: str(len(header))}
 
 
-def decode_tensors(response: httpx.Response) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The outputs of a reply from `/infer`, and its JSON."""
-    at = int(response.headers.get(_JSON_LENGTH, 0))
-    reply, results = decode_json(response.content[:at]), {}
-    for output in reply["outputs"]:
-        size, dtype = output["parameters"]["binary_data_size"], _DTYPES[output["datatype"]]
-        values = np.frombuffer(response.content, dtype, size // dtype.itemsize, at)
-        results[output["name"]] = values.reshape(output["shape"]).copy()
-        at += size
-    return results, reply
+class Reply(dict[str, Any]):
+    """A server's JSON. `request_id` finds the request in that server's log."""
+
+    def __init__(self, response: Response) -> None:
+        self.request_id = response.headers.get("x-request-id")
+        length = int(response.headers.get(_JSON_LENGTH, len(response.content)))
+        text, self._binary = response.content[:length], response.content[length:]
+        try:
+            super().__init__(_decode_object(text))
+        except (msgspec.DecodeError, UnicodeError):
+            raise ServerError(f"the reply is not from a cpu-tbe server: {shown(text)}") from None
+
+    def tensors(self) -> dict[str, Array]:
+        """The outputs of a reply from `/infer`."""
+        results, at = {}, 0
+        for output in self["outputs"]:
+            size, dtype = output["parameters"]["binary_data_size"], _DTYPES[output["datatype"]]
+            values = np.frombuffer(self._binary, dtype, size // dtype.itemsize, at)
+            results[output["name"]], at = values.reshape(output["shape"]).copy(), at + size
+        return results
 
 
-def error_from(response: httpx.Response) -> Error:
+def error_from(response: Response) -> Error:
     try:
         problem = msgspec.json.decode(response.content, type=dict[str, str])
         message, code = problem["error"], problem["code"]
     except (msgspec.DecodeError, UnicodeError, KeyError):  # from a proxy
-        return ServerError(f"HTTP {response.status_code}: {shown(response.text, 200)}", status=response.status_code)
-    if code in _LIBRARY_ERRORS:
-        return _LIBRARY_ERRORS[code](message)
-    return ServerError(message, code, response.status_code)
-
-
-def decode_json(text: bytes) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError):
-        raise ServerError(f"the reply is not from a cpu-tbe server: {shown(text)}") from None
+        message, code = f"HTTP {response.status}: {shown(response.content.decode(errors='replace'), 200)}", "http_error"
+    error = _LIBRARY_ERRORS[code](message) if code in _LIBRARY_ERRORS else ServerError(message, code, response.status)
+    error.request_id = response.headers.get("x-request-id")
+    return error
 
 
 def _axes(values: Any) -> int:

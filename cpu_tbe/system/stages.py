@@ -10,17 +10,17 @@ WAITING, PARSING, LOOKUP, HEAD, SEARCH, REPLY, OTHER = range(len(STAGES) + 1)  #
 class Clock:
     """It is always in one stage, and starts in WAITING. One thread at a time may use it."""
 
-    __slots__ = ("_since", "_stage", "seconds", "started")
+    __slots__ = ("_since", "seconds", "stage", "started")
 
     def __init__(self) -> None:
-        self.seconds, self._stage = [0.0] * (OTHER + 1), WAITING
+        self.seconds, self.stage = [0.0] * (OTHER + 1), WAITING
         self.started = self._since = perf_counter()
 
     def mark(self, stage: int) -> float:
         """The time from now until the next mark counts for this stage. Returns the present time."""
         now = perf_counter()
-        self.seconds[self._stage] += now - self._since
-        self._stage, self._since = stage, now
+        self.seconds[self.stage] += now - self._since
+        self.stage, self._since = stage, now
         return now
 
     def move(self, seconds: float, stage: int) -> None:

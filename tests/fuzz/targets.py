@@ -82,14 +82,14 @@ def every_transform() -> cpu_tbe.Model:
 
 
 def request_with(body: bytes, headers: Any = None, query: bytes = b"") -> Any:
-    return SimpleNamespace(body=body, headers=headers or {}, query_string=query, limits=LIMITS)
+    return SimpleNamespace(body=body, headers=headers or {}, scope={"query_string": query}, limits=LIMITS)
 
 
 def run_and_encode(query: Any, encode: Any, *arguments: Any) -> None:
-    result, _ = query.run()
+    result = query.run()
     encode(SimpleNamespace(snapshot=1, revision_fields=lambda _: {"revision": 0}), result, *arguments)
     if not query.batch.shared:
-        twice, _ = query.run(merge([query.batch] * 2))
+        twice = query.run(merge([query.batch] * 2))
         for single, double in ((result.outputs, twice.outputs), (result.embeddings, twice.embeddings)):
             assert {n: 2 * a.tobytes() for n, a in single.items()} == {n: a.tobytes() for n, a in double.items()}
 
@@ -366,7 +366,7 @@ def headers_and_query(data: bytes) -> None:
         with contextlib.suppress(cpu_tbe.Error):
             Access(settings).check_write(headers.get(b"authorization", b""), is_local(headers))
         with contextlib.suppress(cpu_tbe.Error):
-            check_site(headers, settings)
+            check_site("GET", headers, settings)
     writes.parse_update(request_with(bytes(8), query=lines[-1]))
 
 

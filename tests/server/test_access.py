@@ -11,6 +11,7 @@ import cpu_tbe
 from cpu_tbe.snapshot.delta import encode_delta
 from cpu_tbe_server.errors import Forbidden, Unauthorized
 from cpu_tbe_server.protocols.app import ROUTES
+from cpu_tbe_server.protocols.http.sites import check_site
 from cpu_tbe_server.service.access import Access
 from cpu_tbe_server.service.settings import Settings
 from tests.server.models import connect, refused
@@ -149,10 +150,34 @@ def test_proxies_tunnels_and_links_still_read(http, headers):
     assert http.post("/v1/models/plain:lookup", json={"inputs": {"t": [0]}}, headers=headers).is_success
 
 
-def test_only_a_loopback_server_without_a_read_token_looks_at_the_site():
-    assert Access(Settings()).checks_sites and Access(Settings(write_token="a")).checks_sites
-    assert not Access(Settings(host="0.0.0.0")).checks_sites and not Access(Settings(read_token="a")).checks_sites
+def test_only_a_read_token_turns_the_check_of_sites_off():
+    assert all(Access(Settings(**given)).checks_sites for given in ({}, {"write_token": "a"}, {"host": "0.0.0.0"}))
+    assert not Access(Settings(read_token="a")).checks_sites
     assert not Access(Settings(host="0.0.0.0")).may_list_keys(b"", is_local=True)
+
+
+def site_check(method, host, more=(), listens_on="0.0.0.0"):
+    headers = {"host": host, "accept-encoding": "gzip"} | dict(more)
+    encoded = {name.encode(): value.encode() for name, value in headers.items() if value}
+    check_site(method, encoded, Settings(host=listens_on, allowed_hosts=frozenset(["ctr.example"])))
+
+
+@pytest.mark.parametrize("listens_on", ["0.0.0.0", "127.0.0.1"])
+@pytest.mark.parametrize("host", ["page.example:8000", "page.example:9000", "page.example", "page.example.:9000"])
+@pytest.mark.parametrize("added", [{}, {"x-forwarded-for": "192.0.2.1", "x-forwarded-proto": "https"}])
+def test_a_rebound_page_cannot_read_through_a_published_port_or_a_tunnel(listens_on, host, added):
+    for method, origin in [("GET", ""), ("HEAD", ""), ("POST", f"http://{host}"), ("POST", "null")]:
+        with pytest.raises(Forbidden, match="--allow-host"):
+            site_check(method, host, added | {"origin": origin}, listens_on)
+
+
+def test_programs_still_read_a_server_beyond_loopback_by_its_names():
+    for host in ("10.0.0.7:8000", "ctr:8000", "ctr.shop.svc", "ctr.shop.svc.cluster.local:80", "ctr.example"):
+        site_check("GET", host)
+        site_check("POST", host, {"origin": f"http://{host}"})  # from its own /docs
+    site_check("POST", "other.example")
+    site_check("GET", "other.example", {"accept-encoding": ""})
+    site_check("GET", "other.example", {"sec-fetch-site": "none"})
 
 
 def test_readers_are_shown_no_keys_and_allowed_names_are_answered(tmp_path):

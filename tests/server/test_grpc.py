@@ -7,6 +7,7 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -206,9 +207,24 @@ def test_integers_are_counted_before_they_are_decoded():
 
 def test_no_other_server_can_share_the_port(server):
     with socket.create_server(("127.0.0.1", 0)) as listener, hold_port(listener, 0) as held:
-        for port in (int(server.grpc_address.split(":")[1]), held.getsockname()[1], listener.getsockname()[1]):
-            with pytest.raises(cpu_tbe.InvalidInput, match="--grpc-port"):
-                hold_port(listener, port)
+        for port in (int(server.grpc_address.split(":")[1]), held, listener.getsockname()[1]):
+            with pytest.raises(cpu_tbe.InvalidInput, match="--grpc-port"), hold_port(listener, port):
+                pass
+
+
+def test_every_address_of_ipv4_means_none_of_ipv6():
+    with socket.socket() as listener:
+        listener.bind(("0.0.0.0", 0))
+        with hold_port(listener, 0) as port:
+            empty = grpc.server(ThreadPoolExecutor(1))  # it has no method
+            empty.add_insecure_port(f"0.0.0.0:{port}")
+            empty.start()
+            ours = psutil.Process().net_connections("tcp")
+            empty.stop(0).wait()
+    assert [c.laddr for c in ours if c.status == "LISTEN" and c.laddr.port == port] in (
+        [("0.0.0.0", port)],
+        [("::ffff:0.0.0.0", port)],
+    )
 
 
 def test_without_a_token_a_write_must_not_come_through_a_proxy(client):

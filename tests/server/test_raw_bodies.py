@@ -69,7 +69,7 @@ def test_anything_else_is_left_to_msgspec(value):
     ],
 )
 def test_keys_that_repeat_move_or_hide_mean_what_they_do_in_json(body, rows):
-    result, _ = finish(parse_body(ranker(), Limits(), LOOKUP, body)).query.run()
+    result = finish(parse_body(ranker(), Limits(), LOOKUP, body)).query.run()
     np.testing.assert_array_equal(result.embeddings["history"], models.ITEMS[rows])
 
 

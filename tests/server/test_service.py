@@ -14,7 +14,6 @@ from cpu_tbe_server.errors import Overloaded
 from cpu_tbe_server.protocols.v2 import messages
 from cpu_tbe_server.protocols.v2.layout import layout_for
 from cpu_tbe_server.service.admission import RequestQueue
-from cpu_tbe_server.service.compiling import Compiler
 from cpu_tbe_server.service.inference import Inference
 from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.merging import Merger
@@ -77,14 +76,14 @@ def test_merged_queries_of_several_lengths_each_get_their_rows_of_every_output()
     requests = [[[1]], [[2, 3, 4], [5]], [[6, 7], [8, 9, 10], [11, 12]]]
     queries = queries_of(model, requests, outputs)
     for query in queries:
-        asyncio.run(Compiler(1).prepare(query))
+        query.prepare()
     results, runs = merged(queries)
     assert runs == [6]
     for histories, query, result in zip(requests, queries, results, strict=True):
         for name in outputs:
             want = [expected(history, len(history))[name] for history in histories]
             np.testing.assert_allclose(result.outputs[name], want, atol=1e-6)
-            np.testing.assert_array_equal(result.outputs[name], query.run()[0].outputs[name])
+            np.testing.assert_array_equal(result.outputs[name], query.run().outputs[name])
 
     (good, bad), runs = merged(queries_of(model, [[[1]], [[2], []]], outputs))
     assert good.outputs["score"] == results[0].outputs["score"] and "row 1: it has 0 values" in str(bad)

@@ -17,7 +17,7 @@ from cpu_tbe_server.protocols.http.docs_page import docs_routes
 from cpu_tbe_server.protocols.http.endpoint import Endpoint
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
-from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, early_refusal, json_reply
 from cpu_tbe_server.protocols.json_scan import scan, scan_short
 from cpu_tbe_server.protocols.v1 import digests, metadata, reads, search, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
@@ -60,12 +60,14 @@ class _ModelName(convertors.StringConvertor):
     regex = "[^/:]+"
 
 
-async def _no_route(_request: Request, cause: Exception) -> Response:
-    if headers := getattr(cause, "headers", None):
-        reply = error_reply(HttpError(405, "wrong_method", f"this route takes {headers['Allow']}"))
-    else:
-        reply = error_reply(HttpError(404, "unknown_route", "there is no such route; /docs lists them"))
-    return Response(reply.body, reply.status, headers, "application/json")
+async def _no_route(request: Request, cause: Exception) -> Response:
+    error = HttpError(404, "unknown_route", "there is no such route; /docs lists them")
+    if allowed := getattr(cause, "headers", None):
+        error = HttpError(405, "wrong_method", f"this route takes {allowed['Allow']}")
+    reply = early_refusal(error, dict(request.scope["headers"]))
+    response = Response(reply.body, reply.status, allowed)
+    response.raw_headers += reply.headers
+    return response
 
 
 def create_app(service: Service) -> ASGIApp:

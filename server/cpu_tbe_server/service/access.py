@@ -5,7 +5,7 @@ import hmac
 from enum import Enum
 
 from cpu_tbe_server.errors import Forbidden, Unauthorized
-from cpu_tbe_server.service.settings import WRITE_TOKEN_VARIABLE, Settings, is_loopback
+from cpu_tbe_server.service.settings import WRITE_TOKEN_VARIABLE, Settings
 
 # OPEN is for health checks. PAGES needs no token, and KEYS is a read that only writers may make.
 Permission = Enum("Permission", ["OPEN", "PAGES", "READ", "KEYS", "WRITE"])
@@ -15,10 +15,10 @@ class Access:
     def __init__(self, settings: Settings) -> None:
         self._write = [_digest(settings.write_token.encode())] if settings.write_token else []
         self._read = [_digest(settings.read_token.encode())] if settings.read_token else []
-        # Then only its address keeps strangers out, and a web page can send requests from that address.
-        self.checks_sites = not self._read and is_loopback(settings.host)
+        # Then only the network keeps strangers out, and a web page can send requests from within it.
+        self.checks_sites = not self._read
         self.why_no_writes: str | None = None
-        if not self._write and not is_loopback(settings.host):
+        if not self._write and not settings.is_on_loopback:
             self.why_no_writes = f"writes are off: the server listens beyond loopback without {WRITE_TOKEN_VARIABLE}"
 
     def may_read(self, authorization: bytes) -> bool:

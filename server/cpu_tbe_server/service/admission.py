@@ -73,12 +73,14 @@ class RequestQueue:
             self._interval_start = now
 
     @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def moved_to(self, other: "RequestQueue") -> Iterator[None]:
         """For a request that waits in another queue, where it delays none of those in this one."""
+        other.enter()
         self._requests -= 1
         try:
             yield
         finally:
+            other.leave()
             self._add()
 
 

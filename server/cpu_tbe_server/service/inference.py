@@ -1,11 +1,12 @@
 """The steps of a request for outputs or embeddings: parse, run, reply. Quick ones run on the event loop."""
 
+import math
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, Self, cast
 
 from cpu_tbe.live.positions import stream_fields
 from cpu_tbe.model.model import Result
+from cpu_tbe.system.stages import HEAD, LOOKUP, PARSING, REPLY, WAITING
 from cpu_tbe_server.errors import TooLarge
 from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
 from cpu_tbe_server.service.request import LARGE, MEDIUM, Arguments, Request, T
@@ -22,19 +23,18 @@ _DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
 class Inference:
     """Get one from `start`, and await each step once, in order. All of them use `model`, whatever a refresh does."""
 
-    def __init__(self, request: Request, arrived: float, budgeted: int | None) -> None:
-        self._request, self._arrived, self._started = request, arrived, perf_counter()
-        self._parses_on_loop = budgeted is not None
+    def __init__(self, request: Request, budgeted: int | None) -> None:
+        self._request, self._clock, self._parses_on_loop = request, request.clock, budgeted is not None
         self._budgeted = budgeted or 0  # the nanoseconds of parsing that the loop's budget has already counted
         self.model, self.snapshot = request.current()
+        self._clock.mark(PARSING)
 
     @classmethod
     async def start(cls, request: Request, nanoseconds_per_byte: int = _NANOSECONDS_PER_BYTE) -> Self:
-        arrived, cost = perf_counter(), nanoseconds_per_byte * len(request.body)
-        if cost > _QUICK_PARSING_NANOSECONDS:
-            return cls(request, arrived, None)
+        if (cost := nanoseconds_per_byte * len(request.body)) > _QUICK_PARSING_NANOSECONDS:
+            return cls(request, None)
         await request.wait_for_loop(_NANOSECONDS_PER_REQUEST + cost)
-        return cls(request, arrived, cost)
+        return cls(request, cost)
 
     async def parse(self, parser: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return parser(*arguments) if self._parses_on_loop else await self._request.in_thread(parser, *arguments)
@@ -54,40 +54,39 @@ class Inference:
         return await request.in_thread(finish, steps)
 
     async def run(self, query: Query) -> Result:
-        request, served, batch = self._request, self._request.served, query.batch
-        self._parsed, self._samples = perf_counter(), batch.size
+        request, metrics, batch, clock = self._request, self._request.served.metrics, query.batch, self._clock
+        request.samples, request.ids = batch.size, len(batch.ids)
         if batch.unknown_values:
-            served.metrics.count_unknown_values(batch.unknown_values)
+            metrics.count_unknown_values(batch.unknown_values)
         encoding_cost = self._prepare_reply(query)
-        if query.needs_compiling:
-            with request.lane.queue.set_aside():
-                await request.service.compiler.prepare(query)
+        clock.mark(WAITING)
+        if query.nanoseconds == math.inf:
+            with request.lane.queue.moved_to(request.service.compiler_queue):
+                await request.service.compiler.run(clock.started, query.prepare)
         cost = query.nanoseconds
         on_loop = cost <= _QUICK_NANOSECONDS and not query.waits
         request.spend_on_loop(encoding_cost + (cost if on_loop else 0))
         if on_loop:
-            result, self._run_seconds = await served.merger.submit(query)
-            if result.unknown_keys:
-                served.metrics.count_unknown_values(result.unknown_keys)
-            return result
-        if cost > _QUICK_NANOSECONDS:
-            request.grow_to(LARGE if cost > _LARGE_NANOSECONDS else MEDIUM)
-        threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.lane.threads
-        return self._count(query, *await request.run_in(threads, query.run))
-
-    def _count(self, query: Query, result: Result, seconds: float) -> Result:
-        self._run_seconds, metrics = seconds, self._request.served.metrics
-        metrics.count_run(query.batch.size)
-        metrics.count_unknown_values(result.unknown_keys)
-        metrics.count_ssd_caches(self.model)
+            result, merged = await request.served.merger.submit(query)
+            clock.move(merged.seconds[LOOKUP], LOOKUP)
+            clock.move(merged.seconds[HEAD], HEAD)
+        else:
+            if cost > _QUICK_NANOSECONDS:
+                request.grow_to(LARGE if cost > _LARGE_NANOSECONDS else MEDIUM)
+            threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.lane.threads
+            result = await request.run_in(threads, query.run)
+            metrics.count_run(batch.size)
+            metrics.count_ssd_caches(self.model)
+        if result.unknown_keys:
+            metrics.count_unknown_values(result.unknown_keys)
         return result
 
     async def reply(self, encoder: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        request, ran = self._request, perf_counter()
+        request = self._request
+        self._clock.mark(REPLY)
         reply = encoder(*arguments) if self._encoding_is_quick else await request.in_thread(encoder, *arguments)
-        parsing, encoding = self._parsed - self._started, perf_counter() - ran
-        waiting = max(0.0, ran - self._arrived - parsing - self._run_seconds)
-        request.served.metrics.count_inference(self._samples, parsing, waiting, self._run_seconds, encoding)
+        self._clock.mark(WAITING)
+        request.served.metrics.count_inference(request.samples, self._clock.seconds)
         return reply
 
     def revision_fields(self, result: Result) -> dict[str, Any]:

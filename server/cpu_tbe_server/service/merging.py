@@ -12,9 +12,10 @@ from cpu_tbe.errors import InvalidInput
 from cpu_tbe.inputs.batch import Batch, BatchKeys
 from cpu_tbe.model.model import Result
 from cpu_tbe.system.arrays import Floats, Ints
+from cpu_tbe.system.stages import OTHER, Clock, current_clock
 from cpu_tbe_server.service.query import Query
 
-Waiting = tuple[Query, asyncio.Future[tuple[Result, float]]]
+Waiting = tuple[Query, asyncio.Future[tuple[Result, Clock]]]
 _MAX_MERGED_SAMPLES = 128  # beyond this a run's overhead is already small, and the pooled rows leave the cache
 
 
@@ -25,8 +26,8 @@ class Merger:
         self._count_run = count_run  # takes the number of samples
         self._waiting: list[Waiting] = []
 
-    def submit(self, query: Query) -> asyncio.Future[tuple[Result, float]]:
-        """As `Query.run`. The seconds are those of the whole merged batch."""
+    def submit(self, query: Query) -> asyncio.Future[tuple[Result, Clock]]:
+        """As `Query.run`. The clock has the stages of the whole merged batch."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._run_all)
@@ -47,7 +48,9 @@ class Merger:
             if len(group) > 1 and first.model.nanoseconds(batch, first.outputs) == math.inf:
                 self._run_apart(group)
                 return
-            result, seconds = first.run(batch)
+            current_clock.set(clock := Clock())
+            result = first.run(batch)
+            clock.mark(OTHER)
         except Exception as error:
             if isinstance(error, InvalidInput) and len(group) > 1:
                 self._run_apart(group)  # so that the bad one fails alone, with positions in its own batch
@@ -59,7 +62,7 @@ class Merger:
         stop = 0
         for query, future in group:
             start, stop = stop, stop + query.batch.size
-            future.set_result((result if len(group) == 1 else _samples_of(result, start, stop), seconds))
+            future.set_result((result if len(group) == 1 else _samples_of(result, start, stop), clock))
 
     def _run_apart(self, group: list[Waiting]) -> None:
         for entry in group:

@@ -5,8 +5,8 @@ import itertools
 import math
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import prometheus_client as prometheus
@@ -18,11 +18,12 @@ from prometheus_client.utils import floatToGoString
 from cpu_tbe.errors import Error
 from cpu_tbe.live.interface import LiveModel, Status
 from cpu_tbe.model.model import Model
+from cpu_tbe.system.stages import PARSING, STAGES
 from cpu_tbe_server.service.counts import Key, Row
 from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.per_model import per_model
 
-STAGES = ("compute_input", "queue", "compute_infer", "compute_output")  # Triton's names: parse, wait, run, encode
+TRITON_STAGES = ("compute_input", "queue", "compute_infer", "compute_output")  # parse, wait, run, encode
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _SAMPLES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
 # A model's live state is the same in every worker, so it is read, not added up. Each is named after its field.
@@ -60,10 +61,11 @@ _LAST_INFERENCE = "last_inference_timestamp_seconds"  # the one gauge
 _COUNTED = {
     "request_seconds": ("From a request's headers to its reply.", "route", "status"),
     "canary_request_seconds": ("Those of request_seconds that reached a canary.", "route", "status"),
+    "request_stage_seconds": ("Time in each stage that an answered request went through.", "route", "stage"),
     "errors": ("Refused requests.", "route", "code"),
     "batch_size": ("Samples in each answered request.",),
     "merged_batch_size": ("Samples in each call into the kernels.",),
-    "stage_seconds": ("Time that answered requests spent in each stage.", "stage"),
+    "stage_seconds": ("Time that reads of a model spent in each of Triton's stages.", "stage"),
     "skipped_ids": ("Values outside a vocabulary or keyed table that took its `unknown` rule.",),
     **{f"ssd_{event}": (meaning, "table") for event, meaning in _CACHE_COUNTERS.items()},
     _LAST_INFERENCE: ("When a request for scores or embeddings was last answered.",),
@@ -72,6 +74,7 @@ _COUNTED = {
 _BUCKETS: dict[str, tuple[float, ...]] = {
     "request_seconds": _SECONDS,
     "canary_request_seconds": _SECONDS,
+    "request_stage_seconds": (0.00001, 0.000025, 0.00005, *_SECONDS),
     "batch_size": _SAMPLES,
     "merged_batch_size": _SAMPLES,
 }
@@ -136,13 +139,14 @@ class Metrics:
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(_LiveState(models))
         self.registry.register(_Counted(peers))
-        self._counts, self._latency = peers.counts[peers.number], cache(self.histogram)
+        self._counts, self.histogram = peers.counts[peers.number], cache(self._histogram)
+        self._stages = cache(lambda *labels: [self.histogram("request_stage_seconds", *labels, s) for s in STAGES])
 
     def counter(self, name: str, *labels: str) -> Row:
         """Its one number, to be changed in place."""
         return self._counts.row((name, *labels), 1)
 
-    def histogram(self, name: str, *labels: object) -> Callable[[float], None]:
+    def _histogram(self, name: str, *labels: object) -> Callable[[float], None]:
         """The function that takes an observation."""
         bounds = _BUCKETS[name]
         row = self._counts.row((name, *map(str, labels)), len(bounds) + 2)
@@ -153,10 +157,16 @@ class Metrics:
 
         return observe
 
-    def count_request(self, model: str, route: str, status: int, error_code: str | None, seconds: float) -> None:
-        self._latency("request_seconds", model, route, status)(seconds)
+    def count_request(
+        self, model: str, route: str, status: int, error_code: str | None, seconds: float, stages: Sequence[float]
+    ) -> None:
+        self.histogram("request_seconds", model, route, status)(seconds)
         if error_code:
             self.counter("errors", model, route, error_code)[0] += 1
+        elif stages[PARSING]:
+            for observe, spent in zip(self._stages(model, route), stages, strict=False):
+                if spent:
+                    observe(spent)
 
 
 class ModelMetrics:
@@ -165,25 +175,25 @@ class ModelMetrics:
     def __init__(self, metrics: Metrics, name: str) -> None:
         self._name, self._metrics = name, metrics
         self.count_run = metrics.histogram("merged_batch_size", name)
-        self._canary_latency = cache(partial(metrics.histogram, "canary_request_seconds", name))
         self._unknown_values = metrics.counter("skipped_ids", name)
         self._batch_size = metrics.histogram("batch_size", name)
-        self._parse, self._wait, self._run, self._encode = (metrics.counter("stage_seconds", name, s) for s in STAGES)
+        self._stages = [metrics.counter("stage_seconds", name, stage) for stage in TRITON_STAGES]
         self._last_inference = metrics.counter(_LAST_INFERENCE, name)
 
     def count_canary_request(self, route: str, status: int, seconds: float) -> None:
-        self._canary_latency(route, status)(seconds)
+        self._metrics.histogram("canary_request_seconds", self._name, route, status)(seconds)
 
     def count_unknown_values(self, count: int) -> None:
         self._unknown_values[0] += count
 
-    def count_inference(self, samples: int, parsing: float, waiting: float, running: float, encoding: float) -> None:
+    def count_inference(self, samples: int, stages: Sequence[float]) -> None:
         self._batch_size(samples)
         self._last_inference[0] = time.time()
-        self._parse[0] += parsing
-        self._wait[0] += waiting
-        self._run[0] += running
-        self._encode[0] += encoding
+        (parse, wait, run, encode), (waiting, parsing, lookup, head, search, reply, _) = self._stages, stages
+        parse[0] += parsing
+        wait[0] += waiting
+        run[0] += lookup + head + search
+        encode[0] += reply
 
     def count_ssd_caches(self, model: Model) -> None:
         """Add what is new in a model's totals, which start from 0 at each refresh."""

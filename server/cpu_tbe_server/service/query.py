@@ -1,8 +1,6 @@
 """A parsed request for outputs or embeddings."""
 
-import math
 from dataclasses import dataclass, field
-from time import perf_counter
 
 from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.model.model import Model, Result
@@ -29,15 +27,15 @@ class Query:
         self.nanoseconds = self.model.nanoseconds(self.batch, self.outputs)
 
     @property
-    def needs_compiling(self) -> bool:
-        return self.nanoseconds == math.inf
-
-    @property
     def waits(self) -> bool:
         """Whether it may block, however little work it is."""
         return self.model.tbe.plan.waits
 
-    def run(self, merged: Batch | None = None) -> tuple[Result, float]:
-        """The result for its batch, or for a `merged` one that includes it, and the seconds that the model took."""
-        start = perf_counter()
-        return self.model.run(merged or self.batch, self.outputs, self.embeddings), perf_counter() - start
+    def prepare(self) -> None:
+        """Compile all that it needs, and work out its cost afresh."""
+        self.model.prepare(self.batch, self.outputs)
+        self.estimate()
+
+    def run(self, merged: Batch | None = None) -> Result:
+        """For its batch, or for a `merged` one that includes it."""
+        return self.model.run(merged or self.batch, self.outputs, self.embeddings)

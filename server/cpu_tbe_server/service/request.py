@@ -12,11 +12,13 @@ from typing import TypeAlias, TypeVar, TypeVarTuple
 from cpu_tbe.errors import Error, unknown
 from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
+from cpu_tbe.system.stages import OTHER, WAITING, Clock, current_clock
 from cpu_tbe_server.errors import Internal, Overloaded, UnknownModel
 from cpu_tbe_server.service.admission import Threads
 from cpu_tbe_server.service.freeing import freeing_in_pieces
 from cpu_tbe_server.service.service import ServedModel, Service
 from cpu_tbe_server.service.settings import MEDIUM_BYTES, SMALL_BODY_BYTES, SMALL_BYTES
+from cpu_tbe_server.service.tracing import Headers, request_id, trace_fields, trace_headers
 
 Body: TypeAlias = bytes | bytearray | memoryview
 T = TypeVar("T")
@@ -33,15 +35,20 @@ class Request:
     _entered: float | None = None  # when it joined the queue, while it is there
     _has_waited_for: Threads | None = None
     _drop: Callable[[Error], None] | None = None  # set while it waits for its caller
-    _moved_bytes = 0
+    _moved_bytes = _body_bytes = 0
+    samples = ids = 0  # of its batch, for the log
     _timed_out = _is_bulk = _to_canary = False
 
-    def __init__(self, service: Service, route: str, is_write: bool) -> None:
-        self.service, self.limits = service, service.settings.limits
+    def __init__(self, service: Service, route: str, is_write: bool, headers: Headers | None = None) -> None:
+        """In the task that will serve it, which is where `mark` then finds its clock."""
+        self.clock = Clock()
+        current_clock.set(self.clock)
+        self.service, self.limits, self.headers = service, service.settings.limits, headers or {}
+        self.id = request_id(self.headers)
         self._lanes = service.write_lanes if is_write else service.read_lanes
         self.lane = self._lanes[SMALL]
         self.body: Body = b""
-        self._route, self._is_write, self._started = route, is_write, perf_counter()
+        self._route, self._is_write = route, is_write
         self._model_name, self._reserved_bytes = "", 0
 
     def select_model(self, name: str, version: str | None, label: str | None = None) -> None:
@@ -100,7 +107,7 @@ class Request:
             queue.refuse_if_full()
             queue.check_wait(arrived := arrived - seconds_unread())
         queue.enter()
-        self._entered = arrived
+        self._entered, self._body_bytes = arrived, len(self.body)
 
     def leave(self) -> None:
         self.lane.queue.leave(served=not self._timed_out)
@@ -127,7 +134,7 @@ class Request:
         self._is_bulk = self.size_class > SMALL
         if turn := self.service.loop_budget.turn(nanoseconds, self._is_bulk):
             await turn
-            self._check_wait()
+            self.check_wait()
 
     def spend_on_loop(self, nanoseconds: float) -> None:
         """For work that `wait_for_loop` did not foresee."""
@@ -137,16 +144,25 @@ class Request:
         return self.run_in(self.lane.threads, lambda: function(*arguments))
 
     def run_in(self, threads: Threads, step: Callable[[], T]) -> Awaitable[T]:
+        """The step goes on in the present stage. The time until it starts, and after it ends, counts as waiting."""
         is_first, self._has_waited_for = threads is not self._has_waited_for, threads
+        clock, stage = self.clock, self.clock.stage
+        clock.mark(WAITING)
 
         def unless_late() -> T:
             if is_first:
-                self._check_wait()
-            return freeing_in_pieces(step)
+                self.check_wait()
+            current_clock.set(clock)
+            clock.mark(stage)
+            try:
+                return freeing_in_pieces(step)
+            finally:
+                clock.mark(WAITING)
 
-        return threads.run(self._entered or self._started, unless_late)
+        return threads.run(self._entered or clock.started, unless_late)
 
-    def _check_wait(self) -> None:
+    def check_wait(self) -> None:
+        """When its turn has come."""
         if self._entered:
             self._timed_out = True
             self.lane.queue.check_wait(self._entered)
@@ -159,23 +175,38 @@ class Request:
         elif isinstance(cause, MemoryError):
             error = NotEnoughMemory("the server has too little memory for this request")
         else:
-            _log.error("request failed", exc_info=cause, extra={"fields": {"route": self._route}})
+            fields = {"route": self._route, "id": self.id.decode()}
+            _log.error("request failed", exc_info=cause, extra={"fields": fields})
             error = Internal("the server failed; its log has the details")
         cause.__traceback__ = cause.__context__ = None  # their frames hold the body and the model, in a cycle
         return error
 
-    def record(self, status: int, error_code: str | None, client: tuple[str, int] | None) -> None:
-        """Count the request and log it. Only our own names are logged, never anything that the caller wrote."""
-        seconds = perf_counter() - self._started
-        self.service.metrics.count_request(self._model_name, self._route, status, error_code, seconds)
+    def record(self, status: int, error_code: str | None, reply_bytes: int) -> tuple[tuple[bytes, bytes], ...]:
+        """Count the request and log it, with none of its values. Returns the headers that explain it."""
+        service, clock, route = self.service, self.clock, self._route
+        seconds = clock.mark(OTHER) - clock.started
+        service.metrics.count_request(self._model_name, route, status, error_code, seconds, clock.seconds)
         if self._to_canary:
-            self.served.metrics.count_canary_request(self._route, status, seconds)
-        # A refresh, roll-back or export is logged even without --access-log. Updates are too frequent for that.
-        if self.service.settings.access_log or (self._is_write and not error_code and self._route != "update"):
-            fields = {"route": self._route, "model": self._model_name, "status": status, "ms": round(seconds * 1e3, 3)}
-            fields |= {"client": client[0]} if client else {}
-            fields |= {"canary": True} if self._to_canary else {}
-            _log.info("request", extra={"fields": fields | ({"code": error_code} if error_code else {})})
+            self.served.metrics.count_canary_request(route, status, seconds)
+        # A refresh, roll-back or export is always logged, and may take long. Updates are too frequent for that.
+        is_event = self._is_write and not error_code and route != "update"
+        is_slow = not is_event and 0 < service.settings.slow_request <= seconds
+        if is_event or is_slow or service.settings.access_log:
+            fields = {"route": route, "model": self._model_name, "status": status, "ms": round(seconds * 1e3, 3)}
+            more = {"code": error_code, "client": self.caller(), "canary": self._to_canary, "samples": self.samples}
+            more |= {"ids": self.ids, "body_bytes": self._body_bytes, "reply_bytes": reply_bytes}
+            fields |= {name: value for name, value in more.items() if value} | trace_fields(
+                self.id, self.headers, clock
+            )
+            if is_slow:
+                service.slow_log.write(fields)
+            if is_event or service.settings.access_log:
+                _log.info("request", extra={"fields": fields})
+        return trace_headers(self.id, clock, seconds)
+
+    def caller(self) -> str | None:
+        """Its address, where the transport knows it."""
+        return None
 
     def close(self) -> None:
         if self._drop:

@@ -7,13 +7,13 @@ from cpu_tbe.live.interface import LiveModel, Serving
 from cpu_tbe_server.errors import UnknownVersion
 from cpu_tbe_server.service.access import Access
 from cpu_tbe_server.service.admission import Lane, RequestQueue, Room, Threads
-from cpu_tbe_server.service.compiling import Compiler
 from cpu_tbe_server.service.health import Health
 from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.merging import Merger
 from cpu_tbe_server.service.metrics import Metrics, ModelMetrics
 from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.settings import MEDIUM_BYTES, SMALL_BYTES, Limits, Settings
+from cpu_tbe_server.service.tracing import SlowLog
 
 STABLE, CANARY = "stable", "canary"  # the labels of the current snapshot, and of the one beside it
 _TRANSFERS = 32  # that have room beside a full queue
@@ -50,10 +50,12 @@ class Service:
 
     def __init__(self, models: Mapping[str, LiveModel], settings: Settings, peers: Peers | None = None) -> None:
         self.settings, limits, peers = settings, settings.limits, peers or Peers()
-        self.access, self.loop_budget = Access(settings), LoopBudget()
+        self.access, self.loop_budget, self.slow_log = Access(settings), LoopBudget(), SlowLog()
         self.metrics, self.health = Metrics(models, peers), Health(models, peers)
         self.models = {name: ServedModel(name, live, self.metrics) for name, live in models.items()}
-        self.compiler = Compiler(limits.max_queue)
+        # A kind of request that a model has not seen waits here, where it holds up no other kind.
+        self.compiler = Threads(1)
+        self.compiler_queue = RequestQueue("requests with a program to be compiled", limits.max_queue)
         # Room for a request of the largest size, compressed and not.
         read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
         write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)

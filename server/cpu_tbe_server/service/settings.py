@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from cpu_tbe.errors import InvalidInput, shown
@@ -60,10 +61,18 @@ class Settings:
     json_logs: bool = True
     log_level: str = "info"
     access_log: bool = False
+    slow_request: float = 0.25  # seconds, from which a request is logged; 0 logs none
     drain_timeout: int = 25
     grpc_port: int | None = None
-    allowed_hosts: frozenset[str] = frozenset()  # other names of a loopback server, and sites that may read it
+    allowed_hosts: frozenset[str] = frozenset()  # other names of this server, and sites that may read it
     searchable: frozenset[str] = frozenset()  # keyed tables whose keys readers may find, beside those of `index`
+
+    @cached_property
+    def is_on_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    def address(self, port: int | None) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
     def __post_init__(self) -> None:
         for variable, token in ((WRITE_TOKEN_VARIABLE, self.write_token), (READ_TOKEN_VARIABLE, self.read_token)):

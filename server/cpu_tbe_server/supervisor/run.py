@@ -47,8 +47,9 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
         host, port = listener.getsockname()[:2]  # access depends on the address, not on what a name suggests
         settings = dataclasses.replace(settings, host=host, port=port)
         if settings.grpc_port is not None:
-            held = stack.enter_context(hold_port(listener, settings.grpc_port))
-            settings = dataclasses.replace(settings, grpc_port=held.getsockname()[1])
+            settings = dataclasses.replace(
+                settings, grpc_port=stack.enter_context(hold_port(listener, settings.grpc_port))
+            )
         listen = functools.partial(_listen, listener, [model.name for model in models], settings)
         if settings.workers == 1:
             live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
@@ -123,9 +124,6 @@ def _listen(listener: socket.socket, names: list[str], settings: Settings) -> No
     listener.listen(_BACKLOG)
     if why := Access(settings).why_no_writes:
         _log.warning(why)
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url = f"{'https' if settings.tls else 'http'}://{host}:{settings.port}"
-    fields = {"url": url, "models": names, "workers": settings.workers}
-    _log.info(
-        "ready", extra={"fields": fields | ({"grpc": f"{host}:{settings.grpc_port}"} if settings.grpc_port else {})}
-    )
+    url = f"{'https' if settings.tls else 'http'}://{settings.address(settings.port)}"
+    grpc = {"grpc": settings.address(settings.grpc_port)} if settings.grpc_port else {}
+    _log.info("ready", extra={"fields": {"url": url, "models": names, "workers": settings.workers, **grpc}})

@@ -53,12 +53,12 @@ async def standard_health(request: Request, message: Any) -> bytes:
 async def model_ready(request: Request, message: Any) -> bytes:
     with contextlib.suppress(UnknownModel, UnknownVersion, Unhealthy):
         request.select_model(message.name, message.version or None)
-        return encode("Flag", value=answers.model_ready(request).ready)
+        return encode("Flag", value=(await answers.model_ready(request)).ready)
     return encode("Flag", value=False)
 
 
-async def server_metadata(_request: Request, _message: None) -> bytes:
-    return encode("ServerMetadata", **to_builtins(answers.server_metadata()))
+async def server_metadata(request: Request, _message: None) -> bytes:
+    return encode("ServerMetadata", **to_builtins(answers.server_metadata(request)))
 
 
 async def model_metadata(request: Request, _message: Any) -> bytes:
@@ -93,8 +93,8 @@ def repository_load(request: Request, message: Any) -> bytes:
     return encode("Empty")
 
 
-async def repository_unload(_request: Request, _message: None) -> bytes:
-    answers.repository_unload()
+async def repository_unload(request: Request, _message: None) -> bytes:
+    answers.repository_unload(request)
 
 
 _INFERENCE, _READ, _WRITE = "/inference.GRPCInferenceService", Permission.READ, Permission.WRITE

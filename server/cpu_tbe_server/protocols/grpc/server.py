@@ -7,7 +7,7 @@ import grpc
 
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe_server.protocols.grpc.calls import Calls
-from cpu_tbe_server.protocols.grpc.methods import METHODS, STREAM_INFER_PATH, Method
+from cpu_tbe_server.protocols.grpc.intake import MAX_PENDING_CALLS
 from cpu_tbe_server.service.service import Service
 from cpu_tbe_server.service.settings import Settings, Tls
 
@@ -15,21 +15,6 @@ MAX_CALLS_PER_CONNECTION = 256
 _MAX_METADATA_BYTES = 16 * 1024
 _IDLE_SECONDS, _PING_SECONDS = 600, 30
 _LARGEST_OPTION = 2**31 - 1
-
-
-class _Router(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, calls: Calls) -> None:
-        def handler(method: Method) -> Any:
-            async def answer(_messages: object, context: Any) -> bytes:
-                return await calls.unary(method, context)
-
-            return grpc.stream_unary_rpc_method_handler(answer)
-
-        self._handlers = {path: handler(method) for path, method in METHODS.items()}
-        self._handlers[STREAM_INFER_PATH] = grpc.stream_stream_rpc_method_handler(calls.stream_infer)
-
-    def service(self, call: Any) -> Any:
-        return self._handlers.get(call.method)
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
@@ -46,7 +31,10 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         "keepalive_timeout_ms": 1000 * limits.transfer_timeout,
         "server_handshake_timeout_ms": 1000 * limits.transfer_timeout,
         "so_reuseport": 1,  # each worker listens, and the kernel shares the connections among them
-        "enable_channelz": 0,
+        "server.max_pending_requests": MAX_PENDING_CALLS,
+        "server.max_pending_requests_hard_limit": MAX_PENDING_CALLS,
+        "enable_channelz": 1,  # only for its count of calls
+        "max_channel_trace_event_memory_per_node": 0,
     }
     return [(f"grpc.{name}", int(min(value, _LARGEST_OPTION))) for name, value in options.items()]
 
@@ -71,10 +59,8 @@ async def start(service: Service) -> Any:
     """Returns the server, listening. `settings.host` is numeric by now, so no name is looked up."""
     settings = service.settings
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-    server = grpc.aio.server(handlers=[_Router(Calls(service))], options=_options(settings))
-    address = (
-        f"[{settings.host}]:{settings.grpc_port}" if ":" in settings.host else f"{settings.host}:{settings.grpc_port}"
-    )
+    server = grpc.aio.server(handlers=[Calls(service)], options=_options(settings))
+    address = settings.address(settings.grpc_port)
     try:
         if settings.tls:
             server.add_secure_port(address, _credentials(settings.tls))

@@ -3,16 +3,16 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from cpu_tbe.system.stages import OTHER
 from cpu_tbe_server.errors import Forbidden, TooLarge
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.connection import NANOSECONDS_PER_BYTE, Connection
 from cpu_tbe_server.protocols.http.errors import HttpError
-from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
 from cpu_tbe_server.protocols.http.sites import check_site, is_local
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import LARGE, Body
@@ -37,8 +37,8 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, path, error_code = self._route, scope["path_params"], None
-        request, headers = HttpRequest(self._service, self._label, self._is_write), dict(scope["headers"])
-        request.headers, request.query_string = headers, scope["query_string"]
+        request = HttpRequest(self._service, self._label, self._is_write, headers := dict(scope["headers"]))
+        request.scope = scope
         if scope["http_version"] == "1.0":  # which is all that gives away an nginx with its default settings
             headers[b"via"] = b"1.0"
         connection: Connection = scope["state"]["connection"]
@@ -49,6 +49,7 @@ class Endpoint:
                     request.select_model(path["name"], path.get("version"), path.get("label"))
                 is_post = route.method == "POST"
                 reply = await (self._post(request, receive, connection) if is_post else self._handler(request))
+                reply = reply if type(reply) is Reply else json_reply(reply)
                 if len(reply.body) > _BUFFERED_BYTES:
                     request.hold_only(len(reply.body))
             except Exception as error:
@@ -56,7 +57,7 @@ class Endpoint:
                 reply, error_code = error_reply(error), error.code
                 if b"expect" in headers:  # the body may never come, and the next request would be taken for it
                     reply.headers += ((b"connection", b"close"),)
-            request.record(reply.status, error_code, scope.get("client"))
+            reply.headers += request.record(reply.status, error_code, len(reply.body))
             if len(reply.body) > _BUFFERED_BYTES or connection.is_sending():
                 await _send_in_pieces(request, reply, send, connection)
             else:
@@ -67,7 +68,7 @@ class Endpoint:
     def _check_access(self, request: HttpRequest) -> None:
         access, authorization = self._service.access, request.headers.get(b"authorization", b"")
         if self._checks_site and not (authorization and access.has_write_token(authorization)):
-            check_site(request.headers, self._service.settings)
+            check_site(self._route.method, request.headers, self._service.settings)
         if self._is_read:
             access.check_read(authorization)
         elif self._is_write:
@@ -75,7 +76,7 @@ class Endpoint:
         if self._lists_keys and not request.may_list_keys():
             raise Forbidden(f"this route lists a table's keys, so it needs the server's {WRITE_TOKEN_VARIABLE}")
 
-    async def _post(self, request: HttpRequest, receive: Receive, connection: Connection) -> Reply:
+    async def _post(self, request: HttpRequest, receive: Receive, connection: Connection) -> Any:
         """A request enters the queue only once its body has arrived, so slow senders cannot fill the queue."""
         size = int(request.headers.get(b"content-length", 0))
         self._check_size(size)
@@ -118,13 +119,17 @@ class Endpoint:
         return await request.in_thread(decompress, request.body, encoding, self._max_bytes, self._flag)
 
 
-def _as_async(route: Route) -> Callable[[HttpRequest], Awaitable[Reply]]:
-    handler: Callable[[HttpRequest], Any] = route.handler
-    if inspect.iscoroutinefunction(handler):
+def _as_async(route: Route) -> Callable[[HttpRequest], Awaitable[Any]]:
+    if inspect.iscoroutinefunction(handler := route.handler):
         return handler
+
+    def answer(request: HttpRequest) -> Reply:
+        request.clock.mark(OTHER)
+        return reply if type(reply := handler(request)) is Reply else json_reply(reply)
+
     if route.method == "POST":
-        return lambda request: request.in_thread(handler, request)
-    return lambda request: request.service.status_threads.run(perf_counter(), partial(handler, request))
+        return lambda request: request.in_thread(answer, request)
+    return lambda request: request.run_in(request.service.status_threads, partial(answer, request))
 
 
 def _start_of(reply: Reply) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from starlette.types import Receive, Scope, Send
 from cpu_tbe.live.errors import Unavailable
 from cpu_tbe_server.protocols.http.accepting import HttpServer
 from cpu_tbe_server.protocols.http.endpoint import send_reply
-from cpu_tbe_server.protocols.http.routes import error_reply
+from cpu_tbe_server.protocols.http.routes import early_refusal
 from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.settings import Settings
 
 
-async def _refuse(_scope: Scope, _receive: Receive, send: Send) -> None:
-    reply = error_reply(Unavailable("no worker is running; the server is starting new ones"))
+async def _refuse(scope: Scope, _receive: Receive, send: Send) -> None:
+    reply = early_refusal(Unavailable("no worker is running; the server is starting new ones"), dict(scope["headers"]))
     reply.headers += ((b"connection", b"close"),)
     await send_reply(reply, send)
 

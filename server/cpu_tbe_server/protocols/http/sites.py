@@ -1,22 +1,23 @@
 """Who sent a request, by the headers that a web page cannot choose: `Host`, `Origin` and `Sec-Fetch-*`.
 
-A page can reach a loopback server through the user's browser, and can read the replies once it has pointed its own
-name at 127.0.0.1 (DNS rebinding).
+A page can reach any server that its visitor's browser can, and can read the replies once it has pointed its own name
+at that server's address (DNS rebinding). A container's published port or a tunnel is no different.
 """
 
 import functools
 import ipaddress
-from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from cpu_tbe.errors import shown
 from cpu_tbe_server.errors import Forbidden
 from cpu_tbe_server.service.settings import READ_TOKEN_VARIABLE, Settings, is_loopback
+from cpu_tbe_server.service.tracing import Headers
 
-Headers = Mapping[bytes, bytes]
+_PRIVATE_DOMAINS = (".svc", ".cluster.local", ".internal")  # in which no outsider can have a name
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip", b"via")
 
 
+@functools.lru_cache(16)
 def _name_and_port(url: bytes) -> tuple[str, int | None]:
     try:
         parts = urlsplit(url.decode("ascii"))
@@ -50,15 +51,20 @@ def is_local(headers: Headers) -> bool:
     )
 
 
-def check_site(headers: Headers, settings: Settings) -> None:
+def check_site(method: str, headers: Headers, settings: Settings) -> None:
     """Refuse what another site's page may have sent."""
     host, origin, site = headers.get(b"host", b"localhost"), headers.get(b"origin"), headers.get(b"sec-fetch-site")
     if not (is_ours := _cannot_be_rebound(host)):
         name, port = _name_and_port(b"//" + host)
         is_ours = name in settings.allowed_hosts
+        if not settings.is_on_loopback:
+            is_ours |= bool(name) and ("." not in name or name.endswith(_PRIVATE_DOMAINS))
         # A page can add a proxy's headers too, but its Host then has this server's own port.
-        is_direct = settings.port in ((port,) if port else (80, 443))
-        if not is_ours and (is_direct or not name or not _is_proxied(headers)):
+        elif not is_ours and (settings.port in ((port,) if port else (80, 443)) or not (name and _is_proxied(headers))):
+            raise _foreign("Host", host)
+        # A page's POST has its Origin, and over TLS, where no name can be rebound, each request has Sec-Fetch-Site.
+        # Its plain GET has neither. It has Accept-Encoding, which no page can remove.
+        if not is_ours and method != "POST" and site is None and b"accept-encoding" in headers:
             raise _foreign("Host", host)
     if origin is None:
         if site == b"cross-site" and headers.get(b"sec-fetch-mode") != b"navigate":

@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from cpu_tbe.errors import Error
 from cpu_tbe_server.protocols.http.errors import HttpError
-from cpu_tbe_server.protocols.http.routes import error_reply
+from cpu_tbe_server.protocols.http.routes import early_refusal
 
 
 class _CoalescingTransport:
@@ -138,7 +138,7 @@ class UvicornConnection(HttpToolsProtocol):
         if under_way or self.is_sending() or self.discarding or self.transport.is_closing():
             self.transport.abort()
         else:
-            reply = error_reply(error)
+            reply = early_refusal(error, dict(self.headers or ()))
             lines = [b"HTTP/1.1 %d %s" % (reply.status, HTTPStatus(reply.status).phrase.encode())]
             lines += [b"%s: %s" % header for header in reply.headers]
             lines += [b"content-length: %d" % len(reply.body), b"connection: close", b"", bytes(reply.body)]

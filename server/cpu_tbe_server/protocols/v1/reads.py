@@ -1,5 +1,7 @@
 """The routes that read a model from raw values."""
 
+from functools import partial
+
 from cpu_tbe.model.model import SCORE, Result
 from cpu_tbe.system.arrays import FLOAT32
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
@@ -11,7 +13,7 @@ from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
 
-ARROW_STREAM = "application/vnd.apache.arrow.stream"
+ARROW = ("application/vnd.apache.arrow.stream",)
 
 
 async def predict(request: HttpRequest) -> Reply:
@@ -54,19 +56,8 @@ def encode_embeddings(inference: Inference, result: Result) -> Reply:
     return json_reply(m.Embeddings(embeddings, snapshot=inference.snapshot, **inference.revision_fields(result)))
 
 
-_READ, _ARROW = Permission.READ, (ARROW_STREAM,)
+_route = partial(Route, "POST", binary_types=ARROW)
 ROUTES = at_each_version(
-    Route(
-        "POST",
-        f"{MODEL}:predict",
-        _READ,
-        predict,
-        m.Predictions,
-        m.PredictRequest,
-        examples.predict,
-        binary_types=_ARROW,
-    ),
-    Route(
-        "POST", f"{MODEL}:lookup", _READ, lookup, m.Embeddings, m.LookupRequest, examples.lookup, binary_types=_ARROW
-    ),
+    _route(f"{MODEL}:predict", Permission.READ, predict, m.Predictions, m.PredictRequest, examples.predict),
+    _route(f"{MODEL}:lookup", Permission.READ, lookup, m.Embeddings, m.LookupRequest, examples.lookup),
 )

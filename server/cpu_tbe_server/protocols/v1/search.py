@@ -1,7 +1,6 @@
 """The route that finds a table's best rows, for vectors or for raw columns."""
 
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
 import msgspec
@@ -21,7 +20,7 @@ from cpu_tbe_server.protocols.json_codec import json_floats
 from cpu_tbe_server.protocols.v1.bodies import USUAL_NANOSECONDS_PER_BYTE, read_columns
 from cpu_tbe_server.protocols.v1.messages import Matches, SearchRequest
 from cpu_tbe_server.protocols.v1.paths import MODEL, at_each_version
-from cpu_tbe_server.protocols.v1.reads import ARROW_STREAM
+from cpu_tbe_server.protocols.v1.reads import ARROW
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.inference import Inference
 from cpu_tbe_server.service.query import BYTES_PER_JSON_FLOAT, Query
@@ -47,11 +46,10 @@ class _SearchQuery(Query):
         """For the writers that are ahead of it."""
         return True
 
-    def run(self, merged: Batch | None = None) -> tuple[Result, float]:
-        start = perf_counter()
+    def run(self, merged: Batch | None = None) -> Result:
         queries = (self.batch, self.outputs[0]) if self.vectors is None else self.vectors
         self.found, result = self.model.run_search(self.search, queries)
-        return result, perf_counter() - start
+        return result
 
 
 async def search(request: HttpRequest) -> Reply:
@@ -131,14 +129,5 @@ def _example(model: Model) -> Any:
 
 
 ROUTES = at_each_version(
-    Route(
-        "POST",
-        f"{MODEL}:search",
-        Permission.READ,
-        search,
-        Matches,
-        SearchRequest,
-        _example,
-        binary_types=(ARROW_STREAM,),
-    )
+    Route("POST", f"{MODEL}:search", Permission.READ, search, Matches, SearchRequest, _example, binary_types=ARROW)
 )

@@ -11,7 +11,8 @@ from cpu_tbe.embedding.change import Change
 from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.live.interface import CanarySet, Checked, Exported, Refreshed, Resumed, RolledBack, Updated
 from cpu_tbe.snapshot.delta import read_delta
-from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
+from cpu_tbe.system.stages import OTHER, PARSING, mark
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Route
 from cpu_tbe_server.protocols.json_codec import decode_json, json_floats
 from cpu_tbe_server.protocols.v1 import examples
 from cpu_tbe_server.protocols.v1 import write_messages as m
@@ -22,35 +23,37 @@ from cpu_tbe_server.service.request import Body
 _ROWS, _UPDATE = Decoder(m.RowsRequest), Decoder(m.UpdateRequest)
 
 
-def rows(request: HttpRequest) -> Reply:
+def rows(request: HttpRequest) -> Any:
     """The row numbers, for an update, of a feature's raw ids."""
     message = decode_json(request.body, _ROWS, request.limits)
     request.limits.check_batch(0, len(message.values))
     model, snapshot = request.current()
     found = model.rows_for(message.feature, message.values)
     table = model.definition.inputs.features[message.feature].table
-    return json_reply(m.RowsReply(table, json_floats(found), snapshot, model.revision))
+    return m.RowsReply(table, json_floats(found), snapshot, model.revision)
 
 
-def update(request: HttpRequest) -> Reply:
+def update(request: HttpRequest) -> Any:
     """Write rows, keys and head weights, all or nothing, as one revision.
 
     Answers once they are on disk and served by every worker. The body is JSON or a delta file.
     With `producer` and `sequence`, sending it again is safe.
     """
+    mark(PARSING)
     change, options = parse_update(request)
-    return json_reply(request.served.live.update(change, **options))
+    mark(OTHER)
+    return request.served.live.update(change, **options)
 
 
-def check(request: HttpRequest) -> Reply:
+def check(request: HttpRequest) -> Any:
     """Refuse an update that a replica could not apply, and change nothing. Publishers to a stream ask this first."""
     change, _ = parse_update(request)
-    return json_reply(request.served.live.check(change))
+    return request.served.live.check(change)
 
 
 def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     """The change or a delta's bytes, and the producer, sequence and if_revision."""
-    options = _parse_update_options(request.query_string)
+    options = _parse_update_options(request.scope["query_string"])
     # A delta starts with a 64-bit length, and JSON has no zero byte, so no Content-Type can mislead.
     if b"\0" in bytes(request.body[:8]):
         if options.pop("allow_stale", None):
@@ -87,63 +90,40 @@ def _parse_update_options(query_string: bytes) -> dict[str, Any]:
     return options
 
 
-def refresh(request: HttpRequest) -> Reply:
-    """Swap in the newest snapshot, or the one named. Answers once it is serving."""
-    return json_reply(request.served.live.refresh(**_parse_arguments(request, m.RefreshRequest)))
+def _command(verb: str, request_type: type[m.Write], reply_type: type, doc: str, **more: Any) -> Route:
+    """The route that calls the live model's method of this name, with the fields of its body."""
+    decoder = Decoder(request_type)
+
+    def handler(request: HttpRequest) -> Any:
+        if request.scope["query_string"]:
+            raise InvalidInput("this route takes its options in the JSON body, not in the query")
+        arguments = msgspec.structs.asdict(decode_json(request.body, decoder, request.limits))
+        return getattr(request.served.live, verb)(**arguments)
+
+    handler.__doc__ = doc
+    return Route("POST", f"{MODEL}:{verb}", _WRITE, handler, reply_type, request_type, label=verb, **more)
 
 
-def load_canary(request: HttpRequest) -> Reply:
-    """Serve the newest snapshot, or the one named, beside the current one, at /labels/canary and /versions/N.
+_REFRESH = "Swap in the newest snapshot, or the one named. Answers once it is serving."
+_ROLLBACK = "Undo the updates after a revision, as a new revision."
+_LOAD_CANARY = """Serve the newest snapshot, or the one named, beside the current, at /labels/canary and /versions/N.
 
-    It is served as it is on disk. Updates go on to the current snapshot only, which is pinned if it is the older.
-    """
-    return json_reply(request.served.live.load_canary(**_parse_arguments(request, m.CanaryRequest)))
+It is served as it is on disk. Updates go on to the current snapshot only, which is pinned if it is the older."""
+_PROMOTE = """Refresh to the canary, without loading it again.
 
-
-def promote(request: HttpRequest) -> Reply:
-    """Refresh to the canary, without loading it again.
-
-    As in any refresh, the updates that its snapshot says it lacks are replayed, and the others are superseded.
-    """
-    return json_reply(request.served.live.promote(**_parse_arguments(request, m.PromoteRequest)))
-
-
-def drop_canary(request: HttpRequest) -> Reply:
-    """Stop serving the canary, and free its memory. The current snapshot stays pinned."""
-    return json_reply(request.served.live.drop_canary(**_parse_arguments(request, m.Write)))
-
-
-def rollback(request: HttpRequest) -> Reply:
-    """Undo the updates after a revision, as a new revision."""
-    return json_reply(request.served.live.rollback(**_parse_arguments(request, m.RollbackRequest)))
-
-
-def resume(request: HttpRequest) -> Reply:
-    """Let publishers go on after a roll-back."""
-    return json_reply(request.served.live.resume(**_parse_arguments(request, m.Write)))
-
-
-def export(request: HttpRequest) -> Reply:
-    """Write the live weights as a snapshot under the state folder."""
-    return json_reply(request.served.live.export(**_parse_arguments(request, m.Write)))
-
-
-def _parse_arguments(request: HttpRequest, kind: type[m.Write]) -> dict[str, Any]:
-    if request.query_string:
-        raise InvalidInput("this route takes its options in the JSON body, not in the query")
-    return msgspec.structs.asdict(decode_json(request.body, Decoder(kind), request.limits))
-
-
+As in any refresh, the updates that its snapshot says it lacks are replayed, and the others are superseded."""
 _READ, _WRITE = Permission.READ, Permission.WRITE
 ROUTES = [
     *at_each_version(Route("POST", f"{MODEL}:rows", _READ, rows, m.RowsReply, m.RowsRequest, examples.rows)),
     Route("POST", f"{MODEL}:update", _WRITE, update, Updated, m.UpdateRequest, examples.update, takes_deltas=True),
     Route("POST", f"{MODEL}:check", _WRITE, check, Checked, m.UpdateRequest, examples.update, takes_deltas=True),
-    Route("POST", f"{MODEL}:refresh", _WRITE, refresh, Refreshed, m.RefreshRequest),
-    Route("POST", f"{MODEL}:rollback", _WRITE, rollback, RolledBack, m.RollbackRequest, examples.rollback),
-    Route("POST", f"{MODEL}:resume", _WRITE, resume, Resumed, m.Write),
-    Route("POST", f"{MODEL}:export", _WRITE, export, Exported, m.Write),
-    Route("POST", f"{MODEL}:load_canary", _WRITE, load_canary, CanarySet, m.CanaryRequest),
-    Route("POST", f"{MODEL}:promote", _WRITE, promote, Refreshed, m.PromoteRequest),
-    Route("POST", f"{MODEL}:drop_canary", _WRITE, drop_canary, CanarySet, m.Write),
+    _command("refresh", m.RefreshRequest, Refreshed, _REFRESH),
+    _command("rollback", m.RollbackRequest, RolledBack, _ROLLBACK, example=examples.rollback),
+    _command("resume", m.Write, Resumed, "Let publishers go on after a roll-back."),
+    _command("export", m.Write, Exported, "Write the live weights as a snapshot under the state folder."),
+    _command("load_canary", m.CanaryRequest, CanarySet, _LOAD_CANARY),
+    _command("promote", m.PromoteRequest, Refreshed, _PROMOTE),
+    _command(
+        "drop_canary", m.Write, CanarySet, "Stop serving the canary, and free it. The current snapshot stays pinned."
+    ),
 ]

@@ -1,4 +1,4 @@
-"""What the protocol answers to all but an inference, over HTTP and gRPC alike."""
+"""What the protocol answers to all but an inference, over HTTP and gRPC alike. Docstrings go into /docs."""
 
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -16,11 +16,13 @@ _EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", 
 _PLATFORM = "cpu_tbe"
 
 
-def server_metadata() -> m.ServerMetadata:
+def server_metadata(_request: Request) -> m.ServerMetadata:
+    """The server's name, version and protocol extensions."""
     return m.ServerMetadata("cpu-tbe", cpu_tbe.__version__, _EXTENSIONS)
 
 
-def model_ready(request: Request) -> m.ModelReady:
+async def model_ready(request: Request) -> m.ModelReady:
+    """Whether this model, or this version of it, is being served."""
     request.current()  # refuses any other version
     if why := request.service.health.why_not_ready(request.served.name):
         raise Unhealthy(why)
@@ -28,6 +30,7 @@ def model_ready(request: Request) -> m.ModelReady:
 
 
 def model_metadata(request: Request) -> m.ModelMetadata:
+    """The model's input and output tensors."""
     signature = signature_of(request.current().model)
     versions = list(map(str, request.served.numbers()))
     return m.ModelMetadata(request.served.name, versions, _PLATFORM, signature.listed_inputs, signature.listed_outputs)
@@ -38,7 +41,7 @@ def _config_type(datatype: str) -> str:
 
 
 def model_config(request: Request) -> dict[str, Any]:
-    """As Triton's ModelConfig. Values and offsets have no batch axis, so `max_batch_size` is 0."""
+    """The same as Triton's ModelConfig. Values and offsets have no batch axis, so `max_batch_size` is 0."""
     signature = signature_of(request.current().model)
     inputs, outputs = (
         [{"name": tensor.name, "data_type": _config_type(tensor.datatype), "dims": tensor.shape} for tensor in tensors]
@@ -49,11 +52,13 @@ def model_config(request: Request) -> dict[str, Any]:
 
 
 def all_statistics(request: Request) -> m.Statistics:
+    """Counts and times for every model, since the server started."""
     snapshots = {name: served.live.current().snapshot for name, served in request.service.models.items()}
     return statistics(request.service.metrics, snapshots)
 
 
 def model_statistics(request: Request) -> m.Statistics:
+    """Counts and times for one model, since the server started."""
     return statistics(request.service.metrics, {request.served.name: request.current().snapshot})
 
 
@@ -73,5 +78,6 @@ def repository_load(request: Request, parameters: Iterable[str]) -> Refreshed:
     return request.served.live.refresh()
 
 
-def repository_unload() -> NoReturn:
+def repository_unload(_request: Request) -> NoReturn:
+    """Always refused: the server's models are fixed at its start."""
     raise Unsupported("a model cannot be unloaded; restart the server without it")

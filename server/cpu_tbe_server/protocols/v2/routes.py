@@ -10,7 +10,7 @@ from cpu_tbe.live.interface import Refreshed
 from cpu_tbe.model.model import Model, Result
 from cpu_tbe.system.arrays import UINT8
 from cpu_tbe_server.errors import Unhealthy
-from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply, Route, json_reply
+from cpu_tbe_server.protocols.http.routes import ErrorReply, HttpRequest, Reply, Route
 from cpu_tbe_server.protocols.json_codec import decode_json, encode_json, join_bytes, json_floats
 from cpu_tbe_server.protocols.v2 import answers
 from cpu_tbe_server.protocols.v2 import messages as m
@@ -77,83 +77,48 @@ def encode_infer(inference: Inference, result: Result, layout: Layout, name: str
     return Reply(join_bytes([text, *binary]), (_BINARY, (_JSON_LENGTH, b"%d" % len(text)))) if binary else Reply(text)
 
 
-async def server_metadata(_request: HttpRequest) -> Reply:
-    """The server's name, version and protocol extensions."""
-    return json_reply(answers.server_metadata())
-
-
-async def health(request: HttpRequest) -> Reply:
+async def health(request: HttpRequest) -> m.Health:
     """Needs no token and never queues. The server listens only once every model is loaded and compiled."""
     if why := request.service.health.why_not_ready():
         raise Unhealthy(why)
-    return json_reply(m.Health(live=True, ready=True))
+    return m.Health(live=True, ready=True)
 
 
-async def live(request: HttpRequest) -> Reply:
+async def live(request: HttpRequest) -> m.Health:
     """Needs no token and never queues. It fails only where a restart would help."""
     if why := request.service.health.why_not_live():
         raise Unhealthy(why)
-    return json_reply(m.Health(live=True, ready=not request.service.health.why_not_ready()))
+    return m.Health(live=True, ready=not request.service.health.why_not_ready())
 
 
-async def model_ready(request: HttpRequest) -> Reply:
-    """Whether this model, or this version of it, is being served."""
-    return json_reply(answers.model_ready(request))
-
-
-async def model_metadata(request: HttpRequest) -> Reply:
-    """The model's input and output tensors."""
-    return json_reply(answers.model_metadata(request))
-
-
-async def model_config(request: HttpRequest) -> Reply:
-    """The same as Triton's ModelConfig."""
-    return json_reply(answers.model_config(request))
-
-
-def all_statistics(request: HttpRequest) -> Reply:
-    """Counts and times for every model, since the server started."""
-    return json_reply(answers.all_statistics(request))
-
-
-def model_statistics(request: HttpRequest) -> Reply:
-    """Counts and times for one model, since the server started."""
-    return json_reply(answers.model_statistics(request))
-
-
-def repository_index(request: HttpRequest) -> Reply:
+def repository_index(request: HttpRequest) -> list[m.IndexEntry]:
     """Every snapshot of every model. Only those being served are READY."""
-    return json_reply(answers.repository_index(request, decode_json(request.body, _INDEX, request.limits).ready))
+    return answers.repository_index(request, decode_json(request.body, _INDEX, request.limits).ready)
 
 
-def repository_load(request: HttpRequest) -> Reply:
+def repository_load(request: HttpRequest) -> Refreshed:
     """Refresh the model to its newest snapshot."""
     parameters = decode_json(request.body, _LOAD, request.limits).parameters
-    return json_reply(answers.repository_load(request, parameters or ()))
-
-
-async def repository_unload(_request: HttpRequest) -> Reply:
-    """Always refused: the server's models are fixed at its start."""
-    answers.repository_unload()
+    return answers.repository_load(request, parameters or ())
 
 
 _MODEL, _READ, _WRITE = "/v2/models/{name}", Permission.READ, Permission.WRITE
 _MODEL_ROUTES = [
     Route("POST", f"{_MODEL}/infer", _READ, infer, m.InferReply, m.InferRequest, example_request),
-    Route("GET", _MODEL, _READ, model_metadata, m.ModelMetadata),
-    Route("GET", f"{_MODEL}/ready", _READ, model_ready, m.ModelReady),
-    Route("GET", f"{_MODEL}/config", _READ, model_config, dict[str, Any]),
-    Route("GET", f"{_MODEL}/stats", _READ, model_statistics, m.Statistics),
+    Route("GET", _MODEL, _READ, answers.model_metadata, m.ModelMetadata),
+    Route("GET", f"{_MODEL}/ready", _READ, answers.model_ready, m.ModelReady),
+    Route("GET", f"{_MODEL}/config", _READ, answers.model_config, dict[str, Any]),
+    Route("GET", f"{_MODEL}/stats", _READ, answers.model_statistics, m.Statistics),
 ]
 ROUTES = [
-    Route("GET", "/v2", _READ, server_metadata, m.ServerMetadata),
+    Route("GET", "/v2", _READ, answers.server_metadata, m.ServerMetadata),
     Route("GET", "/v2/health/live", Permission.OPEN, live, m.Health, label="health"),
     Route("GET", "/v2/health/ready", Permission.OPEN, health, m.Health),
-    Route("GET", "/v2/models/stats", _READ, all_statistics, m.Statistics),
+    Route("GET", "/v2/models/stats", _READ, answers.all_statistics, m.Statistics),
     *_MODEL_ROUTES,
     *(dataclasses.replace(r, path=r.path.replace(_MODEL, _MODEL + "/versions/{version}")) for r in _MODEL_ROUTES),
     dataclasses.replace(_MODEL_ROUTES[0], path=_MODEL + "/labels/{label}/infer"),
     Route("POST", "/v2/repository/index", _READ, repository_index, list[m.IndexEntry], m.IndexRequest),
     Route("POST", "/v2/repository/models/{name}/load", _WRITE, repository_load, Refreshed, m.LoadRequest),
-    Route("POST", "/v2/repository/models/{name}/unload", _WRITE, repository_unload, ErrorReply),
+    Route("POST", "/v2/repository/models/{name}/unload", _WRITE, answers.repository_unload, ErrorReply),
 ]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from cpu_tbe_server.protocols.v2.messages import Statistics
-from cpu_tbe_server.service.metrics import STAGES, Metrics
+from cpu_tbe_server.service.metrics import TRITON_STAGES, Metrics
 
 _INFERENCE_ROUTES = ("predict", "lookup", "infer")
 
@@ -27,7 +27,7 @@ def statistics(metrics: Metrics, snapshots: dict[str, int]) -> Statistics:
             part: {"count": total("request_seconds_count", part), "ns": total("request_seconds_sum", part, 1e9)}
             for part in ("success", "fail")
         }
-        for stage in STAGES:
+        for stage in TRITON_STAGES:
             times[stage] = {"count": total("batch_size_count"), "ns": total("stage_seconds_total", stage, 1e9)}
         return {
             "name": name,

@@ -1,0 +1,79 @@
+"""Taking calls from gRPC's library before working on any.
+
+The library hands over one call at a time, each after some iterations of the event loop. Work makes iterations long, so
+under overload calls would wait in the library, where no limit of ours sees them. Work is therefore held back while
+calls keep coming. They then wait in our queue, which refuses what it cannot serve in time, and they can be merged.
+"""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Callable
+
+from grpc._cython.cygrpc import channelz_get_servers  # the call behind the package grpcio-channelz
+
+MAX_PENDING_CALLS = 1024  # in the library, which cancels any more
+_RELEASED_AT_ONCE = 8
+_TICK_SECONDS, _MOST_TICKS = 0.002, 25  # work is held for at most so many ticks in a row
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._taken = 0
+        self._settled = 0  # the number of the latest call to have had an answer from the library
+        self._held = deque[asyncio.Future[None]]()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take(self) -> int:
+        """A call has been handed over. Returns its number."""
+        self._taken += 1
+        return self._taken
+
+    def settle(self, number: int) -> None:
+        """Its message has come, or its refusal has gone. Any call that waited behind it is handed over by then."""
+        if number > self._settled:
+            self._settled = number
+            self._loop.call_soon(self._release_if_idle)
+
+    def turn(self) -> asyncio.Future[None]:
+        """Done once a call may be worked on."""
+        self._held.append(future := self._loop.create_future())
+        self._timer = self._timer or self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, 1)
+        return future
+
+    def _release_if_idle(self) -> None:
+        if self._settled == self._taken:
+            self._release()
+
+    def _tick(self, taken_before: int, ticks: int) -> None:
+        """Neither a slow sender nor an endless flood may hold the others for long."""
+        if self._taken == taken_before or ticks == _MOST_TICKS:
+            self._release()
+        else:
+            self._timer = self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, ticks + 1)
+
+    def _release(self) -> None:
+        for _ in range(min(len(self._held), _RELEASED_AT_ONCE)):
+            if not (future := self._held.popleft()).cancelled():
+                future.set_result(None)
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._held:
+            self._timer = self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, 1)
+            self._loop.call_soon(self._release_if_idle)
+
+    async def count_lost(self, count: Callable[[int], None]) -> None:
+        """For ever, the calls that were cancelled before they were handed over, by their callers or by the library."""
+        lost = 0
+        while True:
+            await asyncio.sleep(1)
+            started = sum(int(s["data"].get("callsStarted", 0)) for s in json.loads(channelz_get_servers(0))["server"])
+            for _ in range(5):  # in which those that still wait begin to come
+                await asyncio.sleep(_TICK_SECONDS)
+            await self.turn()
+            missing = started - self._taken - (0 if self._settled == self._taken else MAX_PENDING_CALLS)
+            if missing > lost:
+                count(missing - lost)
+                lost = missing
