@@ -1,11 +1,12 @@
 """A graph, ready to run: it plans a program for each kind of request when it first sees one."""
 
+import contextlib
 import itertools
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import msgspec
@@ -32,6 +33,7 @@ from cpu_tbe.system.arrays import Array
 
 MAX_PROGRAM_BYTES = 64 << 20  # past it, those that have gone unused for longest are dropped
 MAX_ATTENDED_LENGTH = 16_384  # where the work grows with its square
+_SETS_OF_OUTPUTS = 16  # that stay ready for a new `context`
 
 
 class HeadGraph(NamedTuple):
@@ -70,14 +72,38 @@ def traced(graph: Graph, tensors: Mapping[str, Array]) -> Trace:
     return trace(graph, tensors, copies=True)
 
 
-def _planned(
-    graph: Graph, roots: Sequence[Value], shared: frozenset[str | int], lengths: Mapping[Symbol, Size], plain: bool
-) -> list[Value]:
-    try:
-        *_, (_, values) = passes.run_passes(passes.for_one_kind(graph, shared, lengths, plain), roots)
-    except Refused:  # some query has no key in any row
-        *_, (_, values) = passes.run_passes(passes.for_one_kind(graph, shared, lengths, plain=True), roots)
+def _after(chosen: Mapping[str, passes.Pass], roots: Sequence[Value]) -> list[Value]:
+    *_, (_, values) = passes.run_passes(chosen, roots)
     return values
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """Some of a graph's outputs, with the part of their plans that no `context` changes."""
+
+    graph: Graph
+    roots: Sequence[Value]
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        order = in_order(keep_needed(self.roots, trims=False), is_fixed)
+        names = {value.op.name for value in order if isinstance(value.op, Read)}
+        lengths = {symbol.name for value in order for symbol in value.symbols if symbol.kind == "length"}
+        for input in sorted(self.graph.inputs, key=lambda input: input.name not in names):
+            names |= {input.name} if lengths.intersection(input.shape) else set()
+            lengths -= {*input.shape} if input.name in names else set()
+        return [input for input in self.graph.inputs if input.name in names]
+
+    @cached_property
+    def _masked(self) -> list[Value]:
+        return _after(passes.for_some_outputs(plain=False), self.roots)
+
+    def plan(self, shared: frozenset[str | int], lengths: Mapping[Symbol, Size], plain: bool) -> list[Value]:
+        if not plain:
+            with contextlib.suppress(Refused):  # no row would pass the fast plan's checks
+                return _after(passes.for_one_kind(self.graph, shared, lengths, plain=False), self._masked)
+        every = passes.for_some_outputs(plain=True) | passes.for_one_kind(self.graph, shared, lengths, plain=True)
+        return _after(every, self.roots)
 
 
 class _Compiled:
@@ -85,8 +111,9 @@ class _Compiled:
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Array], no_row: frozenset[str]) -> None:
         self.trace = traced(graph, tensors)
-        *_, (_, values) = passes.run_passes(passes.for_every_request(graph, no_row), list(self.trace.outputs.values()))
-        self.outputs = dict(zip(self.trace.outputs, values, strict=True))
+        values = _after(passes.for_every_request(graph, no_row), list(self.trace.outputs.values()))
+        self.outputs = outputs = dict(zip(self.trace.outputs, values, strict=True))
+        self.some = lru_cache(_SETS_OF_OUTPUTS)(lambda names: _Outputs(graph, [outputs[name] for name in names]))
         self.programs: dict[RequestKind, Program] = {}
         self.listing, self.uses = threading.Lock(), itertools.count()
 
@@ -160,14 +187,7 @@ class Network:
 
     def inputs_for(self, outputs: Sequence[str]) -> list[Input]:
         """Those whose values or lengths the outputs depend on."""
-        plain = keep_needed([self._compiled.outputs[name] for name in outputs], trims=False)
-        order = in_order(plain, is_fixed)
-        names = {value.op.name for value in order if isinstance(value.op, Read)}
-        lengths = {symbol.name for value in order for symbol in value.symbols if symbol.kind == "length"}
-        for input in sorted(self.graph.inputs, key=lambda input: input.name not in names):
-            names |= {input.name} if lengths.intersection(input.shape) else set()
-            lengths -= {*input.shape} if input.name in names else set()
-        return [input for input in self.graph.inputs if input.name in names]
+        return self._compiled.some(tuple(outputs)).inputs
 
     def compiled(self, request: RequestKind) -> Program | None:
         return self._compiled.programs.get(request)
@@ -211,9 +231,7 @@ class Network:
             first, per_row = firsts.get(str(input.feature), (0, 0))
             given.append(Given(input, input.feature in shared, column, first, per_row, length))
         changed = {symbol: lengths[name].size for name, symbol in self.trace.lengths.items()}
-        plan = partial(
-            _planned, self.graph, [self._compiled.outputs[name] for name in request.outputs], shared, changed
-        )
+        plan = partial(self._compiled.some(request.outputs).plan, shared, changed)
         names = [*((True, name) for name in sources.pooled), *((False, name) for name in sources.tables)]
         return Program(request.outputs, plan, given, {name: number for number, name in enumerate(names)}, bags[0])
 

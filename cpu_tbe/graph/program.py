@@ -8,6 +8,7 @@ from typing import Protocol, cast
 import msgspec
 import numpy as np
 
+from cpu_tbe.codegen.jit import warm
 from cpu_tbe.embedding.plan import Plan
 from cpu_tbe.graph import runtime
 from cpu_tbe.graph.callbacks import Job
@@ -15,7 +16,7 @@ from cpu_tbe.graph.costs import Cost, cost_of
 from cpu_tbe.graph.definition import OnnxPart
 from cpu_tbe.graph.ir.arithmetic import RETRY, Map, fold
 from cpu_tbe.graph.ir.foreign import Foreign
-from cpu_tbe.graph.ir.sizes import count, symbols_of
+from cpu_tbe.graph.ir.sizes import UNBOUNDED, count, symbols_of
 from cpu_tbe.graph.ir.values import Value, in_order, is_fixed
 from cpu_tbe.graph.kernels.base import FAULT_BYTES
 from cpu_tbe.graph.lowering.code import Code, Given, build_code
@@ -87,41 +88,42 @@ class Program:
             fold(op.expression, lambda _: False, lambda name, *parts: name == RETRY or any(parts)) for op in maps
         )
 
-    def code(self, with_blocks: bool, plain: bool = False) -> Code:
+    def _code(self, rows: int, plain: bool) -> Code | None:
         """A few rows need no blocks, and so are spared compiling their kernels."""
-        if code := self._codes.get((True, plain)) or self._codes.get((with_blocks, plain)):
-            return code
+        return self._codes.get((True, plain)) or self._codes.get((rows > runtime.MOST_LONE_ROWS, plain))
+
+    def _compile(self, rows: int, plain: bool) -> Code:
         with self._compiling:
-            if (with_blocks, plain) not in self._codes:
+            if not (code := self._code(rows, plain)):
                 values = self._plans[plain] = self._plans.get(plain) or self._plan(plain)
+                with_blocks = rows > runtime.MOST_LONE_ROWS
                 code = build_code([values[at] for at in self._order], self.given, self._features, with_blocks)
                 self._codes[with_blocks, plain] = code
-            return self._codes[with_blocks, plain]
+            return code
 
-    def _bound(self, code: Code, weights: Weights) -> Bound:
+    def _ready(self, weights: Weights, rows: int, plain: bool) -> tuple[Code, Bound]:
+        code = self._code(rows, plain) or self._compile(rows, plain)
         if (bound := weights.bound.get(code)) is None:
             packed = [weights.pack_together(code.small, code.small_bytes), *map(weights.pack, code.large)]
             frame = np.zeros(code.slots, np.int64)
             frame[[runtime.SMALL_WEIGHTS, *code.large.values()]] = list(map(address_of, packed))
             bound = weights.bound.setdefault(code, Bound(frame, packed))
-        return bound
+        return code, bound
 
-    def prepare(self, weights: Weights, threads: int, plain: bool = False) -> None:
-        """Compile and pack now all that `run` will need."""
-        runtime.run.warm(threads)
-        self._bound(code := self.code(True, plain), weights)
-        for value in code.foreign:
+    def prepare(self, weights: Weights, threads: int, plain: bool = False, rows: int = UNBOUNDED) -> None:
+        """Compile and pack now all that `run` will need for up to that many rows."""
+        warm(runtime.run.function)
+        for value in self._ready(weights, rows, plain)[0].foreign:
             session_of(cast(Foreign, value.op).part, weights, threads)
 
     def pack(self, weights: Weights) -> None:
         """For all that it has compiled."""
         for plain in {plain for _, plain in list(self._codes)}:
-            self._bound(self.code(False, plain), weights)
+            self._ready(weights, 1, plain)
 
     def is_prepared(self, weights: Weights, rows: int) -> bool:
         """Whether `run` would neither compile nor pack."""
-        code = self._codes.get((True, False)) or (rows <= runtime.MOST_LONE_ROWS and self._codes.get((False, False)))
-        return bool(code) and code in weights.bound
+        return (code := self._code(rows, False)) is not None and code in weights.bound
 
     def run(
         self,
@@ -135,8 +137,7 @@ class Program:
     ) -> Ran:
         """`workers` are for the context and for the rows. `sequence` is the lock's, from before any read."""
         rows = len(batch.dense)
-        code = self._codes.get((True, plain)) or self.code(rows > runtime.MOST_LONE_ROWS, plain)
-        bound, size = weights.bound.get(code) or self._bound(code, weights), rows * self._row_bytes + 7 & -8
+        (code, bound), size = self._ready(weights, rows, plain), rows * self._row_bytes + 7 & -8
         out = np.empty(size + FAULT_BYTES * (rows + 1), _BYTE)
         of_context, of_rows = workers
         most = max(of_context, of_rows)

@@ -8,8 +8,9 @@ import numpy as np
 
 from cpu_tbe.embedding.plan import Plan
 from cpu_tbe.errors import BadId, InvalidInput
+from cpu_tbe.graph import runtime
 from cpu_tbe.graph.ir.arithmetic import RETRY
-from cpu_tbe.graph.network import Network, RequestKind
+from cpu_tbe.graph.network import RequestKind
 from cpu_tbe.graph.program import Program, Ran
 from cpu_tbe.graph.tracing.trace import values_per_step
 from cpu_tbe.graph.weights import Weights
@@ -21,7 +22,7 @@ from cpu_tbe.kernels.threads import workers_for
 from cpu_tbe.model.embeddings import Embeddings
 from cpu_tbe.model.faults import fault_of, not_finite
 from cpu_tbe.model.head_versions import HeadVersions
-from cpu_tbe.model.requests import NO_HEAD, kind_of
+from cpu_tbe.model.requests import kind_of, of_head
 from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe.system.stages import HEAD, LOOKUP, mark
 
@@ -54,16 +55,6 @@ class Executor:
         self._numbers = {name: number for number, name in enumerate(encoder.config.features)}
         self._keyed = frozenset(self._numbers[name] for name in encoder.key_maps)
 
-    @property
-    def head(self) -> HeadVersions:
-        if self._head is None:
-            raise InvalidInput(NO_HEAD)
-        return self._head
-
-    @property
-    def network(self) -> Network:
-        return self.head.network
-
     def run(
         self,
         batch: Batch,
@@ -85,8 +76,11 @@ class Executor:
             if result is not None:
                 break
         if result is None:
-            if outputs:
-                self.prepare(kind_of(batch, outputs))  # now, so that no writer waits for that
+            if outputs:  # now, so that no writer waits for that
+                version = of_head(self._head).current()
+                version.network.program(kind_of(batch, outputs)).prepare(
+                    version.weights, self._threads, rows=batch.size
+                )
             with self._lock.without_writers():
                 result = self._read(batch, outputs, embeddings, keep_faults, begin_read(counters))
                 assert result is not None
@@ -114,7 +108,7 @@ class Executor:
                 revision = end_read(self._lock.address, sequence)
             return None if revision == TORN else Result({}, named, revision, unknown_keys, batch.faults, is_finite)
         mark(HEAD)
-        version = (self._head or self.head).current()
+        version = of_head(self._head).current()
         program, padding = version.network.program(kind_of(batch, outputs)), self._padding
         try:
             ran = self._compute(padding.removed_from(batch) if padding else batch, program, version.weights, sequence)
@@ -184,8 +178,8 @@ class Executor:
     def nanoseconds(self, batch: Batch, outputs: tuple[str, ...], as_if_ready: bool) -> float:
         """A rough cost of the head, which is infinite while there is still something to compile."""
         if as_if_ready:
-            return self._nanoseconds(batch, self.network.program(kind_of(batch, outputs)))
-        version = self.head.current_if_ready()
+            return self._nanoseconds(batch, of_head(self._head).network.program(kind_of(batch, outputs)))
+        version = of_head(self._head).current_if_ready()
         program = version and version.network.compiled(kind_of(batch, outputs))
         if not version or not program or not program.is_prepared(version.weights, batch.size):
             return math.inf
@@ -193,7 +187,8 @@ class Executor:
 
     def prepare(self, request: RequestKind, for_every_row: bool = False) -> None:
         """Compile and pack for batches of any size. Rows that attend to nothing have a plan of their own."""
-        version = self.head.current()
+        version = of_head(self._head).current()
         program = version.network.program(request)
+        runtime.run.warm(self._threads)
         for plain in [False, True][: 1 + (for_every_row and program.may_retry)]:
             program.prepare(version.weights, self._threads, plain)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from cpu_tbe.errors import InvalidInput, unknown
 from cpu_tbe.graph.network import Network, RequestKind, Sources
@@ -11,8 +12,15 @@ from cpu_tbe.model.definition import Definition
 from cpu_tbe.model.heads import HeadInputs
 from cpu_tbe.model.heads.base import SCORE
 
-NO_HEAD = "this model has no head, so it gives no scores; use lookup for its embeddings"
 _NEEDS_KEPT = 256
+T = TypeVar("T")
+
+
+def of_head(part: T | None) -> T:
+    """Something that only a model with a head has."""
+    if part is None:
+        raise InvalidInput("this model has no head, so it gives no scores; use lookup for its embeddings")
+    return part
 
 
 def given_to_head(definition: Definition, dims: Mapping[str, int]) -> tuple[HeadInputs, Sources]:
@@ -33,9 +41,7 @@ class Requests:
 
     @property
     def network(self) -> Network:
-        if self._network is None:
-            raise InvalidInput(NO_HEAD)
-        return self._network
+        return of_head(self._network)
 
     @cached_property
     def first_output(self) -> tuple[str]:

@@ -102,8 +102,8 @@ def kernels_of_a_head(target, monkeypatch, **formats):
             monkeypatch.setattr(module, "current_target", lambda: target)
     network = of_numbers(70, nodes, tensors, **formats).head_versions.network
     program = network._new_program(RequestKind((0,), (), (), ("y",)))  # uncached, as it must never run
-    for with_blocks in (False, True):
-        program.code(with_blocks)
+    for rows in (1, 16):
+        program._compile(rows, plain=False)
     return kernels
 
 

@@ -31,7 +31,8 @@ def test_no_pass_changes_a_result(seed, plain):
     g, shared = SequenceGraph(seed), CONTEXTS[seed % 4]
     traced, scope = trace(g.graph(), g.tensors), Scope.CONTEXT if "history" in shared else Scope.ROW
     lengths = {x: Symbol(name, "length", x.low, x.high, scope).size for name, x in traced.lengths.items()}
-    every = passes.for_every_request(g.graph(), ()) | passes.for_one_kind(g.graph(), shared, lengths, plain)
+    every = passes.for_every_request(g.graph(), ()) | passes.for_some_outputs(plain)
+    every |= passes.for_one_kind(g.graph(), shared, lengths, plain)
     steps = list(passes.run_passes(every, list(traced.outputs.values())))
     for kind in range(5):
         expected = interpreted(g, traced.outputs.values(), sample := g.sample(kind))

@@ -1,5 +1,6 @@
 """Operations that compute: elementwise maps with their reductions, and products."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
@@ -8,7 +9,7 @@ import numpy as np
 
 from cpu_tbe.graph.ir.functions import FUNCTIONS, neutral
 from cpu_tbe.graph.ir.leaves import Constant, Count, number
-from cpu_tbe.graph.ir.sizes import Size, at_most, count
+from cpu_tbe.graph.ir.sizes import Scope, Size, at_most, count
 from cpu_tbe.graph.ir.values import BOOL, INT64, Box, DType, Op, Value, is_fixed, make
 from cpu_tbe.graph.ir.views import (
     arranged,
@@ -84,7 +85,7 @@ class Map(Op):
     reduce: str | None = None
     interleaved: bool = False  # whether a sum goes through 16 partial sums, which a vector along its axis holds
 
-    @property
+    @functools.cached_property
     def function(self) -> Any:
         """If it applies just one to its operands, in order. Before fusion, each map does that or only reduces."""
         if self.reduce or isinstance(self.expression, int):
@@ -108,9 +109,11 @@ class Map(Op):
                 return filled(neutral(self.reduce, value.dtype), value.shape, value.dtype)
         elif self.function and (simpler := _simpler(value)):
             return simpler
-        if (order := _loop_order(value.args, rank)) != list(range(rank)):
+        if (order := _loop_order(rank, *[(varying_axes(arg), arg.scope) for arg in value.args])) != list(range(rank)):
             return _in_order(value, order)
-        is_constant = all(isinstance(under(arg).op, Constant) and not arg.symbols for arg in value.args)
+        is_constant = is_fixed(value) and all(
+            isinstance(under(arg).op, Constant) and not arg.symbols for arg in value.args
+        )
         if is_constant and count(value.loops) <= _MOST_FOLDED:
             try:
                 return constant(self.evaluate(value, [array_of(arg) for arg in value.args], (), ()))
@@ -123,11 +126,12 @@ class Map(Op):
         return f"{self.reduce} over {text}" if self.reduce else text
 
 
-def _loop_order(args: Sequence[Value], rank: int) -> list[int]:
+@functools.lru_cache(4096)
+def _loop_order(rank: int, *operands: tuple[tuple[int, ...], Scope]) -> list[int]:
     """The axes along which anything varies, in the order in which the largest operand has them in memory."""
-    orders = [[axis for axis in varying_axes(arg) if axis < rank] for arg in args]
-    lead = max(zip(orders, args, strict=True), key=lambda each: (len(each[0]), each[1].scope))[0]
-    others = sorted({axis for order in orders for axis in order} - set(lead))
+    orders = [([axis for axis in axes if axis < rank], scope) for axes, scope in operands]
+    lead, _ = max(orders, key=lambda each: (len(each[0]), each[1]))
+    others = sorted({axis for order, _ in orders for axis in order} - set(lead))
     return sorted(others + lead) if lead == sorted(lead) else others + lead
 
 
@@ -219,12 +223,17 @@ def _simpler(value: Value) -> Value | None:
     return None
 
 
+@functools.lru_cache(1024)
+def _of_one_function(name: str | Check, operands: int) -> Map:
+    return Map((name, *range(operands)))
+
+
 def apply(name: str | Check, *operands: Value | float) -> Value:
     """Values have one shape. A plain number takes the type of the last of them."""
     like = [operand for operand in operands if isinstance(operand, Value)][-1]
     args = [x if isinstance(x, Value) else filled(x, like.shape, like.dtype) for x in operands]
     dtype = args[0].dtype if isinstance(name, Check) else FUNCTIONS[name].result or args[-1].dtype
-    return make(Map((name, *range(len(args)))), args, like.shape, dtype)
+    return make(_of_one_function(name, len(args)), args, like.shape, dtype)
 
 
 def cast(x: Value, dtype: DType) -> Value:

@@ -78,13 +78,10 @@ class Formula:
         return isinstance(other, Formula) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return self if other == 0 else _sum([*self.terms.items(), *terms_of(other).items()])
+        return _added(self, other, 1) if other else self
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
-        pairs = itertools.product(self.terms.items(), terms_of(other).items())
-        return _sum((tuple(sorted(a + b, key=lambda atom: atom.serial)), m * n) for (a, m), (b, n) in pairs)
+        return self if other == 1 else _multiplied(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -92,7 +89,7 @@ class Formula:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return _sum([*self.terms.items(), *((term, -factor) for term, factor in terms_of(other).items())])
+        return _added(self, other, -1) if other else self
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -124,6 +121,17 @@ def _sum(terms: Iterable[tuple[_Term, int]]) -> Size:
         total[term] = total.get(term, 0) + factor
     total = {term: factor for term, factor in total.items() if factor}
     return Formula(total) if any(total) else total.get((), 0)
+
+
+@functools.lru_cache(4096)
+def _added(left: Formula, right: Size, sign: int) -> Size:
+    return _sum([*left.terms.items(), *((term, sign * factor) for term, factor in terms_of(right).items())])
+
+
+@functools.lru_cache(4096)
+def _multiplied(left: Formula, right: Size) -> Size:
+    pairs = itertools.product(left.terms.items(), terms_of(right).items())
+    return _sum((tuple(sorted(a + b, key=lambda atom: atom.serial)), m * n) for (a, m), (b, n) in pairs)
 
 
 _calls: weakref.WeakValueDictionary[tuple[str, Size, Size], Call] = weakref.WeakValueDictionary()

@@ -6,11 +6,11 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cpu_tbe.graph.ir.sizes import Formula, Scope, Size, Symbol, substituted
+from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, substituted, symbols_of
 from cpu_tbe.system.arrays import Array
 
 DType: TypeAlias = np.dtype[Any]
@@ -52,6 +52,10 @@ class Op:
         """That part of the value, from those parts of its operands."""
         return value.rebuilt(parts, tuple(stop - start for start, stop in box))
 
+    def shortcut(self, args: Sequence["Value"], shape: Shape, starts: Shape) -> "Value | None":
+        """As `simplified`, where that is so common that the value is not worth making first."""
+        return None
+
     def simplified(self, value: "Value") -> "Value":
         """The same tensor, in its usual form."""
         return value
@@ -68,39 +72,46 @@ _known: weakref.WeakValueDictionary[Any, "Value"] = weakref.WeakValueDictionary(
 _interning = threading.Lock()
 
 
+class _Sized(NamedTuple):
+    """What follows from a value's sizes alone."""
+
+    box: Box
+    symbols: frozenset[Symbol]
+    sources: tuple["Value", ...]
+    scope: Scope
+    steps: frozenset[Symbol]
+
+
+@functools.lru_cache(1024)
+def _sized(loops: Shape, rank: int, starts: Shape) -> _Sized:
+    symbols = frozenset[Symbol]().union(*map(symbols_of, (*loops, *starts)))
+    sources = tuple(x.source for x in sorted(symbols, key=lambda symbol: symbol.serial) if x.source)
+    scope = max([Scope.WEIGHTS, *(x.scope for x in symbols), *(x.scope for x in sources)])
+    steps = frozenset(x for x in symbols if x.kind == "step").union(*(x.steps for x in sources))
+    return _Sized(tuple((0, size) for size in loops[:rank]), symbols, sources, scope, steps)
+
+
 class Value:
     """Make one with `make`. `starts` are further sizes, whose meaning is the operation's."""
 
     __slots__ = (
-        *("__weakref__", "args", "dtype", "is_cheap", "loops", "needs", "op", "reads_inputs", "scope", "shape"),
+        *("__weakref__", "args", "box", "dtype", "is_cheap", "loops", "needs", "op", "reads_inputs", "scope", "shape"),
         *("starts", "steps", "symbols"),
     )
 
     def __init__(self, op: Op, args: tuple["Value", ...], loops: Shape, rank: int, dtype: DType, starts: Shape) -> None:
         self.op, self.args, self.loops, self.dtype, self.starts = op, args, loops, dtype, starts
         self.shape: Shape = loops[:rank]
-        self.symbols: frozenset[Symbol] = frozenset().union(
-            *(size.symbols for size in (*loops, *starts) if isinstance(size, Formula))
-        )
-        self.needs, scope, steps = args, op.scope(), frozenset[Symbol]()
-        if self.symbols:
-            ordered = sorted(self.symbols, key=lambda symbol: symbol.serial)
-            self.needs = (*(symbol.source for symbol in ordered if symbol.source), *args)
-            scope = max(scope, *(symbol.scope for symbol in ordered))
-            steps = frozenset(symbol for symbol in ordered if symbol.kind == "step")
-        is_cheap, reads_inputs = op.is_cheap, op.scope() > op.least_scope
-        for other in self.needs:
-            scope, steps = max(scope, other.scope), steps | other.steps if other.steps else steps
+        sized, own = _sized(loops, rank, starts), op.scope()
+        self.box, self.symbols, self.needs = sized.box, sized.symbols, sized.sources + args
+        scope, steps, is_cheap, reads_inputs = max(own, sized.scope), sized.steps, op.is_cheap, own > op.least_scope
         for arg in args:
+            scope, steps = arg.scope if arg.scope > scope else scope, steps | arg.steps if arg.steps else steps
             is_cheap, reads_inputs = is_cheap and arg.is_cheap, reads_inputs or arg.reads_inputs
         self.scope: Scope = scope
         self.steps: frozenset[Symbol] = steps and steps - op.closes(self)  # of the loops that it is inside
         self.is_cheap: bool = is_cheap
         self.reads_inputs: bool = reads_inputs
-
-    @property
-    def box(self) -> Box:
-        return tuple((0, size) for size in self.shape)
 
     @property
     def loop_box(self) -> Box:
@@ -119,6 +130,8 @@ class Value:
 
 
 def make(op: Op, args: Sequence[Value], shape: Shape, dtype: DType, reduced: Shape = (), starts: Shape = ()) -> Value:
+    if shorter := op.shortcut(args, shape, starts):
+        return shorter
     key = op, tuple(args), (*shape, *reduced), len(shape), dtype, starts
     if (value := _known.get(key)) is None:
         with _interning:
@@ -128,16 +141,20 @@ def make(op: Op, args: Sequence[Value], shape: Shape, dtype: DType, reduced: Sha
 
 def in_order(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
     """Each value after all that it needs. What only values that `stop` need is left out."""
-    order, seen, stack = [], set(), [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, is_ready = stack.pop()
-        if is_ready:
-            order.append(value)
-        elif value not in seen:
-            seen.add(value)
-            stack.append((value, True))
-            if not stop(value):
-                stack += [(other, False) for other in reversed(value.needs) if other not in seen]
+    order, seen, path, left = list[Value](), set[Value](), list[Value](), [iter(roots)]
+    while left:
+        for value in left[-1]:
+            if value not in seen:
+                seen.add(value)
+                if value.needs and not stop(value):
+                    path.append(value)
+                    left.append(iter(value.needs))
+                    break
+                order.append(value)
+        else:
+            left.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -173,13 +190,14 @@ def rewrite(
     stop: Callable[[Value], bool] = is_fixed,
 ) -> list[Value]:
     """Builds the graph anew. `rule` gets each value as it was and as it is now, and may replace it."""
-    done, sizes = dict[Value, Value](), dict(sizes)
+    done, sizes, seen = dict[Value, Value](), dict(sizes), set(sizes)
     renamed = functools.cache(functools.partial(substituted, values=sizes))
     for old in in_order(roots, stop):
         if stop(old):
             done[old] = old
             continue
-        for symbol in sorted(old.symbols - sizes.keys(), key=lambda symbol: symbol.serial):
+        for symbol in sorted(old.symbols - seen, key=lambda symbol: symbol.serial) if old.symbols else ():
+            seen.add(symbol)
             high = substituted(symbol.high, sizes)
             if symbol.source and (done[symbol.source], high) != (symbol.source, symbol.high):
                 sizes[symbol] = measured(done[symbol.source], high).size

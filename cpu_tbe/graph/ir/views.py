@@ -1,5 +1,6 @@
 """Operations that only rearrange: views, reshapes and joins."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class View(Op):
     axes: tuple[int, ...]
     steps: tuple[int, ...]
 
+    @functools.cached_property
+    def varying(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(axis for axis in self.axes if axis != PICKED))
+
     def evaluate(self, value: Value, args: Sequence[Array], shape: tuple[int, ...], starts: Sequence[int]) -> Array:
         (x,) = args
         if 0 in shape:
@@ -44,6 +49,9 @@ class View(Op):
         ranges = []
         for axis, start, step in zip(self.axes, value.starts, self.steps, strict=True):
             first, stop = (0, 1) if axis == PICKED else box[axis]
+            if step == 1:
+                ranges.append((start + first, start + stop))
+                continue
             ends = start + first * step, start + (stop - 1) * step
             ranges.append((ends[step < 0], ends[step > 0] + 1))
         return [tuple(ranges)]
@@ -52,19 +60,25 @@ class View(Op):
         starts = tuple(size - 1 if step < 0 else 0 for size, step in zip(parts[0].shape, self.steps, strict=True))
         return value.rebuilt(parts, tuple(stop - start for start, stop in box), starts)
 
+    def shortcut(self, args: Sequence[Value], shape: Shape, starts: Shape) -> Value | None:
+        (x,) = args
+        if shape == x.shape and not any(starts) and self == _unchanged(len(shape)):
+            return x
+        if not isinstance(x.op, View):
+            return None
+        op = _composed(self, x.op)
+        moved = zip(x.op.axes, x.starts, x.op.steps, strict=True)
+        firsts = (
+            tuple(at if axis == PICKED else at + starts[axis] * by for axis, at, by in moved)
+            if any(starts)
+            else x.starts
+        )
+        return make(op, x.args, shape, x.dtype, (), firsts)
+
     def simplified(self, value: Value) -> Value:
         (x,) = value.args
-        if isinstance(x.op, View):
-            inner = list(zip(x.op.axes, x.starts, x.op.steps, strict=True))
-            return view(
-                x.args[0],
-                value.shape,
-                [axis if axis == PICKED else self.axes[axis] for axis, _, _ in inner],
-                [at if axis == PICKED else at + value.starts[axis] * by for axis, at, by in inner],
-                [1 if axis == PICKED else self.steps[axis] * by for axis, _, by in inner],
-            )
-        if is_whole(value):
-            return x if self.axes == tuple(range(len(value.shape))) else value
+        if not isinstance(x.op, Count | Constant | Concat) or is_whole(value):
+            return value
         if isinstance(x.op, Count) and self.steps == (1,):
             start, (axis,) = x.starts[0] + value.starts[0], self.axes
             if axis == PICKED:
@@ -88,11 +102,28 @@ class View(Op):
         return f"view {list(self.axes)}" + (f" by {list(self.steps)}" if set(self.steps) - {1} else "")
 
 
+@functools.lru_cache(4096)
+def _view(axes: tuple[int, ...], steps: tuple[int, ...] = ()) -> View:
+    pairs = zip(axes, steps or [1] * len(axes), strict=True)
+    return View(axes, tuple(1 if axis == PICKED else step for axis, step in pairs))
+
+
+@functools.cache
+def _unchanged(rank: int) -> View:
+    return _view(tuple(range(rank)))
+
+
+@functools.lru_cache(4096)
+def _composed(outer: View, inner: View) -> View:
+    pairs = zip(inner.axes, inner.steps, strict=True)
+    steps = tuple(1 if axis == PICKED else outer.steps[axis] * by for axis, by in pairs)
+    return _view(tuple(axis if axis == PICKED else outer.axes[axis] for axis in inner.axes), steps)
+
+
 def view(
     x: Value, shape: Sequence[Size], axes: Sequence[int], starts: Sequence[Size] = (), steps: Sequence[int] = ()
 ) -> Value:
-    steps = [1 if axis == PICKED else step for axis, step in zip(axes, steps or [1] * len(axes), strict=True)]
-    return make(View(tuple(axes), tuple(steps)), [x], tuple(shape), x.dtype, starts=tuple(starts or [0] * len(axes)))
+    return make(_view(tuple(axes), tuple(steps)), [x], tuple(shape), x.dtype, starts=tuple(starts or [0] * len(axes)))
 
 
 def is_whole(value: Value) -> bool:
@@ -112,7 +143,7 @@ def under(value: Value) -> Value:
 def varying_axes(value: Value) -> tuple[int, ...]:
     """Those along which it is not broadcast, from the outermost in memory."""
     if isinstance(value.op, View):
-        return tuple(dict.fromkeys(axis for axis in value.op.axes if axis != PICKED))
+        return value.op.varying
     return tuple(range(len(value.shape)))
 
 

@@ -36,16 +36,22 @@ def for_every_request(graph: Graph, no_row: Collection[str]) -> dict[str, Pass]:
     }
 
 
-def for_one_kind(
-    graph: Graph, shared: Collection[str | int], lengths: Mapping[Symbol, Size], plain: bool
-) -> dict[str, Pass]:
-    """`shared` has the features and dense columns in `context`, and `lengths` the symbols that they change.
+def for_some_outputs(plain: bool) -> dict[str, Pass]:
+    """The fast plan assumes that masks hide their keys and leave each query some, and checks that.
 
-    The fast plan assumes that each query has a key to attend to, and checks that. The `plain` one is for other rows.
+    The `plain` one is for other rows.
     """
     return {
         "outweigh": partial(check_that_masks_outweigh, masks=not plain),
         "softmax": partial(expand_softmax, masks=not plain),
+    }
+
+
+def for_one_kind(
+    graph: Graph, shared: Collection[str | int], lengths: Mapping[Symbol, Size], plain: bool
+) -> dict[str, Pass]:
+    """`shared` has the features and dense columns in `context`, and `lengths` the symbols that they change."""
+    return {
         "share": partial(share, shared=shared, lengths=lengths, keep_order=graph.keep_order),
         "need": partial(keep_needed, trims=not plain),
         "reorder": reorder,

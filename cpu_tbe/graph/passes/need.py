@@ -53,6 +53,9 @@ def _steps_in(size: Size) -> set[Symbol]:
 def _possible(value: Value, box: Box, steps: Collection[Symbol]) -> Box:
     """A range cannot follow a row where the value is shared, nor a loop that the value is outside of."""
 
+    if box == value.box:
+        return box
+
     def fits(size: Size) -> bool:
         scopes = (symbol.scope for symbol in symbols_of(size))
         return all(scope <= value.scope for scope in scopes) and _steps_in(size) <= {*value.steps, *steps}

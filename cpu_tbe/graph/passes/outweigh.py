@@ -5,7 +5,7 @@ So the outputs are made to wait for a bound on such scores. A row for which it i
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,7 +25,12 @@ _MOST_COMBINATIONS = 1 << 20  # of the numbers that a function's operands can be
 class _Ceilings:
     def __init__(self) -> None:
         self._magnitudes = Magnitudes()
-        self._numbers: Callable[[Value], Array | None] = functools.cache(self._find_numbers)
+        self._known: dict[Value, Array | None] = {}
+
+    def _numbers(self, value: Value) -> Array | None:
+        if value not in self._known:
+            self._known[value] = self._find_numbers(value)
+        return self._known[value]
 
     def _find_numbers(self, value: Value) -> Array | None:
         """All that a value which is made of truths and constants can hold."""
