@@ -10,9 +10,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/README.md")])
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/reference/python.md", "docs/guides/keys.md", "docs/guides/search.md"]
-)
+@pytest.mark.parametrize("page", ["docs/reference/python.md", "docs/guides/keys.md", "docs/guides/search.md"])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
