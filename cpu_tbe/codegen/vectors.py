@@ -104,13 +104,14 @@ class Emitter:
             stored.align = CACHE_LINE
         return self.ir.ptrtoint(stored, I64)
 
-    def opaque(self, value: Value) -> Value:
+    def opaque(self, value: Value, in_order: bool = False) -> Value:
         """The same address or whole vector, but LLVM cannot tell.
 
         It would keep a pointer for each access of a loop, or regroup sums of integers, and run out of registers.
+        `in_order` also keeps it from moving loads past this place.
         """
         kind = "r" if value.type == I64 else "v" if self.target.triple.startswith("x86") else "w"
-        return self.ir.asm(ir.FunctionType(value.type, [value.type]), "", f"={kind},0", [value], side_effect=False)
+        return self.ir.asm(ir.FunctionType(value.type, [value.type]), "", f"={kind},0", [value], side_effect=in_order)
 
     def minimum(self, left: Value, right: Value) -> Value:
         return self.call("llvm.smin.i64", I64, [left, right])

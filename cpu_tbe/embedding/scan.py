@@ -82,9 +82,9 @@ def _address(array: Array | None) -> int:
 def _kernels(format: Format, dim: int, cosine: bool) -> tuple[Ints, Ints, Ints]:
     """A scan's kernels, and the orders in which they take a query's floats and its bytes."""
     target = current_target()
-    screens = not cosine and can_screen(format, dim, target)
+    screens = can_screen(format, dim, target)
     scorings = [compile_kernel(Similarity(format, dim, cosine, several)) for several in (False, True)]
-    screenings = [compile_kernel(Screening(format, dim, listed)) if screens else 0 for listed in (False, True)]
+    screenings = [compile_kernel(Screening(format, dim, cosine, listed)) if screens else 0 for listed in (False, True)]
     kernels = np.array([*scorings, *screenings, target.lanes, queries_at_once(target), format.bits])
     return kernels, columns_of(format, dim, target.lanes), columns_of(format, dim, 4 * target.lanes)
 

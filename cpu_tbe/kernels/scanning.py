@@ -1,6 +1,6 @@
 """The native scan behind a search: score blocks of rows, and keep each query's best.
 
-A block is consecutive rows where most of them count. Elsewhere those that count are listed, and no other is read.
+Where many rows count, a block is stretches of consecutive ones. Elsewhere they are listed, and no other is read.
 """
 
 import math
@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, call, fetch_add, load_int64, operation
+from cpu_tbe.codegen.intrinsics import address, call, fetch_add, load_int64, load_uint8, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.kernels.hash_map import is_set, lowest_bit
-from cpu_tbe.kernels.screening import round_queries
+from cpu_tbe.kernels.screening import STREAMS, STRETCH, round_queries
 from cpu_tbe.kernels.similarity import BLOCK, MOST_ROWS_AHEAD, lay_out
 from cpu_tbe.kernels.threads import Threaded
 from cpu_tbe.kernels.top_k import NO_ENTRY, entry_of, is_better, keep_best, score_of, write_best
 from cpu_tbe.system.arrays import CACHE_LINE, Bytes, Floats, Ints
 
-# A scan's kernels: for one query and for several; 0 or the screenings of consecutive and of listed rows; their shape.
+# A scan's kernels: for one query and for several; 0 or the screenings of streamed and of listed rows; their shape.
 _FOR_ONE, _FOR_SEVERAL, _SCREENING, _LISTED_SCREENING, _LANES, _QUERIES_AT_ONCE, _BITS = range(7)
-CHUNK = 16 * BLOCK  # rows that a worker claims at a time
+CHUNK = 32 * BLOCK  # rows that a worker claims at a time
 _WORDS = BLOCK // 64  # of a bit for each row of a block
 _QUERIES_IN_CACHE = 48  # a multiple of any `queries_at_once`
 _SCREENED_AT_BEST = 6  # with more hits than one in so many, scoring the whole block for several queries is quicker
@@ -64,7 +64,14 @@ class _Work(NamedTuple):
 
 class _Block(NamedTuple):
     first: int  # its first row, or that row's place in `listed`
-    listed: int  # 0 if its rows are consecutive; or how many are listed from there on, which may be over a BLOCK
+    listed: int  # how many are listed from there on, which may be over a BLOCK; or else 0
+    apart: int  # and its streams start so many rows apart
+
+
+@native(inline=True)
+def _streamed_row(block: _Block, at: int) -> int:
+    turn, within = at // STRETCH, at % STRETCH
+    return block.first + turn % STREAMS * block.apart + turn // STREAMS * STRETCH + within
 
 
 @native(inline=True, borrows=True)
@@ -96,7 +103,9 @@ def _count_hits(job: _Job, work: _Work, block: _Block, queries: int) -> int:
         if block.listed and left < 64:
             mask = (1 << max(left, 0)) - 1
         elif job.held and not block.listed:
-            mask = load_int64(job.held + (block.first >> 3) + 8 * word)
+            mask = 0
+            for at in range(0, 64, 8):
+                mask |= load_uint8(job.held + (_streamed_row(block, 64 * word + at) >> 3)) << at
         for query in range(queries):
             work.hits[query, word] &= mask
             found += count_bits(work.hits[query, word])
@@ -111,7 +120,7 @@ def _pick(job: _Job, work: _Work, block: _Block, query: int, slot: int) -> int:
         bits = work.hits[slot, word]
         while bits:
             at, bits = 64 * word + lowest_bit(bits), bits & bits - 1
-            row = work.listed[block.first + at] if block.listed else block.first + at
+            row = work.listed[block.first + at] if block.listed else _streamed_row(block, at)
             work.picks[0, count], work.picks[1, count] = at, row
             count += not _contains(job.excluded, low, high, row)
     return count
@@ -144,21 +153,24 @@ def _take_hits(job: _Job, work: _Work, block: _Block, query: int, slot: int, scr
 @native(borrows=True)
 def _scan_block(job: _Job, work: _Work, block: _Block) -> bool:
     """False if a score overflows."""
-    rows, count, screening = job.data + block.first * job.row_bytes, BLOCK, job.kernels[_SCREENING]
+    screening, rows, count = job.kernels[_SCREENING], (job.data + block.first * job.row_bytes, block.apart), BLOCK
     if block.listed:
         _list_addresses(job, work.listed[block.first : block.first + block.listed], work.addresses)
-        rows, count, screening = address(work.addresses), min(BLOCK, block.listed), job.kernels[_LISTED_SCREENING]
+        count = min(BLOCK, block.listed)
+        screening, rows = job.kernels[_LISTED_SCREENING], (address(work.addresses), count)
     for start in range(0, len(work.counts), _QUERIES_IN_CACHE):
         together, found = min(_QUERIES_IN_CACHE, len(work.counts) - start), 0
         floors, hits = address(work.floors[start:]), address(work.hits)
         screened = screening != 0 and work.worst[start] != NO_ENTRY
         if screened:
-            call(screening, (rows, count, address(job.rounded[start]), together, floors, hits))
+            call(screening, (*rows, address(job.rounded[start]), together, floors, hits))
             found = _count_hits(job, work, block, together)
             screened = together == 1 or found * _SCREENED_AT_BEST <= together * count
         if not screened:
-            for at in range(0 if block.listed else len(work.addresses)):
-                work.addresses[at] = rows + at * job.row_bytes
+            for at in range(0, 0 if block.listed else len(work.addresses), STRETCH):
+                stretch = job.data + _streamed_row(block, at) * job.row_bytes
+                for within in range(STRETCH):
+                    work.addresses[np.uint64(at + within)] = stretch + within * job.row_bytes
             queries = address(job.queries[start]), min(_QUERIES_IN_CACHE, len(job.queries) - start)
             results = floors, address(work.scores), hits, address(work.decoded) + CACHE_LINE - 1 & -CACHE_LINE
             kernel = job.kernels[_FOR_ONE if len(job.queries) == 1 else _FOR_SEVERAL]
@@ -171,7 +183,7 @@ def _scan_block(job: _Job, work: _Work, block: _Block) -> bool:
 
 
 @native(inline=True, borrows=True)
-def _most_count(job: _Job, first: int, stop: int) -> bool:
+def _many_count(job: _Job, first: int, stop: int) -> bool:
     count = 0 if job.held else stop - first
     for word in range(first >> 6, stop >> 6 if job.held else 0):
         count += count_bits(load_int64(job.held + 8 * word))
@@ -200,14 +212,15 @@ def _claim_chunks(job: _Job, work: _Work) -> bool:
     while True:
         first = min(fetch_add(address(job.claimed), CHUNK), job.rows)
         stop, done, is_last = min(first + CHUNK, job.rows), 0, first == job.rows
-        if not job.allowed and _most_count(job, first, stop):
-            while first + BLOCK <= stop:
-                if not _scan_block(job, work, _Block(first, 0)):
+        if not job.allowed and _many_count(job, first, stop):
+            apart = (stop - first) // BLOCK * BLOCK // STREAMS
+            for row in range(first, first + apart, BLOCK // STREAMS):
+                if not _scan_block(job, work, _Block(row, 0, apart)):
                     return False
-                first += BLOCK
+            first += apart * STREAMS
         waiting += _list_rows(job, first, stop, work.listed[waiting:])
         while waiting - done > (0 if is_last else len(work.addresses)):  # so that a block prefetches for the next
-            if not _scan_block(job, work, _Block(done, waiting - done)):
+            if not _scan_block(job, work, _Block(done, waiting - done, 0)):
                 return False
             done += BLOCK
         if is_last:

@@ -1,10 +1,11 @@
-"""A quick upper bound on dot products with integer rows, from queries that are rounded to bytes.
+"""A quick upper bound on dot products or cosines with integer rows, from queries that are rounded to bytes.
 
 A row whose bound is below a query's floor cannot be among its best, so only a few rows need their real scores.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from llvmlite import ir
@@ -13,15 +14,16 @@ from cpu_tbe.codegen.integer_products import LARGEST_SUM, add_byte_products
 from cpu_tbe.codegen.intrinsics import address, store_uint8
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.codegen.target import Target
-from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like
+from cpu_tbe.codegen.vectors import F32, I8, I32, I64, Emitter, Value, constant_like, lanes_of, shaped_like
 from cpu_tbe.formats import Format
 from cpu_tbe.kernels.similarity import (
+    BLOCK,
     along_a_row,
     columns_of,
     fold,
     group_header,
     has_one_header,
-    listed_groups,
+    listed_group,
     store_hits,
     sum_of,
     widened,
@@ -29,7 +31,8 @@ from cpu_tbe.kernels.similarity import (
 from cpu_tbe.system.arrays import CACHE_LINE, Floats, Ints
 
 _STEP, _CENTER, _SLACK, _SUM = range(4)  # the floats after a query's bytes
-_BYTES_AHEAD = 8192  # of consecutive rows; `Target.bytes_ahead` is for scattered ones
+# Rows that are not listed are read from several streams, a stretch of each in turn: memory gives those faster than one.
+STREAMS, STRETCH = 4, 8
 
 
 def can_screen(format: Format, dim: int, target: Target) -> bool:
@@ -60,60 +63,139 @@ def round_queries(queries: Floats, columns: Ints, bits: int) -> Floats:
     return rounded
 
 
-def _consecutive_groups(e: Emitter, size: int, start: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """As `listed_groups`, but nothing is prefetched yet."""
-    with e.loop(0, count, e.target.lanes) as first:
-        group = e.offset(start, first, size)
-        yield first, [e.offset(group, row * size) for row in range(e.target.lanes)]
+def _streamed_group(e: Emitter, size: int, start: Value, apart: Value, first: Value) -> list[Value]:
+    """The addresses of a vector's worth of rows, in a block whose streams are so many rows `apart`."""
+
+    def row(at: Value) -> Value:
+        turn, within = e.ir.udiv(at, I64(STRETCH)), e.ir.urem(at, I64(STRETCH))
+        along = e.offset(within, e.ir.udiv(turn, I64(STREAMS)), STRETCH)
+        return e.offset(along, e.ir.urem(turn, I64(STREAMS)), apart)
+
+    group = e.offset(start, row(first), size)
+    return [e.offset(group, row(I64(at)), size) for at in range(e.target.lanes)]
+
+
+def _distances(e: Emitter, left: Value, right: Value) -> Value:
+    """In each even 32-bit lane, the sum of the distances between eight pairs of bytes. Odd lanes are 0."""
+    if (lanes := lanes_of(left)) > 8:
+        halves = range(lanes // 2), range(lanes // 2, lanes)
+        low, high = (_distances(e, e.take(left, half), e.take(right, half)) for half in halves)
+        return e.shuffle(low, high, range(lanes))
+    pair = [e.ir.bitcast(words, ir.VectorType(I8, 32)) for words in (left, right)]
+    return e.ir.bitcast(e.call("llvm.x86.avx2.psad.bw", ir.VectorType(I64, 4), pair), left.type)
+
+
+def _size(e: Emitter, values: Value) -> Value:
+    return e.call(f"llvm.fabs.v{lanes_of(values)}f32", values.type, [values])
 
 
 @dataclass(frozen=True)
 class Screening:
     format: Format
     dim: int
-    listed: bool  # or else `rows` is the address of the first row itself, and `count` fills whole vectors
+    cosine: bool
+    listed: (
+        bool  # or else `rows` is the address of the first row itself, and `count` says how far apart the streams are
+    )
 
     def emit(
         self, e: Emitter, rows: Value, count: Value, queries: Value, query_count: Value, floors: Value, hits: Value
     ) -> None:
         """As `Similarity`, but gives only hits, and a few too many."""
-        query_bytes = columns_of(self.format, self.dim, 4 * e.target.lanes).size + 4 * e.target.lanes
-        groups = listed_groups if self.listed else _consecutive_groups
-        for first, starts in groups(e, self.format.row_bytes(self.dim), rows, count):
-            header = group_header(e, self.format, starts)
-            if not self.listed:  # the first query prefetches for all
-                store_hits(e, self._bounds(e, starts, header, queries, prefetch=True), floors, hits, I64(0), first)
-            with e.loop(0 if self.listed else 1, query_count) as number:
-                bounds = self._bounds(e, starts, header, e.offset(queries, number, query_bytes), prefetch=False)
-                store_hits(e, bounds, floors, hits, number, first)
+        b, lanes, size = e.ir, e.target.lanes, self.format.row_bytes(self.dim)
+        query_bytes = columns_of(self.format, self.dim, 4 * lanes).size + 4 * lanes
+        stop, zeros = count if self.listed else I64(BLOCK), e.opaque(e.stack_bytes(4 * lanes))
 
-    def _bounds(
-        self, e: Emitter, starts: Sequence[Value], header: tuple[Value, Value], query: Value, prefetch: bool
-    ) -> Value:
+        def group(first: Value, prefetch: bool) -> list[Value]:
+            if self.listed:
+                return listed_group(e, size, rows, first, prefetch)
+            return _streamed_group(e, size, rows, count, first)
+
+        def look_ahead(first: Value) -> list[Value]:
+            """A header takes a long chain of steps, which this starts a group early."""
+            scales, biases = group_header(e, self.format, group(first, prefetch=False))
+            return [scales, biases, *self._zeros(e, scales, biases)] if self.cosine else [scales, biases]
+
+        slots = [*map(e.variable, look_ahead(I64(0)))]
+        with e.loop(0, stop, lanes) as first:
+            scales, biases, *zero = map(b.load, slots)
+            if self.cosine:
+                e.store(zeros, zero[0])
+            starts, later = group(first, prefetch=True), e.offset(first, lanes)
+            later = b.select(b.icmp_signed("<", later, stop), later, first)
+            for slot, value in zip(slots, look_ahead(later), strict=True):
+                b.store(value, slot)
+            products, *sizes = self._sums(e, starts, queries, zeros if self.cosine else None, not self.listed)
+            factors = self._inverse_lengths(e, sizes[0], scales, zero[1]) if self.cosine else None
+            store_hits(e, self._bounds(e, products, (scales, biases), factors, queries), floors, hits, I64(0), first)
+            with e.loop(1, query_count) as number:
+                query = e.offset(queries, number, query_bytes)
+                (products,) = self._sums(e, starts, query, None, prefetch=False)
+                store_hits(e, self._bounds(e, products, (scales, biases), factors, query), floors, hits, number, first)
+
+    def _zeros(self, e: Emitter, scales: Value, biases: Value) -> tuple[Value, Value]:
+        """Among codes stretched to fill a byte: the nearest to zero, four times, and how far beyond them zero is."""
+        b, number = e.ir, partial(constant_like, scales)
+        zero = b.fdiv(b.fmul(biases, number(-256 / 2**self.format.bits)), scales)
+        inside = b.select(b.fcmp_ordered(">", zero, number(0)), zero, number(0))
+        inside = b.select(b.fcmp_ordered("<", inside, number(255)), inside, number(255))
+        nearest = b.fptosi(b.fadd(inside, number(0.5)), shaped_like(zero, I32))
+        return b.mul(nearest, constant_like(nearest, 0x01010101)), _size(e, b.fsub(zero, inside))
+
+    def _inverse_lengths(self, e: Emitter, distances: Value, scales: Value, beyond: Value) -> Value:
+        """Too large, by a quarter or so, or else not finite.
+
+        A length is at least the sum of the values' sizes over the root of their number. Those sizes are the codes'
+        `distances` from the code for zero, which one instruction adds up.
+        """
+        b, number = e.ir, partial(constant_like, scales)
+        sizes = e.multiply_add(b.fsub(beyond, number(0.501)), number(self.dim), b.sitofp(distances, scales.type))
+        rounding = 1 + (self.dim + 16) * 2.0**-22  # float32's, here and in the real length
+        root = number(self.dim**0.5 * 256 / 2**self.format.bits * rounding)
+        return b.fdiv(root, b.fmul(e.at_least(sizes, number(0)), _size(e, scales)))
+
+    def _bounds(self, e: Emitter, products: Value, header: tuple[Value, Value], factors: Value, query: Value) -> Value:
         b, lanes, (scales, biases) = e.ir, e.target.lanes, header
         floats = e.offset(query, columns_of(self.format, self.dim, 4 * lanes).size)
         step, center, slack, total = (
             e.splat(e.load(e.offset(floats, 4 * at), F32), lanes) for at in (_STEP, _CENTER, _SLACK, _SUM)
         )
-        products = b.sitofp(self._products(e, starts, query, prefetch), step.type)
         slack = e.call(f"llvm.copysign.v{lanes}f32", step.type, [slack, scales])
-        return e.multiply_add(e.multiply_add(products, step, b.fadd(center, slack)), scales, b.fmul(total, biases))
+        bounds = e.multiply_add(b.sitofp(products, step.type), step, b.fadd(center, slack))
+        bounds = e.multiply_add(bounds, scales, b.fmul(total, biases))
+        return b.fmul(e.at_least(bounds, constant_like(bounds, 0)), factors) if self.cosine else bounds
 
-    def _products(self, e: Emitter, starts: Sequence[Value], query: Value, prefetch: bool) -> Value:
-        """Prefetches as many bytes as it loads, as it goes: a burst of prefetches would stall the arithmetic."""
-        b, lanes = e.ir, e.target.lanes
-        sums = [e.variable(ir.Constant(ir.VectorType(I32, lanes), None)) for _ in starts]
-        ahead, headers = e.offset(starts[0], _BYTES_AHEAD), lanes * self.format.header_bytes
-        if prefetch:
-            e.prefetch_span(e.offset(ahead, -headers), headers, CACHE_LINE)
-        for vector, unit, units, _ in along_a_row(e, self.format, self.dim, 4 * lanes):
-            for row, (start, slot) in enumerate(zip(starts, sums, strict=True)):
-                if prefetch and row * units % CACHE_LINE < units:
-                    e.prefetch(e.offset(e.offset(ahead, unit, lanes), row * units))
-                for plane, codes in enumerate(self._codes(e, e.offset(start, unit), units)):
+    def _sums(self, e: Emitter, starts: Sequence[Value], query: Value, zeros: Value, prefetch: bool) -> list[Value]:
+        """The rows' products with a query, and with the address of their `zeros`, their distances from those.
+
+        It prefetches as it goes, and reads in order: anything else is slower from memory.
+        """
+        b, lanes, size = e.ir, e.target.lanes, self.format.row_bytes(self.dim)
+        words, used = ir.VectorType(I32, lanes), columns_of(self.format, self.dim, 4 * lanes) >= 0
+        ahead = e.target.bytes_ahead // 2 // STREAMS
+
+        def along(row: int) -> list[Value]:
+            for line in range(-(row % STRETCH * size) % CACHE_LINE, min(size, ahead) if prefetch else 0, CACHE_LINE):
+                e.prefetch(e.offset(starts[row], ahead + line))
+            products, distances = e.variable(words(None)), e.variable(words(None))
+            zero = zeros and e.splat(e.load(e.offset(zeros, row, 4), I32), lanes)
+            for vector, unit, units, known in along_a_row(e, self.format, self.dim, 4 * lanes):
+                for plane, codes in enumerate(self._codes(e, e.offset(starts[row], unit), units)):
                     weights = e.load(e.offset(query, e.offset(vector, plane), 4 * lanes), I32, lanes)
-                    b.store(add_byte_products(e, b.load(slot), [codes], [weights]), slot)
-        return fold(e, [*map(b.load, sums)], b.add)
+                    b.store(add_byte_products(e, b.load(products), [codes], [weights]), products)
+                    if zeros:
+                        kept = np.full(4 * lanes, True) if known is None else used[known + plane]
+                        mask = words((kept * np.int8(-1)).view(np.int32).tolist())
+                        stretched = b.shl(codes, constant_like(codes, 8 - self.format.bits))
+                        more = _distances(e, b.and_(stretched, mask), b.and_(zero, mask))
+                        b.store(b.add(b.load(distances), more), distances)
+            total = e.opaque(b.load(products), in_order=True) if prefetch else b.load(products)
+            return [total, b.load(distances)] if zeros else [total]
+
+        def of_four(first: int) -> list[Value]:
+            return [fold(e, sums, b.add) for sums in zip(*map(along, range(first, first + 4)), strict=True)]
+
+        return [fold(e, sums, b.add, 4) for sums in zip(*map(of_four, range(0, lanes, 4)), strict=True)]
 
     def _codes(self, e: Emitter, at: Value, units: int) -> Iterator[Value]:
         b, lanes, bits = e.ir, e.target.lanes, self.format.bits

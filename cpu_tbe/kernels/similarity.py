@@ -103,13 +103,12 @@ def widened(e: Emitter, vector: Value, lanes: int) -> Value:
     return e.shuffle(vector, ir.Constant(vector.type, None), [min(lane, lanes_of(vector)) for lane in range(lanes)])
 
 
-def listed_groups(e: Emitter, size: int, rows: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
-    """Inside a loop over rows of `size` bytes, gives a group's first position and its rows' addresses."""
-    with e.loop(0, count, e.target.lanes) as first:
-        listed = [e.offset(rows, e.offset(first, row), 8) for row in range(e.target.lanes)]
-        for at in listed:
-            e.prefetch_span(e.load(e.offset(at, rows_ahead(size), 8), I64), min(size, 8 * CACHE_LINE), size)
-        yield first, [e.load(at, I64) for at in listed]
+def listed_group(e: Emitter, size: int, rows: Value, first: Value, prefetch: bool = True) -> list[Value]:
+    """A vector's worth of the addresses at `rows`, of rows of `size` bytes."""
+    listed = [e.offset(rows, e.offset(first, row), 8) for row in range(e.target.lanes)]
+    for at in listed if prefetch else ():
+        e.prefetch_span(e.load(e.offset(at, rows_ahead(size), 8), I64), min(size, 8 * CACHE_LINE), size)
+    return [e.load(at, I64) for at in listed]
 
 
 def has_one_header(format: Format, dim: int) -> bool:
@@ -194,7 +193,7 @@ class Similarity:
         def rescaled(first: Value, some: range) -> Iterator[_Vector]:
             """Each row times a factor that waits in place of its score, which changes no cosine."""
             # All is loaded again, or LLVM would keep the first pass's values for this one, and run out of registers.
-            starts = [e.load(e.offset(rows, e.offset(first, row), 8), I64) for row in range(lanes)]
+            starts = listed_group(e, 0, rows, first, prefetch=False)
             for vector in self._walk(e, starts, some):
                 factor = e.splat(e.load(e.offset(scores, e.offset(first, vector.row), _FLOAT), F32), lanes)
                 yield vector._replace(values=e.ir.fmul(vector.values, factor))
@@ -233,7 +232,8 @@ class Similarity:
                     finish(number, first, score, header, factors)
             return totals
 
-        for first, starts in listed_groups(e, self.format.row_bytes(self.dim), rows, count):
+        with e.loop(0, count, lanes) as first:
+            starts = listed_group(e, self.format.row_bytes(self.dim), rows, first)
             header = group_header(e, self.format, starts) if has_one_header(self.format, self.dim) else None
             totals = score_group(first, header, partial(self._walk, e, starts))
             if self.cosine and not self.format.scaled:  # a scale has too few bits to take a length out of range

@@ -45,19 +45,25 @@ def test_every_format_matches_float64_whatever_its_batch_and_threads(format, met
         check_search(format, dim, metric)
 
 
+@pytest.mark.parametrize(
+    ("format", "dim", "metric"), [("int8", 64, "dot"), ("int8", 21, "cosine"), ("int4", 21, "cosine")]
+)
 @pytest.mark.parametrize("spread", [1e-3, 1, 1e3])
-def test_screening_loses_no_row(spread):
+def test_screening_loses_no_row(spread, format, dim, metric):
     """Alike rows, a few large values in a query, and negative scales leave its bound no room."""
     rng = np.random.default_rng(1)
-    packed = Table.from_float("t", 5 + spread * rng.standard_normal((20_000, 64)), "int8").packed()
+    values = rng.standard_normal((40_000, dim))
+    values[::2] = np.sign(values[::2])  # where the bound on a length is tightest
+    packed = Table.from_float("t", 5 + spread * values, format).packed()
     packed[::3, 1] ^= 0x80
-    tbe = TBE([Table.from_packed("t", packed, 64)])
-    queries = rng.standard_normal((4, 64), "f4") ** 7
-    ids, scores = tbe.search("t", queries, 10_000)  # so many that all are scored for most of the scan
-    few = tbe.search("t", queries, 5)
+    packed[::101, :2] = 0
+    tbe = TBE([Table.from_packed("t", packed, dim, format)])
+    queries = rng.standard_normal((4, dim), "f4") ** np.array([[7], [7], [1], [1]], "f4")
+    ids, scores = tbe.search("t", queries, 10_000, metric)  # so many that all are scored for most of the scan
+    few = tbe.search("t", queries, 5, metric)
     assert (few.ids == ids[:, :5]).all()
     assert (few.scores == scores[:, :5]).all()
-    exact = exact_scores(tbe.tables["t"], queries)
+    exact = exact_scores(tbe.tables["t"], queries, metric)
     np.testing.assert_allclose(few.scores, -np.sort(-exact)[:, :5], atol=1e-5 * abs(exact).max())
 
 
