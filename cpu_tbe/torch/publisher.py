@@ -25,8 +25,8 @@ from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Array, Floats
 from cpu_tbe.torch.managed_collisions import managed_tables
 from cpu_tbe.torch.served_table import KeyRows, ServedTable, TableDiff, diff_by_key, diff_by_row
-from cpu_tbe.torch.state import ModuleState, digest, identity, is_named
-from cpu_tbe_quant.checkpoints.checkpoint import plain_key
+from cpu_tbe.torch.state import ModuleState, digest, identity
+from cpu_tbe_quant.checkpoints.checkpoint import is_named, plain_key
 
 # {key: row}, or each row's key or None.
 RowKeys: TypeAlias = Mapping[Any, int] | Sequence[int | str | None] | Array | torch.Tensor

@@ -8,7 +8,7 @@ import xxhash
 
 from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.errors import InvalidInput, shown
-from cpu_tbe_quant.checkpoints.checkpoint import matches, plain_key
+from cpu_tbe_quant.checkpoints.checkpoint import plain_key
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -78,9 +78,3 @@ class ModuleState:
             one, other, *_ = distinct.values()
             raise InvalidInput(f"the server's {shown(name, 200)} could be {shown(one, 200)} or {shown(other, 200)}")
         return next((self.tensors[key] for key in distinct.values()), None)
-
-
-def is_named(key: str, patterns: Iterable[str]) -> bool:
-    """By a key, a module's name or a glob, as a config's `ignore` does."""
-    names = key, plain_key(key)
-    return any(matches(name, each) for pattern in patterns for each in (pattern, f"{pattern}.*") for name in names)

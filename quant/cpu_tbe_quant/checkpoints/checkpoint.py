@@ -96,6 +96,12 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
+def is_named(key: str, patterns: Iterable[str]) -> bool:
+    """By the key itself, a module's name or a glob, with or without wrappers."""
+    names = key, plain_key(key)
+    return any(matches(name, each) for pattern in patterns for each in (pattern, f"{pattern}.*") for name in names)
+
+
 def find_tensor(name: str, tensors: Mapping[str, StoredTensor], blame: str) -> StoredTensor:
     """The tensor with this key, or the only one whose key ends with it. `.weight` and wrappers are optional."""
     for wanted, keys in _spellings(name, name, tensors):

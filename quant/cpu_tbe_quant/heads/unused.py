@@ -8,7 +8,7 @@ import numpy as np
 
 from cpu_tbe.errors import ConfigError, shown, unknown
 from cpu_tbe.model.heads import Head
-from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint, matches, plain_key
+from cpu_tbe_quant.checkpoints.checkpoint import Checkpoint, is_named, plain_key
 from cpu_tbe_quant.checkpoints.stored_tensor import FLOAT_TYPES, StoredTensor
 from cpu_tbe_quant.errors import CheckpointError
 from cpu_tbe_quant.heads.onnx_weights import GraphWeights
@@ -170,15 +170,11 @@ def _same(one: Mapping[str, StoredTensor], other: Mapping[str, StoredTensor]) ->
 
 
 def ignored_keys(checkpoint: Checkpoint, patterns: Sequence[str]) -> set[str]:
-    """Each pattern is a key, a module or a glob."""
-    keys, ignored = [*checkpoint.tensors, *checkpoint.unselected, *checkpoint.outside], set()
+    keys = [*checkpoint.tensors, *checkpoint.unselected, *checkpoint.outside]
     for pattern in patterns:
-        spellings = ((key, name) for key in keys for name in (key, plain_key(key)))
-        found = {key for key, name in spellings if matches(name, pattern) or matches(name, f"{pattern}.*")}
-        if not found:
+        if not any(is_named(key, [pattern]) for key in keys):
             raise ConfigError(f"ignore: {unknown('tensor', pattern, keys)}")
-        ignored |= found
-    return ignored
+    return {key for key in keys if is_named(key, patterns)}
 
 
 def describe_doubts(doubts: Doubts) -> str:
