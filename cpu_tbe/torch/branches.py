@@ -40,7 +40,8 @@ _BRANCH = (
 )
 _NUMBER = (
     "the values or the lengths of the inputs become Python numbers, or the count of a loop, which an export would keep "
-    "as they are in the example. Keep them in tensors, with masks and torch.where in place of loops and branches"
+    "as they are in the example. Keep them in tensors: use gather, scatter, masks and torch.where on the padded "
+    "batch, and loop only over a fixed length"
 )
 
 
@@ -212,21 +213,44 @@ class _Way(Dataflow):
         return other.results(numbers, empty, falses) == self.results(numbers, empty)
 
 
+def _resized(flat: FlatModule, step: int) -> dict[str, torch.Tensor]:
+    """The example with twice the rows, and with lists that are longer by `step`."""
+    columns = dict(flat.example)
+    for name, axes in flat.free_axes.items():
+        for axis, kind in axes.items():
+            x, size = columns[name], columns[name].shape[axis]
+            places = torch.arange(2 * size if kind == "batch" else size + step, device=x.device)
+            columns[name] = x.index_select(axis, places % size)
+    return columns
+
+
 def _fixed_sizes(flat: FlatModule, known: _Known) -> set[Hashable]:
     """Those that stay as they are with twice the rows, and lists of another length."""
-
-    def resized(x: torch.Tensor, axes: Mapping[int, str], step: int) -> torch.Tensor:
-        for axis, name in axes.items():
-            size = x.shape[axis]
-            x = x.index_select(axis, torch.arange(2 * size if name == "batch" else size + step, device=x.device) % size)
-        return x
-
     sizes = _Way(flat, flat.example, known, ()).sizes
     for step in (1, -1) if sizes else ():
-        columns = {name: resized(x, flat.free_axes[name], step) for name, x in flat.example.items()}
-        if not (other := _Way(flat, columns, known, ())).error:
+        if not (other := _Way(flat, _resized(flat, step), known, ())).error:
             return {where for where, seen in sizes.items() if set(seen) == set(other.sizes[where]) and all(seen)}
     return set()
+
+
+def line_for_each_row(flat: FlatModule) -> str | None:
+    """The place of the first line that runs more often with more rows."""
+    runs = []
+    for columns in (flat.example, _resized(flat, 0)):
+        with contextlib.suppress(Exception), evaluating(flat.module), _Counting() as run:  # it may fail with more
+            runs.append(run.calls)
+            flat.call(columns)
+    return next((place(stack) for stack, count in runs[0].items() if stack and runs[1][stack] > count), None)
+
+
+class _Counting(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = Counter[Stack]()
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls[call_stack()] += 1
+        return function(*args, **(kwargs or {}))
 
 
 def _ways(flat: FlatModule) -> list[_Way]:

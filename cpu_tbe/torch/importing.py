@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.graph.definition import MixesSamples
 from cpu_tbe.model.heads.imported import Imported
 from cpu_tbe.system.arrays import Array
 from cpu_tbe.torch import exporting
-from cpu_tbe.torch.branches import Frozen
+from cpu_tbe.torch.branches import Frozen, line_for_each_row
 from cpu_tbe.torch.dataflow import Dataflow, Dropout
 from cpu_tbe.torch.exporting import ExportFailed, source_of
 from cpu_tbe.torch.flat_module import FlatModule, evaluating
@@ -91,6 +92,13 @@ def import_module(
             return _with_fixed_tensors(original, tensors, reads)
         except (ExportFailed, Frozen, CheckpointError, VerificationError) as error:
             failures.append((name, error))
+        except MixesSamples:
+            if line := line_for_each_row(flat):
+                raise MixesSamples(
+                    f"the module cannot be converted. {line} runs once for each row, and an export would keep the "
+                    "example's number of rows. Work on the whole batch at once, with gather, scatter or torch.where"
+                ) from None
+            raise
     reasons = {str(error): name for name, error in reversed(failures)}
     told = [f"With {name}: {reason}" for reason, name in reversed(reasons.items())] if len(reasons) > 1 else reasons
     raise InvalidInput("the module cannot be converted. " + ". ".join(told))

@@ -217,3 +217,23 @@ def test_what_cannot_be_served_is_refused(forward, options, reason, tmp_path):
     with pytest.raises(cpu_tbe.Error, match=reason):
         live(module, tmp_path, torch.tensor([1, 2, 3]))
     assert not list(tmp_path.iterdir()) and torch.equal(before, module.rows.weight) and module.training
+
+
+def test_a_loop_over_the_rows_is_refused_by_its_line_and_the_way_out_converts(tmp_path):
+    """As RecBole's BERT4Rec marks the end of each history."""
+
+    def looped(self, x):
+        marked = x.clone()
+        for row, length in enumerate((x > 0).sum(1)):
+            marked[row][length] = 1
+        return self.rows(marked).sum((1, 2))
+
+    def at_once(self, x):
+        return self.rows(torch.where(torch.arange(4) == (x > 0).sum(1, keepdim=True), 1, x)).sum((1, 2))
+
+    rows, ids = nn.Embedding(ITEMS, 4), torch.tensor([[5, 0, 0, 0], [2, 3, 4, 0], [7, 8, 0, 0]])
+    line = looped.__code__.co_firstlineno + 3
+    with pytest.raises(cpu_tbe.Error, match=f"test_convert.py, line {line} runs once for each row"):
+        live(Lambda(looped, rows=rows), tmp_path, ids)
+    model = live(Lambda(at_once, rows=rows), tmp_path, ids)
+    assert_close(model.predict({"x": ids.numpy()}), Lambda(looped, rows=rows)(ids))
