@@ -51,6 +51,7 @@ class Input(_Stored, frozen=True):
     shape: list[int | str] = []  # of one sample; a name stands for a length that varies
     # How many ids each of its values has, or 0 for any, so that none reads another field's rows. The list repeats.
     limits: tuple[int, ...] = ()
+    may_be_empty: bool = False  # if its length varies, and is no other input's
 
 
 class Output(_Stored, frozen=True):

@@ -71,7 +71,9 @@ class Run:
         self.lengths: dict[str, Symbol] = {}
         for input in sorted(graph.inputs, key=values_per_step, reverse=True):
             for name in (size for size in input.shape if isinstance(size, str) and size not in self.lengths):
-                ends = limits.get(name, (1, max(1, MAX_SAMPLE_VALUES // values_per_step(input))))
+                ends = limits.get(
+                    name, (int(not input.may_be_empty), max(1, MAX_SAMPLE_VALUES // values_per_step(input)))
+                )
                 self.lengths[name] = Symbol(name, "length", *ends)
                 self.tracer.lengths[name] = ends[0] if ends[0] == ends[1] else self.lengths[name].size
         size = graph.batch or Symbol("batch", "batch", 2).size

@@ -39,7 +39,7 @@ class Bag:
     tensor: str
     ids: str  # an input, as are the weights
     weights: str | None
-    pooling: Pooling
+    pooling: Pooling | Literal["max"]  # which the graph takes, as no lookup does
     padding: int | None
     shape: tuple[int, ...]  # of the value, without the batch
     any_length: bool = False  # it is an EmbeddingBag, so the length of an example means nothing

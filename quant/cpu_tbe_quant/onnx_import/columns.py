@@ -127,7 +127,7 @@ class Wiring:
     """A graph from the columns and the pooled features to the outputs.
 
     `bags` go by their features, and `dense` has the dense columns in order. With `exact`, a row is refused for a value
-    that its input's type cannot hold.
+    that its input's type cannot hold, and the maximum of a bag is spelled out.
     """
 
     def __init__(
@@ -143,12 +143,25 @@ class Wiring:
         self.inputs, self.nodes, read = list[Input](), NewNodes(source), names_read(source, bags.values())
         self._add = self.nodes.add
         for feature, bag in bags.items():
+            if bag.pooling == "max" and exact:
+                self._largest_rows(feature, bag)
+                continue
             self.inputs.append(Input(source.fresh(f"pooled {feature}"), "pooled", feature, [math.prod(bag.shape)]))
             self._add("Reshape", self.inputs[-1].name, [-1, *bag.shape], output=bag.value)
         for name in filter(read.__contains__, signature.inputs):
             own = [column for column in columns if column.input == name]
             self._move_batch(name, self._joined(name, own) if own else self._stand_in(name))
         self.nodes += needed(source.nodes, source.outputs.values(), [bag.value for bag in bags.values()])
+
+    def _largest_rows(self, feature: str, bag: Bag) -> None:
+        add, ids, nothing = self._add, self._source.fresh(f"column {feature}"), np.float32("-inf")
+        self.inputs.append(Input(ids, "int", feature, [f"length of {feature}"], may_be_empty=True))
+        is_absent = add("Or", *(add("Equal", ids, x) for x in (-1, -1 if bag.padding is None else bag.padding)))
+        rows = add("Cast", add("Gather", bag.tensor, ids), to=code_of(np.dtype(np.float32)))
+        rows = add("Where", add("Reshape", is_absent, [0, 0, 1]), nothing, rows)
+        axes = [[1]] * (self._source.opsets[""] >= 18)
+        top = add("ReduceMax", rows, *axes, keepdims=0, axes=None if axes else [1])
+        add("Where", add("Equal", top, nothing), np.float32(0), top, output=bag.value)
 
     def _move_batch(self, name: str, value: str) -> None:
         input = self._signature.inputs[name]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -136,16 +136,17 @@ class _Builder:
     def bag(self, column: Column, bag: Bag, is_read: bool, is_alone: bool) -> None:
         """`is_read` says that the graph reads the column value by value too, and `is_alone` that nothing else does."""
         given, table = dict(self.config.given(column.name)), self.tables[bag.tensor]
-        for key, found in (("pooling", bag.pooling), ("table", table), ("first_row", 0)) if is_alone else ():
+        pooling: Literal["sum", "mean", "none"] = "none" if bag.pooling == "max" else bag.pooling
+        for key, found in (("pooling", pooling), ("table", table), ("first_row", 0)) if is_alone else ():
             self._agree(column.name, given, key, found)
         if bag.padding not in (None, -1):
             self._agree(column.name, given, "padding", bag.padding)
         if given.get("ids") in _AS_THEY_ARE or ("weights" in given and is_alone and not bag.weights):
             raise ConfigError(f"features.{column.name}: the model pools the rows of these ids, in a way of its own")
         length = given.get("length", None if bag.any_length and not is_read else column.length)
-        plain = FeatureConfig(table=table, pooling=bag.pooling, padding=bag.padding, weights=bag.weights)
+        plain = FeatureConfig(table=table, pooling=pooling, padding=bag.padding, weights=bag.weights)
         weights = bag.weights and given.get("weights", self.config.given(bag.weights).get("column", bag.weights))
-        settings = {"padding": bag.padding, **given, "table": table, "pooling": bag.pooling, "weights": weights}
+        settings = {"padding": bag.padding, **given, "table": table, "pooling": pooling, "weights": weights}
         name = column.name
         if name in self.features:
             settings["keep"] = self.features[name].keep
@@ -153,7 +154,7 @@ class _Builder:
                 n for n in (f"{name}@{table}", f"{name}@{table}#{len(self.features)}") if n not in self.features
             )
         self._add(name, column.name, settings | {"length": length, "pad": None}, plain)
-        self.bags[name] = bag
+        self.bags[name] = replace(bag, padding=self.features[name].padding) if pooling == "none" else bag
 
 
 def make_features(

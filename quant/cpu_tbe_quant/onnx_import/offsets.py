@@ -27,8 +27,6 @@ def bags_with_offsets(source: Source, loops: Sequence[EmbeddingBag]) -> tuple[li
         ids, offsets = (widened.get(name, name) for name in (loop.ids, loop.offsets))
         if loop.is_fixed or offsets not in plain.inputs:
             continue
-        if loop.mode == "max":
-            raise _refusal(offsets, 'its mode is "max"')
         shape = source.tensors[loop.table].shape[1:] if source.is_float(loop.table) else ()
         bag = Bag(loop.value, loop.table, ids, loop.weights, loop.mode, loop.padding, shape, any_length=True)
         if not shape or not plain.inputs.keys() >= {*bag.inputs} or source.dtype(loop.table).itemsize > 4:

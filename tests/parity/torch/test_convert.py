@@ -166,6 +166,8 @@ def test_embedding_bags_of_every_mode(tmp_path):
     [
         ("torchscript", {"mode": "mean"}),
         ("torchscript", {"mode": "sum", "include_last_offset": True}),
+        ("torchscript", {"mode": "max"}),
+        ("live", {"mode": "max", "padding_idx": 5}),
         ("live", {"mode": "sum"}),
         ("live", {"mode": "mean", "padding_idx": 5}),
     ],
