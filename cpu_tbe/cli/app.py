@@ -8,8 +8,9 @@ import cpu_tbe
 from cpu_tbe.codegen.ahead import compiling_ahead
 
 # The modules with the longest compiles that each command will need, for other cores to start on.
+# What the command will reach by itself before a helper is free goes last.
 COMPILED_AHEAD = {
-    "score": ("cpu_tbe.inputs.native_pass", "cpu_tbe.graph.runtime", "cpu_tbe.datafiles.tokenizer"),
+    "score": ("cpu_tbe.datafiles.tokenizer", "cpu_tbe.graph.runtime", "cpu_tbe.inputs.native_pass"),
     "serve": (
         "cpu_tbe.inputs.native_pass",
         "cpu_tbe_server.protocols.v2.tensors",

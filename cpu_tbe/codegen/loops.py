@@ -51,6 +51,8 @@ class Loop(CPUDispatcher):  # type: ignore[misc]
         super().__init__(function, targetoptions={"nopython": True, **wrappers, **options})
         self._argument_types = argument_types
         self._lowered: dict[Types, Any] = {}
+        self._exports: list[tuple[Loop, Types]] = []
+        self._symbol = ""
         if argument_types:
             LOOPS.setdefault(function.__module__, []).append(self)
 
@@ -86,6 +88,12 @@ class Loop(CPUDispatcher):  # type: ignore[misc]
                 self.disable_compile(bool(self._argument_types))
         return self  # the call is dispatched afresh, which checks its arguments against the signature
 
+    def export(self, helper: Any, argument_types: Types) -> Callable[[], int]:
+        """For a helper that this loop calls with these types: a function that gives its address, for `caller_of`."""
+        number = len(self._exports)
+        self._exports.append((helper, argument_types))
+        return cache(lambda: machine_code.address_of_symbol(f"{self.compile(None)._symbol}_{number}"))
+
     def fill_cache(self, wait: bool) -> None:
         """Without `wait`, it is left to any other process that is compiling it."""
         with global_compiler_lock, contextlib.suppress(machine_code.Claimed):
@@ -95,7 +103,7 @@ class Loop(CPUDispatcher):  # type: ignore[misc]
     def _load(self, args: Types) -> Any:
         function = self.py_func
         symbol, content = machine_code.obtain(self.key, partial(self._build, args), slow=True)
-        code, constants = pickle.loads(content)
+        (code, constants), self._symbol = pickle.loads(content), symbol
         _link_runtime()
         address, environment = machine_code.load(symbol, code), Environment(function.__globals__)
         environment.consts[:] = constants
@@ -105,5 +113,6 @@ class Loop(CPUDispatcher):  # type: ignore[misc]
 
     def _build(self, args: Types, symbol: str) -> bytes:
         lowered = self.lower(args)
-        code = object_file(lowered, symbol, self.targetoptions["nogil"])
+        helpers = {f"{symbol}_{number}": helper.lower(given) for number, (helper, given) in enumerate(self._exports)}
+        code = object_file(lowered, symbol, self.targetoptions["nogil"], helpers)
         return pickle.dumps((code, list(lowered.environment.consts)))

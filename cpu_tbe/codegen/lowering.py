@@ -128,8 +128,8 @@ def environment_symbol(symbol: str) -> str:
     return f"{symbol}_environment"
 
 
-def object_file(lowered: Any, symbol: str, release_gil: bool) -> bytes:
-    """Machine code in which `symbol` is a C function that Python can call."""
+def object_file(lowered: Any, symbol: str, release_gil: bool, helpers: Mapping[str, Any]) -> bytes:
+    """Machine code in which `symbol` is a C function that Python can call. These lowered helpers get symbols too."""
     context, description = lowered.target_context, lowered.fndesc
     # Unless a view of an argument can outlive the call, the wrapper need not allocate a reference count for each.
     context = context.subtarget(enable_nrt=context.data_model_manager[description.restype].contains_nrt_meminfo())
@@ -140,6 +140,7 @@ def object_file(lowered: Any, symbol: str, release_gil: bool) -> bytes:
         context.create_cpython_wrapper(library, description, lowered.environment, lowered.call_helper, release_gil)
     module = library._get_module_for_linking()
     exported = {description.llvm_cpython_wrapper_name: symbol, description.env_name: environment_symbol(symbol)}
+    exported |= {helper.fndesc.mangled_name: name for name, helper in helpers.items()}
     for value in (*module.functions, *module.global_variables):
         if value.name in exported:
             value.name, value.linkage = exported[value.name], "external"

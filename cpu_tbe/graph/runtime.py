@@ -4,6 +4,8 @@ Rows go through in chunks of a few megabytes. Each row has a **record**, which h
 computes, and the rows of tables that are fetched for it; the context has one too. For each **stage**, the context's
 routine runs, then the rows', and then one lookup fetches all that the next stage reads. A **run** is rows of a chunk
 that have the same lengths, and so share a frame.
+
+Threads share each step of a chunk; or, if there are enough rows, each takes chunks of its own from start to end.
 """
 
 import math
@@ -19,16 +21,18 @@ from cpu_tbe.codegen.intrinsics import (
     call,
     copy_bytes,
     fetch_add,
+    load_acquire,
     load_float,
     load_int64,
     store_int32,
+    store_release,
 )
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.graph.ir.lookups import NO_ROW
 from cpu_tbe.graph.kernels.base import FAULT_BYTES, FLOAT, LANES, LINE
 from cpu_tbe.graph.team import call_together, dismiss, follow_leader, new_board, operand_value
-from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_BYTES, OUT_STRIDE, pool_bags
+from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, OUT_AT, OUT_BYTES, OUT_STRIDE, call_pool_bags
 from cpu_tbe.kernels.resolve import ID_LIMIT, PADDING
 from cpu_tbe.kernels.sequence import TORN, end_read
 from cpu_tbe.kernels.threads import NANOSECONDS_PER_WORKER, Threaded
@@ -45,19 +49,21 @@ RECORD_BYTES, CONTEXT_BYTES, LONE_BYTES, BLOCK_BYTES, SHARED_BYTES, BOARD, LENGT
 # kernel, its arguments, and how far after those its split lies, if threads can divide it.
 CALL, MULTIPLY_ADD, MIN, MAX, DIVIDE, MEASURE, SKIP_UNLESS_LESS, STOP = range(8)
 # A program's settings. Then each stage has the starts of its routines: the context's, a row's and a block's.
-SETUP, LENGTH_COUNT, BLOCK_ROWS, MOST_BLOCK_BYTES, FETCH_CALLBACK, STAGES = range(6)
+SETUP, LENGTH_COUNT, BLOCK_ROWS, MOST_BLOCK_BYTES, FETCH_CALLBACK, POOL_BAGS, STAGES = range(7)
 # An input is a DENSE column, or a feature whose first bag is FIRST + FIRST_PER_ROW * rows. It has SIZE values; or
 # that many for each step of a LENGTH, from LOW to HIGH. It goes to AT in its record, as ELEMENT bytes each, or 0.
 IS_SHARED, PROBLEM, AT, SIZE, DENSE, FIRST, FIRST_PER_ROW, LENGTH, LOW, HIGH, ELEMENT, COLUMNS = range(12)
 # A fetch has the first four too. Its SIZE bags of BAG ids each start at IDS in an INPUT's values, or in its record.
 STAGE, TBE_FEATURE, INPUT, IDS, BAG, SKIPS, IS_POOLED = range(4, 11)
 _FIRST_ROW, _ROW_COUNT, _RECORDS = range(3)  # of a run
+_NEXT_ROW, _FAILURE, _FETCHING = range(3)  # of a request's progress; the last is in nanoseconds
 
 HAS_FAULTS, NOT_FINITE = 1, 2  # flags
 GAVE_UP = TORN - 1  # in place of a revision: a lookup was refused, or Python failed
 MOST_LONE_ROWS = 3  # more than these cost less as a block, spare lanes and all
 _CHUNK_BYTES, _MOST_RUNS, _SLACK = 4 << 20, 64, 4 * LINE
 _NANOSECONDS_PER_ID = 10
+_SHARES_PER_WORKER = 8  # enough for a worker that wakes late to be covered by the others
 
 
 class _Job(NamedTuple):
@@ -72,6 +78,16 @@ class _Job(NamedTuple):
     faults: Ints  # a line for each row, and then one for the context
     frames: Ints  # one for each run
     runs: Ints
+
+
+class _Request(NamedTuple):
+    plan: Ints
+    out: int
+    counters: int  # of the sequence lock
+    sequence: int
+    python_job: int
+    in_python: bool  # whether Python fetches the rows
+    progress: Ints  # that threads share
 
 
 @native(borrows=True)
@@ -124,15 +140,16 @@ def _measure(job: _Job, lengths: Ints) -> None:
             else:
                 steps = lengths[row, length] or count // size
                 is_right = count == steps * size and job.inputs[at, LOW] <= steps <= job.inputs[at, HIGH]
-                lengths[row : rows if shared else row + 1, length] = steps
+                for own in range(row, rows if shared else row + 1):
+                    lengths[own, length] = steps
             if not is_right:
                 _refuse(job, rows if shared else row, job.inputs[at, PROBLEM], count)
 
 
 @native(borrows=True)
-def _plan_runs(job: _Job, initial: Ints, lengths: Ints, row: int, workers: int) -> tuple[int, int, int]:
-    """The next chunk's number of runs, the bytes of its records, and the row after it."""
-    rows, count, size, taken = len(job.dense), 0, 0, 0
+def _plan_runs(job: _Job, initial: Ints, lengths: Ints, row: int, rows: int, workers: int) -> tuple[int, int, int]:
+    """Of the next chunk before `rows`: its number of runs, the bytes of its records, and the row after it."""
+    count = size = taken = 0
     least = workers * max(1, job.settings[BLOCK_ROWS])
     while row < rows and count < len(job.runs) and (size < _CHUNK_BYTES or taken < workers):
         if job.faults[row, 0]:
@@ -310,9 +327,8 @@ def _fetch(job: _Job, plan: Ints, stage: int, runs: int, with_context: bool, wor
     for at in range(segment_count):
         segments[at, OUT_AT] -= base
     workers = max(1, min(workers, count * _NANOSECONDS_PER_ID // NANOSECONDS_PER_WORKER))
-    return not pool_bags(
-        workers, plan, segments, BAGS_PER_SEGMENT, ids.view(np.uint8), 8, ends.view(np.uint8), 8, weights, base, 0
-    )
+    arrays = ids.view(np.uint8), 8, ends.view(np.uint8), 8, weights
+    return not call_pool_bags(job.settings[POOL_BAGS], (workers, plan, segments, BAGS_PER_SEGMENT, *arrays, base, 0))
 
 
 @native(inline=True, borrows=True)
@@ -396,16 +412,20 @@ def _flags(outputs: Ints, faults: Ints, out: Bytes) -> int:
 
 @native()
 def _run_chunk(
-    job: _Job, plan: Ints, runs: int, with_context: bool, of_context: int, workers: int, counters: int, sequence: int,
-    in_python: bool, _alive: tuple[Bytes, Bytes],
-) -> tuple[int, int]:  # fmt: skip
-    """The revision, TORN or GAVE_UP; and the nanoseconds that lookups took. No write can overtake the last stage."""
+    job: _Job, request: _Request, runs: int, size: int, context: Bytes, of_context: int, workers: int
+) -> int:
+    """0, TORN or GAVE_UP. Without workers `of_context`, that is done already. No write can overtake the last stage."""
+    records, with_context = np.empty(size + _SLACK, np.uint8), of_context > 0
+    for run in range(runs):
+        frame, rows = job.frames[run], len(job.dense)
+        job.runs[run, _RECORDS] += address(records) + LINE - 1 & -LINE
+        frame[SHARED] = address(context) + LINE - 1 & -LINE
+        frame[CONTEXT], frame[FAULTS] = frame[SHARED] + frame[SHARED_BYTES], address(job.faults) + FAULT_BYTES * rows
+        frame[COUNT], frame[OUT], frame[ROWS], frame[JOB] = 1, request.out, rows, request.python_job
     _copy_inputs(job, runs, with_context)
-    stages, revision, fetching = (len(job.settings) - STAGES) // 3, 0, 0
-    for stage in range(stages):
-        revision = end_read(counters, sequence)
-        if revision == TORN:
-            return TORN, fetching
+    for stage in range((len(job.settings) - STAGES) // 3):
+        if end_read(request.counters, request.sequence) == TORN:
+            return TORN
         if with_context and job.settings[STAGES + 3 * stage] >= 0:
             _run_routines(job, stage, 0, of_context)
         if job.faults[-1, 0]:
@@ -413,10 +433,29 @@ def _run_chunk(
         if job.settings[STAGES + 3 * stage + 1] >= 0:
             _run_routines(job, stage, runs, workers)
         start = monotonic_nanoseconds()
-        if not _fetch(job, plan, stage, runs, with_context, workers, in_python):
-            return GAVE_UP, fetching
-        fetching += monotonic_nanoseconds() - start
-    return revision, fetching
+        if not _fetch(job, request.plan, stage, runs, with_context, workers, request.in_python):
+            return GAVE_UP
+        fetch_add(address(request.progress) + 8 * _FETCHING, monotonic_nanoseconds() - start)
+    return min(0, len(records), len(context))  # the mention keeps them alive
+
+
+@native()
+def _claim_chunks(
+    first: _Job, request: _Request, initial: Ints, lengths: Ints, context: Bytes, share: int, workers: int
+) -> None:
+    """Takes `share` rows at a time, until none is left or a chunk fails."""
+    frames, runs = np.empty((len(first.runs), len(initial)), np.int64), np.empty((len(first.runs), 3), np.int64)
+    job, progress, row, stop = _Job(*first[:-2], frames, runs), address(request.progress), 0, 0
+    while not load_acquire(progress + 8 * _FAILURE):
+        if row == stop:
+            row = fetch_add(progress + 8 * _NEXT_ROW, share)
+            stop = min(row + share, len(job.dense))
+        if row >= stop:
+            break
+        count, size, row = _plan_runs(job, initial, lengths, row, stop, workers)
+        failure = _run_chunk(job, request, count, size, context, 0, workers) if count else 0
+        if failure:
+            store_release(progress + 8 * _FAILURE, failure)
 
 
 def join_tables(code: Ints, settings: Ints, inputs: Ints, fetches: Ints, outputs: Ints) -> Ints:
@@ -459,26 +498,21 @@ def _run(
     most, lengths = min(rows, _MOST_RUNS if symbols else 1), np.zeros((rows, symbols), np.int64)
     frames, runs = np.empty((most, len(initial)), np.int64), np.empty((most, 3), np.int64)
     job = _Job(code, settings, inputs, fetches, ids, offsets, weights, dense, faults, frames, runs)
+    progress, apart, share = np.zeros(3, np.int64), 1, rows
+    request = _Request(plan, address(out), counters, sequence, python_job, in_python, progress)
     _measure(job, lengths)
-    row, revision, context, fetching = 0, end_read(counters, sequence), np.empty(0, np.uint8), 0
-    while row < rows and revision >= 0 and not faults[rows, 0]:
-        count, size, row = _plan_runs(job, initial, lengths, row, workers)
-        if not count:
-            break
-        with_context, records = not len(context), np.empty(size + _SLACK, np.uint8)
-        if with_context:
-            context = np.empty(frames[0, CONTEXT_BYTES] + frames[0, SHARED_BYTES] + _SLACK, np.uint8)
-        for run in range(count):
-            frame = frames[run]
-            runs[run, _RECORDS] += address(records) + LINE - 1 & -LINE
-            frame[SHARED] = address(context) + LINE - 1 & -LINE
-            frame[CONTEXT], frame[FAULTS] = frame[SHARED] + frame[SHARED_BYTES], address(faults) + FAULT_BYTES * rows
-            frame[COUNT], frame[OUT], frame[ROWS], frame[JOB] = 1, address(out), rows, python_job
-        revision, nanoseconds = _run_chunk(
-            job, plan, count, with_context, of_context, workers, counters, sequence, in_python, (records, context)
-        )
-        fetching += nanoseconds
-    return revision, _flags(_table(tables, 4), faults, out), fetching
+    revision, block = end_read(counters, sequence), max(1, settings[BLOCK_ROWS])
+    count, size, row = _plan_runs(job, initial, lengths, 0, rows, workers)
+    if count and revision >= 0 and not faults[rows, 0]:
+        context = np.empty(frames[0, CONTEXT_BYTES] + frames[0, SHARED_BYTES] + _SLACK, np.uint8)
+        if workers > 1 and rows >= 2 * workers * block and not in_python:  # the context goes first, with no row
+            apart, share, workers = workers, -(-rows // (_SHARES_PER_WORKER * workers * block)) * block, 1
+            count, size, row, runs[0, _ROW_COUNT] = 1, 0, 0, 0
+        progress[_NEXT_ROW] = row
+        progress[_FAILURE] = _run_chunk(job, request, count, size, context, of_context, workers)
+        if row < rows and not faults[rows, 0]:
+            on_threads(apart, _claim_chunks, (job, request, initial, lengths, context, share, workers))
+    return progress[_FAILURE] or revision, _flags(_table(tables, 4), faults, out), progress[_FETCHING] // apart
 
 
 _INTS = readonly("int64")

@@ -4,14 +4,16 @@ A call is a list of segments, each a run of bags of one feature with its own pla
 lookup has one segment for each feature; variable batch sizes are just other lists.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numba
 import numpy as np
 
 from cpu_tbe.codegen.array_objects import CONTIGUOUS, FLAGS, bytes_of, data_of
+from cpu_tbe.codegen.exports import caller_of
 from cpu_tbe.codegen.intrinsics import address, call, fetch_add, float_bits, load_int32, prefetch
 from cpu_tbe.codegen.jit import native, readonly, writable
+from cpu_tbe.codegen.loops import Loop
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.formats.ieee import EXPONENT, HALF_EXPONENT
 from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
@@ -269,6 +271,10 @@ def _drive(
 _TYPES = writable("int64", 2), readonly("int64", 2), *[numba.int64] * 7, readonly("float32"), *[numba.int64] * 3
 _driver = Threaded(_drive, *_TYPES)
 warm_driver = _driver.warm
+_BYTES = readonly("uint8"), numba.int64
+_POOL_TYPES = numba.int64, *_TYPES[:3], *_BYTES, *_BYTES, readonly("float32"), numba.int64, numba.int64
+address_of_pool_bags = cast(Loop, _driver.function).export(pool_bags, _POOL_TYPES)
+call_pool_bags = caller_of(_POOL_TYPES)
 
 
 def drive(

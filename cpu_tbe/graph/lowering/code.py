@@ -27,6 +27,7 @@ from cpu_tbe.graph.lowering.routine import Routine, Shared, is_external, is_shar
 from cpu_tbe.graph.tracing.trace import values_per_step
 from cpu_tbe.graph.tracing.tracer import columns_of
 from cpu_tbe.graph.weights import Packing
+from cpu_tbe.kernels.driver import address_of_pool_bags
 from cpu_tbe.system.arrays import Ints
 
 for _module in ("movement", "products"):  # which register their lowerings
@@ -245,7 +246,8 @@ class _Builder:
             {x: assembler.slot_of(at) for x, at in shared.large.items()},
         )
         code, arguments, setup = assembler.finish()
-        settings = np.array([setup, len(assembler.lengths), groups * LANES, limit, FETCH_CALLBACK, *starts], np.int64)
+        fetchers = FETCH_CALLBACK, address_of_pool_bags()
+        settings = np.array([setup, len(assembler.lengths), groups * LANES, limit, *fetchers, *starts], np.int64)
         outputs = [[count(x.shape) * x.dtype.itemsize, x.dtype.itemsize * (x.dtype.kind == "f")] for x in self.outputs]
         of_inputs, of_fetches = (
             np.array(rows, np.int64).reshape(-1, runtime.COLUMNS) for rows in (inputs, self.fetches)
