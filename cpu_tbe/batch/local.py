@@ -16,6 +16,7 @@ from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.errors import Error
 from cpu_tbe.snapshot.manifest import fits_in_memory
 from cpu_tbe.snapshot.root import Snapshot
+from cpu_tbe.system.memory import reuse_freed_memory
 
 ScoredChunks = Generator[tuple[int, ScoredChunk], None, None]  # in input order, each with the number of its file
 
@@ -50,6 +51,7 @@ def _chunks_after(
 
 def run_locally(work: Work, threads: int) -> ScoredChunks:
     scorer = ChunkScorer(PinnedModel(work.snapshot, fits_in_memory(work.snapshot.manifest), work.store), work.settings)
+    reuse_freed_memory(16 << 20, 64 << 20)  # each chunk takes arrays of the same sizes
     chunks = ((number, chunk) for number in work.remaining for chunk in work.reader(number, threads)())
     if threads == 1:
         yield from ((number, scorer(chunk)) for number, chunk in chunks)

@@ -82,7 +82,7 @@ class Sharing:
     def _contexts(self, batch: Batch, step: int) -> Iterator[tuple[Shared, Ints]]:
         """A few sets of columns that may be a user's, each with the rows where any of them changes.
 
-        Two rows in a run that could pay are `step` apart, so a glance at those rules out most columns.
+        A run that could pay spans whole stretches of `step` rows, and most columns change at once in each.
         """
         columns = np.array([*batch.features, *(~number for number in batch.dense_columns)], np.int64)
         places = np.array([*range(len(batch.features)), *(~at for at in range(len(batch.dense_columns)))], np.int64)
@@ -90,6 +90,8 @@ class Sharing:
         arrays = batch.ids, batch.offsets, batch.weights.view(np.int32), kinds, text, batch.dense.view(np.int32)
         glance = _changes(places, *arrays, step)
         repeating = (~glance).sum(1) > _LEAST_GAIN / 2 * glance.shape[1]
+        if not repeating.any():
+            return
         columns, changes = columns[repeating], _changes(places[repeating], *arrays, 1)
         if len(self._planned) >= _MOST_CONTEXTS:
             known = [x for x, features in sorted(self._planned) if features == batch.features and {*x} <= {*columns}]
@@ -108,26 +110,30 @@ class Sharing:
 def _changes(
     places: Ints, ids: Ints, offsets: Ints, weights: Array, kinds: Ints, text: Bytes, dense: Array, step: int
 ) -> Array:
-    """For the features at these places, or dense columns at ~place: whether each `step`th row has other bits than the
-    one before it."""
+    """For the features at these places, or dense columns at ~place: whether the bits change anywhere from one
+    `step`th row to the next."""
     rows = len(dense)
     changes = np.ones((len(places), (rows + step - 1) // step), np.bool_)
     for number, place in enumerate(places):
-        for row in range(step, rows, step):
-            if place < 0:
-                changes[number, row // step] = dense[row, ~place] != dense[row - step, ~place]
-                continue
-            bag = place * rows + row
-            a, b, end = offsets[bag - step], offsets[bag], offsets[bag + 1]
-            differs = end - b != offsets[bag - step + 1] - a
-            while b < end and not differs:
-                differs = (len(weights) > 0 and weights[a] != weights[b]) or (len(kinds) > 0 and kinds[a] != kinds[b])
-                if len(kinds) and kinds[b] == TEXT_KEY and not differs:
-                    differs = ids[a] & SPAN_LENGTH != ids[b] & SPAN_LENGTH
-                    for at in range(0 if differs else ids[b] & SPAN_LENGTH):
-                        differs |= text[(ids[a] >> SPAN_BITS) + at] != text[(ids[b] >> SPAN_BITS) + at]
-                else:
-                    differs |= ids[a] != ids[b]
-                a, b = a + 1, b + 1
-            changes[number, row // step] = differs
+        for stretch in range(1, changes.shape[1]):
+            row, differs = (stretch - 1) * step, False
+            while row < stretch * step and not differs:
+                row += 1
+                if place < 0:
+                    differs = dense[row, ~place] != dense[row - 1, ~place]
+                    continue
+                bag = place * rows + row
+                a, b, end = offsets[bag - 1], offsets[bag], offsets[bag + 1]
+                differs = end - b != b - a
+                while b < end and not differs:
+                    differs = len(weights) > 0 and weights[a] != weights[b]
+                    differs |= len(kinds) > 0 and kinds[a] != kinds[b]
+                    if len(kinds) and kinds[b] == TEXT_KEY and not differs:
+                        differs = ids[a] & SPAN_LENGTH != ids[b] & SPAN_LENGTH
+                        for at in range(0 if differs else ids[b] & SPAN_LENGTH):
+                            differs |= text[(ids[a] >> SPAN_BITS) + at] != text[(ids[b] >> SPAN_BITS) + at]
+                    else:
+                        differs |= ids[a] != ids[b]
+                    a, b = a + 1, b + 1
+            changes[number, stretch] = differs
     return changes

@@ -15,6 +15,9 @@ from cpu_tbe.inputs.values import (
     AT_START,
     FEWEST,
     FILL,
+    HASH,
+    HEX,
+    INT,
     IS_MISSING,
     KEEP,
     KEY,
@@ -141,6 +144,22 @@ def _copy_rows(source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints
                 return False
             ids[np.uint64(count)], count, cell = payload, count + 1, cell + 1
         offsets[row + 1], slot = count, slot + step
+    return True
+
+
+@native(inline=True, borrows=True)
+def _one_id_each(source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints, digits: Bytes) -> bool:
+    """Likewise for a single id that is wrapped or hashed into its table."""
+    if rule[SEPARATOR] != NOT_SET or not rule[FEWEST] <= 1 <= rule[MOST]:
+        return False
+    bounds, slot, step = source.bounds, _first_slot(source, place), source.places[place, SLOT_STEP]
+    for row in range(len(offsets) - 1):
+        cell, stop = bounds[np.uint64(slot)], bounds[np.uint64(slot + 1)]
+        head, payload, _, _ = _next_value(source.cells, cell, stop, 0, NOT_SET)
+        fault, found = (OK, rule[MISSING]) if head <= NULL else as_row(rule, head, payload, digits)
+        if stop - cell != 1 or fault != OK or found < 0:
+            return False
+        ids[np.uint64(offsets[row])], offsets[row + 1], slot = found, offsets[row] + 1, slot + step
     return True
 
 
@@ -277,8 +296,14 @@ def _fill_features(source: _Source, rules: Ints, place: int, offsets: Ints, made
     offsets[0] = first = unknown = 0
     for feature in range(len(rules)):
         rule, ends = rules[feature], offsets[first : first + _bags(source, place) + 1]
-        is_plain = source.places[place, FIRST_SLOT] >= 0 and rule[KIND] == ROW and not len(made.weights)
-        if not (is_plain and _copy_rows(source, rule, place, ends, made.ids)):
+        is_done = source.places[place, FIRST_SLOT] >= 0 and not len(made.weights)
+        if rule[KIND] == ROW:
+            is_done = is_done and _copy_rows(source, rule, place, ends, made.ids)
+        else:
+            is_done = (
+                is_done and rule[KIND] in (HEX, HASH, INT) and _one_id_each(source, rule, place, ends, made.ids, digits)
+            )
+        if not is_done:
             for row in range(len(ends) - 1):
                 ends[row + 1], count = _fill_bag(source, rule, place, row, made, ends[row], digits)
                 unknown += count

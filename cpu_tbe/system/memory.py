@@ -15,6 +15,7 @@ from cpu_tbe.system.huge_pages import HUGE_PAGE, libc, prefer_huge_pages
 
 Allocator: TypeAlias = Callable[[int], Bytes]  # gives zeroed memory, which other processes may share
 _MAP_FIXED = 0x10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
 
 
@@ -29,6 +30,13 @@ def _private_mapping(descriptor: int, size: int, sparse: bool) -> Bytes:
     else:
         mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)
     return np.frombuffer(mapping, np.uint8)
+
+
+def reuse_freed_memory(largest: int, total: int) -> None:
+    """Let the heap keep `total` bytes, in blocks up to the `largest`, which glibc would unmap and fault back in."""
+    if os.name == "posix" and (mallopt := getattr(libc(), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, largest)
+        mallopt(_M_TRIM_THRESHOLD, total)
 
 
 def aligned_empty(size: int, alignment: int = CACHE_LINE) -> Bytes:
