@@ -1,8 +1,7 @@
-"""A benchmark's scratch folder and servers, which all go when it ends."""
+"""A benchmark's or the demo's scratch folder and servers, which all go when it ends."""
 
 import contextlib
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -22,16 +21,19 @@ COMMAND = [sys.executable, "-m", "cpu_tbe"]
 _START_SECONDS, _STOP_SECONDS = 300, 20
 
 
+def _without_our_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")}
+
+
 @contextlib.contextmanager
 def running(
     command: Sequence[Any], is_ready: Callable[[bytes], bool], core: int | None = None, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A server with default settings, once it `is_ready`, which is given its log. The options go to Popen."""
     words = [*map(str, [] if core is None else ["taskset", "-c", core]), *map(str, command)]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")}
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(words, stdout=log, stderr=log, env=environment, **options) as process,
+        subprocess.Popen(words, stdout=log, stderr=log, env=_without_our_settings(), **options) as process,
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS
@@ -46,6 +48,7 @@ def running(
 
 def output_of(command: Sequence[Any], **options: Any) -> str:
     """Run a program to its end. The options go to `subprocess.run`."""
+    options.setdefault("env", _without_our_settings())
     if (done := subprocess.run([*map(str, command)], capture_output=True, text=True, **options)).returncode:
         raise CannotMeasure(f"{' '.join(done.args)} failed:\n{done.stderr[-3000:]}")
     return str(done.stdout)
@@ -73,6 +76,8 @@ class Lab(contextlib.ExitStack):
             cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
             if len(cores) < 2 or not shutil.which("wrk") or not shutil.which("taskset"):
                 raise CannotMeasure("this benchmark needs Linux, two cores, and the programs wrk and taskset")
+            import resource
+
             most_files, self.core = resource.getrlimit(resource.RLIMIT_NOFILE)[1], min(cores)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
             self.callback(os.sched_setaffinity, 0, cores)

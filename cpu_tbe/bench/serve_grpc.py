@@ -1,9 +1,11 @@
 """Requests and load over gRPC. Needs the `grpc` extra."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import grpc
 import numpy as np
@@ -30,9 +32,19 @@ def request(model: str, arrays: Mapping[str, Array], raw: bool) -> bytes:
     return encode("InferRequest", name=model, parameters=said, inputs=inputs, raw_input_contents=values)
 
 
-def scores(port: int, request: bytes) -> Array:
+@contextlib.contextmanager
+def caller(port: int) -> Iterator[Callable[[bytes], Array]]:
+    """Gives a function from a request to its scores."""
     with grpc.insecure_channel(f"{HOST}:{port}", _OPTIONS) as channel:
-        reply = channel.unary_unary(_INFER)(request, timeout=60, wait_for_ready=True)
+        yield partial(channel.unary_unary(_INFER, response_deserializer=_scores_in), timeout=60, wait_for_ready=True)
+
+
+def scores(port: int, request: bytes) -> Array:
+    with caller(port) as call:
+        return call(request)
+
+
+def _scores_in(reply: bytes) -> Array:
     if raw := MESSAGES["InferReply"].FromString(reply).raw_output_contents:
         return np.frombuffer(raw[0], np.float32)
     output = MESSAGES["InputTensor"].FromString(MESSAGES["InferRequest"].FromString(reply).inputs[0])  # the same fields

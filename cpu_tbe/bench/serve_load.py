@@ -21,7 +21,7 @@ from cpu_tbe.system.arrays import Array
 
 HOST = "127.0.0.1"
 JSON_LENGTH = "Inference-Header-Content-Length"
-_HTTP = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
+_HTTP = httpx.Client(trust_env=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 _WRK_SCRIPT = """
 local requests, count = {}, 0
 function init(files)

@@ -83,8 +83,10 @@ def _lookup(model: Model, batch: Batch) -> Floats:
 
 def _measure(models: Mapping[str, Model], actors: RayShards | None, make: Callable[[], Any], seconds: float) -> Row:
     contenders = {name: Contender(partial(_lookup, models[name])) for name in reversed(list(models))}  # slowest first
+    if actors:  # reading their clocks is an empty call to each
+        contenders["empty Ray calls"] = Contender(lambda _: actors.cpu_seconds(), tolerance=np.inf)
     timings = race(contenders, make, seconds, contenders["whole"].call, 1e-4)
-    row = {f"{name} p50 us": timings[name].p50 * 1e6 for name in models}
+    row = {f"{name} p50 us": timing.p50 * 1e6 for name, timing in reversed(timings.items())}
     if actors:
         batches = [make()[0] for _ in range(_CPU_CALLS)]
         theirs, ours = actors.cpu_seconds(), time.process_time()

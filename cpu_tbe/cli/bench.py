@@ -18,6 +18,7 @@ _MODULES = {
     "convert": "convert",
     "grpc": "serve",
     "headerless": "headerless",
+    "interfaces": "interfaces",
     "keys": "keys",
     "live": "live",
     "lookup": "lookup",

@@ -1,14 +1,8 @@
 """`cpu-tbe demo`: the whole job on a small synthetic model, through the commands that a user would type."""
 
-import contextlib
 import json
-import os
-import re
 import shlex
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,70 +24,14 @@ history = { table = "t_cat_2", pooling = "mean", separator = "|" }
 """
 _VISITS = "user,item,history,age,visits\nada,7,3|41|5,36,12\nbob,7,,52,\ncleo,120,7|9,24,3\n"
 _INSTANCE = {"user": "ada", "item": 7, "history": [3, 41, 5], "age": 36, "visits": 12}
-_COMMAND = [sys.executable, "-m", "cpu_tbe"]
 
 
 class DemoFailed(Error):
     code = "demo_failed"
 
 
-class _Session:
-    """Runs each step in one folder, and shows how to do the same by hand."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._url, self._steps = folder, "", 0
-        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("CPU_TBE_")}
-
-    def step(self, title: str) -> None:
-        self._steps += 1
-        print(f"\n{self._steps}. {title}", flush=True)
-
-    def run(self, arguments: str, quiet: bool = False) -> None:
-        print(f"   $ cpu-tbe {arguments}", flush=True)
-        done = subprocess.run(
-            [*_COMMAND, *arguments.split()], cwd=self._folder, env=self._environment, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise DemoFailed(f"`cpu-tbe {arguments}` failed:\n{done.stderr}")
-        if not quiet:
-            self.print_output(done.stdout)
-
-    def print_output(self, text: str) -> None:
-        print("".join(f"     {line.rstrip()}\n" for line in text.splitlines()), end="", flush=True)
-
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
-        print("   $ cpu-tbe serve ctr", flush=True)
-        command = [*_COMMAND, "serve", "ctr", "--port", "0", "--log-format", "json"]
-        options: dict[str, Any] = {"cwd": self._folder, "env": self._environment, "text": True}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as server:
-            try:
-                log = ""
-                for line in server.stdout or ():
-                    if ready := re.search(r'"message": "ready".*"url": "([^"]+)"', line):
-                        break
-                    log += line
-                else:
-                    raise DemoFailed(f"the server did not start:\n{log}")
-                self._url = ready[1]
-                self.print_output(f"ready at {self._url}, a free port; by hand it is 8000")
-                yield
-            finally:
-                server.terminate()
-
-    def post(self, verb: str, content: object) -> dict[str, Any]:
-        import httpx
-
-        body, path = json.dumps(content), f"/v1/models/ctr:{verb}"
-        print(f"   $ curl localhost:8000{path} -d {shlex.quote(body)}", flush=True)
-        reply = httpx.post(self._url + path, content=body, timeout=120, trust_env=False)
-        if reply.is_error:
-            raise DemoFailed(f":{verb} failed: {reply.text}")
-        self.print_output(reply.text)
-        return dict(reply.json())
-
-    def predict(self) -> float:
-        return float(self.post("predict", {"instances": [_INSTANCE]})["predictions"][0])
+def _show(text: str) -> None:
+    print("".join(f"     {line.rstrip()}\n" for line in text.splitlines()), end="", flush=True)
 
 
 def _write_inputs(folder: Path) -> int:
@@ -111,27 +49,47 @@ def _write_inputs(folder: Path) -> int:
 
 
 def _walk_through(folder: Path) -> None:
-    session = _Session(folder)
+    """Runs each step in the folder, and shows how to do the same by hand."""
+    from cpu_tbe.bench.lab import COMMAND, Lab, output_of
+    from cpu_tbe.bench.serve_load import HOST, Request
+
+    def run(arguments: str) -> str:
+        print(f"   $ cpu-tbe {arguments}", flush=True)
+        return output_of([*COMMAND, *arguments.split()], cwd=folder)
+
+    def post(verb: str, content: object) -> Any:
+        body, path = json.dumps(content), f"/v1/models/ctr:{verb}"
+        print(f"   $ curl localhost:8000{path} -d {shlex.quote(body)}", flush=True)
+        if (reply := Request(path, body.encode()).send(port)).is_error:
+            raise DemoFailed(f":{verb} failed: {reply.text}")
+        _show(reply.text)
+        return reply.json()
+
+    def predict() -> float:
+        return float(post("predict", {"instances": [_INSTANCE]})["predictions"][0])
+
     print("A small DLRM with synthetic, untrained weights: its scores mean nothing, but every step is real.")
     print("The first run on a machine compiles the kernels, which can take half a minute.", flush=True)
     dim = _write_inputs(folder)
-    session.step("Quantize a TorchRec checkpoint")
-    session.run("convert monday.safetensors ctr/1 --format int8 --config model.toml")
-    session.step("Serve it")
-    with session.serving():
-        session.step("Predict")
-        first = session.predict()
-        session.step("Overwrite item 7's row in place")
-        session.post("update", {"tables": {"t_cat_1": {"ids": [7], "rows": [[1] * dim]}}})
-        updated = session.predict()
-        session.print_output(f"the score went from {first:.6f} to {updated:.6f}")
-        session.step("Swap in new weights, with no downtime")
-        session.run("convert tuesday.safetensors ctr/2 --format int8 --config model.toml", quiet=True)
-        session.post("refresh", {})
-        session.print_output(f"the score went from {updated:.6f} to {session.predict():.6f}")
-    session.step("Score a file; its first row is the request above")
-    session.run("score ctr/2 visits.csv scores.csv --keep user", quiet=True)
-    session.print_output((folder / "scores.csv").read_text())
+    print("\n1. Quantize a TorchRec checkpoint")
+    _show(run("convert monday.safetensors ctr/1 --format int8 --config model.toml"))
+    print("\n2. Serve it\n   $ cpu-tbe serve ctr", flush=True)
+    with Lab() as lab:
+        port = lab.serve(Path("ctr"), cwd=folder).port
+        _show(f"ready at http://{HOST}:{port}, a free port; by hand it is 8000")
+        print("\n3. Predict")
+        first = predict()
+        print("\n4. Overwrite item 7's row in place")
+        post("update", {"tables": {"t_cat_1": {"ids": [7], "rows": [[1] * dim]}}})
+        updated = predict()
+        _show(f"the score went from {first:.6f} to {updated:.6f}")
+        print("\n5. Swap in new weights, with no downtime")
+        run("convert tuesday.safetensors ctr/2 --format int8 --config model.toml")
+        post("refresh", {})
+        _show(f"the score went from {updated:.6f} to {predict():.6f}")
+    print("\n6. Score a file; its first row is the request above")
+    run("score ctr/2 visits.csv scores.csv --keep user")
+    _show((folder / "scores.csv").read_text())
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cpu_tbe.cli.app import app
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.errors import InvalidInput, printable
 
 _DEFAULT_OUTPUT = Path("delta.safetensors")
 
@@ -21,15 +21,24 @@ def diff(
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUTPUT if it exists.")] = False,
 ) -> None:
-    """Write the rows, keys and head weights that changed between two snapshots, for `cpu-tbe push`."""
+    """Write the rows, keys and head weights that changed between two snapshots, for `cpu-tbe push`.
+
+    It also lists the tables, rows and head weights that moved furthest.
+    """
     if output.is_file() and not overwrite:
         raise InvalidInput(f"{output} exists; name another file, or pass --overwrite")
     from cpu_tbe.live.diffing import write_diff
+    from cpu_tbe_quant.terminal import print_table
 
     difference = write_diff(old, new, output, any_base)
     for table, rows in difference.rows.items():
         deleted = f", {difference.deleted[table]:,} keys deleted" if table in difference.deleted else ""
-        print(f"{table}: {rows:,} rows changed{deleted}")
+        print(f"{printable(table)}: {rows:,} rows changed{deleted}")
     if difference.head_weights:
         print(f"the head: {difference.head_weights:,} weights changed")
-    print(f"wrote {output}: {sum(difference.rows.values()):,} rows, {difference.bytes:,} bytes")
+    for kind, moves in difference.moves.items():
+        cells = [(name, f"{far:.3g}", f"{far / length:.1%}" if length else "-") for name, far, length in moves]
+        if cells:
+            print()
+            print_table((f"{kind} that moved most", "distance", "of the old length"), cells)
+    print(f"\nwrote {output}: {sum(difference.rows.values()):,} rows, {difference.bytes:,} bytes")

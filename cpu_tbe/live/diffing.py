@@ -13,6 +13,7 @@ from cpu_tbe.embedding.codec import row_blocks
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.errors import InvalidInput
 from cpu_tbe.live import key_diffing
+from cpu_tbe.live.movement import Move, furthest, table_moves, weight_move
 from cpu_tbe.model.files import read_head, read_id_rules
 from cpu_tbe.model.heads import Head, imported
 from cpu_tbe.model.heads.base import INT16
@@ -33,7 +34,8 @@ class Difference:
     rows: dict[str, int]  # changed or new, for each table that differs
     deleted: dict[str, int]  # keys, for each table that lost any
     bytes: int
-    head_weights: int = 0
+    head_weights: int
+    moves: dict[str, list[Move]]  # the "tables", "rows" and "head weights" that moved furthest
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,8 @@ def _refusal(difference: str, new_folder: Path) -> InvalidInput:
     )
 
 
-def _changed_head(old: Head, new: Head, new_folder: Path) -> dict[str, Floats]:
-    """By the names that a server of the old snapshot knows."""
+def _changed_head(old: Head, new: Head, new_folder: Path) -> dict[str, tuple[Floats, Floats]]:
+    """Before and after, by the names that a server of the old snapshot knows."""
     if RECIPE in _differing(old.tensors, new.tensors):  # only their layers can be compared
         had_recipe, old, new = RECIPE in old.tensors, without_recipe(old), without_recipe(new)
         if had_recipe and _differing(old.tensors, new.tensors):
@@ -108,7 +110,7 @@ def _changed_head(old: Head, new: Head, new_folder: Path) -> dict[str, Floats]:
     # With the same weights, any difference is in the graph or its constants.
     if rest := _differing(before.head_with(after.values).tensors, after.head_with(after.values).tensors):
         raise _refusal(f"tensor {'head/' + rest[0]!r} differs", new_folder)
-    return {name: after.values[name] for name in _differing(before.values, after.values)}
+    return {name: (before.values[name], after.values[name]) for name in _differing(before.values, after.values)}
 
 
 def _changed(old: Table, new: Table) -> tuple[Ints, Ints]:
@@ -140,7 +142,9 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
     old, new = _Contents.open(old_folder), _Contents.open(new_folder)
     if difference := next(_other_differences(old, new), None):
         raise _refusal(difference, new_folder)
-    head = _changed_head(old.head, new.head, new_folder) if old.head and new.head else {}
+    weights = _changed_head(old.head, new.head, new_folder) if old.head and new.head else {}
+    head = {name: after for name, (_, after) in weights.items()}
+    moves = {"tables": [], "rows": [], "head weights": [weight_move(name, *both) for name, both in weights.items()]}
     tensors, changed, rules = [], {}, read_id_rules(new.manifest, new.others)
     is_imported = new.manifest.head is not None and new.manifest.head.kind == imported.KIND
     by_key, counts = key_diffing.changed_keys(old.tables, new.tables, is_imported), {}
@@ -151,6 +155,9 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
             changed[name] = TableChange(ids, _STREAMED, table.format, table.dim, rule, keys, deleted)
             packed = Tensor(f"{name}/packed", UINT8, (len(stored), table.codec.row_bytes), _blocks(table, stored))
             tensors += [*naming_tensors(name, changed[name]), packed]
+            whole, rows = table_moves(old.tables[name], table, ids, stored, keys)
+            moves["tables"].append(whole)
+            moves["rows"] += rows
     base, result = (None, None) if any_base else (old.manifest.digest, new.manifest.digest)
     draft = output.with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
     stale = Model.load(new_folder, threads=1, verify=False).vectors.stale if base and new.manifest.vectors else None
@@ -161,4 +168,4 @@ def write_diff(old_folder: Path, new_folder: Path, output: Path, any_base: bool 
     finally:
         draft.unlink(missing_ok=True)
     deleted_keys = {name: len(rows.deleted) for name, rows in changed.items() if rows.deleted}
-    return Difference(counts, deleted_keys, written.bytes, len(head))
+    return Difference(counts, deleted_keys, written.bytes, len(head), {kind: furthest(x) for kind, x in moves.items()})

@@ -13,7 +13,8 @@ import cpu_tbe
 from cpu_tbe.live.diffing import write_diff
 from cpu_tbe.live.errors import WrongBase
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
-from tests.live.models import DIM, ROWS, column, fill, opened, save
+from tests.live.models import DIM, ROWS, column, fill, opened, save, tower_bias, with_towers
+from tests.quant.commands import run
 
 IDS, VALUES = np.array([1], np.int32), np.full((1, DIM), 2.5, np.float16)
 
@@ -121,3 +122,27 @@ def test_diff_refuses_a_head_of_another_shape(dlrm, tmp_path):
     model.save(tmp_path / "new")
     with pytest.raises(cpu_tbe.InvalidInput, match="other names or shapes"):
         write_diff(dlrm["int8"], tmp_path / "new", tmp_path / "delta")
+
+
+def test_diff_lists_what_moved_most(tmp_path):
+    def save_towers(name, plain, keyed, bias):
+        keys, values = zip(*keyed.items(), strict=True)
+        a = cpu_tbe.Table.from_float("a", np.outer(plain, [0, 3, 4]), "fp32")
+        b = cpu_tbe.Table.from_float("b", np.outer(values, [1, 0, 0]), "fp32", keys=keys, capacity=9)
+        (model := with_towers([a, b], 2)).update(head={"item.0.bias": tower_bias(bias)})
+        model.save(tmp_path / name)
+        return tmp_path / name
+
+    old = save_towers("old", [1, 1, 0, 2, 1, 1], {"x": 10, "y": 4, "gone": 99}, 2)
+    new = save_towers("new", [1.1, 1.2, 4, 5, 1.4, 1], {"new": 99, "y": 4, "x": -20}, 3)
+    listed = [" ".join(line.split()) for line in run("diff", old, new, tmp_path / "delta").splitlines()]
+    assert [line for line in listed if line.endswith(("%", " -"))] == [
+        "b 30 300.0%",
+        "a 25.1 189.8%",
+        "b, key 'x' 30 300.0%",
+        "a, row 2 20 -",
+        "a, row 3 15 150.0%",
+        "a, row 4 2 40.0%",
+        "a, row 1 1 20.0%",
+        "item.0.bias 1 50.0%",
+    ]
