@@ -56,12 +56,13 @@ def _measure(imported: "Imported", lab: Lab, run: Run) -> Iterator[Row]:
     lab.callback(connection.close)
 
     def as_json(users: int, columns: dict[str, Array]) -> list[Any]:
+        connection.close()  # the server drops an idle one; the turn's first call, which is not timed, opens another
         parts = ({key: x.tolist() for key, x in part.items()} for part in imported.arguments(users, columns))
         return [json_request(f"/v1/models/{name}:predict", dict(zip(("inputs", "context"), parts, strict=False)))]
 
     def post(request: Any) -> Any:
         connection.request("POST", request.path, request.body, dict(request.headers))
-        return json.load(connection.getresponse())["predictions"]
+        return json.load(connection.getresponse())["outputs"]
 
     def as_tensors(users: int, columns: dict[str, Array]) -> list[bytes]:
         (used,) = imported.arguments(_MOST_ROWS, columns)
@@ -77,7 +78,6 @@ def _measure(imported: "Imported", lab: Lab, run: Run) -> Iterator[Row]:
             "gRPC": Contender(infer, partial(as_tensors, users)),
             "two callers": replace(library, callers=2),
         }
-        connection.close()  # the server drops one that was idle for long
         timings = race(contenders, partial(imported.draw, batch, users), run.seconds, library.result, _TOLERANCE)
         alone = timings.pop("library").p50
         row = {"case": f"{name}, {request}", "Model.predict us": alone * 1e6}
