@@ -28,7 +28,7 @@ def furthest(moves: Iterable[Move]) -> list[Move]:
 def _squares(old: Array, new: Array) -> Array:
     """Each row's squared distance, and its squared length before. The infinities of a mask count as zeros."""
     old, new = (np.where(np.isfinite(values), values, 0).astype(np.float64) for values in (old, new))
-    return np.square([new - old, old]).sum(axis=2)
+    return np.asarray(np.square([new - old, old]).sum(axis=2))
 
 
 def weight_move(name: str, old: Array, new: Array) -> Move:
