@@ -11,6 +11,7 @@ from llvmlite import ir
 from cpu_tbe.codegen.vectors import F32, I32, I64, Emitter, Type, Value, constant_like, lanes_of, shaped_like
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first has few bits, so multiples of it are exact
+_EXP_SERIES = 1, 0.999999707, 0.499991483, 0.166676376, 0.0418980979, 0.00829028367  # the best within log(2) / 2 of 0
 _ROUNDER = 1.5 * 2**23  # adding it leaves a small number's nearest integer in the low bits
 
 
@@ -57,17 +58,26 @@ def _polynomial(e: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def exp(e: Emitter, x: Value) -> Value:
-    """Of float32: 2^n times a series in the rest. Results below its normal range are 0."""
-    b, number = e.ir, partial(constant_like, x)
-    bounded = _choose(e, ">", x, 89.0, 89.0, x)
-    shifted = e.multiply_add(bounded, number(1 / math.log(2)), number(_ROUNDER))
-    n = b.fsub(shifted, number(_ROUNDER))
-    rest = e.multiply_add(n, number(-_LN2_LOW), e.multiply_add(n, number(-_LN2_HIGH), bounded))
+def _exp_factors(e: Emitter, x: Value, sign: int) -> tuple[Value, Value]:
+    """Of e^(sign x), from -86.6 to 89: half of a power of two, as 2^128 itself does not exist, and the rest.
+
+    Its loops wait for one long chain of results, so the series is summed in pairs.
+    """
+    b, number, rounder = e.ir, partial(constant_like, x), _ROUNDER + 126  # which leaves the exponent's bits
+    shifted = e.multiply_add(x, number(sign / math.log(2)), number(rounder))
+    n, rest = b.fsub(shifted, number(rounder)), x
+    for part in [math.log(2)] if e.target.has_fma else [_LN2_HIGH, _LN2_LOW]:
+        rest = e.multiply_add(n, number(-sign * part), rest)
+    series, square = [2 * sign**power * factor for power, factor in enumerate(_EXP_SERIES)], b.fmul(rest, rest)
+    low, middle, high = (_polynomial(e, rest, series[power : power + 2]) for power in (0, 2, 4))
     bits = b.bitcast(shifted, shaped_like(x, I32))
-    half_power = b.shl(b.add(bits, constant_like(bits, 126)), constant_like(bits, 23))  # 2^128 itself does not exist
-    doubled = _polynomial(e, rest, [2 / math.factorial(power) for power in range(8)])
-    return _choose(e, "<", x, -86.6, 0.0, b.fmul(doubled, b.bitcast(half_power, x.type)))
+    half_power = b.bitcast(b.shl(bits, constant_like(bits, 23)), x.type)
+    return half_power, e.multiply_add(e.multiply_add(high, square, middle), square, low)
+
+
+def exp(e: Emitter, x: Value) -> Value:
+    """Of float32. Results below its normal range are 0."""
+    return _choose(e, "<", x, -86.6, 0.0, e.ir.fmul(*_exp_factors(e, _choose(e, ">", x, 89.0, 89.0, x), 1)))
 
 
 def log(e: Emitter, x: Value) -> Value:
@@ -88,8 +98,11 @@ def log(e: Emitter, x: Value) -> Value:
 
 
 def sigmoid(e: Emitter, x: Value) -> Value:
-    one, negated = constant_like(x, 1.0), e.ir.fneg(x)
-    return e.ir.fdiv(one, e.ir.fadd(one, exp(e, negated) if _is_single(x) else in_libm("exp", e, negated)))
+    b, one = e.ir, constant_like(x, 1.0)
+    if not _is_single(x):
+        return b.fdiv(one, b.fadd(one, in_libm("exp", e, b.fneg(x))))
+    x = _choose(e, ">", x, 86.0, 86.0, x)
+    return b.fdiv(one, e.multiply_add(*_exp_factors(e, _choose(e, "<", x, -89.0, -89.0, x), -1), one))
 
 
 def tanh(e: Emitter, x: Value) -> Value:

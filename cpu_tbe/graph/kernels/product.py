@@ -4,9 +4,11 @@ Columns lie across vectors, in panels. A row that runs alone has a layer's weigh
 the lanes of `b`, and the same packed weights as `a`. Each sum takes its terms in order, whichever it is.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from llvmlite import ir
 
@@ -188,7 +190,7 @@ class _Emitting:
         pointers += self._across("b", e.offset(self.at["b"], first, given["b term"]), vectors)[::each]
         strides = [given["a term"]] * count + [given["b term"]] * (len(pointers) - count)
 
-        def sides(at: list[Value], term: int, element: ir.Type) -> tuple[Callable[[int], Value], list[Value]]:
+        def sides(at: list[Value], term: int, element: ir.Type) -> tuple[Callable[[int], Value], ...]:
             at = [e.offset(pointer, term, stride) for pointer, stride in zip(at, strides, strict=True)]
             columns = [
                 e.offset(at[count + vector // each], vector % each * self.lanes * FLOAT) for vector in range(vectors)
@@ -198,7 +200,7 @@ class _Emitting:
                 address = e.offset(at[down // reach], down % reach, given["a row"])
                 return read(e, address, self.lanes, kernel.both_vary, element)
 
-            return of_row, [e.load(column, element, self.lanes) for column in columns]
+            return cache(of_row), cache(lambda vector: e.load(columns[vector], element, self.lanes))
 
         nothing = ir.Constant(ir.VectorType(I32, self.lanes), None)
         sums = (
@@ -209,16 +211,19 @@ class _Emitting:
         step, slots = 2 if kernel.format == "int8" else 1, [e.variable(pointer) for pointer in pointers]
 
         ahead = self._ahead(row, first)
+        # The shorter side stays in registers while the other passes by.
+        order = sorted(
+            itertools.product(range(rows), range(vectors)), key=lambda at: at[kernel.both_vary and rows < vectors]
+        )
 
         def add(terms: int) -> None:
             at = [e.opaque(b.load(slot)) for slot in slots]
             for term in range(0, terms, step):
                 loaded = [sides(at, term + more, I32 if self.is_integer else F32) for more in range(step)]
-                for down in range(rows):
-                    xs = [of_row(down) for of_row, _ in loaded]
-                    for vector, slot in enumerate(sums[down * vectors : (down + 1) * vectors]):
-                        total = self._added(b.load(slot), xs, [across[vector] for _, across in loaded])
-                        b.store(e.opaque(total) if self.is_integer else total, slot)
+                for down, vector in order:
+                    xs, ys = [of_row(down) for of_row, _ in loaded], [across(vector) for _, across in loaded]
+                    total = self._added(b.load(slot := sums[down * vectors + vector]), xs, ys)
+                    b.store(e.opaque(total) if self.is_integer else total, slot)
             if terms == _UNROLLED and kernel.height > 2 and not kernel.both_vary:
                 e.prefetch(b.add(at[0] if kernel.weights_are_rows else at[count], ahead), far=True)
             for slot, pointer, stride in zip(slots, at, strides, strict=True):
@@ -234,11 +239,11 @@ class _Emitting:
             scales, lows = (sides(pointers, WORDS[kernel.format] + more, F32) for more in (0, 1))
             whole, sums = sums, self._so_far(row, rows, vectors)
             for at, slot in enumerate(sums):
-                pair = scales[0](at // vectors), scales[1][at % vectors]
+                pair = scales[0](at // vectors), scales[1](at % vectors)
                 of_weights, of_inputs = pair if kernel.weights_are_rows else pair[::-1]
                 total, scaled = b.load(slot), b.fmul(b.sitofp(b.load(whole[at]), of_weights.type), of_weights)
                 if kernel.format == "int8":
-                    total = e.multiply_add(lows[0](at // vectors), lows[1][at % vectors], total)
+                    total = e.multiply_add(lows[0](at // vectors), lows[1](at % vectors), total)
                 b.store(e.multiply_add(scaled, of_inputs, total), slot)
         self._store(sums, row, rows, vectors)
 

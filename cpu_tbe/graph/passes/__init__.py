@@ -16,6 +16,7 @@ from cpu_tbe.graph.passes.need import keep_needed
 from cpu_tbe.graph.passes.outweigh import check_that_masks_outweigh
 from cpu_tbe.graph.passes.pairs import skip_unpicked_pairs
 from cpu_tbe.graph.passes.precise import make_thresholds_precise
+from cpu_tbe.graph.passes.reciprocal import multiply_by_reciprocals
 from cpu_tbe.graph.passes.reorder import reorder
 from cpu_tbe.graph.passes.share import share
 from cpu_tbe.graph.passes.softmax import expand_softmax
@@ -29,6 +30,7 @@ def for_every_request(graph: Graph, no_row: Collection[str]) -> dict[str, Pass]:
     return {
         "missing": partial(follow_missing, no_row=no_row),
         "precise": make_thresholds_precise,
+        "reciprocal": multiply_by_reciprocals,
         "layers": fold_into_layers,
         "formats": partial(choose_formats, graph=graph),
         "bags": sum_rows_as_fetched,
