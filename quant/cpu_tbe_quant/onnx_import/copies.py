@@ -42,12 +42,14 @@ def _parallel_rows(table: StoredTensor, probes: Mapping[_Side, Mapping[int, Arra
     if not (places := [(key, row) for key, rows in probes.items() for row in rows]):
         return {}
     wanted, gap = np.array([probes[key][row] for key, row in places]), _ROUNDING.get(table.dtype, 1e-6)
-    # Close directions are close along any one axis too, which rules out nearly all rows at little cost.
-    (axis,) = _directions(np.random.default_rng(0).standard_normal((1, wanted.shape[1])))
-    marks, first, starts = np.sort(np.abs(wanted @ axis)), 0, dict[_Side, dict[int, set[int]]]()
+    # Close directions are close along any axis too, which rules out nearly all rows at little cost.
+    axes = _directions(np.random.default_rng(0).standard_normal((2, wanted.shape[1])))
+    marks, first, starts = np.sort(np.abs(axes @ wanted.T)), 0, dict[_Side, dict[int, set[int]]]()
     for directions in map(_directions, table.blocks()):
-        along = np.abs(directions @ axis)
-        near = np.flatnonzero(marks.searchsorted(along - 2 * gap) < marks.searchsorted(along + 2 * gap))
+        near = np.arange(len(directions))
+        for axis, sorted_marks in zip(axes, marks, strict=True):
+            along = np.abs(np.einsum("ij,j->i", directions[near], axis))
+            near = near[np.append(sorted_marks, np.inf)[sorted_marks.searchsorted(along - 2 * gap)] < along + 2 * gap]
         for at, probe in np.argwhere(np.abs(directions[near] @ wanted.T) >= 1 - gap**2 / 2).tolist():
             key, own = places[probe]
             starts.setdefault(key, {}).setdefault(own, set()).add(first + int(near[at]) - own)

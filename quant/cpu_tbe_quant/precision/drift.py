@@ -1,6 +1,7 @@
 """Drift: how far an approximation moves a model's outputs, as a share of how much they vary between rows."""
 
 import copy
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
@@ -72,7 +73,8 @@ class DriftMeter:
         }
         self._exact = {name: excerpt.table() for name, excerpt in self._excerpts.items()}
         self._quantized = cache(lambda codec: self._excerpts[codec.table].table(codec.format.name, codec.method))
-        self._heads: dict[bytes, object] = {}  # kept, so that their programs and packed weights are made only once
+        # Each head's last uses are kept, so that its programs and packed weights are made only once.
+        self._heads = defaultdict[bytes, deque[object]](lambda: deque(maxlen=2))
 
     @property
     def rows(self) -> str:
@@ -91,7 +93,7 @@ class DriftMeter:
         """With these values in place of some excerpts'."""
         changed = {name: replace(self._excerpts[name], values=values).table() for name, values in rows.items()}
         model = Model((self._exact | changed).values(), replace(self._original.definition, head=head))
-        self._heads[msgspec.json.encode(head and head.settings)] = model.head_versions
+        self._heads[msgspec.json.encode(head and head.settings)].append(model.head_versions)
         return model
 
     def rounded(self, codecs: Mapping[str, RowCodec]) -> dict[str, Floats]:

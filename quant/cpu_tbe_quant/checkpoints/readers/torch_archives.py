@@ -36,7 +36,7 @@ class Storage:
 
     def unpacked(self, bits: int) -> "Storage":
         """With a byte for each of its codes of so many bits."""
-        made = Storage(((self.data[:, None] >> np.arange(0, 8, bits, np.uint8)) & (2**bits - 1)).ravel())
+        made = Storage(((self.data[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)).ravel())
         made.is_intact = self.is_intact
         return made
 
