@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from cpu_tbe.codegen.jit import compile_kernel
 from cpu_tbe.embedding.feature import Feature
-from cpu_tbe.embedding.refusals import Run, refusal
+from cpu_tbe.embedding.refusals import Run, check_call
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.stored_table import StoredTable
 from cpu_tbe.errors import BadOffsets, BadValue, InvalidInput
 from cpu_tbe.kernels import driver
-from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, REFUSED, drive
+from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, BY_KEY, CHECK_FIRST, FEATURE, REFUSED, drive
 from cpu_tbe.kernels.pooling import OUTPUT_BYTES, Pooling, Variant
-from cpu_tbe.kernels.resolve import TABLE_COLUMNS
+from cpu_tbe.kernels.resolve import TABLE_COLUMNS, UNKNOWN_KEY
 from cpu_tbe.kernels.sequence import TORN
 from cpu_tbe.kernels.tuning import Tuner
 from cpu_tbe.system.arrays import Array, Floats, Ints, as_floats, as_integers
@@ -68,7 +68,8 @@ class Plan:
         self.output, self.dtype = output, OUTPUT_DTYPES[output]
         self.dims: Ints = np.array([table.dim for table in tables], np.int64)
         self.unpooled = np.array([feature.pooling == "none" for feature in features])
-        self.skipped_ids = 0
+        self.skipped_ids = self.unknown_keys = 0
+        self._has_text_keys = any(table.key_map and table.key_map.settings.type == "text" for table in tables)
         self._counting = threading.Lock()
         self._flags = driver.SKIP_BAD_IDS if spec.skip_bad_ids else 0
         self.descriptors = np.zeros((len(features), driver.PLAN_COLUMNS), np.int64)
@@ -97,35 +98,46 @@ class Plan:
         return aligned_empty(size).view(self.dtype).reshape(rows, columns)
 
     def run(
-        self,
-        segments: Ints,
-        batch: int,
-        ids: Array,
-        offsets: Array,
-        weights: Floats,
-        out: Array,
-        check_first: bool = False,
+        self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int = 0
     ) -> int:
         """Pool into the 2-D `out`, which the segments must fit, and return the revision that was read.
 
-        With `check_first`, a refused id leaves `out` untouched, for the price of a second pass over the ids.
+        With CHECK_FIRST, a refused id leaves `out` untouched, for the price of a second pass over the ids.
+        With BY_KEY, the ids of keyed tables are their int64 keys, and not their rows.
         """
-        flags = self._flags | driver.CHECK_FIRST if check_first else self._flags
-        skipped, revision = self._pool(segments, batch, ids, offsets, weights, out, flags)
-        if skipped == REFUSED:
-            raise refusal(self.runs(segments, batch), ids, offsets, weights, bool(self._flags))
-        if skipped:
+        if flags & BY_KEY:  # a first try may pool rows, and a second find that one of its keys has been deleted
+            pooled = self.new_output(*out.shape) if flags & CHECK_FIRST else out
+            call = segments, batch, ids, offsets, weights, pooled, BY_KEY | self._flags
+            missed, revision = self.lock.read_or_refuse(self._pool_by_key, *call)
+            if pooled is not out:
+                out[:] = pooled
+        else:
+            missed, revision = self._pool(segments, batch, ids, offsets, weights, out, flags | self._flags)
+            if missed == REFUSED:
+                check_call(self.runs(segments, batch), ids, offsets, weights, self._flags)
+        if missed == REFUSED:
+            raise InvalidInput("the ids, offsets or weights changed during the lookup")
+        if missed:
             with self._counting:
-                self.skipped_ids += skipped
+                self.unknown_keys += missed // UNKNOWN_KEY
+                self.skipped_ids += missed % UNKNOWN_KEY
         self.tuner.notice(segments, batch, ids, offsets, out.nbytes)
         if self.output == "fp16" and driver.has_infinite_half(out.view(np.uint16)):
             raise BadValue('a pooled value is beyond fp16\'s 65504; use output="fp32" or "bf16"')
         return revision
 
+    def _pool_by_key(
+        self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int
+    ) -> int:
+        missed, _ = self._pool(segments, batch, ids, offsets, weights, out, flags)
+        if missed == REFUSED or (missed % UNKNOWN_KEY and self._has_text_keys):  # their ids are never skipped
+            check_call(self.runs(segments, batch), ids, offsets, weights, flags)
+        return missed
+
     def _pool(
         self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int
     ) -> tuple[int, int]:
-        """The number of skipped ids, or REFUSED, and the revision. A row store's plan overrides this."""
+        """What `resolve` counted, or REFUSED, and the revision. A row store's plan overrides this."""
         workers, lock = self.tuner.workers(len(ids), out.nbytes), self.lock
         result = drive(workers, self.descriptors, segments, batch, ids, offsets, weights, out, flags, lock.address)
         if result[1] != TORN:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from cpu_tbe.embedding.feature import Feature
+from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.embedding.stored_table import StoredTable
 from cpu_tbe.errors import BadId, BadOffsets, BadValue, InvalidInput
+from cpu_tbe.kernels.driver import BY_KEY, SKIP_BAD_IDS
+from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.kernels.resolve import PADDING
-from cpu_tbe.system.arrays import Array, Floats
+from cpu_tbe.system.arrays import Array, Floats, Ints
 
 Run = tuple[Feature, StoredTable, int]  # so many bags of one feature, in input order
 
@@ -30,23 +33,29 @@ def check_offsets(runs: Sequence[Run], offsets: Array, ids: int) -> None:
         raise BadOffsets(f"offsets must end at the number of ids, {ids}, not {offsets[-1]}")
 
 
-def refusal(runs: Sequence[Run], ids: Array, offsets: Array, weights: Floats, skip_bad_ids: bool) -> InvalidInput:
-    """The error for the first fault in a refused call."""
-    try:
-        check_offsets(runs, offsets, len(ids))
-    except BadOffsets as error:
-        return error
+def _check_ids(where: str, table: StoredTable, ids: Ints, start: int, flags: int) -> None:
+    key_map = table.key_map if flags & BY_KEY else None
+    if key_map and key_map.settings.type == "text" and len(ids):
+        raise InvalidInput(f"{where}: its keys are text, which a TBE does not take; use Model.from_tbe(tbe).lookup")
+    if flags & SKIP_BAD_IDS or not len(ids) or (key_map and key_map.settings.fallback is not None):
+        return
+    is_bad = key_map.find(Keys(ids)) == ABSENT if key_map else (ids < PADDING) | (ids >= table.rows)
+    for at in np.flatnonzero(is_bad)[:1]:
+        found = f"{ids[at]} at position {start + at}"
+        if key_map:
+            raise BadId(f"{where}: key {found} is not in the table, which has no fallback row")
+        raise BadId(f"{where}: id {found} is outside [0, {table.rows}), and is not the padding id -1")
+
+
+def check_call(runs: Sequence[Run], ids: Array, offsets: Array, weights: Floats, flags: int) -> None:
+    """Raise the error for a call's first fault."""
+    check_offsets(runs, offsets, len(ids))
     first_bag = 0
     for feature, table, bags in runs:
         start, stop = int(offsets[first_bag]), int(offsets[first_bag + bags])
         first_bag += bags
-        given = ids[start:stop].astype(np.int64)
-        if not skip_bad_ids and (bad := np.flatnonzero((given < PADDING) | (given >= table.rows))).size:
-            return BadId(
-                f"feature {feature.name!r}, table {table.name!r}: id {given[bad[0]]} at position {start + bad[0]} "
-                f"is outside [0, {table.rows}), and is not the padding id -1"
-            )
+        where = f"feature {feature.name!r}, table {table.name!r}"
+        _check_ids(where, table, ids[start:stop].astype(np.int64), start, flags)
         if (bad := np.flatnonzero(~np.isfinite(weights[start:stop]))).size:
             at = start + bad[0]
-            return BadValue(f"feature {feature.name!r}: weight {weights[at]} at position {at} is not a finite float32")
-    return InvalidInput("the ids, offsets or weights changed during the lookup")
+            raise BadValue(f"feature {feature.name!r}: weight {weights[at]} at position {at} is not a finite float32")

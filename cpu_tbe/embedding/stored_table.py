@@ -9,6 +9,7 @@ from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.pruning import Pruning
 from cpu_tbe.errors import BadId, InvalidInput
 from cpu_tbe.formats import MAX_DIM
+from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.kernels.resolve import MAX_STORED_ROWS, NO_MAP, to_stored_rows
 from cpu_tbe.system.arrays import UINT8, Bytes, Ints, address_of, as_count
 
@@ -32,10 +33,11 @@ class StoredTable:
         if pruning and (needed := pruning.stored_rows_needed) > count:
             raise BadId(f"table {name!r}: the pruning map names row {needed - 1}, outside [0, {count})")
         self.codec, self._stored_rows, self._pruning = codec, count, pruning
-        mapped = pruning.descriptor() if pruning else (NO_MAP, 0)  # keys are rows by the time that kernels see them
-        self.descriptor: Ints = np.array(  # the columns that `kernels.resolve` names
-            [address_of(self.data), codec.row_bytes, count, self.rows, *mapped, address_of(ZERO_ROW)], np.int64
-        )
+        mapped = pruning.descriptor() if pruning else (NO_MAP, 0)
+        fallback = self.key_map.settings.fallback if self.key_map else None
+        keys = address_of(self.key_map.descriptor) if self.key_map else 0, ABSENT if fallback is None else fallback
+        columns = address_of(self.data), codec.row_bytes, count, self.rows, *mapped, address_of(ZERO_ROW), *keys
+        self.descriptor: Ints = np.array(columns, np.int64)  # as `kernels.resolve` names them
 
     @property
     def name(self) -> str:

@@ -11,19 +11,17 @@ from numpy.typing import ArrayLike
 from cpu_tbe.embedding import variable
 from cpu_tbe.embedding.change import Change, Updates
 from cpu_tbe.embedding.feature import Feature
-from cpu_tbe.embedding.key_lookup import KeyLookup
 from cpu_tbe.embedding.keys import IdLists
 from cpu_tbe.embedding.plain_updates import PlainUpdates
 from cpu_tbe.embedding.plan import OUTPUT_DTYPES, PlanSpec, checked_inputs
-from cpu_tbe.embedding.refusals import check_offsets
 from cpu_tbe.embedding.row_store import MEMORY
 from cpu_tbe.embedding.search import Found, Metric, Search
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.embedding.table import Table, common_lock
 from cpu_tbe.embedding.updates import HeadStore, Prepared, prepare
 from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
-from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, OUT_AT, OUT_STRIDE
-from cpu_tbe.system.arrays import Array, Floats, as_array, as_count
+from cpu_tbe.kernels.driver import BY_KEY, CHECK_FIRST
+from cpu_tbe.system.arrays import Array, as_array, as_count
 from cpu_tbe.system.cgroups import usable_cpus
 
 Named = TypeVar("Named", Table, Feature)
@@ -90,10 +88,8 @@ class TBE:
         if len(stores) > 1:
             raise InvalidInput("a TBE cannot mix the sharded or SSD tables of different models")
         self.plan = plan = next(iter(stores), MEMORY).plan(spec)
-        is_keyed = any(table.key_map for table in spec.tables)
-        self._by_key = KeyLookup(plan, self._threads, spec.skip_bad_ids) if is_keyed else None
+        self._flags = BY_KEY if any(table.key_map for table in spec.tables) else 0
         self._plain_updates = PlainUpdates(self._tables.values(), plan.lock)
-        self._run = (self._by_key or plan).run
         self._segments = plan.side_by_side(range(len(listed)))
         self._total_dim = int(plan.dims.sum())
         self._pools_all = not plan.unpooled.any()
@@ -125,12 +121,12 @@ class TBE:
     @property
     def skipped_ids(self) -> int:
         """How many bad ids `on_bad_id="skip"` has passed over."""
-        return (self._by_key or self.plan).skipped_ids
+        return self.plan.skipped_ids
 
     @property
     def unknown_keys(self) -> int:
         """How many keys were not in their table, and read its fallback row."""
-        return self._by_key.unknown_keys if self._by_key else 0
+        return self.plan.unknown_keys
 
     @property
     def skipped_rows(self) -> int:
@@ -156,14 +152,16 @@ class TBE:
         batch, extra = divmod(len(offsets) - 1, len(segments))
         if extra:
             raise BadOffsets(f"{len(segments)} features need {len(segments)} * batch + 1 offsets, not {len(offsets)}")
+        shape = batch, self._total_dim
         if not self._pools_all:
-            return self._lookup_sequences(ids, offsets, weights, batch, out)
+            shape = len(ids), int(plan.dims[0])
+            segments, batch, offsets = variable.as_sequences(plan, batch, offsets, len(ids))
         if out is None:
-            out = plan.new_output(batch, self._total_dim)
-            self._run(segments, batch, ids, offsets, weights, out)
+            out, flags = plan.new_output(*shape), self._flags
         else:
-            self._check_out(out, (batch, self._total_dim), ids, offsets, weights)
-            self._run(segments, batch, ids, offsets, weights, out, check_first=True)
+            self._check_out(out, shape, ids, offsets, weights)
+            flags = self._flags | CHECK_FIRST
+        plan.run(segments, batch, ids, offsets, weights, out, flags)
         return out
 
     def lookup_variable(
@@ -189,13 +187,13 @@ class TBE:
         per_rank = _is_nested(batch_sizes)
         sizes = variable.checked_batch_sizes(plan, batch_sizes, 2 if per_rank else 1, offsets)
         if inverse_indices is None:
-            flat, values = variable.pool_flat(plan, self._run, sizes, ids, offsets, weights)
+            flat, values = variable.pool_flat(plan, self._flags, sizes, ids, offsets, weights)
             return flat if per_rank else variable.split_by_feature(plan, flat, values)
         if not self._pools_all:
             raise InvalidInput('inverse_indices need one row for each bag, which pooling "none" does not give')
         sizes = sizes.sum(axis=1, keepdims=True)
         inverse = variable.checked_inverse(plan, inverse_indices, sizes)
-        pooled = variable.split_by_feature(plan, *variable.pool_flat(plan, self._run, sizes, ids, offsets, weights))
+        pooled = variable.split_by_feature(plan, *variable.pool_flat(plan, self._flags, sizes, ids, offsets, weights))
         return variable.expand_features(plan, pooled, inverse)
 
     def search(
@@ -259,27 +257,6 @@ class TBE:
                 for feature, table in zip(self.plan.features, self.plan.tables, strict=True)
             ]
         )
-
-    def _lookup_sequences(self, ids: Array, offsets: Array, weights: Floats, batch: int, out: Array | None) -> Array:
-        plan, dim = self.plan, int(self.plan.dims[0])
-        if not plan.unpooled.all() or (plan.dims != dim).any():
-            raise InvalidInput(
-                'features with pooling "none" share one output only if all are unpooled and of one dim; '
-                "lookup_variable returns an array for each"
-            )
-        segments, offsets = self._segments.copy(), offsets.copy()
-        check_offsets(plan.runs(segments, batch), offsets, len(ids))
-        bounds = offsets[np.arange(len(segments) + 1) * batch].astype(np.int64)
-        segments[:, BAGS] = np.diff(bounds)
-        segments[:, OUT_STRIDE] = dim * plan.dtype.itemsize
-        segments[:, OUT_AT] = bounds[:-1] * segments[:, OUT_STRIDE]
-        if out is not None:
-            self._check_out(out, (len(ids), dim), ids, weights)
-        result = plan.new_output(len(ids), dim) if out is None else out
-        self._run(
-            segments, BAGS_PER_SEGMENT, ids, np.arange(len(ids) + 1), weights, result, check_first=out is not None
-        )
-        return result
 
     def _check_out(self, out: Any, shape: tuple[int, int], *inputs: Array) -> None:
         dtype = self.plan.dtype

@@ -1,6 +1,6 @@
 """Output layouts for calls whose features have different numbers of bags."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,38 +28,53 @@ def checked_batch_sizes(plan: Plan, batch_sizes: Any, ndim: int, offsets: Array)
     return sizes.reshape(len(sizes), -1)
 
 
-def pool_flat(
-    plan: Plan, run: Callable[..., int], sizes: Ints, ids: Array, offsets: Array, weights: Floats
-) -> tuple[Array, Ints]:
+def pool_flat(plan: Plan, flags: int, sizes: Ints, ids: Array, offsets: Array, weights: Floats) -> tuple[Array, Ints]:
     """Pool bags ordered feature, rank, sample into a flat array ordered rank, feature, sample, dimension.
 
-    `run` is the plan's, or one that takes keys. Also returns how many values each rank's features got, in that order.
+    Also returns how many values each rank's features got, in that order.
     """
+    segments, offsets, values = _flat_layout(plan, sizes, offsets, len(ids))
+    out = plan.new_output(1, int(values.sum()))
+    plan.run(segments, BAGS_PER_SEGMENT, ids, offsets, weights, out, flags)
+    return out[0], values
+
+
+def as_sequences(plan: Plan, batch: int, offsets: Array, ids: int) -> tuple[Ints, int, Array]:
+    """The segments, batch and offsets that give one output row for each id."""
+    if not plan.unpooled.all() or (plan.dims != plan.dims[0]).any():
+        raise InvalidInput(
+            'features with pooling "none" share one output only if all are unpooled and of one dim; '
+            "lookup_variable returns an array for each"
+        )
+    segments, offsets, _ = _flat_layout(plan, np.full((len(plan.dims), 1), batch), offsets, ids)
+    return segments, BAGS_PER_SEGMENT, offsets
+
+
+def _flat_layout(plan: Plan, sizes: Ints, offsets: Array, ids: int) -> tuple[Ints, Array, Ints]:
     features, ranks = sizes.shape
     segments = np.empty((features, ranks, 4), np.int64)
     segments[:, :, FEATURE] = np.arange(features)[:, None]
     segments[:, :, BAGS] = sizes
     segments[:, :, OUT_STRIDE] = plan.dims[:, None] * plan.dtype.itemsize
     if plan.unpooled.any():
-        offsets = _one_bag_per_id(plan, segments.reshape(-1, 4), offsets, len(ids))
+        offsets = _one_bag_per_id(plan, segments.reshape(-1, 4), offsets, ids)
     values = (segments[:, :, BAGS].T * plan.dims).ravel()
-    ends = values.cumsum()
-    segments[:, :, OUT_AT] = ((ends - values) * plan.dtype.itemsize).reshape(ranks, features).T
-    out = plan.new_output(1, int(ends[-1]))
-    run(segments.reshape(-1, 4), BAGS_PER_SEGMENT, ids, offsets, weights, out)
-    return out[0], values
+    segments[:, :, OUT_AT] = ((values.cumsum() - values) * plan.dtype.itemsize).reshape(ranks, features).T
+    return segments.reshape(-1, 4), offsets, values
 
 
 def _one_bag_per_id(plan: Plan, segments: Ints, offsets: Array, ids: int) -> Ints:
     """New offsets in which each id of an unpooled feature is a bag of its own. Updates the segments to match."""
     offsets = offsets.astype(np.int64)
     check_offsets(plan.runs(segments, BAGS_PER_SEGMENT), offsets, ids)
-    starts, first = [], 0
-    for segment in segments:
-        stop = first + segment[BAGS]
-        unpooled = plan.unpooled[segment[FEATURE]]
-        starts.append(np.arange(offsets[first], offsets[stop]) if unpooled else offsets[first:stop])
-        segment[BAGS], first = len(starts[-1]), stop
+    firsts, unpooled = np.append(0, segments[:, BAGS].cumsum()), plan.unpooled[segments[:, FEATURE]]
+    bounds = offsets[firsts]
+    segments[unpooled, BAGS] = np.diff(bounds)[unpooled]
+    if unpooled.all():
+        return np.arange(ids + 1)
+    starts = [
+        np.arange(*bounds[n : n + 2]) if each else offsets[slice(*firsts[n : n + 2])] for n, each in enumerate(unpooled)
+    ]
     return np.concatenate([*starts, offsets[-1:]])
 
 

@@ -16,7 +16,7 @@ from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.loops import Loop
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.formats.ieee import EXPONENT, HALF_EXPONENT
-from cpu_tbe.kernels.resolve import ROW_BYTES, TABLE_COLUMNS, resolve
+from cpu_tbe.kernels.resolve import BAD_IDS, ROW_BYTES, TABLE_COLUMNS, resolve
 from cpu_tbe.kernels.sequence import TORN, begin_read, end_read
 from cpu_tbe.kernels.threads import Threaded, new_cursor
 from cpu_tbe.system.arrays import CACHE_LINE, Array, Bytes, Floats, Ints
@@ -30,7 +30,7 @@ MAX_AHEAD = 128
 FEATURE, BAGS, OUT_AT, OUT_STRIDE = range(4)  # columns of a segment; the last two are in bytes
 BAGS_PER_SEGMENT = -1  # as `batch`: each segment says how many bags it has
 
-SKIP_BAD_IDS, CHECK_FIRST = 1, 2  # flags
+SKIP_BAD_IDS, CHECK_FIRST, BY_KEY = 1, 2, 4  # flags
 REFUSED = -1
 
 # A chunk's cost is in bytes moved, plus a line for each id. Prefetching starts afresh with each chunk, so they are
@@ -48,6 +48,7 @@ class _Job(NamedTuple):
     ids: int  # an address
     id_bytes: int
     weights: int  # an address, or 0
+    flags: int
 
 
 @native(inline=True)
@@ -146,7 +147,8 @@ def _resolve_chunk(job: _Job, segment: int, first_bag: int, stop_bag: int, rows:
     while firsts[segment] < stop_bag:
         start, stop = offsets[max(firsts[segment], first_bag)], offsets[min(firsts[segment + 1], stop_bag)]
         table = job.plan[job.segments[segment, FEATURE]]
-        bad += resolve(table, job.ids + start * job.id_bytes, job.id_bytes, rows[start - base : stop - base])
+        ids = job.ids + start * job.id_bytes
+        bad += resolve(table, ids, job.id_bytes, rows[start - base : stop - base], job.flags & BY_KEY != 0)
         segment += 1
     return bad
 
@@ -181,8 +183,8 @@ def _pool_chunk(job: _Job, segment: int, first_bag: int, stop_bag: int, rows: In
 
 
 @native()
-def _work(job: _Job, cursor: Ints, out: int, skip_bad_ids: bool) -> int:
-    """Claim chunks until none is left, and count bad ids. With `out` 0, only count."""
+def _work(job: _Job, cursor: Ints, out: int) -> int:
+    """Claim chunks until none is left, and count as `resolve` does. With `out` 0, only count."""
     cuts, offsets, longest = job.cuts, job.offsets, 0
     for chunk in range(len(cuts) - 1):
         longest = max(longest, offsets[cuts[chunk + 1]] - offsets[cuts[chunk]])
@@ -196,7 +198,7 @@ def _work(job: _Job, cursor: Ints, out: int, skip_bad_ids: bool) -> int:
         while job.firsts[segment + 1] <= first_bag:
             segment += 1
         bad += _resolve_chunk(job, segment, first_bag, stop_bag, rows)
-        if bad and not skip_bad_ids:
+        if bad & BAD_IDS and not job.flags & SKIP_BAD_IDS:
             return bad
         if out:
             count = offsets[stop_bag] - offsets[first_bag]
@@ -218,7 +220,7 @@ def pool_bags(
     out: int,
     flags: int,
 ) -> int:
-    """Returns the number of skipped ids, or REFUSED. The caller vouches that the segments fit `out`.
+    """Returns what `resolve` counts, or REFUSED. The caller vouches that the segments fit `out`.
 
     Ids and offsets come as bytes with their width, so that one compiled function serves every mix of types.
     """
@@ -230,11 +232,10 @@ def pool_bags(
     ids_at, weights_at, bad = address(ids), address(weights) if len(weights) else 0, 0
     for destination in (0, out):
         if destination or (flags & CHECK_FIRST and not skip):
-            job = _Job(plan, segments, firsts, cuts, offsets, ids_at, id_bytes, weights_at)
-            found = on_threads(workers, _work, (job, new_cursor(), destination, skip))
-            if found and not skip:
+            job = _Job(plan, segments, firsts, cuts, offsets, ids_at, id_bytes, weights_at, flags)
+            bad = on_threads(workers, _work, (job, new_cursor(), destination))
+            if bad & BAD_IDS and not skip:
                 return REFUSED
-            bad = found
     return bad
 
 

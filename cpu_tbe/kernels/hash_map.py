@@ -45,6 +45,7 @@ SLOTS = 15
 _PASSED = 4 * SLOTS  # where a bucket's count is
 _LOW_HALF = 0xFFFFFFFF
 GAP = 24  # keys between two steps of a pipeline
+_UNSURE = -2
 _BLOCK = 2048  # keys that are hashed together
 
 
@@ -61,7 +62,14 @@ def _emit_matches(e: Emitter, bucket: Value, mask: Value, wanted: Value) -> Valu
     return b.and_(b.zext(b.bitcast(equal, ir.IntType(lanes)), I64), I64((1 << SLOTS) - 1))
 
 
+def _emit_least(e: Emitter, bucket: Value, tag: Value) -> Value:
+    slots = e.ir.xor(e.load(bucket, I32, SLOTS + 1), e.splat(e.ir.trunc(tag, I32), SLOTS + 1))
+    slots = e.ir.or_(slots, slots.type([0] * SLOTS + [-1]))
+    return e.ir.zext(e.call(f"llvm.vector.reduce.umin.v{SLOTS + 1}i32", I32, [slots]), I64)
+
+
 _int = numba.int64
+_least = operation(_int(_int, _int), _emit_least)  # of a bucket's slots, each XOR a tag
 _high_product = operation(_int(_int, _int), lambda e, x, y: _wide_product(e, x, y)[0])
 _mix = operation(_int(_int, _int), lambda e, x, y: e.ir.xor(*_wide_product(e, x, y)))
 _matches = operation(_int(_int, _int, _int), _emit_matches)  # a bit for each slot whose masked bits are those wanted
@@ -232,74 +240,78 @@ def find(map_row: int, key: int, length: int) -> int:
 
 
 @native(inline=True)
-def _guess(keys: KeyList, index: Index, hashed: int) -> int:
-    """The likeliest position; ABSENT if there is surely none; or the list's length if it takes a probe to tell."""
+def _guess(index: Index, hashed: int) -> int:
+    """The position in a slot whose hash bits match, if there is one. It takes no branch, and may be out of range."""
+    return int(_least(home(index, hashed), hashed & ~index.position_mask) - 1)
+
+
+@native()
+def _prepare_probe(map_row: int, key: int, length: int) -> int:
+    """After a wrong guess: ABSENT if that is sure, or else _UNSURE, having asked for what a probe will read."""
+    keys, index = list_at(map_row), index_at(map_row)
+    hashed = hash_of(index, key, length)
     bucket = home(index, hashed)
     candidates = _candidates(index, bucket, hashed)
-    position, others = _position(index, bucket, candidates), candidates & candidates - 1
-    if others:
-        prefetch(keys.words + _position(index, bucket, others) * keys.stride)
-    if candidates and 0 <= position < keys.length:
-        prefetch(keys.words + position * keys.stride)
-        return position
     if not candidates and not load_int32(bucket + _PASSED):
         return ABSENT
     prefetch(bucket + CACHE_LINE)
-    return keys.length
+    while candidates:
+        prefetch(keys.words + _position(index, bucket, candidates) * keys.stride)
+        candidates &= candidates - 1
+    return _UNSURE
+
+
+@native(inline=True)
+def _wanted_at(wanted: KeyList, at: int) -> tuple[int, int]:
+    return (load_integer(wanted.words, wanted.stride, at), -1) if wanted.form == INTEGERS else key_at(wanted, at)
 
 
 @native(inline=True, borrows=True)
-def _advance(keys: KeyList, index: Index, found: Ints, step: int, gap: int) -> None:
-    """Turn an earlier hash into a guess. Each line is asked for twice, as a CPU that is short of buffers drops some."""
-    at, count = np.uint64(step - gap), np.uint64(len(found))  # unsigned, so that one test covers both ends
-    if at < count:
-        prefetch(home(index, found[at]))
-    at = np.uint64(step - 2 * gap)
-    if at < count:
-        found[at] = _guess(keys, index, found[at])
-    at = np.uint64(step - 3 * gap)
-    if at < count:
-        prefetch(keys.words + found[at] * keys.stride)
+def _find_many(map_row: int, wanted: KeyList, found: Ints, is_text: bool) -> None:
+    """Each entry of `found` is a hash, a guess, then the answer.
+
+    Each line is asked for twice, as a CPU that is short of buffers drops some.
+    """
+    keys, index = list_at(map_row), index_at(map_row)
+    keys = KeyList(keys.form if is_text else INTEGERS, *keys[1:])
+    count, known, gap = np.uint64(len(found)), np.uint64(keys.length), np.uint64(min(GAP, len(found)))
+    soon = gap // np.uint64(3)
+    for step in range(len(found) + (5 + is_text) * np.int64(gap)):
+        at = np.uint64(step)  # unsigned, so that one test covers both ends
+        if at < count:
+            key, length = _wanted_at(wanted, step)
+            found[at] = hashed = hash_of(index, key, length)
+            prefetch(home(index, hashed))
+        if (at := at - gap) < count:
+            prefetch(home(index, found[at]))
+        if (at := at - gap) < count:
+            found[at] = _guess(index, found[at])
+        if at - soon < count:  # not at once, as a prefetch that waits for its address holds up the others
+            prefetch(keys.words + found[at - soon] * keys.stride)
+        if (at := at - gap) < count:
+            prefetch(keys.words + found[at] * keys.stride)
+        if is_text and (at := at - gap) < count and np.uint64(found[at]) < known:
+            key, length = key_at(keys, found[at])
+            prefetch(key)
+            prefetch(key + length - 1)
+        if (at := at - gap) < count:
+            key, length = _wanted_at(wanted, np.int64(at))
+            if np.uint64(found[at]) >= known or not holds(keys, found[at], key, length):
+                found[at] = _prepare_probe(map_row, key, length)
+        if (at := at - gap) < count and found[at] == _UNSURE:
+            key, length = _wanted_at(wanted, np.int64(at))
+            found[at] = find(map_row, key, length)
 
 
 @native(borrows=True)
 def find_integers(map_row: int, wanted: int, width: int, found: Ints) -> None:
-    """The positions of the integers at address `wanted`. Each entry of `found` is a hash, a guess, then the answer."""
-    keys, index, count = list_at(map_row), index_at(map_row), len(found)
-    gap = min(GAP, count)
-    for step in range(count + 4 * gap):
-        if step < count:
-            found[np.uint64(step)] = hashed = _hash_integer(index, load_integer(wanted, width, step))
-            prefetch(home(index, hashed))
-        _advance(keys, index, found, step, gap)
-        at = np.uint64(step - 4 * gap)
-        if at < np.uint64(count) and found[at] != ABSENT:
-            key, guess = load_integer(wanted, width, step - 4 * gap), found[at]
-            if guess == keys.length or load_int64(keys.words + guess * keys.stride) != key:
-                found[at] = probe(keys, index, _hash_integer(index, key), key, -1, False)
+    """The positions of the integers at address `wanted`."""
+    _find_many(map_row, KeyList(INTEGERS, wanted, width, len(found), 0, 0), found, False)
 
 
 @native(borrows=True)
 def find_texts(map_row: int, wanted: KeyList, found: Ints) -> None:
-    """As `find_integers`, with one more step, which prefetches the text."""
-    keys, index, count = list_at(map_row), index_at(map_row), len(found)
-    gap = min(GAP, count)
-    for step in range(count + 5 * gap):
-        if step < count:
-            key, length = key_at(wanted, step)
-            found[step] = hashed = hash_of(index, key, length)
-            prefetch(home(index, hashed))
-        _advance(keys, index, found, step, gap)
-        at = step - 4 * gap
-        if 0 <= at < count and 0 <= found[at] < keys.length:
-            key, length = key_at(keys, found[at])
-            prefetch(key)
-            prefetch(key + length - 1)
-        at -= gap
-        if at >= 0 and found[at] != ABSENT:
-            key, length = key_at(wanted, at)
-            if found[at] == keys.length or not holds(keys, found[at], key, length):
-                found[at] = probe(keys, index, hash_of(index, key, length), key, length, False)
+    _find_many(map_row, wanted, found, True)
 
 
 @native(readonly("int64"), readonly("int64"), writable("int64"))

@@ -1,4 +1,4 @@
-"""From a caller's ids to row addresses: the one place where ids are checked and pruning is applied.
+"""From a caller's ids to row addresses: the one place where ids are checked, and pruning and keys applied.
 
 Kernels read only the addresses written here, so not even a caller that changes its ids mid-call can
 steer one outside a table.
@@ -13,13 +13,15 @@ from llvmlite import ir
 from cpu_tbe.codegen.intrinsics import address, copy_bytes, load_int32, load_int64, load_integer, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.vectors import I32, I64, Emitter, Type, Value
-from cpu_tbe.kernels.hash_map import ABSENT, WORDS, find_integers
+from cpu_tbe.kernels.hash_map import ABSENT, FORM, INTEGERS, WORDS, find_integers
 from cpu_tbe.system.arrays import Ints
 
-# A table, as the columns of one int64 row.
-DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, ZERO_ROW, TABLE_COLUMNS = range(8)
+# A table, as the columns of one int64 row. KEYS is the address of its key map or 0, and FALLBACK a row or ABSENT.
+DATA, ROW_BYTES, STORED_ROWS, ID_LIMIT, MAP_KIND, MAP, ZERO_ROW, KEYS, FALLBACK, TABLE_COLUMNS = range(10)
 NO_MAP, ARRAY_MAP, HASH_MAP, ADDRESSES = range(4)  # ADDRESSES: a row store has already resolved the ids
 
+# Two counts share one number: of bad ids, and above that, of unknown keys that read a fallback row.
+BAD_IDS, UNKNOWN_KEY = (1 << 32) - 1, 1 << 32
 PADDING = -1
 PRUNED = ABSENT
 MAX_STORED_ROWS = 2**32 - 1  # so that row * row bytes is one 32-bit multiply in a vector
@@ -75,12 +77,31 @@ def _resolve_each(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
     return bad
 
 
+@native(borrows=True)
+def _resolve_keys(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
+    data, size, fallback, zero_row, missed = table[DATA], table[ROW_BYTES], table[FALLBACK], table[ZERO_ROW], 0
+    if load_int64(table[KEYS] + 8 * FORM) == INTEGERS:
+        find_integers(table[KEYS], ids, id_bytes, rows)
+    else:  # no integer names a text
+        rows[:], fallback = ABSENT, ABSENT
+    instead = zero_row if fallback == ABSENT else data + fallback * size
+    for at in range(len(rows)):
+        missed += rows[at] == ABSENT
+        rows[at] = instead if rows[at] == ABSENT else data + np.int64(np.uint64(np.uint32(rows[at])) * np.uint32(size))
+    return missed if fallback == ABSENT else missed * UNKNOWN_KEY
+
+
 @native(inline=True, borrows=True)
-def resolve(table: Ints, ids: int, id_bytes: int, rows: Ints) -> int:
-    """Fill `rows` from the ids at address `ids` and count the bad ones. Those, like padding, get the zero row."""
+def resolve(table: Ints, ids: int, id_bytes: int, rows: Ints, by_key: bool) -> int:
+    """Fill `rows` from the ids at address `ids` and count the bad ones. Those, like padding, get the zero row.
+
+    With `by_key`, the ids of a keyed table are its keys, and the caller must be inside the sequence lock.
+    """
     if table[MAP_KIND] == ADDRESSES:
         copy_bytes(address(rows), ids, 8 * len(rows))
         return 0
+    if by_key and table[KEYS]:
+        return _resolve_keys(table, ids, id_bytes, rows)
     done = len(rows) & -_BLOCK if table[MAP_KIND] == NO_MAP else 0
     if done:  # assume the usual case, no padding and no bad id, and start again if that was wrong
         arguments = ids, address(rows), done, table[DATA], table[ROW_BYTES]

@@ -19,6 +19,7 @@ from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.embedding.updates import prepare
 from cpu_tbe.kernels import hash_map
 from cpu_tbe.system.huge_pages import HUGE_PAGE, memory_use
+from tests.backends.sharding.models import split
 from tests.embedding.keyed import (
     DIM,
     DictTable,
@@ -306,3 +307,21 @@ def test_readers_never_get_another_keys_row_or_miss_a_key_that_stays():
     done.set()
     reader.join()
     assert not wrong and tbe.revision == 300 and all(key == value for key, value in contents(table).items())
+
+
+@pytest.mark.parametrize("store", ["ssd", "shards"])
+def test_every_store_is_looked_up_by_key(store, tmp_path):
+    tables = [
+        Table.from_float(name, np.arange(3000)[:, None] * np.ones(4), "fp32", keys=np.arange(3000) * -7, fallback=row)
+        for name, row in (("lenient", 2), ("strict", None))
+    ]
+    cpu_tbe.Model.from_tbe(TBE(tables)).save(folder := tmp_path / "whole")
+    if store == "ssd":
+        tbe = cpu_tbe.Model.load(folder, storage=dict.fromkeys(["lenient", "strict"], cpu_tbe.SSD(1 << 12))).tbe
+    else:
+        tbe = cpu_tbe.Model.load(split(folder, tmp_path / "rows", "row")).tbe
+    assert tbe.lookup([-7, 1, -1, -70, -14_000], [0, 3, 5])[0, ::4].tolist() == [1 + 2 + 2, 10 + 2000]
+    assert (tbe.unknown_keys, tbe.skipped_ids) == (2, 0)
+    with pytest.raises(cpu_tbe.BadId, match="'strict': key 5 at position 2 is not in the table"):
+        tbe.lookup([1, 0, 5], [0, 1, 3])
+    assert tbe.unknown_keys == 2

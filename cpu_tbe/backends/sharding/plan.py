@@ -12,6 +12,7 @@ from cpu_tbe.embedding.plan import Plan, PlanSpec
 from cpu_tbe.embedding.stored_table import StoredTable
 from cpu_tbe.errors import Error
 from cpu_tbe.kernels.driver import REFUSED, SKIP_BAD_IDS
+from cpu_tbe.kernels.resolve import BAD_IDS
 from cpu_tbe.snapshot.shard_layout import Piece, ShardLayout, whole
 from cpu_tbe.system.arrays import FLOAT32, UINT8, Array, Floats, Ints
 
@@ -50,8 +51,8 @@ class ShardedPlan(Plan):
         self, segments: Ints, batch: int, ids: Array, offsets: Array, weights: Floats, out: Array, flags: int
     ) -> tuple[int, int]:
         raw = ids.view(UINT8), ids.itemsize, offsets.view(UINT8), offsets.itemsize
-        bad, rows, offsets, firsts = routing.check_call(self.descriptors, segments, batch, *raw, weights)
-        if bad == REFUSED or (bad and not flags & SKIP_BAD_IDS):
+        bad, rows, offsets, firsts = routing.check_call(self.descriptors, segments, batch, *raw, weights, flags)
+        if bad == REFUSED or (bad & BAD_IDS and not flags & SKIP_BAD_IDS):
             return REFUSED, self.lock.revision
         segments, calls, targets = routing.in_values(segments, out), {}, {}
         for shard, routes in self._routes.items():

@@ -7,6 +7,7 @@ from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.kernels.driver import (
     BAGS,
+    BY_KEY,
     FEATURE,
     MEAN,
     OUT_AT,
@@ -27,22 +28,30 @@ _FLOAT_BYTES = 4
 _MATRIX, _INTS = readonly("int64", 2), readonly("int64")
 
 
-@native(_MATRIX, _MATRIX, numba.int64, *[readonly("uint8"), numba.int64] * 2, readonly("float32"))
+@native(_MATRIX, _MATRIX, numba.int64, *[readonly("uint8"), numba.int64] * 2, readonly("float32"), numba.int64)
 def check_call(
-    features: Ints, segments: Ints, batch: int, ids: Bytes, id_bytes: int, bounds: Bytes, width: int, weights: Floats
+    plan: Ints,
+    segments: Ints,
+    batch: int,
+    ids: Bytes,
+    size: int,
+    bounds: Bytes,
+    width: int,
+    weights: Floats,
+    flags: int,
 ) -> tuple[int, Ints, Ints, Ints]:
-    """The number of bad ids, or REFUSED; each id's stored row, or PADDING; the offsets; each segment's first bag."""
-    rows, firsts = np.empty(len(ids) // id_bytes, np.int64), first_bags(segments, batch)
+    """What `resolve` counts, or REFUSED; each id's stored row, or PADDING; the offsets; each segment's first bag."""
+    rows, firsts = np.empty(len(ids) // size, np.int64), first_bags(segments, batch)
     offsets, valid = checked_offsets(bounds, width, len(rows))
     if not valid or firsts[-1] != len(offsets) - 1 or not all_finite(weights):
         return REFUSED, rows, offsets, firsts
     bad, table = 0, np.empty(TABLE_COLUMNS, np.int64)
     for segment in range(len(segments)):
         for column in range(TABLE_COLUMNS):
-            table[column] = features[segments[segment, FEATURE], column]
+            table[column] = plan[segments[segment, FEATURE], column]
         table[DATA], table[ROW_BYTES], table[ZERO_ROW] = 0, 1, PADDING  # so that a row's address is its number
         start, stop = offsets[firsts[segment]], offsets[firsts[segment + 1]]
-        bad += resolve(table, address(ids) + start * id_bytes, id_bytes, rows[start:stop])
+        bad += resolve(table, address(ids) + start * size, size, rows[start:stop], flags & BY_KEY != 0)
     return bad, rows, offsets, firsts
 
 

@@ -12,8 +12,8 @@ from cpu_tbe.backends.ssd.disk_table import DiskTable
 from cpu_tbe.codegen.intrinsics import address
 from cpu_tbe.codegen.jit import native, readonly, warm, writable
 from cpu_tbe.embedding.plan import Plan, PlanSpec
-from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, FEATURE, REFUSED, SKIP_BAD_IDS, drive
-from cpu_tbe.kernels.resolve import ADDRESSES, DATA, MAP_KIND, ROW_BYTES, ZERO_ROW, resolve
+from cpu_tbe.kernels.driver import BAGS, BAGS_PER_SEGMENT, BY_KEY, FEATURE, REFUSED, SKIP_BAD_IDS, drive
+from cpu_tbe.kernels.resolve import ADDRESSES, BAD_IDS, DATA, MAP_KIND, ROW_BYTES, ZERO_ROW, resolve
 from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats, Ints, address_of
 
 # Other lookups may evict a row that was found, and updates may outdate one that was read. After this many
@@ -21,9 +21,9 @@ from cpu_tbe.system.arrays import UINT8, Array, Bytes, Floats, Ints, address_of
 _ROUNDS_TRUSTING_THE_CACHE, _ROUNDS_BESIDE_WRITERS = 2, 5
 
 
-@native(readonly("int64"), readonly("uint8"), numba.int64, writable("int64"))
-def _stored_rows(numbering: Ints, ids: Array, id_bytes: int, rows: Ints) -> int:
-    return resolve(numbering, address(ids), id_bytes, rows)
+@native(readonly("int64"), readonly("uint8"), numba.int64, writable("int64"), numba.int64)
+def _stored_rows(numbering: Ints, ids: Array, id_bytes: int, rows: Ints, flags: int) -> int:
+    return resolve(numbering, address(ids), id_bytes, rows, flags & BY_KEY != 0)
 
 
 class RowFetch:
@@ -118,11 +118,11 @@ class SsdPlan(Plan):
         spans: dict[str, list[slice]] = {}
         for row, span in zip(listed, itertools.starmap(slice, itertools.pairwise(bounds)), strict=True):
             if (name := self.tables[row[FEATURE]].name) in self._numbering:
-                bad += _stored_rows(self._numbering[name], ids[span].view(UINT8), ids.itemsize, rows[span])
+                bad += _stored_rows(self._numbering[name], ids[span].view(UINT8), ids.itemsize, rows[span], flags)
                 spans.setdefault(name, []).append(span)
             else:
                 addresses[span] = ids[span]
-        if bad and not flags & SKIP_BAD_IDS:
+        if bad & BAD_IDS and not flags & SKIP_BAD_IDS:
             return REFUSED, 0
         fetches = [RowFetch(self._disk_tables[name], spans[name], rows, addresses) for name in spans]
         disks, threads = [self._disk_tables[name] for name in spans], self.tuner.workers(len(ids), out.nbytes)
