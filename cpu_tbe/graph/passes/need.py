@@ -11,7 +11,7 @@ from cpu_tbe.graph.ir.arithmetic import RETRY, TAKE, Product, function_of
 from cpu_tbe.graph.ir.sequences import Scan
 from cpu_tbe.graph.ir.sizes import Scope, Size, Symbol, at_most, bound, largest, least, most, symbols_of, typical
 from cpu_tbe.graph.ir.values import Box, Value, in_order, is_fixed, measured, rewrite
-from cpu_tbe.graph.ir.views import Reshape, View, arranged, cut, picked, under, varying_axes
+from cpu_tbe.graph.ir.views import Reshape, View, arranged, cut, filled, picked, under, varying_axes
 from cpu_tbe.graph.passes.softmax import FEWEST_MASKED_KEYS, depends_on_query
 from cpu_tbe.graph.passes.trim import live_range, masks_of
 
@@ -24,6 +24,10 @@ def _go_together(left: Box, right: Box) -> bool:
     if len(differing) == 1 and (differing[0][0][1] == differing[0][1][0] or differing[0][0][0] == differing[0][1][1]):
         return True
     return not any(at_most(x[1], y[0]) or at_most(y[1], x[0]) for x, y in differing)
+
+
+def _is_empty(box: Box) -> bool:
+    return any(start == stop for start, stop in box)
 
 
 def _hull(left: Box, right: Box) -> Box:
@@ -86,10 +90,13 @@ def narrowed(
                 box = (*box, live or value.loop_box[-1])
             plan.append((box, served, reads := value.op.reads(value, box)))
             for arg, read in zip(value.args, reads, strict=True):
-                requests[arg][read] = None
+                if not _is_empty(read):  # whose masks would measure an empty range at 0, and so widen the others
+                    requests[arg][read] = None
     made: dict[tuple[Value, Box], Value] = {}
 
     def part(value: Value, box: Box) -> Value:
+        if _is_empty(box):
+            return filled(0, [stop - start for start, stop in box], value.dtype)
         return made.get((value, box)) or cut(value, box)
 
     for value in order:
