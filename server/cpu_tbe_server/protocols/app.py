@@ -5,19 +5,20 @@ rest: paths with an unknown model, and 404s and 405s.
 """
 
 import re
+from typing import Any
 
 import prometheus_client as prometheus
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 from starlette import convertors, routing
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cpu_tbe.codegen.jit import warm
 from cpu_tbe.model.digests import row_digests
 from cpu_tbe_server.protocols.http.docs_page import docs_routes
-from cpu_tbe_server.protocols.http.endpoint import Endpoint
+from cpu_tbe_server.protocols.http.endpoint import Endpoint, refuse_early
 from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
-from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, early_refusal, json_reply
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_scan import scan, scan_short
 from cpu_tbe_server.protocols.v1 import digests, metadata, reads, search, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
@@ -60,14 +61,12 @@ class _ModelName(convertors.StringConvertor):
     regex = "[^/:]+"
 
 
-async def _no_route(request: Request, cause: Exception) -> Response:
-    error = HttpError(404, "unknown_route", "there is no such route; /docs lists them")
-    if allowed := getattr(cause, "headers", None):
-        error = HttpError(405, "wrong_method", f"this route takes {allowed['Allow']}")
-    reply = early_refusal(error, dict(request.scope["headers"]))
-    response = Response(reply.body, reply.status, allowed)
-    response.raw_headers += reply.headers
-    return response
+async def _no_route(request: Request, cause: Exception) -> Any:
+    if allowed := (getattr(cause, "headers", None) or {}).get("Allow"):
+        error = HttpError(405, "wrong_method", f"this route takes {allowed}")
+        await refuse_early(request.scope, error, (b"allow", allowed.encode()))
+    else:
+        await refuse_early(request.scope, HttpError(404, "unknown_route", "there is no such route; /docs lists them"))
 
 
 def create_app(service: Service) -> ASGIApp:

@@ -71,7 +71,7 @@ def _run_worker(
     sys.setswitchinterval(_SWITCH_SECONDS)
     _keep_large_blocks_off_the_heap()
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn hands these back once it has drained
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        signal.signal(number, server.stop)
     if settings.grpc_port is None:  # gRPC can listen only once the event loop runs
         on_ready()
     server.run()

@@ -10,16 +10,20 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.live.errors import Unavailable
 from cpu_tbe.live.interface import LiveModel, LiveSettings, logger
 from cpu_tbe.live.supervisor import SharedLoader
 from cpu_tbe.live.worker_model import WorkerModel
 from cpu_tbe.live.writer import Writer
 from cpu_tbe.system.cgroups import usable_cpus
-from cpu_tbe_server.protocols.http.refusing import StandIn
+from cpu_tbe_server.protocols.http.accepting import HttpServer
+from cpu_tbe_server.protocols.http.endpoint import refuse_early
+from cpu_tbe_server.service.loop_budget import LoopBudget
 from cpu_tbe_server.service.peers import Peers
 from cpu_tbe_server.service.settings import Settings
 from cpu_tbe_server.supervisor.board import Board
@@ -78,6 +82,18 @@ def _leave_deleted_folder() -> None:
         os.chdir("/")
 
 
+def _start_refusing(listener: socket.socket, settings: Settings) -> Callable[[], None]:
+    """Answer in the workers' place, so that callers do not hang in the listen backlog. Returns how to stop."""
+
+    async def refuse(scope: Any, *_: object) -> None:
+        scope["state"]["connection"].shutdown()  # after this reply, so that its caller finds a new worker
+        await refuse_early(scope, Unavailable("no worker is running; the server is starting new ones"))
+
+    server = HttpServer(refuse, listener.dup(), settings, LoopBudget())
+    threading.Thread(target=server.run, name="stand-in", daemon=True).start()
+    return server.stop
+
+
 def run_workers(
     models: Sequence[LiveSettings], settings: Settings, listener: socket.socket, serve: Serve, on_ready: OnReady
 ) -> None:
@@ -101,7 +117,7 @@ def run_workers(
             loaders[name].join(ours, writers[name], process.kill)
         return Worker(process, report)
 
-    pool = Pool(settings.workers, spawn, lambda: StandIn(listener, settings).stop, board.report_crashing)
+    pool = Pool(settings.workers, spawn, lambda: _start_refusing(listener, settings), board.report_crashing)
     with contextlib.ExitStack() as cleanup:
         writers = {m.name: cleanup.enter_context(contextlib.closing(Writer(m, loaders[m.name]))) for m in models}
         stop = cleanup.enter_context(_stop_signals())

@@ -152,11 +152,15 @@ class _Call(Request):
 class Calls(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, service: Service) -> None:
         self._service, self._streams, self._intake, self._number = service, 0, Intake(), 0
-        self._handlers = {
-            path: grpc.stream_unary_rpc_method_handler(partial(self._unary, m)) for path, m in METHODS.items()
-        }
+        self._handlers = {path: self._handler_of(method) for path, method in METHODS.items()}
         self._handlers[STREAM_INFER_PATH] = grpc.stream_stream_rpc_method_handler(self._stream_infer)
         self._counting = asyncio.create_task(self._intake.count_lost(self._count_lost))
+
+    def _handler_of(self, method: Method) -> Any:
+        async def answer(_messages: object, context: Any) -> bytes:  # gRPC would inspect a partial for each call
+            return await self._unary(method, context)
+
+        return grpc.stream_unary_rpc_method_handler(answer)
 
     def _count_lost(self, calls: int) -> None:
         self._service.metrics.counter("errors", "", "grpc", "cancelled")[0] += calls
@@ -168,14 +172,15 @@ class Calls(grpc.GenericRpcHandler):  # type: ignore[misc]
             self._intake.settle(self._number)
         return handler
 
-    async def _unary(self, method: Method, _messages: object, context: Any) -> bytes:
-        call, number = _Call(self._service, method, context), self._number
+    async def _unary(self, method: Method, context: Any) -> bytes:
+        call, number, has_settled = _Call(self._service, method, context), self._number, False
         try:
             call.check_access()
             if method.queues:
                 call.expect(0)
             body = await call.receive() if method.request_type else None
             self._intake.settle(number)
+            has_settled = True
             reply = await call.answer(body, self._intake)
         except Exception as cause:
             await call.abort(cause)
@@ -185,7 +190,8 @@ class Calls(grpc.GenericRpcHandler):  # type: ignore[misc]
             call.close()
             raise
         finally:
-            self._intake.settle(number)
+            if not has_settled:
+                self._intake.settle(number)
         if len(reply) > _BUFFERED_BYTES:  # gRPC sends it in this task, once we have returned
             cast(asyncio.Task[None], asyncio.current_task()).add_done_callback(lambda _: call.close())
         else:

@@ -1,6 +1,7 @@
 """ModelInfer: from its request to the layout that HTTP uses too, and from a result to its reply."""
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,17 +22,18 @@ from cpu_tbe_server.service.request import Request
 from cpu_tbe_server.service.settings import Limits
 
 MAX_PARAMETERS, MAX_ID_LENGTH = 64, 1024
+_FEW_NUMBERS = 64
 _MAX_CACHED_BYTES = SMALL_BYTES // 2
 # For a tensor that is not raw: each datatype's field, and the datatype of the values there.
 _CONTENTS = {
     "BOOL": ("bool_contents", "BOOL", "?"),
-    "INT64": ("int64_contents", "INT64", "<i8"),
-    "UINT64": ("uint64_contents", "UINT64", "<u8"),
-    "FP32": ("fp32_contents", "FP32", "<f4"),
-    "FP64": ("fp64_contents", "FP64", "<f8"),
+    "INT64": ("int64_contents", "INT64", "q"),
+    "UINT64": ("uint64_contents", "UINT64", "Q"),
+    "FP32": ("fp32_contents", "FP32", "f"),
+    "FP64": ("fp64_contents", "FP64", "d"),
 }
-_CONTENTS |= dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", "INT32", "<i4"))
-_CONTENTS |= dict.fromkeys(("UINT8", "UINT16", "UINT32"), ("uint_contents", "UINT32", "<u4"))
+_CONTENTS |= dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", "INT32", "i"))
+_CONTENTS |= dict.fromkeys(("UINT8", "UINT16", "UINT32"), ("uint_contents", "UINT32", "I"))
 
 
 async def infer(request: Request, message: Any) -> bytes:
@@ -91,8 +93,10 @@ def _without_contents(data: bytes, limits: Limits) -> tuple[bytes, bytes]:
     if (datatype := tensor.datatype) == "BYTES":
         values = b"".join([len(text).to_bytes(4, "little") + text for text in contents.bytes_contents])
     elif datatype in _CONTENTS:
-        field, tensor.datatype, dtype = _CONTENTS[datatype]
-        values = np.array(getattr(contents, field), dtype).tobytes()
+        field, tensor.datatype, code = _CONTENTS[datatype]
+        numbers = getattr(contents, field)  # NumPy takes a while to start, and Python an object for each number
+        few = len(numbers) < _FEW_NUMBERS
+        values = struct.pack(f"<{len(numbers)}{code}", *numbers[:]) if few else np.array(numbers, f"<{code}").tobytes()
     tensor.ClearField("contents")
     return tensor.SerializeToString(), values
 

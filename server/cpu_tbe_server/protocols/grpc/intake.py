@@ -13,6 +13,7 @@ from collections.abc import Callable
 from grpc._cython.cygrpc import channelz_get_servers  # the call behind the package grpcio-channelz
 
 MAX_PENDING_CALLS = 1024  # in the library, which cancels any more
+_HANDOVER_ITERATIONS = 4  # of the event loop, that the library takes to start a call which it has at hand
 _RELEASED_AT_ONCE = 8
 _TICK_SECONDS, _MOST_TICKS = 0.002, 25  # work is held for at most so many ticks in a row
 
@@ -31,20 +32,22 @@ class Intake:
         return self._taken
 
     def settle(self, number: int) -> None:
-        """Its message has come, or its refusal has gone. Any call that waited behind it is handed over by then."""
-        if number > self._settled:
-            self._settled = number
-            self._loop.call_soon(self._release_if_idle)
+        """Its message has come, or its refusal has gone. Any call that waited behind it is then at hand."""
+        self._settled = max(self._settled, number)
+        self._release_if_idle(_HANDOVER_ITERATIONS)
 
     def turn(self) -> asyncio.Future[None]:
-        """Done once a call may be worked on."""
+        """Done once a call may be worked on. Ask for it straight after `settle`."""
         self._held.append(future := self._loop.create_future())
-        self._timer = self._timer or self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, 1)
         return future
 
-    def _release_if_idle(self) -> None:
-        if self._settled == self._taken:
+    def _release_if_idle(self, iterations: int = 0) -> None:
+        if iterations:
+            self._loop.call_soon(self._release_if_idle, iterations - 1 if self._settled == self._taken else 0)
+        elif self._settled == self._taken:
             self._release()
+        elif self._held and not self._timer:
+            self._timer = self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, 1)
 
     def _tick(self, taken_before: int, ticks: int) -> None:
         """Neither a slow sender nor an endless flood may hold the others for long."""
@@ -61,7 +64,6 @@ class Intake:
             self._timer.cancel()
             self._timer = None
         if self._held:
-            self._timer = self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, 1)
             self._loop.call_soon(self._release_if_idle)
 
     async def count_lost(self, count: Callable[[int], None]) -> None:
@@ -72,6 +74,7 @@ class Intake:
             started = sum(int(s["data"].get("callsStarted", 0)) for s in json.loads(channelz_get_servers(0))["server"])
             for _ in range(5):  # in which those that still wait begin to come
                 await asyncio.sleep(_TICK_SECONDS)
+            self.settle(0)
             await self.turn()
             missing = started - self._taken - (0 if self._settled == self._taken else MAX_PENDING_CALLS)
             if missing > lost:

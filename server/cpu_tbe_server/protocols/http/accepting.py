@@ -39,13 +39,13 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, listener: socket.socket, settings: Settings, budget: LoopBudget) -> None:
         config = uvicorn.Config(
             app,
+            interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=settings.drain_timeout,
             **_tls_options(settings.tls),
         )
@@ -63,6 +63,13 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         await super().shutdown(sockets=[self._listener])
+
+    def stop(self, *_signal: object) -> None:
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        self._open.close_idle(_IDLE_SECONDS)
+        return await super().on_tick(counter)
 
     def _watch(self) -> None:
         if not self.should_exit:

@@ -167,9 +167,10 @@ class Connection(UvicornConnection):
             if self._unparsed and self._take_turn(_NANOSECONDS_PER_PIPELINED_REQUEST):
                 self._parse_unparsed()
 
-    def timeout_keep_alive_handler(self) -> None:
-        super().timeout_keep_alive_handler()
-        self._start_send_timer()
+    def close_if_idle(self) -> None:
+        if not (self._receiving or self.is_answering()):
+            self.transport.close()
+            self._start_send_timer()
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -7,12 +7,13 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from cpu_tbe.errors import Error
 from cpu_tbe.system.stages import OTHER
 from cpu_tbe_server.errors import Forbidden, TooLarge
 from cpu_tbe_server.protocols.http.compression import decompress
 from cpu_tbe_server.protocols.http.connection import NANOSECONDS_PER_BYTE, Connection
 from cpu_tbe_server.protocols.http.errors import HttpError
-from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, error_reply, json_reply
+from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, early_refusal, error_reply, json_reply
 from cpu_tbe_server.protocols.http.sites import check_site, is_local
 from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import LARGE, Body
@@ -35,7 +36,7 @@ class Endpoint:
         self._flag = "max-delta-bytes" if route.takes_deltas else "max-body-bytes"
         self._max_bytes: int = getattr(service.settings.limits, self._flag.replace("-", "_"))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, _send: Send) -> None:
         route, path, error_code = self._route, scope["path_params"], None
         request = HttpRequest(self._service, self._label, self._is_write, headers := dict(scope["headers"]))
         request.scope = scope
@@ -55,13 +56,11 @@ class Endpoint:
             except Exception as error:
                 error = request.error_for(error)
                 reply, error_code = error_reply(error), error.code
-                if b"expect" in headers:  # the body may never come, and the next request would be taken for it
-                    reply.headers += ((b"connection", b"close"),)
             reply.headers += request.record(reply.status, error_code, len(reply.body))
             if len(reply.body) > _BUFFERED_BYTES or connection.is_sending():
-                await _send_in_pieces(request, reply, send, connection)
+                await _send_in_pieces(request, reply, connection)
             else:
-                await send_reply(reply, send)
+                connection.send(reply)
         finally:
             request.close()
 
@@ -132,28 +131,24 @@ def _as_async(route: Route) -> Callable[[HttpRequest], Awaitable[Any]]:
     return lambda request: request.run_in(request.service.status_threads, partial(answer, request))
 
 
-def _start_of(reply: Reply) -> dict[str, Any]:
-    headers = [*reply.headers, (b"content-length", b"%d" % len(reply.body))]
-    return {"type": "http.response.start", "status": reply.status, "headers": headers}
-
-
-async def send_reply(reply: Reply, send: Send) -> None:
-    await send(_start_of(reply))
-    await send({"type": "http.response.body", "body": bytes(reply.body)})
-
-
-async def _send_in_pieces(request: HttpRequest, reply: Reply, send: Send, connection: Connection) -> None:
+async def _send_in_pieces(request: HttpRequest, reply: Reply, connection: Connection) -> None:
     """So that a reply which nobody reads stays counted, and one that is read fast does not keep the event loop."""
-    body, budget = memoryview(reply.body), request.service.loop_budget
     request.wait_for_caller(0, connection.refuse)
-    await send(_start_of(reply))
-    for at in range(0, len(body), _SENT_AT_ONCE):
-        piece, end = body[at : at + _SENT_AT_ONCE], at + _SENT_AT_ONCE
+    await connection.drain()
+    for at in range(0, size := len(reply.body), _SENT_AT_ONCE):
         request.stop_waiting_for_caller()
-        if turn := budget.turn(NANOSECONDS_PER_BYTE * len(piece), bulk=True):
+        if turn := request.service.loop_budget.turn(NANOSECONDS_PER_BYTE * min(size - at, _SENT_AT_ONCE), bulk=True):
             await turn
         if connection.has_gone():
             return
         request.wait_for_caller(at, connection.refuse)
-        await send({"type": "http.response.body", "body": bytes(piece), "more_body": end < len(body)})
+        connection.send(reply, at, at + _SENT_AT_ONCE)
         await connection.drain()
+
+
+async def refuse_early(scope: Scope, error: Error, *headers: tuple[bytes, bytes]) -> None:
+    """Answer a request that has reached no route."""
+    connection, reply = scope["state"]["connection"], early_refusal(error, dict(scope["headers"]))
+    reply.headers += headers
+    await connection.drain()
+    connection.send(reply)

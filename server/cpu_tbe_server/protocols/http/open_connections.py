@@ -1,6 +1,7 @@
 """The limit on connections. At the limit, a new one takes the place of the one that has been of no use for longest."""
 
 import asyncio
+import itertools
 from collections import OrderedDict
 from time import perf_counter
 
@@ -48,3 +49,8 @@ class OpenConnections:
                     connection.transport.abort()
                 return True
         return False
+
+    def close_idle(self, seconds: float) -> None:
+        latest = perf_counter() - seconds
+        for connection, _ in [*itertools.takewhile(lambda entry: entry[1] < latest, self._last_used.items())]:
+            connection.close_if_idle()

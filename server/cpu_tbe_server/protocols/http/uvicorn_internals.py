@@ -1,32 +1,16 @@
 """The one module that uses uvicorn's private and undocumented names. Check it when raising uvicorn's version."""
 
 import asyncio
-from collections.abc import Callable
-from http import HTTPStatus
+import sys
 
 import httptools
 import uvicorn
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from cpu_tbe.errors import Error
 from cpu_tbe_server.protocols.http.errors import HttpError
-from cpu_tbe_server.protocols.http.routes import early_refusal
-
-
-class _CoalescingTransport:
-    """Sends one reply's headers with its body. uvicorn writes them alone, which costs a system call and a packet."""
-
-    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
-        self._transport, self.close, self.is_closing = transport, close, transport.is_closing
-        self._headers: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._headers is None:
-            self._headers = data
-        else:
-            data, self._headers = self._headers + data, b""
-            self._transport.write(data)
+from cpu_tbe_server.protocols.http.routes import Reply, early_refusal
 
 
 class _Flow(FlowControl):
@@ -65,7 +49,6 @@ class UvicornConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         self.app_state, self.scope, self.cycle = {}, None, None  # type: ignore[assignment]  # they refer back to this
 
     def hold_reading(self, held: bool) -> None:
@@ -97,7 +80,6 @@ class UvicornConnection(HttpToolsProtocol):
 
         The parser stops after its headers, so uvicorn would serve it with an empty body.
         """
-        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -116,9 +98,6 @@ class UvicornConnection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self.on_request_started(int(dict(self.headers).get(b"content-length", 0)))
             super().on_headers_complete()
-            # Other replies may start with a write that no body follows: that to a HEAD, or "100 Continue".
-            if self.scope["method"] == "POST" and not self.expect_100_continue:
-                self.cycle.transport = _CoalescingTransport(self.transport, self._linger)  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
@@ -131,6 +110,32 @@ class UvicornConnection(HttpToolsProtocol):
     def on_request_received(self) -> None:
         """For a subclass: the last byte of a request has arrived."""
 
+    def on_response_complete(self) -> None:
+        """Without uvicorn's timer for an idle connection, which costs each request more than a sweep of them all."""
+        self.server_state.total_requests += 1
+        self.flow.resume_reading()
+
+    def send(self, reply: Reply, start: int = 0, stop: int = sys.maxsize) -> None:
+        """A reply, or its next piece. ASGI would send the headers alone, which costs a system call and a packet."""
+        if self.has_gone():
+            return
+        cycle, head = self.cycle, b""
+        if not cycle.response_started:
+            # A body that was never asked for may never come, and the next request would be taken for it.
+            cycle.keep_alive &= not (cycle.waiting_for_100_continue and cycle.more_body)
+            cycle.response_started, head = True, self._head_of(reply, cycle.keep_alive)
+        self.transport.write(head if cycle.scope["method"] == "HEAD" else head + reply.body[start:stop])
+        if stop >= len(reply.body):
+            cycle.response_complete = True
+            if not cycle.keep_alive:
+                (self._discard_the_rest if cycle.more_body else self.transport.close)()
+            self.on_response_complete()
+
+    def _head_of(self, reply: Reply, keep_alive: bool) -> bytes:
+        lines = b"\r\n".join(map(b": ".join, (*self.server_state.default_headers, *reply.headers)))
+        closing = b"" if keep_alive else b"connection: close\r\n"
+        return b"%s%s\r\ncontent-length: %d\r\n%s\r\n" % (STATUS_LINE[reply.status], lines, len(reply.body), closing)
+
     def refuse(self, error: Error) -> None:
         """Send the error, unless a reply is under way, and take no more requests."""
         cycle = self.cycle
@@ -139,21 +144,12 @@ class UvicornConnection(HttpToolsProtocol):
             self.transport.abort()
         else:
             reply = early_refusal(error, dict(self.headers or ()))
-            lines = [b"HTTP/1.1 %d %s" % (reply.status, HTTPStatus(reply.status).phrase.encode())]
-            lines += [b"%s: %s" % header for header in reply.headers]
-            lines += [b"content-length: %d" % len(reply.body), b"connection: close", b"", bytes(reply.body)]
-            self.transport.write(b"\r\n".join(lines))
+            self.transport.write(self._head_of(reply, keep_alive=False) + reply.body)
             self._discard_the_rest()
         self.discarding = True
         if cycle:
             cycle.disconnected = True  # its handler must not write as well
             cycle.message_event.set()
-
-    def _linger(self) -> None:
-        if self.cycle and self.cycle.response_complete and self.cycle.more_body:
-            self._discard_the_rest()
-        else:
-            self.transport.close()
 
     def _discard_the_rest(self) -> None:
         """Closing on an unread request resets the connection, and a client that is still sending misses the error."""
