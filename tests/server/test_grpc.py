@@ -7,7 +7,9 @@ import socket
 import subprocess
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -24,6 +26,7 @@ from cpu_tbe_server.protocols.grpc.messages import decode
 from cpu_tbe_server.service.settings import Limits
 from cpu_tbe_server.supervisor.with_grpc import hold_port
 from tests.server.models import T, assert_outputs, grpc_request, imported_sample, sample
+from tests.server.test_operations import metric, paused
 from tests.serving import serving
 
 INFER, Status = "/inference.GRPCInferenceService/ModelInfer", grpc.StatusCode
@@ -225,6 +228,27 @@ def test_every_address_of_ipv4_means_none_of_ipv6():
         [("0.0.0.0", port)],
         [("::ffff:0.0.0.0", port)],
     )
+
+
+def test_a_flood_meets_the_queue_and_every_call_of_it_is_counted(roots, tmp_path):
+    body = changed(lambda r: None)
+    with (
+        serving(roots["plain"], "--grpc-port", 0, "--max-queue", 2, "--state-dir", tmp_path) as server,
+        ExitStack() as stack,
+    ):
+        apart = [*OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+        calls = [
+            stack.enter_context(grpc.insecure_channel(server.grpc_address, apart)).unary_unary(INFER) for _ in "abcd"
+        ]
+        assert all(call(body) for call in calls)
+        with paused(server):
+            flood = [call.future(body) for call in calls * 200]
+            time.sleep(0.3)  # for the library to send them
+        codes = Counter(call.code() for call in flood)
+        assert {Status.OK, Status.UNAVAILABLE} <= codes.keys() <= {Status.OK, Status.UNAVAILABLE, Status.CANCELLED}
+        assert metric(server, "errors_total", code="overloaded") == codes[Status.UNAVAILABLE]
+        wait_until(lambda: metric(server, "errors_total", code="cancelled") == codes[Status.CANCELLED])
+        assert calls[0](body)
 
 
 def test_without_a_token_a_write_must_not_come_through_a_proxy(client):

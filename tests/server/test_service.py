@@ -139,7 +139,7 @@ def test_requests_that_wait_for_the_compiler_hold_up_no_other(tmp_path, monkeypa
     ("seconds_each", "max_wait", "admitted"),
     [
         ([0.0001] * 300, 0.5, 256),
-        ([0.0099] * 300, 0.5, 51),
+        ([0.0099] * 300, 0.5, 38),
         ([1] * 300, 0.5, 32),
         ([60], 0.5, 256),
         ([1] * 300, 0, 256),

@@ -18,13 +18,14 @@ from cpu_tbe_server.errors import Overloaded
 T = TypeVar("T")
 _MIN_QUEUE = 32  # so few callers are never refused for --max-wait
 _AVERAGED_REQUESTS = 32
+_HEADROOM = 0.75  # of --max-wait, as the work on a request that is let in and then refused as late is lost
 _NICENESS = 5  # a thread that shares the event loop's core gets a quarter of it while the loop is busy
 
 
 class RequestQueue:
     """Counts the requests in progress, and refuses more past its limits. Only `check_wait` is for any thread."""
 
-    def __init__(self, name: str, max_requests: int, max_wait: float | None = None) -> None:
+    def __init__(self, name: str, max_requests: int, max_wait: float = 0) -> None:
         self._name, self._max_requests, self._max_wait = name, max_requests, max_wait
         self._requests = 0
         self._interval = 0.0  # a moving average of the seconds from one answered request to the next
@@ -34,12 +35,12 @@ class RequestQueue:
     def refuse_if_full(self) -> None:
         if self._requests >= self._max_requests:
             raise self._refusal(f"{self._requests:,} {self._name} are already waiting (--max-queue)")
-        if self._requests >= _MIN_QUEUE and self._max_wait and self._requests * self._interval > self._max_wait:
+        if self._requests >= _MIN_QUEUE and 0 < _HEADROOM * self._max_wait < self._requests * self._interval:
             waiting = f"the {self._requests:,} {self._name} that are waiting"
-            raise self._refusal(f"{waiting} will take over {self._max_wait:g} s (--max-wait)")
+            raise self._refusal(f"{waiting} could take over {self._max_wait:g} s (--max-wait)")
 
     def is_overloaded(self) -> bool:
-        return perf_counter() - self._last_refusal < (self._max_wait or 0)
+        return perf_counter() - self._last_refusal < self._max_wait
 
     def check_wait(self, entered: float) -> None:
         """When a request's turn comes. The estimate that let it in can be wrong, most of all as overload begins.

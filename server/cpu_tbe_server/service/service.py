@@ -60,8 +60,8 @@ class Service:
         read_bytes = 2 * (limits.max_body_bytes + limits.max_reply_bytes)
         write_bytes = 2 * max(limits.max_body_bytes, limits.max_delta_bytes)
         # The kernels bring their own threads, so two are enough for reads. Updates that wait together share one sync.
-        self.writes = _lane("writes", limits, None, write_bytes, MEDIUM_BYTES, Threads(16))
-        self.write_lanes = self.writes, self.writes, _lane("large writes", limits, None, write_bytes, None, Threads(2))
+        self.writes = _lane("writes", limits, 0, write_bytes, MEDIUM_BYTES, Threads(16))
+        self.write_lanes = self.writes, self.writes, _lane("large writes", limits, 0, write_bytes, None, Threads(2))
         # Under a flood of medium reads the event loop must keep up with refusing them. The threads of large ones do
         # not give way, as they would then be kept from a busy core while they hold the GIL.
         self.read_lanes = (
@@ -73,9 +73,7 @@ class Service:
         self.status_threads = Threads(2)  # for requests that do not queue
 
 
-def _lane(
-    name: str, limits: Limits, max_wait: float | None, max_bytes: int, bytes_each: int | None, threads: Threads
-) -> Lane:
+def _lane(name: str, limits: Limits, max_wait: float, max_bytes: int, bytes_each: int | None, threads: Threads) -> Lane:
     """Where each request's bytes are bounded, there is room for a full queue, and slow callers lose theirs at once."""
     if bytes_each:
         room = Room(name, min(max_bytes, (limits.max_queue + _TRANSFERS) * bytes_each), patience=0)

@@ -29,6 +29,7 @@ MAX_STREAMS = 64
 _BUFFERED_BYTES = 64 * 1024  # a call takes so much of a reply without waiting for its caller
 _MAX_ERROR_BYTES = 2000  # clients take little metadata
 _SLOW_SECONDS = 1.0  # for a message to arrive
+_SHARE_OF_WAIT = 0.25  # of --max-wait, that a call may spend in the library; the rest is for our queue
 _CANCELLED = 499
 _Status = grpc.StatusCode
 _STATUSES = {
@@ -178,6 +179,8 @@ class Calls(grpc.GenericRpcHandler):  # type: ignore[misc]
             call.check_access()
             if method.queues:
                 call.expect(0)
+            if method is INFER and 0 < _SHARE_OF_WAIT * call.limits.max_wait < self._intake.seconds_behind:
+                raise Overloaded("calls are arriving faster than they can be read (--max-wait); try again shortly")
             body = await call.receive() if method.request_type else None
             self._intake.settle(number)
             has_settled = True

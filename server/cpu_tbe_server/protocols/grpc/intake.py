@@ -9,26 +9,35 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 
 from grpc._cython.cygrpc import channelz_get_servers  # the call behind the package grpcio-channelz
 
-MAX_PENDING_CALLS = 1024  # in the library, which cancels any more
+MAX_PENDING_CALLS = 256  # in the library, which cancels any more
+_CALLS_PER_LOOK = 16  # at how far behind we are
 _HANDOVER_ITERATIONS = 4  # of the event loop, that the library takes to start a call which it has at hand
 _RELEASED_AT_ONCE = 8
-_TICK_SECONDS, _MOST_TICKS = 0.002, 25  # work is held for at most so many ticks in a row
+_TICK_SECONDS, _MOST_TICKS = 0.005, 2  # work is held for at most so many ticks in a row
 
 
 class Intake:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._taken = 0
+        self._taken = self._lost = self._in_a_row = 0
+        self._looks = deque[float](maxlen=MAX_PENDING_CALLS // _CALLS_PER_LOOK)  # their times, since it was last idle
+        self.seconds_behind = 0.0  # that the calls in the library will wait there, roughly
         self._settled = 0  # the number of the latest call to have had an answer from the library
         self._held = deque[asyncio.Future[None]]()
         self._timer: asyncio.TimerHandle | None = None
 
     def take(self) -> int:
         """A call has been handed over. Returns its number."""
-        self._taken += 1
+        self._taken, self._in_a_row = self._taken + 1, self._in_a_row + 1
+        if not self._in_a_row % _CALLS_PER_LOOK:
+            if self._looks:
+                pending = min(_calls_started() - self._taken - self._lost, MAX_PENDING_CALLS)
+                self.seconds_behind = pending * (perf_counter() - self._looks[0]) / _CALLS_PER_LOOK / len(self._looks)
+            self._looks.append(perf_counter())
         return self._taken
 
     def settle(self, number: int) -> None:
@@ -45,6 +54,8 @@ class Intake:
         if iterations:
             self._loop.call_soon(self._release_if_idle, iterations - 1 if self._settled == self._taken else 0)
         elif self._settled == self._taken:
+            self._in_a_row, self.seconds_behind = 0, 0.0
+            self._looks.clear()
             self._release()
         elif self._held and not self._timer:
             self._timer = self._loop.call_later(_TICK_SECONDS, self._tick, self._taken, 1)
@@ -67,16 +78,19 @@ class Intake:
             self._loop.call_soon(self._release_if_idle)
 
     async def count_lost(self, count: Callable[[int], None]) -> None:
-        """For ever, the calls that were cancelled before they were handed over, by their callers or by the library."""
-        lost = 0
+        """For ever, the calls that were cancelled before they were handed over, by their callers or by the library.
+
+        Until a second passes with no call, some of those that are missing may yet come, and are not counted.
+        """
         while True:
-            await asyncio.sleep(1)
-            started = sum(int(s["data"].get("callsStarted", 0)) for s in json.loads(channelz_get_servers(0))["server"])
-            for _ in range(5):  # in which those that still wait begin to come
-                await asyncio.sleep(_TICK_SECONDS)
-            self.settle(0)
-            await self.turn()
-            missing = started - self._taken - (0 if self._settled == self._taken else MAX_PENDING_CALLS)
-            if missing > lost:
-                count(missing - lost)
-                lost = missing
+            started, taken = _calls_started(), self._taken
+            for _ in range(4):  # one long pause of the process must not pass for a quiet second
+                await asyncio.sleep(0.25)
+            lost = started - self._taken - (0 if self._taken == taken else MAX_PENDING_CALLS)
+            if lost > self._lost:
+                count(lost - self._lost)
+                self._lost = lost
+
+
+def _calls_started() -> int:
+    return sum(int(server["data"].get("callsStarted", 0)) for server in json.loads(channelz_get_servers(0))["server"])

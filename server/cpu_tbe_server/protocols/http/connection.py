@@ -113,7 +113,7 @@ class Connection(UvicornConnection):
                 if end == at or not self._count_headers(data, at, end):
                     break
             self._at, self._steps = end, self._steps + 1
-            self.parse(data[at:end])
+            self.parse(memoryview(data)[at:end])
             if len(self.headers or ()) > MAX_HEADERS and not self.discarding:  # with a chunked body's trailers
                 self._refuse_headers(f"the request has more than {MAX_HEADERS} headers")
         if not hold:

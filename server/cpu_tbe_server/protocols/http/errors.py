@@ -1,5 +1,7 @@
 """The errors that only HTTP has, and the status of every error."""
 
+from functools import cache
+
 from cpu_tbe.errors import Error, SnapshotError, StaleVectors, StorageError, TableFull
 from cpu_tbe.live import errors as live
 from cpu_tbe.model.id_rules import IdRuleChanged
@@ -26,6 +28,9 @@ _STATUSES: dict[int, tuple[type[Error], ...]] = {
 
 
 def status_of(error: Error) -> int:
-    if isinstance(error, HttpError):
-        return error.status
-    return next((status for status, kinds in _STATUSES.items() if isinstance(error, kinds)), 400)
+    return error.status if isinstance(error, HttpError) else _status_of_kind(type(error))
+
+
+@cache
+def _status_of_kind(kind: type[Error]) -> int:
+    return next((status for status, kinds in _STATUSES.items() if issubclass(kind, kinds)), 400)

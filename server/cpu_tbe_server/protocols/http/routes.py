@@ -70,7 +70,7 @@ def json_reply(content: object) -> Reply:
 
 def error_reply(error: Error) -> Reply:
     status, text = status_of(error), str(error)[:_MAX_ERROR_LENGTH].encode(errors="backslashreplace").decode()
-    return Reply(encode_json(ErrorReply(text, error.code)), _JSON + _ERROR_HEADERS.get(status, ()), status)
+    return Reply(msgspec.json.encode(ErrorReply(text, error.code)), _JSON + _ERROR_HEADERS.get(status, ()), status)
 
 
 def early_refusal(error: Error, headers: Headers) -> Reply:

@@ -75,7 +75,7 @@ class UvicornConnection(HttpToolsProtocol):
         answered = self.cycle and self.cycle.response_started and self.cycle.scope is self.scope
         return self.scope is not None and not answered
 
-    def parse(self, data: bytes) -> None:
+    def parse(self, data: bytes | memoryview) -> None:
         """A request that offers an upgrade, as Java's client does, is parsed again without the offer.
 
         The parser stops after its headers, so uvicorn would serve it with an empty body.
@@ -98,6 +98,13 @@ class UvicornConnection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self.on_request_started(int(dict(self.headers).get(b"content-length", 0)))
             super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if not self.cycle.body:
+            self.cycle.body = b""  # type: ignore[assignment]  # to which a lone piece is added without a copy
+        elif type(self.cycle.body) is bytes:
+            self.cycle.body = bytearray(self.cycle.body)
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
