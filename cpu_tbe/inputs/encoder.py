@@ -121,7 +121,7 @@ class Encoder:
         self.everything = Needs(tuple(range(len(self._names))), tuple(range(len(config.dense_columns))))
         self._selections: dict[object, _Selection] = {}
 
-    def _rule(self, name: str, config: FeatureConfig, table_rows: Mapping[str, int]) -> Ints:
+    def _rule(self, name: str, config: FeatureConfig, table_rows: Mapping[str, int]) -> v.Rule:
         rows = config.rows or table_rows.get(config.table, 0) - (config.first_row if config.ids == "key" else 0)
         if config.table not in table_rows and (config.table or not (rows or config.ids in NOT_IDS)):
             raise ConfigError(f"features.{name}.table: {unknown('table', config.table, table_rows)}")
@@ -136,28 +136,29 @@ class Encoder:
         vocabulary = self.vocabularies.get(name)
         if (vocabulary is not None) != (config.ids == "vocab"):
             raise ConfigError(f'features.{name}: ids = "vocab" and a vocabulary go together')
-        rule = np.zeros(v.RULE_COLUMNS, np.int64)
-        rule[v.KIND], rule[v.ROWS] = typing.get_args(IdKind).index(config.ids), rows
-        rule[v.LOWEST] = -1 if config.is_bag or -1 in (config.missing, config.padding) else 0
-        rule[v.MISSING] = v.NOT_SET if config.missing is None else _as_stored(config, config.missing)
-        rule[v.UNKNOWN] = {"error": v.NOT_SET, "skip": v.SKIP}.get(str(config.unknown), config.unknown)
-        rule[v.SEPARATOR] = ord(config.separator) if config.separator else v.NOT_SET
-        rule[v.FEWEST], rule[v.MOST] = 0 if config.is_bag else config.length or 0, config.length or _NO_LIMIT
-        rule[v.FILL] = _as_stored(config, config.padding or 0)
-        rule[v.PAD] = {None: v.REFUSE, "left": v.AT_START, "right": v.AT_END}[config.pad]
-        rule[v.KEEP] = {None: v.REFUSE, "first": v.AT_START, "last": v.AT_END}[config.keep]
-        rule[v.LIST], rule[v.LIST_LENGTH] = address_of(self._boundaries[name]), len(self._boundaries[name])
-        if vocabulary is not None:
-            if len(vocabulary) > rows:
-                raise ConfigError(
-                    f"features.{name}: the vocabulary has {len(vocabulary)} entries, but table {config.table!r} has "
-                    f"{rows} rows"
-                    + ("; if its first line is a header, remove that" if len(vocabulary) == rows + 1 else "")
-                )
-            rule[v.LIST] = address_of(vocabulary.index.descriptor)
-        if key_map:
-            rule[v.LIST], rule[v.FIRST_ROW] = address_of(key_map.descriptor), config.first_row
-        return rule
+        if vocabulary is not None and len(vocabulary) > rows:
+            raise ConfigError(
+                f"features.{name}: the vocabulary has {len(vocabulary)} entries, but table {config.table!r} has "
+                f"{rows} rows" + ("; if its first line is a header, remove that" if len(vocabulary) == rows + 1 else "")
+            )
+        boundaries = self._boundaries[name]
+        known = key_map.descriptor if key_map else boundaries if vocabulary is None else vocabulary.index.descriptor
+        return v.Rule(
+            kind=typing.get_args(IdKind).index(config.ids),
+            rows=rows,
+            lowest=-1 if config.is_bag or -1 in (config.missing, config.padding) else 0,
+            missing=v.NOT_SET if config.missing is None else _as_stored(config, config.missing),
+            unknown=v.NOT_SET if config.unknown == "error" else v.SKIP if config.unknown == "skip" else config.unknown,
+            separator=ord(config.separator) if config.separator else v.NOT_SET,
+            fewest=0 if config.is_bag else config.length or 0,
+            most=config.length or _NO_LIMIT,
+            fill=_as_stored(config, config.padding or 0),
+            pad={None: v.REFUSE, "left": v.AT_START, "right": v.AT_END}[config.pad],
+            keep={None: v.REFUSE, "first": v.AT_START, "last": v.AT_END}[config.keep],
+            known=address_of(known),
+            boundaries=len(boundaries),
+            first_row=config.first_row,
+        )
 
     def warm(self) -> None:
         warm(decode, read_arrays, transform, *((keep_keys, resolve_keys) if self.key_maps else ()))
@@ -186,8 +187,8 @@ class Encoder:
             )
         raw = RawColumns({config.column or feature: raw_values}, None)
         selection = self._select(raw, Needs((self._names.index(feature),)), with_weights=False)
-        selection.rules[0, [v.MISSING, v.UNKNOWN, v.SEPARATOR]] = v.NOT_SET
-        selection.rules[0, [v.FEWEST, v.MOST, v.PAD]] = 0, _NO_LIMIT, v.REFUSE
+        rule = v.Rule(*selection.rules[0])._replace(missing=v.NOT_SET, unknown=v.NOT_SET, separator=v.NOT_SET)
+        selection.rules[0] = rule._replace(fewest=0, most=_NO_LIMIT, pad=v.REFUSE)
         batch = self._apply(raw, selection, keep_faults=True)
         for fault in batch.faults[:1]:  # whatever the config says, no stand-in row applies here
             problem = fault.problem.partition(", and the config gives no `")[0]
@@ -304,15 +305,15 @@ class Encoder:
 
     def _details(self, feature: int, code: int) -> dict[str, object]:
         """What a message about a feature may say."""
-        config, rows = self.config.features[self._names[feature]], self._rules[feature, v.ROWS]
+        config, rule = self.config.features[self._names[feature]], v.Rule(*self._rules[feature])
         length, keys = str(config.length), "`padding` and `pad`" if code == v.TOO_FEW else "`keep`"
         if config.length == 1:
             length = "at most one" if config.is_bag else "exactly one"
             keys = "`pooling` (or convert --pooling) to take more; if imported, `length`" if config.is_bag else ""
         return {
             "table": config.table,
-            "range": (f"table {config.table!r}, " if config.table else "") + f"[0, {rows})",
-            "padding": ", and is not the padding id -1" if self._rules[feature, v.LOWEST] else "",
+            "range": (f"table {config.table!r}, " if config.table else "") + f"[0, {rule.rows})",
+            "padding": ", and is not the padding id -1" if rule.lowest else "",
             "length": length,
             "way_out": keys and f"; the config can give it {keys}",
         }

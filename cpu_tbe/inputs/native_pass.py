@@ -8,42 +8,10 @@ import numpy as np
 
 from cpu_tbe.codegen.intrinsics import bits_double, load_uint8
 from cpu_tbe.codegen.jit import native, readonly
+from cpu_tbe.inputs import values as v
 from cpu_tbe.inputs.cells import FLOAT, INTEGER, NULL, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
 from cpu_tbe.inputs.text import MAX_INTEGER_LENGTH, trim
-from cpu_tbe.inputs.values import (
-    AT_END,
-    AT_START,
-    FEWEST,
-    FILL,
-    HASH,
-    HEX,
-    INT,
-    IS_MISSING,
-    KEEP,
-    KEY,
-    KIND,
-    MISSING,
-    MOST,
-    NO_LOGARITHM,
-    NOT_A_NUMBER,
-    NOT_IN_VOCABULARY,
-    NOT_ONE_VALUE,
-    NOT_SET,
-    OK,
-    PAD,
-    REFUSE,
-    ROW,
-    ROWS,
-    SEPARATOR,
-    SKIP,
-    TOO_FEW,
-    TOO_LARGE,
-    TOO_MANY,
-    UNKNOWN,
-    WEIGHT_COUNT,
-    as_number,
-    as_row,
-)
+from cpu_tbe.inputs.values import Rule, as_number, as_row, rule_at
 from cpu_tbe.system.arrays import Array, Bytes, Floats, Ints
 
 # A dense column's rule, as one float64 row, with NaN for what is not set.
@@ -84,7 +52,7 @@ def _slot(source: _Source, place: int, row: int) -> tuple[int, int]:
 
 @native(borrows=True)
 def blame(faults: Ints, row: int, fault: int, place: int, head: int, payload: int) -> None:
-    if faults[row, FAULT] == OK:
+    if faults[row, FAULT] == v.OK:
         faults[row, FAULT], faults[row, FAULT_PLACE] = fault, place
         faults[row, FAULT_HEAD], faults[row, FAULT_PAYLOAD] = head, payload
 
@@ -100,13 +68,13 @@ def _next_value(cells: Ints, cell: int, stop: int, skipped: int, separator: int)
         if head & TAG_MASK != TEXT:
             return head, payload, cell + 1, 0
         length = end = head >> TAG_BITS
-        if separator != NOT_SET:
+        if separator != v.NOT_SET:
             end = skipped
             while end < length and load_uint8(payload + end) != separator:
                 end += 1
         text, size = trim(payload + skipped, end - skipped)
         cell, skipped = (cell, end + 1) if end < length else (cell + 1, 0)
-        if size or separator == NOT_SET:
+        if size or separator == v.NOT_SET:
             return TEXT | size << TAG_BITS if size else NULL, text, cell, skipped
     return -1, 0, cell, 0
 
@@ -130,10 +98,10 @@ def _copy_floats(source: _Source, column: int, shift: float, scale: float, dense
 
 
 @native(inline=True, borrows=True)
-def _copy_rows(source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints) -> bool:
+def _copy_rows(source: _Source, rule: Rule, place: int, offsets: Ints, ids: Ints) -> bool:
     """Likewise for the usual feature: row numbers, as many as it takes."""
     cells, bounds, slot, step = source.cells, source.bounds, _first_slot(source, place), source.places[place, SLOT_STEP]
-    fewest, most, rows, count = max(1, rule[FEWEST]), rule[MOST], np.uint64(rule[ROWS]), offsets[0]
+    fewest, most, rows, count = max(1, rule.fewest), rule.most, np.uint64(rule.rows), offsets[0]
     for row in range(len(offsets) - 1):
         cell, stop = bounds[np.uint64(slot)], bounds[np.uint64(slot + 1)]
         if not fewest <= stop - cell <= most:
@@ -148,16 +116,16 @@ def _copy_rows(source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints
 
 
 @native(inline=True, borrows=True)
-def _one_id_each(source: _Source, rule: Ints, place: int, offsets: Ints, ids: Ints, digits: Bytes) -> bool:
+def _one_id_each(source: _Source, rule: Rule, place: int, offsets: Ints, ids: Ints, digits: Bytes) -> bool:
     """Likewise for a single id that is wrapped or hashed into its table."""
-    if rule[SEPARATOR] != NOT_SET or not rule[FEWEST] <= 1 <= rule[MOST]:
+    if rule.separator != v.NOT_SET or not rule.fewest <= 1 <= rule.most:
         return False
     bounds, slot, step = source.bounds, _first_slot(source, place), source.places[place, SLOT_STEP]
     for row in range(len(offsets) - 1):
         cell, stop = bounds[np.uint64(slot)], bounds[np.uint64(slot + 1)]
-        head, payload, _, _ = _next_value(source.cells, cell, stop, 0, NOT_SET)
-        fault, found = (OK, rule[MISSING]) if head <= NULL else as_row(rule, head, payload, digits)
-        if stop - cell != 1 or fault != OK or found < 0:
+        head, payload, _, _ = _next_value(source.cells, cell, stop, 0, v.NOT_SET)
+        fault, found = (v.OK, rule.missing) if head <= NULL else as_row(rule, head, payload, digits)
+        if stop - cell != 1 or fault != v.OK or found < 0:
             return False
         ids[np.uint64(offsets[row])], offsets[row + 1], slot = found, offsets[row] + 1, slot + step
     return True
@@ -172,72 +140,72 @@ def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
             continue
         for row in range(len(dense)):
             start, stop = _slot(source, column, row)
-            head, payload, _, _ = _next_value(source.cells, start, stop, 0, NOT_SET)
-            value, fault = (missing, IS_MISSING) if head <= NULL else (as_number(head, payload), NOT_A_NUMBER)
+            head, payload, _, _ = _next_value(source.cells, start, stop, 0, v.NOT_SET)
+            value, fault = (missing, v.IS_MISSING) if head <= NULL else (as_number(head, payload), v.NOT_A_NUMBER)
             if math.isfinite(value):
-                fault = NO_LOGARITHM if value + log_shift <= 0 else TOO_LARGE
+                fault = v.NO_LOGARITHM if value + log_shift <= 0 else v.TOO_LARGE
                 value = ((value if math.isnan(log_shift) else math.log(value + log_shift)) + shift) * scale
             dense[row, column] = value
             if stop - start > 1 or not math.isfinite(dense[row, column]):
                 dense[row, column] = 0
-                blame(source.faults, row, NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
+                blame(source.faults, row, v.NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
 
 
 @native(inline=True, borrows=True)
 def _most_ids(source: _Source, place: int, separator: int, bags: int, fewest: int) -> int:
-    if source.places[place, SLOT_STEP] == 1 and separator == NOT_SET and bags:
+    if source.places[place, SLOT_STEP] == 1 and separator == v.NOT_SET and bags:
         return _slot(source, place, bags - 1)[1] - _slot(source, place, 0)[0] + bags * max(1, fewest)
     most = 0
     for row in range(bags):
         start, stop = _slot(source, place, row)
         most += max(1, fewest, stop - start)
-        for cell in range(start, stop if separator != NOT_SET else start):
+        for cell in range(start, stop if separator != v.NOT_SET else start):
             if source.cells[cell, 0] & TAG_MASK == TEXT:
                 most += source.cells[cell, 0] >> TAG_BITS + 1  # a value and its separator take two bytes or more
     return most
 
 
 @native(borrows=True)
-def fit(rule: Ints, ids: Ints, weights: Floats, first: int, count: int) -> tuple[int, int]:
+def fit(rule: Rule, ids: Ints, weights: Floats, first: int, count: int) -> tuple[int, int]:
     """Cut or pad the list at `first` in place. One that is refused still gets a length that the model takes."""
-    if count > rule[MOST]:
-        shift = count - rule[MOST] if rule[KEEP] == AT_END else 0
-        for at in range(first, first + rule[MOST]):
+    if count > rule.most:
+        shift = count - rule.most if rule.keep == v.AT_END else 0
+        for at in range(first, first + rule.most):
             ids[at] = ids[at + shift]
             if len(weights):
                 weights[at] = weights[at + shift]
-        return TOO_MANY if rule[KEEP] == REFUSE else OK, rule[MOST]
-    shift = rule[FEWEST] - count if rule[PAD] == AT_START else 0
-    for at in range(first + rule[FEWEST] - 1, first - 1, -1):
+        return v.TOO_MANY if rule.keep == v.REFUSE else v.OK, rule.most
+    shift = rule.fewest - count if rule.pad == v.AT_START else 0
+    for at in range(first + rule.fewest - 1, first - 1, -1):
         moved = first <= at - shift < first + count
-        ids[at] = ids[at - shift] if moved else rule[FILL]
+        ids[at] = ids[at - shift] if moved else rule.fill
         if len(weights):
             weights[at] = weights[at - shift] if moved else 0
-    return TOO_FEW if rule[PAD] == REFUSE else OK, rule[FEWEST]
+    return v.TOO_FEW if rule.pad == v.REFUSE else v.OK, rule.fewest
 
 
 @native(inline=True, borrows=True)
 def _fill_bag(
-    source: _Source, rule: Ints, place: int, row: int, made: _Made, count: int, digits: Bytes
+    source: _Source, rule: Rule, place: int, row: int, made: _Made, count: int, digits: Bytes
 ) -> tuple[int, int]:
     """Append one row's ids at `count`. Returns the new count, and how many values took the rule for unknown ones."""
-    cells, faults, separator, ids, weights = source.cells, source.faults, rule[SEPARATOR], made.ids, made.weights
+    cells, faults, separator, ids, weights = source.cells, source.faults, rule.separator, made.ids, made.weights
     weighted = source.places[place + 1, FIRST_SLOT] >= 0
     (cell, stop), (weight_cell, weight_stop) = _slot(source, place, row), _slot(source, place + 1, row)
     alone, skipped, weight_skipped, values, unknown, first = stop - cell == 1, 0, 0, 0, 0, count
     while True:
         head, payload, cell, skipped = _next_value(cells, cell, stop, skipped, separator)
-        if head < 0 or (head == NULL and alone and (separator != NOT_SET or rule[PAD] != REFUSE)):
+        if head < 0 or (head == NULL and alone and (separator != v.NOT_SET or rule.pad != v.REFUSE)):
             break
         values += 1
         if head == NULL:
-            fault, found = IS_MISSING if rule[MISSING] == NOT_SET else OK, rule[MISSING]
+            fault, found = v.IS_MISSING if rule.missing == v.NOT_SET else v.OK, rule.missing
         else:
             fault, found = as_row(rule, head, payload, digits)
         skip, key_head = False, head
-        if fault == NOT_IN_VOCABULARY and rule[UNKNOWN] != NOT_SET:
-            fault, found, unknown, skip = OK, rule[UNKNOWN], unknown + 1, rule[UNKNOWN] == SKIP
-        if fault != OK:
+        if fault == v.NOT_IN_VOCABULARY and rule.unknown != v.NOT_SET:
+            fault, found, unknown, skip = v.OK, rule.unknown, unknown + 1, rule.unknown == v.SKIP
+        if fault != v.OK:
             blame(faults, row, fault, place, head, payload)
         weight = np.float32(1)
         if weighted:
@@ -247,11 +215,11 @@ def _fill_bag(
             )
             weight = np.float32(1 if no_id and head <= NULL else as_number(head, payload))
             if not math.isfinite(weight):
-                fault = WEIGHT_COUNT if head <= NULL else NOT_A_NUMBER
+                fault = v.WEIGHT_COUNT if head <= NULL else v.NOT_A_NUMBER
                 blame(faults, row, fault, place + 1, head, payload)
-        if fault == OK and not skip:
+        if fault == v.OK and not skip:
             ids[count] = found
-            if rule[KIND] == KEY:
+            if rule.kind == v.KEY:
                 made.key_heads[count] = key_head
             if len(weights):
                 weights[count] = weight
@@ -259,15 +227,15 @@ def _fill_bag(
     if weighted:
         head, payload, _, _ = _next_value(cells, weight_cell, weight_stop, weight_skipped, separator)
         if head > NULL:
-            blame(faults, row, WEIGHT_COUNT, place + 1, head, payload)
-    if not values and (rule[MISSING] >= 0 or (rule[MISSING] == -1 and rule[FEWEST] == 1)):
-        ids[count] = rule[MISSING]
+            blame(faults, row, v.WEIGHT_COUNT, place + 1, head, payload)
+    if not values and (rule.missing >= 0 or (rule.missing == -1 and rule.fewest == 1)):
+        ids[count] = rule.missing
         if len(weights):
             weights[count] = 1
         count += 1
-    if not rule[FEWEST] <= count - first <= rule[MOST] and rule[KIND] != KEY:
+    if not rule.fewest <= count - first <= rule.most and rule.kind != v.KEY:
         fault, length = fit(rule, ids, weights, first, count - first)
-        if fault != OK:
+        if fault != v.OK:
             blame(faults, row, fault, place, INTEGER, count - first)
         count = first + length
     return count, unknown
@@ -284,9 +252,10 @@ def _measure(source: _Source, rules: Ints, place: int) -> tuple[int, int, bool, 
     """The number of bags, the most ids that they can have, and whether any have weights, and any have keys."""
     bags, most, weighted, keyed = 0, 0, False, False
     for feature in range(len(rules)):
-        keyed |= rules[feature, KIND] == KEY
+        rule = rule_at(rules, feature)
+        keyed |= rule.kind == v.KEY
         bags += _bags(source, place)
-        most += _most_ids(source, place, rules[feature, SEPARATOR], _bags(source, place), rules[feature, FEWEST])
+        most += _most_ids(source, place, rule.separator, _bags(source, place), rule.fewest)
         weighted, place = weighted or source.places[place + 1, FIRST_SLOT] >= 0, place + 2
     return bags, most, weighted, keyed
 
@@ -295,14 +264,12 @@ def _measure(source: _Source, rules: Ints, place: int) -> tuple[int, int, bool, 
 def _fill_features(source: _Source, rules: Ints, place: int, offsets: Ints, made: _Made, digits: Bytes) -> int:
     offsets[0] = first = unknown = 0
     for feature in range(len(rules)):
-        rule, ends = rules[feature], offsets[first : first + _bags(source, place) + 1]
+        rule, ends = rule_at(rules, feature), offsets[first : first + _bags(source, place) + 1]
         is_done = source.places[place, FIRST_SLOT] >= 0 and not len(made.weights)
-        if rule[KIND] == ROW:
+        if rule.kind == v.ROW:
             is_done = is_done and _copy_rows(source, rule, place, ends, made.ids)
-        else:
-            is_done = (
-                is_done and rule[KIND] in (HEX, HASH, INT) and _one_id_each(source, rule, place, ends, made.ids, digits)
-            )
+        elif is_done:
+            is_done = rule.kind in (v.HEX, v.HASH, v.INT) and _one_id_each(source, rule, place, ends, made.ids, digits)
         if not is_done:
             for row in range(len(ends) - 1):
                 ends[row + 1], count = _fill_bag(source, rule, place, row, made, ends[row], digits)

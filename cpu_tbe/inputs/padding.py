@@ -6,7 +6,7 @@ from dataclasses import replace
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.jit import native, readonly, warm, writable
+from cpu_tbe.codegen.jit import native, readonly, warm
 from cpu_tbe.inputs.batch import Batch
 from cpu_tbe.snapshot.config import FeatureConfig
 from cpu_tbe.system.arrays import Floats, Ints
@@ -15,15 +15,11 @@ _NONE = -2  # -1 can be the padding id
 _LAYOUTS_KEPT = 256
 
 
-@native(
-    readonly("int64", 2), numba.int64, *[readonly("int64")] * 2, readonly("float32"), *[writable("int64")] * 2,
-    writable("float32"), hold_gil=True,
-)  # fmt: skip
-def _drop(
-    features: Ints, rows: int, ids: Ints, offsets: Ints, weights: Floats, kept_ids: Ints, kept_offsets: Ints,
-    kept_weights: Floats,
-) -> int:  # fmt: skip
-    """Each of `features` is its two padding ids, and whether all rows share its bag. Returns how many ids are kept."""
+@native(readonly("int64", 2), numba.int64, readonly("int64"), readonly("int64"), readonly("float32"), hold_gil=True)
+def _drop(features: Ints, rows: int, ids: Ints, offsets: Ints, weights: Floats) -> tuple[Ints, Ints, Floats]:
+    """Each of `features` is its two padding ids, and whether all rows share its bag."""
+    kept_ids, kept_offsets = np.empty(len(ids), np.int64), np.empty(len(offsets), np.int64)
+    kept_weights = np.empty(len(weights), np.float32)
     kept_offsets[0] = bag = count = 0
     for feature in range(len(features)):
         padding, other = features[feature, 0], features[feature, 1]
@@ -35,7 +31,7 @@ def _drop(
                 count += (ids[at] != padding and ids[at] != other) or ids[at] == _NONE
             bag += 1
             kept_offsets[bag] = count
-    return count
+    return kept_ids[:count], kept_offsets, kept_weights[:count]
 
 
 def _left_out(config: FeatureConfig | None, is_imported: bool) -> tuple[int, int]:
@@ -67,6 +63,5 @@ class Padding:
             features = np.array([(*self._ids[n], n in batch.shared) for n in batch.features], np.int64).reshape(-1, 3)
             if len(self._layouts) < _LAYOUTS_KEPT:
                 self._layouts[key] = features
-        ids, offsets, weights = np.empty_like(batch.ids), np.empty_like(batch.offsets), np.empty_like(batch.weights)
-        count = _drop(features, batch.size, batch.ids, batch.offsets, batch.weights, ids, offsets, weights)
-        return replace(batch, ids=ids[:count], offsets=offsets, weights=weights[:count])
+        ids, offsets, weights = _drop(features, batch.size, batch.ids, batch.offsets, batch.weights)
+        return replace(batch, ids=ids, offsets=offsets, weights=weights)

@@ -3,16 +3,20 @@
 import math
 from fractions import Fraction
 
+import numba
 import numpy as np
+from llvmlite import ir
 
-from cpu_tbe.codegen.intrinsics import load_int32, load_int64, load_uint8
+from cpu_tbe.codegen.intrinsics import address, load_int32, load_int64, load_uint8, operation
 from cpu_tbe.codegen.jit import native
+from cpu_tbe.codegen.vectors import I64
+from cpu_tbe.system.arrays import Bytes
 
 _ZERO, _PLUS, _MINUS, _POINT, _SPACE, _LOWER_E, _LOWER_X = b"0+-. ex"
 _LOWER_CASE = 0x20
 _U64 = np.uint64
-_MAX_DIGITS = 18  # of a decimal's significand; later ones cannot change a float64 by more than its last bit
-_MAX_EXPONENT = 280
+_MAX_DIGITS = 18  # of a decimal's significand; later ones seldom change a float64
+_MAX_EXPONENT = 270
 MAX_INTEGER_LENGTH = 21  # a sign and 20 digits
 
 
@@ -20,6 +24,7 @@ def _split(exact: Fraction) -> tuple[float, float]:
     return float(exact), float(exact - Fraction(float(exact)))
 
 
+_strtod = operation(numba.float64(numba.int64), lambda e, text: e.call("strtod", ir.DoubleType(), [text, I64(0)]))
 _POWERS_OF_TEN = np.array([_split(Fraction(10) ** n) for n in range(-_MAX_EXPONENT, _MAX_EXPONENT + 1)])
 
 
@@ -85,18 +90,58 @@ def _halves(value: float) -> tuple[float, float]:
     return high, value - high
 
 
+@native(inline=True, borrows=True)
+def write_digits(text: Bytes, magnitude: np.uint64) -> int:
+    """At the end of `text`. Returns where they start."""
+    at = len(text)
+    while at == len(text) or magnitude:
+        at -= 1
+        text[at], magnitude = _U64(_ZERO) + magnitude % _U64(10), magnitude // _U64(10)
+    return at
+
+
 @native()
-def times_power_of_ten(significand: int, exponent: int) -> float:
-    """significand * 10^exponent, worked to about 100 bits so that it rounds as Python's float() does."""
-    if abs(exponent) > 2 * _MAX_EXPONENT:
-        return math.inf if exponent > 0 and significand else 0.0
-    beyond = exponent - max(-_MAX_EXPONENT, min(exponent, _MAX_EXPONENT))  # which may cost the last bit
-    exponent, scale = exponent - beyond, _POWERS_OF_TEN[beyond + _MAX_EXPONENT, 0]
+def _in_libc(significand: int, more: int, end: int, exponent: int) -> float:
+    """Slow and always right. `more` has further digits, up to `end`. No point is written, as a locale may change it."""
+    text, at = np.full(end - more + 2 * MAX_INTEGER_LENGTH + 3, _ZERO, np.uint8), MAX_INTEGER_LENGTH
+    write_digits(text[:at], _U64(significand))
+    for place in range(more, end):
+        if load_uint8(place) != _POINT:
+            text[at], at, exponent = load_uint8(place), at + 1, exponent - 1
+    text[at], text[at + 1] = _LOWER_E, _MINUS if exponent < 0 else _PLUS
+    write_digits(text[:-1], _U64(abs(exponent)))
+    text[-1] = 0
+    return _read_in_libc(text)
+
+
+@native(borrows=True)
+def _read_in_libc(text: Bytes) -> float:
+    """A function of its own, so that `text` outlives the call."""
+    return float(_strtod(address(text)))
+
+
+@native(inline=True)
+def _nearest(significand: int, exponent: int, spread: float) -> float:
+    """The float nearest to all from significand to significand + spread, times 10^exponent; or NaN if that is unsure.
+
+    It is worked to about 100 bits.
+    """
+    if abs(exponent) > _MAX_EXPONENT:
+        return math.nan
     high = float(significand)
     power, power_rest = _POWERS_OF_TEN[exponent + _MAX_EXPONENT, 0], _POWERS_OF_TEN[exponent + _MAX_EXPONENT, 1]
     (a, b), (c, d), product = _halves(high), _halves(power), high * power
     error = a * c - product + a * d + b * c + b * d
-    return float(product + (error + high * power_rest + float(significand - int(high)) * power)) * float(scale)
+    rest, doubt = error + high * power_rest + float(significand - int(high)) * power, product * 2.0**-90
+    lowest = product + (rest - doubt)
+    return float(lowest) if lowest == product + (rest + doubt + spread * power) else math.nan
+
+
+@native()
+def times_power_of_ten(significand: int, exponent: int) -> float:
+    """significand * 10^exponent, rounded as Python's float() does."""
+    value = _nearest(significand, exponent, 0.0)
+    return _in_libc(significand, 0, 0, exponent) if math.isnan(value) else value
 
 
 @native()
@@ -104,7 +149,7 @@ def parse_number(text: int, length: int) -> float:
     """A decimal number with an optional exponent, or NaN. "nan" and "inf" are not numbers."""
     end = text + length
     negative, at = _sign(text, end)
-    significand = digits = kept = exponent = 0
+    significand = digits = kept = exponent = more = 0
     fraction = False
     while at < end:
         byte = load_uint8(at)
@@ -116,8 +161,9 @@ def parse_number(text: int, length: int) -> float:
             significand = significand * 10 + byte - _ZERO
             digits, kept, exponent = digits + 1, kept + int(significand > 0), exponent - int(fraction)
         else:
-            exponent += int(not fraction)
+            exponent, more = exponent + int(not fraction), more or at
         at += 1
+    last = at
     if at < end and load_uint8(at) | _LOWER_CASE == _LOWER_E:
         valid, minus, power = parse_integer(at + 1, end - at - 1)
         for place in range(at + 1, end):  # an integer may end in ".0", but an exponent may not
@@ -127,7 +173,9 @@ def parse_number(text: int, length: int) -> float:
         at, exponent = end, exponent + (-1 if minus else 1) * int(np.int64(min(power, _U64(1 << 40))))
     if at < end or not digits:
         return math.nan
-    value = times_power_of_ten(significand, exponent) if exponent else float(significand)
+    value = _nearest(significand, exponent, 1.0 if more else 0.0) if exponent or more else float(significand)
+    if math.isnan(value):
+        value = _in_libc(significand, more or last, last, exponent)
     return -value if negative else value
 
 

@@ -2,24 +2,44 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, float_bits_64, load_int64
 from cpu_tbe.codegen.jit import native
 from cpu_tbe.inputs.cells import BOOLEAN, FLOAT, INTEGER, TAG_BITS, TAG_MASK, TEXT, UNSIGNED
-from cpu_tbe.inputs.text import parse_hex, parse_integer, parse_number, xxh64
+from cpu_tbe.inputs.text import parse_hex, parse_integer, parse_number, write_digits, xxh64
 from cpu_tbe.kernels.hash_map import ABSENT, FORM, INTEGERS, find
 from cpu_tbe.system.arrays import Array, Bytes, Ints
 
 ROW, INT, HEX, HASH, VOCAB, BUCKET, AS_INTEGER, AS_NUMBER, KEY, AS_DOUBLE = range(10)  # as in `config.IdKind`
 
-# A feature's rule, as one int64 row. LIST is the address of its vocabulary's or its keys' map, or of its boundaries.
-# A list must have FEWEST to MOST values; a shorter one is filled with FILL, and a longer one cut, if the rule says how.
-KIND, ROWS, LOWEST, MISSING, UNKNOWN, SEPARATOR, FEWEST, MOST, FILL, PAD, KEEP = range(11)
-LIST, LIST_LENGTH, FIRST_ROW, RULE_COLUMNS = range(11, 15)
-REFUSE, AT_START, AT_END = range(3)  # as PAD and as KEEP
+REFUSE, AT_START, AT_END = range(3)
 NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
+
+
+class Rule(NamedTuple):
+    """How a feature reads its values. Native code is given a row of int64 for each."""
+
+    kind: int
+    rows: int
+    lowest: int  # id
+    missing: int
+    unknown: int
+    separator: int
+    fewest: int  # values in a list
+    most: int
+    fill: int
+    pad: int  # where a shorter list is filled, or REFUSE
+    keep: int  # which end of a longer one is kept, or REFUSE
+    known: int  # the address of its vocabulary's or its keys' map, or of its boundaries
+    boundaries: int  # their number
+    first_row: int
+
+
+_RULE_COLUMNS = len(Rule._fields)
 
 # Why a value is refused.
 (
@@ -43,6 +63,11 @@ NOT_SET, SKIP = -2, -3  # in place of a row number or a separator
 
 _U64 = np.uint64
 _SIGN_BIT = _U64(1 << 63)
+
+
+@native(inline=True, borrows=True)
+def rule_at(rules: Ints, feature: int) -> Rule:
+    return Rule(*to_fixed_tuple(rules[feature], _RULE_COLUMNS))
 
 
 @native(inline=True)
@@ -78,10 +103,7 @@ def as_text(head: int, payload: int, digits: Bytes) -> tuple[int, int]:
     if head & TAG_MASK == TEXT:
         return payload, head >> TAG_BITS
     valid, negative, magnitude = _as_integer(head, payload)
-    at = len(digits)
-    while at == len(digits) or magnitude:
-        at -= 1
-        digits[at], magnitude = _U64(48) + magnitude % _U64(10), magnitude // _U64(10)
+    at = write_digits(digits, magnitude)
     if negative:
         at -= 1
         digits[at] = 45
@@ -89,9 +111,9 @@ def as_text(head: int, payload: int, digits: Bytes) -> tuple[int, int]:
 
 
 @native(inline=True, borrows=True)
-def takes_text(rule: Ints) -> bool:
+def takes_text(rule: Rule) -> bool:
     """Of a feature with a vocabulary or keys."""
-    return bool(load_int64(rule[LIST] + 8 * FORM) != INTEGERS)
+    return bool(load_int64(rule.known + 8 * FORM) != INTEGERS)
 
 
 def bucket_starts(boundaries: Sequence[float]) -> Array:
@@ -107,19 +129,19 @@ def bucket_starts(boundaries: Sequence[float]) -> Array:
 
 
 @native(inline=True, borrows=True)
-def _bucket(rule: Ints, value: float) -> int:
+def _bucket(rule: Rule, value: float) -> int:
     """How many boundaries are at or below the value."""
-    low, high = 0, rule[LIST_LENGTH]
+    low, high = 0, rule.boundaries
     while low < high:
         middle = (low + high) // 2
-        low, high = (middle + 1, high) if bits_double(load_int64(rule[LIST] + 8 * middle)) <= value else (low, middle)
+        low, high = (middle + 1, high) if bits_double(load_int64(rule.known + 8 * middle)) <= value else (low, middle)
     return low
 
 
-@native(borrows=True)
-def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int]:
+@native(inline=True, borrows=True)
+def as_row(rule: Rule, head: int, payload: int, digits: Bytes) -> tuple[int, int]:
     """(fault, row) for a value that is not missing. A key stays a key: an integer, or for a text, its payload."""
-    kind, rows = rule[KIND], _U64(rule[ROWS])
+    kind, rows = rule.kind, _U64(rule.rows)
     if kind == HEX:
         if head & TAG_MASK != TEXT:
             return NOT_HEX, 0
@@ -142,7 +164,7 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
             return NOT_TEXT, 0
         if kind == KEY:
             return OK, payload
-        row = int(np.int64(xxh64(text, length) % rows)) if kind == HASH else find(rule[LIST], text, length)
+        row = int(np.int64(xxh64(text, length) % rows)) if kind == HASH else find(rule.known, text, length)
         return NOT_IN_VOCABULARY if row == ABSENT else OK, row
     valid, negative, magnitude = _as_integer(head, payload)
     if not valid:
@@ -152,11 +174,11 @@ def as_row(rule: Ints, head: int, payload: int, digits: Bytes) -> tuple[int, int
         return OK, int(np.int64(rows - rest if negative and rest else rest))
     signed = int(-np.int64(magnitude) if negative else np.int64(magnitude))
     if kind == ROW:
-        return OK if (magnitude <= -rule[LOWEST] if negative else magnitude < rows) else OUT_OF_RANGE, signed
+        return OK if (magnitude <= -rule.lowest if negative else magnitude < rows) else OUT_OF_RANGE, signed
     fits = magnitude <= _SIGN_BIT if negative else magnitude < _SIGN_BIT
     if kind == AS_INTEGER:
         return OK if magnitude < _SIGN_BIT - _U64(1) else NOT_AN_INTEGER, signed
     if kind == KEY:
         return OK if fits else NOT_INT64, signed
-    row = find(rule[LIST], signed, -1) if fits else ABSENT
+    row = find(rule.known, signed, -1) if fits else ABSENT
     return NOT_IN_VOCABULARY if row == ABSENT else OK, row

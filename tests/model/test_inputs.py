@@ -78,6 +78,17 @@ def test_text_is_read_to_the_last_bit_of_a_float64(value, pattern):
     assert rows([text], ids="bucket", boundaries=[exact, math.nextafter(exact, math.inf)]) == [1]
 
 
+def test_long_and_halfway_decimals_round_as_in_python():
+    rng, texts = np.random.default_rng(0), ["90071992547409930e-1", "0e400", "1e-400", "2.4703282292062328e-324"]
+    with decimal.localcontext(prec=2000):
+        for value in np.ldexp(1 + rng.random(400), [*rng.integers(-1074, 1022, 200), *range(-100, 100)]).tolist():
+            halfway = (decimal.Decimal(value) + decimal.Decimal(math.nextafter(value, math.inf))) / 2
+            for near in (halfway, halfway.next_plus(), -halfway.next_minus()):
+                texts += [f"{near:e}", f"{near:f}", f"{near:.18e}", f"{near:.17e}"]
+    batch = for_scores(encoder(table="", ids="double", length=1), {"f": texts})
+    assert batch.ids.view("f8").tolist() == [*map(float, texts)]
+
+
 def test_buckets():
     values, boundaries = [-5, 0, 0.1, 0.3, 9.99, 10, 1e9], [0, 0.1, 10]
     for column in (values, [str(value) for value in values], np.array(values)):
