@@ -102,7 +102,7 @@ def test_v2_and_grpc(model):
     assert read_v2(model, json.dumps(infer_request(COLUMNS))) == VALUES.tolist()
     for values in (VALUES, VALUES.tolist(), np.ones(len(VALUES), "f4") / 3):
         body, headers = wire.encode_tensors({"id": COLUMNS["id"]}, {"time": values}, [], "head")
-        at = int(headers["Inference-Header-Content-Length"])
+        at = int(headers["inference-header-content-length"])
         assert read_v2(model, body[:at], body[at:]) == np.asarray(values).tolist()
     for raw in (True, False):
         message = decode("InferRequest", grpc_request("m", COLUMNS, raw).SerializeToString(), Limits())
