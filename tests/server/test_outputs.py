@@ -1,5 +1,6 @@
 """Sequences and several outputs, through /v1, /v2 and the client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -228,3 +229,17 @@ def test_the_client_never_takes_an_embedding_for_an_output_of_the_same_name(serv
             assert_outputs(either.lookup(ids={"item": [3]}).embeddings, {"item": ITEMS[[3]]})
     with cpu_tbe.Client(server.url, "plain") as client, pytest.raises(cpu_tbe.UnknownName, match="no head"):
         client.predict(ids={"t": [0]})
+
+
+@pytest.mark.parametrize("inputs_are", ["raw", "transformed"])
+def test_a_history_in_the_context_of_tensors_is_shared(http, inputs_are):
+    columns, want = models.imported_sample([3] * 5)
+    sent = columns | {name: columns[name][:1] for name in ("history", "price")}
+    body = models.infer_request(sent, parameters={"context": "history, price", "inputs_are": inputs_are})
+    assert models.infer_batch(models.imported(), json.dumps(body)).shared == (-1, 0)
+    score, priced, _ = (
+        output["data"] for output in http.post("/v2/models/imported/infer", json=body).json()["outputs"]
+    )
+    history = models.ITEMS[columns["history"][0]].sum(0)
+    np.testing.assert_allclose(score, models.ITEMS[columns["item"]] @ history, atol=1e-5)
+    np.testing.assert_allclose(priced, (want["priced"] / columns["price"][:, None] * sent["price"]).ravel(), atol=1e-5)

@@ -130,10 +130,49 @@ def test_all_features_raw_in_one_pair_of_tensors(infer):
         ({"sku__offsets": [0.0, 2.0, 3.0]}, "bad_offsets", "integers"),
         ({"count": [1.0]}, "invalid_input", "3 ids but 1 weights"),
         ({"dense": [[1.0, 2e9], [1.0, 2e9]]}, "invalid_input", "'price', with different values"),
-        ({"tags": [1, 2]}, "invalid_input", "either under its own name"),
+        ({"tags": [1, 2]}, "invalid_input", "both under its own name"),
         ({"colour": [1, 2]}, "unknown_name", "colour"),
     ],
 )
 def test_bad_raw_tensors_are_named(server, changes, code, words):
     body = infer_request(RAW | {"user": [1, 2]} | changes, parameters={"inputs_are": "raw"})
     assert words in refused(server.http.post(INFER, json=body), 400, code)
+
+
+def first_row_shared(inputs, context):
+    """The inputs with only their first sample in those of `context`, and the same with that sample repeated."""
+    once, repeated = dict(inputs), dict(inputs)
+    for name in context:
+        if name in inputs:
+            once[name], repeated[name] = inputs[name][:1], inputs[name][[0, 0]]
+            continue
+        count = inputs[f"{name}__offsets"][1]
+        for part in {f"{name}__values", {"sku": "count"}.get(name, f"{name}__weights")} & inputs.keys():
+            once[part], repeated[part] = inputs[part][:count], np.tile(inputs[part][:count], 2)
+        once[f"{name}__offsets"], repeated[f"{name}__offsets"] = np.array([0, count]), np.arange(3) * count
+    return once, repeated
+
+
+def score_by(server, protocol, inputs, **parameters):
+    address = server.grpc_address if protocol is tritonclient.grpc else f"127.0.0.1:{server.port}"
+    tensors = [
+        protocol.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        for name, x in inputs.items()
+    ]
+    with protocol.InferenceServerClient(address) as client:
+        return client.infer("m", tensors, parameters=parameters).as_numpy("score")
+
+
+@pytest.mark.parametrize("protocol", [tritonclient.http, tritonclient.grpc])
+@pytest.mark.parametrize(
+    ("inputs_are", "context"),
+    [("raw", "user,price"), ("raw", "sku,tags,time"), ("transformed", "user,item"), ("transformed", "dense,band")],
+)
+def test_inputs_in_the_context_are_sent_once(server, protocol, inputs_are, context):
+    once, repeated = first_row_shared(RAW if inputs_are == "raw" else TRANSFORMED, context.split(","))
+    scores = score_by(server, protocol, once, inputs_are=inputs_are, context=context)
+    np.testing.assert_array_equal(scores, score_by(server, protocol, repeated, inputs_are=inputs_are))
+    assert scores[0] == pytest.approx(SCORES[0]) and scores[1] != pytest.approx(SCORES[1])
+    for inputs, named, words in [(once, "", "samples"), (repeated, context, "needs 1 sample"), (once, "x", "'x'")]:
+        with pytest.raises(InferenceServerException, match=words):
+            score_by(server, protocol, inputs, inputs_are=inputs_are, context=named)

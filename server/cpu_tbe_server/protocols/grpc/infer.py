@@ -55,17 +55,17 @@ def parse_infer(model: Model, message: Any, limits: Limits) -> tuple[Query, Layo
     if len(message.id) > MAX_ID_LENGTH:
         raise InvalidInput(f"the request's id has over {MAX_ID_LENGTH:,} characters")
     options = parameters_in(message.parameters, limits) if message.parameters else {}
-    source, inputs_are = options.get("outputs_of"), options.get("inputs_are")
+    ours = {name: options[name] for name in ("outputs_of", "inputs_are", "context") if name in options}
     # Callers repeat their tensors' descriptions. Those are the key to the layout, and raw tensors' are not decoded.
     described, outputs, pieces = tuple(inputs[:]), tuple(message.outputs[:]), raw[:]
     if described and not pieces:
         described, pieces = zip(*[_without_contents(data, limits) for data in described], strict=True)
-    key = (described, outputs, source, inputs_are, *map(len, pieces))
+    key = (described, outputs, *ours.items(), *map(len, pieces))
     if not (layout := cached_layouts(model).get(key)):
         content = {
             "inputs": [_input(data, len(piece), limits) for data, piece in zip(described, pieces, strict=True)],
             "outputs": [_output(data, limits) for data in outputs],
-            "parameters": {"binary_data_output": True, "outputs_of": source, "inputs_are": inputs_are},
+            "parameters": {"binary_data_output": True, **ours},
         }
         try:
             layout = layout_for(model, msgspec.convert(content, v2.InferRequest), limits)

@@ -39,6 +39,7 @@ class RequestParameters(Struct, frozen=True, gc=False):
     binary_data_output: bool = False
     outputs_of: Literal["head", "features"] | None = None  # ours: whose names the outputs have, where they could clash
     inputs_are: Literal["raw", "transformed"] | None = None  # ours: needed wherever a tensor could be either
+    context: Annotated[str, Meta(max_length=16_384)] = ""  # ours: the inputs that all samples share, between commas
 
 
 class InferRequest(Struct, gc=False):

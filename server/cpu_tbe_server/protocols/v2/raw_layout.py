@@ -1,19 +1,18 @@
 """A request whose tensors hold raw values. They become columns, which the model encodes as it does for /v1."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from cpu_tbe.errors import BadOffsets, InvalidInput, shown, unknown
+from cpu_tbe.errors import BadOffsets, InvalidInput, shown
 from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array, Ints
-from cpu_tbe_server.protocols.v2.base_layout import Layout
+from cpu_tbe_server.protocols.v2.base_layout import Group, Layout
 from cpu_tbe_server.protocols.v2.messages import InferRequest, InputTensor
-from cpu_tbe_server.protocols.v2.signature import DENSE, PACKED, Role
+from cpu_tbe_server.protocols.v2.signature import Role, signature_of
 from cpu_tbe_server.protocols.v2.texts import json_values, split_texts
 from cpu_tbe_server.service.per_model import padded_values
 from cpu_tbe_server.service.query import Query
@@ -31,102 +30,79 @@ _Column = tuple[Array, Ints]  # all its values, and each row's offset among them
 
 class RawLayout(Layout):
     def __init__(self, model: Model, request: InferRequest, limits: Limits) -> None:
-        super().__init__(model, request)
-        self._limits, self._config = limits, model.definition.inputs
-        self._columns_of = list(map(self._config.columns_of, self._config.features))
-        self._tensors: list[tuple[InputTensor, slice | None]] = []
-        self._dense: dict[int | None, int] = {}  # a dense column's number, or None for all -> its tensor's
-        self._parts: dict[int | None, dict[str, int]] = defaultdict(dict)  # likewise for each part of a feature
-        names = self._signature.raw_inputs
-        for number, tensor in enumerate(request.inputs):
-            if tensor.name not in names:
-                raise unknown("input", tensor.name, names)
-            if (dtype := _DTYPES.get(tensor.datatype)) is None:
-                raise InvalidInput(
-                    f"input {tensor.name!r} must be {' or '.join(_DTYPES)}, not {shown(tensor.datatype)}"
-                )
-            limits.check_batch(0, math.prod(filter(None, tensor.shape)))
-            place = self._place(tensor, dtype.itemsize * (tensor.datatype != "BYTES"))
-            self._tensors.append((InputTensor(tensor.name, tensor.datatype, tensor.shape), place))
-            for role in names[tensor.name]:
-                if self._take(role, number) != number:
-                    raise InvalidInput(f"input {tensor.name!r} is given twice")
-        given = self._given_columns()
-        features = zip(self._config.features.items(), self._columns_of, strict=True)
+        self._limits, config = limits, model.definition.inputs
+        super().__init__(model, request, signature_of(model).raw_inputs)
+        limits.check_batch(self._size, 0)
+        self._dense_names, self._columns_of = config.dense_columns, list(map(config.columns_of, config.features))
+        given = {self._columns_of[number][0] for group in self._groups for number in group.features}
+        given |= {name for number, name in enumerate(self._dense_names) if {number, None} & self._dense.keys()}
+        features = zip(config.features.items(), self._columns_of, strict=True)
         self._choose_outputs(model, request, [name for (name, f), read in features if f.table and read[0] in given])
 
-    def _take(self, role: Role, tensor: int) -> int:
-        if role.part == DENSE:
-            return self._dense.setdefault(role.number, tensor)
-        return self._parts[role.number].setdefault(role.part, tensor)
-
-    def _given_columns(self) -> set[str]:
-        given = {read[0] for number, read in enumerate(self._columns_of) if {number, None} & self._parts.keys()}
-        return given | {name for n, name in enumerate(self._config.dense_columns) if {n, None} & self._dense.keys()}
+    def _check_tensor(self, tensor: InputTensor, role: Role) -> int:
+        if (dtype := _DTYPES.get(tensor.datatype)) is None:
+            raise InvalidInput(f"input {tensor.name!r} must be {' or '.join(_DTYPES)}, not {shown(tensor.datatype)}")
+        self._limits.check_batch(0, math.prod(filter(None, tensor.shape)))
+        return dtype.itemsize * (tensor.datatype != "BYTES")
 
     def read(self, model: Model, inputs: Sequence[InputTensor], binary: Body) -> Query:
         if len(binary) != self._binary_bytes:
             raise self._wrong_size(binary)
         arrays = [
-            _from_binary(tensor, binary[place]) if place else _from_json(inputs[number])
-            for number, (tensor, place) in enumerate(self._tensors)
+            _from_binary(self._inputs[number], binary[place]) if place else _from_json(inputs[number])
+            for number, place in enumerate(self._places)
         ]
-        columns: dict[str, _Column] = {}
-        for name, column in self._columns(arrays):
-            if (first := columns.setdefault(name, column)) is not column and not all(
-                map(np.array_equal, first, column)
-            ):
+        columns, shared = dict[str, _Column](), set[str]()
+        for name, column, is_shared in self._columns(arrays):
+            if name in columns and not all(map(np.array_equal, columns[name], column)):
                 raise InvalidInput(f"two inputs hold the raw column {name!r}, with different values; send just one")
-        rows = max(len(offsets) - 1 for _, offsets in columns.values())
-        self._limits.check_batch(rows, sum(len(values) for values, _ in columns.values()))
-        self._limits.check_batch(rows, rows * padded_values(model, columns))
-        for name, (_, offsets) in columns.items():
-            if len(offsets) - 1 != rows:
-                raise InvalidInput(f"column {name!r} has {len(offsets) - 1:,} samples, but another has {rows:,}")
+            columns[name] = column
+            shared |= {name} if is_shared else set()
+        self._limits.check_batch(0, sum(len(values) for values, _ in columns.values()))
+        self._limits.check_batch(0, self._size * padded_values(model, columns.keys() - shared))
         data = {name: _as_rows(*column) for name, column in columns.items()}
-        batch = model.encode(data, None, self._head_outputs, embeddings=self._embeddings)
+        context = {name: _only_row(data.pop(name)) for name in shared}
+        batch = model.encode(data, context, self._head_outputs, embeddings=self._embeddings)
         self._limits.check_batch(batch.size, len(batch.ids))
         return self._query(model, batch)
 
-    def _columns(self, arrays: Sequence[Array]) -> Iterator[tuple[str, _Column]]:
-        names = self._config.dense_columns
+    def _columns(self, arrays: Sequence[Array]) -> Iterator[tuple[str, _Column, bool]]:
+        """With whether each is in the context."""
         for number, at in self._dense.items():
-            if number is not None:
-                yield names[number], self._even(arrays[at])
-            elif arrays[at].shape[1:] != (len(names),):
-                raise InvalidInput(f"input {DENSE!r} must have shape [batch, {len(names)}], not {[*arrays[at].shape]}")
-            else:
-                yield from zip(names, map(self._even, arrays[at].T), strict=True)
-        for number, tensors in self._parts.items():
-            parts = {part: arrays[at] for part, at in tensors.items()}
-            readers = self._columns_of if number is None else [self._columns_of[number]]
-            name = PACKED if number is None else self._signature.features[number].name
-            values, offsets = self._bags(name, parts, len(readers))
-            weights, rows = parts["weights"].ravel() if "weights" in parts else None, (len(offsets) - 1) // len(readers)
-            if weights is not None and len(weights) != len(values):
-                raise InvalidInput(f"{name!r} has {len(values):,} ids but {len(weights):,} weights")
-            for place, columns in enumerate(readers):
+            named = (
+                zip(self._dense_names, arrays[at].T, strict=True)
+                if number is None
+                else [(self._dense_names[number], arrays[at])]
+            )
+            yield from ((name, _even(array), at in self._shared) for name, array in named)
+        for group in self._groups:
+            values, offsets = _even(arrays[group.values]) if group.bounds is None else _bags(group, arrays)
+            parts = [values, *([arrays[group.parts["weights"]].ravel()] if "weights" in group.parts else [])]
+            rows = 1 if group.is_shared else self._size
+            for place, feature in enumerate(group.features):
                 own = offsets[place * rows : (place + 1) * rows + 1]
-                for column, array in zip(columns, [values] if weights is None else [values, weights], strict=False):
-                    yield column, (array[own[0] : own[-1]], own - own[0])
+                for column, array in zip(self._columns_of[feature], parts, strict=False):
+                    yield column, (array[own[0] : own[-1]], own - own[0]), group.is_shared
 
-    def _even(self, array: Array) -> _Column:
-        self._limits.check_batch(len(array), 0)
-        return array.ravel(), np.arange(len(array) + 1) * math.prod(array.shape[1:])
 
-    def _bags(self, name: str, parts: dict[str, Array], features: int) -> _Column:
-        bounds = "lengths" if name == PACKED else "offsets"
-        if (given := parts.keys() - {"weights"}) == {"ids"}:
-            return self._even(parts["ids"])
-        if given != {"values", bounds}:
-            raise InvalidInput(f"give {name!r} either under its own name, or as {name}__values and {name}__{bounds}")
-        values, sent = parts["values"].ravel(), parts[bounds].ravel()
-        if sent.dtype.kind in "iu" and (sent <= len(values)).all():
-            offsets = np.append(0, sent.cumsum(dtype=np.int64)) if name == PACKED else sent.astype(np.int64)
-            is_whole = len(offsets) and offsets[0] == 0 and offsets[-1] == len(values) and (sent >= 0).all()
-            if is_whole and (np.diff(offsets) >= 0).all() and not (len(offsets) - 1) % features:
-                return values, offsets
-        raise BadOffsets(f"input '{name}__{bounds}' must be integers that divide {len(values):,} values among the bags")
+def _even(array: Array) -> _Column:
+    return array.ravel(), np.arange(len(array) + 1) * math.prod(array.shape[1:])
+
+
+def _bags(group: Group, arrays: Sequence[Array]) -> _Column:
+    bounds = "lengths" if "lengths" in group.parts else "offsets"
+    values, sent = arrays[group.values].ravel(), arrays[group.parts[bounds]].ravel()
+    if sent.dtype.kind in "iu" and ((sent >= 0) & (sent <= len(values))).all():
+        offsets = np.append(0, sent.cumsum(dtype=np.int64)) if bounds == "lengths" else sent.astype(np.int64)
+        if offsets[0] == 0 and offsets[-1] == len(values) and (np.diff(offsets) >= 0).all():
+            return values, offsets
+    raise BadOffsets(
+        f"input '{group.name}__{bounds}' must be integers that divide {len(values):,} values among the bags"
+    )
+
+
+def _only_row(rows: Array) -> Any:
+    return (rows.tolist() if rows.dtype == object else rows)[0]
 
 
 def _from_binary(tensor: InputTensor, data: Body) -> Array:

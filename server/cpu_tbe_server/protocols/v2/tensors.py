@@ -30,7 +30,7 @@ IN_JSON, AS_TEXT = -1, -2  # as SOURCE; `texts` reads the latter
 # are its offsets or lengths: BOUNDS_AT is their index in the integers, and BOUNDS_TENSOR their tensor's number.
 DIVIDED_BY, BAG_COUNT, ID_COUNT, BOUNDS_AT, BOUNDS_TENSOR, GROUP_COLUMNS = range(6)
 EQUAL_PARTS, OFFSETS, LENGTHS = range(3)  # as DIVIDED_BY
-_LOWEST, _HIGHEST, _FEWEST, _MOST = range(4)  # the columns of a feature's rule
+_LOWEST, _HIGHEST, _FEWEST, _MOST, _BAGS = range(5)  # the columns of a feature's rule, and how many bags it has
 
 # Error codes.
 OK, WRONG_SHAPE, NOT_AN_INTEGER, NOT_FINITE, NOT_A_DOUBLE, BAD_OFFSETS, BAD_LENGTHS = range(7)
@@ -42,10 +42,10 @@ _ROOM_FOR_A_DIGIT = 10 ** (_SAFE_DIGITS - 1)
 _DESCRIPTORS, _BYTES = readonly("int64", 2), readonly("uint8")
 
 
-def descriptor(kind: int, item_bytes: int, shape: tuple[int, ...], source: int) -> list[int]:
-    """Its destination is yet to be set. A size past int64 is refused by a limit, or lies behind an axis of 0."""
+def descriptor(kind: int, item_bytes: int, destination: int, source: int, shape: tuple[int, ...]) -> list[int]:
+    """A size past int64 is refused by a limit, or lies behind an axis of 0."""
     sizes = [min(math.prod(shape[axis:]), MAX_INT64) for axis in range(MAX_AXES)]
-    return [kind, item_bytes, 0, source, len(shape), *sizes]
+    return [kind, item_bytes, destination, source, len(shape), *sizes]
 
 
 @native(inline=True)
@@ -247,13 +247,14 @@ def read_tensors(
     return OK, 0, 0
 
 
-@native(_DESCRIPTORS, numba.int64, readonly("int64"), readonly("int64"), borrows=True)
-def check_rules(rules: Ints, size: int, ids: Ints, offsets: Ints) -> tuple[int, int, int, int]:
+@native(_DESCRIPTORS, readonly("int64"), readonly("int64"), borrows=True)
+def check_rules(rules: Ints, ids: Ints, offsets: Ints) -> tuple[int, int, int, int]:
     """(error, feature, sample, the value or the length at fault), for a batch that `read_tensors` has filled."""
+    bag = 0
     for feature in range(len(rules)):
         lowest, highest = rules[feature, _LOWEST], rules[feature, _HIGHEST]
-        for sample in range(size):
-            start, stop = offsets[feature * size + sample], offsets[feature * size + sample + 1]
+        for sample in range(rules[feature, _BAGS]):
+            start, stop, bag = offsets[bag], offsets[bag + 1], bag + 1
             if not rules[feature, _FEWEST] <= stop - start <= rules[feature, _MOST]:
                 return WRONG_LENGTH, feature, sample, stop - start
             for at in range(start, stop):
