@@ -278,6 +278,9 @@ class _Emitting:
         if self.kernel.whole_tiles or self.kernel.weights_are_rows:
             for address, slot in places:
                 e.store(address, b.load(slot))
+            for address, slot in places[vectors - 1 :: vectors]:  # spare lanes hold numbers, never what was there
+                for spare in range(-vectors % (self.panel // self.lanes)):
+                    e.store(e.offset(address, spare + 1, self.lanes * FLOAT), b.load(slot))
             return
         for at, (address, slot) in enumerate(places):
             if (at + 1) % vectors:

@@ -191,6 +191,8 @@ def lower_product(r: Routine, value: Value) -> Place:
         largest(rows.size),
         r.groups * LANES if columns == slot(runtime.GROUPS) * LANES else largest(columns),
     )
+    if packed and out.lane and (columns == slot(runtime.GROUPS) * LANES or (columns == LANES and r.groups == 1)):
+        columns = slot(runtime.COUNT)  # a vector of spare lanes alone is left out
     height, vectors = tile_shape(target, most_rows, most_columns, both_vary, format)
     kernel = Multiply(
         height,
