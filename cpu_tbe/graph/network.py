@@ -109,8 +109,8 @@ class _Outputs:
 class _Compiled:
     """All that does not depend on the weights' values, and so outlives a refresh to the same graph."""
 
-    def __init__(self, graph: Graph, tensors: Mapping[str, Array], no_row: frozenset[str]) -> None:
-        self.trace = traced(graph, tensors)
+    def __init__(self, graph: Graph, trace: Trace, no_row: frozenset[str]) -> None:
+        self.trace = trace
         values = _after(passes.for_every_request(graph, no_row), list(self.trace.outputs.values()))
         self.outputs = outputs = dict(zip(self.trace.outputs, values, strict=True))
         self.some = lru_cache(_SETS_OF_OUTPUTS)(lambda names: _Outputs(graph, [outputs[name] for name in names]))
@@ -118,7 +118,8 @@ class _Compiled:
         self.listing, self.uses = threading.Lock(), itertools.count()
 
 
-_compiled: weakref.WeakValueDictionary[tuple[int, Sources], _Compiled] = weakref.WeakValueDictionary()
+_traces: weakref.WeakValueDictionary[int, Trace] = weakref.WeakValueDictionary()  # whatever the layers' formats
+_compiled: weakref.WeakValueDictionary[tuple[object, ...], _Compiled] = weakref.WeakValueDictionary()
 
 
 def _digest(graph: Graph, tensors: Mapping[str, Array]) -> int:
@@ -145,10 +146,11 @@ class Network:
 
     @cached_property
     def _compiled(self) -> _Compiled:
-        key = _digest(self.graph, self.tensors), self._sources
-        return _compiled.get(key) or _compiled.setdefault(
-            key, _Compiled(self.graph, self.tensors, self._sources.no_row)
-        )
+        graph, sources = self.graph, self._sources
+        digest = _digest(msgspec.structs.replace(graph, int8=(), int16=()), self.tensors)
+        trace = _traces.get(digest) or _traces.setdefault(digest, traced(graph, self.tensors))
+        key = digest, tuple(graph.int8), tuple(graph.int16), sources
+        return _compiled.get(key) or _compiled.setdefault(key, _Compiled(graph, trace, sources.no_row))
 
     @property
     def trace(self) -> Trace:

@@ -93,6 +93,7 @@ class Routine:
         self._in_lanes: set[Value] = set()
         self._wishes: dict[Value, tuple[Value | None, int]] = {}
         self._targets: dict[Value, Place | None] = {}
+        self._edges: dict[Value, list[Size]] = {}  # of joins, which may have hundreds of parts
         for source in () if context else filter(is_fixed, shared.measured):  # which no step computes
             self.measures += [Measure(symbol, self.place(source)) for symbol in shared.measured[source]]
 
@@ -159,7 +160,9 @@ class Routine:
         """Where a join or a loop wants that operand."""
         place, op = self.target(value), value.op
         if isinstance(op, Concat):
-            return place.moved(edges(value)[number] * place.strides[op.axis])
+            if value not in self._edges:
+                self._edges[value] = edges(value)
+            return place.moved(self._edges[value][number] * place.strides[op.axis])
         if isinstance(op, Tiles):
             return place.moved(step_of(value).size * op.size * place.strides[op.axis])
         return place.moved((step_of(value).size + 1) * place.strides[0]).along(place.strides[1:])
