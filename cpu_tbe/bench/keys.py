@@ -1,6 +1,7 @@
 """What keys cost: lookups, memory, start-up, durable inserts, and eviction."""
 
 import contextlib
+import itertools
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typer import Option
 
 from cpu_tbe import TBE, Model, Table
 from cpu_tbe.bench import CannotMeasure, WrongResult
-from cpu_tbe.bench.cases import make_table, pooled_in_float64
+from cpu_tbe.bench.cases import make_ids, make_table, pooled_in_float64
 from cpu_tbe.bench.lab import Lab
 from cpu_tbe.bench.memory import proportional_megabytes
 from cpu_tbe.bench.options import Folder, Run
@@ -88,7 +89,7 @@ def _managed_collisions(plain: Table, keys: Ints, offsets: Ints) -> Contender:
     return Contender(call, lambda rows: fbgemm.as_tensors(keys[rows]))
 
 
-def _lookups(report: Report, plain: Table, keyed: Table, keys: Ints, bag: int, run: Run) -> None:
+def _lookups(report: Report, plain: Table, keyed: Table, keys: Ints, bag: int, distribution: str, run: Run) -> None:
     rng, by_row, by_key = run.rng(), *(TBE([table], threads=run.threads) for table in (plain, keyed))
     offsets = np.arange(0, _IDS_PER_LOOKUP + 1, bag)
     contenders = {
@@ -97,11 +98,12 @@ def _lookups(report: Report, plain: Table, keyed: Table, keys: Ints, bag: int, r
     }
     if run.with_peer("torch", "fbgemm_gpu", "torchrec"):
         contenders["TorchRec"] = _managed_collisions(plain, keys, offsets)
-    make, answer = partial(rng.integers, 0, len(keys), _IDS_PER_LOOKUP), partial(pooled_in_float64, [plain])
+    make = partial(make_ids, len(keys), distribution, _IDS_PER_LOOKUP, rng)
+    answer = partial(pooled_in_float64, [plain])
     timings = race(contenders, lambda: [make()], run.seconds, lambda rows: answer(rows, offsets)[0], 1e-3)
     ours, numbered, *peer = (_IDS_PER_LOOKUP / timing.p50 / 1e6 for timing in timings.values())
-    work = f"lookup by int64 key, bags of {bag}, million ids/s"
-    report.compare(work, ours, numbered, "by row number", ">= 0.5")
+    work = f"lookup by {distribution} int64 keys, bags of {bag}, million ids/s"
+    report.compare(work, ours, numbered, "by row number", ">= 0.8" if distribution == "zipf" else ">= 0.6")
     if peer:
         report.compare(work, ours, peer[0], "TorchRec's MCH, then FBGEMM", ">= 5")
 
@@ -221,7 +223,7 @@ def keys(
 ) -> Report:
     """Keyed tables: lookups beside row numbers and TorchRec, memory, start-up, inserts and eviction. Needs Linux."""
     note = (
-        f"A lookup has {_IDS_PER_LOOKUP:,} uniform ids, on {run.threads} thread(s). A text has {_TEXT_LENGTHS[0]} to "
+        f"A lookup has {_IDS_PER_LOOKUP:,} ids, on {run.threads} thread(s). A text has {_TEXT_LENGTHS[0]} to "
         f"{_TEXT_LENGTHS[1]} bytes. Start-up is the best of {_STARTS}, from the page cache. An update has "
         f"{_ROWS_PER_UPDATE:,} float rows, and goes to the writer without HTTP. Eviction runs at a tenth of the size."
     )
@@ -231,8 +233,8 @@ def keys(
     assert keyed.key_map
     keyed.key_map.oldest(1)  # which queues rows for eviction
     report.compare("an int64 key's memory, bytes", _map_bytes(keyed) / count, 24.0, "the limit", "<= 1")
-    for bag in (1, 20):
-        _lookups(report, plain, keyed, held.words, bag, run)
+    for bag, distribution in itertools.product((1, 20), ("uniform", "zipf")):
+        _lookups(report, plain, keyed, held.words, bag, distribution, run)
     _without_keys(report, keyed, run)
     with Lab(folder) as lab:
         for kind in ("keys", "vocabulary"):

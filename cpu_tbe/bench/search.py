@@ -20,7 +20,7 @@ from cpu_tbe.system.cgroups import usable_cpus
 
 _K, _MANY = 100, 32
 _UPDATED_ROWS, _UPDATES_PER_SECOND = 100, 100
-_LARGER = 10
+_LARGER, _ALLOWED = 10, 0.8
 
 
 def search(
@@ -33,8 +33,9 @@ def search(
     """The top 100 rows of a table, beside Faiss; then on two threads, beside updates, and in a larger table."""
     how = "Faiss: IndexScalarQuantizer with QT_8bit, and IndexFlatIP with the faster of its two ways."
     notes = [
-        "Rows and queries are synthetic and normal. Ratios are speeds, but the larger table's is a time.",
+        "Rows and queries are synthetic and normal. Ratios are speeds, but the larger table's and cosine's are times.",
         f"Beside updates: {_UPDATES_PER_SECOND} a second, of {_UPDATED_ROWS} rows each, from another thread.",
+        f"Allow: the table has int64 keys, and an array of {_ALLOWED:.0%} of them, in no order, is allowed.",
         how if run.with_peer("faiss") else "Faiss was not run.",
     ]
     metric: Metric = "cosine" if cosine else "dot"
@@ -62,11 +63,19 @@ def _measure_dim(rows: int, dim: int, format: str, metric: Metric, run: Run) -> 
     def best(queries: Floats) -> Array:
         return np.stack([-np.sort(-(values @ query))[:k] for query in queries])
 
+    keys = rng.permutation(rows)
+    keyed = TBE([Table.from_packed("t", table.data, dim, format, keys=keys)], threads=run.threads)
+    allowed = rng.choice(keys, int(_ALLOWED * rows), replace=False)
+    others = {
+        "allow": lambda queries: keyed.search("t", queries, k, metric, allow=[allowed] * len(queries)),
+        "cosine": lambda queries: tbe.search("t", queries, k, "cosine"),
+    }
     words = table.data.reshape(-1)[: table.nbytes & -4].view(np.uint32)
     peers = dict(_faiss(values, k, run.threads)) if run.with_peer("faiss") else {}
     for count in (1, _MANY):
         contenders = {"us": Contender(partial(ours, tbe)), "larger": Contender(partial(ours, larger), tolerance=np.inf)}
         contenders |= {"read": Contender(lambda _: words.max(), tolerance=np.inf)} if count == 1 else {}
+        contenders |= {name: Contender(other, tolerance=np.inf) for name, other in others.items()}
         if run.threads == 1 < usable_cpus():
             contenders["two"] = Contender(partial(ours, TBE([table], threads=2)))
         timings = race(contenders | peers, partial(make_queries, count), run.seconds, best, 1e-4)
@@ -77,6 +86,8 @@ def _measure_dim(rows: int, dim: int, format: str, metric: Metric, run: Run) -> 
             row["over Faiss flat"] = min(seconds["flat"], seconds["flat, BLAS"]) / seconds["us"]
         row |= {"% of reading": 100 * seconds["read"] / seconds["us"]} if "read" in seconds else {}
         row |= {"two threads": seconds["us"] / seconds["two"]} if "two" in seconds else {}
+        row |= {"cosine's time": seconds["cosine"] / seconds["us"]} if metric == "dot" else {}
+        row["allow, ms"] = seconds["allow"] * 1e3
         row["beside updates"] = _beside_updates(tbe, partial(ours, tbe, sample), run.seconds)
         row[f"{_LARGER} times the rows"] = seconds["larger"] / seconds["us"]
         yield row | {"its added MB": added_megabytes(partial(ours, larger, sample))}

@@ -295,11 +295,11 @@ def _find_many(map_row: int, wanted: KeyList, found: Ints, is_text: bool) -> Non
             prefetch(key)
             prefetch(key + length - 1)
         if (at := at - gap) < count:
-            key, length = _wanted_at(wanted, np.int64(at))
+            key, length = _wanted_at(wanted, int(np.int64(at)))
             if np.uint64(found[at]) >= known or not holds(keys, found[at], key, length):
                 found[at] = _prepare_probe(map_row, key, length)
         if (at := at - gap) < count and found[at] == _UNSURE:
-            key, length = _wanted_at(wanted, np.int64(at))
+            key, length = _wanted_at(wanted, int(np.int64(at)))
             found[at] = find(map_row, key, length)
 
 

@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 # Below this much work for each thread, waking the pool costs more than it saves.
 NANOSECONDS_PER_WORKER = 60_000
+# OpenMP's idle threads would spin for milliseconds. This has them sleep after about as long as it takes to wake one.
+_BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000"}
 
 
 class _Pool:
@@ -43,14 +45,15 @@ _pool = _Pool()
 
 @cache
 def _start_pool() -> int:
-    """Start the threads and return how many there are. Unless told otherwise, OpenMP's would spin when idle."""
-    chosen = "OMP_WAIT_POLICY" in os.environ
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    """Start the threads and return how many there are."""
+    defaults = {name: value for name, value in _BRIEF_SPINNING.items() if name not in os.environ}
+    defaults = {} if "OMP_WAIT_POLICY" in os.environ else defaults
+    os.environ.update(defaults)
     try:
         numba.get_num_threads()
     finally:
-        if not chosen:
-            del os.environ["OMP_WAIT_POLICY"]
+        for name in defaults:
+            del os.environ[name]
     link_pool()
     return int(numba.config.NUMBA_NUM_THREADS)
 

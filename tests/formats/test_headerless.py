@@ -160,13 +160,12 @@ def test_rows_that_fbgemm_packed_are_never_taken_for_these(tmp_path):
 
 
 @pytest.mark.parametrize("sampled", [False, True])
-def test_a_budget_takes_them_only_where_they_hold_every_row(tmp_path, sampled):
-    state = {"plain": normal(100, 64), "shifted": normal(100, 64), "narrow": normal(100, 8)}
-    state["shifted"][50] += 300
+def test_a_budget_takes_them_only_where_the_config_names_them(tmp_path, sampled):
+    state = {"plain": normal(100, 64), "named": normal(100, 64)}
     sample = write_csv(tmp_path / "rows.csv", dict.fromkeys(state, range(10)))
-    flags = ["--budget", 6400 + 6800 + 1200, *(["--sample", sample] if sampled else [])]
-    model = converted(saved(tmp_path, state), *flags, config='tables.narrow.format = "int8"')
-    assert formats_of(model) == {"plain": "int8x", "shifted": "int8", "narrow": "int8"}
+    flags = ["--budget", 6400 + 6400, *(["--sample", sample] if sampled else [])]
+    model = converted(saved(tmp_path, state), *flags, config='tables.named.format = "int8x"')
+    assert formats_of(model) == {"plain": "fp8", "named": "int8x"}
 
 
 def test_convert_suggests_them_only_where_they_would_pay(tmp_path):

@@ -20,6 +20,8 @@ from cpu_tbe_quant.terminal import progress, size_text
 
 SAMPLE_ROWS = 20_000
 _MAX_FRONTIER = 20_000  # partial plans kept; up to this many, the search is exact
+# Those without a header are slower in cache, and on some CPUs everywhere, so they must be asked for by name.
+_FORMATS = [name for name, format in BY_NAME.items() if not format.block]
 
 Formats = dict[str, str]  # by table
 Costs = dict[str, dict[str, float]]  # by table, then by format: the mean squared error that it adds
@@ -43,34 +45,20 @@ def fit_budget(original: Original, size: str, method: str, sample: Sample | None
     def nbytes(plan: Formats) -> int:
         return sum(sizes[name][format] for name, format in plan.items())
 
-    singles = {format: {name: tables[name].config.format or format for name in tables} for format in BY_NAME}
-    while True:
-        sizes = {name: {format: sizes[name][format] for format in costs[name]} for name in tables}
-        _check_reachable(sizes, budget, ", leaving out those that would ruin a table or cannot hold its values")
-        plans = {"mixed": cheapest_within(sizes, costs, budget)}
-        plans |= {f: x for f, x in singles.items() if all(x[name] in costs[name] for name in x) and nbytes(x) <= budget}
-        # Tables' drifts add up only roughly, so each plan is measured whole before one is preferred.
-        errors = {key: math.sqrt(error_of(chosen(plan))) for key, plan in plans.items()}
-        best = plans[min(errors, key=errors.__getitem__)]
-        # A sample's rows may suit a format that refuses others.
-        if not (refused := [name for name, x in chosen(best).items() if sample and not _holds(tables[name], x)]):
-            break
-        for name in refused:
-            del costs[name][best[name]]
+    singles = {format: {name: tables[name].config.format or format for name in tables} for format in _FORMATS}
+    sizes = {name: {format: sizes[name][format] for format in costs[name]} for name in tables}
+    _check_reachable(sizes, budget, ", leaving out those that would ruin a table or cannot hold its values")
+    plans = {"mixed": cheapest_within(sizes, costs, budget)}
+    plans |= {f: x for f, x in singles.items() if all(x[name] in costs[name] for name in x) and nbytes(x) <= budget}
+    # Tables' drifts add up only roughly, so each plan is measured whole before one is preferred.
+    errors = {key: math.sqrt(error_of(chosen(plan))) for key, plan in plans.items()}
+    best = plans[min(errors, key=errors.__getitem__)]
     measure = "weight error" if not sample else "score drift" if original.definition.head else "embedding drift"
     note = f"the tables take {size_text(nbytes(best))} of {size_text(budget)}; RMS {measure} {min(errors.values()):.2e}"
     note += f" on {sample.size:,} rows" if sample else ""
     if single := min((format for format in singles if format in errors), key=errors.__getitem__, default=None):
         note += f", against {errors[single]:.2e} for the best single format that fits, {single}"
     return chosen(best), note
-
-
-def _holds(table: OriginalTable, codec: RowCodec) -> bool:
-    """Only the formats without headers refuse rows of ordinary size, so only they are worth a pass over the table."""
-    try:
-        return bool(not codec.format.block or table.config.format or table.measured(codec))
-    except BadValue:
-        return False
 
 
 def _costs(table: OriginalTable, codecs: Mapping[str, RowCodec], error_of: ErrorOf) -> Iterator[tuple[str, float]]:
@@ -85,8 +73,7 @@ def _costs(table: OriginalTable, codecs: Mapping[str, RowCodec], error_of: Error
 
 
 def _candidates(table: OriginalTable) -> list[str]:
-    suited = [name for name, format in BY_NAME.items() if format.suits(table.dim)]
-    return [table.config.format] if table.config.format else suited
+    return [table.config.format] if table.config.format else _FORMATS
 
 
 def _check_reachable(sizes: Mapping[str, Mapping[str, int]], budget: int, why: str = "") -> None:
