@@ -2,9 +2,11 @@
 
 import http.client
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from cpu_tbe.bench.lab import Lab
 from cpu_tbe.bench.options import Run, Zoo
 from cpu_tbe.bench.report import Report, Row
 from cpu_tbe.bench.serve_load import HOST, free_port, json_request
-from cpu_tbe.bench.timing import Contender, race, require_close, seconds_of
+from cpu_tbe.bench.timing import Contender, race, require_close
 from cpu_tbe.system.arrays import Array
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def interfaces(run: Run, zoo: Zoo) -> Report:
 
     notes = [
         "Each figure is a time over `Model.predict`'s, for one caller. JSON and gRPC requests are encoded beforehand.",
-        "A file is Parquet, in which neighbouring rows repeat their user. Its time is less that of a one-request file.",
+        "A file is Parquet, in which neighbouring rows repeat their user. Loading the model is not timed.",
         "Two callers: the time for a call when two threads call `Model.predict`, each for other users. 0.5 is ideal.",
     ]
     report = Report(f"Interfaces: int8 tables, {zoo.layers} layers, {run.threads} thread(s)", notes, plotted="JSON")
@@ -82,18 +84,20 @@ def _measure(imported: "Imported", lab: Lab, run: Run) -> Iterator[Row]:
         alone = timings.pop("library").p50
         row = {"case": f"{name}, {request}", "Model.predict us": alone * 1e6}
         count = max(2, min(int(2 * run.seconds / alone), _MOST_ROWS // batch))
-        row["file"] = _file_seconds(imported, lab, batch, users, count) / alone
+        row["file"] = _file_seconds(imported, lab.folder / request, batch, users, count) / alone
         yield row | {interface: timing.p50 / alone for interface, timing in timings.items()}
 
 
-def _file_seconds(imported: "Imported", lab: Lab, batch: int, users: int, count: int) -> float:
-    """For each of `count` requests, without what it takes to load the model."""
-    (columns,), seconds = imported.arguments(_MOST_ROWS, *imported.draw(batch * count, users * count)), []
-    table = pa.table({name: pa.array(x if x.ndim == 1 else list(x)) for name, x in columns.items()})
-    options = JobOptions(imported.snapshot, str(lab.folder / "rows.parquet"), str(lab.folder / "scores.parquet"))
-    for rows in (batch, batch, batch * count):  # the first run compiles
-        pq.write_table(table[:rows], options.input)
-        seconds.append(seconds_of(lambda: Job(options).run(partial(run_locally, threads=1))))
+def _file_seconds(imported: "Imported", folder: Path, batch: int, users: int, count: int) -> float:
+    """For each of `count` requests. The clock starts after a small first file, for which the model is made ready."""
+    (folder / "rows").mkdir(parents=True)
+    for number, size in enumerate((2, count)):
+        (columns,) = imported.arguments(_MOST_ROWS, *imported.draw(batch * size, users * size))
+        table = pa.table({name: x if x.ndim == 1 else list(x) for name, x in columns.items()})
+        pq.write_table(table, folder / f"rows/{number}.parquet")
+    job, times = Job(JobOptions(imported.snapshot, str(folder / "rows"), str(folder / "scores.parquet"))), {}
+    job.run(partial(run_locally, threads=1), lambda _, rows: times.update({rows: time.perf_counter()}))
+    seconds, found = time.perf_counter() - times[2 * batch], pq.read_table(folder / "scores.parquet")[0][-batch:]
     expected = imported.model.predict({name: x[-batch:] for name, x in columns.items()})
-    require_close("the file", np.asarray(pq.read_table(options.output)[0])[-batch:], expected, _TOLERANCE)
-    return (seconds[2] - seconds[1]) / (count - 1)
+    require_close("the file", np.asarray(found), expected, _TOLERANCE)
+    return float(seconds / count)

@@ -52,12 +52,13 @@ class ShardActor:
                 self._shard = ShardUnavailable(f"shard {number} cannot load on its node: {error}")
                 time.sleep(_RELOAD_SECONDS)
 
-    def call(self, method: str, arguments: bytes) -> bytes:
+    def call(self, message: bytes) -> bytes:
         """Bytes both ways, which Ray passes on without its own, slower, serializer."""
         answer = shard = self._shard
         if isinstance(shard, Shard):
             try:
-                answer = getattr(shard, method)(*pickle.loads(arguments))
+                method, arguments = pickle.loads(message)
+                answer = getattr(shard, method)(*arguments)
             except (Error, OSError) as error:
                 answer = error if isinstance(error, Error) else SnapshotError(str(error))
         return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
@@ -88,6 +89,7 @@ class RayShards(Shards):
                 namespace=_NAMESPACE,
                 memory=manifest.files[shard_file(number)].bytes,
                 scheduling_strategy="SPREAD",
+                enable_task_events=False,  # a record of each call, for Ray's dashboard
             ).remote(folder.absolute(), manifest, number)
             for number, name in enumerate(names)
         ]
@@ -133,13 +135,13 @@ class RayShards(Shards):
 
         seconds, replies, answers = CALL_SECONDS, {}, dict[int, Answer | Error]()
         for shard, arguments in calls.items():
-            message = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+            message = pickle.dumps((method.__name__, arguments), pickle.HIGHEST_PROTOCOL)
             verified = arguments[1].bytes if method is Shard.original_rows else 0  # it reads all of its file
             seconds += (len(message) + verified) / _SLOWEST_BYTES_PER_SECOND
             if method is Shard.search:
                 seconds += arguments[1].rows * arguments[1].queries.size / _FEWEST_PRODUCTS_PER_SECOND
             try:
-                replies[shard] = self._actors[shard].call.remote(method.__name__, message)
+                replies[shard] = self._actors[shard].call.remote(message)
             except Exception as error:  # as when Ray's object store is full; a write must not raise
                 answers[shard] = ShardSilent(f"shard {shard} cannot be called: {type(error).__name__}")
         deadline = time.monotonic() + seconds
