@@ -196,10 +196,13 @@ def _copy_inputs(job: _Job, runs: int, with_context: bool) -> None:
                 continue
             first, rows, record, step = _share(job, job.inputs, at, run, with_context)
             to, bag = record + operand_value(job.frames[run], job.inputs[at, AT]), _bag(job, at, first)
+            if column >= 0:
+                width = FLOAT * job.dense.shape[1] if step else 0
+                source = address(job.dense) + first * width + FLOAT * column
+                for row in range(rows):
+                    copy_bytes(to + row * step, source + row * width, FLOAT)
+                continue
             for row in range(rows):
-                if column >= 0:
-                    copy_bytes(to + row * step, address(job.dense[first + row if step else 0]) + FLOAT * column, FLOAT)
-                    continue
                 start, stop = job.offsets[bag + row], job.offsets[bag + row + 1]
                 if element == 8:
                     copy_bytes(to + row * step, address(job.ids) + 8 * start, 8 * (stop - start))
@@ -272,7 +275,7 @@ def _list_fetches(
                             address(weights) + FLOAT * count, address(job.weights) + FLOAT * start, FLOAT * total
                         )
                     for row in range(rows):
-                        ends[bags + row + 1] = count + job.offsets[given + row + 1] - start
+                        ends[np.uint64(bags + row + 1)] = count + job.offsets[np.uint64(given + row + 1)] - start
                     bags, count = bags + rows, count + total
                     continue
                 start, next_bag = (source + outer * apart, 8 * bag) if by_row else (source + 8 * outer * bag, apart)

@@ -143,7 +143,7 @@ class _Builder:
         """Room in a record, and how far into it that is."""
         strides, size = dense_strides(value.shape, value.dtype.itemsize)
         start = self.ends[in_context]
-        self.ends[in_context] = start + (size + 7) // 8 * 8
+        self.ends[in_context] = start + (size + FLOAT - 1) // FLOAT * FLOAT
         return Place(None, slot(runtime.CONTEXT if in_context else runtime.RECORD) + start, strides), start
 
     def plan_fetch(self, value: Value) -> None:

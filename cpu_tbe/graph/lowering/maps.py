@@ -1,6 +1,7 @@
 """Maps and copies: which axis goes across the vectors, and how each operand is then read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cpu_tbe.codegen.target import current_target
 from cpu_tbe.graph import runtime
@@ -8,10 +9,10 @@ from cpu_tbe.graph.costs import picoseconds
 from cpu_tbe.graph.ir.arithmetic import Check, Expression, Map, fold
 from cpu_tbe.graph.ir.sizes import Size
 from cpu_tbe.graph.ir.values import DType, Value
-from cpu_tbe.graph.kernels.base import FLOAT, LANES
+from cpu_tbe.graph.kernels.base import FLOAT, LANES, LINE, GraphKernel
 from cpu_tbe.graph.kernels.elementwise import CHECK, Access, Elementwise, Lanes, Operand
 from cpu_tbe.graph.kernels.transpose import Transpose
-from cpu_tbe.graph.lowering.places import Argument, Axis, Place, Split, axes_of, fewest, loop_values, slot
+from cpu_tbe.graph.lowering.places import Argument, Axis, Call, Place, Split, axes_of, fewest, loop_values, slot
 from cpu_tbe.graph.lowering.routine import Routine, lowers
 
 _FEWEST_IN_A_VECTOR = 3
@@ -99,13 +100,36 @@ def lower_map(r: Routine, value: Value) -> Place:
     return places[-1]
 
 
+def _continues(
+    r: Routine, kernel: GraphKernel, values: Mapping[str, Argument], counted: str, strides: Mapping[str, Size]
+) -> bool:
+    """Lengthens the last step instead, if this one starts where that stops, as with features that lie side by side."""
+    last, names = r.steps[-1] if r.steps else None, kernel.arguments()
+    if not isinstance(last, Call) or last.kernel != kernel:
+        return False
+    before: dict[str, Any] = dict(zip(names, last.arguments, strict=True))
+    for name in set(names) - {counted}:
+        theirs: Any = before[name]
+        ours: Any = values[name]
+        if isinstance(ours, Place):
+            theirs, ours = (theirs.buffer, theirs.offset + before[counted] * strides[name]), (ours.buffer, ours.offset)
+        if theirs != ours:
+            return False
+    last.arguments[names.index(counted)] = before[counted] + values[counted]
+    return True
+
+
 def transpose(r: Routine, source: Place, out: Place, axes: list[Axis], rows: Axis, band: Size) -> bool:
     """Unless no axis lies side by side in the source. Whole bands of 16 rows are written."""
     columns = next((axis for axis in axes if axis.strides[0] == FLOAT and axis.usual > 1), None)
+    if not axes and out.lane:
+        columns = Axis(1, (FLOAT, LINE))
     if columns:
         others = [axis for axis in axes if axis is not columns]
         values = {"rows": rows.size, "columns": columns.size, "row": rows.strides[0], "column": columns.strides[1]}
-        r.call(Transpose(len(others)), {**values, "band": band, **loop_values(others, {"x": source, "out": out})})
+        arguments = {**values, "band": band, **loop_values(others, {"x": source, "out": out})}
+        if others or not _continues(r, Transpose(0), arguments, "columns", {"x": FLOAT, "out": columns.strides[1]}):
+            r.call(Transpose(len(others)), arguments)
     return bool(columns)
 
 
