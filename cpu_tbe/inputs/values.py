@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from cpu_tbe.codegen.intrinsics import address, bits_double, float_bits, float_bits_64, load_int64
 from cpu_tbe.codegen.jit import native
@@ -39,8 +38,6 @@ class Rule(NamedTuple):
     first_row: int
 
 
-_RULE_COLUMNS = len(Rule._fields)
-
 # Why a value is refused.
 (
     OK,
@@ -67,7 +64,8 @@ _SIGN_BIT = _U64(1 << 63)
 
 @native(inline=True, borrows=True)
 def rule_at(rules: Ints, feature: int) -> Rule:
-    return Rule(*to_fixed_tuple(rules[feature], _RULE_COLUMNS))
+    r = rules[feature]  # spelled out, as Numba's `to_fixed_tuple` takes 150 ns
+    return Rule(r[0], r[1], r[2], r[3], r[4], r[5], r[6], r[7], r[8], r[9], r[10], r[11], r[12], r[13])
 
 
 @native(inline=True)
