@@ -1,6 +1,6 @@
 """The native scan behind a search: score blocks of rows, and keep each query's best.
 
-Where many rows count, a block is stretches of consecutive ones. Elsewhere they are listed, and no other is read.
+Where many rows count, a block is several runs of consecutive ones. Elsewhere they are listed, and no other is read.
 """
 
 import math
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from cpu_tbe.codegen.intrinsics import address, call, fetch_add, load_int64, load_uint8, operation
+from cpu_tbe.codegen.intrinsics import address, call, fetch_add, load_int64, operation
 from cpu_tbe.codegen.jit import native, readonly, writable
 from cpu_tbe.codegen.parallel import on_threads
 from cpu_tbe.kernels.hash_map import is_set, lowest_bit
-from cpu_tbe.kernels.screening import STREAMS, STRETCH, round_queries
+from cpu_tbe.kernels.screening import STREAMS, round_queries
 from cpu_tbe.kernels.similarity import BLOCK, MOST_ROWS_AHEAD, lay_out
 from cpu_tbe.kernels.threads import Threaded
 from cpu_tbe.kernels.top_k import NO_ENTRY, entry_of, is_better, keep_best, score_of, write_best
@@ -24,8 +24,9 @@ _FOR_ONE, _FOR_SEVERAL, _SCREENING, _LISTED_SCREENING, _LANES, _QUERIES_AT_ONCE,
 CHUNK = 32 * BLOCK  # rows that a worker claims at a time
 _WORDS = BLOCK // 64  # of a bit for each row of a block
 _QUERIES_IN_CACHE = 48  # a multiple of any `queries_at_once`
-_SCREENED_AT_BEST = 6  # with more hits than one in so many, scoring the whole block for several queries is quicker
-_LISTED_AT_BEST = 3  # where more rows count than one in so many, reading them all is quicker
+_SCREENED_AT_BEST = 6  # with more hits than one in so many, scoring the whole block for four queries or more is quicker
+_REST = 3  # blocks that go unscreened after one for which screening did not pay
+_LISTING_BYTES = 224  # reading a listed row takes as long as streaming its bytes and so many more
 
 count_bits = operation(numba.int64(numba.int64), lambda e, x: e.ir.ctpop(x))
 
@@ -59,6 +60,7 @@ class _Work(NamedTuple):
     scores: Floats
     hits: Ints
     decoded: Floats
+    resting: Ints  # how many more blocks go unscreened
     picks: Ints  # one query's hits, by their places in the block; their rows; their addresses; and their own hits
 
 
@@ -70,8 +72,7 @@ class _Block(NamedTuple):
 
 @native(inline=True)
 def _streamed_row(block: _Block, at: int) -> int:
-    turn, within = at // STRETCH, at % STRETCH
-    return block.first + turn % STREAMS * block.apart + turn // STREAMS * STRETCH + within
+    return block.first + at % STREAMS * block.apart + at // STREAMS
 
 
 @native(inline=True, borrows=True)
@@ -98,17 +99,16 @@ def _list_addresses(job: _Job, rows: Ints, addresses: Ints) -> None:
 def _count_hits(job: _Job, work: _Work, block: _Block, queries: int) -> int:
     """Drops those of rows that do not count, or are past the last."""
     found = 0
-    for word in range(_WORDS):
-        mask, left = -1, block.listed - 64 * word
-        if block.listed and left < 64:
-            mask = (1 << max(left, 0)) - 1
-        elif job.held and not block.listed:
-            mask = 0
-            for at in range(0, 64, 8):
-                mask |= load_uint8(job.held + (_streamed_row(block, 64 * word + at) >> 3)) << at
-        for query in range(queries):
-            work.hits[query, word] &= mask
-            found += count_bits(work.hits[query, word])
+    for query in range(queries):
+        for word in range(_WORDS):
+            bits, left = work.hits[query, word], block.listed - 64 * word
+            if block.listed and left < 64:
+                bits &= (1 << max(left, 0)) - 1
+            unchecked = bits if job.held and not block.listed else 0
+            while unchecked:
+                at, unchecked = lowest_bit(unchecked), unchecked & unchecked - 1
+                bits ^= int(not is_set(job.held, _streamed_row(block, 64 * word + at))) << at
+            work.hits[query, word], found = bits, found + count_bits(bits)
     return found
 
 
@@ -161,16 +161,18 @@ def _scan_block(job: _Job, work: _Work, block: _Block) -> bool:
     for start in range(0, len(work.counts), _QUERIES_IN_CACHE):
         together, found = min(_QUERIES_IN_CACHE, len(work.counts) - start), 0
         floors, hits = address(work.floors[start:]), address(work.hits)
-        screened = screening != 0 and work.worst[start] != NO_ENTRY
+        screened = screening != 0 and work.worst[start] != NO_ENTRY and work.resting[0] <= 0
+        work.resting[0] -= 1
         if screened:
             call(screening, (*rows, address(job.rounded[start]), together, floors, hits))
             found = _count_hits(job, work, block, together)
-            screened = together == 1 or found * _SCREENED_AT_BEST <= together * count
+            work.resting[0] = 0 if found * _SCREENED_AT_BEST <= max(together, 4) * count else _REST
+            screened = together == 1 or not work.resting[0]
         if not screened:
-            for at in range(0, 0 if block.listed else len(work.addresses), STRETCH):
-                stretch = job.data + _streamed_row(block, at) * job.row_bytes
-                for within in range(STRETCH):
-                    work.addresses[np.uint64(at + within)] = stretch + within * job.row_bytes
+            for at in range(0, 0 if block.listed else len(work.addresses), STREAMS):
+                row = job.data + _streamed_row(block, at) * job.row_bytes
+                for stream in range(STREAMS):
+                    work.addresses[np.uint64(at + stream)] = row + stream * block.apart * job.row_bytes
             queries = address(job.queries[start]), min(_QUERIES_IN_CACHE, len(job.queries) - start)
             results = floors, address(work.scores), hits, address(work.decoded) + CACHE_LINE - 1 & -CACHE_LINE
             kernel = job.kernels[_FOR_ONE if len(job.queries) == 1 else _FOR_SEVERAL]
@@ -187,7 +189,7 @@ def _many_count(job: _Job, first: int, stop: int) -> bool:
     count = 0 if job.held else stop - first
     for word in range(first >> 6, stop >> 6 if job.held else 0):
         count += count_bits(load_int64(job.held + 8 * word))
-    return count * _LISTED_AT_BEST > stop - first
+    return count * (job.row_bytes + _LISTING_BYTES) > (stop - first) * job.row_bytes
 
 
 @native(borrows=True)
@@ -244,6 +246,7 @@ def _work(job: _Job) -> int:
         np.empty((together, BLOCK), np.float32),
         np.empty((together, _WORDS), np.int64),
         np.empty((job.queries.shape[1] + CACHE_LINE) * job.kernels[_LANES], np.float32),
+        np.zeros(1, np.int64),
         np.empty((4, 2 * BLOCK), np.int64),
     )
     return 0 if _claim_chunks(job, work) else 1

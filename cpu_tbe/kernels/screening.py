@@ -28,11 +28,10 @@ from cpu_tbe.kernels.similarity import (
     sum_of,
     widened,
 )
-from cpu_tbe.system.arrays import CACHE_LINE, Floats, Ints
+from cpu_tbe.system.arrays import CACHE_LINE, Array, Floats, Ints
 
 _STEP, _CENTER, _SLACK, _SUM = range(4)  # the floats after a query's bytes
-# Rows that are not listed are read from several streams, a stretch of each in turn: memory gives those faster than one.
-STREAMS, STRETCH = 4, 8
+STREAMS = 4  # rows that are not listed come from each of these in turn, as memory gives several faster than one
 
 
 def can_screen(format: Format, dim: int, target: Target) -> bool:
@@ -65,21 +64,15 @@ def round_queries(queries: Floats, columns: Ints, bits: int) -> Floats:
 
 def _streamed_group(e: Emitter, size: int, start: Value, apart: Value, first: Value) -> list[Value]:
     """The addresses of a vector's worth of rows, in a block whose streams are so many rows `apart`."""
-
-    def row(at: Value) -> Value:
-        turn, within = e.ir.udiv(at, I64(STRETCH)), e.ir.urem(at, I64(STRETCH))
-        along = e.offset(within, e.ir.udiv(turn, I64(STREAMS)), STRETCH)
-        return e.offset(along, e.ir.urem(turn, I64(STREAMS)), apart)
-
-    group = e.offset(start, row(first), size)
-    return [e.offset(group, row(I64(at)), size) for at in range(e.target.lanes)]
+    group = e.offset(start, e.ir.udiv(first, I64(STREAMS)), size)
+    return [e.offset(group, e.offset(I64(at // STREAMS), apart, at % STREAMS), size) for at in range(e.target.lanes)]
 
 
-def _distances(e: Emitter, left: Value, right: Value) -> Value:
+def _add_distances(e: Emitter, left: Value, right: Value) -> Value:
     """In each even 32-bit lane, the sum of the distances between eight pairs of bytes. Odd lanes are 0."""
     if (lanes := lanes_of(left)) > 8:
         halves = range(lanes // 2), range(lanes // 2, lanes)
-        low, high = (_distances(e, e.take(left, half), e.take(right, half)) for half in halves)
+        low, high = (_add_distances(e, e.take(left, half), e.take(right, half)) for half in halves)
         return e.shuffle(low, high, range(lanes))
     pair = [e.ir.bitcast(words, ir.VectorType(I8, 32)) for words in (left, right)]
     return e.ir.bitcast(e.call("llvm.x86.avx2.psad.bw", ir.VectorType(I64, 4), pair), left.type)
@@ -168,34 +161,32 @@ class Screening:
     def _sums(self, e: Emitter, starts: Sequence[Value], query: Value, zeros: Value, prefetch: bool) -> list[Value]:
         """The rows' products with a query, and with the address of their `zeros`, their distances from those.
 
-        It prefetches as it goes, and reads in order: anything else is slower from memory.
+        It prefetches as it goes, and reads each stream in order: anything else is slower from memory.
         """
-        b, lanes, size = e.ir, e.target.lanes, self.format.row_bytes(self.dim)
-        words, used = ir.VectorType(I32, lanes), columns_of(self.format, self.dim, 4 * lanes) >= 0
-        ahead = e.target.bytes_ahead // 2 // STREAMS
-
-        def along(row: int) -> list[Value]:
-            for line in range(-(row % STRETCH * size) % CACHE_LINE, min(size, ahead) if prefetch else 0, CACHE_LINE):
-                e.prefetch(e.offset(starts[row], ahead + line))
-            products, distances = e.variable(words(None)), e.variable(words(None))
-            zero = zeros and e.splat(e.load(e.offset(zeros, row, 4), I32), lanes)
+        b, lanes, folded = e.ir, e.target.lanes, []
+        used = columns_of(self.format, self.dim, 4 * lanes) >= 0
+        for first in range(0, lanes, STREAMS):
+            rows = range(first, first + STREAMS)
+            sums = [{row: e.variable(ir.VectorType(I32, lanes)(None)) for row in rows} for _ in range(1 + bool(zeros))]
             for vector, unit, units, known in along_a_row(e, self.format, self.dim, 4 * lanes):
-                for plane, codes in enumerate(self._codes(e, e.offset(starts[row], unit), units)):
-                    weights = e.load(e.offset(query, e.offset(vector, plane), 4 * lanes), I32, lanes)
-                    b.store(add_byte_products(e, b.load(products), [codes], [weights]), products)
-                    if zeros:
-                        kept = np.full(4 * lanes, True) if known is None else used[known + plane]
-                        mask = words((kept * np.int8(-1)).view(np.int32).tolist())
-                        stretched = b.shl(codes, constant_like(codes, 8 - self.format.bits))
-                        more = _distances(e, b.and_(stretched, mask), b.and_(zero, mask))
-                        b.store(b.add(b.load(distances), more), distances)
-            total = e.opaque(b.load(products), in_order=True) if prefetch else b.load(products)
-            return [total, b.load(distances)] if zeros else [total]
+                for row in rows:
+                    if prefetch and (known is None or known // self.format.per_unit * 4 * lanes % CACHE_LINE == 0):
+                        e.prefetch(e.offset(e.offset(starts[row], unit), e.target.bytes_ahead // 2 // STREAMS))
+                    for plane, codes in enumerate(self._codes(e, e.offset(starts[row], unit), units)):
+                        weights = e.load(e.offset(query, e.offset(vector, plane), 4 * lanes), I32, lanes)
+                        total = add_byte_products(e, b.load(sums[0][row]), [codes], [weights])
+                        b.store(e.opaque(total, in_order=True) if prefetch and row == rows[-1] else total, sums[0][row])
+                        if zeros:
+                            counted = np.full(4 * lanes, True) if known is None else used[known + plane]
+                            more = self._distances(e, codes, e.load(e.offset(zeros, row, 4), I32), counted)
+                            b.store(b.add(b.load(sums[1][row]), more), sums[1][row])
+            folded.append([fold(e, [*map(b.load, slots.values())], b.add) for slots in sums])
+        return [fold(e, parts, b.add, STREAMS) for parts in zip(*folded, strict=True)]
 
-        def of_four(first: int) -> list[Value]:
-            return [fold(e, sums, b.add) for sums in zip(*map(along, range(first, first + 4)), strict=True)]
-
-        return [fold(e, sums, b.add, 4) for sums in zip(*map(of_four, range(0, lanes, 4)), strict=True)]
+    def _distances(self, e: Emitter, codes: Value, zero: Value, counted: Array) -> Value:
+        mask = codes.type((counted * np.int8(-1)).view(np.int32).tolist())
+        stretched = e.ir.shl(codes, constant_like(codes, 8 - self.format.bits))
+        return _add_distances(e, e.ir.and_(stretched, mask), e.ir.and_(e.splat(zero, e.target.lanes), mask))
 
     def _codes(self, e: Emitter, at: Value, units: int) -> Iterator[Value]:
         b, lanes, bits = e.ir, e.target.lanes, self.format.bits

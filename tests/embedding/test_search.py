@@ -261,7 +261,7 @@ def test_a_deletion_of_a_misspelled_key_is_refused():
 
 @pytest.mark.parametrize("metric", ["dot", "cosine"])
 @pytest.mark.parametrize("format", ["int8", "fp16"])
-@pytest.mark.parametrize("share", [0, 0.01, 0.3, 0.97, "by stretches"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.1, 0.97, "by stretches"])
 def test_a_bitmap_gives_the_best_of_the_rows_that_it_holds(format, metric, share):
     rng, rows = np.random.default_rng(2), 40_037
     table = Table.from_float("t", rng.standard_normal((rows, 21)), format)
