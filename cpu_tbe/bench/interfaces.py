@@ -67,9 +67,10 @@ def _measure(imported: "Imported", lab: Lab, run: Run) -> Iterator[Row]:
         return json.load(connection.getresponse())["outputs"]
 
     def as_tensors(users: int, columns: dict[str, Array]) -> list[bytes]:
-        (used,) = imported.arguments(_MOST_ROWS, columns)
+        candidates, context, *_ = *imported.arguments(users, columns), {}
+        used = candidates | {key: columns[key][:1] for key in context}
         tensors = {key: x.astype(np.int32) if x.dtype.kind == "i" else x for key, x in used.items()}
-        return [serve_grpc.request(name, tensors, raw=True)]
+        return [serve_grpc.request(name, tensors, raw=True, context=",".join(context))]
 
     for request, (batch, users) in imported.requests().items():
         library = Contender(model.predict, partial(imported.arguments, users))

@@ -21,14 +21,15 @@ _INFER = "/inference.GRPCInferenceService/ModelInfer"
 _OPTIONS = [("grpc.enable_http_proxy", 0)]
 
 
-def request(model: str, arrays: Mapping[str, Array], raw: bool) -> bytes:
+def request(model: str, arrays: Mapping[str, Array], raw: bool, **parameters: str) -> bytes:
     inputs = []
     for name, array in arrays.items():
         datatype, field = ("FP32", "fp32_contents") if array.dtype.kind == "f" else ("INT32", "int_contents")
         contents = [] if raw else [encode("Contents", **{field: array.ravel().tolist()})]
         inputs.append(encode("InputTensor", name=name, datatype=datatype, shape=array.shape, contents=contents))
     values = [array.tobytes() for array in arrays.values()] if raw else []
-    said = [encode("Parameter", key="inputs_are", value={"string_param": "transformed"})]
+    parameters["inputs_are"] = "transformed"
+    said = [encode("Parameter", key=key, value={"string_param": text}) for key, text in parameters.items()]
     return encode("InferRequest", name=model, parameters=said, inputs=inputs, raw_input_contents=values)
 
 
