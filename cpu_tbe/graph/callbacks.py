@@ -45,8 +45,11 @@ def _fetch(job: Job, *words: int) -> int:
     segments, count, ids, id_count, offsets, ends, weights, weight_count, out, size = words
     try:
         arrays = _array(ids, [id_count], np.int64), _array(offsets, [ends], np.int64)
-        factors, rows = _array(weights, [weight_count], np.float32), _array(out, [1, size // 4], np.float32)
-        job.plan.run(_array(segments, [count, 4], np.int64), BAGS_PER_SEGMENT, *arrays, factors, rows)
+        call = _array(segments, [count, 4], np.int64), BAGS_PER_SEGMENT, *arrays
+        if out:
+            job.plan.run(*call, _array(weights, [weight_count], np.float32), _array(out, [1, size // 4], np.float32))
+        else:  # it has been made already
+            job.plan.tuner.notice(*call, size)
     except BaseException as error:
         job.error = error
     return job.error is not None

@@ -142,14 +142,14 @@ class Program:
         of_context, of_rows = workers
         most = max(of_context, of_rows)
         run = runtime.run.function if most == 1 else runtime.run
-        in_python = type(tables) is not Plan or not tables.tuner.can_skip_notice()
+        lookups = runtime.IN_PYTHON
+        if type(tables) is Plan:
+            lookups = runtime.NATIVE if tables.tuner.can_skip_notice() else runtime.WATCHED
         while True:
-            job = (
-                Job(tables, code.foreign, weights, 1 if of_rows > 1 else threads) if in_python or code.foreign else None
-            )
+            job = Job(tables, code.foreign, weights, 1 if of_rows > 1 else threads) if lookups or code.foreign else None
             revision, flags, fetching = run(
                 most, of_context, of_rows, code.tables, bound.frame, batch.ids, batch.offsets, batch.weights,
-                batch.dense, out, tables.descriptors, tables.lock.address, sequence, id(job), in_python,
+                batch.dense, out, tables.descriptors, tables.lock.address, sequence, id(job), lookups,
             )  # fmt: skip
             if job and job.error:
                 try:
@@ -158,7 +158,7 @@ class Program:
                     job.error = None  # or this frame would be in a cycle with the traceback
             if revision != runtime.GAVE_UP:
                 break
-            in_python = True  # which names what is wrong
+            lookups = runtime.IN_PYTHON  # which names what is wrong
         if clock := current_clock.get():
             clock.move(fetching * 1e-9, LOOKUP)
         outputs = {}

@@ -58,6 +58,7 @@ STAGE, TBE_FEATURE, INPUT, IDS, BAG, SKIPS, IS_POOLED = range(4, 11)
 _FIRST_ROW, _ROW_COUNT, _RECORDS = range(3)  # of a run
 _NEXT_ROW, _FAILURE, _FETCHING = range(3)  # of a request's progress; the last is in nanoseconds
 
+NATIVE, WATCHED, IN_PYTHON = range(3)  # how lookups are made; the second are native, and then shown to the tuner
 HAS_FAULTS, NOT_FINITE = 1, 2  # flags
 GAVE_UP = TORN - 1  # in place of a revision: a lookup was refused, or Python failed
 MOST_LONE_ROWS = 3  # more than these cost less as a block, spare lanes and all
@@ -86,7 +87,7 @@ class _Request(NamedTuple):
     counters: int  # of the sequence lock
     sequence: int
     python_job: int
-    in_python: bool  # whether Python fetches the rows
+    lookups: int
     progress: Ints  # that threads share
 
 
@@ -292,46 +293,45 @@ def _list_fetches(
 
 
 @native()
-def _fetch_in_python(job: _Job, plan: Ints, segments: Ints, ids: Ints, ends: Ints, weights: Floats) -> bool:
-    """For tables on SSD or in shards, and for a call that is to be observed. Those fill an array of their own."""
-    compact, size = segments.copy(), 0
+def _fetch_in_python(
+    job: _Job, plan: Ints, segments: Ints, ids: Ints, ends: Ints, weights: Floats, fills: bool
+) -> bool:
+    """Tables on SSD or in shards fill an array of their own. Otherwise, the tuner is only told of the call."""
+    places, size = np.empty((len(segments), 2), np.int64), 0
     for at in range(len(segments)):
-        compact[at, OUT_AT], compact[at, OUT_STRIDE] = size, plan[segments[at, FEATURE], OUT_BYTES]
-        size += segments[at, BAGS] * compact[at, OUT_STRIDE]
-    rows = np.empty(size, np.uint8)
-    arrays = address(compact), len(compact), address(ids), len(ids), address(ends), len(ends)
-    if call(
-        job.settings[FETCH_CALLBACK], (job.frames[0, JOB], *arrays, address(weights), len(weights), address(rows), size)
-    ):
+        places[at, 0], places[at, 1] = segments[at, OUT_AT], segments[at, OUT_STRIDE]
+        segments[at, OUT_AT], segments[at, OUT_STRIDE] = size, plan[segments[at, FEATURE], OUT_BYTES]
+        size += segments[at, BAGS] * segments[at, OUT_STRIDE]
+    rows = np.empty(size * fills, np.uint8)
+    arrays = address(segments), len(segments), address(ids), len(ids), address(ends), len(ends)
+    arguments = job.frames[0, JOB], *arrays, address(weights), len(weights), address(rows) * fills, size
+    if call(job.settings[FETCH_CALLBACK], arguments):
         return False
-    for at in range(len(segments)):
-        width = compact[at, OUT_STRIDE]
+    for at in range(len(segments) * fills):
+        width = segments[at, OUT_STRIDE]
         for bag in range(segments[at, BAGS]):
-            to = segments[at, OUT_AT] + bag * segments[at, OUT_STRIDE]
-            copy_bytes(to, address(rows) + compact[at, OUT_AT] + bag * width, width)
+            copy_bytes(places[at, 0] + bag * places[at, 1], address(rows) + segments[at, OUT_AT] + bag * width, width)
     return len(rows) >= 0  # the mention keeps it alive
 
 
 @native()
-def _fetch(job: _Job, plan: Ints, stage: int, runs: int, with_context: bool, workers: int, in_python: bool) -> bool:
+def _fetch(job: _Job, plan: Ints, stage: int, runs: int, with_context: bool, workers: int, lookups: int) -> bool:
     segment_count, bags, count = _count_fetches(job, stage, runs, with_context)
     if not bags:
         return True
-    segments, ids, ends = (
-        np.empty((segment_count, 4), np.int64),
-        np.empty(count, np.int64),
-        np.empty(bags + 1, np.int64),
-    )
+    segments = np.empty((segment_count, 4), np.int64)
+    ids, ends = np.empty(count, np.int64), np.empty(bags + 1, np.int64)
     weights, ends[0] = np.ones(count if len(job.weights) else 0, np.float32), 0
     _list_fetches(job, plan, stage, runs, with_context, segments, ids, ends, weights)
-    if in_python:
-        return _fetch_in_python(job, plan, segments, ids, ends, weights)
-    base = job.frames[0, CONTEXT]
-    for at in range(segment_count):
-        segments[at, OUT_AT] -= base
-    workers = max(1, min(workers, count * _NANOSECONDS_PER_ID // NANOSECONDS_PER_WORKER))
-    arrays = ids.view(np.uint8), 8, ends.view(np.uint8), 8, weights
-    return not call_pool_bags(job.settings[POOL_BAGS], (workers, plan, segments, BAGS_PER_SEGMENT, *arrays, base, 0))
+    if lookups != IN_PYTHON:
+        base = job.frames[0, CONTEXT]
+        for at in range(segment_count):
+            segments[at, OUT_AT] -= base
+        workers = max(1, min(workers, count * _NANOSECONDS_PER_ID // NANOSECONDS_PER_WORKER))
+        arrays = ids.view(np.uint8), 8, ends.view(np.uint8), 8, weights
+        if call_pool_bags(job.settings[POOL_BAGS], (workers, plan, segments, BAGS_PER_SEGMENT, *arrays, base, 0)):
+            return False
+    return lookups == NATIVE or _fetch_in_python(job, plan, segments, ids, ends, weights, lookups == IN_PYTHON)
 
 
 @native(inline=True, borrows=True)
@@ -436,7 +436,7 @@ def _run_chunk(
         if job.settings[STAGES + 3 * stage + 1] >= 0:
             _run_routines(job, stage, runs, workers)
         start = monotonic_nanoseconds()
-        if not _fetch(job, request.plan, stage, runs, with_context, workers, request.in_python):
+        if not _fetch(job, request.plan, stage, runs, with_context, workers, request.lookups):
             return GAVE_UP
         fetch_add(address(request.progress) + 8 * _FETCHING, monotonic_nanoseconds() - start)
     return min(0, len(records), len(context))  # the mention keeps them alive
@@ -490,7 +490,7 @@ def _run(
     counters: int,
     sequence: int,
     python_job: int,
-    in_python: bool,
+    lookups: int,
 ) -> tuple[int, int, int]:
     """(the revision, TORN or GAVE_UP; flags; the lookups' nanoseconds). `out` takes the outputs, then the faults."""
     code, settings, inputs, fetches = _table(tables, 0), _table(tables, 1)[0], _table(tables, 2), _table(tables, 3)
@@ -502,13 +502,13 @@ def _run(
     frames, runs = np.empty((most, len(initial)), np.int64), np.empty((most, 3), np.int64)
     job = _Job(code, settings, inputs, fetches, ids, offsets, weights, dense, faults, frames, runs)
     progress, apart, share = np.zeros(3, np.int64), 1, rows
-    request = _Request(plan, address(out), counters, sequence, python_job, in_python, progress)
+    request = _Request(plan, address(out), counters, sequence, python_job, lookups, progress)
     _measure(job, lengths)
     revision, block = end_read(counters, sequence), max(1, settings[BLOCK_ROWS])
     count, size, row = _plan_runs(job, initial, lengths, 0, rows, workers)
     if count and revision >= 0 and not faults[rows, 0]:
         context = np.empty(frames[0, CONTEXT_BYTES] + frames[0, SHARED_BYTES] + _SLACK, np.uint8)
-        if workers > 1 and rows >= 2 * workers * block and not in_python:  # the context goes first, with no row
+        if workers > 1 and rows >= 2 * workers * block and lookups != IN_PYTHON:  # the context goes first, with no row
             apart, share, workers = workers, -(-rows // (_SHARES_PER_WORKER * workers * block)) * block, 1
             count, size, row, runs[0, _ROW_COUNT] = 1, 0, 0, 0
         progress[_NEXT_ROW] = row
@@ -529,6 +529,5 @@ run = Threaded(
     *_BATCH,
     writable("uint8"),
     writable("int64", 2),
-    *[numba.int64] * 3,
-    numba.boolean,
+    *[numba.int64] * 4,
 )
