@@ -22,7 +22,7 @@ from cpu_tbe_quant.tables.original_table import why_not_a_table
 from cpu_tbe_quant.tables.packed import TORCHREC_KEY
 
 _TOP = """\
-# How raw columns become this model's inputs. docs/model-config.md explains every key.
+# How raw columns become this model's inputs. docs/reference/model-config.md explains every key.
 
 # To read files that have no header, list all their columns here, in order.
 # columns = ["label", "first_column", "second_column"]

@@ -90,7 +90,7 @@ def _steps(weights: HeadWeights, layers: list[str]) -> list[str]:
 
 def _no_proposal(weights: HeadWeights, layers: list[str], why: str) -> list[str]:
     lines = [_INTRO, f"# None is proposed, because {printable(why)}."]
-    lines += ["# docs/model-config.md shows how to list these layers:"]
+    lines += ["# docs/reference/model-config.md shows how to list these layers:"]
     for layer in layers:
         if is_norm(layer, weights.checkpoint):
             lines.append(f"#   {printable(layer)}: BatchNorm of {weights.checkpoint[f'{layer}.running_mean'].shape[0]}")
