@@ -14,9 +14,8 @@ from cpu_tbe.inputs.columns import Column, RawColumns, as_column, as_list, check
 from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack, why_unpackable
 
 Status = dict[str, Any]
-_ARROW_FROM_VALUES = (
-    32  # in an array, on average; for fewer, Arrow's work on each column outweighs JSON's on each value
-)
+# In an array, on average. For fewer, Arrow's work on each column outweighs JSON's on each value.
+_ARROW_FROM_VALUES = 32
 
 
 class RawRequest:

@@ -78,7 +78,9 @@ class RawColumns:
 
 def checked_column(name: str, column: Any) -> Any:
     """Something with a value for each row. A tensor becomes a NumPy array, and an array of objects a list."""
-    if isinstance(column, list | tuple):
+    if isinstance(column, list | tuple) or (
+        type(column) is np.ndarray and 0 < column.ndim <= 2 and column.dtype.kind != "O"
+    ):
         return column
     if hasattr(column, "detach"):  # a PyTorch tensor
         try:

@@ -260,6 +260,22 @@ def test_an_ssd_table_answers_alike_and_is_counted(server, roots, tmp_path):
         assert [metric(on_disk, f"ssd_{name}_total", model="plain", table="u") for name in ("misses", "hits")] == [2, 2]
 
 
+def test_an_idle_connection_is_closed_and_one_in_use_is_not(roots, tmp_path):
+    shorter = "import runpy, cpu_tbe_server.protocols.http.accepting as a; a._IDLE_SECONDS = 0.3"
+    shorter += "; runpy.run_module('cpu_tbe', run_name='__main__')"
+    request, command = wire(LOOKUP, {"instances": [{"t": 1}]}), (sys.executable, "-c", shorter)
+    with (
+        serving(roots["plain"], "--state-dir", tmp_path, command=command) as server,
+        connect(server) as busy,
+        connect(server) as idle,
+    ):
+        busy.sendall(request + request[:-1])
+        idle.sendall(request)
+        assert read_reply(busy).is_success and read_reply(idle).is_success and idle.recv(1) == b""
+        busy.sendall(request[-1:])
+        assert read_reply(busy).is_success
+
+
 def test_sigterm_lets_a_request_in_progress_finish(roots, tmp_path):
     request = wire(LOOKUP, {"instances": [{"t": 1}]}, "Expect: 100-continue\r\n")
     with serving(roots["plain"], "--state-dir", tmp_path) as server, connect(server) as connection:

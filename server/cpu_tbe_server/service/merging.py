@@ -29,10 +29,13 @@ class Merger:
     def submit(self, query: Query) -> asyncio.Future[tuple[Result, Clock]]:
         """As `Query.run`. The clock has the stages of the whole merged batch."""
         loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._run_all)
         future = loop.create_future()
-        self._waiting.append((query, future))
+        if query.batch.shared or query.batch.size > _MAX_MERGED_SAMPLES // 2:  # it has a context, or gains nothing
+            self._run([(query, future)])
+        else:
+            if not self._waiting:
+                loop.call_soon(self._run_all)
+            self._waiting.append((query, future))
         return future
 
     def _run_all(self) -> None:
@@ -41,16 +44,14 @@ class Merger:
             self._run(group)
 
     def _run(self, group: list[Waiting]) -> None:
-        first = group[0][0]
+        first, token = group[0][0], current_clock.set(clock := Clock())
         try:
             batch = merge([query.batch for query, _ in group]) if len(group) > 1 else first.batch
             # Larger batches have other kernels, which a thread may still be compiling.
             if len(group) > 1 and first.model.nanoseconds(batch, first.outputs) == math.inf:
                 self._run_apart(group)
                 return
-            current_clock.set(clock := Clock())
             result = first.run(batch)
-            clock.mark(OTHER)
         except Exception as error:
             if isinstance(error, InvalidInput) and len(group) > 1:
                 self._run_apart(group)  # so that the bad one fails alone, with positions in its own batch
@@ -58,6 +59,9 @@ class Merger:
                 for _, future in group:
                     future.set_exception(error.with_traceback(None) if isinstance(error, InvalidInput) else error)
             return
+        finally:
+            current_clock.reset(token)
+        clock.mark(OTHER)
         self._count_run(batch.size)
         stop = 0
         for query, future in group:
@@ -79,9 +83,6 @@ def _mergeable_groups(waiting: list[Waiting]) -> Iterator[list[Waiting]]:
     filling: dict[object, tuple[list[Waiting], int]] = {}
     for entry in waiting:
         query, batch = entry[0], entry[0].batch
-        if batch.shared:  # it has a context
-            yield [entry]
-            continue
         kind = (
             query.model,
             batch.features,
