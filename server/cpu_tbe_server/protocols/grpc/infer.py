@@ -55,14 +55,14 @@ def parse_infer(model: Model, message: Any, limits: Limits) -> tuple[Query, Layo
     if len(message.id) > MAX_ID_LENGTH:
         raise InvalidInput(f"the request's id has over {MAX_ID_LENGTH:,} characters")
     options = parameters_in(message.parameters, limits) if message.parameters else {}
-    ours = {name: options[name] for name in ("outputs_of", "inputs_are", "context") if name in options}
+    ours: dict[str, Any] = {name: options[name] for name in ("outputs_of", "inputs_are", "context") if name in options}
     # Callers repeat their tensors' descriptions. Those are the key to the layout, and raw tensors' are not decoded.
     described, outputs, pieces = tuple(inputs[:]), tuple(message.outputs[:]), raw[:]
     if described and not pieces:
         described, pieces = zip(*[_without_contents(data, limits) for data in described], strict=True)
     key = (described, outputs, *ours.items(), *map(len, pieces))
     if not (layout := cached_layouts(model).get(key)):
-        content = {
+        content: dict[str, Any] = {
             "inputs": [_input(data, len(piece), limits) for data, piece in zip(described, pieces, strict=True)],
             "outputs": [_output(data, limits) for data in outputs],
             "parameters": {"binary_data_output": True, **ours},

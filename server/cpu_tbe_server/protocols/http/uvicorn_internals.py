@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from typing import Any
 
 import httptools
 import uvicorn
@@ -100,10 +101,9 @@ class UvicornConnection(HttpToolsProtocol):
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        if not self.cycle.body:
-            self.cycle.body = b""  # type: ignore[assignment]  # to which a lone piece is added without a copy
-        elif type(self.cycle.body) is bytes:
-            self.cycle.body = bytearray(self.cycle.body)
+        # A lone piece is added to empty bytes without a copy. Later ones need a buffer that can grow.
+        held: Any = self.cycle.body or b""
+        self.cycle.body = bytearray(held) if held and type(held) is bytes else held
         super().on_body(body)
 
     def on_message_complete(self) -> None:
