@@ -8,13 +8,12 @@ import pyarrow as pa
 
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import PinnedModel
+from cpu_tbe.datafiles.rows import Faults
 from cpu_tbe.inputs.columns import Column
 from cpu_tbe.inputs.nested_lists import flattened, nested_shapes
 from cpu_tbe.model.faults import describe_not_finite
 from cpu_tbe.model.model import Model
 from cpu_tbe.system.arrays import Array
-
-Faults = dict[int, tuple[str | None, str]]  # a bad row -> the column at fault, and the problem
 
 
 class Computed(NamedTuple):
@@ -25,10 +24,7 @@ class Computed(NamedTuple):
 
 def compute(outputs: Outputs, pinned: PinnedModel, columns: dict[str, Column]) -> Computed:
     model, faults, names = pinned.model, Faults(), list(outputs.head)
-    columns = _with_empty_bags(outputs, model, columns)
-    for name, shape in nested_shapes(model.definition.inputs, model.graph_inputs).items():
-        if name in columns:
-            columns = columns | {name: _flat(name, columns[name], shape, faults)}
+    columns = with_flat_lists(model, _with_empty_bags(outputs, model, columns), faults)
     batch = model.encode(columns, None, names, keep_faults=True, embeddings=bool(outputs.dims))
     result = pinned.sharing.run(batch, names, embeddings=bool(outputs.dims))
     values = {column.name: result.outputs[name] for name, column in outputs.head.items()}
@@ -50,6 +46,11 @@ def _with_empty_bags(outputs: Outputs, model: Model, named: dict[str, Column]) -
         if name in outputs.dims and number not in in_head and feature.optional and needed[0] not in named:
             named = dict.fromkeys(needed, [()] * len(next(iter(named.values())))) | named
     return named
+
+
+def with_flat_lists(model: Model, columns: dict[str, Column], faults: Faults) -> dict[str, Column]:
+    shapes = nested_shapes(model.definition.inputs, model.graph_inputs)
+    return columns | {name: _flat(name, columns[name], shapes[name], faults) for name in shapes if name in columns}
 
 
 def _flat(name: str, column: Any, shape: Sequence[int], faults: Faults) -> Any:

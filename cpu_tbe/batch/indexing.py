@@ -9,18 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpu_tbe.batch.compute import Computed, compute
+from cpu_tbe.batch.compute import with_flat_lists
 from cpu_tbe.batch.outputs import Outputs
 from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.datafiles.folders import find_sources
 from cpu_tbe.datafiles.reading import chunks_of, data_files, rows_of
-from cpu_tbe.datafiles.rows import BadFile, ReadOptions, Rows, WantedColumns
+from cpu_tbe.datafiles.rows import BadFile, Faults, ReadOptions, Rows, WantedColumns
 from cpu_tbe.datafiles.writing import as_text
 from cpu_tbe.embedding.codec import RowCodec
 from cpu_tbe.embedding.keys import SPACES, KeyType
 from cpu_tbe.embedding.stored_keys import MAX_CAPACITY, Evict, StoredKeys
 from cpu_tbe.errors import InvalidInput, check_name, shown
 from cpu_tbe.model.files import TableSource, write_snapshot
+from cpu_tbe.model.item_tower import Computed
 from cpu_tbe.model.item_vectors import MAX_TABLES
 from cpu_tbe.model.reshard import sources_of
 from cpu_tbe.snapshot.root import Root
@@ -64,19 +65,15 @@ def write_index(model_dir: Path, catalogue: str, target: Path, options: IndexOpt
         raise InvalidInput(f"the model already has {MAX_TABLES} tables of vectors, which is the limit")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):  # before the long part
         raise InvalidInput(f"{target} already exists, and a snapshot is never modified; name a new folder")
-    if (head := manifest.head) and head.kind == "two_tower" and head.settings["scale"] < 0:
-        raise InvalidInput("head.scale is negative, so a search would find the items that the model scores lowest")
     pinned = PinnedModel(snapshot, copy=False)
-    record = pinned.model.vectors_record(name, options.output)
-    if (dim := pinned.model.outputs[options.output]) == 1:
-        vectors = [output for output, width in pinned.model.outputs.items() if width > 1]
-        raise InvalidInput(f"output {options.output!r} is one number; the model's vectors are {shown(vectors)}")
+    (tower := pinned.model.item_tower(options.output)).check_searchable()
+    record, dim = tower.record(name), tower.dim
     codec, outputs = RowCodec(name, dim, options.format), Outputs.of(snapshot, None, outputs={options.output: "vector"})
     texts, blocks, unknown_values = list[str](), [], 0
     for rows, computed in _computed(pinned, outputs, catalogue, options):
         texts += (keys := _key_texts(rows, options))
         blocks.append(np.empty((rows.size, codec.row_bytes), UINT8))
-        codec.encode(computed.values["vector"], blocks[-1], lambda row, keys=keys: f"of key {shown(keys[row])}")  # type: ignore[misc]
+        codec.encode(computed.vectors, blocks[-1], lambda row, keys=keys: f"of key {shown(keys[row])}")  # type: ignore[misc]
         unknown_values += computed.unknown_values
     if not texts:
         raise BadFile(f"{catalogue} has no rows")
@@ -99,8 +96,10 @@ def _computed(
     for source in data_files(find_sources(catalogue, options.ignore_table_log), wanted, options.reading):
         for chunk in chunks_of(source, wanted, options.reading):
             rows = rows_of(chunk, pinned.model.encoder.known_texts)
-            computed = compute(outputs, pinned, rows.columns)
-            first = [rows.reject(row, *fault) for row, fault in sorted(computed.faults.items())[:1]]
+            faults, tower = Faults(), pinned.model.item_tower(options.output)
+            computed = tower.compute(tower.encode(with_flat_lists(pinned.model, rows.columns, faults)))
+            faults = {fault.row: (fault.column or None, fault.problem) for fault in computed.faults} | faults
+            first = [rows.reject(row, *fault) for row, fault in sorted(faults.items())[:1]]
             if rejects := rows.rejects + first:
                 raise min(rejects, key=lambda reject: reject.line).error()
             yield rows, computed

@@ -222,3 +222,4 @@ class Chunk(abc.ABC):
 
 
 Chunks = Iterator[Chunk]
+Faults = dict[int, tuple[str | None, str]]  # a bad row -> the column at fault, and the problem

@@ -58,6 +58,9 @@ class VectorStore(Protocol):
 
     def set_stale(self, tables: Iterable[str]) -> None: ...
 
+    def notices(self, placed: "Prepared") -> list[Callable[[], None]]:
+        """Writes that tell whatever recomputes vectors of this change."""
+
 
 class Prepared(NamedTuple):
     """A change that is known to fit, but for the keys of `unplaced` tables, the `head_to_stage` and the `vectors`."""
@@ -95,6 +98,8 @@ class Prepared(NamedTuple):
         placed = placed._replace(head_to_stage=None, head_write=head_write) if head_write else placed
         if self.vectors and (stale := self.vectors.stale_after(placed, strict)) is not None:
             placed = placed._replace(staged=[*placed.staged, partial(self.vectors.set_stale, stale)], stale=stale)
+        if self.vectors and (notices := self.vectors.notices(placed)):
+            placed = placed._replace(staged=[*placed.staged, *notices])
         for name in self.unplaced:  # only now is it sure to be applied
             future_keys[name].add(placed.change.tables[name], counts[name])
         return placed

@@ -4,21 +4,22 @@ Each has a bit beside the sequence lock, which every worker shares. It is set wh
 its snapshot's. Only the writer changes it; the log and a saved snapshot record it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from functools import partial
+from typing import Protocol
 
 import msgspec
 import numpy as np
-import xxhash
 
 from cpu_tbe.embedding.change import TableChange
 from cpu_tbe.embedding.table import Table
 from cpu_tbe.embedding.tbe import TBE
 from cpu_tbe.embedding.updates import Prepared
 from cpu_tbe.errors import ConfigError, InvalidInput, StaleVectors, shown, unknown
-from cpu_tbe.graph.network import Network
-from cpu_tbe.graph.reach import tables_read, tensors_read
 from cpu_tbe.kernels.resolve import PRUNED
 from cpu_tbe.model.head_versions import HeadVersions
+from cpu_tbe.model.item_tower import ItemTower, TowerChange, check_floats, digest_of
 from cpu_tbe.snapshot.config import InputConfig
 from cpu_tbe.snapshot.table_record import VectorsRecord
 from cpu_tbe.system.arrays import Array
@@ -32,35 +33,21 @@ class VectorsInfo(msgspec.Struct, frozen=True):
     stale: bool  # whether one of those, or a weight that it reads, has changed since the vectors were made
 
 
-def _digest(tensors: Mapping[str, Array], names: Iterable[str]) -> str:
-    digest = xxhash.xxh3_128()
-    for name in names:
-        digest.update(np.ravel(tensors.get(name, ())).tobytes())
-    return digest.hexdigest()
+class Follower(Protocol):
+    """What recomputes a tower's vectors, and so lets the tower change."""
 
+    tower: ItemTower
 
-def record_of(
-    table: str, output: str, inputs: InputConfig, network: Network, tensors: Mapping[str, Array]
-) -> VectorsRecord:
-    """For vectors that are computed now, with these `tensors`."""
-    tables = tables_read(network, output, {name: feature.table for name, feature in inputs.features.items()})
-    names = tuple(tensors_read(network, output))
-    return VectorsRecord(
-        table=table, output=output, tables=tuple(tables), tensors=names, digest=_digest(tensors, names)
-    )
+    def add(self, change: TowerChange) -> None:
+        """Called inside the sequence lock, with the write that makes this change."""
 
 
 def describe_vectors(records: Iterable[VectorsRecord], tensors: Mapping[str, Array]) -> dict[str, VectorsInfo]:
     """`tensors` are the graph's, as they are now."""
     return {
-        r.table: VectorsInfo(r.output, r.tables, r.tables_changed or _digest(tensors, r.tensors) != r.digest)
+        r.table: VectorsInfo(r.output, r.tables, r.tables_changed or digest_of(tensors, r.tensors) != r.digest)
         for r in records
     }
-
-
-def check_floats(output: str, dtype: np.dtype[np.generic]) -> None:
-    if dtype.kind != "f":
-        raise InvalidInput(f"output {output!r} is {dtype}, but a vector must be floats; name another output")
 
 
 def check_output(
@@ -109,6 +96,7 @@ class ItemVectors:
 
     def __init__(self, records: Sequence[VectorsRecord], tbe: TBE, head: HeadVersions | None) -> None:
         self._records, self._lock, self._head = records, tbe.plan.lock, head
+        self._followers: list[weakref.ref[Follower]] = []
         if len(records) > MAX_TABLES:
             raise ConfigError(f"a model can have {MAX_TABLES} tables of vectors, not {len(records)}")
         for name in (name for record in records for name in (record.table, *record.tables)):
@@ -117,6 +105,17 @@ class ItemVectors:
             tbe.tables[name].vectors = self
         at_first = describe_vectors(records, head.first_tensors if head else {})
         self._stale_at_first = self._bits(table for table, info in at_first.items() if info.stale)
+
+    def follow(self, follower: Follower, tables: Iterable[Table]) -> None:
+        """For as long as something else keeps it. `tables` are all of the model's."""
+        self._followers = [*(other for other in self._followers if other()), weakref.ref(follower)]
+        for table in tables:
+            if table.name in follower.tower.tables or not follower.tower.tables:  # a head's update finds it by any
+                table.vectors = self
+
+    def notices(self, placed: Prepared) -> list[Callable[[], None]]:
+        changes = ((each, each.tower.change_by(placed)) for found in self._followers if (each := found()))
+        return [partial(follower.add, change) for follower, change in changes if change]
 
     def output_of(self, table: str) -> str:
         for record in self._records:
@@ -157,7 +156,7 @@ class ItemVectors:
         """As a snapshot of this revision has them."""
         stale, tensors = self.stale, self._tensors()
         return tuple(
-            msgspec.structs.replace(r, tables_changed=r.table in stale, digest=_digest(tensors, r.tensors))
+            msgspec.structs.replace(r, tables_changed=r.table in stale, digest=digest_of(tensors, r.tensors))
             for r in self._records
         )
 
@@ -169,7 +168,7 @@ class ItemVectors:
             if name in placed.change.tables and _changes_rows(placed.tables[name], placed.change.tables[name]):
                 return f"rows of table {name!r}"
         head = placed.head_write
-        if head and _digest(head.tensors, record.tensors) != _digest(self._tensors(), record.tensors):
+        if head and digest_of(head.tensors, record.tensors) != digest_of(self._tensors(), record.tensors):
             return f"head weights behind output {record.output!r}"
         return None
 

@@ -40,13 +40,13 @@ from cpu_tbe.model.head_versions import HeadVersions
 from cpu_tbe.model.heads import imported
 from cpu_tbe.model.heads.base import SCORE
 from cpu_tbe.model.id_rules import IdRules
-from cpu_tbe.model.item_vectors import ItemVectors, check_floats, check_output, non_items, record_of
+from cpu_tbe.model.item_tower import ItemTower
+from cpu_tbe.model.item_vectors import ItemVectors, check_output, non_items
 from cpu_tbe.model.keyed_tables import check_feature, link_tables
 from cpu_tbe.model.requests import Requests, given_to_head, kind_of
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 from cpu_tbe.snapshot.folder import FileLoader, map_file, map_verified
 from cpu_tbe.snapshot.manifest import Manifest, fits_in_memory, read_manifest
-from cpu_tbe.snapshot.table_record import VectorsRecord
 from cpu_tbe.system.arrays import Array, Floats, Ints
 from cpu_tbe.system.memory import Allocator, allocate_zeros
 
@@ -109,6 +109,7 @@ class Model:
         self._executor = Executor(self.encoder, self._embeddings, tbe.plan, tbe.threads, self.head_versions, padding)
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
         self.vectors = ItemVectors(definition.vectors, tbe, self.head_versions)
+        self._towers: dict[str, ItemTower] = {}
 
     @classmethod
     def load(
@@ -255,18 +256,24 @@ class Model:
         self, table: str, keys: Collection[int | str], columns: Columns, context: Context | None = None
     ) -> int:
         """Compute items' vectors from their raw columns, and insert or overwrite them. Returns the new revision."""
-        batch = self.encode(columns, context, outputs := (self.vectors.output_of(table),))
-        return self._tbe.update_with(
-            lambda: {table: {"keys": keys, "rows": self.run(batch, outputs).outputs[outputs[0]]}}
-        )
+        tower = self.item_tower(self.vectors.output_of(table))
+        batch = tower.encode(columns, context)
 
-    def vectors_record(self, table: str, output: str) -> VectorsRecord:
-        """For a new table that holds this output as it is now."""
-        self.needs([output])  # refuses a name that the model lacks
-        head = self.head_versions
-        assert head
-        check_floats(output, self.output_types[output])
-        return record_of(table, output, self.definition.inputs, head.network, head.current().weights.tensors)
+        def compute() -> Updates:
+            vectors, faults, _ = tower.compute(batch)
+            if faults:
+                raise faults[0].error()
+            return {table: {"keys": keys, "rows": vectors}}
+
+        return self._tbe.update_with(compute)
+
+    def item_tower(self, output: str) -> ItemTower:
+        if output not in self._towers:
+            self.needs([output])  # refuses a name that the model lacks
+            head = self.head_versions
+            assert head
+            self._towers[output] = ItemTower(output, self.encoder, self._requests, self._executor, self._tbe, head)
+        return self._towers[output]
 
     def encode(
         self,
