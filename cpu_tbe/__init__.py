@@ -14,6 +14,7 @@ from cpu_tbe.errors import (
     StaleVectors,
     StorageError,
     TableFull,
+    UnknownItem,
     UnknownName,
 )
 from cpu_tbe.system import pickled_names as _pickled_names
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from cpu_tbe.embedding.tbe import TBE
     from cpu_tbe.model.model import Model
     from cpu_tbe.model.weights_spec import weights_spec
+    from cpu_tbe.recommender.library import Recommender
 
 __all__ = [
     "SSD",
@@ -41,11 +43,13 @@ __all__ = [
     "InvalidInput",
     "Model",
     "Pruning",
+    "Recommender",
     "SnapshotError",
     "StaleVectors",
     "StorageError",
     "Table",
     "TableFull",
+    "UnknownItem",
     "UnknownName",
     "weights_spec",
 ]
@@ -56,6 +60,7 @@ _HOMES = {
     "Feature": "embedding.feature",
     "Model": "model.model",
     "Pruning": "embedding.pruning",
+    "Recommender": "recommender.library",
     "SSD": "backends.ssd",
     "TBE": "embedding.tbe",
     "Table": "embedding.table",

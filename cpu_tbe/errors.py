@@ -43,6 +43,12 @@ class UnknownName(InvalidInput):
     code = "unknown_name"
 
 
+class UnknownItem(InvalidInput):
+    """A key that a catalogue does not have."""
+
+    code = "unknown_item"
+
+
 class TableFull(Error):
     """An update with more new keys than its table has room for."""
 

@@ -19,6 +19,7 @@ import cpu_tbe
 from cpu_tbe.backends.choose import StoreOptions
 from cpu_tbe.backends.ssd import parse_storage
 from cpu_tbe.batch.draft import Draft, JobError
+from cpu_tbe.batch.for_users import Users
 from cpu_tbe.batch.local import ScoredChunks, Work
 from cpu_tbe.batch.metrics import USUAL_LABEL, auc_of_classes, log_loss_of_classes
 from cpu_tbe.batch.outputs import Outputs, split_pair
@@ -31,6 +32,7 @@ from cpu_tbe.datafiles.rows import BadFile, ReadOptions, WantedColumns
 from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.datafiles.writing import flat_names, spooled, write_parquet
 from cpu_tbe.errors import InvalidInput, printable, shown
+from cpu_tbe.recommender.config import is_recommender
 from cpu_tbe.snapshot.root import Root
 
 Watcher = Callable[[float | None, int], None]  # takes the fraction done, if the input's size is known, and the rows
@@ -83,10 +85,17 @@ class Summary:
 class Job:
     def __init__(self, options: JobOptions) -> None:
         self._resume = options.resume
-        snapshot = Root(options.model).newest()
+        users = None
+        if is_recommender(options.model):
+            if options.emit or options.features or options.model_outputs or options.ssd or options.ray_shards:
+                raise InvalidInput("a recommender takes no --emit, --feature, --model-output, --ssd or --ray-shards")
+            users = Users.of(options.model, options.search or TopK(""))
+        snapshot = [*users.snapshots.values()][-1] if users else Root(options.model).newest()
         store = StoreOptions(parse_storage(options.ssd), ray_address=options.ray_shards, await_restarts=True)
         sources = find_sources(options.input, options.ignore_table_log)
-        if options.search is None:
+        if users:
+            outputs = Outputs.for_users(users, options.score_name)
+        elif options.search is None:
             outputs = Outputs.of(snapshot, options.emit, options.features, options.score_name, options.model_outputs)
         elif options.emit or options.features:
             raise InvalidInput("--search writes items and their scores, so it takes no --emit or --feature")
@@ -96,7 +105,7 @@ class Job:
         self._output = Destination.of(options.output, options.output_format, options.escape_formulas)
         self._rejects = Destination.of(options.rejects, None, True) if options.rejects else None
         for target in filter(None, (self._output, self._rejects)):
-            target.refuse_overwrite(sources, snapshot.folder)
+            target.refuse_overwrite([*sources, *(users.sources if users else ())], snapshot.folder)
         if self._rejects and self._rejects.path == self._output.path:
             raise InvalidInput("the rejects and the output need a file each")
         self._resumable = not self._output.is_stream and all(source.size is not None for source in sources)

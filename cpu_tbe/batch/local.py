@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from cpu_tbe.backends.choose import StoreOptions
-from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.batch.scorer import ChunkScorer, OutputSettings, ScoredChunk
 from cpu_tbe.datafiles.reading import chunks_of
 from cpu_tbe.datafiles.rows import Chunk, ReadOptions, WantedColumns
@@ -50,7 +49,7 @@ def _chunks_after(
 
 
 def run_locally(work: Work, threads: int) -> ScoredChunks:
-    scorer = ChunkScorer(PinnedModel(work.snapshot, fits_in_memory(work.snapshot.manifest), work.store), work.settings)
+    scorer = ChunkScorer(work.snapshot, fits_in_memory(work.snapshot.manifest), work.store, work.settings)
     reuse_freed_memory(16 << 20, 64 << 20)  # each chunk takes arrays of the same sizes
     chunks = ((number, chunk) for number in work.remaining for chunk in work.reader(number, threads)())
     if threads == 1:

@@ -13,7 +13,6 @@ import pyarrow as pa
 from cpu_tbe.backends.choose import StoreOptions
 from cpu_tbe.batch.draft import JobError
 from cpu_tbe.batch.local import ScoredChunks, Work
-from cpu_tbe.batch.pinned import PinnedModel
 from cpu_tbe.batch.scorer import ChunkScorer, OutputSettings
 from cpu_tbe.datafiles.rows import Chunk
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
@@ -46,7 +45,7 @@ class ScoreActor:
     def __init__(self, snapshot: Snapshot, store: StoreOptions, settings: OutputSettings) -> None:
         self._scorer: ChunkScorer | Error
         try:
-            self._scorer = ChunkScorer(PinnedModel(snapshot, copy=False, options=store), settings)
+            self._scorer = ChunkScorer(snapshot, False, store, settings)
         except SnapshotError as error:
             self._scorer = SnapshotError(f"every Ray node needs the snapshot at the same path, but on one: {error}")
         except Error as error:

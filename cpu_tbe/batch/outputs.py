@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from cpu_tbe.batch.recommending import TopK
+from cpu_tbe.batch.for_users import Users
+from cpu_tbe.batch.recommending import TopK, result_fields
 from cpu_tbe.errors import InvalidInput, check_name, shown, unknown
 from cpu_tbe.inputs.encoder import Needs
 from cpu_tbe.model.heads import imported
@@ -24,6 +25,7 @@ _CHUNK_BYTES = 16 << 20  # of one chunk's values
 _CELL_BYTES = 24  # that a sequence takes for each step, on the way to its ids
 _RESULT_BYTES = 64  # of a search, with the columns kept beside it
 _ROWS_PER_CHUNK = (16, 16384)  # least and most
+_USERS_PER_CHUNK = 512
 _log = logging.getLogger("cpu_tbe.batch")
 
 
@@ -41,6 +43,7 @@ class Outputs:
     rows_per_chunk: int
     search: TopK | None = None  # by the one output, which is then not emitted
     results: tuple[pa.Field, ...] = ()  # of that search
+    users: Users | None = None  # a recommender, which then does the search
 
     @classmethod
     def of(
@@ -95,6 +98,11 @@ class Outputs:
         plain = cls.of(snapshot, None, outputs={output: output})
         rows = max(min(plain.rows_per_chunk, _CHUNK_BYTES // (_RESULT_BYTES * search.k)), _ROWS_PER_CHUNK[0])
         return replace(plain, rows_per_chunk=rows, search=search, results=tuple(results))
+
+    @classmethod
+    def for_users(cls, users: Users, score_name: str) -> "Outputs":
+        results = tuple(result_fields(users.items.keys.type, score_name))
+        return cls(users.inputs, {}, {}, _USERS_PER_CHUNK, users.top, results, users)
 
     @property
     def fields(self) -> list[pa.Field]:

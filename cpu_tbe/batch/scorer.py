@@ -9,16 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cpu_tbe.batch.compute import Faults, compute
+from cpu_tbe.backends.choose import StoreOptions
+from cpu_tbe.batch.compute import Computed, compute
+from cpu_tbe.batch.for_users import UserRecommender
 from cpu_tbe.batch.metrics import NOT_A_LABEL, label_problem, parse_labels
 from cpu_tbe.batch.outputs import Outputs, as_arrow
 from cpu_tbe.batch.pinned import PinnedModel
-from cpu_tbe.batch.recommending import ITEM, Recommender
+from cpu_tbe.batch.recommending import ITEM, Best, TableSearch
 from cpu_tbe.datafiles.json_lines import RAW_JSON
 from cpu_tbe.datafiles.reading import rows_of
-from cpu_tbe.datafiles.rows import BadFile, BadRow, Chunk, Reject, Rows
+from cpu_tbe.datafiles.rows import BadFile, BadRow, Chunk, Faults, Reject, Rows
 from cpu_tbe.datafiles.writing import OutputFormat, as_text, formulas
 from cpu_tbe.errors import InvalidInput
+from cpu_tbe.snapshot.root import Snapshot
 from cpu_tbe.system.arrays import Array, as_floats
 
 REJECTS = pa.schema(
@@ -79,23 +82,33 @@ class ScoredChunk:
 
 
 class ChunkScorer:
-    def __init__(self, pinned: PinnedModel, settings: OutputSettings) -> None:
-        self._pinned, self._settings, search = pinned, settings, settings.outputs.search
-        self._recommender = Recommender(pinned.model, search) if search else None
+    def __init__(self, snapshot: Snapshot, copy: bool, store: StoreOptions, settings: OutputSettings) -> None:
+        self._settings, outputs = settings, settings.outputs
+        self._scorer = UserRecommender(outputs.users) if outputs.users else PinnedModel(snapshot, copy, store)
+        self._search = None
+        if outputs.search and isinstance(self._scorer, PinnedModel):
+            self._search = TableSearch(self._scorer.model, outputs.search)
 
-    def __call__(self, chunk: Chunk) -> ScoredChunk:
-        settings, rows = self._settings, rows_of(chunk, self._pinned.model.encoder.known_texts)
+    def _compute(self, chunk: Chunk) -> tuple[Rows, Computed, Best | None]:
+        scorer = self._scorer
+        if isinstance(scorer, UserRecommender):
+            rows, faults = rows_of(chunk, scorer.known_texts), Faults()
+            return rows, Computed({}, faults, 0), scorer.best(rows, faults)
+        rows = rows_of(chunk, scorer.model.encoder.known_texts)
         try:
-            values, faults, unknown_values = compute(settings.outputs, self._pinned, rows.columns)
+            computed = compute(self._settings.outputs, scorer, rows.columns)
         except InvalidInput as error:
             raise BadFile(f"{rows.file}: {error}") from None
+        if self._search is None:
+            return rows, computed, None
+        (queries,) = (as_floats(x if x.ndim > 1 else x[:, None], "queries", 2) for x in computed.values.values())
+        return rows, computed, self._search.best(rows, queries, computed.faults)
+
+    def __call__(self, chunk: Chunk) -> ScoredChunk:
+        settings, (rows, (values, faults, unknown_values), best) = self._settings, self._compute(chunk)
         labels = {
             n: _labels(label, rows, faults) for n, label in enumerate(settings.labels) if label.column in rows.extra
         }
-        if self._recommender:
-            (queries,) = (as_floats(x if x.ndim > 1 else x[:, None], "queries", 2) for x in values.values())
-            excluded, of_search = self._recommender.excluded(queries, rows.extra)
-            faults = of_search | faults
         if not settings.keep_going:  # describe only the first
             faults = dict(sorted(faults.items())[:1])
         rejects = rows.rejects + [rows.reject(row, *fault) for row, fault in faults.items()]
@@ -107,18 +120,16 @@ class ChunkScorer:
         if faults:
             good = np.ones(rows.size, bool)
             good[list(faults)] = False
-        unmatched = 0, ""
-        if self._recommender:
-            of_row, results, unmatched = self._recommender.best(queries, excluded, np.arange(rows.size)[good])
-            best = {f.name: pa.array(array, f.type) for f, array in zip(settings.outputs.fields, results, strict=True)}
-            batch = pa.RecordBatch.from_pydict({name: column.take(of_row) for name, column in kept.items()} | best)
+        if best:
+            made = {f.name: pa.array(x, f.type) for f, x in zip(settings.outputs.fields, best.results, strict=True)}
+            batch = pa.RecordBatch.from_pydict({name: column.take(best.rows) for name, column in kept.items()} | made)
         else:
             batch = pa.RecordBatch.from_pydict(kept | {name: as_arrow(array) for name, array in values.items()})
             batch = batch.filter(good) if faults else batch
         counts = Counts(
             rows.size - len(faults), len(rejects), rows.skipped, self._count_formulas(batch), unknown_values
         )
-        counts.unmatched, counts.first_unmatched = unmatched
+        counts.unmatched, counts.first_unmatched = best[2:] if best else (0, "")
         result = ScoredChunk(batch.schema, counts, chunk.fraction_read)
         result.parts["output"] = settings.format.encode(batch, settings.outputs.vectors)
         if rejects:
@@ -139,7 +150,7 @@ class ChunkScorer:
     def _count_formulas(self, batch: pa.RecordBatch) -> int:
         if not self._settings.format.separator:
             return 0
-        columns = [batch.column(name) for name in (*self._settings.keep, *[ITEM] * bool(self._recommender))]
+        columns = [batch.column(name) for name in (*self._settings.keep, *[ITEM] * bool(self._settings.outputs.search))]
         texts = [as_text(column) for column in columns if not pa.types.is_primitive(column.type)]
         return sum(pc.sum(risky).as_py() for risky in map(formulas, texts) if risky is not None)
 

@@ -32,7 +32,10 @@ _output, _search, _running = (functools.partial(option_in, name) for name in ("O
 @app.command()
 @with_groups
 def score(
-    model_dir: Annotated[Path, typer.Argument(help="A snapshot, or a folder of numbered ones for the newest.")],
+    model_dir: Annotated[
+        Path,
+        typer.Argument(help="A snapshot, a folder of numbered ones for the newest, or a recommender's .toml file."),
+    ],
     input: Annotated[str, typer.Argument(help="A file, a folder, a quoted glob, a URL, or - for standard input.")],
     output: Annotated[str, typer.Argument(help="A .csv, .tsv, .jsonl or .parquet file, or - for standard output.")],
     keep: Annotated[list[str] | None, _output("Copy this column as it came. Repeatable.", metavar="COLUMN")] = None,
@@ -58,6 +61,7 @@ def score(
     top: Annotated[int | None, _search("How many; 10 by default.", min=1, metavar="K")] = None,
     metric: Annotated[Metric | None, _search("dot by default.")] = None,
     exclude: Annotated[str | None, _search("Lists the items to leave out for each row.", metavar="COLUMN")] = None,
+    filter: Annotated[str | None, _search("Which of a recommender's items may come back.", metavar="JSON")] = None,
     *,
     reading: Reading,
     resume: Annotated[bool, _running("Go on from where this job was stopped, if it was.", "--resume")] = False,
@@ -86,6 +90,7 @@ def score(
         from cpu_tbe.batch.local import run_locally
         from cpu_tbe.batch.recommending import TopK
         from cpu_tbe.live.state_folder import default_state_dir
+        from cpu_tbe.recommender.config import is_recommender
         from cpu_tbe.snapshot.root import Root
         from cpu_tbe.system.cgroups import usable_cpus
 
@@ -93,10 +98,14 @@ def score(
         raise InvalidInput("--ray-address goes with --engine ray")
     if ray_shards and engine is Engine.ray:
         raise InvalidInput("--ray-shards goes with the local engine; --engine ray maps all shards on every node")
-    if search is None and (top or metric or exclude):
-        raise InvalidInput("--top, --metric and --exclude go with --search")
-    chosen: dict[str, Any] = {"k": top, "metric": metric and metric.value, "exclude": exclude}
-    top_k = None if search is None else TopK(search, **{name: value for name, value in chosen.items() if value})
+    if (recommends := is_recommender(model_dir)) and (search or metric):
+        raise InvalidInput("a recommender's own file says what it searches, so it takes no --search or --metric")
+    if not recommends and (filter or (search is None and (top or metric or exclude))):
+        raise InvalidInput(
+            "--top, --metric and --exclude go with --search or a recommender, and --filter with the latter"
+        )
+    chosen: dict[str, Any] = {"k": top, "metric": metric and metric.value, "exclude": exclude, "filter": filter}
+    top_k = TopK(search or "", **{n: x for n, x in chosen.items() if x}) if recommends or search is not None else None
     options = JobOptions(
         model_dir,
         input,

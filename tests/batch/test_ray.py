@@ -21,6 +21,7 @@ from cpu_tbe.batch.local import run_locally
 from cpu_tbe.batch.recommending import TopK
 from tests.batch import two_towers
 from tests.batch.scoring import NAMES, ROWS, many_rows, predicted, scores, text_of
+from tests.recommender import shop
 from tests.server.models import as_records, imported_sample
 from tests.system.ray_cluster import ray_cluster  # noqa: F401
 
@@ -67,6 +68,16 @@ def test_recommendations_are_those_of_one_machine(ray_cluster, tmp_path):  # noq
         Job(JobOptions(model, str(tmp_path / "in.csv"), str(tmp_path / f"{name}.csv"), **options)).run(engine)
     written = (tmp_path / "ray.csv").read_bytes()
     assert written == (tmp_path / "local.csv").read_bytes() and written.count(b"\n") == 1 + 3000 * 59
+
+
+@pytest.mark.slow
+def test_a_recommender_answers_as_on_one_machine(ray_cluster, tmp_path):  # noqa: F811
+    (tmp_path / "in.csv").write_text(two_towers.csv_of({"user": np.arange(1200) % 20}))
+    path, on_cluster = shop.write(tmp_path), partial(on_ray.run_on_ray, address=ray_cluster.address, actors=1)
+    for name, engine in {"local": partial(run_locally, threads=2), "ray": on_cluster}.items():
+        Job(JobOptions(path, str(tmp_path / "in.csv"), str(tmp_path / f"{name}.csv"))).run(engine)
+    written = (tmp_path / "ray.csv").read_bytes()
+    assert written == (tmp_path / "local.csv").read_bytes() and written.count(b"\n") == 1 + 1200 * 10
 
 
 @pytest.mark.slow

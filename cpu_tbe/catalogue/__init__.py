@@ -1,0 +1,1 @@
+"""A catalogue: items by key with raw columns, the changes to them, and filters over them."""

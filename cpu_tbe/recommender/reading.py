@@ -1,0 +1,232 @@
+"""One recommendation: filter the catalogue, retrieve from what passes, and rank that."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpu_tbe.catalogue import kernels
+from cpu_tbe.catalogue.filters import Filter, compile_filter, passing
+from cpu_tbe.catalogue.types import to_python
+from cpu_tbe.embedding.key_changes import refuse_respelled
+from cpu_tbe.embedding.keys import Keys, listed
+from cpu_tbe.embedding.scan import Scan, scan_nanoseconds, scan_rows
+from cpu_tbe.embedding.sequence_lock import SequenceLock
+from cpu_tbe.errors import BadValue, InvalidInput, UnknownItem, shown, unknown
+from cpu_tbe.recommender.config import MAX_K
+from cpu_tbe.recommender.messages import Explanation, Recommendations, RecommendRequest
+from cpu_tbe.recommender.parts import RANK, RETRIEVE, Parts, Reader
+from cpu_tbe.system.arrays import Array, Floats, Ints, as_count
+from cpu_tbe.system.stages import LOOKUP, PARSING, REPLY, SEARCH, mark
+
+MAX_RANKED = 100_000
+BEHIND = 0  # in the lock's spare words: how many vectors may be behind their model
+_NO_ROWS: Ints = np.empty(0, np.int64)
+
+
+class Catalogued(NamedTuple):
+    """What readers share: the lock on the catalogue, and the parts that serve now."""
+
+    lock: SequenceLock
+    current: Callable[[], Parts]
+
+    def recommend(self, request: RecommendRequest) -> Recommendations:
+        while True:
+            work = _Recommending(self.current(), request)
+            with self.lock.without_writers():
+                if self.current() is not work.parts:  # others have taken over, so its query is of an old model
+                    continue
+                work.choose(self.lock)
+            return work.finish()
+
+    def item(self, key: int | str) -> dict[str, Any]:
+        with self.lock.without_writers():
+            catalogue = self.current().catalogue
+            columns = catalogue.take(_row_of(self.current(), key, "key"))
+        return {name: to_python(values)[0] for name, values in columns.items()}
+
+    def nanoseconds(self) -> float:
+        """Roughly what a scan of all items takes."""
+        parts = self.current()
+        rows = parts.catalogue.key_map.end
+        return scan_nanoseconds(parts.vectors.codec.dim if parts.vectors else 64, rows, rows)
+
+
+def _keys(parts: Parts, given: Any, what: str) -> Keys:
+    given = list(given) if isinstance(given, set | frozenset) else given
+    return Keys.of(given, what).as_type(parts.catalogue.layout.key_type, what)
+
+
+def _row_of(parts: Parts, key: Any, what: str) -> Ints:
+    if (rows := parts.catalogue.key_map.find(_keys(parts, [key], what)))[0] < 0:
+        raise UnknownItem(f"{what}: the catalogue has no item {shown(key)}")
+    return rows
+
+
+def _names(given: Any, what: str) -> list[str]:
+    if not isinstance(given, list | tuple) or not all(isinstance(name, str) for name in given):
+        raise InvalidInput(f"{what} must be a list of columns' names, not {shown(given)}")
+    return list(given)
+
+
+class _Recommending:
+    """All that can be done without the lock is, before `choose` and after it."""
+
+    def __init__(self, parts: Parts, request: RecommendRequest) -> None:
+        mark(PARSING)
+        self.parts, self._request, self._k = parts, request, as_count(request.k, "k", 1, MAX_K)
+        self._context = context = {} if request.context is None else request.context
+        if not isinstance(context, dict | Mapping):
+            raise InvalidInput(f"context must map column names to one value each, not {shown(context)}")
+        seen = _names(request.exclude_columns or (), "exclude_columns")
+        if extra := context.keys() - parts.known_columns - set(seen):
+            raise unknown("column", min(extra, key=str), parts.known_columns)
+        self._fields = {name: parts.catalogue.column(name) for name in _names(request.fields or (), "fields")}
+        self._keep: Filter | None = None if request.filter is None else compile_filter(request.filter, parts.catalogue)
+        self._excluded = [self._keys_in(name) for name in seen]
+        self._excluded += [] if request.exclude is None else [_keys(parts, request.exclude, "exclude")]
+        self._candidates = None if request.candidates is None else _keys(parts, request.candidates, "candidates")
+        # Similar items with nobody to rank them for go by their likeness alone.
+        wants_ranker = request.rank and (
+            request.like is None or context or not (parts.ranker and parts.ranker.required)
+        )
+        self._ranker = parts.ranker if wants_ranker else None
+        self._retrieves = self._ranker is None or request.like is not None or (parts.query and self._candidates is None)
+        if self._retrieves and not parts.query:
+            raise InvalidInput("`like`, and `rank` set to false, need a recommender with [retrieve]")
+        self._reply = Recommendations([], [], {}, {}, parts.snapshots.copy(), 0)
+        self._query = (
+            self._compute_query(parts.query) if parts.query and self._retrieves and request.like is None else None
+        )
+
+    def _keys_in(self, name: str) -> Keys:
+        if name not in self._context:
+            raise unknown("column of the context in exclude_columns:", name, self._context)
+        value, what = self._context[name], f"context column {name!r}"
+        if isinstance(value, str) and (separator := self.parts.hints.separators.get(name)):
+            value = value.split(separator)
+        values = [value] if value is None or np.isscalar(value) else listed(value, what)
+        if not isinstance(values, np.ndarray) and (None in values or "" in values):
+            values = [each for each in values if each not in (None, "")]
+        return _keys(self.parts, values, what)
+
+    def _compute_query(self, reader: Reader) -> Floats:
+        model = reader.model
+        result = model.run(model.encode({}, reader.own(self._context), reader.outputs), reader.outputs)
+        self._reply.revisions[RETRIEVE] = result.revision
+        return np.asarray(result.outputs[reader.output], np.float32)
+
+    def choose(self, lock: SequenceLock) -> None:
+        """Find the candidates, and copy what will be needed of them. The caller keeps writers out."""
+        mark(SEARCH)
+        parts, request, reply, catalogue = self.parts, self._request, self._reply, self.parts.catalogue
+        reply.revisions["catalogue"], reply.stale_vectors = lock.revision, lock.spare[BEHIND]
+        excluded = [self._find(keys, "exclude") for keys in self._excluded]
+        if request.like is not None:
+            excluded.append(row := _row_of(parts, request.like, "like"))
+            self._query = self._vector_of(row)
+        rows = self._given_rows(left_out := np.concatenate([_NO_ROWS, *excluded]))
+        self._scores = None
+        if self._query is not None:
+            rows, self._scores = self._retrieve(self._query, rows, left_out)
+        elif rows is None:
+            bits = self._passing(catalogue.held).copy()
+            kernels.set_bits(bits, left_out[left_out >= 0], 0)
+            rows = kernels.rows_of(bits)
+        if len(rows) > MAX_RANKED:
+            raise InvalidInput(f"{len(rows):,} items would be ranked, and the limit is {MAX_RANKED:,}; filter more out")
+        mark(LOOKUP)
+        explained = self._ranker.columns if self._ranker and request.explain else ()
+        self._numbers = {
+            name: catalogue.columns[name].values[rows] for name in (catalogue.key, *self._fields, *explained)
+        }
+        self._cells = self._ranker.cells(rows) if self._ranker else None
+
+    def _find(self, keys: Keys, what: str) -> Ints:
+        rows = self.parts.catalogue.key_map.find(keys)
+        if keys.text is not None and (absent := np.flatnonzero(rows < 0)).size:
+            refuse_respelled(self.parts.catalogue.key_map, keys.take(absent), what)
+        return rows
+
+    def _given_rows(self, left_out: Ints) -> Ints | None:
+        """Of the request's own candidates that pass, each once, in its order."""
+        if self._candidates is None:
+            return None
+        rows = self.parts.catalogue.key_map.find(self._candidates)
+        self._reply.unknown = list(dict.fromkeys(self._candidates.take(np.flatnonzero(rows < 0)).tolist()))
+        rows = rows[(rows >= 0) & ~np.isin(rows, left_out)] if len(left_out) else rows[rows >= 0]
+        rows = rows[np.sort(np.unique(rows, return_index=True)[1])]
+        return passing(self._keep, rows) if self._keep else rows
+
+    def _passing(self, held: Array) -> Array:
+        bits = held[: self.parts.catalogue.words]
+        if self._keep:
+            self._keep(bits := bits.copy(), None)
+        return bits
+
+    def _vector_of(self, row: Ints) -> Floats:
+        vectors = self.parts.vectors
+        assert vectors
+        if not kernels.has_bits(vectors.held, row)[0]:
+            raise BadValue(f"like: item {shown(self._request.like)} has no vector, as its model can no longer read it")
+        self._reply.revisions[RETRIEVE] = self.parts.members[RETRIEVE].model.revision
+        return np.asarray(vectors.codec.format.decode(vectors.rows[row], vectors.codec.dim), np.float32)
+
+    def _retrieve(self, query: Floats, given: Ints | None, left_out: Ints) -> tuple[Ints, Floats]:
+        parts, key_map = self.parts, self.parts.catalogue.key_map
+        vectors, settings = parts.vectors, parts.config.retrieve
+        assert vectors and settings and parts.query
+        if cosine := settings.metric == "cosine":
+            if not (length := np.linalg.norm(query.astype(np.float64))):
+                raise BadValue("the query is all zeros, so it has no cosine with anything")
+            query = np.asarray(query / length, np.float32)
+        if given is None:
+            bits, excluded = self._passing(vectors.held), np.array(sorted({*left_out.tolist()} - {-1}), np.int64)
+        else:
+            bits, excluded, given = vectors.held, _NO_ROWS, np.sort(given)
+            self._reply.unreadable = list(key_map.keys_at(given[~kernels.has_bits(bits, given)]).tolist())
+        count = max(self._k, settings.count) if self._ranker else self._k
+        scan = Scan(query, count, cosine, key_map.end, [excluded], [given], bits.view(np.uint8), key_map.descriptor)
+        (rows,), (scores,) = scan_rows(vectors.codec, vectors.rows, scan, parts.query.model.tbe.threads)
+        found = count if rows[-1] >= 0 else np.count_nonzero(rows >= 0)
+        return rows[:found], scores[:found]
+
+    def finish(self) -> Recommendations:
+        reply, ranker, key = self._reply, self._ranker, self.parts.catalogue.key
+        best: Any = slice(self._k)
+        scores = self._scores
+        if ranker:
+            best, scores = self._rank(ranker)
+        assert scores is not None
+        mark(REPLY)
+        reply.ids, reply.scores = self._values(key, best), scores[best].tolist()
+        reply.fields = {name: self._values(name, best) for name in self._fields}
+        if self._request.explain:
+            reply.explain = Explanation(None if self._scores is None else self._scores[best].tolist())
+            if ranker:
+                reply.explain.context = ranker.own(self._context)
+                reply.explain.inputs = {name: self._values(name, best) for name in ranker.columns}
+        return reply
+
+    def _values(self, name: str, positions: Any) -> list[Any]:
+        return to_python(self.parts.catalogue.columns[name].decode(self._numbers[name][positions]))
+
+    def _rank(self, ranker: Reader) -> tuple[Ints, Array]:
+        """The positions of the best, and all the scores. Of equals, the earlier candidate wins."""
+        mark(PARSING)
+        assert self._cells is not None
+        model = ranker.model
+        batch = model.encode(self._cells, ranker.own(self._context), ranker.outputs, keep_faults=True)
+        result = model.run(batch, ranker.outputs, check=False, keep_faults=True)
+        self._reply.revisions[RANK], scores = result.revision, result.outputs[ranker.output]
+        order = np.argsort(-scores, kind="stable")
+        if result.faults:
+            if len(result.faults) == batch.size or result.faults[0].column in ranker.context:
+                raise result.faults[0].error()
+            bad = np.array([fault.row for fault in result.faults])
+            self._reply.unreadable, order = self._values(self.parts.catalogue.key, bad), order[~np.isin(order, bad)]
+        if not result.is_finite and (bad := order[~np.isfinite(scores[order])]).size:
+            raise BadValue(
+                f"the score of item {shown(self._values(self.parts.catalogue.key, bad[:1])[0])} is not finite"
+            )
+        return order[: self._k], scores
