@@ -1,15 +1,19 @@
 """`cpu-tbe push`."""
 
+import contextlib
 import json
 import os
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cpu_tbe.cli.app import app
-from cpu_tbe.errors import InvalidInput
+from cpu_tbe.cli.option_groups import with_groups
+from cpu_tbe.cli.reading import Reading
+from cpu_tbe.errors import Error, InvalidInput
 from cpu_tbe_server.service.settings import KEY_PASSWORD_VARIABLE, WRITE_TOKEN_VARIABLE, Settings
 
 
@@ -33,10 +37,33 @@ def _tls(url: str, cert: Path | None, key: Path | None, cacert: Path | None) -> 
     return context
 
 
+def _has_items(path: Path, is_recommender: Callable[[], bool]) -> bool:
+    """Whatever is no delta is refused before the upload, unless it is for a recommender."""
+    from cpu_tbe.snapshot.delta import read_delta
+    from cpu_tbe.system.memory import map_copy_on_write
+
+    try:
+        if not path.is_file() or not path.stat().st_size:
+            raise InvalidInput(f"{path} is missing, empty or not a file; `cpu-tbe diff` writes a delta")
+        read_delta(map_copy_on_write(path))
+    except InvalidInput:
+        with contextlib.suppress(Error):
+            if is_recommender():
+                return True
+        raise
+    return False
+
+
 @app.command()
+@with_groups
 def push(
-    delta: Annotated[Path, typer.Argument(help="A delta, as `cpu-tbe diff` writes.")],
-    model: Annotated[str, typer.Option(help="The model's name on the server.")],
+    file: Annotated[
+        str, typer.Argument(help="A delta, as `cpu-tbe diff` writes, or items in any file that `score` reads.")
+    ],
+    reading: Reading,
+    model: Annotated[str | None, typer.Option(help="The model's name on the server.")] = None,
+    recommender: Annotated[str | None, typer.Option(help="Or the recommender's.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="The items become the whole catalogue.")] = False,
     url: Annotated[
         str, typer.Option(help="The server; with --stream, a replica that checks the delta first.")
     ] = f"http://{Settings.host}:{Settings.port}",
@@ -57,42 +84,38 @@ def push(
     cacert: Annotated[Path | None, _file("Trust the server only if these signed its certificate.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the server's reply.")] = False,
 ) -> None:
-    """Send a delta to a running server, as one revision. The token, if any, comes from CPU_TBE_WRITE_TOKEN."""
+    """Send a model a delta, or a recommender items, as one revision. Any token comes from CPU_TBE_WRITE_TOKEN."""
     from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 
     from cpu_tbe.client import Client
-    from cpu_tbe.snapshot.delta import read_delta
-    from cpu_tbe.system.memory import map_copy_on_write
     from cpu_tbe_quant.terminal import progress
 
+    if not (name := model or recommender) or (model and recommender):
+        raise InvalidInput("give either --model or --recommender")
     if (producer is None) != (sequence is None):
         raise InvalidInput("--producer and --sequence go together; give both or neither")
-    if not delta.is_file() or not delta.stat().st_size:
-        raise InvalidInput(f"{delta} is missing, empty or not a file; `cpu-tbe diff` writes a delta")
-    read_delta(map_copy_on_write(delta))  # refuse a wrong file before the upload
-
-    token = os.environ.get(WRITE_TOKEN_VARIABLE)
+    token, delta = os.environ.get(WRITE_TOKEN_VARIABLE), Path(file)
+    options: dict[str, Any] = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
     verify = _tls(url, cert, key, cacert) if cert or key or cacert else True
-    with (
-        Client(
-            url, model, token=token, timeout=timeout, verify=verify, stream=stream, broker_replicas=broker_replicas
-        ) as client,
-        progress("", delta.stat().st_size, BarColumn(), DownloadColumn(), TransferSpeedColumn()) as advance,
-    ):
-        reply = client.push(
-            delta,
-            producer=producer,
-            sequence=sequence,
-            if_revision=if_revision,
-            progress=advance,
-            allow_stale=allow_stale,
-        )
+    with Client(
+        url, name, token=token, timeout=timeout, verify=verify, stream=stream, broker_replicas=broker_replicas
+    ) as client:
+        if replace or recommender or _has_items(delta, client.is_recommender):
+            options |= {"reading": reading.options(), "ignore_table_log": reading.ignore_table_log}
+            reply = client.push_items(file, replace=replace, **options)
+        else:
+            with progress("", delta.stat().st_size, BarColumn(), DownloadColumn(), TransferSpeedColumn()) as advance:
+                reply = client.push(delta, progress=advance, allow_stale=allow_stale, **options)
     if as_json:
         print(json.dumps(reply | ({"includes": f"stream={client.last_published}"} if stream else {})))
     elif stream:
         print(f"{'already ' if reply['duplicate'] else ''}published as entry {reply['position']}")
     elif reply["duplicate"]:
-        print(f"already applied; the model is at revision {reply['revision']}")
+        print(f"already applied; the {'model' if 'rows' in reply else 'catalogue'} is at revision {reply['revision']}")
+    elif replace:
+        print(f"revision {reply['revision']}: {reply['inserted']:,} items, in place of {reply['deleted']:,}")
+    elif "rows" not in reply:
+        print(f"revision {reply['revision']}: {reply['inserted']:,} items added, {reply['updated']:,} updated")
     else:
         pruned = f", {reply['skipped_rows']:,} pruned rows skipped" if reply["skipped_rows"] else ""
         print(f"revision {reply['revision']}: {reply['rows']:,} rows updated{pruned}")

@@ -82,10 +82,10 @@ class _Limits:
 def serve(
     roots: Annotated[
         list[Path],
-        typer.Argument(metavar="ROOT...", help="For each model, a snapshot or a folder of numbered snapshots."),
+        typer.Argument(metavar="ROOT...", help="A snapshot, a folder of numbered ones, or a recommender's .toml file."),
     ],
     name: Annotated[
-        list[str] | None, _option("name", "The model's name, once for each ROOT. Default: the folder's.")
+        list[str] | None, _option("name", "Its name, once for each ROOT. Default: the folder's or the file's.")
     ] = None,
     host: Annotated[str, _option("host", "The address to listen on.")] = Settings.host,
     port: Annotated[int, _option("port", "0 picks a free one.", parser=_port, metavar="PORT")] = Settings.port,
@@ -138,16 +138,12 @@ def serve(
         _option("slow-request", "Log requests that take this long; 0 for none.", "Logs", min=0, metavar="SECONDS"),
     ] = Settings.slow_request,
 ) -> None:
-    """Serve models over HTTP, with live updates.
+    """Serve models and recommenders over HTTP, with live updates.
 
     Every option is also an environment variable: --max-batch is CPU_TBE_MAX_BATCH. Writes need the token in
     CPU_TBE_WRITE_TOKEN if it is set, and are off beyond loopback if it is not. CPU_TBE_READ_TOKEN guards reads.
     """
-    names = [check_model_name(given) for given in name or [Path(os.path.abspath(root)).name for root in roots]]
-    if len(names) != len(roots):
-        raise InvalidInput(f"give --name once for each of the {len(roots)} roots, or not at all")
-    if twice := [model for model in names if names.count(model) > 1]:
-        raise InvalidInput(f"two models are named {twice[0]!r}; give each its own --name")
+    served, recommenders = _named(roots, name)
     if not ssl_certfile and (ssl_keyfile or ssl_ca_certs):
         raise InvalidInput("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile")
     settings = Settings(
@@ -169,10 +165,12 @@ def serve(
     )
 
     from cpu_tbe.live.interface import LiveSettings
+    from cpu_tbe.live.recommender import RecommenderSettings
     from cpu_tbe.live.state_folder import state_dirs
     from cpu_tbe_server.supervisor import run
 
-    folders, storages = state_dirs(state_dir, names), _storage_of_each(roots, ssd)
+    folders, storages = state_dirs(state_dir, [*served, *recommenders]), _storage_of_each([*served.values()], ssd)
+    in_recommenders = {model for *_, parts in recommenders.values() for model in parts.values()}
     models = [
         LiveSettings(
             model,
@@ -184,10 +182,36 @@ def serve(
             storage=storage,
             follow=follow,
             ray_shards=ray_shards,
+            in_recommender=model in in_recommenders,
         )
-        for model, root, storage in zip(names, roots, storages, strict=True)
+        for (model, root), storage in zip(served.items(), storages, strict=True)
     ]
-    run.serve(models, settings)
+    others = [RecommenderSettings(n, *each, folders[n], log_bytes, follow) for n, each in recommenders.items()]
+    run.serve(models, settings, others)
+
+
+def _named(
+    roots: list[Path], given: list[str] | None
+) -> tuple[dict[str, Path], dict[str, tuple[Path, Any, dict[str, str]]]]:
+    """Each model's root; and each recommender's file, config and models. A folder is served once, under one name."""
+    from cpu_tbe.recommender.config import is_recommender, read_config
+
+    paths = [Path(os.path.abspath(root)) for root in roots]
+    names = [check_model_name(name) for name in given or [x.stem if is_recommender(x) else x.name for x in paths]]
+    if len(names) != len(roots):
+        raise InvalidInput(f"give --name once for each of the {len(roots)} roots, or not at all")
+    models = [(name, root) for name, root in zip(names, roots, strict=True) if not is_recommender(root)]
+    recommenders = {}
+    for name, path in [(name, path) for name, path in zip(names, paths, strict=True) if is_recommender(path)]:
+        recommenders[name] = path, (config := read_config(path)), (parts := dict[str, str]())
+        for part, root in config.roots.items():
+            if not (same := [model for model, other in models if other.resolve() == root.resolve()]):
+                models.append((check_model_name(root.name), root))
+                names.append(root.name)
+            parts[part] = same[0] if same else root.name
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InvalidInput(f"two models are named {twice[0]!r}; give each its own --name")
+    return dict(models), recommenders
 
 
 def _storage_of_each(roots: list[Path], flags: list[str] | None) -> list[dict[str, Any]]:

@@ -1,11 +1,13 @@
 """The client, and its methods that change a model."""
 
+import dataclasses
 import io
 import os
 import ssl
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.client import wire
@@ -13,7 +15,8 @@ from cpu_tbe.client.errors import ServerError
 from cpu_tbe.client.id_rules import KnownIdRules
 from cpu_tbe.client.publishing import Publishing
 from cpu_tbe.client.raw_values import RawRequest
-from cpu_tbe.client.reads import Predictions, Reads
+from cpu_tbe.client.reads import Predictions
+from cpu_tbe.client.recommending import Recommending
 from cpu_tbe.client.transport import Body, Transport
 from cpu_tbe.embedding.change import Change, HeadUpdate, Updates
 from cpu_tbe.errors import Error, InvalidInput, shown
@@ -24,6 +27,9 @@ from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import Ints, as_count
 
+if TYPE_CHECKING:
+    from cpu_tbe.datafiles.rows import ReadOptions
+
 _CHUNK_BYTES = 1 << 20
 
 
@@ -31,8 +37,8 @@ def _allowing_stale(path: str | os.PathLike[str]) -> bytes:
     return encode_delta(Change.of(read_delta(np.fromfile(path, np.uint8)), allow_stale=True))
 
 
-class Client(Reads):
-    """One model of one server. Safe to share between threads.
+class Client(Recommending):
+    """One model or recommender of one server. Safe to share between threads.
 
     Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
     update with a `producer` and a `sequence`, which the server applies once. `timeout` is in seconds.
@@ -59,8 +65,7 @@ class Client(Reads):
     ) -> None:
         super().__init__(Transport(url, token, timeout, retries, verify), model, version, label)
         self._stream = Stream(stream, model, timeout) if stream else None
-        copies = as_count(broker_replicas, "broker_replicas", 0, 1000)
-        self._publishing = Publishing(self._http, self._v1, self._stream, copies) if self._stream else None
+        self._copies = as_count(broker_replicas, "broker_replicas", 0, 1000)
         if broker_replicas and not stream:
             raise InvalidInput("waiting for the broker's replicas needs a stream")
         # The last entry that this client published, as a snapshot records it: producers={"stream": last_published}.
@@ -76,8 +81,10 @@ class Client(Reads):
 
     def update(
         self,
-        updates: Updates | Change | None = None,
+        updates: Updates | Change | Any = None,
         *,
+        items: Any = None,
+        delete: Collection[int | str] | None = None,
         head: HeadUpdate | None = None,
         producer: str | None = None,
         sequence: int | None = None,
@@ -90,7 +97,17 @@ class Client(Reads):
         A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead. `head` has new weights, named as in
         `status()["head_weights"]`, which join the same revision. `if_position` is a stream's `if_revision`.
         What item vectors were computed from changes only with `allow_stale`.
+
+        A recommender takes `items`, which may come first, and keys to `delete`, as `Recommender.update` does.
         """
+        if items is not None or delete is not None or self._takes_as_items(updates):
+            from cpu_tbe.catalogue.changes import ItemChange  # a model's client does without Arrow
+
+            if head is not None or allow_stale or (items is not None and updates is not None):
+                raise InvalidInput("give a recommender its items once; weights go to a client of its model")
+            key = self._key or self.describe().key
+            body = bytes(ItemChange.of(key, updates if items is None else items, delete).to_bytes(key))
+            return self._send_delta(body, len(body), producer, sequence, if_revision, None, if_position)
         change = Change.of({} if updates is None else updates, head, allow_stale)
         delta = encode_delta(change.under(self._id_rules.for_update(change.tables)))
         # A retry is known by its rows alone, as the first try may have named other id rules.
@@ -100,6 +117,36 @@ class Client(Reads):
         except ServerError:
             self._id_rules.forget_served()
             raise
+
+    def _takes_as_items(self, updates: object) -> bool:
+        if isinstance(updates, Mapping):
+            return not all(isinstance(part, tuple | Mapping) for part in updates.values()) and self.is_recommender()
+        return updates is not None and not isinstance(updates, Change) and self.is_recommender()
+
+    def push_items(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        replace: bool = False,
+        producer: str | None = None,
+        sequence: int | None = None,
+        if_revision: int | None = None,
+        reading: "ReadOptions | None" = None,
+        ignore_table_log: bool = False,
+    ) -> dict[str, Any]:
+        """Send a recommender the items in any file that `cpu-tbe score` reads, as one update.
+
+        With `replace`, they become the whole catalogue, and their columns its columns.
+        """
+        from cpu_tbe.catalogue.files import Hints, read_items
+        from cpu_tbe.datafiles.rows import ReadOptions
+
+        hints = msgspec.convert((info := self.describe()).reading, Hints)
+        if not replace:
+            hints.types.update({name: kind for name, kind in info.columns.items() if not kind.endswith("null")})
+        change = read_items(os.fspath(location), info.key, hints, reading or ReadOptions(), ignore_table_log)
+        body = bytes(dataclasses.replace(change, replaces=replace).to_bytes(info.key))
+        return self._send_delta(body, len(body), producer, sequence, if_revision)
 
     def add_items(
         self, table: str, keys: Collection[int | str], columns: Columns, context: Context | None = None
@@ -170,15 +217,16 @@ class Client(Reads):
         discard_updates: bool = False,
         replace_items: bool = False,
         if_revision: int | None = None,
+        retrieve: int | None = None,
+        rank: int | None = None,
     ) -> dict[str, Any]:
-        """Serve the newest snapshot, or the one named. Only `replace_items` lets it undo changes to items."""
-        return self._write(
-            "refresh",
-            snapshot=snapshot,
-            discard_updates=discard_updates,
-            replace_items=replace_items,
-            if_revision=if_revision,
-        )
+        """Serve the newest snapshot, or the one named. Only `replace_items` lets it undo changes to items.
+
+        A recommender's two models take over together, and `retrieve` and `rank` name their snapshots.
+        """
+        options = {"snapshot": snapshot, "replace_items": replace_items or None, "if_revision": if_revision}
+        options |= {"retrieve": retrieve, "rank": rank, "discard_updates": discard_updates}
+        return self._write("refresh", **options)
 
     def load_canary(self, snapshot: int | None = None, *, if_revision: int | None = None) -> dict[str, Any]:
         """Serve the newest snapshot, or the one named, beside the current one, under the label "canary"."""
@@ -205,7 +253,7 @@ class Client(Reads):
         return self._write("resume", if_revision=if_revision)
 
     def export(self, *, if_revision: int | None = None) -> dict[str, Any]:
-        """Have the server write its live weights as a snapshot under its state folder."""
+        """Have the server write its live weights as a snapshot, or its catalogue as Parquet, in its state folder."""
         return self._write("export", if_revision=if_revision)
 
     def stream_end(self) -> Position | None:
@@ -230,7 +278,12 @@ class Client(Reads):
         self.close()
 
     def _write(self, verb: str, **options: object) -> dict[str, Any]:
-        return self._http.send(f"{self._model_path}:{verb}", wire.encode_json(options), writes=True, repeatable=False)
+        body = wire.encode_json({name: value for name, value in options.items() if value is not None})
+
+        def send(path: str) -> dict[str, Any]:
+            return self._http.send(f"{path}:{verb}", body, writes=True, repeatable=False)
+
+        return self._either(lambda: send(self._model_path), lambda: send(self._recommender_path))
 
     def _send_delta(
         self,
@@ -244,12 +297,14 @@ class Client(Reads):
     ) -> dict[str, Any]:
         if self._v1 != self._model_path:
             raise InvalidInput("updates go to the stable snapshot, so send them from a client with no version or label")
-        if self._publishing:
+        path = self._recommender_path if self._key else self._v1
+        if self._stream:
             if if_revision is not None:
                 raise InvalidInput("if_revision has no meaning for a stream: each replica has its own revisions")
             check_entry_size(size)
             delta = body if isinstance(body, bytes) else b"".join(body())
-            position, duplicate = self._publishing.publish(delta, compared or delta, producer, sequence, if_position)
+            publishing = Publishing(self._http, path, self._stream, self._copies, of_items=bool(self._key))
+            position, duplicate = publishing.publish(delta, compared or delta, producer, sequence, if_position)
             self.last_published = str(position)
             return {"position": position.number, "duplicate": duplicate}
         if if_position is not None:
@@ -257,4 +312,4 @@ class Client(Reads):
         options = {"producer": producer, "sequence": sequence, "if_revision": if_revision}
         query = {name: str(value) for name, value in options.items() if value is not None}
         headers, repeatable = wire.BINARY | {"Content-Length": str(size)}, producer is not None and sequence is not None
-        return self._http.send(f"{self._v1}:update", body, headers, query, writes=True, repeatable=repeatable)
+        return self._http.send(f"{path}:update", body, headers, query, writes=True, repeatable=repeatable)

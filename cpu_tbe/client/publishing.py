@@ -12,7 +12,7 @@ from cpu_tbe.client.transport import Transport
 from cpu_tbe.embedding.change import UNSTATED
 from cpu_tbe.errors import Error, TableFull
 from cpu_tbe.live.errors import RevisionMismatch, WrongBase
-from cpu_tbe.live.stream import Stream, check_entry_size
+from cpu_tbe.live.stream import FORMAT_VERSION, Stream, check_entry_size
 from cpu_tbe.snapshot.delta import encode_delta, read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import UINT8
@@ -22,8 +22,11 @@ _NO_POSITION = -1  # at which no stream ends, so nothing is added
 
 
 class Publishing:
-    def __init__(self, http: Transport, path: str, stream: Stream, broker_replicas: int) -> None:
+    def __init__(
+        self, http: Transport, path: str, stream: Stream, broker_replicas: int, of_items: bool = False
+    ) -> None:
         self._http, self._path, self._stream, self._broker_replicas = http, path, stream, broker_replicas
+        self._version = FORMAT_VERSION if of_items else None
 
     def publish(
         self, delta: bytes, compared: bytes, producer: str | None, sequence: int | None, if_position: int | None
@@ -32,7 +35,9 @@ class Publishing:
 
         def send(entry: bytes, after: int | None) -> tuple[Position, bool] | None:
             check_entry_size(len(entry))
-            return self._stream.publish(entry, producer, sequence, self._broker_replicas, compared, after)
+            return self._stream.publish(
+                entry, producer, sequence, self._broker_replicas, compared, after, self._version
+            )
 
         deadline, has_waited = time.monotonic() + _CATCH_UP_SECONDS, False
         while True:
@@ -41,11 +46,13 @@ class Publishing:
             except Error as refusal:
                 if producer and (repeat := send(encode_delta({}), _NO_POSITION)):  # it need not fit a second time
                     return repeat
-                if has_waited or refusal.code not in (WrongBase.code, TableFull.code):
+                may_be_early = self._version or refusal.code in (WrongBase.code, TableFull.code)
+                if has_waited or not may_be_early or isinstance(refusal, Unreachable):
                     raise
             else:
                 after = if_position if checked["position"] is None else checked["position"]
-                if if_position in (None, after) and (done := send(_completed(delta, checked), after)):
+                entry = delta if self._version else _completed(delta, checked)
+                if if_position in (None, after) and (done := send(entry, after)):
                     return done
             end = self._stream.end().number
             if if_position not in (None, end):

@@ -14,7 +14,7 @@ from cpu_tbe.client.transport import Transport
 from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
 from cpu_tbe.errors import BadValue, InvalidInput, UnknownName
 from cpu_tbe.inputs.columns import Columns, Context, RawColumns
-from cpu_tbe.system.arrays import MAX_INT64, Array, Floats, as_count, as_floats
+from cpu_tbe.system.arrays import MAX_INT64, Array, Floats, Ints, as_count, as_floats
 
 _SCORE = "score"
 
@@ -32,6 +32,7 @@ class Predictions(_Answer):
     position: int | None = None  # in its stream, if the server is a replica
     stale: bool = False
     outputs: dict[str, Array] = field(default_factory=dict)  # all of them, by name
+    indices: Ints | None = None  # with `top`: each row's position among those that were sent
 
 
 @dataclass(frozen=True)
@@ -78,23 +79,28 @@ class Reads:
         ids: wire.Ids | None = None,
         dense: ArrayLike | Mapping[str, ArrayLike] | None = None,
         outputs: Sequence[str] | None = None,
+        top: int | None = None,
     ) -> Predictions:
         """The model's default outputs, or these `outputs`, for raw `columns` as `Model.predict` takes them; or, as
         binary tensors, for `ids` and `dense`.
 
         `ids` maps each feature to row numbers: [batch], [batch, ids in a bag], or a tuple (values, offsets) or
         (values, offsets, weights). `dense` is [batch, columns], already transformed; for an imported model, it maps
-        each input of numbers to its array.
+        each input of numbers to its array. With raw columns, `top` keeps only so many rows: those with the highest
+        first output, the best first.
         """
         names = None if outputs is None else list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
         if names == []:
             raise InvalidInput("outputs is empty; leave it out to get the model's default ones")
         if _is_raw(columns, context, ids, dense):
-            reply = self._read_raw("predict", raw_columns(columns, context), {"outputs": names} if names else {})
-            arrays = self._outputs_in(reply)
+            options = {name: value for name, value in (("outputs", names), ("top", top)) if value is not None}
+            arrays = self._outputs_in(reply := self._read_raw("predict", raw_columns(columns, context), options))
+        elif top is not None:
+            raise InvalidInput("`top` goes with raw columns, not with `ids`")
         else:
             arrays, reply = self._infer_binary(ids or {}, dense, names or [], "head")
-        return Predictions(next(iter(arrays.values())), **origin_of(reply), outputs=arrays)
+        indices = None if top is None else np.array(reply["indices"], np.int64)
+        return Predictions(next(iter(arrays.values())), **origin_of(reply), outputs=arrays, indices=indices)
 
     def lookup(
         self, columns: Columns | None = None, context: Context | None = None, *, ids: wire.Ids | None = None

@@ -12,7 +12,18 @@ from numpy.typing import ArrayLike
 
 from cpu_tbe.client.connections import Response
 from cpu_tbe.client.errors import ServerError
-from cpu_tbe.errors import BadId, BadOffsets, BadValue, Error, InvalidInput, StaleVectors, TableFull, UnknownName, shown
+from cpu_tbe.errors import (
+    BadId,
+    BadOffsets,
+    BadValue,
+    Error,
+    InvalidInput,
+    StaleVectors,
+    TableFull,
+    UnknownItem,
+    UnknownName,
+    shown,
+)
 from cpu_tbe.inputs.python_values import PACKING_ERRORS, pack
 from cpu_tbe.system.arrays import Array, as_array, as_floats, as_integers
 
@@ -25,7 +36,8 @@ _JSON_LENGTH = "inference-header-content-length"
 _DATATYPES = {"int32": "INT32", "int64": "INT64", "float32": "FP32", "float64": "FP64", "bool": "BOOL"}
 _DTYPES = {datatype: np.dtype(name) for name, datatype in _DATATYPES.items()}
 _LIBRARY_ERRORS = {
-    kind.code: kind for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName, TableFull, StaleVectors)
+    kind.code: kind
+    for kind in (InvalidInput, BadId, BadOffsets, BadValue, UnknownName, UnknownItem, TableFull, StaleVectors)
 }
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]

@@ -31,6 +31,12 @@ class ReplayConflict(LiveError):
     code = "replay_conflict"
 
 
+class CatalogueConflict(ReplayConflict):
+    """A refresh to a model that cannot read a recommender's catalogue."""
+
+    code = "catalogue_conflict"
+
+
 class IsReplica(LiveError):
     """A direct write to a server that follows a stream."""
 

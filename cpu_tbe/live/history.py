@@ -205,7 +205,7 @@ class History:
     def append(self, records: Sequence[Record]) -> None:
         self.require_intact()
         with storage_errors("write to the update log"), self._taking_room(records):
-            last, version = self._segments[-1], max(record.change.format_version for record in records)
+            last, version = self._segments[-1], max(record.format_version for record in records)
             if _cost(last) >= self._limit // _SEGMENTS_PER_LOG or version > last.version:
                 last.open_at_end()  # only the last segment may end in a failed write
                 draft = self._draft_segment(self.base, self.latest.revision + 1, version)

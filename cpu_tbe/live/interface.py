@@ -34,6 +34,7 @@ class LiveSettings:
     storage: Mapping[str, SSD] = field(default_factory=dict)  # the tables that stay on disk
     follow: str | None = field(default=None, repr=False)  # the URL of a broker; it may hold a password
     ray_shards: str | None = None  # the address of a Ray cluster for a sharded model's shards
+    in_recommender: bool = False  # which must first agree to any other snapshot, and then starts its jobs
 
     def __post_init__(self) -> None:
         as_count(self.log_bytes, "the log's size in bytes", MIN_LOG_BYTES, MAX_INT64)

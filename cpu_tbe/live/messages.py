@@ -16,9 +16,16 @@ NO_GENERATION = 0
 
 @dataclass(frozen=True)
 class Load:
-    """Get ready to serve a loaded snapshot. With it come its lock, `blocks` of memory, then its store's descriptors."""
+    """Get ready to serve something. With it come its lock, and then its other descriptors."""
 
     generation: int
+    content: Any
+
+
+@dataclass(frozen=True)
+class SharedSnapshot:
+    """Its descriptors are `blocks` of memory, and then its store's."""
+
     snapshot: Snapshot
     options: StoreOptions
     handle: object  # of its store
@@ -56,7 +63,7 @@ class Connect:
 
 @dataclass(frozen=True)
 class MethodCall:
-    """Of a `LiveModel`. The answer is its result or its error."""
+    """Of a `LiveModel` or a `LiveRecommender`. The answer is its result or its error."""
 
     method: str
     arguments: tuple[Any, ...]

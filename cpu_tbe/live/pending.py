@@ -23,9 +23,9 @@ from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 
 
-def check_revision(expected: int | None, revision: int) -> None:
+def check_revision(expected: int | None, revision: int, of: str = "model") -> None:
     if expected is not None and as_count(expected, "if_revision", 0, MAX_INT64) != revision:
-        raise RevisionMismatch(f"if_revision is {expected}, but the model is at revision {revision}")
+        raise RevisionMismatch(f"if_revision is {expected}, but the {of} is at revision {revision}")
 
 
 def _content_hash(change: Change) -> str:

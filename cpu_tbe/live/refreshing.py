@@ -5,8 +5,8 @@ A refresh has two halves: the snapshot is loaded and verified, and then it takes
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from cpu_tbe.errors import Error, InvalidInput, SnapshotError
 from cpu_tbe.live import item_vectors, positions, rewriting
@@ -47,17 +47,58 @@ class RefreshPlan(NamedTuple):
         return cls(pinned, discard, not (discard or goes_back), rolls_back, restored)
 
 
+class Joining(Protocol):
+    def finish(self) -> None:
+        """Just before the models commit. It may still refuse."""
+
+    def take_over(self) -> None: ...
+
+
+class Dependent(Protocol):
+    """A recommender, which must be ready for a model's next snapshot before that takes over."""
+
+    name: str
+
+    def joining(self, loaded: Mapping[str, LoadedSnapshot]) -> contextlib.AbstractContextManager[Joining]:
+        """`loaded` goes by the names of the models that change."""
+
+
+class _Swap(NamedTuple):
+    refresher: "Refresher"
+    snapshot: Snapshot
+    pinned: bool
+    discard: bool
+    if_revision: int | None
+    replace_items: bool = False
+
+
+_Moving: TypeAlias = tuple[_Swap, RefreshPlan, list[LoadedSnapshot]]
+
+
 class Refresher:
     def __init__(self, state: LiveState, root: Root, loader: Loader, last_error: str | None) -> None:
         self._state, self._root, self._loader, self.last_error = state, root, loader, last_error
+        self.dependents: list[Dependent] = []
 
     def refresh(
         self, number: int | None, discard_updates: bool, replace_items: bool, if_revision: int | None
     ) -> Refreshed:
-        with self._maintaining(if_revision), self._recording_failure():
-            chosen = self._choose(number)
-            pinned = number is not None and self._needs_pin(chosen)
-            return self._swap_to(chosen, pinned, discard_updates, if_revision, replace_items)
+        return self.together({self: number}, discard_updates, replace_items, if_revision)[self._state.name]
+
+    @staticmethod
+    def together(
+        numbers: Mapping["Refresher", int | None], discard: bool, replace_items: bool, if_revision: int | None = None
+    ) -> dict[str, Refreshed]:
+        """Several models' snapshots take over, all or none. The results go by the models' names."""
+        with contextlib.ExitStack() as stack:
+            swaps = []
+            for each in sorted(numbers, key=lambda refresher: refresher._state.name):
+                stack.enter_context(each._maintaining(if_revision))
+                stack.enter_context(each._recording_failure())
+                chosen = each._choose(numbers[each])
+                pinned = numbers[each] is not None and each._needs_pin(chosen)
+                swaps.append(_Swap(each, chosen, pinned, discard, if_revision, replace_items))
+            return Refresher._swap(swaps)
 
     def load_canary(self, number: int | None, if_revision: int | None) -> CanarySet:
         history = self._state.history
@@ -151,21 +192,56 @@ class Refresher:
     def _swap_to(
         self, snapshot: Snapshot, pinned: bool, discard: bool, if_revision: int | None, replace_items: bool = False
     ) -> Refreshed:
-        state, history = self._state, self._state.history
-        state.require_open()
-        if is_base(history, snapshot) and not (discard and (history.records() or history.base.superseded)):
-            if pinned != history.base.pinned:
-                history.pin(pinned)
-            return Refreshed(snapshot.number, state.loaded.model.revision, False, pinned, 0, 0)
-        plan = RefreshPlan.of(history, snapshot, discard, pinned)._replace(replace_items=replace_items)
-        _to_replay(history, snapshot, plan)  # refuse before the long load
-        # A canary's readers must not see the steps by which its earlier updates come back.
-        with self._loading(snapshot, plan.restored is None) as held, state.writes.exclusive():
-            check_revision(if_revision, history.latest.revision)
-            done = self._take_over(held[0], plan)
-        state.counts["refreshes"] += 1
-        log_refresh(state.name, done)
+        return self._swap([_Swap(self, snapshot, pinned, discard, if_revision, replace_items)])[self._state.name]
+
+    @staticmethod
+    def _swap(swaps: Sequence[_Swap]) -> dict[str, Refreshed]:
+        done, moving = dict[str, Refreshed](), list[_Moving]()
+        with contextlib.ExitStack() as stack:
+            for swap in swaps:
+                if plan := swap.refresher._plan(swap):
+                    # A canary's readers must not see the steps by which its earlier updates come back.
+                    loading = swap.refresher._loading(swap.snapshot, plan.restored is None)
+                    moving.append((swap, plan, stack.enter_context(loading)))
+            dependents = {each.name: each for swap, *_ in moving for each in swap.refresher.dependents}
+            joining = [
+                stack.enter_context(dependents[name].joining({s.refresher._state.name: x[0] for s, _, x in moving}))
+                for name in sorted(dependents)
+            ]
+            for swap, *_ in moving:
+                stack.enter_context(swap.refresher._state.writes.exclusive())
+                check_revision(swap.if_revision, swap.refresher._state.history.latest.revision)
+            Refresher._commit(moving, joining, done)
+            for dependent in joining:
+                dependent.take_over()
+        for state, swap in ((swap.refresher._state, swap) for swap in swaps if swap.refresher._state.name not in done):
+            if swap.pinned != state.history.base.pinned:
+                state.history.pin(swap.pinned)
+            done[state.name] = Refreshed(swap.snapshot.number, state.loaded.model.revision, False, swap.pinned, 0, 0)
         return done
+
+    @staticmethod
+    def _commit(moving: Sequence[_Moving], joining: Sequence[Joining], done: dict[str, Refreshed]) -> None:
+        """Each commits inside the one before, once nothing but the disk can stop that one."""
+        if not moving:
+            for dependent in joining:
+                dependent.finish()
+            return
+        (each, *_), plan, held = moving[0]
+        result = each._take_over(held[0], plan, lambda: Refresher._commit(moving[1:], joining, done))
+        each._state.counts["refreshes"] += 1
+        done[each._state.name] = result
+        log_refresh(each._state.name, result)
+
+    def _plan(self, swap: _Swap) -> RefreshPlan | None:
+        """None if the snapshot is being served as it is wanted."""
+        history, snapshot = self._state.history, swap.snapshot
+        self._state.require_open()
+        if is_base(history, snapshot) and not (swap.discard and (history.records() or history.base.superseded)):
+            return None
+        plan = RefreshPlan.of(history, snapshot, swap.discard, swap.pinned)._replace(replace_items=swap.replace_items)
+        _to_replay(history, snapshot, plan)  # refuse before the long load
+        return plan
 
     @contextlib.contextmanager
     def _loading(self, snapshot: Snapshot | None, may_be_canary: bool) -> Iterator[list[LoadedSnapshot]]:
@@ -194,10 +270,10 @@ class Refresher:
         except InvalidInput as error:  # the request is valid
             raise SnapshotError(f"snapshot {snapshot.number} does not suit this server's settings: {error}") from None
 
-    def _take_over(self, loaded: LoadedSnapshot, plan: RefreshPlan) -> Refreshed:
+    def _take_over(self, loaded: LoadedSnapshot, plan: RefreshPlan, approve: Callable[[], None]) -> Refreshed:
         """The second half."""
         state, history, canary = self._state, self._state.history, self._state.waiting_canary()
-        done = commit_refresh(history, self._root, loaded, plan, state.loaded, loaded is canary)
+        done = commit_refresh(history, self._root, loaded, plan, state.loaded, loaded is canary, approve)
         if history.follows_stream:
             positions.share(loaded.model, stale=positions.stream_fields(state.loaded.model, MAX_INT64)["stale"])
         self._serve(loaded, loaded if canary and canary.snapshot.number == loaded.snapshot.number else canary)
@@ -268,10 +344,11 @@ def commit_refresh(
     plan: RefreshPlan,
     served: LoadedSnapshot | None = None,
     is_canary: bool = False,
+    approve: Callable[[], None] = lambda: None,
 ) -> Refreshed:
     """Commit a loaded snapshot as the next revision. If this raises, the history is as it was.
 
-    `served` is what it replaces, if that is loaded.
+    `served` is what it replaces, if that is loaded. `approve` is the last to be asked, once the weights are final.
     """
     snapshot, included = loaded.snapshot, loaded.snapshot.manifest.producers
     latest = RecordInfo(kind="checkpoint", revision=-1) if history.is_new else history.latest
@@ -311,6 +388,7 @@ def commit_refresh(
         if not (plan.discard or plan.replace_items or history.is_new or is_ahead):  # later entries may undo those
             item_vectors.require_same_items(history, served.snapshot if served else _base_in(history, root), loaded)
         loaded.lock.write(lambda: None, oldest.revision)
+        approve()
 
     def replayed() -> Iterator[Record]:
         if restored:

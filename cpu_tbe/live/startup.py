@@ -22,7 +22,7 @@ def _candidates(history: History, root: Root, settings: LiveSettings) -> Iterato
     found = next((snapshot for snapshot in root.complete(base.snapshot) if snapshot.number == base.snapshot), None)
     same_root = settings.state_dir is None or base.root == ascii(os.path.abspath(root.path))
     is_there = found is not None and is_base(history, found)
-    if settings.watch_seconds and not base.pinned and (is_there or same_root):
+    if settings.watch_seconds and not base.pinned and (not settings.in_recommender if is_there else same_root):
         yield from root.complete(base.snapshot + 1)
     if found and is_there:
         yield found

@@ -29,7 +29,7 @@ def state_dirs(base: Path | None, names: Sequence[str]) -> dict[str, Path | None
 def default_state_dir(root: Root) -> Path:
     """With the snapshots, so that it is moved and deleted with them, but inside none."""
     path = Path(os.path.abspath(root.path))
-    return path.with_name(f"{path.name}.state") if root.is_snapshot else path / ".state"
+    return path.with_name(f"{path.name}.state") if root.is_snapshot or path.is_file() else path / ".state"
 
 
 class StateFolder:
@@ -64,9 +64,9 @@ class StateFolder:
         self._lock.close()
 
 
-def claim_state_folder(root: Root, chosen: Path | None) -> StateFolder | str:
+def claim_state_folder(default: Path, chosen: Path | None) -> StateFolder | str:
     """The folder, or why there is none. A server starts without one only if it is the default and holds no state."""
-    path = chosen or default_state_dir(root)
+    path = chosen or default
     try:
         return StateFolder(path)
     except OSError as error:

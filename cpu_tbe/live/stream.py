@@ -15,7 +15,7 @@ from cpu_tbe.snapshot.delta import read_delta
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.system.arrays import MAX_INT64, UINT8, as_count
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # that of a change to a catalogue; a delta has its own
 READABLE_VERSIONS = [b"%d" % version for version in range(1, FORMAT_VERSION + 1)]
 MAX_ENTRY_BYTES = 500_000_000  # under the brokers' default limit for one value
 _SILENT_SECONDS = 25  # a primary pings its replicas every 10 by default, and a dead link takes 60 to count as down
@@ -109,6 +109,7 @@ class Stream:
         broker_replicas: int = 0,
         compared: bytes | None = None,
         after: int | None = None,
+        version: int | None = None,
     ) -> tuple[Position, bool] | None:
         """Add one entry, and wait until so many of the broker's replicas have it. Also says if it is a duplicate.
 
@@ -117,7 +118,7 @@ class Stream:
         """
         if (producer is None) != (sequence is None) or producer == "":
             raise InvalidInput("a producer's name and a sequence go together; give both or neither")
-        version, token = read_delta(np.frombuffer(delta, UINT8)).format_version, secrets.token_hex(8)
+        version, token = version or read_delta(np.frombuffer(delta, UINT8)).format_version, secrets.token_hex(8)
         sequence_text = f"{as_count(sequence or 0, 'sequence', 0, MAX_INT64):019}"
         retry = producer or "", sequence_text, xxhash.xxh3_128_hexdigest(compared or delta)
         try:

@@ -20,7 +20,7 @@ from cpu_tbe.errors import Error
 from cpu_tbe.snapshot.delta import key_parts, keys_from_parts
 from cpu_tbe.system.arrays import Array, Bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DRAFT_SUFFIX = ".partial"
 _FILE_MAGIC, _RECORD_MAGIC = b"CPUTBLOG", b"TBER"
 _FILE = struct.Struct("<8sII")  # magic, version, salt
@@ -60,7 +60,12 @@ _NO_CHANGE = Change({})
 class Record(NamedTuple):
     info: RecordInfo
     change: Change = _NO_CHANGE  # with int64 ids and contiguous packed rows
-    state: bytes = b"null"  # a checkpoint's JSON
+    state: bytes = b"null"  # a checkpoint's JSON, or a catalogue's
+    items: memoryview = memoryview(b"")  # a change to a catalogue
+
+    @property
+    def format_version(self) -> int:
+        return 3 if self.items else self.change.format_version
 
     @property
     def size(self) -> int:
@@ -73,6 +78,7 @@ class _Description(msgspec.Struct, rename={"info": "entry"}, omit_defaults=True)
     state: msgspec.Raw
     tensors: tuple[tuple[str, Literal["int64", "uint8", "float32"], tuple[int, ...]], ...] = ()  # since version 2
     head: tuple[tuple[str, tuple[int, ...]], ...] = ()  # likewise: the name and shape of each float32 weight
+    items: int = 0  # since version 3: how many bytes they take
 
 
 class RecordLocation(msgspec.Struct, frozen=True, gc=False):
@@ -102,9 +108,10 @@ def _encode(record: Record, salt: int, group: int) -> list[memoryview]:
             named |= {f"{name}/{part}": array for part, array in by_key.items()}
     tensors: Any = tuple((name, array.dtype.name, array.shape) for name, array in named.items())
     head = tuple((name, array.shape) for name, array in record.change.head.items())
-    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state), tensors, head))
+    items = np.frombuffer(record.items, np.uint8)
+    text = msgspec.json.encode(_Description(record.info, tables, msgspec.Raw(record.state), tensors, head, len(items)))
     parts = [memoryview(text + b" " * (-len(text) % 8))]
-    for array in (*arrays, *named.values(), *record.change.head.values()):
+    for array in (*arrays, *named.values(), *record.change.head.values(), items):
         parts += [array.reshape(-1).view(np.uint8).data, memoryview(bytes(-array.nbytes % 8))]
     digest = xxhash.xxh3_64()
     for part in parts:
@@ -136,7 +143,8 @@ def _parse(content: Bytes, at: int) -> Record:
     head = {name: next_tensor("float32", shape) for name, shape in description.head}
     for table, parts in named.items():
         tables[table] = _with_keys(tables[table], parts)
-    return Record(description.info, Change(tables, head=head), bytes(description.state))
+    items = next_tensor("uint8", (description.items,)).data
+    return Record(description.info, Change(tables, head=head), bytes(description.state), items)
 
 
 def _with_keys(change: TableChange, parts: dict[str, Array]) -> TableChange:
@@ -187,7 +195,7 @@ class LogFile:
             synced = 0
             for record in records:
                 file._add(file._write_group(descriptor, [record]))
-                file.version = max(file.version, record.change.format_version)
+                file.version = max(file.version, record.format_version)
                 if file.size - synced > _SYNC_EVERY:
                     _sync(descriptor)
                     synced = file.size

@@ -12,7 +12,6 @@ from cpu_tbe.live.interface import (
     CanarySet,
     Checked,
     Exported,
-    LiveModel,
     LiveSettings,
     Refreshed,
     Resumed,
@@ -27,10 +26,10 @@ from cpu_tbe.live.jobs import SHARD_CHECK_SECONDS, BackgroundJob, ShardRecovery,
 from cpu_tbe.live.loading import Loader
 from cpu_tbe.live.pending import PendingUpdate, check_revision
 from cpu_tbe.live.refreshing import Refresher
-from cpu_tbe.live.replica import Replica
+from cpu_tbe.live.replica import ModelFollower, Replica
 from cpu_tbe.live.startup import start_from
 from cpu_tbe.live.state import LiveState
-from cpu_tbe.live.state_folder import claim_state_folder
+from cpu_tbe.live.state_folder import claim_state_folder, default_state_dir
 from cpu_tbe.snapshot.position import STREAM, Position
 from cpu_tbe.snapshot.root import Root
 from cpu_tbe.system.arrays import MAX_INT64, as_count
@@ -39,7 +38,7 @@ from cpu_tbe.system.background import in_background
 _FOLLOWING = "this server follows a stream, so it takes no update or roll-back of its own; publish to the stream"
 
 
-def open_live(settings: LiveSettings) -> LiveModel:
+def open_live(settings: LiveSettings) -> "Writer":
     """Verify, load, replay and warm a model that this process alone will serve."""
     return Writer(settings, Loader(settings.threads))
 
@@ -51,7 +50,7 @@ class Writer:
         self.name, self.root = name, root = settings.name, Root(settings.root)
         root.newest()  # before a state folder is made for a mistyped path
         with contextlib.ExitStack() as cleanup:
-            claimed = claim_state_folder(root, settings.state_dir)
+            claimed = claim_state_folder(default_state_dir(root), settings.state_dir)
             read_only = claimed if isinstance(claimed, str) else None
             folder = None if isinstance(claimed, str) else cleanup.enter_context(contextlib.closing(claimed))
             history = cleanup.enter_context(contextlib.closing(History(folder, settings.log_bytes)))
@@ -68,7 +67,7 @@ class Writer:
             loaded, passed_over = start_from(settings, history, root, loader)
             self.state = state = LiveState(name, history, loaded, read_only)
             self.commits, self.refresher = GroupCommit(state), Refresher(state, root, loader, passed_over)
-            self._replica = Replica(settings.follow, state, self.commits) if settings.follow else None
+            self._replica = Replica(settings.follow, ModelFollower(state, self.commits)) if settings.follow else None
             loader.activate(loaded)
             rewriting.warm_rewriting()
             self._cleanup = cleanup.pop_all()
@@ -77,10 +76,12 @@ class Writer:
         else:
             count = history.latest.updates
             logger.info("%s: updates are kept in %s, which holds %d for this snapshot", name, history.folder, count)
-        self._start_jobs(settings)
+        self._settings, self._jobs = settings, list[BackgroundJob]()
+        if not settings.in_recommender:
+            self.start_jobs()
 
-    def _start_jobs(self, settings: LiveSettings) -> None:
-        state = self.state
+    def start_jobs(self) -> None:
+        state, settings = self.state, self._settings
         self.compactor = BackgroundJob(f"{self.name}: compaction", self.compact)
         state.start_compaction = self.compactor.wake
         self.compactor.wake()

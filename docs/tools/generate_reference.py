@@ -129,7 +129,7 @@ def metrics_page() -> Iterator[str]:
     yield "# Metrics"
     yield "Any worker answers `/metrics` for all, in Prometheus's format. Each metric has a `model` label."
     groups: dict[str, list[str]] = {}
-    for family in Metrics({}, Peers()).registry.collect():
+    for family in Metrics({}, {}, Peers()).registry.collect():
         labels = ",".join(label for label in family._labelnames if label != "model")
         name = family.name + ("_total" if family.type == "counter" else "") + (f"{{{labels}}}" if labels else "")
         groups.setdefault(family.type, []).append(item(name, family.documentation))

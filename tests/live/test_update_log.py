@@ -69,9 +69,9 @@ def test_a_sound_record_of_an_unknown_kind_is_not_taken_for_a_torn_one(tmp_path)
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    header = struct.pack("<8sII", b"CPUTBLOG", 3, 0)
+    header = struct.pack("<8sII", b"CPUTBLOG", 4, 0)
     (tmp_path / "log").write_bytes(header + struct.pack("<Q", xxhash.xxh3_64_intdigest(header)))
-    with pytest.raises(LogError, match="format version 3"):
+    with pytest.raises(LogError, match="format version 4"):
         LogFile.scan(tmp_path / "log")
 
 

@@ -46,7 +46,7 @@ def test_tokens_guard_every_route_over_tls(roots, tmp_path):
         with pytest.raises(httpx.TransportError):
             httpx.get(f"{server.url}/v2/health/live", verify=anonymous, trust_env=False)
         for route in ROUTES:
-            path, admitted = route.path.format(name="ctr", version=1, label="stable"), []
+            path, admitted = route.path.format(name="ctr", version=1, label="stable", key="k"), []
             for token in (
                 b"",
                 b"Bearer",
@@ -130,7 +130,9 @@ def test_another_sites_page_can_read_nothing_from_a_loopback_server(server):
         {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"},
     ]:
         for method, path in [("GET", "/openapi.json"), *((route.method, route.path) for route in ROUTES)]:
-            reply = server.http.request(method, path.format(name="ctr", version=1, label="stable"), headers=headers)
+            reply = server.http.request(
+                method, path.format(name="ctr", version=1, label="stable", key="k"), headers=headers
+            )
             assert reply.status_code == (200 if "health" in path else 403), (path, headers)
 
 

@@ -20,7 +20,7 @@ from cpu_tbe_server.protocols.http.errors import HttpError
 from cpu_tbe_server.protocols.http.openapi import describe_api
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
 from cpu_tbe_server.protocols.json_scan import scan, scan_short
-from cpu_tbe_server.protocols.v1 import digests, metadata, reads, search, status, writes
+from cpu_tbe_server.protocols.v1 import digests, metadata, reads, recommenders, search, status, writes
 from cpu_tbe_server.protocols.v1.json_cells import read_cells
 from cpu_tbe_server.protocols.v2 import routes as v2
 from cpu_tbe_server.protocols.v2.tensors import check_rules, read_tensors
@@ -39,7 +39,7 @@ def metrics(request: HttpRequest) -> Reply:
 def openapi(request: HttpRequest) -> Reply:
     """Open to all, for /docs. Its examples name the models, so they are only for those who may read."""
     may_read = request.service.access.may_read(request.headers.get(b"authorization", b""))
-    return json_reply(describe_api(ROUTES, request.service.models if may_read else {}, request.may_list_keys()))
+    return json_reply(describe_api(ROUTES, request.service if may_read else None, request.may_list_keys()))
 
 
 ROUTES = [
@@ -49,6 +49,7 @@ ROUTES = [
     *digests.ROUTES,
     *status.ROUTES,
     *metadata.ROUTES,
+    *recommenders.ROUTES,
     *v2.ROUTES,
     Route("GET", "/metrics", Permission.READ, metrics, None),
 ]
@@ -83,9 +84,12 @@ def create_app(service: Service) -> ASGIApp:
     versioned_routes = hot_routes.copy()  # likewise, with the version or the label left out
     for route in [*ROUTES, *docs_routes(), Route("GET", "/openapi.json", Permission.PAGES, openapi, None)]:
         endpoint, path = Endpoint(service, route), re.sub(r"{(\w+)}", r"{\1:model_name}", route.path)
-        fastapi.router.routes.append(routing.Route(path, endpoint, methods=[route.method]))
+        fastapi.router.routes.append(
+            routing.Route(path.replace("{key:model_name}", "{key:path}"), endpoint, methods=[route.method])
+        )
         routes = versioned_routes if "{version}" in route.path or "{label}" in route.path else hot_routes
-        for parameters in [{"name": name} for name in service.models] if "{name}" in route.path else [{}]:
+        names = () if "{key}" in route.path else service.recommenders if route.is_of_recommender else service.models
+        for parameters in [{"name": name} for name in names] if "{name}" in route.path else [{}]:
             routes[route.method, route.path.format(**parameters, version="", label="")] = endpoint, parameters
 
     def with_version(method: str, path: str) -> tuple[Endpoint, dict[str, str]] | None:

@@ -20,6 +20,12 @@ _QUICK_PARSING_NANOSECONDS = 128 * 1024 * _NANOSECONDS_PER_BYTE
 _DECODED_BYTES_PER_BYTE = 25  # at most, for JSON
 
 
+def grow_for(request: Request, nanoseconds: float) -> None:
+    """Move it to the lane for work of this length."""
+    if nanoseconds > _QUICK_NANOSECONDS:
+        request.grow_to(LARGE if nanoseconds > _LARGE_NANOSECONDS else MEDIUM)
+
+
 class Inference:
     """Get one from `start`, and await each step once, in order. All of them use `model`, whatever a refresh does."""
 
@@ -71,8 +77,7 @@ class Inference:
             clock.move(merged.seconds[LOOKUP], LOOKUP)
             clock.move(merged.seconds[HEAD], HEAD)
         else:
-            if cost > _QUICK_NANOSECONDS:
-                request.grow_to(LARGE if cost > _LARGE_NANOSECONDS else MEDIUM)
+            grow_for(request, cost)
             threads = request.service.io_threads if cost <= _QUICK_NANOSECONDS else request.lane.threads
             result = await request.run_in(threads, query.run)
             metrics.count_run(batch.size)

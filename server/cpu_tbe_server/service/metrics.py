@@ -17,6 +17,7 @@ from prometheus_client.utils import floatToGoString
 
 from cpu_tbe.errors import Error
 from cpu_tbe.live.interface import LiveModel, Status
+from cpu_tbe.live.recommender import LiveRecommender, RecommenderStatus
 from cpu_tbe.model.model import Model
 from cpu_tbe.system.stages import PARSING, STAGES
 from cpu_tbe_server.service.counts import Key, Row
@@ -34,7 +35,9 @@ _LIVE_GAUGES = {
     "oldest_revision": "The oldest revision that a roll-back can reach.",
     "log_bytes": "The size of the update log.",
     "update_age_seconds": "Time since the last update.",
-    "stale_vectors": "Tables of item vectors whose tower has changed since they were computed.",
+    "stale_vectors": "A recommender's vectors that may be behind their model, or a model's stale tables of vectors.",
+    "items": "Items in a recommender's catalogue.",
+    "items_without_vectors": "Those that its retriever can no longer read.",
     "stream_position": "The last entry of its stream that a replica has applied.",
     "stream_lag": "Entries that a replica has yet to apply.",
     "stream_stale": "1 while a replica cannot read or apply its next entry.",
@@ -42,6 +45,7 @@ _LIVE_GAUGES = {
 _LIVE_COUNTERS = {
     "updates": "Updates applied.",
     "updated_rows": "Rows written by updates.",
+    "updated_items": "Items that updates added to a catalogue or changed.",
     "skipped_rows": "Updated rows that were left out because they are pruned.",
     "inserted_keys": "Keys that updates added to keyed tables.",
     "deleted_keys": "Keys that updates deleted.",
@@ -82,14 +86,17 @@ _counted_cache_events = per_model(lambda _: dict[tuple[str, str], int]())  # by 
 
 
 class _LiveState(Collector):
-    def __init__(self, models: Mapping[str, LiveModel]) -> None:
-        self._models = models
+    def __init__(self, models: Mapping[str, LiveModel], recommenders: Mapping[str, LiveRecommender]) -> None:
+        self._models, self._recommenders = models, recommenders
 
     def collect(self) -> Iterator[Metric]:
         states = {}
         for name, live in self._models.items():
             with contextlib.suppress(Error):  # the supervisor is stopped, and the workers' counts matter all the more
                 states[name] = _fields(live.status()) | {"stale_vectors": len(live.current().model.vectors.stale)}
+        for name, recommender in self._recommenders.items():
+            with contextlib.suppress(Error):
+                states[name] = _fields(recommender.status())
         for field, meaning in (_LIVE_GAUGES | _LIVE_COUNTERS).items():
             kind = CounterMetricFamily if field in _LIVE_COUNTERS else GaugeMetricFamily
             family = kind(f"cpu_tbe_{field}", meaning, labels=["model"])
@@ -99,11 +106,11 @@ class _LiveState(Collector):
             yield family
 
 
-def _fields(status: Status) -> dict[str, Any]:
+def _fields(status: Status | RecommenderStatus) -> dict[str, Any]:
     fields = asdict(status)
-    if status.last_update_time is not None:
+    if isinstance(status, Status) and status.last_update_time is not None:
         fields["update_age_seconds"] = max(0.0, time.time() - status.last_update_time)
-    if status.canary:
+    if isinstance(status, Status) and status.canary:
         fields["canary_snapshot"] = status.canary.snapshot
     stream = asdict(status.stream) if status.stream else {}
     return fields | {f"stream_{name}": value for name, value in stream.items()}
@@ -135,9 +142,11 @@ class _Counted(Collector):
 class Metrics:
     """Only the event loop counts, so nothing is locked. Any thread may collect."""
 
-    def __init__(self, models: Mapping[str, LiveModel], peers: Peers) -> None:
+    def __init__(
+        self, models: Mapping[str, LiveModel], recommenders: Mapping[str, LiveRecommender], peers: Peers
+    ) -> None:
         self.registry = prometheus.CollectorRegistry()
-        self.registry.register(_LiveState(models))
+        self.registry.register(_LiveState(models, recommenders))
         self.registry.register(_Counted(peers))
         self._counts, self.histogram = peers.counts[peers.number], cache(self._histogram)
         self._stages = cache(lambda *labels: [self.histogram("request_stage_seconds", *labels, s) for s in STAGES])

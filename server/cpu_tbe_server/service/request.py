@@ -12,6 +12,7 @@ from typing import TypeAlias, TypeVar, TypeVarTuple
 from cpu_tbe.errors import Error, unknown
 from cpu_tbe.live.errors import NotEnoughMemory
 from cpu_tbe.live.interface import Serving
+from cpu_tbe.live.recommender import LiveRecommender
 from cpu_tbe.system.stages import OTHER, WAITING, Clock, current_clock
 from cpu_tbe_server.errors import Internal, Overloaded, UnknownModel
 from cpu_tbe_server.service.admission import Threads
@@ -30,6 +31,7 @@ _log = logging.getLogger("cpu_tbe.server")
 
 class Request:
     served: ServedModel  # set only where the request names a model
+    recommender: LiveRecommender  # likewise
     eviction: Overloaded | None = None  # set once its room has been taken back
     size_class = SMALL
     _entered: float | None = None  # when it joined the queue, while it is there
@@ -55,6 +57,11 @@ class Request:
         if name not in self.service.models:
             raise UnknownModel(str(unknown("model", name, self.service.models)))
         self.served, self._model_name, self._version = self.service.models[name], name, (version, label)
+
+    def select_recommender(self, name: str) -> None:
+        if name not in self.service.recommenders:
+            raise UnknownModel(str(unknown("recommender", name, self.service.recommenders)))
+        self.recommender, self._model_name = self.service.recommenders[name], name
 
     def current(self) -> Serving:
         """The model and its snapshot's number, for the request's version or label if it names one."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from cpu_tbe.errors import shown
 from cpu_tbe.live.interface import LiveModel, Serving
+from cpu_tbe.live.recommender import LiveRecommender
 from cpu_tbe_server.errors import UnknownVersion
 from cpu_tbe_server.service.access import Access
 from cpu_tbe_server.service.admission import Lane, RequestQueue, Room, Threads
@@ -48,10 +49,17 @@ class ServedModel:
 class Service:
     """Reads and writes of each size have separate lanes, so that a flood of one kind cannot shut out another."""
 
-    def __init__(self, models: Mapping[str, LiveModel], settings: Settings, peers: Peers | None = None) -> None:
+    def __init__(
+        self,
+        models: Mapping[str, LiveModel],
+        settings: Settings,
+        peers: Peers | None = None,
+        recommenders: Mapping[str, LiveRecommender] | None = None,
+    ) -> None:
         self.settings, limits, peers = settings, settings.limits, peers or Peers()
         self.access, self.loop_budget, self.slow_log = Access(settings), LoopBudget(), SlowLog()
-        self.metrics, self.health = Metrics(models, peers), Health(models, peers)
+        self.recommenders = recommenders or {}
+        self.metrics, self.health = Metrics(models, self.recommenders, peers), Health(models, peers)
         self.models = {name: ServedModel(name, live, self.metrics) for name, live in models.items()}
         # A kind of request that a model has not seen waits here, where it holds up no other kind.
         self.compiler = Threads(1)

@@ -11,10 +11,11 @@ import signal
 import socket
 import ssl
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from cpu_tbe.errors import InvalidInput
-from cpu_tbe.live.interface import LiveModel, LiveSettings
+from cpu_tbe.live.interface import LiveSettings
+from cpu_tbe.live.recommender import RecommenderSettings
 from cpu_tbe.live.writer import open_live
 from cpu_tbe_server.protocols.app import create_app
 from cpu_tbe_server.protocols.http.accepting import HttpServer
@@ -24,7 +25,7 @@ from cpu_tbe_server.service.service import Service
 from cpu_tbe_server.service.settings import MIB, Limits, Settings, Tls
 from cpu_tbe_server.supervisor.logs import configure_logs, flush_logs
 from cpu_tbe_server.supervisor.with_grpc import HttpAndGrpcServer, hold_port
-from cpu_tbe_server.supervisor.workers import OnReady, run_workers
+from cpu_tbe_server.supervisor.workers import OnReady, Served, open_recommenders, run_workers
 
 _log = logging.getLogger("cpu_tbe.server")
 _BACKLOG = 4096
@@ -34,7 +35,7 @@ _ALLOCATIONS_PER_COLLECTION = 100_000  # requests make no cycles, and a full col
 _SWITCH_SECONDS = 0.00025  # how long a thread that parses a large body can keep the GIL from the event loop
 
 
-def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
+def serve(models: Sequence[LiveSettings], settings: Settings, recommenders: Sequence[RecommenderSettings] = ()) -> None:
     """Serve until SIGTERM or SIGINT, then finish the requests in progress."""
     configure_logs(settings)
     _check_tls(settings.tls)
@@ -50,19 +51,21 @@ def serve(models: Sequence[LiveSettings], settings: Settings) -> None:
             settings = dataclasses.replace(
                 settings, grpc_port=stack.enter_context(hold_port(listener, settings.grpc_port))
             )
-        listen = functools.partial(_listen, listener, [model.name for model in models], settings)
+        listen = functools.partial(
+            _listen, listener, [*(x.name for x in models), *(x.name for x in recommenders)], settings
+        )
         if settings.workers == 1:
             live = {model.name: stack.enter_context(contextlib.closing(open_live(model))) for model in models}
-            _run_worker(settings, live, listener, Peers(), on_ready=listen)
+            _run_worker(
+                settings, (live, open_recommenders(recommenders, live, {}, stack)), listener, Peers(), on_ready=listen
+            )
         else:
-            run_workers(models, settings, listener, _run_worker, on_ready=listen)
+            run_workers(models, recommenders, settings, listener, _run_worker, on_ready=listen)
 
 
-def _run_worker(
-    settings: Settings, models: Mapping[str, LiveModel], listener: socket.socket, peers: Peers, on_ready: OnReady
-) -> None:
+def _run_worker(settings: Settings, served: Served, listener: socket.socket, peers: Peers, on_ready: OnReady) -> None:
     """Serve in this process: one service, and the protocols over it."""
-    service = Service(models, settings, peers)
+    service = Service(served[0], settings, peers, served[1])
     if settings.grpc_port is None:
         server = HttpServer(create_app(service), listener, settings, service.loop_budget)
     else:

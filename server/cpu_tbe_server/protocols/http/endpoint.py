@@ -33,6 +33,7 @@ class Endpoint:
         self._is_read = route.permission is Permission.READ or self._lists_keys
         self._checks_site = service.access.checks_sites and route.permission not in (Permission.OPEN, Permission.WRITE)
         self._label = route.label or route.handler.__name__
+        self._is_of_recommender = route.is_of_recommender
         self._flag = "max-delta-bytes" if route.takes_deltas else "max-body-bytes"
         self._max_bytes: int = getattr(service.settings.limits, self._flag.replace("-", "_"))
 
@@ -46,7 +47,9 @@ class Endpoint:
         try:
             try:
                 self._check_access(request)
-                if "name" in path:
+                if self._is_of_recommender:
+                    request.select_recommender(path["name"])
+                elif "name" in path:
                     request.select_model(path["name"], path.get("version"), path.get("label"))
                 is_post = route.method == "POST"
                 reply = await (self._post(request, receive, connection) if is_post else self._handler(request))

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from cpu_tbe.errors import Error, SnapshotError, StaleVectors, StorageError, TableFull
+from cpu_tbe.errors import Error, SnapshotError, StaleVectors, StorageError, TableFull, UnknownItem
 from cpu_tbe.live import errors as live
 from cpu_tbe.model.id_rules import IdRuleChanged
 from cpu_tbe_server import errors as server
@@ -18,7 +18,7 @@ class HttpError(Error):
 _STATUSES: dict[int, tuple[type[Error], ...]] = {
     401: (server.Unauthorized,),
     403: (server.Forbidden, live.ReadOnly),
-    404: (server.UnknownModel, server.UnknownService, server.UnknownVersion, live.UnknownSnapshot),
+    404: (server.UnknownModel, server.UnknownService, server.UnknownVersion, live.UnknownSnapshot, UnknownItem),
     413: (server.TooLarge,),
     500: (server.Internal,),
     503: (server.Overloaded, server.Unhealthy, live.Unavailable, StorageError),

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from cpu_tbe.errors import Error
-from cpu_tbe.model.model import Model
 from cpu_tbe.system.stages import Clock
 from cpu_tbe_server.protocols.http.errors import status_of
 from cpu_tbe_server.protocols.http.sites import is_local
@@ -16,6 +15,7 @@ from cpu_tbe_server.service.access import Permission
 from cpu_tbe_server.service.request import Request
 from cpu_tbe_server.service.tracing import Headers, request_id, trace_headers
 
+RECOMMENDER = "/v1/recommenders/{name}"
 _JSON = ((b"content-type", b"application/json"),)  # KServe's client wants no charset
 _ERROR_HEADERS = {401: ((b"www-authenticate", b"Bearer"),), 503: ((b"retry-after", b"1"),)}
 _MAX_ERROR_LENGTH = 2000  # a parser's message can quote a field name of any length
@@ -51,10 +51,14 @@ class Route:
     handler: Callable[[HttpRequest], Any]  # its name labels metrics; its docstring goes into /docs
     reply_type: Any  # of the JSON; None for text
     request_type: Any = None
-    example: Callable[[Model], Any] = lambda _: {}  # a body that works on this model
+    example: Callable[[Any], Any] = lambda _: {}  # a body that works on this `Model`, or these `Parts`
     takes_deltas: bool = False
     label: str = ""  # for metrics and logs, in place of the handler's name
     binary_types: tuple[str, ...] = ()  # the media types of other bodies that it takes
+
+    @property
+    def is_of_recommender(self) -> bool:
+        return self.path.startswith(RECOMMENDER)
 
 
 class ErrorReply(msgspec.Struct):

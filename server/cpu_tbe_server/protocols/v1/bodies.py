@@ -39,6 +39,7 @@ class Parsed(NamedTuple):
     query: Query
     outputs: tuple[str, ...]  # in the order asked
     by_row: bool
+    top: int | None
 
 
 class _Columns(NamedTuple):
@@ -137,7 +138,9 @@ def _to_query(model: Model, limits: Limits, message: LookupRequest, data: Any) -
     names = _output_names(model, message) if isinstance(message, PredictRequest) else ()
     shapes, by_row = output_shapes(model), message.instances is not None
     outputs = names if len(names) < 2 else tuple(name for name in shapes if name in names)  # in any order, one program
-    batch = model.encode(data, message.context, outputs)
+    batch, top = model.encode(data, message.context, outputs), getattr(message, "top", None)
+    if top and math.prod(shapes[names[0]]) != 1:
+        raise InvalidInput(f"`top` goes by the first output, and {names[0]!r} is not one number; put another first")
     limits.check_batch(batch.size, len(batch.ids))
     if outputs:
         width = sum([math.prod(shapes[name]) for name in outputs])
@@ -145,4 +148,5 @@ def _to_query(model: Model, limits: Limits, message: LookupRequest, data: Any) -
             width += sum(2 + len(name.encode()) // BYTES_PER_JSON_FLOAT for name in outputs)
     else:
         width = sum(map(feature_dims(model).__getitem__, batch.features))
-    return Parsed(Query(model, batch, outputs, embeddings=not outputs, json_floats=batch.size * width), names, by_row)
+    floats = min(batch.size, top) * (width + 1) if top else batch.size * width
+    return Parsed(Query(model, batch, outputs, embeddings=not outputs, json_floats=floats), names, by_row, top)

@@ -1,12 +1,15 @@
 """Request bodies for /docs, made from the model so that they work as they stand."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cpu_tbe.model.model import Model
 from cpu_tbe_server.service.per_model import sample_inputs
+
+if TYPE_CHECKING:
+    from cpu_tbe.recommender.parts import Parts
 
 
 def _raw_id(model: Model, feature: str) -> Any:
@@ -60,3 +63,13 @@ def update(model: Model) -> Any:
 
 def rollback(model: Model) -> Any:
     return {"revision": model.revision}
+
+
+def recommend(parts: "Parts") -> Any:
+    readers = filter(None, [parts.query, parts.ranker])
+    context = {name: x for reader in readers for name, x in reader.own(predict(reader.model)["instances"][0]).items()}
+    return {"context": context, "k": 3}
+
+
+def items(parts: "Parts") -> Any:
+    return {"items": [{parts.catalogue.key: parts.catalogue.key_map.example()}]}

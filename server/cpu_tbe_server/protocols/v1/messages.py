@@ -48,6 +48,7 @@ class PredictRequest(LookupRequest, kw_only=True):
 
     outputs: Annotated[list[str], Meta(min_length=1)] | None = None
     signature_name: str = ""
+    top: Annotated[int, Meta(ge=1)] | None = None  # only so many rows, those with the highest first output
 
 
 class SearchRequest(LookupRequest, kw_only=True):
@@ -76,6 +77,7 @@ class Predictions(_Origin, kw_only=True):
     outputs: Annotated[Any, _any_of(_list_of(_NUMBERS), _by_name(_list_of(_NUMBERS)))] = None
     output_names: tuple[str, ...] | None = None  # unless there is only the score
     output_types: list[str] | None = None  # in that order, unless all are float32
+    indices: list[int] | None = None  # with `top`: the position in the request of each row given
 
 
 class Matches(_Origin):

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from cpu_tbe.model.model import SCORE, Result
 from cpu_tbe.system.arrays import FLOAT32
 from cpu_tbe_server.protocols.http.routes import HttpRequest, Reply, Route, json_reply
@@ -22,32 +24,38 @@ async def predict(request: HttpRequest) -> Reply:
     The body is JSON, an Arrow IPC stream of the columns, or JSON without columns and then such a stream.
     """
     inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
-    query, names, by_row = await inference.parse_in_steps(
+    query, names, by_row, top = await inference.parse_in_steps(
         parse_body(inference.model, request.limits, PREDICT, request.body)
     )
-    return await inference.reply(encode_predictions, inference, await inference.run(query), names, by_row)
+    return await inference.reply(encode_predictions, inference, await inference.run(query), names, by_row, top)
 
 
 async def lookup(request: HttpRequest) -> Reply:
     """Pooled embeddings of the features whose columns are given."""
     inference = await Inference.start(request, USUAL_NANOSECONDS_PER_BYTE)
-    query, _, _ = await inference.parse_in_steps(parse_body(inference.model, request.limits, LOOKUP, request.body))
+    query, *_ = await inference.parse_in_steps(parse_body(inference.model, request.limits, LOOKUP, request.body))
     return await inference.reply(encode_embeddings, inference, await inference.run(query))
 
 
-def encode_predictions(inference: Inference, result: Result, names: tuple[str, ...], by_row: bool) -> Reply:
-    reply = m.Predictions(snapshot=inference.snapshot, **inference.revision_fields(result))
+def encode_predictions(
+    inference: Inference, result: Result, names: tuple[str, ...], by_row: bool, top: int | None
+) -> Reply:
+    reply, outputs = m.Predictions(snapshot=inference.snapshot, **inference.revision_fields(result)), result.outputs
+    if top:  # the highest first, and of equals the earlier
+        scores = outputs[names[0]].ravel()
+        best = len(scores) - 1 - np.argsort(scores[::-1], kind="stable")[: -top - 1 : -1]
+        reply.indices, outputs = json_floats(best), {name: values[best] for name, values in outputs.items()}
     if len(names) == 1:
-        values = json_floats(result.outputs[names[0]])
+        values = json_floats(outputs[names[0]])
     elif by_row:
-        values = json_records({name: result.outputs[name] for name in names})
+        values = json_records({name: outputs[name] for name in names})
     else:
-        values = {name: json_floats(result.outputs[name]) for name in names}
+        values = {name: json_floats(outputs[name]) for name in names}
     setattr(reply, "predictions" if by_row else "outputs", values)
     if names != (SCORE,):
         reply.output_names = names
-    if any(result.outputs[name].dtype != FLOAT32 for name in names):
-        reply.output_types = [result.outputs[name].dtype.name for name in names]
+    if any(outputs[name].dtype != FLOAT32 for name in names):
+        reply.output_types = [outputs[name].dtype.name for name in names]
     return json_reply(reply)
 
 

@@ -53,16 +53,14 @@ def check(request: HttpRequest) -> Any:
 
 def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     """The change or a delta's bytes, and the producer, sequence and if_revision."""
-    options = _parse_update_options(request.scope["query_string"])
+    options = parse_update_options(request.scope["query_string"])
     # A delta starts with a 64-bit length, and JSON has no zero byte, so no Content-Type can mislead.
     if b"\0" in bytes(request.body[:8]):
         if options.pop("allow_stale", None):
             return Change.of(read_delta(np.frombuffer(request.body, np.uint8)), allow_stale=True), options
         return request.body, options
     message = decode_json(request.body, _UPDATE, request.limits)
-    for name in m.UpdateOptions.__struct_fields__:
-        if (value := getattr(message, name)) is not None and options.setdefault(name, value) != value:
-            raise InvalidInput(f"{name} has one value in the query and another in the body")
+    options = options_with(options, message)
     if message.tables is message.head is msgspec.UNSET:
         raise InvalidInput("an update needs `tables`, `head` or both")
     tables = message.tables or {}
@@ -72,7 +70,15 @@ def parse_update(request: HttpRequest) -> tuple[Change | Body, dict[str, Any]]:
     return change.under({name: table.id_rule for name, table in tables.items()}), options
 
 
-def _parse_update_options(query_string: bytes) -> dict[str, Any]:
+def options_with(options: dict[str, Any], message: object) -> dict[str, Any]:
+    """Those of the query, and of the body."""
+    for name in m.UpdateOptions.__struct_fields__:
+        if (value := getattr(message, name, None)) is not None and options.setdefault(name, value) != value:
+            raise InvalidInput(f"{name} has one value in the query and another in the body")
+    return options
+
+
+def parse_update_options(query_string: bytes) -> dict[str, Any]:
     try:
         pairs = parse_qsl(query_string.decode(), keep_blank_values=True, errors="strict")
         options: dict[str, Any] = dict(pairs)
