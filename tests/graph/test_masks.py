@@ -1,9 +1,12 @@
-"""A mask that is added hides a key only where it outweighs that key's score."""
+"""What masks let a plan skip. One that is added hides a key only where it outweighs that key's score."""
 
 import numpy as np
 import pytest
 
+from cpu_tbe.graph import passes
+from cpu_tbe.graph.ir.arithmetic import is_layer
 from cpu_tbe.graph.ir.interpreter import Interpreter
+from cpu_tbe.graph.ir.sizes import Scope
 from cpu_tbe.graph.ir.values import in_order, is_fixed
 from cpu_tbe.graph.passes.magnitude import Magnitudes
 from cpu_tbe.graph.program import Program
@@ -66,10 +69,42 @@ def test_a_masked_key_whose_score_makes_up_for_its_mask(mask, spelling, monkeypa
     assert plain == [0, 2, 0, 2]  # the ordinary rows keep the fast plan
 
 
-def test_behind_a_norm_the_weights_alone_give_a_small_bound():
+def root_mean_square(g, x):
+    return g.Sqrt(g.Add(g.ReduceMean(g.Pow(x, 2.0), [2]), 1e-12))
+
+
+NORMS = {
+    "layer": lambda g, x: g.norm(x),
+    "spelled out": lambda g, x: g.Div(centred := g.Sub(x, g.ReduceMean(x, [2])), root_mean_square(g, centred)),
+    "rms": lambda g, x: g.Mul(g.weight(g.dim, scale=1), g.Mul(x, g.Reciprocal(root_mean_square(g, x)))),
+    "unit": lambda g, x: g.Div(x, g.Max(g.ReduceL2(x, [2]), 1e-12)),
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_behind_a_norm_the_weights_alone_give_a_small_bound(norm):
     g = SequenceGraph(0)
     g.nodes, g.weights, g.length, g.heads, g.dim = [], [], LENGTH, 2, 128
-    q, k = map(g.apart, g.Split(g.layer(g.norm(g.rows("history")), 128, 256), axis=2, outputs=2))
+    q, k = map(g.apart, g.Split(g.layer(NORMS[norm](g, g.rows("history")), 128, 256), axis=2, outputs=2))
     g.outputs = {"y": g.Div(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), 8.0)}
-    bound = Magnitudes().of(trace(g.graph(), g.tensors).outputs["y"])
-    assert is_fixed(bound) and Interpreter(g.tensors).run([bound])[0] < 2000  # with gains of up to 3
+    bound = Magnitudes().of(scores := trace(g.graph(), g.tensors).outputs["y"])
+    given = g.tensors | {"history": np.arange(LENGTH)}
+    found, most = Interpreter(given, {"t": g.rng.standard_normal((ROWS, 128)).astype("f4")}).run([scores, bound])
+    assert is_fixed(bound) and np.abs(found).max() < most < 2000  # with gains of up to 3
+
+
+def test_no_layer_runs_over_a_shared_historys_padding():
+    g = SequenceGraph(0)
+    g.nodes, g.weights, g.length, g.heads, g.dim = [], [], 100, 1, DIM
+    g.ids = g.Concat("history", g.Unsqueeze("item", [1]), axis=1)
+    x = g.rows(g.ids)
+    seen = g.Mul(g.Unsqueeze(g.Cast(g.is_real(), to=1), [1]), np.tri(101))
+    for _ in range(3):
+        q, k, v = g.Split(g.Tanh(g.layer(g.norm(x), DIM, 3 * DIM)), axis=2, outputs=3)
+        x = g.Add(x, g.MatMul(g.Mul(g.Sigmoid(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1]))), seen), v))
+    g.outputs = {"y": g.Gather(x, -1, axis=1)}
+    every = passes.for_every_request(g.graph(), ()) | passes.for_one_kind(g.graph(), ["history"], {}, plain=False)
+    *_, (_, roots) = passes.run_passes(every, list(trace(g.graph(), g.tensors).outputs.values()))
+    layers = [x for x in in_order(roots, is_fixed) if is_layer(x) and x.scope is Scope.CONTEXT]
+    given = g.tensors | {"history": np.arange(-70, 30).clip(-1) + 1, "item": 5}
+    assert {len(x) for x in Interpreter(given, {"t": np.ones((ROWS, DIM), "f4")}).run(layers)} == {30}
