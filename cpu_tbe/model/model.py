@@ -382,12 +382,25 @@ class Model:
         self.encoder.warm()
         self._embeddings.warm()
         warm_updates(self._tbe.tables.values())
-        for table in (self._tbe.tables[record.table] for record in self.definition.vectors):
-            warm_scan(table.codec, False, self._tbe.threads)
+        indexed = {record.table for record in self.definition.vectors}
+        for name, table in self._tbe.tables.items():  # a ranker's tables are seldom searched
+            if name in indexed or (table.in_memory and (not self.head_versions or self._query_outputs(table))):
+                self.warm_search(name)
         if self.head_versions:
             network = self.head_versions.network
             network.usual = self.warm_for(self.default_outputs)
             network.pack(self.head_versions.current().weights)  # the programs that a refresh has handed on
+
+    def warm_search(self, table: str) -> None:
+        """Compile for searches of this table: by either metric, and by any output that can be a query."""
+        for cosine in (False, True):
+            warm_scan(self._tbe.tables[table].codec, cosine, self._tbe.threads)
+        for output in self._query_outputs(self._tbe.tables[table]):
+            self.warm_for((output,))
+
+    def _query_outputs(self, table: Table) -> list[str]:
+        types = self.output_types
+        return [name for name, width in self.outputs.items() if 1 < width == table.dim and types[name].kind == "f"]
 
     def warm_for(self, outputs: tuple[str, ...], context: Collection[str] = ()) -> RequestKind:
         """Compile for requests that have these columns in `context`."""

@@ -1,5 +1,7 @@
 """`:search` and `Client.search` on a real server with two workers, and the staleness that GET reports."""
 
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -8,6 +10,8 @@ import safetensors.numpy
 import cpu_tbe
 from tests.batch import two_towers
 from tests.batch.two_towers import FILMS, assert_best, best
+from tests.cli.test_warm import TRACED, code_in
+from tests.server import models
 from tests.server.models import refused
 from tests.serving import serving
 
@@ -172,3 +176,20 @@ def test_new_items_and_staleness_through_compaction_restart_export_and_refresh(s
         refused(server.http.post("/v1/models/edit:refresh", json={}), 409, "replay_conflict")
         client.refresh(replace_items=True)
         assert not stale()
+
+
+def test_the_first_search_needs_no_code_that_was_not_loaded_before_ready(server, roots, tmp_path):
+    models.two_tower().save(tmp_path / "towers")
+    served = server.folder / "named", roots["plain"], tmp_path / "towers", roots["ctr"]
+    flags = "--allow-search", "users", "--state-dir", tmp_path / "state"
+    with serving(*served, *flags, command=(sys.executable, "-c", TRACED)) as fresh:
+        before = code_in(fresh.log())
+        for name, body in [
+            ("named", BY_USER | {"exclude": [NAMED["film"][:2]], "allow": [NAMED["film"][:9]]}),
+            ("plain", {"table": "u", "vectors": [[1] * 64] * 2, "exclude": [[1], []]}),
+            ("towers", {"table": "items", "vectors": [[1] * 4]}),
+            ("ctr", {"table": "users", "vectors": [[1] * 4]}),
+        ]:
+            for metric in ("dot", "cosine"):
+                fresh.http.post(f"/v1/models/{name}:search", json=body | {"metric": metric}).raise_for_status()
+        assert before and code_in(fresh.log()) == before

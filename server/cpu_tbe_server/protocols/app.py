@@ -72,6 +72,9 @@ async def _no_route(request: Request, cause: Exception) -> Any:
 
 def create_app(service: Service) -> ASGIApp:
     warm(scan, scan_short, read_cells, read_tensors, check_rules, find_spans, interleave, row_digests)
+    for model in (served.live.current().model for served in service.models.values()):
+        for table in service.settings.searchable & model.tbe.tables.keys():
+            model.warm_search(table)
     convertors.register_url_convertor("model_name", _ModelName())
     fastapi = FastAPI(
         openapi_url=None,

@@ -28,9 +28,10 @@ _STATUSES: dict[int, tuple[type[Error], ...]] = {
 
 
 def status_of(error: Error) -> int:
-    return error.status if isinstance(error, HttpError) else _status_of_kind(type(error))
+    kind: type = type(error)
+    return error.status if isinstance(error, HttpError) else _status_of_kind(kind)
 
 
 @cache
-def _status_of_kind(kind: type[Error]) -> int:
+def _status_of_kind(kind: type) -> int:
     return next((status for status, kinds in _STATUSES.items() if issubclass(kind, kinds)), 400)
