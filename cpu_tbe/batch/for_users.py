@@ -1,6 +1,7 @@
 """For `score` with a recommender: each row of the file is one user's context."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,12 +18,15 @@ from cpu_tbe.errors import InvalidInput, shown
 from cpu_tbe.inputs.columns import as_column, as_list
 from cpu_tbe.model.model import Model
 from cpu_tbe.recommender.config import MAX_K, RecommenderConfig, read_config
+from cpu_tbe.recommender.messages import RecommendRequest
 from cpu_tbe.snapshot.config import DenseConfig, InputConfig
 from cpu_tbe.snapshot.root import Root, Snapshot
 from cpu_tbe.system.arrays import as_count
 
 if TYPE_CHECKING:  # other jobs start sooner without these
     from cpu_tbe.catalogue.changes import ItemChange
+
+_USERS_AT_ONCE = 64  # share a scan
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,8 @@ class UserRecommender:
         from cpu_tbe.catalogue.filters import compile_filter
         from cpu_tbe.recommender.library import Recommender
 
-        self._k, self._recommender = users.top.k, Recommender(users.config, users.snapshots, 1, users.items)
-        parts = self._recommender.readers.current()
+        self._k, self._readers = users.top.k, Recommender(users.config, users.snapshots, 1, users.items).readers
+        parts = self._readers.current()
         try:
             self._filter = msgspec.json.decode(users.top.filter or "{}")
         except msgspec.DecodeError as error:
@@ -84,22 +88,36 @@ class UserRecommender:
         }
 
     def best(self, rows: Rows, faults: Faults) -> Best:
+        from cpu_tbe.recommender.reading import Recommending, choose
+
         columns = {name: as_list(name, as_column(name, values)) for name, values in rows.columns.items()}
-        excluded, counts = self._exclusions.read(rows, faults), np.zeros(rows.size, np.int64)
+        excluded, counts, readers = self._exclusions.read(rows, faults), np.zeros(rows.size, np.int64), self._readers
         ids, scores, left_out = list[Any](), list[float](), list[Any]()
-        for row in (row for row in range(rows.size) if row not in faults):
+
+        @contextlib.contextmanager
+        def blaming(row: int) -> Iterator[None]:
             try:
-                context = {name: values[row] for name, values in columns.items()}
-                found = self._recommender.recommend(
-                    context, self._k, filter=self._filter or None, exclude=excluded[row]
-                )
+                yield
             except InvalidInput as error:
                 faults[row] = None, str(error)
-            else:
-                counts[row] = len(found.ids)
-                ids += found.ids
-                scores += found.scores
-                left_out += excluded[row] or ()
+
+        step = _USERS_AT_ONCE if readers.current().query else 1
+        for start in range(0, rows.size, step):  # nothing writes to this catalogue, so it needs no lock
+            works = {}
+            for row in (row for row in range(start, min(start + step, rows.size)) if row not in faults):
+                with blaming(row):
+                    context = {name: values[row] for name, values in columns.items()}
+                    request = RecommendRequest(context, self._k, self._filter or None, excluded[row])
+                    (work := Recommending(readers.current(), request)).find_rows(readers.lock)
+                    works[row] = work
+            if works:
+                choose([*works.values()])
+            for row, work in works.items():
+                with blaming(row):
+                    counts[row] = len((found := work.finish()).ids)
+                    ids += found.ids
+                    scores += found.scores
+                    left_out += excluded[row] or ()
         keys = Keys.of(left_out, "--exclude").as_type(self._key_map.settings.type, "--exclude")
         unmatched = np.flatnonzero(self._key_map.find(keys) < 0)
         of_row = np.repeat(np.arange(rows.size), counts)

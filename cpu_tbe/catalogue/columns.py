@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from cpu_tbe.catalogue import kernels
 from cpu_tbe.catalogue.changes import spans_of
-from cpu_tbe.catalogue.types import TEXT, TIME, TYPES, is_list, scalar_of
+from cpu_tbe.catalogue.types import TEXT, TIME, TYPES, is_list, scalar_of, to_python
+from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.system.arrays import Array, Bytes, address_of
 
 _CODE = np.dtype(np.int32)
@@ -22,7 +23,7 @@ _SPARE_ENTRIES, _SPARE_BYTES = 1 << 14, 1 << 20
 
 
 def null_of(dtype: np.dtype[Any]) -> Any:
-    return np.nan if dtype.kind == "f" else np.iinfo(dtype).min
+    return np.nan if dtype.kind == "f" else -1 << 8 * dtype.itemsize - 1
 
 
 def is_null(numbers: Array) -> Array:
@@ -110,6 +111,9 @@ class Heap:
         """All of them, without a copy."""
         return pa.Array.from_buffers(kind, self.count, [None, pa.py_buffer(self.ends), pa.py_buffer(self.bytes)])
 
+    def as_keys(self) -> Keys:
+        return Keys(self.ends[1 : self.count + 1], self.bytes)
+
     def take(self, numbers: Array, kind: pa.DataType) -> pa.Array:
         return self.entries(kind).take(pa.array(numbers, mask=is_null(numbers)))
 
@@ -118,6 +122,7 @@ class Column:
     def __init__(self, layout: ColumnLayout, values: Bytes, texts: Bytes, lists: Bytes) -> None:
         self.layout, self.type, self.element = layout, TYPES[layout.type], layout.element
         self.scalar, self.values = scalar_of(self.type), values.view(layout.dtype)
+        self.kind = layout.type.removeprefix("list of ")  # Arrow's types are slow to compare
         self.texts = Heap(layout.texts, texts) if self.scalar == TEXT else None
         self.lists = Heap(layout.lists, lists) if is_list(self.type) else None
         self.descriptor = [address_of(values), kernels.DTYPES.index(self.element)]
@@ -156,6 +161,12 @@ class Column:
         offsets = np.concatenate([[0], ends // self.element.itemsize])
         elements = self._decode_scalars(content.view(self.element))
         return pa.LargeListArray.from_arrays(offsets, elements, mask=pa.array(is_null(numbers)))
+
+    def to_python(self, numbers: Array) -> list[Any]:
+        if self.lists or self.kind not in ("int32", "int64"):
+            return to_python(self.decode(numbers))
+        listed, null = numbers.tolist(), null_of(self.element)
+        return [None if number == null else number for number in listed] if null in listed else list(listed)
 
     def _decode_scalars(self, numbers: Array) -> pa.Array:
         if self.texts:

@@ -1,6 +1,7 @@
 """Filters, written as in MongoDB, as functions that clear the bits of the items which do not pass."""
 
 import datetime
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,8 +13,9 @@ import pyarrow.compute as pc
 from cpu_tbe.catalogue import kernels
 from cpu_tbe.catalogue.columns import Column, null_of
 from cpu_tbe.catalogue.store import Catalogue
-from cpu_tbe.catalogue.types import CAST_ERRORS, TEXT, TIME, times_from
-from cpu_tbe.embedding.key_index import among
+from cpu_tbe.catalogue.types import CAST_ERRORS, TEXT, times_from
+from cpu_tbe.embedding.key_index import KeyIndex, among
+from cpu_tbe.embedding.keys import Keys
 from cpu_tbe.errors import BadValue, InvalidInput, shown, unknown
 from cpu_tbe.system.arrays import Array, Bytes, Ints
 
@@ -24,7 +26,14 @@ _Test: TypeAlias = Callable[[Array, Array], None]  # takes a bitmap, and the sto
 _ORDER = {"$gt": "greater", "$gte": "greater_equal", "$lt": "less", "$lte": "less_equal"}
 _OPERATORS = ("$eq", "$ne", "$in", "$nin", *_ORDER, "$not")
 _FEW_RANGES, _MOST_FLAGS = 2, 1 << 22
+_LARGEST = {size: float(np.finfo(f"f{size}").max) for size in (4, 8)}
 _NUMBERS = (int, float, np.integer, np.floating)
+_OPERAND_TYPES: dict[str, tuple[type, ...]] = {
+    "boolean": (bool, np.bool_),
+    "text": (str,),
+    "time": (str, datetime.date),
+    "null": (str, *_NUMBERS, np.bool_, datetime.date),
+}
 
 
 def compile_filter(written: Any, catalogue: Catalogue) -> Filter:
@@ -99,21 +108,19 @@ class _Compiler:
 
 def _operands(what: str, column: Column, given: list[Any]) -> list[Any]:
     """Python's numbers or texts. A time is in microseconds."""
-    scalar, is_flag = column.scalar, column.scalar == pa.bool_()
-    kinds = {TEXT: (str,), TIME: (str, datetime.date), pa.null(): (str, *_NUMBERS, np.bool_, datetime.date)}
-    allowed = (bool, np.bool_) if is_flag else kinds.get(scalar, _NUMBERS)
+    scalar, allowed = column.kind, _OPERAND_TYPES.get(column.kind, _NUMBERS)
     for kind in set(map(type, given)):
         if not issubclass(kind, allowed) or (kind is bool and allowed is _NUMBERS):
             value = next(value for value in given if type(value) is kind)
             advice = "; $in takes a list" * isinstance(value, list | tuple)
             raise BadValue(f"{what}, which holds {column.layout.type}, cannot take {shown(value)}{advice}")
-    if scalar == pa.null():  # nothing is known of its values, and none can match
+    if scalar == "null":  # nothing is known of its values, and none can match
         return [0] * len(given)
     try:
-        if scalar == TIME:
+        if scalar == "time":
             texts = pa.array([value if isinstance(value, str) else value.isoformat() for value in given], TEXT)
             return list(times_from(texts).cast(pa.int64()).to_pylist())
-        if scalar == TEXT:
+        if scalar == "text":
             "".join(given).encode()
             return given
     except CAST_ERRORS as error:
@@ -126,8 +133,8 @@ def _operands(what: str, column: Column, given: list[Any]) -> list[Any]:
 
 def _as_float(number: int | float, dtype: np.dtype[Any]) -> Any:
     """Rounded as the column's own values were, so that 19.99 equals a float32's 19.99."""
-    with np.errstate(over="ignore"):
-        return dtype.type(number if abs(number) < 1e308 else math.inf if number > 0 else -math.inf)
+    largest = _LARGEST[dtype.itemsize]
+    return dtype.type(number if -largest <= number <= largest else math.inf if number > 0 else -math.inf)
 
 
 def _ordered(column: Column, bounds: Sequence[tuple[str, Any]]) -> _Test:
@@ -139,7 +146,7 @@ def _ordered(column: Column, bounds: Sequence[tuple[str, Any]]) -> _Test:
 
         return test
     dtype = column.element
-    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min + 1, np.iinfo(dtype).max)
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (null_of(dtype) + 1, ~null_of(dtype))
     for name, number in bounds:
         if dtype.kind == "f":
             edge = _as_float(number, dtype)
@@ -161,21 +168,28 @@ def _between(dtype: np.dtype[Any], low: Any, high: Any) -> _Test:
 def _one_of(column: Column, wanted: list[Any], or_null: bool) -> _Test:
     dtype = column.element
     if texts := column.texts:
-        listed = pa.array(wanted, TEXT)
-        return lambda bits, numbers: _keep_entries(
-            bits, numbers, np.asarray(pc.is_in(texts.entries(TEXT), listed)), or_null
-        )
+        index = (_usual_index if sum(map(len, wanted)) + len(wanted) < 256 else _index_of)(tuple(wanted))
+        return lambda bits, numbers: _keep_entries(bits, numbers, index.find(texts.as_keys()) >= 0, or_null)
     if dtype.kind == "f":
-        test = _among(np.unique(np.array([_as_float(number, dtype) for number in wanted], dtype)))
+        test = _among(sorted({_as_float(number, dtype) for number in wanted}), dtype)
         return _any([test, _not(_between(dtype, -math.inf, math.inf))]) if or_null else test
-    low, high = null_of(dtype), np.iinfo(dtype).max
-    whole = {int(number) for number in wanted if low < number <= high and number == int(number)}
-    return _among(np.array(sorted(whole | ({low} if or_null else set())), dtype))
+    null = null_of(dtype)
+    whole = {int(number) for number in wanted if null < number <= ~null and number == int(number)}
+    return _among(sorted(whole | {null} if or_null else whole), dtype)
 
 
-def _among(wanted: Array) -> _Test:
+def _index_of(texts: tuple[str, ...]) -> KeyIndex:
+    return KeyIndex(Keys.of_texts([text.encode() for text in texts]))
+
+
+_usual_index = functools.lru_cache(1024)(_index_of)  # building one takes as long as a scan of 10,000 items
+
+
+def _among(listed: list[Any], dtype: np.dtype[Any]) -> _Test:
     """They ascend."""
-    is_whole = wanted.dtype.kind == "i"
+    if len(listed) <= _FEW_RANGES:
+        return _any([_between(dtype, number, number) for number in listed])
+    wanted, is_whole = np.array(listed, dtype), dtype.kind == "i"
     is_first = np.diff(wanted, prepend=wanted[:1]) != 1 if is_whole else np.ones(len(wanted), bool)
     starts = np.flatnonzero(is_first)
     if len(starts) <= _FEW_RANGES or wanted.itemsize == 1:
@@ -199,7 +213,7 @@ def _among(wanted: Array) -> _Test:
 def _keep_entries(bits: Array, numbers: Array, passes: Array, or_null: bool) -> None:
     """`passes` has a flag for each entry of a heap."""
     if not or_null and np.count_nonzero(passes) <= _FEW_RANGES:
-        _any([_between(numbers.dtype, entry, entry) for entry in np.flatnonzero(passes)])(bits, numbers)
+        _among(passes.nonzero()[0].tolist(), numbers.dtype)(bits, numbers)
     else:
         flags: Bytes = np.concatenate([passes.view(np.uint8), np.array([or_null], np.uint8)])
         kernels.keep_flagged(bits, numbers.view(np.uint8), numbers.itemsize, 0, flags)

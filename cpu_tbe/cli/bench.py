@@ -23,6 +23,7 @@ _MODULES = {
     "live": "live",
     "lookup": "lookup",
     "model": "model",
+    "recommend": "recommend",
     "replicas": "replicas",
     "score": "score",
     "search": "search",

@@ -135,7 +135,7 @@ class Search:
         if key_type := self._table.key_type:
             return Keys.of(ids, what).as_type(key_type, what)
         given = as_integers(ids, what).astype(np.int64)
-        return _distinct(self._table.stored_rows_for(given[given != PADDING]))
+        return distinct_rows(self._table.stored_rows_for(given[given != PADDING]))
 
     def _rows(self, lists: Sequence[Keys | Ints | None], what: str, unmatched: list[Keys]) -> list[Ints | None]:
         """A key that the table does not hold may just have been deleted, so it is only added to `unmatched`."""
@@ -144,7 +144,7 @@ class Search:
         found: dict[int, Ints] = {}
         for query, keys in enumerate(lists):
             if isinstance(keys, Keys) and id(keys) not in found:
-                found[id(keys)] = _distinct(rows := key_map.find(keys))
+                found[id(keys)] = distinct_rows(rows := key_map.find(keys))
                 if (absent := np.flatnonzero(rows == ABSENT)).size:
                     unmatched.append(keys.take(absent))
                     refuse_respelled(key_map, unmatched[-1], f"{what}[{query}]")
@@ -176,7 +176,7 @@ class Search:
         table, key_map, unmatched = self._table, self._table.key_map, list[Keys]()
         never = key_map.reserved if key_map else _NO_ROWS  # their keys are placeholders
         excluded = [
-            never if rows is None else _distinct(np.concatenate([rows, never])) if len(never) else rows
+            never if rows is None else distinct_rows(np.concatenate([rows, never])) if len(never) else rows
             for rows in self._rows(self._excluded, "exclude", unmatched)
         ]
         allowed = self._rows(self._allowed, "allow", unmatched)
@@ -202,7 +202,7 @@ class Search:
         return ids
 
 
-def _distinct(rows: Ints) -> Ints:
+def distinct_rows(rows: Ints) -> Ints:
     """Ascending. `np.unique` hashes, which takes a hundred times as long."""
     rows = np.sort(rows[rows >= 0])
     return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])

@@ -5,6 +5,7 @@ and holds a run of cells: one for a scalar, any number for a list.
 """
 
 import ctypes
+import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -47,10 +48,10 @@ def join(parts: Sequence[Cells]) -> Cells:
     """The slots of all the parts, in order."""
     if len(parts) == 1:
         return parts[0]
-    starts = np.cumsum([0, *(len(part.cells) for part in parts)])
-    bounds = [part.bounds[:-1] + start for part, start in zip(parts, starts, strict=False)]
+    starts = itertools.accumulate(len(part.cells) for part in parts)
+    bounds = [part.bounds[1:] + start for part, start in zip(parts[1:], starts, strict=False)]
     cells = np.concatenate([part.cells for part in parts])
-    return Cells(cells, np.concatenate([*bounds, starts[-1:]]), [part.owners for part in parts])
+    return Cells(cells, np.concatenate([parts[0].bounds, *bounds]), [part.owners for part in parts])
 
 
 def value_of(head: int, payload: int) -> object:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
@@ -81,6 +82,7 @@ class RecommenderWriter:
                 model.refresher.dependents.append(self)
             self._finish_refresh()
             self._cleanup = cleanup.pop_all()
+        pa.default_memory_pool().release_unused()
         self._start_jobs()
 
     def _members(self, loaded: Mapping[str, LoadedSnapshot] | None = None) -> Members:
@@ -317,6 +319,7 @@ class RecommenderWriter:
         if self._history.due_for_compaction():
             with self._editor.maintenance.exclusive():
                 self._log.compact(self._editor)
+        pa.default_memory_pool().release_unused()  # or it would keep what a large change or a checkpoint took
 
     def export(self) -> r.CatalogueExported:
         history = self._history

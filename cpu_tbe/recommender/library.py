@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from cpu_tbe.catalogue.changes import ItemChange
 from cpu_tbe.errors import InvalidInput, SnapshotError
 from cpu_tbe.model.model import Model
@@ -36,6 +38,8 @@ class Recommender:
         items = items or first_items(config, members)
         self._editor, self._file = Editor.of(config, members, items, Sharing()), items.file
         self.readers = self._editor.readers
+        del items
+        pa.default_memory_pool().release_unused()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, threads: int | None = None) -> "Recommender":

@@ -1,6 +1,6 @@
 """One recommendation: filter the catalogue, retrieve from what passes, and rank that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from cpu_tbe.catalogue.types import to_python
 from cpu_tbe.embedding.key_changes import refuse_respelled
 from cpu_tbe.embedding.keys import Keys, listed
 from cpu_tbe.embedding.scan import Scan, scan_nanoseconds, scan_rows
+from cpu_tbe.embedding.search import distinct_rows
 from cpu_tbe.embedding.sequence_lock import SequenceLock
 from cpu_tbe.errors import BadValue, InvalidInput, UnknownItem, shown, unknown
 from cpu_tbe.recommender.config import MAX_K
@@ -32,11 +33,12 @@ class Catalogued(NamedTuple):
 
     def recommend(self, request: RecommendRequest) -> Recommendations:
         while True:
-            work = _Recommending(self.current(), request)
+            work = Recommending(self.current(), request)
             with self.lock.without_writers():
                 if self.current() is not work.parts:  # others have taken over, so its query is of an old model
                     continue
-                work.choose(self.lock)
+                work.find_rows(self.lock)
+                choose([work])
             return work.finish()
 
     def item(self, key: int | str) -> dict[str, Any]:
@@ -69,8 +71,8 @@ def _names(given: Any, what: str) -> list[str]:
     return list(given)
 
 
-class _Recommending:
-    """All that can be done without the lock is, before `choose` and after it."""
+class Recommending:
+    """One request. Only `find_rows` and `choose` need writers to be kept out, and `finish` follows them."""
 
     def __init__(self, parts: Parts, request: RecommendRequest) -> None:
         mark(PARSING)
@@ -91,13 +93,12 @@ class _Recommending:
             request.like is None or context or not (parts.ranker and parts.ranker.required)
         )
         self._ranker = parts.ranker if wants_ranker else None
-        self._retrieves = self._ranker is None or request.like is not None or (parts.query and self._candidates is None)
-        if self._retrieves and not parts.query:
+        retrieves = self._ranker is None or request.like is not None or (parts.query and self._candidates is None)
+        if retrieves and not parts.query:
             raise InvalidInput("`like`, and `rank` set to false, need a recommender with [retrieve]")
         self._reply = Recommendations([], [], {}, {}, parts.snapshots.copy(), 0)
-        self._query = (
-            self._compute_query(parts.query) if parts.query and self._retrieves and request.like is None else None
-        )
+        self._scores: Floats | None = None
+        self.query = self._compute_query(parts.query) if parts.query and retrieves and request.like is None else None
 
     def _keys_in(self, name: str) -> Keys:
         if name not in self._context:
@@ -114,32 +115,42 @@ class _Recommending:
         model = reader.model
         result = model.run(model.encode({}, reader.own(self._context), reader.outputs), reader.outputs)
         self._reply.revisions[RETRIEVE] = result.revision
-        return np.asarray(result.outputs[reader.output], np.float32)
+        return self._as_query(result.outputs[reader.output])
 
-    def choose(self, lock: SequenceLock) -> None:
-        """Find the candidates, and copy what will be needed of them. The caller keeps writers out."""
+    def _as_query(self, vector: Array) -> Floats:
+        if self.parts.config.retrieve and self.parts.config.retrieve.metric == "cosine":
+            if not (length := np.linalg.norm(vector.astype(np.float64))):
+                raise BadValue("the query is all zeros, so it has no cosine with anything")
+            vector = vector / length
+        return np.asarray(vector, np.float32)
+
+    def find_rows(self, lock: SequenceLock) -> None:
+        """Of the keys that it names."""
         mark(SEARCH)
-        parts, request, reply, catalogue = self.parts, self._request, self._reply, self.parts.catalogue
-        reply.revisions["catalogue"], reply.stale_vectors = lock.revision, lock.spare[BEHIND]
+        self._reply.revisions["catalogue"], self._reply.stale_vectors = lock.revision, lock.spare[BEHIND]
         excluded = [self._find(keys, "exclude") for keys in self._excluded]
-        if request.like is not None:
-            excluded.append(row := _row_of(parts, request.like, "like"))
-            self._query = self._vector_of(row)
-        rows = self._given_rows(left_out := np.concatenate([_NO_ROWS, *excluded]))
-        self._scores = None
-        if self._query is not None:
-            rows, self._scores = self._retrieve(self._query, rows, left_out)
-        elif rows is None:
-            bits = self._passing(catalogue.held).copy()
-            kernels.set_bits(bits, left_out[left_out >= 0], 0)
-            rows = kernels.rows_of(bits)
+        if self._request.like is not None:
+            excluded.append(row := _row_of(self.parts, self._request.like, "like"))
+            self.query = self._vector_of(row)
+        self.left_out = distinct_rows(np.concatenate(excluded)) if excluded else _NO_ROWS
+        self.given = self._given_rows(self.left_out)
+
+    @property
+    def count(self) -> int:
+        """How many to retrieve."""
+        settings = self.parts.config.retrieve
+        return max(self._k, settings.count) if self._ranker and settings else self._k
+
+    def take(self, rows: Ints, scores: Floats | None) -> None:
+        """Copy what will be needed of these candidates."""
         if len(rows) > MAX_RANKED:
             raise InvalidInput(f"{len(rows):,} items would be ranked, and the limit is {MAX_RANKED:,}; filter more out")
-        mark(LOOKUP)
-        explained = self._ranker.columns if self._ranker and request.explain else ()
-        self._numbers = {
-            name: catalogue.columns[name].values[rows] for name in (catalogue.key, *self._fields, *explained)
-        }
+        catalogue, vectors, self._scores = self.parts.catalogue, self.parts.vectors, scores
+        if scores is not None and self.given is not None and vectors:
+            lacking = self.given[~kernels.has_bits(vectors.held, self.given)]
+            self._reply.unreadable = list(catalogue.key_map.keys_at(lacking).tolist())
+        names = catalogue.key, *self._fields, *(self._ranker.columns if self._ranker and self._request.explain else ())
+        self._numbers = {name: catalogue.columns[name].values[rows] for name in names}
         self._cells = self._ranker.cells(rows) if self._ranker else None
 
     def _find(self, keys: Keys, what: str) -> Ints:
@@ -158,7 +169,7 @@ class _Recommending:
         rows = rows[np.sort(np.unique(rows, return_index=True)[1])]
         return passing(self._keep, rows) if self._keep else rows
 
-    def _passing(self, held: Array) -> Array:
+    def passing_bits(self, held: Array) -> Array:
         bits = held[: self.parts.catalogue.words]
         if self._keep:
             self._keep(bits := bits.copy(), None)
@@ -170,26 +181,7 @@ class _Recommending:
         if not kernels.has_bits(vectors.held, row)[0]:
             raise BadValue(f"like: item {shown(self._request.like)} has no vector, as its model can no longer read it")
         self._reply.revisions[RETRIEVE] = self.parts.members[RETRIEVE].model.revision
-        return np.asarray(vectors.codec.format.decode(vectors.rows[row], vectors.codec.dim), np.float32)
-
-    def _retrieve(self, query: Floats, given: Ints | None, left_out: Ints) -> tuple[Ints, Floats]:
-        parts, key_map = self.parts, self.parts.catalogue.key_map
-        vectors, settings = parts.vectors, parts.config.retrieve
-        assert vectors and settings and parts.query
-        if cosine := settings.metric == "cosine":
-            if not (length := np.linalg.norm(query.astype(np.float64))):
-                raise BadValue("the query is all zeros, so it has no cosine with anything")
-            query = np.asarray(query / length, np.float32)
-        if given is None:
-            bits, excluded = self._passing(vectors.held), np.array(sorted({*left_out.tolist()} - {-1}), np.int64)
-        else:
-            bits, excluded, given = vectors.held, _NO_ROWS, np.sort(given)
-            self._reply.unreadable = list(key_map.keys_at(given[~kernels.has_bits(bits, given)]).tolist())
-        count = max(self._k, settings.count) if self._ranker else self._k
-        scan = Scan(query, count, cosine, key_map.end, [excluded], [given], bits.view(np.uint8), key_map.descriptor)
-        (rows,), (scores,) = scan_rows(vectors.codec, vectors.rows, scan, parts.query.model.tbe.threads)
-        found = count if rows[-1] >= 0 else np.count_nonzero(rows >= 0)
-        return rows[:found], scores[:found]
+        return self._as_query(vectors.codec.format.decode(vectors.rows[row], vectors.codec.dim))
 
     def finish(self) -> Recommendations:
         reply, ranker, key = self._reply, self._ranker, self.parts.catalogue.key
@@ -209,7 +201,7 @@ class _Recommending:
         return reply
 
     def _values(self, name: str, positions: Any) -> list[Any]:
-        return to_python(self.parts.catalogue.columns[name].decode(self._numbers[name][positions]))
+        return self.parts.catalogue.columns[name].to_python(self._numbers[name][positions])
 
     def _rank(self, ranker: Reader) -> tuple[Ints, Array]:
         """The positions of the best, and all the scores. Of equals, the earlier candidate wins."""
@@ -230,3 +222,27 @@ class _Recommending:
                 f"the score of item {shown(self._values(self.parts.catalogue.key, bad[:1])[0])} is not finite"
             )
         return order[: self._k], scores
+
+
+def choose(works: Sequence[Recommending]) -> None:
+    """Give each its candidates. Several share one scan, and must differ only in their contexts and exclusions."""
+    first, catalogue = works[0], works[0].parts.catalogue
+    vectors, settings, reader = first.parts.vectors, first.parts.config.retrieve, first.parts.query
+    if first.query is None or not (vectors and settings and reader):
+        for work in works:
+            if work.given is None:
+                kernels.set_bits(bits := work.passing_bits(catalogue.held).copy(), work.left_out, 0)
+            work.take(kernels.rows_of(bits) if work.given is None else work.given, None)
+        return
+    bits, allowed = (
+        (first.passing_bits(vectors.held), None) if first.given is None else (vectors.held, np.sort(first.given))
+    )
+    queries = np.concatenate([work.query for work in works if work.query is not None])
+    lists = [work.left_out for work in works], [allowed] * len(works)
+    key_map, cosine = catalogue.key_map, settings.metric == "cosine"
+    scan = Scan(queries, first.count, cosine, key_map.end, *lists, bits.view(np.uint8), key_map.descriptor)
+    best = scan_rows(vectors.codec, vectors.rows, scan, reader.model.tbe.threads)
+    mark(LOOKUP)
+    for work, rows, scores in zip(works, *best, strict=True):
+        found = len(rows) if rows[-1] >= 0 else np.count_nonzero(rows >= 0)
+        work.take(rows[:found], scores[:found])
