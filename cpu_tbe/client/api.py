@@ -38,15 +38,18 @@ def _allowing_stale(path: str | os.PathLike[str]) -> bytes:
 
 
 class Client(Recommending):
-    """One model or recommender of one server. Safe to share between threads.
+    """Calls the model or recommender of that name on the server at `url`. It is safe to share between threads.
 
-    Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it is an
-    update with a `producer` and a `sequence`, which the server applies once. `timeout` is in seconds.
+    `token` is the server's read or write token, `timeout` is in seconds, and `verify` may be an `ssl.SSLContext` with
+    private certificates. With a `version` or a `label`, such as "canary", it reads that snapshot and sends no updates.
 
-    With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow, and
-    return once `broker_replicas` of the broker's own replicas have the entry. The server at `url` checks it first.
+    Reads are retried up to `retries` times. A write is retried only if it surely had no effect, or if it has a
+    `producer` and a `sequence`. Writes return the server's reply, and are refused unless the model is at `if_revision`.
+    Bad input raises the same errors as in `Model`, and other refusals raise `ServerError`. If no answer comes, it
+    raises `Unreachable`, or `OutcomeUnknown` if a write may have been applied.
 
-    With a `version` or a `label`, such as "canary", it reads that snapshot, and sends no updates.
+    With `stream`, the URL of a Valkey or Redis, `update` and `push` publish there for replicas to follow, and return
+    once `broker_replicas` of the broker's own replicas have the entry. The server at `url` checks it first.
     """
 
     def __init__(
@@ -73,7 +76,7 @@ class Client(Recommending):
         self._id_rules = KnownIdRules(self._http, self._v1)
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
-        """The row numbers, for `update`, of a feature's raw ids."""
+        """Find the int64 row numbers of a feature's raw values. `update` is refused if a refresh then moves them."""
         body = RawRequest(self.status).rows(feature, raw_values)
         while not self._id_rules.remember(reply := self._read("rows", body)):
             pass  # a refresh came between
@@ -92,11 +95,10 @@ class Client(Recommending):
         if_position: int | None = None,
         allow_stale: bool = False,
     ) -> dict[str, Any]:
-        """Overwrite rows, given as {table: (ids, rows)}, all or nothing.
+        """Change rows, keys and head weights as one durable revision. The arguments are those of `Model.update`.
 
-        A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead. `head` has new weights, named as in
-        `status()["head_weights"]`, which join the same revision. `if_position` is a stream's `if_revision`.
-        What item vectors were computed from changes only with `allow_stale`.
+        With a `producer` name and its increasing `sequence`, the server applies a repeated update only once. On a
+        stream, `if_position` publishes it only if the last entry has that number.
 
         A recommender takes `items`, which may come first, and keys to `delete`, as `Recommender.update` does.
         """
@@ -220,7 +222,10 @@ class Client(Recommending):
         retrieve: int | None = None,
         rank: int | None = None,
     ) -> dict[str, Any]:
-        """Serve the newest snapshot, or the one named. Only `replace_items` lets it undo changes to items.
+        """Serve the newest snapshot, or the one of that number, and return once it has taken over.
+
+        `discard_updates` deletes all updates. `replace_items` goes ahead even if items that updates added or deleted
+        would be lost or come back.
 
         A recommender's two models take over together, and `retrieve` and `rank` name their snapshots.
         """

@@ -10,8 +10,9 @@ POOLINGS = ("sum", "mean", "none")
 
 @dataclass(frozen=True)
 class Feature:
-    """`table` defaults to the feature's own name. "mean" divides by the bag's length, padding included.
+    """One input of a TBE, which reads `table`, by default the table of its own name.
 
+    `pooling` is "sum", "mean" or "none". A mean divides by the bag's length, padding included, and not by its weights.
     "none" gives one output row for each id, for sequence models.
     """
 

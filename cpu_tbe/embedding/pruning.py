@@ -19,9 +19,9 @@ _MAX_ROWS = 2**63 - 1
 
 @dataclass(frozen=True, eq=False)
 class Pruning:
-    """An immutable map. "array" costs 4 bytes an original row; "hash", 24 a kept one, whatever the id range.
+    """A fixed map from ids to the rows that a pruned table stores. Make one with `from_array` or `from_kept`.
 
-    Build one with `from_array` or `from_kept`.
+    The kind "array" takes 4 bytes for each id, and "hash" about 24 for each kept id, however large the ids are.
     """
 
     kind: Kind

@@ -26,7 +26,11 @@ _adopting = threading.Lock()
 
 
 class Table(StoredTable):
-    """Rows in one format. Build one with `from_float` or `from_packed`; change it through `TBE.update`."""
+    """An embedding table in one row format. Make one with `from_float` or `from_packed`.
+
+    Change its rows through `TBE.update`. TBEs that share a table also share their lock and their revision, so use
+    `copy.copy` for an independent one. `rows` counts pruned ids too, and `stored_rows` does not.
+    """
 
     def __init__(self, codec: RowCodec, data: Bytes | int, id_map: IdMap = None, store: RowStore = MEMORY) -> None:
         super().__init__(codec, data, id_map)
@@ -52,10 +56,13 @@ class Table(StoredTable):
         fallback: int | None = None,
         key_type: KeyType | None = None,
     ) -> "Table":
-        """Quantize numbers [rows, dim] into the engine's own memory. With `pruning`, they are the stored rows.
+        """Quantize `weights` [rows, dim] to `format`. Raises `BadValue` for a row that is not finite or does not fit.
 
-        With `keys`, each row's key or None, the table is keyed, and can grow to `capacity` rows. Once it is full,
-        `evict="oldest"` lets a new key replace the least recently written. An unknown key reads row `fallback`.
+        `method` is "minmax", or "search" for less error. With `pruning`, the weights are only the stored rows.
+
+        `keys` gives each row's key or None, and makes a keyed table that can grow to `capacity` rows. Once it is full,
+        `evict="oldest"` lets a new key replace the least recently written. An unknown key reads row `fallback`, if
+        there is one. `key_type` is "int64" or "text", and by default follows the keys.
         """
         values = as_array(weights, f"table {shown(name)}: weights", 2)
         codec = RowCodec(name, values.shape[1], format, method)
@@ -77,7 +84,10 @@ class Table(StoredTable):
         fallback: int | None = None,
         key_type: KeyType | None = None,
     ) -> "Table":
-        """Copy uint8 [rows, bytes] in FBGEMM's module layout: scale and bias first, no padding. See `from_float`."""
+        """Copy quantized rows, uint8 [rows, bytes] in FBGEMM's layout with the scale and bias first and no padding.
+
+        Raises `InvalidInput` if their width does not fit `dim` and `format`. The options are those of `from_float`.
+        """
         source = as_array(packed, f"table {shown(name)}: packed rows", 2)
         codec = RowCodec(name, dim, format)
         id_map = _id_map(name, len(source), pruning, keys, capacity, evict, fallback, key_type)
@@ -85,7 +95,7 @@ class Table(StoredTable):
 
     @property
     def key_type(self) -> KeyType | None:
-        """None unless the table is keyed."""
+        """The type of its keys, "int64" or "text", or None if the table is not keyed."""
         return self.key_map.settings.type if self.key_map else None
 
     @property

@@ -45,11 +45,11 @@ def _by_name(items: Iterable[Named], kind: type[Named]) -> dict[str, Named]:
 
 
 class TBE:
-    """Looks up many features in one native call. Every method is safe to call from any thread.
+    """Table-batched embeddings: looks up many features in one native call, safely from any thread.
 
-    `features` defaults to one sum feature for each table, and `threads` to every core that this process may use.
-    `output` is the type of the results; "bf16" gives uint16 arrays of its bits. With `on_bad_id="skip"`, an id
-    outside its table is treated as padding and counted in `skipped_ids`. All kernels are compiled here.
+    `features` are in output order, and default to one sum feature for each table. `threads` is the most that one call
+    may use, by default every core. `output` is the type of the results. NumPy has no bf16, so that gives a uint16 array
+    of its bits. With `on_bad_id="skip"`, an id outside its table counts as padding, and in `skipped_ids`.
     """
 
     def __init__(
@@ -141,11 +141,14 @@ class TBE:
     def lookup(
         self, indices: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None, *, out: Array | None = None
     ) -> Array:
-        """Pool bags into [batch, total dim], or with unpooled features, gather rows into [ids, dim].
+        """Pool bags into [batch, total_dim], or with unpooled features, gather rows into [ids, dim].
 
-        `indices` are feature-major, and `offsets` has features * batch + 1 entries, from 0 to the number of ids.
-        Id -1 is padding, but a keyed table takes its int64 keys, of which -1 is one. `weights` has one number for each
-        id. `out` is filled and returned.
+        `indices` [ids] has all of the first feature's ids, then the next one's. `offsets` [features * batch + 1] has
+        where each bag starts, and then the number of ids. Id -1 is padding, except in a keyed table, which takes its
+        int64 keys. `weights` [ids] scales the rows. Contiguous int32, int64 and float32 arrays are read in place.
+
+        `out` is a contiguous array of the result's shape and type, which is filled and returned. Bad input raises
+        `BadId`, `BadOffsets` or `InvalidInput`, and leaves it untouched. A sum beyond float32 is infinite.
         """
         plan, segments = self.plan, self._segments
         ids, offsets, weights = checked_inputs(indices, offsets, weights)
@@ -205,9 +208,11 @@ class TBE:
         exclude: IdLists | None = None,
         allow: IdLists | None = None,
     ) -> Found:
-        """The ids or keys of the k rows that score highest with each of `queries` [n, dim], and their scores.
+        """Find the `k` rows of `table` that score highest with each of `queries` [n, dim]. Updates wait meanwhile.
 
-        `exclude` and `allow` have a list of ids for each query. Ties go to the lower id. Updates wait meanwhile.
+        Returns their ids or keys and their scores, each [n, k] with the best first. If fewer rows pass, the rest have
+        the id -1, or None for text keys, and score minus infinity. `metric` is "dot" or "cosine". `exclude` and `allow`
+        have a list of ids for each query. A query that is not finite raises `BadValue`.
         """
         if table not in self._tables:
             raise unknown("table", table, self._tables)
@@ -219,11 +224,14 @@ class TBE:
             return search.run(checked, self._threads)
 
     def update(self, updates: Updates | Change, *, allow_stale: bool = False) -> int:
-        """Overwrite rows, given as {table: (ids, rows)}, all or nothing. Returns the new revision.
+        """Overwrite rows, given as {table: (ids [n], rows [n, dim])}, and return the new revision.
 
-        Rows are numbers [n, dim], or packed uint8 [n, bytes]. Ids are row numbers before pruning; for a repeated
-        one the last row wins. A keyed table takes {"keys": keys, "rows": rows, "delete": keys} instead.
-        What a model's item vectors were computed from changes only with `allow_stale`.
+        Ids are row numbers before pruning, and the last row for a repeated id wins. A keyed table takes
+        {"keys": keys, "rows": rows, "delete": keys} instead. Packed rows are uint8 [n, bytes], and are given as
+        {"ids": ids, "rows": packed, "format": "int8"}.
+
+        The update is all or nothing. It raises `BadId`, `BadValue` or `TableFull` for what a table cannot take, and
+        without `allow_stale`, `StaleVectors` if it changes what a model's item vectors were computed from.
         """
         if type(updates) is dict and (revision := self._plain_updates.apply(updates)) is not None:
             return revision
@@ -250,7 +258,7 @@ class TBE:
         return self.plan.cache_stats()
 
     def explain(self) -> str:
-        """What the engine has seen of each feature's traffic, what it chose for it, and why."""
+        """Describe each feature's traffic so far, and the kernel that was chosen for it."""
         return self.plan.tuner.explain(
             [
                 f"{feature.name} ({table.name}: {table.format}, dim {table.dim}, {feature.pooling})"

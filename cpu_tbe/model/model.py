@@ -57,10 +57,14 @@ _NANOSECONDS_PER_ID, _NANOSECONDS_PER_VALUE = 20, 0.1
 
 
 class Model:
-    """Get one from `load` or `from_tbe`. Every method is safe to call from any thread.
+    """Tables, input transforms and an optional dense head. Make one with `load` or `from_tbe`.
 
-    `columns` is {column: a value for each row}, a list of {column: value}, an Arrow table, or a pandas or Polars
-    frame. `context` is {column: value} for what all rows share; whatever depends only on it is computed once.
+    Methods take `columns` as {column: a value for each row}, a list of {column: value}, an Arrow table, or a pandas or
+    Polars frame. `context` is {column: value} for what all rows share, and whatever depends only on it is computed
+    once.
+
+    A bad id raises `BadId`, a bad number `BadValue`, and an unknown column or output `UnknownName`. All are kinds of
+    `InvalidInput`, and name the cause. Every method is safe to call from any thread.
     """
 
     def __init__(
@@ -120,10 +124,11 @@ class Model:
         threads: int | None = None,
         verify: bool = True,
     ) -> "Model":
-        """Check a snapshot against its checksums, and copy it into memory. Updates stay in this process.
+        """Check the snapshot at `path` and copy it into memory. Raises `SnapshotError` if it is missing or damaged.
 
-        One that would take over half of the free memory is mapped instead. Without `verify` it is only mapped, so no
-        table is read until it is used. The tables named in `storage` stay on disk, behind a cache.
+        A snapshot that needs over half of the free memory is mapped instead. With `verify=False` it is mapped
+        unchecked, so no table is read until it is used. A mapped file must not be overwritten. The tables named in
+        `storage` stay on disk, behind a cache. `threads` is the most that one call may use, by default every core.
         """
         store = open_store(Path(path), read_manifest(Path(path)), StoreOptions(storage or {}))
         checked = store.read_verified if storage or fits_in_memory(store.manifest) else map_verified
@@ -164,12 +169,12 @@ class Model:
 
     @property
     def outputs(self) -> dict[str, int]:
-        """How many values each output has for one row, in order."""
+        """Each output's name, and how many values it has for one row."""
         return dict(self.head_versions.network.widths) if self.head_versions else {}
 
     @property
     def output_types(self) -> dict[str, np.dtype[np.generic]]:
-        """Of each output's array: float32, float64, int64 or bool."""
+        """Each output's NumPy type: float32, float64, int64 or bool."""
         return dict(self.head_versions.network.dtypes) if self.head_versions else {}
 
     @property
@@ -183,7 +188,7 @@ class Model:
         return self.head_versions.network.graph.inputs if self.head_versions else []
 
     def describe(self) -> Description:
-        """Its columns with their rules, its outputs' shapes, the engine that runs its head, and its item vectors."""
+        """Describe the columns and their rules, the outputs' shapes, the head's engine and any item vectors."""
         network = self.head_versions.current().network if self.head_versions else None
         described = describe(self.definition, network, self._tbe.tables.values())
         return msgspec.structs.replace(described, vectors=self.vectors.describe())
@@ -193,14 +198,14 @@ class Model:
         return self._requests.network.wide_layers()
 
     def predict(self, columns: Columns, context: Context | None = None) -> Array:
-        """The first output: [batch], or [batch, k] where k > 1."""
+        """Compute the first output for each row, as [batch], or as [batch, k] if it has several values."""
         outputs = self._requests.first_output
         return self._executor.run(self.encode(columns, context, outputs), outputs).outputs[outputs[0]]
 
     def predict_all(
         self, columns: Columns, context: Context | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, Array]:
-        """Every output by name; or only these `outputs`, which need only the columns that they depend on."""
+        """Compute {output: array} for all outputs, or only for `outputs`, which need only the columns that they use."""
         names = tuple(
             self._requests.network.widths
             if outputs is None
@@ -328,13 +333,19 @@ class Model:
             self._executor.prepare(kind_of(batch, tuple(outputs)))
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
-        """The row numbers, for `update`, of a feature's raw ids. A keyed table has none to give."""
+        """Find the int64 row numbers of a feature's raw values, for `update`.
+
+        A missing or unknown value raises `InvalidInput`, and so does a keyed table, which is updated by key.
+        """
         return self.encoder.rows_for(feature, raw_values)
 
     def update(
         self, updates: Updates | Change | None = None, *, head: HeadUpdate | None = None, allow_stale: bool = False
     ) -> int:
-        """As `TBE.update`. `head` has new weights, named as in `head_weights`, which join the same revision."""
+        """Apply `updates` as `TBE.update` does, in this process only, and return the new revision.
+
+        `head` is {name: array} of new weights for the same revision, with the names and shapes in `head_weights`.
+        """
         tables = {} if updates is None else updates
         return self._tbe.update(tables if head is None else Change.of(tables, head), allow_stale=allow_stale)
 
@@ -345,7 +356,7 @@ class Model:
 
     @property
     def source_tables(self) -> dict[str, str]:
-        """The table that each embedding of the source became, where the snapshot of a model with a head says so."""
+        """The table that each embedding of the source became. It is empty if the snapshot does not record that."""
         return dict(self.head_versions.source.tables) if self.head_versions else {}
 
     def _updated_definition(self) -> Definition:
@@ -360,11 +371,10 @@ class Model:
         producers: Mapping[str, int | str] | None = None,
         capacity: Mapping[str, int] | None = None,
     ) -> None:
-        """Write one revision as a new snapshot, sharded as this one is. Lookups go on meanwhile, and updates wait.
+        """Write the current revision as a new snapshot at `path`, which must not exist. Updates wait meanwhile.
 
-        `producers` records the last sequence of each producer's updates that these weights include. That of
-        "stream" may be text with the entry's token, as `Client.last_published` gives it. `capacity` raises that
-        of keyed tables.
+        `producers` is {producer: the last sequence that these weights include}, so that a refresh can replay the later
+        ones. For "stream", give `Client.last_published`. `capacity` is {keyed table: a larger number of rows}.
         """
         tables, layout = self._tbe.tables, self.manifest.sharding if self.manifest else None
         with self._tbe.plan.lock.without_writers():

@@ -26,11 +26,16 @@ def convert(
     dense_format: str | None = None,
     dynamic: Sequence[str] = (),
 ) -> None:
-    """Write the whole module as a new snapshot, once it is proven to give what the module gives.
+    """Write `module` as a new snapshot at `path`, once that is proven to give what the module gives.
 
-    `args` and `kwargs` are an example batch. Its tensors become columns, named after their dict keys or parameters.
-    `dynamic` names the columns whose length varies; the others keep the example's.
-    `config` is a model.toml, or a dict of its sections. The module is read in evaluation mode, and left as it was.
+    `args` and `kwargs` are an example batch, of two rows or more if some argument has no batch axis. Its tensors become
+    columns, named after their dict keys or parameters, and may be inside dicts, lists, named tuples and dataclasses.
+    Other values are fixed as they are. `dynamic` names the columns whose length varies. That is the first axis beside
+    the batch's, and must be 2 or more in the example.
+
+    `format` is the tables', `dense_format` the wide layers', and `config` is a model.toml or a dict of its sections.
+    The module is read in evaluation mode, through DDP and `torch.compile`, and left as it was. The drift is printed,
+    and notes go to the `cpu_tbe` logger. A refusal raises a `cpu_tbe.Error`, and writes nothing.
     """
     from cpu_tbe.torch.importing import import_module  # which needs onnx, as the rest of this package does not
     from cpu_tbe_quant.config.model_config import config_of, read_config

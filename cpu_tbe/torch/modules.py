@@ -49,6 +49,7 @@ class TableBatchedEmbeddings(torch.nn.Module):  # type: ignore[misc]
         per_sample_weights: torch.Tensor | None = None,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> torch.Tensor:
+        """Pool bags as `TBE.lookup` does, or with batch sizes, as `TBE.lookup_variable` does."""
         ids, bounds = _array(indices), _array(offsets)
         if batch_size_per_feature_per_rank is None:
             return _tensor(self.tbe.lookup(ids, bounds, per_sample_weights))

@@ -37,13 +37,14 @@ _COUNTERS = ("num_batches_tracked", "*.num_batches_tracked")  # which no score d
 
 
 class RolledBack(Error):
-    """A publish that would undo a roll-back."""
+    """The server was rolled back, and this publish would undo that. Call `Publisher.resume` to go on."""
 
     code = "rolled_back"
 
 
 @dataclass(frozen=True)
 class Published:
+    """What a publish sent, and the server's `revision` or the stream's `position` after it."""
     revision: int | None  # at which the server equals the module; None for a stream
     position: int | None  # likewise in a stream
     rows: int  # that were sent, with those of new keys
@@ -69,12 +70,12 @@ class _Served:
 
 
 class Publisher:
-    """Makes a served model equal to `module` at each `publish`. Use one for a model, from one thread.
+    """Makes the model behind `client` equal to `module` at each `publish`. Use one for a model, from one thread.
 
-    `keys` says, for each keyed table, which key each of the module's rows has: {key: row}, or a list with each row's
-    key or None, or a function that returns either. They are read again at each publish. TorchRec's managed collisions
-    need none. `ignore` has the keys, modules or globs of tensors that change but that the served scores do not need.
-    A change to the tower behind a model's item vectors is refused, unless `allow_stale`.
+    `keys` maps each keyed table to {key: the module's row}, to a list with each row's key or None, or to a function
+    that returns either. They are read again at each publish, and TorchRec's managed collisions need none. `ignore`
+    names the keys, modules or globs of tensors that change but that the served scores do not need. Without
+    `allow_stale`, a change to the tower behind a table from `cpu-tbe index` raises `StaleVectors`.
     """
 
     def __init__(
@@ -98,9 +99,10 @@ class Publisher:
         self._in_doubt: set[str] = set()  # the tokens of its own entries that may follow that one
 
     def publish(self) -> Published:
-        """Send all that differs, as one revision. Call it between training steps.
+        """Send every row, key and head weight that differs, as one revision. Call it between training steps.
 
-        After any error but `RolledBack` it can simply be called again, and then sends whatever the server still lacks.
+        It raises `RolledBack` until `resume` is called. After any other error, such as `Unreachable`, call it again
+        later, and it sends whatever the server still lacks.
         """
         for _ in range(_RETRIES):
             with contextlib.suppress(RevisionMismatch, OutcomeUnknown):

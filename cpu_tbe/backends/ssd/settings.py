@@ -31,7 +31,7 @@ class Geometry:
 
 @dataclass(frozen=True)
 class SSD:
-    """Keep a table on disk, with a cache of `cache_sets` * `ways` rows, or of as many as fit `cache_bytes`."""
+    """Keeps a table on disk, behind a cache. Give either `cache_bytes`, or `cache_sets` of `ways` rows each."""
 
     cache_sets: int | None = None
     ways: int = 32
