@@ -45,6 +45,7 @@ class RolledBack(Error):
 @dataclass(frozen=True)
 class Published:
     """What a publish sent, and the server's `revision` or the stream's `position` after it."""
+
     revision: int | None  # at which the server equals the module; None for a stream
     position: int | None  # likewise in a stream
     rows: int  # that were sent, with those of new keys
