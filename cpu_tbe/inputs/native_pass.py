@@ -149,6 +149,10 @@ def _fill_dense(source: _Source, rules: Array, dense: Floats) -> None:
             if stop - start > 1 or not math.isfinite(dense[row, column]):
                 dense[row, column] = 0
                 blame(source.faults, row, v.NOT_ONE_VALUE if stop - start > 1 else fault, column, head, payload)
+            elif not source.places[column, SLOT_STEP]:  # every row has this value
+                for other in range(row, len(dense)):
+                    dense[other, column] = value
+                break
 
 
 @native(inline=True, borrows=True)
