@@ -94,8 +94,11 @@ def _changes_rows(table: Table, change: TableChange) -> bool:
 class ItemVectors:
     """Implements `VectorStore`."""
 
-    def __init__(self, records: Sequence[VectorsRecord], tbe: TBE, head: HeadVersions | None) -> None:
+    def __init__(
+        self, records: Sequence[VectorsRecord], inputs: InputConfig, tbe: TBE, head: HeadVersions | None
+    ) -> None:
         self._records, self._lock, self._head = records, tbe.plan.lock, head
+        self._lenient = {f.table for f in inputs.features.values() if f.ids == "key" and f.unknown != "error"}
         self._followers: list[weakref.ref[Follower]] = []
         if len(records) > MAX_TABLES:
             raise ConfigError(f"a model can have {MAX_TABLES} tables of vectors, not {len(records)}")
@@ -141,7 +144,7 @@ class ItemVectors:
             elif record.table in placed.whole and not change.allow_stale:
                 is_stale = False
             else:
-                is_stale = record.table in before or cause is not None
+                is_stale = record.table in before or cause is not None or self._adds_key(record, placed)
             if is_stale and cause and refuse and not change.allow_stale:
                 raise StaleVectors(
                     f"the update changes {cause}, which the vectors of table {record.table!r} were computed from, so "
@@ -171,6 +174,14 @@ class ItemVectors:
         if head and digest_of(head.tensors, record.tensors) != digest_of(self._tensors(), record.tensors):
             return f"head weights behind output {record.output!r}"
         return None
+
+    def _adds_key(self, record: VectorsRecord, placed: Prepared) -> bool:
+        """One that an item may have had all along, and been computed without."""
+        for name in self._lenient & placed.change.tables.keys() & set(record.tables):
+            key_map, keys = placed.tables[name].key_map, placed.change.tables[name].keys
+            if key_map and keys and (key_map.find(keys) < 0).any():
+                return True
+        return False
 
     def _tensors(self) -> Mapping[str, Array]:
         return self._head.current().weights.tensors if self._head else {}

@@ -112,7 +112,7 @@ class Model:
         padding = Padding((c if name in bags else None for name, c in inputs.features.items()), self._is_imported)
         self._executor = Executor(self.encoder, self._embeddings, tbe.plan, tbe.threads, self.head_versions, padding)
         self._nanoseconds_per_id = _NANOSECONDS_PER_ID + int(tbe.plan.dims.max()) * _NANOSECONDS_PER_VALUE
-        self.vectors = ItemVectors(definition.vectors, tbe, self.head_versions)
+        self.vectors = ItemVectors(definition.vectors, inputs, tbe, self.head_versions)
         self._towers: dict[str, ItemTower] = {}
 
     @classmethod

@@ -134,6 +134,20 @@ def test_a_new_key_leaves_the_vectors_fresh(tmp_path):
     assert not is_stale(model) and model.tbe.tables["genres"].keys() == [*range(30), 77]
 
 
+def test_a_new_key_makes_them_stale_if_an_item_could_have_been_computed_without_it(tmp_path):
+    genres = cpu_tbe.Table.from_float("genres", two_towers.GENRES[:29], "fp32", keys=range(29), capacity=40)
+    definition = (model := two_towers.model(genres)).definition
+    features = definition.inputs.features | {"genre": FeatureConfig(table="genres", ids="key", unknown="skip")}
+    inputs = InputConfig(features=features, dense=definition.inputs.dense)
+    lenient = Model(model.tbe.tables.values(), Definition(inputs, head=definition.head))
+    model = Model.load(two_towers.indexed(tmp_path, tmp_path / "1", towers=lenient))
+    model.update({"genres": {"keys": [29], "rows": two_towers.GENRES[29:]}})
+    assert is_stale(model)
+    model.add_items("films", FILMS["film"], {name: FILMS[name] for name in ("genre", "year")})
+    assert not is_stale(model)
+    assert_best(*(found[0] for found in model.search("films", {"user": [3]}, output="query", k=60)), 3, 60)
+
+
 def test_a_negative_scale_is_not_indexed(tmp_path):
     with pytest.raises(cpu_tbe.InvalidInput, match="scale is negative"):
         two_towers.indexed(tmp_path, tmp_path / "1", towers=two_towers.model(scale=-1.0))
