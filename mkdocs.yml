@@ -32,7 +32,7 @@ nav:
       - docs/guides/keep-fresh.md
       - docs/guides/online-learning.md
       - docs/guides/keys.md
-#      - docs/guides/recommend.md
+      - docs/guides/recommend.md
       - docs/guides/search.md
       - docs/guides/score-files.md
       - docs/guides/scale.md
