@@ -53,7 +53,7 @@ def convert(
     sample: Annotated[str | None, _size("Real rows on which to measure drift.", "ROWS")] = None,
     verify: Annotated[str | None, _proof("Score these rows, and fail unless they match --expect.", "ROWS")] = None,
     expect: Annotated[str | None, _proof("The trainer's scores for those rows.", "SCORES")] = None,
-    expect_column: Annotated[str | None, _proof("Their column. Default: score.")] = None,
+    expect_column: Annotated[str | None, _proof("The column of --expect. Default: score.")] = None,
     tolerance: Annotated[float | None, _proof("Largest difference allowed. Default: 0.001.")] = None,
 ) -> None:
     """Quantize an ONNX model or a checkpoint into a model that can be served."""

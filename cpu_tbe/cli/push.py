@@ -62,7 +62,7 @@ def push(
     ],
     reading: Reading,
     model: Annotated[str | None, typer.Option(help="The model's name on the server.")] = None,
-    recommender: Annotated[str | None, typer.Option(help="Or the recommender's.")] = None,
+    recommender: Annotated[str | None, typer.Option(help="The recommender's name on the server.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="The items become the whole catalogue.")] = False,
     url: Annotated[
         str, typer.Option(help="The server; with --stream, a replica that checks the delta first.")

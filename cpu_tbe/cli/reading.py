@@ -33,9 +33,9 @@ class Reading:
         bool | None, _reading('Whether \\" is a quote inside quotes.', "--backslash-escapes/--no-backslash-escapes")
     ] = None
     verbatim: Annotated[
-        list[str] | None, _reading("Its 12.0, NA or [1, 2] is an id. Repeatable.", metavar="COLUMN")
+        list[str] | None, _reading("Take text such as 12.0 or NA here as an id. Repeatable.", metavar="COLUMN")
     ] = None
-    parse: Annotated[list[str] | None, _reading("Its 12.0 is 12, and [1, 2] a list. Repeatable.", metavar="COLUMN")] = (
+    parse: Annotated[list[str] | None, _reading("Read 12.0 as 12, [1, 2] as a list. Repeatable.", metavar="COLUMN")] = (
         None
     )
     ignore_table_log: Annotated[

@@ -58,8 +58,8 @@ def score(
         bool, _output("In CSV and TSV, put ' before text that a spreadsheet would run. On by default.")
     ] = True,
     search: Annotated[str | None, _search("Write each row's best items of this table.", metavar="TABLE")] = None,
-    top: Annotated[int | None, _search("How many; 10 by default.", min=1, metavar="K")] = None,
-    metric: Annotated[Metric | None, _search("dot by default.")] = None,
+    top: Annotated[int | None, _search("Items for each row; 10 by default.", min=1, metavar="K")] = None,
+    metric: Annotated[Metric | None, _search("How to compare vectors; dot by default.")] = None,
     exclude: Annotated[str | None, _search("Lists the items to leave out for each row.", metavar="COLUMN")] = None,
     filter: Annotated[str | None, _search("Which of a recommender's items may come back.", metavar="JSON")] = None,
     *,

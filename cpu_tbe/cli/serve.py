@@ -55,9 +55,9 @@ def _port(text: str) -> int:
 
 @dataclass
 class _Limits:
-    max_body_bytes: Annotated[int, _size("max-body-bytes", "Also after decompression.")] = Limits.max_body_bytes
+    max_body_bytes: Annotated[int, _size("max-body-bytes", "A body, once decompressed.")] = Limits.max_body_bytes
     max_delta_bytes: Annotated[int, _size("max-delta-bytes", "The body of an update.")] = Limits.max_delta_bytes
-    max_reply_bytes: Annotated[int, _size("max-reply-bytes", "Of scores and embeddings.")] = Limits.max_reply_bytes
+    max_reply_bytes: Annotated[int, _size("max-reply-bytes", "The results in a reply.")] = Limits.max_reply_bytes
     max_depth: Annotated[int, _limit("max-depth", "Nesting of JSON.", 256)] = Limits.max_depth
     max_json_values: Annotated[int, _limit("max-json-values", "Values in one JSON body.")] = Limits.max_json_values
     max_batch: Annotated[int, _limit("max-batch", "Samples in a request.")] = Limits.max_batch
@@ -65,15 +65,15 @@ class _Limits:
     max_search_scores: Annotated[int, _limit("max-search-scores", "Queries times rows in a search.")] = (
         Limits.max_search_scores
     )
-    max_connections: Annotated[int, _limit("max-connections", "Open at once.")] = Limits.max_connections
+    max_connections: Annotated[int, _limit("max-connections", "Connections open at once.")] = Limits.max_connections
     max_queue: Annotated[int, _limit("max-queue", "Requests of one kind in progress.")] = Limits.max_queue
     max_wait: Annotated[
         float,
-        _option("max-wait", "That a read may queue under overload; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
+        _option("max-wait", "How long a read may queue; 0 for no limit.", _LIMITS, min=0, metavar="SECONDS"),
     ] = Limits.max_wait
     transfer_timeout: Annotated[
         float,
-        _option("transfer-timeout", "To send a request, plus a second a MiB.", _LIMITS, min=0.1, metavar="SECONDS"),
+        _option("transfer-timeout", "Time to send a request, plus 1 s a MiB.", _LIMITS, min=0.1, metavar="SECONDS"),
     ] = Limits.transfer_timeout
 
 
@@ -88,7 +88,9 @@ def serve(
         list[str] | None, _option("name", "Its name, once for each ROOT. Default: the folder's or the file's.")
     ] = None,
     host: Annotated[str, _option("host", "The address to listen on.")] = Settings.host,
-    port: Annotated[int, _option("port", "0 picks a free one.", parser=_port, metavar="PORT")] = Settings.port,
+    port: Annotated[
+        int, _option("port", "For HTTP; 0 picks a free one.", parser=_port, metavar="PORT")
+    ] = Settings.port,
     grpc_port: Annotated[
         str | None, _option("grpc-port", "Also serve gRPC on this port; 0 picks a free one.", metavar="PORT")
     ] = None,
@@ -130,7 +132,7 @@ def serve(
     ssl_certfile: Annotated[Path | None, _file("ssl-certfile", "Serve HTTPS with this certificate chain.")] = None,
     ssl_keyfile: Annotated[Path | None, _file("ssl-keyfile", f"Its key. Password: {KEY_PASSWORD_VARIABLE}.")] = None,
     ssl_ca_certs: Annotated[Path | None, _file("ssl-ca-certs", "Require client certificates signed by these.")] = None,
-    log_format: Annotated[LogFormat, _option("log-format", "auto: text on a terminal.", "Logs")] = LogFormat.auto,
+    log_format: Annotated[LogFormat, _option("log-format", "auto is text on a terminal.", "Logs")] = LogFormat.auto,
     log_level: Annotated[LogLevel, _option("log-level", "The least that is logged.", "Logs")] = LogLevel.info,
     access_log: Annotated[bool, _option("access-log", "Log every request.", "Logs")] = False,
     slow_request: Annotated[

@@ -20,7 +20,7 @@ def shard(
     shards: Annotated[int | None, typer.Option(help="How many. 1 merges a sharded model.", metavar="N")] = None,
     by: Annotated[Way, typer.Option(help="auto splits only the tables that it must, to balance bytes.")] = Way.auto,
     max_shard_bytes: Annotated[
-        str | None, typer.Option(help="Of rows, such as 64GB. Alone, it decides how many shards.", metavar="SIZE")
+        str | None, typer.Option(help="The most in a shard, such as 64GB. Sets --shards if absent.", metavar="SIZE")
     ] = None,
 ) -> None:
     """Split a model's tables over shards, or merge them again. No row is quantized anew."""
