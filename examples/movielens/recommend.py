@@ -1,17 +1,26 @@
-"""The ten best films that one user has not rated: python recommend.py MOVIES_CSV RATINGS_CSV USER_ID URL"""
+"""Ask a server for films, and add one: python recommend.py URL"""
 
 import sys
 
-from data import read_films, read_histories
-
 import cpu_tbe
 
-titles = {int(film["movieId"]): film["title"] for film in read_films(sys.argv[1])}
-history = read_histories(sys.argv[2])[sys.argv[3]]
+STAR_WARS, THE_MATRIX, TOY_STORY = 260, 2571, 1
 
-with cpu_tbe.Client(sys.argv[4], "films") as client:
-    best = client.search("films", [{"history": history}], output="query", k=10, exclude=[history])
 
-print(f"user {sys.argv[3]} rated {len(history):,} films; the best of the other {len(titles) - len(history):,}:")
-for film, score in zip(best.ids[0], best.scores[0], strict=True):
-    print(f"{score:.3f}  {titles[film]}")
+def show(heading, found):
+    print(heading)
+    for score, title in zip(found.scores, found.fields["title"], strict=True):
+        print(f"{score:7.2f}  {title}")
+
+
+with cpu_tbe.Client(sys.argv[1], "films") as films:
+    user, options = {"history": [THE_MATRIX, STAR_WARS]}, {"k": 3, "fields": ["title"], "exclude_columns": ["history"]}
+    show("After The Matrix and Star Wars:", films.recommend(user, **options))
+
+    new_comedies = {"genres": "Comedy", "year": {"$gte": 2010}}
+    show("Only comedies since 2010:", films.recommend(user, filter=new_comedies, **options))
+
+    show("Like Toy Story:", films.recommend(like=TOY_STORY, k=3, fields=["title"]))
+
+    films.update([{"movieId": 999_999, "title": "A New Film (2019)", "genres": ["Sci-Fi"], "year": 2019, "ratings": 0}])
+    show("Since 2019, once a film is added:", films.recommend(user, filter={"year": {"$gte": 2019}}, **options))

@@ -11,6 +11,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import pytest
+
 from cpu_tbe_server.service.settings import Settings
 from tests.quant.commands import run
 from tests.serving import serving
@@ -63,16 +67,19 @@ def test_din(data, tmp_path):
 
 def test_movielens(data, tmp_path):
     files = {"MOVIES": data / "movielens_movies.csv", "RATINGS": data / "movielens_ratings.csv"}
-    _, converted, indexed, recommended, _ = walk_through("movielens", folder := tmp_path / "movielens", **files)
-    assert "verified 610 scores" in converted
-    assert "9,742 vectors of dim 32" in indexed
-    assert len((folder / "out/best.csv").read_text().splitlines()) == 1 + 610 * 10
-    heading, *films = recommended.splitlines()
-    assert "rated 2,698 films; the best of the other 7,044" in heading
-    scores = [float(line.split()[0]) for line in films]
-    assert len(scores) == 10 and scores == sorted(scores, reverse=True) and scores[0] > scores[-1] > 0
-    with contextlib.chdir(folder):
-        proof = ["--verify", "out/check.csv", "--expect", "out/check.csv", "--tolerance", "1e-5"]
-        assert "verified" in run(
-            "convert", "out/model.pt", "fp32", "--config", "model.toml", "--format", "fp32", *proof
-        )
+    _, evaluated, _, served = walk_through("movielens", folder := tmp_path / "movielens", **files)
+    table = [[float(figure) for figure in re.findall(r"\d+\.\d+", line)] for line in evaluated.splitlines()[1:]]
+    popular, their_retrieval, retrieval, their_ranking, ranking = table
+    for ours, theirs in ((retrieval, their_retrieval), (ranking, their_ranking)):
+        assert ours[:2] == pytest.approx(theirs, abs=0.006) and ours[2] > 97
+    assert ranking[0] > 1.5 * popular[0]
+
+    users = pd.read_csv(folder / "out/users.csv", dtype=str)
+    best = pd.read_csv(folder / "out/best.csv", dtype=str).groupby("userId").item.agg(list)[users.userId]
+    ours, theirs = np.array(best.tolist()), np.array(users.ranked.str.split("|").tolist())
+    assert ours.shape == (610, 10) and (ours == theirs).mean() > 0.85  # int8 swaps some that nearly tie
+    assert not any({*films} & {*history.split("|")} for films, history in zip(ours, users.history, strict=True))
+
+    after, comedies, alike, added = (part.splitlines()[1:] for part in re.split(r"\n(?=[A-Z])", served))
+    assert len(after) == len(alike) == 3 and [bool(re.search(r"\(201\d\)", film)) for film in comedies] == [True] * 3
+    assert [film.split(maxsplit=1)[1] for film in added] == ["A New Film (2019)"]
