@@ -11,7 +11,7 @@ import pyarrow as pa
 from cpu_tbe.datafiles.json_lines import RAW_JSON
 from cpu_tbe.datafiles.rows import Faults, Rows
 from cpu_tbe.datafiles.typed_values import spelled_value
-from cpu_tbe.embedding.key_changes import refuse_respelled
+from cpu_tbe.embedding.key_changes import first_unsplit, refuse_respelled
 from cpu_tbe.embedding.key_map import KeyMap
 from cpu_tbe.embedding.keys import Keys, KeyType
 from cpu_tbe.embedding.search import MAX_K, MAX_SCORES, Metric, Search, searched_rows
@@ -25,7 +25,6 @@ from cpu_tbe.system.arrays import Floats, Ints, as_count
 ITEM = "item"
 _QUERIES_AT_ONCE = 192  # more would gain nothing from sharing a pass
 _USUAL_SEPARATOR = "|"
-_OTHER_SEPARATORS = re.compile(r"""[\s,;|'"\[\](){}]+""")
 
 
 @dataclass(frozen=True)
@@ -97,16 +96,10 @@ class Exclusions:
         keys = Keys.of(items, "its ids").as_type(key_map.settings.type if key_map else "int64", "its ids")
         if key_map is None and isinstance(self._items, Table):
             self._items.stored_rows_for(keys.words[keys.words != -1])
-        elif (
-            key_map and keys.type == "text"
-        ):  # an unknown key is passed over, so a list that was not split would be too
+        elif key_map and keys.type == "text":
             refuse_respelled(key_map, unmatched := keys.take(np.flatnonzero(key_map.find(keys) < 0)), "its ids")
-            for key in map(str, unmatched.tolist()):
-                parts = [part for part in _OTHER_SEPARATORS.split(key) if part]
-                if parts and (key_map.find(Keys.of(parts, "its ids")) >= 0).all():
-                    raise InvalidInput(
-                        f"{shown(key)} is no key, but its parts are; put {self._separator!r} between them"
-                    )
+            if key := first_unsplit(key_map, unmatched):
+                raise InvalidInput(f"{shown(key)} is no key, but its parts are; put {self._separator!r} between them")
         return keys.tolist()
 
 

@@ -3,7 +3,7 @@
 It is an Arrow table with a row for each item, whose bytes docs/formats.md gives.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,16 +36,16 @@ class ItemChange:
     @classmethod
     def of(cls, key: str, items: Any = None, delete: Any = None) -> "ItemChange":
         """`items` are a list of {column: value}, a mapping of columns, or a data frame."""
-        deleted = Keys.of([] if delete is None else list(delete) if isinstance(delete, set) else delete, "delete")
+        deleted = Keys.of([] if delete is None else list(delete) if isinstance(delete, Set) else delete, "delete")
         if items is None or isinstance(items, list | tuple):
             return cls(*_from_records(key, items or ()), deleted)
         try:
-            if hasattr(items, "reset_index") and key in items.index.names and key not in items.columns:
-                items = items.reset_index()
-            table = pa.table(items.reset_index(drop=True) if hasattr(items, "reset_index") else items)
+            keys, columns = _split(key, _as_table(items))
+        except InvalidInput:
+            raise
         except CAST_ERRORS as error:
             raise InvalidInput(f"items must be a list of objects or a table of columns: {error}") from None
-        return cls(*_split(key, table), {}, deleted)
+        return cls(keys, {name: fitted(name, values) for name, values in columns.items()}, {}, deleted)
 
     def to_bytes(self, key: str) -> memoryview:
         """An Arrow IPC stream. The rows that are deleted come last."""
@@ -103,8 +103,10 @@ def keys_from_arrow(key: str, values: Any) -> Keys:
     what = f"column {key!r}"
     if values.null_count:
         raise BadId(f"{what}: item {pc.index(values.is_null(), True).as_py()} has no key")
-    if pa.types.is_integer(values.type) or not len(values):
-        return Keys.of(values.to_numpy(zero_copy_only=False) if len(values) else [], what)
+    if not len(values):  # unless they are known to be integers, any key must be able to follow
+        return Keys.none("int64" if pa.types.is_integer(values.type) else "text")
+    if pa.types.is_integer(values.type):
+        return Keys.of(values.to_numpy(zero_copy_only=False), what)
     if (values := fitted(key, values)).type != TEXT:
         raise BadId(f"{what} is {values.type}, and a key is an integer or text")
     return Keys(*spans_of(pc.ascii_trim(values, SPACES.decode()))).checked(what)
@@ -125,6 +127,20 @@ def check_column_names(names: Sequence[Any]) -> None:
             raise InvalidInput(f"column {shown(name)} starts with $, as only a filter's operators may")
     if len(set(names)) < len(names):
         raise InvalidInput(f"two columns are named {shown(max(names, key=names.count))}")
+
+
+def _as_table(items: Any) -> pa.Table:
+    if hasattr(items, "reset_index") and hasattr(items, "columns"):  # pandas, where a named index is a column too
+        named = [name for name in items.index.names if name is not None and name not in items.columns]
+        items = items.reset_index(named) if named else items
+        check_column_names(list(items.columns))
+        items = {name: list(x) if x.dtype == object else pa.array(x) for name, x in items.items()}
+    if isinstance(items, Mapping):
+        for name, values in items.items():  # Arrow would take a text for its letters, and a mapping for its keys
+            if isinstance(values, str | bytes | Mapping | Set) or not hasattr(values, "__len__"):
+                raise InvalidInput(f"column {shown(name)} needs a list of values; a single item goes in a list too")
+        items = {name: from_python(name, x) if isinstance(x, list | tuple) else x for name, x in items.items()}
+    return pa.table(items)
 
 
 def _split(key: str, table: pa.Table) -> tuple[Keys, dict[str, pa.Array]]:

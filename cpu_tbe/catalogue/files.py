@@ -1,5 +1,6 @@
 """Items from any file that `score` reads. Text that declares no types gets those that its values show."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -47,6 +48,13 @@ class Hints(msgspec.Struct, frozen=True):
     types: dict[str, str] = {}
     ids: dict[str, str] = {}  # of the columns that a model reads: "number", "integer", "text" or "hex"
     separators: dict[str, str] = {}
+    flags: dict[str, Any] = {}  # [catalogue.reading]
+
+    def options(self, given: ReadOptions, is_own_file: bool) -> ReadOptions:
+        """The flags fill in what `given` leaves unsaid. Only `missing` holds for a file of another layout too."""
+        usual, flags = ReadOptions(), {n: tuple(x) if isinstance(x, list) else x for n, x in self.flags.items()}
+        unsaid = (name for name in flags if getattr(given, name) == getattr(usual, name))
+        return replace(given, **{name: flags[name] for name in unsaid if is_own_file or name == "missing"})
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,11 @@ class _AnyColumns(WantedColumns):
     def locate(self, present: Sequence[str], file: str, advice: str = "") -> dict[str, int]:
         self.seen[:] = present
         return super().locate(present, file, advice)
+
+
+def name_of(location: str) -> str:
+    """Without the rest of a URL, which may hold a password."""
+    return os.path.basename(location.partition("?")[0].rstrip("/"))
 
 
 def digest_of(sources: Sequence[Source]) -> str:
@@ -117,7 +130,11 @@ def read_items(location: str, key: str, hints: Hints, options: ReadOptions, igno
         change = ItemChange.of(key, columns)
         columns = dict(change.columns)
     columns |= {name: _declared(name, columns[name], hints) for name in columns.keys() & hints.types}
-    return replace(change, columns=columns, file=digest_of(sources))
+    key_type = hints.types.get(key, change.keys.type)
+    if key_type not in ("int64", "text"):
+        raise BadFile(f'column {key!r} is the key, so its type is "int64" or "text", and not {shown(key_type)}')
+    keys = change.keys.as_type("text" if key_type == "text" else "int64", f"column {key!r}")
+    return replace(change, keys=keys, columns=columns, file=digest_of(sources))
 
 
 def _names(present: Sequence[str], known: Sequence[str]) -> dict[str, str]:

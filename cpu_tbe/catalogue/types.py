@@ -1,9 +1,11 @@
 """The types of a catalogue's columns, and fitting a caller's values to them. Needs no Numba."""
 
 import contextlib
+import datetime
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -24,6 +26,13 @@ TYPES = _SCALARS | {f"list of {name}": pa.large_list(kind) for name, kind in _SC
 NAMES = {kind: name for name, kind in TYPES.items()}
 CAST_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 _ZONE = r"[T ].*(Z|[+-]\d\d(:?\d\d)?)$"
+_KINDS: dict[str, tuple[type, ...]] = {
+    "booleans": (bool, np.bool_),
+    "numbers": (int, float, np.number),
+    "text": (str,),
+    "times": (datetime.date,),
+    "lists": (list, tuple, set, np.ndarray),
+}
 _is = pa.types
 
 
@@ -47,9 +56,13 @@ def is_number(kind: pa.DataType) -> bool:
 
 def with_elements(lists: pa.Array, elements: pa.Array) -> pa.Array:
     """Lists of the same lengths, made of these in place of `lists.flatten()`."""
-    ends = pc.cumulative_sum(pc.list_value_length(lists).fill_null(0).cast(pa.int64()))
+    return _lists_of(pc.list_value_length(lists), elements)
+
+
+def _lists_of(lengths: pa.Array, elements: pa.Array) -> pa.Array:
+    ends = pc.cumulative_sum(lengths.fill_null(0).cast(pa.int64()))
     offsets = pa.concat_arrays([pa.array([0], pa.int64()), ends])
-    return pa.LargeListArray.from_arrays(offsets, elements, mask=lists.is_null() if lists.null_count else None)
+    return pa.LargeListArray.from_arrays(offsets, elements, mask=lengths.is_null() if lengths.null_count else None)
 
 
 def times_from(texts: pa.Array) -> pa.Array:
@@ -61,21 +74,46 @@ def times_from(texts: pa.Array) -> pa.Array:
 
 
 def from_python(name: str, values: Sequence[Any]) -> pa.Array:
-    """One column's values, which must be of one kind."""
+    """One column's values, which must be of one kind.
+
+    Arrow would make the others fit the first: True as 1, a text as a list of its letters, a time as its date.
+    """
     try:
-        # Arrow would take True for the number 1, and a text for a list of its letters.
-        kinds = set(map(type, values)) - {type(None)}
-        if len(kinds) > 1 and (bool in kinds or str in kinds):
-            raise TypeError(f"it has both {' and '.join(sorted(kind.__name__ for kind in kinds))}")
+        types = set(map(type, values)) - {type(None)}
+        if len(set(map(_kind_of, types))) > 1:
+            values = [None if is_missing(value) else value for value in values]
+            types = set(map(type, values)) - {type(None)}
+        if len(kinds := set(map(_kind_of, types))) > 1:
+            raise TypeError(f"it has both {' and '.join(sorted(kinds))}")
+        if kinds == {"lists"} and types != {np.ndarray}:
+            lengths = pa.array([None if value is None else len(value) for value in values], pa.int64())
+            return _lists_of(lengths, from_python(name, [x for value in values if value is not None for x in value]))
+        if datetime.date in types and len(types) > 1:
+            values = [datetime.datetime(x.year, x.month, x.day) if type(x) is datetime.date else x for x in values]
         return pa.array(values, from_pandas=True)
+    except InvalidInput:
+        raise
     except CAST_ERRORS as error:
         raise BadValue(f"column {shown(name)} needs values of one type: {shown(str(error), 200)}") from None
+
+
+def _kind_of(python_type: type) -> str:
+    return next((kind for kind, types in _KINDS.items() if issubclass(python_type, types)), python_type.__name__)
+
+
+def is_missing(value: Any) -> bool:
+    """None, or one of the marks that pandas has for a gap."""
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return type(value).__name__ in ("NoneType", "NAType", "NaTType")
 
 
 def fitted(name: str, values: Any, wanted: pa.DataType | None = None) -> pa.Array:
     """Any Arrow column in one of `TYPES`: in `wanted`, or in a wider one if some value needs that. NaN becomes null."""
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    values = values.dictionary_decode() if _is.is_dictionary(values.type) else values
+    if _is.is_dictionary(values.type):  # Arrow cannot take from the string views that Polars has
+        known = values.dictionary
+        values = (known.cast(TEXT) if _is.is_string_view(known.type) else known).take(values.indices)
     wanted = None if wanted == pa.null() else wanted
     if wanted is not None and values.null_count == len(values):
         return pa.nulls(len(values), wanted)
@@ -128,6 +166,18 @@ def _as(values: pa.Array, wanted: pa.DataType) -> pa.Array:
         with contextlib.suppress(pa.ArrowInvalid):
             return _plain(values.cast(kind))
     return _plain(values.cast(pa.float64()).cast(wanted if _is.is_floating(wanted) else pa.float64()))
+
+
+def refuse_rounded(name: str, given: pa.Array, kind: pa.DataType) -> None:
+    """A data frame turns integers into floats in a column that has a gap, and large ones lose their last digits."""
+    given = given.flatten() if is_list(given.type) else given
+    if not (_is.is_integer(scalar_of(kind)) and _is.is_floating(given.type)):
+        return
+    if (most := pc.max(pc.abs(given)).as_py() or 0) >= 2 ** (53 if given.type == pa.float64() else 24):
+        raise BadValue(
+            f"column {shown(name)} holds integers, and the float {most} may be a rounded one; give it as an integer, "
+            'as pandas does with the dtype "Int64"'
+        )
 
 
 def to_python(values: pa.Array) -> list[Any]:

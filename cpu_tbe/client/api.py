@@ -140,13 +140,14 @@ class Client(Recommending):
 
         With `replace`, they become the whole catalogue, and their columns its columns.
         """
-        from cpu_tbe.catalogue.files import Hints, read_items
+        from cpu_tbe.catalogue.files import Hints, name_of, read_items
         from cpu_tbe.datafiles.rows import ReadOptions
 
         hints = msgspec.convert((info := self.describe()).reading, Hints)
         if not replace:
             hints.types.update({name: kind for name, kind in info.columns.items() if not kind.endswith("null")})
-        change = read_items(os.fspath(location), info.key, hints, reading or ReadOptions(), ignore_table_log)
+        options = hints.options(reading or ReadOptions(), is_own_file=name_of(os.fspath(location)) == info.file)
+        change = read_items(os.fspath(location), info.key, hints, options, ignore_table_log)
         body = bytes(dataclasses.replace(change, replaces=replace).to_bytes(info.key))
         return self._send_delta(body, len(body), producer, sequence, if_revision)
 

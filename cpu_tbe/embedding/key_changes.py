@@ -15,6 +15,7 @@ from cpu_tbe.kernels.hash_map import ABSENT
 from cpu_tbe.system.arrays import Ints
 
 _NUMBER = re.compile(r"\+?0*(\d+)(?:\.0*)?", re.ASCII)
+_SEPARATORS = re.compile(r"""[\s,;|'"\[\](){}]+""")
 _RESPELLED = 256  # of a list's unmatched keys
 
 
@@ -56,6 +57,15 @@ def refuse_respelled(key_map: KeyMap, unmatched: Keys, what: str) -> None:
                 f"{what}: {shown(numbers[held[0]][0])} is no key of table {key_map.table!r}, but "
                 f"{shown(padded[held[0]])} is; give the keys as text, spelled as the table has them"
             )
+
+
+def first_unsplit(key_map: KeyMap, unmatched: Keys) -> str | None:
+    """A text that is no key, but a list of keys. An exclusion would pass over it, as over any unknown key."""
+    for key in map(str, unmatched.tolist()):
+        parts = [part for part in _SEPARATORS.split(key) if part]
+        if parts and (key_map.find(Keys.of(parts, "its parts")) >= 0).all():
+            return key
+    return None
 
 
 def require_same_keys(tables: Mapping[str, Table], changes: Mapping[str, TableChange]) -> None:

@@ -119,6 +119,8 @@ class RecommenderWriter:
                 "again from the file, delete that folder"
             )
         kept = settled if settled and settled.tower == self._tower else None
+        if settled and not kept:  # its vectors miss what changes from now on, should that tower come back
+            log.append(log.next_info("merged"), tower=self._tower, settled=None, refreshing=log.state.refreshing)
         vectors = empty_vectors(config, catalogue, members, sharing) if kept else None
         log.replay(editor := Editor(Parts(config, catalogue, members, vectors), sharing), self._tower if kept else "")
         if config.retrieve and kept:

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cpu_tbe.catalogue.changes import ItemChange
-from cpu_tbe.catalogue.files import digest_of, read_items
+from cpu_tbe.catalogue.files import digest_of, name_of, read_items
 from cpu_tbe.catalogue.store import Catalogue
 from cpu_tbe.datafiles.folders import find_sources
 from cpu_tbe.datafiles.rows import BadFile, ReadOptions
 from cpu_tbe.datafiles.sources import Source
-from cpu_tbe.errors import Error
+from cpu_tbe.errors import Error, unknown
 from cpu_tbe.recommender.config import RecommenderConfig
 from cpu_tbe.recommender.messages import RecommenderInfo
 from cpu_tbe.recommender.parts import RANK, RETRIEVE, Members, Parts, hints_of
@@ -28,10 +28,13 @@ from cpu_tbe.snapshot.folder import sync_folder
 def first_items(config: RecommenderConfig, members: Members) -> ItemChange:
     settings, hints = config.catalogue, hints_of(config, (member.model for member in members.values()))
     try:
-        return read_items(settings.file, settings.key, hints, ReadOptions(**msgspec.structs.asdict(settings.reading)))
+        items = read_items(settings.file, settings.key, hints, hints.options(ReadOptions(), is_own_file=True))
     except BadFile as error:
         where = " (for a catalogue, such a flag is a key of [catalogue.reading])" * (" --" in str(error))
         raise BadFile(f"{error}{where}") from None
+    if absent := settings.types.keys() - {settings.key, *items.columns}:
+        raise unknown("column in [catalogue.types]:", min(absent), [settings.key, *items.columns])
+    return items
 
 
 class FileWatch:
@@ -55,7 +58,6 @@ def describe(readers: Catalogued, watch: FileWatch, digest: str) -> RecommenderI
         parts, revision, behind = readers.current(), readers.lock.revision, readers.lock.spare[BEHIND]
         layout, count, words = parts.catalogue.layout, parts.catalogue.key_map.count, parts.catalogue.words
         with_vectors = int(np.bitwise_count(parts.vectors.held[:words]).sum()) if parts.vectors else count
-    file = parts.config.catalogue.file
     return RecommenderInfo(
         key=layout.key,
         key_type=layout.key_type,
@@ -66,7 +68,7 @@ def describe(readers: Catalogued, watch: FileWatch, digest: str) -> RecommenderI
         items_without_vectors=count - with_vectors,
         retrieve=parts.state_of(RETRIEVE),
         rank=parts.state_of(RANK),
-        file=os.path.basename(file.partition("?")[0].rstrip("/")),  # a URL may hold a password
+        file=name_of(parts.config.catalogue.file),
         file_changed=watch.differs_from(digest),
         reading=msgspec.to_builtins(parts.hints),
     )

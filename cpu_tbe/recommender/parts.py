@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from cpu_tbe.catalogue.files import Hints
@@ -121,7 +122,12 @@ class Parts:
 
 
 def hints_of(config: RecommenderConfig, models: Iterable[Model]) -> Hints:
-    hints = Hints(dict(config.catalogue.types), {}, {})
+    flags = {
+        n: list(x) if isinstance(x, tuple) else x for n, x in msgspec.structs.asdict(config.catalogue.reading).items()
+    }
+    if flags["separator"] == "tab":
+        flags["separator"] = "\t"
+    hints = Hints(dict(config.catalogue.types), {}, {}, flags)
     for inputs in (model.definition.inputs for model in models):
         hints.ids.update({name: hints.ids.get(name, "number") for name in inputs.used_columns()})
         for name, feature in inputs.features.items():

@@ -7,8 +7,8 @@ import numpy as np
 
 from cpu_tbe.catalogue import kernels
 from cpu_tbe.catalogue.filters import Filter, compile_filter, passing
-from cpu_tbe.catalogue.types import to_python
-from cpu_tbe.embedding.key_changes import refuse_respelled
+from cpu_tbe.catalogue.types import is_missing, to_python
+from cpu_tbe.embedding.key_changes import first_unsplit, refuse_respelled
 from cpu_tbe.embedding.keys import Keys, listed
 from cpu_tbe.embedding.scan import Scan, scan_nanoseconds, scan_rows
 from cpu_tbe.embedding.search import distinct_rows
@@ -89,9 +89,10 @@ class Recommending:
         self._excluded += [] if request.exclude is None else [_keys(parts, request.exclude, "exclude")]
         self._candidates = None if request.candidates is None else _keys(parts, request.candidates, "candidates")
         # Similar items with nobody to rank them for go by their likeness alone.
-        wants_ranker = request.rank and (
-            request.like is None or context or not (parts.ranker and parts.ranker.required)
+        has_nobody = (
+            request.like is not None and parts.ranker and parts.ranker.required and not parts.ranker.own(context)
         )
+        wants_ranker = request.rank and not has_nobody
         self._ranker = parts.ranker if wants_ranker else None
         retrieves = self._ranker is None or request.like is not None or (parts.query and self._candidates is None)
         if retrieves and not parts.query:
@@ -106,9 +107,9 @@ class Recommending:
         value, what = self._context[name], f"context column {name!r}"
         if isinstance(value, str) and (separator := self.parts.hints.separators.get(name)):
             value = value.split(separator)
-        values = [value] if value is None or np.isscalar(value) else listed(value, what)
-        if not isinstance(values, np.ndarray) and (None in values or "" in values):
-            values = [each for each in values if each not in (None, "")]
+        values = [value] if is_missing(value) or np.isscalar(value) else listed(value, what)
+        if not isinstance(values, np.ndarray) and set(map(type, values)) != {int}:
+            values = [each for each in values if (each.strip() if isinstance(each, str) else not is_missing(each))]
         return _keys(self.parts, values, what)
 
     def _compute_query(self, reader: Reader) -> Floats:
@@ -157,6 +158,8 @@ class Recommending:
         rows = self.parts.catalogue.key_map.find(keys)
         if keys.text is not None and (absent := np.flatnonzero(rows < 0)).size:
             refuse_respelled(self.parts.catalogue.key_map, keys.take(absent), what)
+            if len(keys) == 1 and (key := first_unsplit(self.parts.catalogue.key_map, keys)):
+                raise BadValue(f"{what}: {shown(key)} is no key, but its parts are; give them as a list")
         return rows
 
     def _given_rows(self, left_out: Ints) -> Ints | None:
@@ -212,15 +215,15 @@ class Recommending:
         result = model.run(batch, ranker.outputs, check=False, keep_faults=True)
         self._reply.revisions[RANK], scores = result.revision, result.outputs[ranker.output]
         order = np.argsort(-scores, kind="stable")
-        if result.faults:
-            if len(result.faults) == batch.size or result.faults[0].column in ranker.context:
-                raise result.faults[0].error()
-            bad = np.array([fault.row for fault in result.faults])
-            self._reply.unreadable, order = self._values(self.parts.catalogue.key, bad), order[~np.isin(order, bad)]
-        if not result.is_finite and (bad := order[~np.isfinite(scores[order])]).size:
-            raise BadValue(
-                f"the score of item {shown(self._values(self.parts.catalogue.key, bad[:1])[0])} is not finite"
-            )
+        if result.faults and (len(result.faults) == batch.size or result.faults[0].column in ranker.context):
+            raise result.faults[0].error()
+        if result.faults or not result.is_finite:  # one bad item must not fail every request that retrieves it
+            is_bad = ~np.isfinite(scores)
+            is_bad[[fault.row for fault in result.faults]] = True
+            keys = self._values(self.parts.catalogue.key, np.flatnonzero(is_bad))
+            if is_bad.all():
+                raise BadValue(f"the score of item {shown(keys[0])} is not finite, and no other candidate's is")
+            self._reply.unreadable, order = self._reply.unreadable + keys, order[~is_bad[order]]
         return order[: self._k], scores
 
 

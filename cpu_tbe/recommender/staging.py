@@ -9,7 +9,7 @@ import pyarrow as pa
 from cpu_tbe.catalogue import kernels
 from cpu_tbe.catalogue.changes import ItemChange, keys_as_arrow
 from cpu_tbe.catalogue.store import Catalogue, Layout
-from cpu_tbe.catalogue.types import fitted
+from cpu_tbe.catalogue.types import fitted, refuse_rounded
 from cpu_tbe.embedding.change import Placement
 from cpu_tbe.embedding.key_changes import refuse_respelled
 from cpu_tbe.embedding.key_index import KeyIndex
@@ -62,8 +62,10 @@ def checked(parts: Parts, change: ItemChange, strict: bool) -> ItemChange:
     if strict:
         refuse_respelled(catalogue.key_map, deleted.take(np.flatnonzero(catalogue.key_map.find(deleted) < 0)), "delete")
         refuse_respelled(catalogue.key_map, keys.take(np.flatnonzero(rows < 0)), f"column {catalogue.key!r}")
-    for name, values in change.columns.items():
-        columns[name] = values = fitted(name, values, catalogue.column(name).type)
+    for name, sent in change.columns.items():
+        columns[name] = values = fitted(name, sent, catalogue.column(name).type)
+        if strict and sent.type != values.type:
+            refuse_rounded(name, fitted(name, sent), values.type)
         if (given := change.given.get(name)) is not None:
             kept = fitted(name, catalogue.take(rows, [name])[name], values.type)
             columns[name] = pa.concat_arrays([values, kept]).take(np.arange(count) + count * ~given)

@@ -74,6 +74,13 @@ def test_text_is_read_as_the_models_and_the_declared_types_say(tmp_path):
     }
 
 
+def test_the_key_takes_its_declared_type(tmp_path):
+    pd.DataFrame({"sku": [1, 2]}).to_parquet(numbers := tmp_path / "items.parquet")
+    assert read(numbers, Hints({"sku": "text"}))[0].keys.tolist() == ["1", "2"]
+    (empty := tmp_path / "items.csv").write_text("sku,price\n")
+    assert [read(empty, Hints(types))[0].keys.type for types in ({}, {"sku": "int64"})] == ["text", "int64"]
+
+
 def test_an_object_has_only_the_columns_that_it_names(tmp_path):
     (path := tmp_path / "items.jsonl").write_text('{"sku": 1, "a": null}\n' * 1 + '{"sku": 2, "b": 2}\n')
     assert {name: given.tolist() for name, given in read(path)[0].given.items()} == {"a": [1, 0], "b": [0, 1]}

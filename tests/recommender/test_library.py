@@ -1,15 +1,18 @@
 """`Recommender` against pandas and float64 NumPy."""
 
+import datetime
 import threading
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import cpu_tbe
 from cpu_tbe import InvalidInput, Recommender
+from cpu_tbe.catalogue.changes import ItemChange
 from tests.recommender import shop
 from tests.recommender.shop import assert_same, ranked, recommended, retrieved, wait_for
 
@@ -31,7 +34,7 @@ def test_filters_and_exclusions_come_before_selection(unchanged):
     cheap = ITEMS[ITEMS.in_stock & (ITEMS.price < 6)]
     seen = cheap.sku[:4].tolist()
     found = unchanged.recommend(
-        USER | {"seen": [*seen[:2], None, "gone"]},
+        USER | {"seen": [*seen[:2], None, pd.NA, np.nan, " ", "gone"]},
         k=100,
         filter={"in_stock": True, "price": {"$lt": 6}},
         exclude=seen[2:],
@@ -57,6 +60,8 @@ def test_retrieval_alone_candidates_and_similar_items(unchanged):
     vectors = shop.vectors(W, ITEMS)
     alike = ITEMS.assign(score=vectors @ vectors[3]).drop(3)
     assert_same(unchanged.recommend(like="s3"), alike.nlargest(10, "score"))
+    unseen = unchanged.recommend({"seen": ["s4"]}, 300, like="s3", exclude_columns=["seen"])
+    assert_same(unseen, alike.drop(4).nlargest(300, "score"))
     assert_same(unchanged.recommend(USER, like="s3"), ranked(W, alike.nlargest(40, "score"), 7, 10))
 
 
@@ -95,6 +100,8 @@ def test_either_model_may_be_left_out(tmp_path, part):
         ({"exclude_columns": ["seen"]}, "exclude_columns: 'seen'"),
         ({"exclude": "s1"}, "exclude must be a list"),
         ({"like": "nope"}, "no item 'nope'"),
+        ({"context": USER | {"seen": "s1|s2"}, "exclude_columns": ["seen"]}, "is no key, but its parts are"),
+        ({"context": USER | {"seen": '["s1", "s2"]'}, "exclude_columns": ["seen"]}, "is no key, but its parts are"),
     ],
 )
 def test_a_bad_request_is_refused_by_name(unchanged, options, message):
@@ -138,6 +145,72 @@ def test_a_bad_item_changes_nothing(unchanged, item, message):
     with pytest.raises(InvalidInput, match=message):
         unchanged.update([{"sku": "s0", "in_stock": not before["in_stock"]}, item], delete=["s9"])
     assert unchanged.item("s0") == before and unchanged.describe().items == 300 and not unchanged.describe().revision
+
+
+DAY, NOON = datetime.date(2026, 1, 1), datetime.datetime(2026, 1, 2, 12)
+GAPS = {"sku": ["s1", "s2", "s3"], "note": ["a", np.nan, pd.NA], "in_stock": [True, np.nan, np.False_]}
+GAPS["added"] = [DAY, NOON, pd.NaT]
+IN_POLARS = pl.DataFrame(GAPS | {"note": ["a", None, None], "in_stock": [True, None, False], "added": [None] * 3})
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        GAPS,
+        pd.DataFrame(GAPS, dtype=object).to_dict("records"),
+        pd.DataFrame(GAPS, dtype=object).set_index("note"),
+        IN_POLARS.cast({pl.String: pl.Categorical}).with_columns(
+            added=pl.Series(["2026-01-01", NOON.isoformat(), None])
+        ),
+    ],
+    ids=["columns", "records", "pandas", "polars"],
+)
+def test_every_kind_of_frame_gives_the_same_items(tmp_path, items):
+    store = Recommender.load(shop.write(tmp_path, ITEMS[:9].assign(note="old")), threads=1)
+    sent = ItemChange.of("sku", items, frozenset(["s0"])).to_bytes("sku")  # as a client does
+    assert ItemChange.from_bytes("sku", sent).columns["note"].to_pylist() == ["a", None, None]
+    store.update(items)
+    assert [[store.item(key)[name] for key in GAPS["sku"]] for name in ("note", "in_stock", "added")] == [
+        ["a", None, None],
+        [True, None, False],
+        ["2026-01-01T00:00:00Z", "2026-01-02T12:00:00Z", None],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"brand": "ab"}, "column 'brand' needs a list"),
+        ({"genre": {0: 5, 1: 6}}, "column 'genre' needs a list"),
+        ({"price": [1.5, True]}, "both booleans and numbers"),
+        ({"tags": [[1.0, True], []]}, "both booleans and numbers"),
+        ({"added": [NOON, 5]}, "both numbers and times"),
+        ({"genre": pd.Series([2**60 + 1, None])}, "may be a rounded one"),
+    ],
+)
+def test_no_value_is_bent_to_fit_its_neighbours(unchanged, columns, message):
+    with pytest.raises(InvalidInput, match=message):
+        unchanged.update({"sku": ["s1", "s2"]} | columns)
+
+
+def test_a_catalogue_may_start_empty(tmp_path):
+    (tmp_path / "items.csv").write_text(",".join(ITEMS.columns) + "\n")
+    path = shop.write(tmp_path, ITEMS[:0])
+    for file in ("items.parquet", "items.csv"):
+        path.write_text(shop.CONFIG.replace("items.parquet", file))
+        store = Recommender.load(path, threads=1)
+        assert store.recommend(USER, exclude=["s1"]).ids == []
+        store.update(ITEMS)
+        assert_same(store.recommend(USER), recommended(W, ITEMS, 7, 10))
+
+
+def test_an_item_without_a_finite_score_is_named_and_the_others_are_ranked(store):
+    worst = int(np.abs(W["item.0.weight"][:4, 4] @ W["r_users"].T).argmax())
+    store.update([{"sku": "s1", "price": 3.4e38}])
+    assert_same(found := store.recommend({"user": worst}, 300), ranked(W, ITEMS.drop(1), worst, 300))
+    assert found.unreadable == ["s1"]
+    with pytest.raises(InvalidInput, match="item 's1' is not finite"):
+        store.recommend({"user": worst}, candidates=["s1"])
 
 
 def test_it_grows_and_widens_its_columns_beside_readers(tmp_path):
@@ -243,6 +316,8 @@ def test_a_refresh_takes_both_models_or_neither(store, tmp_path):
     [
         ('key = "sku"', 'key = "id"', "'id'"),
         ('key = "sku"', 'key = "genre"', "two items have the key"),
+        ('key = "sku"', 'key = "sku"\ntypes = { prise = "text" }', "'prise'; did you mean 'price'"),
+        ('key = "sku"', 'key = "sku"\ntypes = { sku = "time" }', "is the key"),
         ("count = 40", "cont = 40", "cont"),
         ("count = 40", 'item = "vector"', "unknown output 'vector'"),
         ("count = 40", 'query = "score"', "output 'score' has 1 values"),

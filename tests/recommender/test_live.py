@@ -44,7 +44,7 @@ def opened(path, **options):
     with contextlib.ExitStack() as stack:
         settings = [LiveSettings(n, path.parent / n, threads=1, in_recommender=True, **options) for n in names.values()]
         writers = {each.name: stack.enter_context(contextlib.closing(open_live(each))) for each in settings}
-        own = RecommenderSettings("shop", path, config, names, log_bytes=1 << 16)
+        own = RecommenderSettings("shop", path, config, {part: names[part] for part in config.roots}, log_bytes=1 << 16)
         yield Shop(writers, open_recommenders([own], writers, {}, stack)["shop"])
 
 
@@ -96,6 +96,17 @@ def test_vectors_that_were_behind_at_a_stop_catch_up_afterwards(path):
     with opened(path) as store:
         store.settle()
         assert_same(store.best(10), recommended(W | {"genres": NEW["genres"]}, ITEMS, 7, 10))
+
+
+def test_items_that_changed_while_there_was_no_retriever_get_their_vectors(path):
+    with opened(path):
+        path.write_text(shop.CONFIG.partition("[retrieve]")[0] + '[rank]\nmodel = "ranker"')
+    with opened(path) as store:
+        store.update(frame := shop.items(310, seed=8))
+        path.write_text(shop.CONFIG)
+    with opened(path) as store:
+        assert_same(store.best(10), recommended(W, frame, 7, 10))
+        assert not store.live.status().items_without_vectors
 
 
 def test_items_outlive_refreshes_and_roll_backs(path, computed):

@@ -148,6 +148,30 @@ def test_changes_reach_every_worker(path, server, command):  # noqa: F811
     assert len(pd.read_parquet(client.export()["path"])) == 50
 
 
+def test_two_recommenders_share_a_model_that_both_retrieves_and_ranks(tmp_path):
+    """The second has a file that needs flags, which a push of that file must use too."""
+    path, frame = shop.write(tmp_path), ITEMS[["sku", "genre", "brand", "year"]].assign(stock=-1)
+    flags = '[catalogue.reading]\nseparator = "tab"\nmissing = ["-1"]\nskip_lines = 1\n[retrieve]'
+    config = shop.CONFIG.replace("items.parquet", "items.txt").replace('"ranker"', '"towers"')
+    (other := tmp_path / "other.toml").write_text(config.replace("[retrieve]", flags))
+    (file := tmp_path / "items.txt").write_text(
+        "sku\tgenre\tbrand\tyear\tstock\n" + frame.to_csv(sep="\t", index=False)
+    )
+    with serving(path, other, env={"CPU_TBE_READ_TOKEN": "r", "CPU_TBE_WRITE_TOKEN": "w"}) as server:
+        first, second = fresh(server, token="w"), fresh(server, "other", token="w")
+        assert server.http.get(f"{SHOP}/items/s1").status_code == 401
+        with pytest.raises(cpu_tbe.client.errors.ServerError, match="token"):
+            fresh(server, token="r").update(delete=["s1"])
+        assert second.push_items(file, replace=True)["inserted"] == 300 and second.item("s1")["stock"] is None
+        shop.towers(NEW).save(tmp_path / "towers" / "2")
+        second.refresh()
+        fresh(server, "towers", token="w").update({"genres": (np.arange(30), W["genres"])})
+        wait_for(lambda: not first.describe().stale_vectors and not second.describe().stale_vectors)
+        now = NEW | {"genres": W["genres"]}
+        assert_same(first.recommend(USER), recommended(now, ITEMS, 7, 10, W))
+        assert_same(second.recommend(USER), shop.retrieved(now, frame, 7, 10))
+
+
 @pytest.mark.slow
 def test_kills_during_updates_recomputation_and_refreshes(tmp_path):
     """Update n sets every price of one block to n, adds an item and deletes another."""
