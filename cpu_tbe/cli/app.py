@@ -8,9 +8,14 @@ import cpu_tbe
 from cpu_tbe.codegen.ahead import compiling_ahead
 
 # The modules with the longest compiles that each command will need, for other cores to start on.
-# What the command will reach by itself before a helper is free goes last.
+# Their order keeps a helper off what the command is about to compile itself.
 COMPILED_AHEAD = {
-    "score": ("cpu_tbe.datafiles.tokenizer", "cpu_tbe.graph.runtime", "cpu_tbe.inputs.native_pass"),
+    "score": (
+        "cpu_tbe.datafiles.tokenizer",
+        "cpu_tbe.graph.runtime",
+        "cpu_tbe.inputs.native_pass",
+        "cpu_tbe.batch.sharing",
+    ),
     "serve": (
         "cpu_tbe.inputs.native_pass",
         "cpu_tbe_server.protocols.v2.tensors",
