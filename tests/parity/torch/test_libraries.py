@@ -129,5 +129,5 @@ def test_a_python_loop_over_the_rows_is_named(tmp_path):
                 history[row][place] = 1
             return super().forward(history)
 
-    with pytest.raises(cpu_tbe.ConfigError, match="a Python loop over the rows"):
+    with pytest.raises(cpu_tbe.ConfigError, match="runs once for each row"):
         cpu_tbe.torch.convert(module := RowByRow(), tmp_path / "model", (), given(module, 4))
