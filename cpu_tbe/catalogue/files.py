@@ -35,11 +35,15 @@ from cpu_tbe.datafiles.typed_values import spelled_value
 from cpu_tbe.errors import shown
 from cpu_tbe.snapshot.config import FeatureConfig, InputConfig
 
-_NULL = r"NA|N/A|#N/A|NaN|nan|NULL|null|None|<NA>|NaT|\\N"
+_NULL = r"NA|N/A|n/a|#N/A|NaN|nan|NULL|null|None|<NA>|NaT|\\N"
 _INTEGER, _WHOLE = r"0|-?[1-9]\d{0,18}", r"-?(0|[1-9]\d{0,14})\.0+"
 _NUMBER = r"[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
 _LIKE_A_NUMBER = "[-+\u2212]?[\\d.,'\u2019 \u00a0\u202f\u2009]*\\d\\.?([eE][-+]?\\d+)?"
 _TIME = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?"
+_OTHER_TIME = (
+    r"(\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/.]\d\d?[/.]\d\d?"
+    r"|\d\d?[- ][A-Z][a-z]{2,8}[- ]\d{4}|[A-Z][a-z]{2,8} \d\d?, \d{4})(,? \d\d?:\d\d.*)?"
+)
 
 
 class Hints(msgspec.Struct, frozen=True):
@@ -52,8 +56,8 @@ class Hints(msgspec.Struct, frozen=True):
 
     def options(self, given: ReadOptions, is_own_file: bool) -> ReadOptions:
         """The flags fill in what `given` leaves unsaid. Only `missing` holds for a file of another layout too."""
-        usual, flags = ReadOptions(), {n: tuple(x) if isinstance(x, list) else x for n, x in self.flags.items()}
-        unsaid = (name for name in flags if getattr(given, name) == getattr(usual, name))
+        flags: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in self.flags.items()}
+        unsaid = (name for name in flags if getattr(given, name) == getattr(ReadOptions, name))
         return replace(given, **{name: flags[name] for name in unsaid if is_own_file or name == "missing"})
 
 
@@ -118,7 +122,7 @@ def read_items(location: str, key: str, hints: Hints, options: ReadOptions, igno
     if records:
         change = ItemChange.of(key, records)
         columns = {name: _plain(values, options) for name, values in change.columns.items()}
-        columns |= {name: _times(x) for name, x in columns.items() if name not in (*hints.ids, *hints.types)}
+        columns |= {name: _times(name, x) for name, x in columns.items() if name not in (*hints.ids, *hints.types)}
     else:
         try:
             whole = pa.concat_tables(tables, promote_options="permissive")
@@ -161,7 +165,12 @@ def _all_match(texts: pa.Array, pattern: str) -> bool:
     return all(pc.all(_matches(part, pattern), min_count=0).as_py() for part in (texts[:64], texts))
 
 
-def _times(values: pa.Array) -> pa.Array:
+def _times(name: str, values: pa.Array) -> pa.Array:
+    if values.type == TEXT and values.null_count < len(values) and _all_match(values, _OTHER_TIME):
+        raise BadFile(  # as text, a filter would order them by their letters
+            f"column {name!r} has dates such as {shown(values.drop_null()[0].as_py())}; write them as in 2026-01-31, "
+            'or give the column the type "text" in [catalogue.types]'
+        )
     try:
         return times_from(values) if values.type == TEXT and _all_match(values, _TIME) else values
     except CAST_ERRORS:  # such as 0000-00-00
@@ -227,7 +236,7 @@ def _typed(name: str, texts: pa.Array, hints: Hints, in_list: bool = False) -> p
         return known.cast(pa.float64())
     if _all_match(known, "(?i:true|false)"):
         return pc.equal(pc.ascii_lower(known), "true")
-    return times if not read_as and (times := _times(known)).type == TIME else texts
+    return times if not read_as and (times := _times(name, known)).type == TIME else texts
 
 
 def _ambiguous(name: str, texts: pa.Array, or_else: str) -> BadFile:

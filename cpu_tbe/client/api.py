@@ -77,7 +77,7 @@ class Client(Recommending):
 
     def rows_for(self, feature: str, raw_values: Column) -> Ints:
         """Find the int64 row numbers of a feature's raw values. `update` is refused if a refresh then moves them."""
-        body = RawRequest(self.status).rows(feature, raw_values)
+        body = RawRequest(self._model_status).rows(feature, raw_values)
         while not self._id_rules.remember(reply := self._read("rows", body)):
             pass  # a refresh came between
         return np.array(reply["rows"], np.int64)
@@ -102,7 +102,7 @@ class Client(Recommending):
 
         A recommender takes `items`, which may come first, and keys to `delete`, as `Recommender.update` does.
         """
-        if items is not None or delete is not None or self._takes_as_items(updates):
+        if items is not None or delete is not None or self._key or self._takes_as_items(updates):
             from cpu_tbe.catalogue.changes import ItemChange  # a model's client does without Arrow
 
             if head is not None or allow_stale or (items is not None and updates is not None):
@@ -156,7 +156,7 @@ class Client(Recommending):
     ) -> dict[str, Any]:
         """Compute items' vectors from their raw columns, and insert or overwrite them as one update."""
         while True:
-            if (made := (status := self.status()).get("vectors", {}).get(table)) is None:
+            if (made := (status := self._model_status()).get("vectors", {}).get(table)) is None:
                 raise InvalidInput(f"table {shown(table)} was not made by `cpu-tbe index`, so no output gives its rows")
             vectors = self.predict(columns, context, outputs=[made["output"]])
             items, done = {table: {"keys": keys, "rows": vectors.predictions}}, None
@@ -173,7 +173,7 @@ class Client(Recommending):
         if done.get("snapshot", vectors.snapshot) != vectors.snapshot:
             return True
         now, then = (done["position"], vectors.position) if self._stream else (done["revision"], vectors.revision)
-        if now - 1 == then or (made := self.status()["vectors"][table])["stale"]:
+        if now - 1 == then or (made := self._model_status()["vectors"][table])["stale"]:
             return False
         again = self.predict(columns, context, outputs=[made["output"]])
         return not np.array_equal(np.asarray(again.predictions), np.asarray(vectors.predictions))

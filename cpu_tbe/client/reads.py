@@ -110,7 +110,7 @@ class Reads:
             reply = self._read_raw("lookup", raw := raw_columns(columns, context), {})
             arrays = {name: np.array(rows, np.float32) for name, rows in reply["embeddings"].items()}
             if not any(map(len, arrays.values())):  # JSON without rows names no column, and shows no dim
-                features = RawRequest(self.status).named(raw)
+                features = RawRequest(self._model_status).named(raw)
                 arrays = {name: np.empty((0, feature["dim"]), np.float32) for name, feature in features.items()}
         else:
             arrays, reply = self._infer_binary(ids or {}, None, list(ids or {}), "features")
@@ -157,10 +157,13 @@ class Reads:
     def _has_text_keys(self, table: str, found: Sequence[Sequence[int | str]]) -> bool:
         if some := next(filter(None, found), None):
             return isinstance(some[0], str)
-        return bool(self.status()["tables"].get(table, {}).get("keys", {}).get("type") == "text")
+        return bool(self._model_status()["tables"].get(table, {}).get("keys", {}).get("type") == "text")
 
     def status(self) -> dict[str, Any]:
         """The model's columns, outputs, tables, features and live state."""
+        return self._model_status()
+
+    def _model_status(self) -> dict[str, Any]:
         status = self._http.send(self._v1)
         self._columns = frozenset(status["columns"])
         return status
@@ -174,7 +177,7 @@ class Reads:
 
     def _read_raw(self, verb: str, raw: RawColumns, options: Mapping[str, Any]) -> wire.Reply:
         def read(known: Collection[str]) -> wire.Reply:
-            return self._read(verb, *RawRequest(self.status).body(raw, verb != "lookup", options, known))
+            return self._read(verb, *RawRequest(self._model_status).body(raw, verb != "lookup", options, known))
 
         known = self._columns
         try:
@@ -193,7 +196,7 @@ class Reads:
         types = dict(zip(names, reply.get("output_types") or ["float32"] * len(names), strict=True))
         if values[names[0]]:
             return {name: np.array(values[name], types[name]) for name in names}
-        described = self.status()["outputs"]  # JSON without rows shows no shape
+        described = self._model_status()["outputs"]  # JSON without rows shows no shape
         return {name: np.empty((0, *described[name]["shape"][1:]), types[name]) for name in names}
 
     def _infer_binary(

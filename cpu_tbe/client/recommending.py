@@ -62,7 +62,7 @@ class Recommending(Reads):
 
     def status(self) -> dict[str, Any]:
         """A model's columns, outputs, tables, features and live state, or a recommender's."""
-        return self._either(super().status, self._recommender_status)
+        return self._either(self._model_status, self._recommender_status)
 
     def _recommender_status(self) -> dict[str, Any]:
         status = self._http.send(self._recommender_path)

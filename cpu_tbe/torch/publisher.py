@@ -202,7 +202,9 @@ class Publisher:
 
     def _status(self) -> _Status:
         """Without the tables of item vectors, for which the module has no tensor."""
-        status = self._client.status()
+        if "tables" not in (status := self._client.status()):
+            models = " or ".join(sorted({repr(status[part]["model"]) for part in ("retrieve", "rank") if status[part]}))
+            raise InvalidInput(f"the client is a recommender's; publish to a client of its model, {models}")
         vectors = status.get("vectors", ())
         return status | {"tables": {name: table for name, table in status["tables"].items() if name not in vectors}}
 

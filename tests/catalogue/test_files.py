@@ -59,7 +59,7 @@ def test_a_folders_names_are_columns(tmp_path):
 
 def test_text_is_read_as_the_models_and_the_declared_types_say(tmp_path):
     (path := tmp_path / "items.csv").write_text(
-        "sku,genres,site,shop,code,on,n\n1,a|b,10,3.0,12,1,NA\n2,,1e5,,13,0,4\n3,c,20,4.0,,1,5\n"
+        "sku,genres,site,shop,code,on,n\n1,a|b,10,3.0,12,1,n/a\n2,,1e5,,13,0,4\n3,c,20,4.0,,1,5\n"
     )
     hints = Hints({"code": "text", "on": "boolean"}, {"site": "hex", "shop": "integer"}, {"genres": "|"})
     change, _, values = read(path, hints)
@@ -94,6 +94,8 @@ def test_an_object_has_only_the_columns_that_it_names(tmp_path):
         ("sku,land\n1,DE\n,FR\n", "item 1 has no key"),
         ("sku,land\n1,DE,3\n2,FR\n3,IT\n", "line 2"),
         ("sku;size\n1;1.234\n", "decimal point or a thousands separator"),
+        ("sku,added\n1,15/01/2026\n2,\n", "column 'added' has dates such as '15/01/2026'"),
+        ('{"sku": 1, "added": "Jan 5, 2026 10:00"}\n', "column 'added' has dates"),
         ("sku,$a\n1,2\n", r"starts with \$"),
         ("sku,a,a\n1,2,3\n", "both named"),
         ("id,land\n1,DE\n", "'sku'"),

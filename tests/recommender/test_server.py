@@ -101,6 +101,15 @@ def test_refusals(server, route, body, status, text):
     assert reply.status_code == status and text in reply.json()["error"]
 
 
+def test_a_models_methods_say_that_it_is_a_recommender(server):
+    (client := fresh(server)).status()
+    with pytest.raises(cpu_tbe.InvalidInput, match="weights go to a client of its model"):
+        client.update(head={"item.0.bias": W["item.0.bias"]})
+    for call in (lambda c: c.add_items("items", [1], {}), lambda c: c.update(head={"item.0.bias": [1.0]})):
+        with pytest.raises(cpu_tbe.Error, match="'shop' is a recommender"):
+            call(fresh(server))
+
+
 def test_the_docs_examples_work_and_metrics_count_them(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     for verb in ("recommend", "check"):

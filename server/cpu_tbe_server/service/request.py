@@ -55,7 +55,8 @@ class Request:
 
     def select_model(self, name: str, version: str | None, label: str | None = None) -> None:
         if name not in self.service.models:
-            raise UnknownModel(str(unknown("model", name, self.service.models)))
+            other = f"; {name!r} is a recommender" * (name in self.service.recommenders)
+            raise UnknownModel(f"{unknown('model', name, self.service.models)}{other}")
         self.served, self._model_name, self._version = self.service.models[name], name, (version, label)
 
     def select_recommender(self, name: str) -> None:
