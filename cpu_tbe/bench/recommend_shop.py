@@ -109,8 +109,9 @@ def serve_assembled(folder: Path, name: str, index_kind: str, port: int) -> None
         passes = columns["in_stock"] & (columns["price"] < asked["filter"]["price"]["$lt"])
         passes[row_of[asked["exclude"]]] = False
         bits, user = np.packbits(passes, bitorder="little"), {n: np.array([asked["context"][n]]) for n in _OF_USER}
-        selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))
-        rows = index.search(query.run(None, user)[0], CANDIDATES, params=faiss.SearchParameters(sel=selector))[1][0]
+        only = faiss.SearchParameters()
+        only.sel = selector = faiss.IDSelectorBitmap(len(bits), faiss.swig_ptr(bits))  # noqa: F841 - which keeps it alive
+        rows = index.search(query.run(None, user)[0], CANDIDATES, params=only)[1][0]
         (scores,) = ranker.run(None, user | {column: columns[column][rows] for column in (*_OF_ITEM, *_NUMBERS)})
         best = np.argsort(-scores)[: asked["k"]]
         reply = {"ids": columns["sku"][rows[best]].tolist(), "scores": scores[best].tolist()}
