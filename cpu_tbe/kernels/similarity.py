@@ -115,6 +115,11 @@ def has_one_header(format: Format, dim: int) -> bool:
     return format.scaled and format.block in (0, dim)
 
 
+def _scale_and_bias(e: Emitter, format: Format, block: Value) -> tuple[Value, Value]:
+    scale, pair = format.emit_header(e, block)
+    return scale, e.ir.extract_element(pair, I32(1))
+
+
 def group_header(e: Emitter, format: Format, rows: Sequence[Value]) -> tuple[Value, Value]:
     """The rows' scales, and their biases."""
 
@@ -124,7 +129,7 @@ def group_header(e: Emitter, format: Format, rows: Sequence[Value]) -> tuple[Val
         )
 
     if format.block:
-        scales, biases = zip(*(format.emit_header(e, row) for row in rows), strict=True)
+        scales, biases = zip(*(_scale_and_bias(e, format, row) for row in rows), strict=True)
         return joined(scales), joined(biases)
     both = e.from_half(e.ir.bitcast(joined([e.load(row, F32) for row in rows]), ir.VectorType(I16, 2 * len(rows))))
     return e.take(both, range(0, 2 * len(rows), 2)), e.take(both, range(1, 2 * len(rows), 2))
@@ -250,7 +255,7 @@ class Similarity:
                 for plane, values in enumerate(format.emit_load(e, at, units)):
                     if format.block and self.dim > format.block:  # no one scale can wait for the row's end
                         block = e.ir.sub(at, e.ir.urem(unit, I64(format.units(format.block))))
-                        values = e.multiply_add(values, *(e.splat(x, units) for x in format.emit_header(e, block)))
+                        values = e.multiply_add(values, *(e.splat(x, units) for x in _scale_and_bias(e, format, block)))
                     mask = None if known is None else used[known + plane].tolist()
                     yield _Vector(row, e.offset(number, plane), widened(e, values, lanes), mask)
 

@@ -9,7 +9,7 @@ import cpu_tbe
 from cpu_tbe import TBE, Pruning, Table
 from cpu_tbe.embedding.scan import Scan, scan_rows
 from cpu_tbe.formats import BY_NAME
-from tests.reference import FORMATS
+from tests.reference import FORMATS, HEADERLESS
 
 
 def exact_scores(table, queries, metric="dot"):
@@ -38,7 +38,7 @@ def check_search(format, dim, metric, rows=9001):
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *HEADERLESS])
 def test_every_format_matches_float64_whatever_its_batch_and_threads(format, metric):
     block = BY_NAME[format].block
     for dim in (block, 3 * block) if block else (3, 21, 603):
