@@ -14,7 +14,7 @@ from cpu_tbe.datafiles.folders import find_sources
 from cpu_tbe.datafiles.rows import Faults, Rows
 from cpu_tbe.datafiles.sources import Source
 from cpu_tbe.embedding.keys import Keys
-from cpu_tbe.errors import InvalidInput, shown
+from cpu_tbe.errors import BadValue, InvalidInput, shown
 from cpu_tbe.inputs.columns import as_column, as_list
 from cpu_tbe.model.model import Model
 from cpu_tbe.recommender.config import MAX_K, RecommenderConfig, read_config
@@ -114,7 +114,9 @@ class UserRecommender:
                 choose([*works.values()])
             for row, work in works.items():
                 with blaming(row):
-                    counts[row] = len((found := work.finish()).ids)
+                    if (found := work.finish()).unreadable:  # which a file has no place to name
+                        raise BadValue(f"the ranker cannot score item {shown(found.unreadable[0])} for this row")
+                    counts[row] = len(found.ids)
                     ids += found.ids
                     scores += found.scores
                     left_out += excluded[row] or ()

@@ -248,8 +248,8 @@ def large_json(data: bytes) -> None:
 
 
 def predict(data: bytes) -> None:
-    query, names, by_row = parse(imported(), bodies.PREDICT, data)
-    run_and_encode(query, reads.encode_predictions, names, by_row)
+    query, names, by_row, top = parse(imported(), bodies.PREDICT, data)
+    run_and_encode(query, reads.encode_predictions, names, by_row, top)
 
 
 def predict_seeds() -> list[Any]:

@@ -88,7 +88,7 @@ def test_files(model, kind, tmp_path):
 def test_from_the_client_to_v1(model, columns, monkeypatch):
     monkeypatch.setattr(model._requests, "needs", lambda _: model.encoder.everything)  # its graph does not read `time`
     body, _ = RawRequest(dict).body(raw_columns(columns, None), True, {}, ())
-    query, _, _ = finish(parse_body(model, Limits(), PREDICT, body))
+    query, *_ = finish(parse_body(model, Limits(), PREDICT, body))
     assert doubles(query.batch) == VALUES.tolist()
 
 

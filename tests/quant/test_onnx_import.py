@@ -253,7 +253,8 @@ def test_the_proof_notices_a_fault_that_random_rows_would_miss(op, wrong, tmp_pa
     path = g.save(tmp_path, y=gated, z=g.Sigmoid(g.Add(g.Abs(rows), 40.0)))
     exact(path)
     monkeypatch.setitem(OPERATIONS, op, wrong)
-    monkeypatch.setattr(network, "_compiled", {})  # so that the right trace and the wrong one are never shared
+    for cache in ("_traces", "_compiled"):  # so that the right trace and the wrong one are never shared
+        monkeypatch.setattr(network, cache, {})
     assert "on a generated row" in refused(path)
 
 
