@@ -98,8 +98,8 @@ def test_plain_embedding_bags():
 
 def test_tensors_cross_without_a_copy_and_strides_are_honoured(monkeypatch):
     module, seen = TableBatchedEmbeddings(torch.nn.EmbeddingBag(9, 4)), []
-    ids, offsets, run = torch.tensor([1, 8, 2, 8]), torch.tensor([0, 2, 4]), module.tbe._run
-    monkeypatch.setattr(module.tbe, "_run", lambda *arguments: seen.extend(arguments) or run(*arguments))
+    ids, offsets, run = torch.tensor([1, 8, 2, 8]), torch.tensor([0, 2, 4]), module.tbe.plan.run
+    monkeypatch.setattr(module.tbe.plan, "run", lambda *arguments: seen.extend(arguments) or run(*arguments))
     pooled = module(ids, offsets)
     assert [seen[at].ctypes.data for at in (2, 3, 5)] == [ids.data_ptr(), offsets.data_ptr(), pooled.data_ptr()]
     assert torch.equal(module(ids[::2], offsets[:2]), module(torch.tensor([1, 2]), offsets[:2]))
