@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import msgspec
@@ -23,6 +24,7 @@ from cpu_tbe.live.update_log import LogFile, Record, RecordInfo, RecordLocation
 from cpu_tbe.model.id_rules import IdRuleChanged, IdRules
 from cpu_tbe.snapshot.key_file import read_keys
 from cpu_tbe.system.arrays import Bytes, Floats, Ints
+from cpu_tbe.system.background import when_idle
 
 RuleOf: TypeAlias = Callable[[str, Ints], str | None]  # a table and its updated rows -> their id rule, if known
 _Piece: TypeAlias = tuple[str, TableChange]
@@ -120,7 +122,7 @@ def compact(history: History, due: Sequence[LogFile], loaded: LoadedSnapshot, se
     base = msgspec.structs.replace(
         history.base, merged=merged, seen_updates=seen, rolled_back_at=history.rolled_back_at
     )
-    history.compact(due, base, records())
+    history.compact(due, base, iter(partial(when_idle, next, records(), None), None))
 
 
 def rolled_back(history: History, loaded: LoadedSnapshot, target: int) -> Record:

@@ -19,6 +19,7 @@ from cpu_tbe.embedding.change import Change, Placement, TableChange
 from cpu_tbe.errors import Error
 from cpu_tbe.snapshot.delta import key_parts, keys_from_parts
 from cpu_tbe.system.arrays import Array, Bytes
+from cpu_tbe.system.background import when_idle
 
 FORMAT_VERSION = 3
 DRAFT_SUFFIX = ".partial"
@@ -194,7 +195,7 @@ class LogFile:
             write_all(descriptor, [file._start()])
             synced = 0
             for record in records:
-                file._add(file._write_group(descriptor, [record]))
+                file._add(when_idle(file._write_group, descriptor, [record]))
                 file.version = max(file.version, record.format_version)
                 if file.size - synced > _SYNC_EVERY:
                     _sync(descriptor)

@@ -15,6 +15,7 @@ import xxhash
 from cpu_tbe.errors import InvalidInput, SnapshotError
 from cpu_tbe.snapshot.tensor_file import read_tensors
 from cpu_tbe.system.arrays import Array, Bytes
+from cpu_tbe.system.background import when_idle
 from cpu_tbe.system.huge_pages import HUGE_PAGE, commit_huge_pages
 from cpu_tbe.system.memory import aligned_empty, allocate, allocate_zeros, map_copy_on_write
 
@@ -59,14 +60,18 @@ def read_verified(
         parts += [(range(done, hole.start), memory[done : hole.start]), (hole, elsewhere)] if hole else []
         done = hole.stop if hole else done
     parts, done = [*parts, (range(done, record.bytes), memory[done:])], 0
+
+    def read(block: Bytes) -> int:
+        digest.update(block[: (count := file.readinto(block.data) or 0)].data)
+        return count
+
     with path.open("rb", buffering=0) as file:
         for part, kept in parts:
             commit_huge_pages(buffer := aligned_empty(_READ_BYTES) if kept is None else kept)
             while done < part.stop:
                 block = buffer[0 if kept is None else done - part.start :][: min(_READ_BYTES, part.stop - done)]
-                if not (count := file.readinto(block.data)):
+                if not (count := when_idle(read, block)):
                     break
-                digest.update(block[:count].data)
                 if kept is None and hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(file.fileno(), done, count, os.POSIX_FADV_DONTNEED)
                 done += count

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cpu_tbe.system.arrays import Array, address_of
+from cpu_tbe.system.background import when_idle
 
 HUGE_PAGE = 2 * 1024 * 1024
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 14, 23, 25
@@ -51,10 +52,14 @@ def commit_huge_pages(memory: Array) -> None:
     """
     start, failures = address_of(memory), 0
     for page in range(start + -start % HUGE_PAGE, start + memory.nbytes - HUGE_PAGE + 1, HUGE_PAGE):
-        _advise(page, 1, _MADV_POPULATE_WRITE)  # an empty range cannot be collapsed
-        failures = 0 if _advise(page, HUGE_PAGE, _MADV_COLLAPSE) else failures + 1
+        failures = 0 if when_idle(_commit, page) else failures + 1
         if failures == _MAX_FAILURES:
             return
+
+
+def _commit(page: int) -> bool:
+    _advise(page, 1, _MADV_POPULATE_WRITE)  # an empty range cannot be collapsed
+    return _advise(page, HUGE_PAGE, _MADV_COLLAPSE)
 
 
 def memory_use(arrays: Iterable[Array]) -> MemoryUse | None:
