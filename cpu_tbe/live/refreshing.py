@@ -23,6 +23,7 @@ from cpu_tbe.snapshot.folder import load_tensors, map_verified
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.snapshot.root import Root, Snapshot
 from cpu_tbe.system.arrays import MAX_INT64, as_count
+from cpu_tbe.system.background import in_background
 from cpu_tbe.system.descriptors import naming_lack_of_descriptors
 
 
@@ -372,7 +373,7 @@ def commit_refresh(
     )
     if restored:
         with storage_errors("read the updates that the snapshot had"):
-            rewriting.restore(restored, loaded)
+            in_background(rewriting.restore, restored, loaded)
     oldest = RecordInfo(
         kind="checkpoint",
         revision=latest.revision + 1,
@@ -405,9 +406,11 @@ def commit_refresh(
             yield Record(RecordInfo(kind="merged", revision=oldest.revision, stale_vectors=loaded.model.vectors.stale))
         take_revision()
 
-    if not later:
+    if later:  # `approve` takes locks that belong to this thread
+        history.restart(base, oldest, replayed(), plan.discard)
+    else:
         take_revision()
-    history.restart(base, oldest, replayed(), plan.discard)
+        in_background(history.restart, base, oldest, replayed(), plan.discard)
     if position:
         positions.share(loaded.model, position)
     counts = latest.updates - len(later), len(later), start.updates
