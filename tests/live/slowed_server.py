@@ -58,7 +58,7 @@ def without_the_lock(executor, batch):
 
 
 def with_the_head_picked_first(executor, *arguments):
-    picked.weights = executor._head and executor.head.current().weights
+    picked.weights = executor._head and executor._head.current().weights
     return run(executor, *arguments)
 
 

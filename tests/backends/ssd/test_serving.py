@@ -71,5 +71,5 @@ def test_scoring_a_file(dlrm, data, expected, tmp_path):
 def test_the_benchmark(tmp_path):
     report = quick("ssd", "--rows", "50000", "--dim", "16", "--calls", "4", "--folder", str(tmp_path), peer=True)
     assert "int8 1x50000x16" in report["title"]
-    assert [row["ours"] > 0 for row in report["rows"]] == [True] * 4
-    assert (report["rows"][-1]["yardstick"] is not None) == bool(shutil.which("fio"))
+    assert [row["measured"] > 0 for row in report["rows"]] == [True] * 4
+    assert (report["rows"][-1]["baseline"] is not None) == bool(shutil.which("fio"))
