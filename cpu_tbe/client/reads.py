@@ -13,7 +13,7 @@ from cpu_tbe.client.raw_values import RawRequest
 from cpu_tbe.client.transport import Transport
 from cpu_tbe.embedding.keys import IdLists, Keys, id_lists
 from cpu_tbe.errors import BadValue, InvalidInput, UnknownName
-from cpu_tbe.inputs.columns import Columns, Context, RawColumns
+from cpu_tbe.inputs.columns import Columns, Context, RawColumns, check_queries
 from cpu_tbe.system.arrays import MAX_INT64, Array, Floats, Ints, as_count, as_floats
 
 _SCORE = "score"
@@ -130,8 +130,7 @@ class Reads:
         allow: IdLists | None = None,
     ) -> Matches:
         """As `Model.search`."""
-        if (columns is None) == (vectors is None) or (columns is None and (context or output)):
-            raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
+        check_queries(columns, context, output, vectors)
         options: dict[str, Any] = {"table": table, "k": k, "metric": metric}
         for what, lists in (("exclude", exclude), ("allow", allow)):
             if lists is not None:

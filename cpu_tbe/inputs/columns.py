@@ -128,3 +128,9 @@ def _names_in(records: Sequence[Any]) -> Collection[Any]:
     for at in range(0, len(records), _RECORDS_AT_ONCE):  # so that other threads get the GIL
         names.update(*records[at : at + _RECORDS_AT_ONCE])
     return names
+
+
+def check_queries(columns: Columns | None, context: Context | None, output: str | None, vectors: object) -> None:
+    """A search takes either `vectors` alone, or raw columns."""
+    if (columns is None) == (vectors is None) or (columns is None and (context or output)):
+        raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")

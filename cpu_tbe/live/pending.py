@@ -46,12 +46,18 @@ def _content_hash(change: Change) -> str:
     return digest.hexdigest()
 
 
+def checked_producer(producer: str | None, sequence: int | None) -> tuple[str | None, int]:
+    """An update's producer and its sequence, which is 0 without one."""
+    if (producer is None) != (sequence is None):
+        raise InvalidInput("producer and sequence go together; give both or neither")
+    if producer is None:
+        return None, 0
+    return check_name("producer", producer), as_count(sequence, "sequence", 0, MAX_INT64)
+
+
 class PendingUpdate:
     def __init__(self, change: Update, producer: str | None, sequence: int | None, if_revision: int | None) -> None:
-        if (producer is None) != (sequence is None):
-            raise InvalidInput("producer and sequence go together; give both or neither")
-        self.producer = None if producer is None else check_name("producer", producer)
-        self.sequence = as_count(0 if sequence is None else sequence, "sequence", 0, MAX_INT64)
+        self.producer, self.sequence = checked_producer(producer, sequence)
         self.if_revision = if_revision
         self.change = read_delta(np.frombuffer(change, UINT8)) if isinstance(change, Delta) else Change.of(change)
         self.content_hash = _content_hash(self.change) if producer else ""

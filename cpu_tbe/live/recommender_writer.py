@@ -15,7 +15,7 @@ import xxhash
 from cpu_tbe.catalogue import kernels
 from cpu_tbe.catalogue.changes import ItemChange
 from cpu_tbe.catalogue.types import CAST_ERRORS
-from cpu_tbe.errors import ConfigError, InvalidInput, check_name
+from cpu_tbe.errors import ConfigError, InvalidInput
 from cpu_tbe.live import positions
 from cpu_tbe.live import recommender as r
 from cpu_tbe.live.catalogue_log import CatalogueLog, Settled, State
@@ -24,7 +24,7 @@ from cpu_tbe.live.history import History, storage_errors
 from cpu_tbe.live.interface import Refreshed, logger
 from cpu_tbe.live.jobs import BackgroundJob
 from cpu_tbe.live.loading import LoadedSnapshot
-from cpu_tbe.live.pending import check_revision
+from cpu_tbe.live.pending import check_revision, checked_producer
 from cpu_tbe.live.refreshing import Joining, Refresher
 from cpu_tbe.live.replica import Replica
 from cpu_tbe.live.state_folder import claim_state_folder, default_state_dir
@@ -39,7 +39,6 @@ from cpu_tbe.recommender.staging import checked, new_catalogue, with_room
 from cpu_tbe.recommender.vectors import Backlog
 from cpu_tbe.snapshot.position import Position
 from cpu_tbe.snapshot.root import Root
-from cpu_tbe.system.arrays import MAX_INT64, as_count
 from cpu_tbe.system.memory import allocate_zeros
 
 _MOST_LOG_BYTES = 64 << 20  # unless the catalogue is larger; a restart replays them
@@ -170,12 +169,10 @@ class RecommenderWriter:
     ) -> ItemsUpdated:
         if self._replica:
             raise IsReplica(_FOLLOWING)
-        if (producer is None) != (sequence is None):
-            raise InvalidInput("producer and sequence go together; give both or neither")
+        producer, sequence = checked_producer(producer, sequence)
         fields: dict[str, Any] = {"position": None}
         if producer is not None:
-            fields["producer"] = check_name("producer", producer)
-            fields["sequence"] = as_count(sequence, "sequence", 0, MAX_INT64)
+            fields["producer"], fields["sequence"] = producer, sequence
             fields["content_hash"] = xxhash.xxh3_128_hexdigest(change.to_bytes(self._key))
         return self._commit(change, fields, if_revision, strict=True)
 
@@ -243,8 +240,7 @@ class RecommenderWriter:
             self._commit(ItemChange.from_bytes(self._key, entry.delta), {"position": str(entry.position)}, None, False)
 
     def refresh(self, numbers: Mapping[str, int | None], discard_updates: bool) -> dict[str, Refreshed]:
-        if absent := [part for part, number in numbers.items() if number is not None and part not in self._models]:
-            raise InvalidInput(f"the recommender has no [{absent[0]}]")
+        self._config.check_parts(numbers)
         wanted: dict[Refresher, int | None] = {model.refresher: None for model in self._models.values()}
         for part, model in self._models.items():
             if (number := numbers.get(part)) is not None and wanted[model.refresher] not in (None, number):

@@ -28,7 +28,7 @@ from cpu_tbe.errors import ConfigError, InvalidInput, unknown
 from cpu_tbe.graph.definition import Input
 from cpu_tbe.graph.network import RequestKind
 from cpu_tbe.inputs.batch import Batch
-from cpu_tbe.inputs.columns import Column, Columns, Context
+from cpu_tbe.inputs.columns import Column, Columns, Context, check_queries
 from cpu_tbe.inputs.encoder import Encoder, Needs
 from cpu_tbe.inputs.padding import Padding
 from cpu_tbe.model.definition import Definition
@@ -233,10 +233,10 @@ class Model:
         allow: IdLists | None = None,
     ) -> Found:
         """As `TBE.search`, for `vectors`, or for the `output` of each row of `columns`, from the same revision."""
-        if columns is None and vectors is not None and not context and not output:
+        check_queries(columns, context, output, vectors)
+        if columns is None:
+            assert vectors is not None
             return self._tbe.search(table, vectors, k, metric, exclude, allow)
-        if columns is None or vectors is not None:
-            raise InvalidInput("give either `vectors`, or raw columns with the `output` to search by")
         if table not in (tables := self._tbe.tables):
             raise unknown("table", table, tables)
         output = check_output(self._requests.network.widths, self.output_types, output, table, tables[table].dim)

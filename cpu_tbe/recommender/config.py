@@ -2,12 +2,13 @@
 
 import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from cpu_tbe.errors import ConfigError, printable
+from cpu_tbe.errors import ConfigError, InvalidInput, printable
 from cpu_tbe.snapshot.config import Settings
 
 MAX_K = 10_000
@@ -56,6 +57,11 @@ class RecommenderConfig(Settings, frozen=True, kw_only=True):
     def roots(self) -> dict[str, Path]:
         """The folder of each model, by its part."""
         return {name: Path(part.model) for name, part in (("retrieve", self.retrieve), ("rank", self.rank)) if part}
+
+    def check_parts(self, numbers: Mapping[str, int | None]) -> None:
+        """Refuse a snapshot's number for a part that it lacks."""
+        if absent := [part for part, number in numbers.items() if number is not None and part not in self.roots]:
+            raise InvalidInput(f"the recommender has no [{absent[0]}]")
 
 
 def is_recommender(path: Path) -> bool:

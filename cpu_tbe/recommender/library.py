@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from cpu_tbe.catalogue.changes import ItemChange
-from cpu_tbe.errors import InvalidInput, SnapshotError
+from cpu_tbe.errors import SnapshotError
 from cpu_tbe.model.model import Model
 from cpu_tbe.recommender.config import RecommenderConfig, read_config
 from cpu_tbe.recommender.editor import Editor, Sharing
@@ -107,8 +107,7 @@ class Recommender:
         If one cannot read the catalogue, this raises `InvalidInput` or `ConfigError`, and nothing changes.
         """
         editor, roots, numbers = self._editor, self._config.roots, {RETRIEVE: retrieve, RANK: rank}
-        if absent := [part for part, number in numbers.items() if number is not None and part not in roots]:
-            raise InvalidInput(f"the recommender has no [{absent[0]}]")
+        self._config.check_parts(numbers)
         with editor.maintenance.exclusive():
             old = editor.parts.members
             chosen = {part: _numbered(Root(root), numbers[part]) for part, root in roots.items()}
